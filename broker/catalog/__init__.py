@@ -1,0 +1,1 @@
+"""Definitions, routing, policies and users. No I/O."""

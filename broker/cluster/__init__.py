@@ -1,0 +1,1 @@
+"""Peer links, membership, and the replicas that a node hosts."""

@@ -1,0 +1,1 @@
+"""Protocol doors: each turns bytes into calls on a session."""

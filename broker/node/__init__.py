@@ -1,0 +1,1 @@
+"""The protocol-neutral broker: sessions, channels, forwarding and operations."""

@@ -1,0 +1,1 @@
+"""What clients and nodes both speak: frames, message fields and error codes."""

@@ -1,0 +1,58 @@
+"""Length-prefixed msgpack frames, as clients and peers both send them."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgpack
+
+from broker.protocol.errors import ProtocolError
+
+# The first eight bytes of a connection: who is calling, then the protocol version.
+CLIENT_PREAMBLE = b"MBROKR\x00\x01"
+PEER_PREAMBLE = b"MBPEER\x00\x01"
+
+_LENGTH = struct.Struct(">I")
+
+
+def encode_frame(value: object) -> tuple[bytes, bytes]:
+    """The two pieces to write, kept apart so that a large frame is not copied again."""
+    packed: bytes = msgpack.packb(value)
+    return _LENGTH.pack(len(packed)), packed
+
+
+class FrameReader:
+    """Turns a byte stream into values. Arrays become tuples."""
+
+    def __init__(self, frame_bytes_max: int) -> None:
+        self.frame_bytes_max = frame_bytes_max
+        self._pieces: list[bytes] = []
+        self._lacking = 0
+
+    def feed(self, data: bytes) -> Iterator[Any]:
+        """Yield each frame that `data` completes. Raises ProtocolError on a bad one."""
+        if self._pieces:
+            self._pieces.append(data)
+            self._lacking -= len(data)
+            if self._lacking > 0:
+                return
+            data, self._pieces = b"".join(self._pieces), []
+        view, at, end = memoryview(data), 0, len(data)
+        while at < end:
+            stop = at + _LENGTH.size
+            if stop <= end:
+                (size,) = _LENGTH.unpack_from(data, at)
+                if size > self.frame_bytes_max:
+                    raise ProtocolError(
+                        f"a frame of {size} bytes is over the limit of {self.frame_bytes_max}"
+                    )
+                stop += size
+            if stop > end:
+                self._pieces, self._lacking = [data[at:]], stop - end
+                return
+            try:
+                value = msgpack.unpackb(view[at + _LENGTH.size : stop], use_list=False)
+            except (ValueError, TypeError) as error:
+                raise ProtocolError("a frame is not valid msgpack") from error
+            at = stop
+            yield value

@@ -1,0 +1,64 @@
+"""A message as it travels and is stored, and what can become of it."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import msgpack
+
+# (route, properties, body). The first two are in AMQP 0-9-1's encoding, so that they pass from
+# publisher to consumer untouched: the route is two short strings, exchange and routing key, and
+# the properties are a content header from its flags on.
+Message = tuple[bytes, bytes, bytes]
+
+
+class Outcome(IntEnum):
+    """How a publish ended."""
+
+    CONFIRMED = 0
+    REFUSED = 1
+    UNKNOWN = 2
+
+
+class Settlement(IntEnum):
+    """What a consumer does with a delivery."""
+
+    ACK = 0
+    REQUEUE = 1  # Costs the message a delivery attempt.
+    REJECT = 2  # Dead-letters it, or drops it.
+    RELEASE = 3  # Hands it back unseen, at no cost in attempts.
+
+
+class Delivery(NamedTuple):
+    """Messages numbered `first`, `first + 1` and so on in their queue."""
+
+    first: int
+    messages: Sequence[Message]
+    redelivered: bool
+
+
+def encode_route(exchange: str, routing_key: str) -> bytes:
+    """Raises ValueError if either is over 255 bytes."""
+    name, key = exchange.encode(), routing_key.encode(errors="surrogateescape")
+    if len(name) > 255 or len(key) > 255:
+        raise ValueError("an exchange name or routing key is at most 255 bytes")
+    return b"%c%b%c%b" % (len(name), name, len(key), key)
+
+
+def decode_route(route: bytes) -> tuple[str, str]:
+    """(exchange, routing key). A key may be any bytes, so it round-trips through surrogates."""
+    split = route[0] + 1
+    return route[1:split].decode(errors="replace"), route[split + 1 :].decode(
+        errors="surrogateescape"
+    )
+
+
+def pack_messages(messages: Sequence[Message]) -> bytes:
+    """The payload of a log entry."""
+    payload: bytes = msgpack.packb(messages)
+    return payload
+
+
+def unpack_messages(payload: bytes) -> Sequence[Message]:
+    messages: Sequence[Message] = msgpack.unpackb(payload, use_list=False)
+    return messages

@@ -1,0 +1,1 @@
+"""A queue's replicated state, and its leader's dispatcher. No I/O."""

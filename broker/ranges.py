@@ -1,0 +1,161 @@
+"""Sets of integers held as runs, so that a million consecutive messages cost two numbers."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+
+
+class Ranges:
+    """A mutable set of integers.
+
+    `bounds` is strictly increasing and alternates starts and stops: [1, 4, 7, 8] holds 1, 2, 3
+    and 7. The same list is the form on the wire and on disk.
+    """
+
+    __slots__ = ("_count", "bounds")
+
+    def __init__(self, bounds: Iterable[int] = ()) -> None:
+        self.bounds = own = list(bounds)
+        self._count = sum(own[1::2]) - sum(own[::2]) if own else 0
+
+    @classmethod
+    def span(cls, start: int, stop: int) -> "Ranges":
+        return cls((start, stop) if start < stop else ())
+
+    @classmethod
+    def of(cls, numbers: Iterable[int]) -> "Ranges":
+        ranges = cls()
+        for number in numbers:
+            ranges.add(number, number + 1)
+        return ranges
+
+    @classmethod
+    def checked(cls, bounds: object) -> "Ranges":
+        """Build from untrusted input. Raises ValueError unless it is a valid `bounds` list."""
+        if not isinstance(bounds, list | tuple) or len(bounds) % 2:
+            raise ValueError("ranges must be a list of start, stop pairs")
+        floor = -1
+        for bound in bounds:
+            if type(bound) is not int or bound <= floor:
+                raise ValueError("range bounds must be increasing integers")
+            floor = bound
+        return cls(bounds)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __bool__(self) -> bool:
+        return bool(self.bounds)
+
+    def __contains__(self, number: int) -> bool:
+        return bisect_right(self.bounds, number) % 2 == 1
+
+    def __iter__(self) -> Iterator[int]:
+        for start, stop in self.runs():
+            yield from range(start, stop)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ranges) and self.bounds == other.bounds
+
+    def __repr__(self) -> str:
+        return f"Ranges({self.bounds})"
+
+    @property
+    def first(self) -> int:
+        return self.bounds[0]
+
+    @property
+    def last(self) -> int:
+        return self.bounds[-1] - 1
+
+    def runs(self) -> Iterator[tuple[int, int]]:
+        """Each (start, stop), as of this call."""
+        return zip(self.bounds[::2], self.bounds[1::2], strict=True)
+
+    def copy(self) -> "Ranges":
+        return Ranges(self.bounds)
+
+    def add(self, start: int, stop: int) -> None:
+        if start >= stop:
+            return
+        bounds = self.bounds
+        if not bounds or start > bounds[-1]:
+            bounds += (start, stop)
+            self._count += stop - start
+        elif start == bounds[-1]:
+            bounds[-1] = stop
+            self._count += stop - start
+        else:
+            self._paint(start, stop, 0)
+
+    def remove(self, start: int, stop: int) -> None:
+        if start < stop and self.bounds:
+            self._paint(start, stop, 1)
+
+    def _paint(self, start: int, stop: int, parity: int) -> None:
+        """Make [start, stop) all present (parity 0) or all absent (parity 1)."""
+        bounds = self.bounds
+        low, high = bisect_left(bounds, start), bisect_right(bounds, stop)
+        inside = bounds[low:high]
+        if low % 2:
+            inside.insert(0, start)
+        if high % 2:
+            inside.append(stop)
+        self._count -= sum(inside[1::2]) - sum(inside[::2])
+        if not parity:
+            self._count += stop - start
+        edges = [start] if low % 2 == parity else []
+        if high % 2 == parity:
+            edges.append(stop)
+        bounds[low:high] = edges
+
+    def between(self, start: int, stop: int) -> "Ranges":
+        """The members in [start, stop)."""
+        return Ranges(self._clip(start, stop) if start < stop else ())
+
+    def _clip(self, start: int, stop: int) -> list[int]:
+        bounds = self.bounds
+        low, high = bisect_right(bounds, start), bisect_left(bounds, stop)
+        inside = bounds[low:high]
+        if low % 2:
+            inside.insert(0, start)
+        if high % 2:
+            inside.append(stop)
+        return inside
+
+    def head(self, count: int) -> "Ranges":
+        """The lowest `count` members."""
+        bounds, taken = self.bounds, list[int]()
+        for at in range(0, len(bounds), 2):
+            if count <= 0:
+                break
+            start = bounds[at]
+            stop = min(bounds[at + 1], start + count)
+            taken += (start, stop)
+            count -= stop - start
+        return Ranges(taken)
+
+    def __and__(self, other: "Ranges") -> "Ranges":
+        small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
+        common: list[int] = []
+        for start, stop in small.runs():
+            common += large._clip(start, stop)
+        return Ranges(common)
+
+    def __ior__(self, other: "Ranges") -> "Ranges":
+        for start, stop in other.runs():
+            self.add(start, stop)
+        return self
+
+    def __isub__(self, other: "Ranges") -> "Ranges":
+        if self.bounds:
+            if len(other.bounds) > len(self.bounds):
+                other = other & self
+            for start, stop in other.runs():
+                self.remove(start, stop)
+        return self
+
+    def __or__(self, other: "Ranges") -> "Ranges":
+        return self.copy().__ior__(other)
+
+    def __sub__(self, other: "Ranges") -> "Ranges":
+        return self.copy().__isub__(other)

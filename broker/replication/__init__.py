@@ -1,0 +1,1 @@
+"""The replicated log, with its two commit rules. No I/O."""

@@ -1,0 +1,1 @@
+"""A replica's files: segments, checkpoints, term and vote."""
