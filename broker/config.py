@@ -1,0 +1,232 @@
+"""A node's settings. Flags win, then BROKER_* variables, then the TOML file, then the defaults."""
+
+import difflib
+import math
+import socket
+import ssl
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+DEFAULT_PORT = 7670
+_MIB = 1024 * 1024
+
+
+class ConfigError(ValueError):
+    """A setting cannot be used. The text names it and never shows a secret."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Each field is also a TOML key and, in capitals after BROKER_, a variable."""
+
+    name: str = ""  # Empty: the name in the data directory, or one that the node chooses.
+    data_dir: str = "broker-data"
+    host: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+    amqp_port: int = 5672  # 0 turns the listener off.
+    http_port: int = 15672
+    advertise: str = ""
+    peers: tuple[str, ...] = ()
+    join: str = ""
+    node_type: Literal["disc", "ram"] = "disc"
+    cluster_secret: str = field(default="", repr=False)
+    default_user: str = "guest"
+    default_password: str = field(default="guest", repr=False)
+    message_bytes_max: int = 16 * _MIB
+    connections_max: int = 10_000
+    channels_max: int = 2047
+    handshake_timeout_s: float = 10.0
+    publish_timeout_s: float = 15.0
+    operation_timeout_s: float = 10.0
+    peer_silence_s: float = 1.0
+    segment_bytes_max: int = 8 * _MIB
+    checkpoint_bytes: int = 32 * _MIB
+    memory_bytes_max: int = 0  # 0 stands for 60% of the machine's or the container's memory.
+    disk_free_bytes_min: int = 50_000_000
+    tls_cert: str = ""
+    tls_key: str = ""
+    tls_ca: str = ""
+    log_level: str = "info"
+
+    @property
+    def address(self) -> str:
+        """The HOST:PORT that peers dial."""
+        if self.advertise:
+            return self.advertise
+        on_every_interface = self.host in ("0.0.0.0", "::")
+        return join_address(socket.gethostname() if on_every_interface else self.host, self.port)
+
+    def server_tls(self) -> ssl.SSLContext | None:
+        """What listeners present, or None without a certificate."""
+        if not self.tls_cert:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            # The empty password makes an encrypted key fail, where OpenSSL would prompt.
+            context.load_cert_chain(self.tls_cert, self.tls_key or None, password="")
+        except OSError as error:
+            raise ConfigError(
+                f"tls_cert {self.tls_cert!r} and tls_key {self.tls_key!r} must be a PEM "
+                f"certificate and its unencrypted key: {error.strerror}"
+            ) from error
+        return context
+
+    def peer_tls(self) -> ssl.SSLContext | None:
+        """What this node dials peers with. It trusts `tls_ca`, or else the system's authorities."""
+        if not self.tls_cert:
+            return None
+        try:
+            return ssl.create_default_context(cafile=self.tls_ca or None)
+        except OSError as error:
+            raise ConfigError(f"cannot load tls_ca {self.tls_ca!r}: {error.strerror}") from error
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Split HOST:PORT, with an IPv6 host in brackets. Raises ValueError."""
+    host, _, port = address.rpartition(":")
+    bracketed = host.startswith("[") and host.endswith("]")
+    host = host[1:-1] if bracketed else host
+    host_is_valid = host.split() == [host] and (bracketed or ":" not in host)
+    if not (host_is_valid and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return host, int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+_DEFAULTS: Mapping[str, Any] = {setting.name: setting.default for setting in fields(Config)}
+_CHOICES = {"node_type": ("disc", "ram"), "log_level": ("debug", "info", "warning", "error")}
+# Whole numbers that are not listed here start at 1.
+_RANGES = {
+    "port": (1, 65535),
+    "amqp_port": (0, 65535),
+    "http_port": (0, 65535),
+    "channels_max": (1, 65535),
+    "message_bytes_max": (1, 512 * _MIB),
+    "segment_bytes_max": (1, 1024 * _MIB),
+    "memory_bytes_max": (0, 2**63),
+    "disk_free_bytes_min": (0, 2**63),
+}
+
+
+def variable_for(key: str) -> str:
+    return f"BROKER_{key.upper()}"
+
+
+def load_config(
+    flags: Mapping[str, object], variables: Mapping[str, str], path: str | None = None
+) -> Config:
+    """Merge the three sources. A flag that is None, or an empty variable, counts as not given."""
+    given = {key: (f"{key} in {path}", value) for key, value in _read_file(path).items()}
+    for key in _DEFAULTS:
+        if text := variables.get(variable_for(key)):
+            given[key] = (variable_for(key), text)
+        if flags.get(key) is not None:
+            given[key] = ("--" + key.replace("_", "-"), flags[key])
+    settings = {}
+    for key, (source, value) in given.items():
+        try:
+            settings[key] = _convert(key, value)
+        except ValueError as error:
+            raise ConfigError(f"{source}: {error}") from None
+    config = Config(**settings)
+    _check_together(config, password_given="default_password" in settings)
+    return config
+
+
+def unknown_variables(variables: Mapping[str, str]) -> list[str]:
+    """BROKER_* names that mean nothing here. They are no error: other programs use the prefix."""
+    known = {variable_for(key) for key in (*_DEFAULTS, "url", "config")}
+    return sorted(name for name in variables if name.startswith("BROKER_") and name not in known)
+
+
+def _read_file(path: str | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        settings = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from error
+    for key in settings:
+        if key not in _DEFAULTS:
+            similar = difflib.get_close_matches(key.lower(), _DEFAULTS, n=1)
+            hint = f"; did you mean {similar[0]}?" if similar else ""
+            raise ConfigError(f"{path} has the unknown key {key!r}{hint}")
+    return settings
+
+
+def _convert(key: str, value: object) -> object:
+    """The value in the setting's type, from TOML's types or from text. Raises ValueError."""
+    match _DEFAULTS[key]:
+        case int():
+            return _whole_number(value, *_RANGES.get(key, (1, 2**63)))
+        case float():
+            return _seconds(value)
+        case tuple():
+            return _addresses(value)
+    if not isinstance(value, str):
+        raise ValueError("must be text in quotes")
+    if key in _CHOICES:
+        if value.lower() not in _CHOICES[key]:
+            raise ValueError(f"must be one of {', '.join(_CHOICES[key])}, not {value!r}")
+        return value.lower()
+    if key in ("advertise", "join") and value:
+        split_address(value)
+    if key in ("data_dir", "host", "default_user", "default_password") and not value:
+        raise ValueError("must not be empty")
+    if key in ("name", "host") and not (value.isprintable() and len(value.encode()) <= 255):
+        raise ValueError("must be at most 255 bytes of printable text")
+    if key in ("data_dir", "tls_cert", "tls_key", "tls_ca") and not value.isprintable():
+        raise ValueError(f"{value!r} has a control character; put a backslash in single quotes")
+    return value
+
+
+def _whole_number(value: object, lowest: int, highest: int) -> int:
+    number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    if type(number) is not int or not lowest <= number <= highest:
+        span = f"from {lowest}" + (f" to {highest}" if highest < 2**63 else " up")
+        raise ValueError(f"must be a whole number {span}, not {value!r}")
+    return number
+
+
+def _seconds(value: object) -> float:
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"must be a number of seconds above 0, not {value!r}")
+    return seconds
+
+
+def _addresses(value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = [part.strip() for part in value.split(",") if part.strip()]
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise ValueError("must be a list of HOST:PORT")
+    if len({split_address(address) for address in value}) < len(value):
+        raise ValueError("lists an address twice")
+    return tuple(value)
+
+
+def _check_together(config: Config, *, password_given: bool) -> None:
+    if (config.join or len(config.peers) > 1) and not config.cluster_secret:
+        raise ConfigError("peers and join need BROKER_CLUSTER_SECRET, the same on every node")
+    if config.join and config.peers:
+        raise ConfigError("give peers to found a cluster or join to enter one, not both")
+    if config.port == config.amqp_port:
+        raise ConfigError(f"port and amqp_port are both {config.port}")
+    if (config.tls_key or config.tls_ca) and not config.tls_cert:
+        raise ConfigError("tls_key and tls_ca need tls_cert")
+    # Only `guest` is confined to loopback: anyone else must not inherit its well-known password.
+    if config.default_user != "guest" and not password_given:
+        raise ConfigError("default_user needs default_password (BROKER_DEFAULT_PASSWORD)")
