@@ -128,7 +128,7 @@ def load_config(
             given[key] = (variable_for(key), text)
         if flags.get(key) is not None:
             given[key] = ("--" + key.replace("_", "-"), flags[key])
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, (source, value) in given.items():
         try:
             settings[key] = _convert(key, value)

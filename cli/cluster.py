@@ -1,0 +1,92 @@
+"""`broker cluster up`."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import click
+
+from broker.config import DEFAULT_PORT
+
+from .local_cluster import LocalCluster
+from .options import interrupt_on_termination, json_option
+from .output import Report, counted, plain, progress, table
+
+_WATCH_INTERVAL_S = 0.2
+_NODES_MAX = 15
+_FIRST_PORT = click.IntRange(0, 65536 - _NODES_MAX)
+
+
+@click.group()
+def cluster() -> None:
+    """Run a cluster on this machine."""
+
+
+@cluster.command()
+@click.option(
+    "--nodes", type=click.IntRange(1, _NODES_MAX), default=3, show_default=True, help="How many."
+)
+@click.option(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep data and logs here. [default: a temporary directory, deleted at exit]",
+)
+@click.option(
+    "--port",
+    type=_FIRST_PORT,
+    default=DEFAULT_PORT,
+    show_default=True,
+    help="The first node's port; the others count up from it. 0 takes any free ports.",
+)
+@click.option(
+    "--amqp-port", type=_FIRST_PORT, default=5672, show_default=True, help="Likewise, for AMQP."
+)
+@json_option
+def up(nodes: int, data_dir: Path | None, port: int, amqp_port: int, as_json: bool) -> None:
+    """Run a local cluster in the foreground, until Ctrl-C.
+
+    Each node is a process of its own, so you can kill one and watch the others take over. Set
+    BROKER_CLUSTER_SECRET if you mean to join more nodes to it.
+    """
+    interrupt_on_termination()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        directory = data_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="broker-"))
+        local = stack.enter_context(LocalCluster(Path(directory)))
+        if secret := os.environ.get("BROKER_CLUSTER_SECRET"):
+            local.settings["cluster_secret"] = secret
+        for offset in range(nodes):
+            local.add(port and port + offset, amqp_port and amqp_port + offset)
+        with progress(f"Starting {counted(nodes, 'node')}"):
+            local.found()
+        _describe(local, kept=data_dir is not None).show(as_json)
+        _watch(local)
+
+
+def _describe(local: LocalCluster, *, kept: bool) -> Report:
+    nodes = [
+        {"name": node.name, "pid": node.process.pid, "url": node.url, "amqp_url": node.amqp_url}
+        for node in local.nodes
+        if node.process
+    ]
+
+    def lines() -> Iterator[str]:
+        yield from table([("NODE", "PID", "URL", "AMQP"), *([*node.values()] for node in nodes)])
+        yield ""
+        yield f"Data and logs: {local.directory}{'' if kept else ' (deleted at exit)'}"
+        yield f"To use every node: export BROKER_URL={local.url}"
+        yield "The cluster is ready. Ctrl-C stops it."
+
+    return Report({"url": local.url, "directory": str(local.directory), "nodes": nodes}, lines())
+
+
+def _watch(local: LocalCluster) -> None:
+    running = list(local.nodes)
+    while running:
+        time.sleep(_WATCH_INTERVAL_S)
+        for node in [node for node in running if not node.running]:
+            running.remove(node)
+            click.echo(plain(f"{node.name} has exited; its log is {node.log_path}"), err=True)
+    raise click.ClickException("every node has exited")

@@ -1,0 +1,95 @@
+"""Options that several commands share, and the wrapper that connects a command to a node."""
+
+import asyncio
+import functools
+import json
+import math
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import click
+
+from broker.client import connect
+
+from .output import Report
+
+DEFAULT_URL = "broker://guest:guest@127.0.0.1:7670/"
+
+url_option = click.option(
+    "--url",
+    envvar="BROKER_URL",
+    default=DEFAULT_URL,
+    metavar="URL",
+    show_default=True,
+    show_envvar=True,
+    help="broker://USER:PASSWORD@HOST:PORT[,HOST:PORT...]/VHOST, or brokers:// for TLS.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Seconds(click.ParamType[float]):
+    name = "seconds"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        seconds: float = click.FLOAT.convert(value, param, ctx)
+        if not 0 < seconds < math.inf:
+            self.fail("must be a number of seconds above 0", param, ctx)
+        return seconds
+
+
+def pairs_option(flag: str, name: str, purpose: str) -> Callable[[Any], Any]:
+    """A repeatable KEY=VALUE option, which reaches the command as a dict."""
+    return click.option(
+        flag,
+        name,
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_parse_pairs,
+        help=f"{purpose} Repeatable. A value is read as JSON if it is JSON, else as text.",
+    )
+
+
+def _parse_pairs(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    parsed = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
+        try:
+            parsed[key] = json.loads(text, parse_constant=str)
+        except ValueError:
+            parsed[key] = text
+    return parsed
+
+
+def interrupt_on_termination() -> None:
+    """Make `kill` and a closed terminal act as Ctrl-C does, so that clean-up runs."""
+
+    def interrupt(*_: object) -> None:
+        signal.raise_signal(signal.SIGINT)
+
+    # A shell starts background jobs with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, interrupt)
+
+
+def with_client(command: Callable[..., Awaitable[Report]]) -> Callable[..., None]:
+    """Add --url and --json, call the command with a connected client, and print its report."""
+
+    @url_option
+    @json_option
+    @functools.wraps(command)
+    def run(url: str, as_json: bool, **arguments: Any) -> None:
+        async def connect_and_call() -> Report:
+            async with connect(url) as client:
+                return await command(client, **arguments)
+
+        interrupt_on_termination()
+        asyncio.run(connect_and_call()).show(as_json)
+
+    return run

@@ -1,0 +1,98 @@
+"""`broker start`: the process around a node. It owns the signals, the log and the real disk."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+
+import click
+
+from broker.config import Config, load_config, unknown_variables
+
+from .output import plain
+
+logger = logging.getLogger("broker")
+
+_OPEN_FILES_WANTED = 65_536
+
+
+@click.command()
+@click.option("--name", metavar="NAME", help="This node's name, kept from its first start.")
+@click.option("--data-dir", metavar="DIR", help="Where it keeps everything. [default: broker-data]")
+@click.option("--host", metavar="HOST", help="The interface to listen on. [default: 127.0.0.1]")
+@click.option("--port", metavar="PORT", help="For the bundled client and peers. [default: 7670]")
+@click.option("--amqp-port", metavar="PORT", help="For AMQP 0-9-1; 0 is off. [default: 5672]")
+@click.option("--http-port", hidden=True)
+@click.option("--advertise", metavar="HOST:PORT", help="The address that peers dial.")
+@click.option("--peers", metavar="HOST:PORT,...", help="The founding nodes, this one included.")
+@click.option("--join", metavar="HOST:PORT", help="A node of the running cluster to join.")
+@click.option("--node-type", metavar="disc|ram", help="A RAM node stores no definitions on disk.")
+@click.option(
+    "--config", "path", metavar="FILE.toml", envvar="BROKER_CONFIG", help="A file of settings."
+)
+def start(path: str | None, **flags: str | None) -> None:
+    """Run a node in the foreground.
+
+    With no flags it is a working single node. SIGTERM or Ctrl-C stops it, once it has handed over
+    the queues that it leads.
+
+    Each setting is also a TOML key (data_dir) and a variable (BROKER_DATA_DIR). Flags win, then
+    variables, then the file. The nodes of a cluster need the same BROKER_CLUSTER_SECRET.
+    """
+    import uvloop
+
+    from broker.storage.errors import StorageError
+
+    config = load_config(flags, os.environ, path)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLineFormatter("%(asctime)s %(levelname)-7s %(message)s"))
+    logging.basicConfig(level=config.log_level.upper(), handlers=[handler])
+    for name in unknown_variables(os.environ):
+        logger.warning("%s is not a setting, and is ignored", name)
+    _allow_more_open_files()
+    try:
+        uvloop.run(_serve(config))
+    except StorageError as error:
+        raise click.ClickException(str(error)) from error
+
+
+async def _serve(config: Config) -> None:
+    from broker.server import Server
+    from broker.storage.local_disk import LocalDisk
+
+    loop = asyncio.get_running_loop()
+    stop_wanted = asyncio.Event()
+    # Before the node opens, since process 1 of a container ignores a signal that has no handler.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop_wanted.set)
+    disk = LocalDisk(config.data_dir)
+    try:
+        server = Server(config, disk)
+        await server.start()
+        failed = server.node.failed
+        failed.add_done_callback(lambda _: stop_wanted.set())
+        await stop_wanted.wait()
+        cause = failed.result() if failed.done() else None
+        logger.info("stopping")
+        await server.stop()
+    finally:
+        disk.close()
+    if cause:
+        raise click.ClickException(cause)
+    logger.info("stopped")
+
+
+def _allow_more_open_files() -> None:
+    """The usual soft limit of 1,024 is far below `connections_max`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES_WANTED)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class _OneLineFormatter(logging.Formatter):
+    """Keeps a name from forging a line of the log. Tracebacks are added after this step."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return plain(super().formatMessage(record))
