@@ -1,0 +1,98 @@
+"""The newest entries of a log, kept in memory so that steady traffic never reads the disk."""
+
+from bisect import bisect_left, bisect_right
+
+from broker.storage.entry import Bodies, Entry
+from broker.storage.records import record_bytes
+
+LOG_CACHE_BYTES_MAX = 16 * 1024 * 1024
+_ENTRY_OVERHEAD_BYTES = 400  # The Python objects around an entry's command and payload.
+
+
+class CacheBudget:
+    """The memory that all the logs of a node may spend on entries that are also on disk."""
+
+    def __init__(self, bytes_max: int) -> None:
+        self.bytes_max = bytes_max
+        self.used_bytes = 0
+
+
+class TailCache:
+    """Consecutive entries, up to the last of the log."""
+
+    def __init__(self, budget: CacheBudget, next_index: int) -> None:
+        self._budget = budget
+        self._used_bytes = 0
+        self._entries: dict[int, Entry] = {}
+        self._first_index = next_index
+        # The first number and the index of each entry with messages. Evicted ones linger here
+        # until enough of them can be dropped at once.
+        self._firsts: list[int] = []
+        self._indexes: list[int] = []
+
+    def append(self, entry: Entry) -> None:
+        self._entries[entry.index] = entry
+        if entry.size:
+            self._firsts.append(entry.first)
+            self._indexes.append(entry.index)
+        self._charge(_weight(entry))
+
+    def _charge(self, size: int) -> None:
+        self._used_bytes += size
+        self._budget.used_bytes += size
+
+    def truncate(self, from_index: int) -> None:
+        stop = self._first_index + len(self._entries)
+        for index in range(max(from_index, self._first_index), stop):
+            self._charge(-_weight(self._entries.pop(index)))
+        self._first_index = min(self._first_index, from_index)
+        kept = bisect_left(self._indexes, from_index)
+        del self._firsts[kept:], self._indexes[kept:]
+
+    def restart(self, next_index: int) -> None:
+        self._charge(-self._used_bytes)
+        self._entries, self._firsts, self._indexes = {}, [], []
+        self._first_index = next_index
+
+    def entries(self, start: int, stop: int, bytes_max: int) -> list[Entry] | None:
+        if start < self._first_index:
+            return None
+        found = []
+        for index in range(start, min(stop, self._first_index + len(self._entries))):
+            entry = self._entries[index]
+            found.append(entry)
+            bytes_max -= record_bytes(entry)
+            if bytes_max <= 0:
+                break
+        return found
+
+    def bodies(self, number: int) -> Bodies | None:
+        position = bisect_right(self._firsts, number) - 1
+        entry = self._entries.get(self._indexes[position]) if position >= 0 else None
+        if entry is None or number >= entry.first + entry.size:
+            return None
+        return Bodies(entry.first, entry.size, entry.payload)
+
+    def evict(self, index: int, needed_index: int, needed_number: int) -> None:
+        """Drop entries up to `index`, stopping at a needed one unless memory is short."""
+        budget = self._budget
+        while self._first_index <= index and (entry := self._entries.get(self._first_index)):
+            needed = entry.index >= needed_index or entry.first + entry.size > needed_number
+            short = self._used_bytes > LOG_CACHE_BYTES_MAX or budget.used_bytes > budget.bytes_max
+            if needed and not short:
+                break
+            del self._entries[entry.index]
+            self._first_index += 1
+            self._charge(-_weight(entry))
+        if len(self._indexes) > 2 * len(self._entries):
+            evicted = bisect_left(self._indexes, self._first_index)
+            del self._firsts[:evicted], self._indexes[:evicted]
+
+    def make_room(self, index: int) -> None:
+        """For an idle log: once half the budget is spent, leave it to the busy ones."""
+        if 2 * self._budget.used_bytes > self._budget.bytes_max:
+            self.evict(index, index + 1, 2**64)
+
+
+def _weight(entry: Entry) -> int:
+    return _ENTRY_OVERHEAD_BYTES + len(entry.command) + len(entry.payload)

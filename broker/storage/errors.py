@@ -1,0 +1,35 @@
+"""What can be wrong with a data directory. Failures of the disk itself stay OSError."""
+
+
+class StorageError(Exception):
+    """The data directory, or a file in it, cannot be used."""
+
+
+class Damaged(StorageError):
+    """Something that was durable is now missing or changed. No power cut explains it."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(f"{path} is damaged: {reason}")
+        self.path = path
+
+
+class NewerFormat(StorageError):
+    """A later version wrote this file, and it has been left untouched."""
+
+    def __init__(self, path: str, version: int, version_max: int) -> None:
+        super().__init__(
+            f"{path} has format version {version}, but this broker reads up to {version_max}:"
+            " run a newer broker"
+        )
+        self.path = path
+
+
+class DataDirectoryLocked(StorageError):
+    """Another process is using the data directory."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(
+            f"the data directory {path} is locked by another running node:"
+            " stop that node, or choose another --data-dir"
+        )
+        self.path = path

@@ -1,0 +1,190 @@
+"""The real disk: a locked directory, a pool of writer threads and a cache of open files."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from broker.storage.errors import DataDirectoryLocked
+
+T = TypeVar("T")
+_Work = tuple[asyncio.AbstractEventLoop, Callable[[], Any], Callable[..., None]]
+
+WRITER_THREADS = 8
+OPEN_FILES_MAX = 128
+BUFFERS_PER_WRITE_MAX = 1024  # IOV_MAX
+
+
+class LocalDisk:
+    """Implements Disk. Raises DataDirectoryLocked if another node has the directory."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._root = Path(path).absolute()
+        missing = [each for each in (self._root, *self._root.parents) if not each.exists()]
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for made in missing:
+            _sync_directory(made.parent)
+        self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise DataDirectoryLocked(str(self._root)) from None
+        # Least recently used first. A descriptor in use is taken out, so no other thread closes it.
+        self._idle_files: dict[str, int] = {}
+        self._idle_files_guard = threading.Lock()
+        self._work: SimpleQueue[_Work | None] = SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._serve, name="disk", daemon=True)
+            for _ in range(WRITER_THREADS)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def run(
+        self, job: Callable[[], T], done: Callable[[T | None, BaseException | None], None]
+    ) -> None:
+        self._work.put((asyncio.get_running_loop(), job, done))
+
+    def _serve(self) -> None:
+        while work := self._work.get():
+            _perform(*work)
+            del work  # An idle thread must not keep its last job's messages in memory.
+
+    def free_bytes(self) -> int:
+        usage = os.fstatvfs(self._lock)
+        return usage.f_bavail * usage.f_frsize
+
+    def close(self) -> None:
+        threads, self._threads = self._threads, []
+        if not threads:
+            return
+        for _ in threads:
+            self._work.put(None)
+        for thread in threads:
+            thread.join()
+        while self._idle_files:
+            os.close(self._idle_files.popitem()[1])
+        os.close(self._lock)
+
+    def _borrow(self, path: str) -> int:
+        with self._idle_files_guard:
+            file = self._idle_files.pop(path, None)
+        return os.open(self._root / path, os.O_RDWR) if file is None else file
+
+    def _give_back(self, path: str, file: int) -> None:
+        idle = self._idle_files
+        with self._idle_files_guard:
+            spare = idle.pop(path, None)
+            idle[path] = file
+            if len(idle) > OPEN_FILES_MAX:
+                spare = idle.pop(next(iter(idle)))
+        if spare is not None:
+            os.close(spare)
+
+    def release(self, path: str) -> None:
+        idle, prefix = self._idle_files, path + "/"
+        with self._idle_files_guard:
+            files = [idle.pop(key) for key in list(idle) if key == path or key.startswith(prefix)]
+        for file in files:
+            os.close(file)
+
+    def create(self, path: str) -> None:
+        self._give_back(
+            path, os.open(self._root / path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        )
+
+    def write(self, path: str, offset: int, buffers: Sequence[bytes]) -> None:
+        file = self._borrow(path)
+        try:
+            for start in range(0, len(buffers), BUFFERS_PER_WRITE_MAX):
+                some = buffers[start : start + BUFFERS_PER_WRITE_MAX]
+                size = sum(map(len, some))
+                written = os.pwritev(file, some, offset)
+                while written < size:  # The disk is filling up, and the next call will say so.
+                    written += os.pwrite(file, b"".join(some)[written:], offset + written)
+                offset += size
+        finally:
+            self._give_back(path, file)
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        file = self._borrow(path)
+        try:
+            data = os.pread(file, size, offset)
+            # A short read may hide an I/O error, which must not pass for the end of the file.
+            while len(data) < size and (
+                more := os.pread(file, size - len(data), offset + len(data))
+            ):
+                data += more
+            return data
+        finally:
+            self._give_back(path, file)
+
+    def size(self, path: str) -> int:
+        return (self._root / path).stat().st_size
+
+    def truncate(self, path: str, size: int) -> None:
+        os.truncate(self._root / path, size)
+
+    def sync(self, path: str) -> None:
+        file = self._borrow(path)
+        try:
+            os.fdatasync(file)
+        except OSError:
+            # Linux now calls the unwritten pages clean. Evict them, or the next recovery would
+            # read them from the cache and take them for durable.
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+            raise
+        finally:
+            self._give_back(path, file)
+
+    def exists(self, path: str) -> bool:
+        return (self._root / path).exists()
+
+    def rename(self, path: str, new_path: str) -> None:
+        self.release(path)
+        self.release(new_path)
+        os.rename(self._root / path, self._root / new_path)
+
+    def remove(self, path: str) -> None:
+        self.release(path)
+        target = self._root / path
+        if target.is_dir():
+            shutil.rmtree(target)
+        else:
+            target.unlink(missing_ok=True)
+
+    def make_directory(self, path: str) -> None:
+        (self._root / path).mkdir(mode=0o700, exist_ok=True)
+
+    def list_directory(self, path: str) -> list[str]:
+        return sorted(os.listdir(self._root / path))
+
+    def sync_directory(self, path: str) -> None:
+        _sync_directory(self._root / path)
+
+
+def _perform(
+    loop: asyncio.AbstractEventLoop, job: Callable[[], Any], done: Callable[..., None]
+) -> None:
+    outcome: tuple[Any, BaseException | None]
+    try:
+        outcome = job(), None
+    except BaseException as error:
+        outcome = None, error
+    with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+        loop.call_soon_threadsafe(done, *outcome)
+
+
+def _sync_directory(path: Path) -> None:
+    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)

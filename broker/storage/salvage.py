@@ -1,0 +1,149 @@
+"""Rebuilding a damaged replica from whatever can still be read, for when no healthy copy exists.
+
+The old files are only read until one commit replaces the manifest, so a salvage that is
+interrupted can be run again.
+"""
+
+from collections.abc import Iterator
+
+from broker.storage.disk import Disk
+from broker.storage.entry import COMMAND, Bodies, Checkpoint, Entry
+from broker.storage.errors import Damaged
+from broker.storage.files import PREAMBLE, name_for_damaged, read_file
+from broker.storage.manifest import NUMBERED_FILE, Manifest
+from broker.storage.records import (
+    BODIES,
+    MARKER_BYTES,
+    decode_entry,
+    find_headers,
+    record_of,
+)
+from broker.storage.segment import RECORDS_START, Segment
+
+
+def rebuild(disk: Disk, path: str, segment_bytes_max: int) -> None:
+    """Leave a replica that opens. Raises NewerFormat, having changed no file."""
+    damaged: list[str] = []
+    try:
+        old = Manifest.load(disk, path)
+    except Damaged as error:
+        damaged.append(error.path)
+        old = _guess_manifest(disk, path)
+    if tail := old.tail:
+        tail.synced = max(tail.synced, disk.size(tail.path) if disk.exists(tail.path) else 0)
+    try:
+        checkpoint, saved = old.read_checkpoint()
+        old.replica_id = saved["replica_id"]
+    except Damaged as error:
+        damaged.append(error.path)
+        checkpoint = Checkpoint(old.base_index, old.base_term, b"", b"")
+    healthy = [segment for segment in old.segments if _is_healthy(disk, segment)]
+    broken = [segment for segment in old.segments if segment not in healthy]
+
+    for each in damaged + [segment.path for segment in broken]:
+        _keep_copy(disk, each)
+    new = Manifest(disk, path, old.durable, old.replica_id, old.term, old.vote, old.next_serial)
+    new.base_index, new.base_term = checkpoint.index, checkpoint.term
+    new.archives = healthy
+    for segment in healthy:
+        disk.sync(segment.path)  # A killed process may have left it unsynced.
+    for segment in broken:
+        entries = _readable(disk, segment)
+        bodies = [Bodies(each.first, each.size, each.payload) for each in entries if each.size]
+        new.archive(bodies, segment_bytes_max)
+    last_term = checkpoint.term
+    for entry in _entries_after(disk, old.log, checkpoint):
+        if not new.log or new.log[-1].size >= segment_bytes_max:
+            new.log.append(new.new_segment())
+        new.log[-1].append([record_of(entry)], segment_bytes_max)
+        last_term = entry.term
+    if last_term > new.term:
+        new.term, new.vote = last_term, None
+    new.write_checkpoint(checkpoint)
+    new.commit()
+
+
+def _guess_manifest(disk: Disk, path: str) -> Manifest:
+    """Take every segment for part of the log, and the newest readable checkpoint."""
+    manifest = Manifest(disk, path)
+    readable_checkpoint = 0
+    for name in disk.list_directory(path):
+        if not (match := NUMBERED_FILE.fullmatch(name)):
+            continue
+        serial, file = int(match[1]), f"{path}/{name}"
+        manifest.next_serial = serial + 1
+        if match[2] == "segment":
+            manifest.log.append(
+                manifest.segment(serial, _guess_marker(disk, file), disk.size(file))
+            )
+            continue
+        manifest.checkpoint_serial = serial
+        try:
+            manifest.read_checkpoint()
+        except Damaged:
+            continue
+        readable_checkpoint = serial
+    manifest.checkpoint_serial = readable_checkpoint or manifest.checkpoint_serial
+    starts = [start for segment in manifest.log if (start := _start(disk, segment)[0])]
+    manifest.base_index = min(starts, default=1) - 1
+    return manifest
+
+
+def _guess_marker(disk: Disk, path: str) -> bytes:
+    """The header has it and so has the first record. Believe the one that finds a record."""
+    data = read_file(disk, path)
+    in_header = data[PREAMBLE.size : RECORDS_START].ljust(MARKER_BYTES)
+    if any(find_headers(in_header, data, RECORDS_START)) or len(data) <= RECORDS_START:
+        return in_header
+    return data[RECORDS_START : RECORDS_START + MARKER_BYTES].ljust(MARKER_BYTES)
+
+
+def _is_healthy(disk: Disk, segment: Segment) -> bool:
+    try:
+        segment.check_file()
+        for _ in segment.scan(disk.read(segment.path, 0, segment.synced)):
+            pass
+    except Damaged:
+        return False
+    return True
+
+
+def _keep_copy(disk: Disk, path: str) -> None:
+    if disk.exists(path):
+        copy = name_for_damaged(disk, path)
+        disk.create(copy)
+        disk.write(copy, 0, [read_file(disk, path)])
+        disk.sync(copy)
+
+
+def _readable(disk: Disk, segment: Segment) -> Iterator[Entry]:
+    """Every intact record, whatever lies between them."""
+    if not disk.exists(segment.path):
+        return
+    data = disk.read(segment.path, 0, segment.synced)
+    for offset, header in find_headers(segment.marker, data, 0):
+        if entry := decode_entry(header, data, offset):
+            yield entry
+
+
+def _start(disk: Disk, segment: Segment) -> tuple[int, int]:
+    """The index and term of its first readable entry, or zeros."""
+    return next(((entry.index, entry.term) for entry in _readable(disk, segment)), (0, 0))
+
+
+def _entries_after(disk: Disk, log: list[Segment], checkpoint: Checkpoint) -> Iterator[Entry]:
+    """Consecutive entries, with an empty one in place of each that is unreadable."""
+    index, term = checkpoint.index, checkpoint.term
+    starts = [_start(disk, segment) for segment in log]
+    for position, segment in enumerate(log):
+        later = starts[position + 1 :]
+        for entry in _readable(disk, segment):
+            # Without a manifest, this may be an entry that a newer term has replaced.
+            if any(start <= entry.index and newer > entry.term for start, newer in later):
+                break
+            if entry.kind == BODIES or entry.index <= index or entry.term < term:
+                continue
+            for lost in range(index + 1, entry.index):
+                yield Entry(lost, term, COMMAND, 0, 0, b"", b"")
+            index, term = entry.index, entry.term
+            yield entry

@@ -1,0 +1,289 @@
+"""One replica's directory. Everything here blocks, and one job at a time may use a store.
+
+Appends become durable at `sync`. Every other change is durable when its method returns. After
+any exception the store must be dropped: what is on disk is then known only to `Store.open`.
+"""
+
+import errno
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from posixpath import dirname
+
+from broker.ranges import Ranges
+from broker.storage.disk import Disk
+from broker.storage.entry import Bodies, Checkpoint, Entry
+from broker.storage.files import UNFINISHED, name_for_damaged, write_document
+from broker.storage.manifest import MANIFEST, Manifest
+from broker.storage.reclaim import Rewrite, retire_segments
+from broker.storage.records import Record, record_bytes
+from broker.storage.recovery import Recovered, recover
+from broker.storage.salvage import rebuild
+from broker.storage.segment import Segment
+
+_REMOVED = ".removed"
+
+
+class Store:
+    def __init__(self, manifest: Manifest, recovered: Recovered, segment_bytes_max: int) -> None:
+        self.manifest = manifest
+        self.recovered: Recovered | None = recovered  # Until the Log takes it.
+        self._segment_bytes_max = segment_bytes_max
+        self._has_grown = False  # Whether the tail is longer than the saved manifest says.
+        self._filling: Segment | None = None  # The archive that last took fetched bodies.
+        self._rewrite: Rewrite | None = None
+
+    @classmethod
+    def create(
+        cls,
+        disk: Disk,
+        path: str,
+        *,
+        replica_id: int,
+        term: int,
+        vote: str | None,
+        config: bytes,
+        durable: bool,
+        segment_bytes_max: int,
+    ) -> "Store":
+        """The directory appears whole or not at all. Raises FileExistsError if it is there."""
+        if disk.exists(path):
+            raise FileExistsError(errno.EEXIST, "the replica exists already", path)
+        _make_directories(disk, dirname(path), durable)
+        draft = path + UNFINISHED
+        disk.remove(draft)
+        disk.make_directory(draft)
+        manifest = Manifest(disk, draft, durable, replica_id, term, vote)
+        checkpoint = Checkpoint(0, 0, config, b"")
+        manifest.write_checkpoint(checkpoint)
+        write_document(disk, f"{draft}/{MANIFEST}", manifest.dump(), durable=durable)
+        if durable:
+            disk.sync_directory(draft)
+        disk.rename(draft, path)
+        if durable:
+            disk.sync_directory(dirname(path))
+        manifest.path = path
+        return cls(manifest, Recovered(checkpoint), segment_bytes_max)
+
+    @classmethod
+    def open(cls, disk: Disk, path: str, *, segment_bytes_max: int) -> "Store":
+        """Needs no free space. Raises Damaged or NewerFormat, having changed no file."""
+        try:
+            manifest = Manifest.load(disk, path)
+            tail = manifest.tail
+            saved_size = tail.synced if tail else 0
+            store = cls(manifest, recover(manifest), segment_bytes_max)
+        finally:
+            disk.release(path)
+        store._has_grown = tail is not None and tail.size > saved_size
+        return store
+
+    @classmethod
+    def salvage(cls, disk: Disk, path: str, *, segment_bytes_max: int) -> "Store":
+        """Open with whatever is readable, keeping a copy of each damaged file.
+
+        A lost checkpoint becomes one with empty state and config, and a lost entry an empty one.
+        """
+        rebuild(disk, path, segment_bytes_max)
+        return cls.open(disk, path, segment_bytes_max=segment_bytes_max)
+
+    @property
+    def first_index(self) -> int:
+        return self.manifest.base_index + 1
+
+    @property
+    def last_index(self) -> int:
+        log = self.manifest.log
+        return log[-1].last_index if log else self.manifest.base_index
+
+    @property
+    def is_synced(self) -> bool:
+        tail = self.manifest.tail
+        return tail is None or tail.synced == tail.size
+
+    @property
+    def is_at_rest(self) -> bool:
+        return not (self._has_grown and self.manifest.durable)
+
+    @property
+    def is_reclaiming(self) -> bool:
+        return self._rewrite is not None and bool(self._rewrite.waiting)
+
+    def _commit(self) -> None:
+        self.manifest.commit()
+        self._has_grown = False
+
+    def append(self, records: Sequence[Record]) -> None:
+        size_max = self._segment_bytes_max
+        while records:
+            tail = self.manifest.tail
+            if tail is None or tail.size >= size_max:
+                tail = self._open_tail()
+            self._has_grown = True
+            records = records[tail.append(records, size_max) :]
+
+    def _open_tail(self) -> Segment:
+        """The commit syncs the old tail, and names the new one so that its loss would show."""
+        tail = self.manifest.new_segment()
+        tail.last_index = self.last_index
+        self.manifest.log.append(tail)
+        self.manifest.tail_is_open = True
+        self._commit()
+        return tail
+
+    def sync(self) -> None:
+        if tail := self.manifest.tail:
+            self.manifest.sync(tail)
+
+    def rest(self) -> None:
+        """Save the synced offset, so that not even the last write can be mistaken for torn."""
+        if not self.is_at_rest:
+            self._commit()
+
+    def set_vote(self, term: int, vote: str | None) -> None:
+        self.manifest.term, self.manifest.vote = term, vote
+        self._commit()
+
+    def truncate(self, from_index: int) -> None:
+        """Seals the log where it is cut, so that old entries can never show through new ones."""
+        manifest = self.manifest
+        self.sync()
+        manifest.discard(
+            [each for each in manifest.log if not each.terms or each.terms[0][0] >= from_index]
+        )
+        manifest.tail_is_open = False
+        if self.last_index >= from_index:
+            manifest.log[-1].cut(from_index)
+        self._commit()
+        if manifest.log:
+            manifest.disk.truncate(manifest.log[-1].path, manifest.log[-1].size)
+
+    def checkpoint(
+        self,
+        checkpoint: Checkpoint,
+        live: Ranges,
+        weigh: Callable[[Ranges], int],
+        keep_from: int,
+        seal: bool,
+    ) -> None:
+        """Save it, delete what is dead, and plan the rewrites that `reclaim` will carry out."""
+        manifest = self.manifest
+        if seal and self.last_index <= checkpoint.index:
+            manifest.tail_is_open = False
+        retire_segments(manifest, checkpoint.index, keep_from, live)
+        manifest.write_checkpoint(checkpoint)
+        self._commit()
+        self._filling = None
+        # Under traffic the newest archive is being consumed, and will soon be dead by itself.
+        archives = manifest.archives if seal else manifest.archives[:-1]
+        self._rewrite = Rewrite(manifest, archives, live, weigh, self._segment_bytes_max)
+        self._end_finished_rewrite()
+
+    def reclaim(self) -> None:
+        """One bounded step, while `is_reclaiming`."""
+        if self._rewrite:
+            self._rewrite.step()
+            self._end_finished_rewrite()
+
+    def _end_finished_rewrite(self) -> None:
+        if not self.is_reclaiming:
+            self._rewrite = None
+
+    def install(self, checkpoint: Checkpoint) -> Ranges:
+        """Restart the log after a snapshot, keeping every body. Returns the numbers held."""
+        manifest = self.manifest
+        manifest.archives += manifest.log
+        manifest.log, manifest.tail_is_open = [], False
+        manifest.base_index, manifest.base_term = checkpoint.index, checkpoint.term
+        manifest.write_checkpoint(checkpoint)
+        self._commit()
+        self._rewrite = None  # What it took for dead may be live in the snapshot.
+        return manifest.numbers_held()
+
+    def add_bodies(self, bodies: Sequence[Bodies]) -> None:
+        self._filling = self.manifest.archive(bodies, self._segment_bytes_max, self._filling)
+        self._commit()
+
+    def read_entries(self, start: int, stop: int, bytes_max: int) -> list[Entry]:
+        """Entries from `start`, until `stop` or until they reach `bytes_max`."""
+        entries: list[Entry] = []
+        if not self.first_index <= start < stop:
+            return entries
+        for segment in self.manifest.log:
+            if segment.last_index < start:
+                continue
+            for entry in segment.entries(start):
+                entries.append(entry)
+                bytes_max -= record_bytes(entry)
+                if bytes_max <= 0 or entry.index + 1 >= stop:
+                    return entries
+        return entries
+
+    def read_bodies(self, wanted: Ranges, bytes_max: int) -> list[Bodies]:
+        """The records with the lowest wanted numbers, ascending, until they reach `bytes_max`."""
+        found: list[Bodies] = []
+        if not wanted:
+            return found
+        # A merge of all segments that starts reading one only when its lowest number comes up.
+        lowest = wanted.first
+        heap: list[tuple[int, int, Bodies | None, Iterator[Bodies]]] = [
+            (segment.numbers.first, segment.serial, None, segment.bodies(wanted))
+            for segment in self.manifest.segments
+            if segment.numbers and segment.numbers.last >= lowest
+        ]
+        heapq.heapify(heap)
+        covered = 0
+        while heap:
+            _, serial, bodies, rest = heapq.heappop(heap)
+            if bodies and wanted.between(max(covered, bodies.first), bodies.first + bodies.size):
+                found.append(bodies)
+                covered = bodies.first + bodies.size
+                bytes_max -= len(bodies.payload)
+                if bytes_max <= 0:
+                    break
+            if following := next(rest, None):
+                heapq.heappush(heap, (following.first, serial, following, rest))
+        return found
+
+    def close(self) -> None:
+        """Release open files. Writes nothing, so it is safe after a failure."""
+        self.manifest.disk.release(self.manifest.path)
+
+
+def remove_replica(disk: Disk, path: str) -> None:
+    """The directory disappears as one durable step. It may be missing already."""
+    disk.remove(path + _REMOVED)
+    if disk.exists(path):
+        disk.rename(path, path + _REMOVED)
+        disk.sync_directory(dirname(path))
+        disk.remove(path + _REMOVED)
+
+
+def set_aside(disk: Disk, path: str) -> str:
+    """Durably move a damaged replica out of the way. Returns where it is kept."""
+    kept = name_for_damaged(disk, path)
+    disk.rename(path, kept)
+    disk.sync_directory(dirname(path))
+    return kept
+
+
+def list_replicas(disk: Disk, parent: str) -> list[str]:
+    """The names of the replicas in `parent`, sorted.
+
+    Deletes those left half made or half removed, so no create may be under way there.
+    """
+    if not disk.exists(parent):
+        return []
+    disk.sync_directory(parent)  # A killed process may have left a rename unsynced.
+    names = disk.list_directory(parent)
+    for name in names:
+        if name.endswith((UNFINISHED, _REMOVED)):
+            disk.remove(f"{parent}/{name}")
+    return [name for name in names if "." not in name]
+
+
+def _make_directories(disk: Disk, path: str, durable: bool) -> None:
+    if path:
+        _make_directories(disk, dirname(path), durable)
+        disk.make_directory(path)
+        if durable:
+            disk.sync_directory(dirname(path))
