@@ -1,0 +1,282 @@
+"""The cluster's definitions, as a state machine that every node feeds the same commands.
+
+Whatever can be judged from a request alone was judged before it became a command (commands.py).
+What depends on the state is judged here, before anything changes. A proposer that is unsure of the
+outcome sends its command again, so applying one twice does no more than applying it once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from broker.catalog import options, policy_rules
+from broker.catalog.definitions import (
+    Access,
+    Binding,
+    Exchange,
+    Mirroring,
+    Permission,
+    Policy,
+    QueueDefinition,
+    User,
+    frozen,
+)
+from broker.catalog.names import quoted
+from broker.catalog.patterns import matches
+from broker.catalog.queue_rules import check_equivalent
+from broker.catalog.vhost import VirtualHost
+from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
+from broker.queues.settings import QueueSettings
+
+_EVERYTHING = Permission(".*", ".*", ".*")
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.initialised = False
+        # Rises with each change or load, so that callers can cache by it. Local to this node.
+        self.version = 0
+        # Rises, likewise, whenever a user, a password or a vhost may have gone.
+        self.revocations = 0
+        self.queues: dict[int, QueueDefinition] = {}
+        self.vhosts: dict[str, VirtualHost] = {}
+        self.users: dict[str, User] = {}
+        self._changed_queues: dict[int, None] = {}
+        self._settings: dict[int, QueueSettings] = {}
+        self._mirroring: dict[int, Mirroring | None] = {}
+
+    # Reading
+
+    def vhost(self, name: str) -> VirtualHost:
+        if name not in self.vhosts:
+            raise NotFound(f"no vhost {quoted(name)}")
+        return self.vhosts[name]
+
+    def user(self, name: str) -> User:
+        if name not in self.users:
+            raise NotFound(f"no user {quoted(name)}")
+        return self.users[name]
+
+    def find_queue(self, vhost: str, name: str) -> QueueDefinition | None:
+        host = self.vhosts.get(vhost)
+        queue_id = host.queue_ids.get(name) if host else None
+        return None if queue_id is None else self.queues[queue_id]
+
+    def find_exchange(self, vhost: str, name: str) -> Exchange | None:
+        host = self.vhosts.get(vhost)
+        return host.exchanges.get(name) if host else None
+
+    def default_queue_type(self, vhost: str) -> str:
+        return self.vhost(vhost).default_queue_type
+
+    def route(
+        self, vhost: str, exchange: str, keys: Sequence[str], headers: bytes
+    ) -> Sequence[int]:
+        """Queue ids, each once. `keys` is the routing key, CC and BCC; `headers` a raw table."""
+        host = self.vhosts.get(vhost)
+        return host.route(exchange, keys, headers) if host else []
+
+    def permits(self, user: str, vhost: str, access: Access, name: str) -> bool:
+        host = self.vhosts.get(vhost)
+        permission = host.permissions.get(user) if host else None
+        pattern = getattr(permission, access) if permission else ""
+        return pattern != "" and matches(pattern, name)
+
+    def policy_of(self, queue: QueueDefinition) -> Policy | None:
+        host = self.vhosts.get(queue.vhost)
+        return policy_rules.choose_policy(host.policies.values(), queue) if host else None
+
+    def effective_definition(self, queue: QueueDefinition) -> dict[str, Any]:
+        return policy_rules.effective_definition(queue, self.policy_of(queue))
+
+    def mirroring_of(self, queue: QueueDefinition) -> Mirroring | None:
+        return policy_rules.mirroring_from(self.effective_definition(queue))
+
+    def leader_locator_of(
+        self, queue: QueueDefinition
+    ) -> Literal["client-local", "balanced"] | None:
+        return options.leader_locator(queue, self.effective_definition(queue))
+
+    def settings(self, queue_id: int) -> QueueSettings:
+        if queue_id not in self._settings:
+            queue = self.queues[queue_id]
+            definition = self.effective_definition(queue)
+            self._settings[queue_id] = options.merge_settings(queue, definition)
+        return self._settings[queue_id]
+
+    def mirroring(self, queue_id: int) -> Mirroring | None:
+        if queue_id not in self._mirroring:
+            self._mirroring[queue_id] = self.mirroring_of(self.queues[queue_id])
+        return self._mirroring[queue_id]
+
+    def take_changed_queues(self) -> list[int]:
+        """The queues declared, deleted, updated or touched by a policy since the last call."""
+        changed, self._changed_queues = self._changed_queues, {}
+        return list(changed)
+
+    # Snapshots
+
+    def dump(self) -> Any:
+        """The whole state, ready for msgpack. Later changes do not reach into it."""
+        return {
+            "initialised": self.initialised,
+            "users": list(self.users.values()),
+            "vhosts": [vhost.dump() for vhost in self.vhosts.values()],
+            "queues": [queue.pack() for queue in self.queues.values()],
+        }
+
+    def load(self, state: Any) -> None:
+        queues = {queue.id: queue for queue in map(QueueDefinition.unpack, state["queues"])}
+        queue_ids: dict[str, dict[str, int]] = {vhost["name"]: {} for vhost in state["vhosts"]}
+        for queue in queues.values():
+            queue_ids[queue.vhost][queue.name] = queue.id
+        for queue_id in self.queues | queues:
+            self._touch(queue_id)
+        self.initialised = state["initialised"]
+        self.users = {row[1]: User(*frozen(row)) for row in state["users"]}
+        self.vhosts = {
+            vhost["name"]: VirtualHost.load(vhost, queue_ids[vhost["name"]])
+            for vhost in state["vhosts"]
+        }
+        self.queues.clear()
+        self.queues.update(queues)
+        self.revocations += 1
+        self.version += 1
+
+    # Changing
+
+    def apply(self, index: int, command: Sequence[Any]) -> Any:
+        """Carry out the command logged at `index`, or raise BrokerError and change nothing."""
+        result = None
+        match frozen(command):
+            case ("noop",):
+                return None
+            case ("initialise", user, password_hash):
+                self._initialise(index, user, password_hash)
+            case ("declare_queue", packed):
+                result = self._declare_queue(replace(QueueDefinition.unpack(packed), id=index))
+            case ("update_queue", queue_id, nodes, size, owner):
+                self._update_queue(queue_id, nodes=nodes, size=size, owner=owner)
+            case ("delete_queue", queue_id, owner):
+                self._delete_queue(queue_id, owner)
+            case ("declare_exchange", vhost, packed):
+                self.vhost(vhost).declare_exchange(Exchange.unpack(packed))
+            case ("delete_exchange", vhost, name, if_unused):
+                self.vhost(vhost).delete_exchange(name, if_unused)
+            case ("bind", vhost, packed):
+                self.vhost(vhost).bind(Binding(*packed))
+            case ("unbind", vhost, packed):
+                self.vhost(vhost).unbind(Binding(*packed))
+            case ("set_policy", vhost, packed):
+                policy = Policy.unpack(packed)
+                self._replace_policy(self.vhost(vhost), policy.name, policy)
+            case ("delete_policy", vhost, name):
+                self._replace_policy(self.vhost(vhost), name, None)
+            case ("add_vhost", name, default_queue_type, creator):
+                self._add_vhost(index, name, default_queue_type, creator)
+            case ("delete_vhost", name):
+                self._delete_vhost(name)
+            case ("add_user", name, password_hash, tags):
+                self._add_user(User(index, name, password_hash, tags))
+            case ("delete_user", name):
+                self._delete_user(name)
+            case ("set_password", name, password_hash):
+                self.users[name] = self.user(name)._replace(password_hash=password_hash)
+                self.revocations += 1
+            case ("set_tags", name, tags):
+                self._set_tags(name, tags)
+            case ("set_permission", user, vhost, patterns):
+                self.vhost(vhost).permissions[self.user(user).name] = Permission(*patterns)
+            case ("clear_permission", user, vhost):
+                self._keep_a_way_in(lambda *way_in: way_in == (user, vhost))
+                self.vhost(vhost).permissions.pop(user, None)
+            case _:
+                raise BrokerError(f"this version has no catalog command {quoted(command[0])}")
+        self.version += 1
+        return result
+
+    def _touch(self, queue_id: int) -> None:
+        self._changed_queues[queue_id] = None
+        self._settings.pop(queue_id, None)
+        self._mirroring.pop(queue_id, None)
+
+    def _initialise(self, index: int, user: str, password_hash: str) -> None:
+        if not self.initialised:
+            self.users[user] = User(index, user, password_hash, ("administrator",))
+            self._add_vhost(index, "/", None, user)
+            self.initialised = True
+
+    def _declare_queue(self, queue: QueueDefinition) -> tuple[int, bool]:
+        if existing := self.find_queue(queue.vhost, queue.name):
+            check_equivalent(existing, queue)
+            return existing.id, False
+        self.vhost(queue.vhost).queue_ids[queue.name] = queue.id
+        self.queues[queue.id] = queue
+        self._touch(queue.id)
+        return queue.id, True
+
+    def _update_queue(self, queue_id: int, **fields: Any) -> None:
+        if queue := self.queues.get(queue_id):
+            given = {name: value for name, value in fields.items() if value is not None}
+            self.queues[queue_id] = replace(queue, **given)
+            self._touch(queue_id)
+
+    def _delete_queue(self, queue_id: int, owner: tuple[Any, ...] | None) -> None:
+        queue = self.queues.get(queue_id)
+        if queue is not None and owner in (None, queue.owner):
+            self.vhosts[queue.vhost].delete_queue(queue.name)
+            del self.queues[queue_id]
+            self._touch(queue_id)
+
+    def _replace_policy(self, vhost: VirtualHost, name: str, policy: Policy | None) -> None:
+        versions = [version for version in (vhost.policies.get(name), policy) if version]
+        vhost.replace_policy(name, policy)
+        for queue_id in vhost.queue_ids.values():
+            if any(policy_rules.applies(version, self.queues[queue_id]) for version in versions):
+                self._touch(queue_id)
+
+    def _add_vhost(self, index: int, name: str, queue_type: str | None, creator: str) -> None:
+        if name not in self.vhosts:
+            self.vhosts[name] = VirtualHost(index, name, "classic")
+            if creator in self.users:
+                self.vhosts[name].permissions[creator] = _EVERYTHING
+        if queue_type is not None:
+            self.vhosts[name].default_queue_type = queue_type
+
+    def _delete_vhost(self, name: str) -> None:
+        self._keep_a_way_in(lambda _, vhost: vhost == name)
+        if vhost := self.vhosts.pop(name, None):
+            self.revocations += 1
+            for queue_id in vhost.queue_ids.values():
+                del self.queues[queue_id]
+                self._touch(queue_id)
+
+    def _add_user(self, user: User) -> None:
+        # Hashes are salted, so an equal one means that this very command was applied before.
+        if self.users.setdefault(user.name, user).password_hash != user.password_hash:
+            raise PreconditionFailed(f"user {quoted(user.name)} already exists")
+
+    def _delete_user(self, name: str) -> None:
+        self._keep_a_way_in(lambda user, _: user == name)
+        self.users.pop(name, None)
+        self.revocations += 1
+        for vhost in self.vhosts.values():
+            vhost.permissions.pop(name, None)
+
+    def _set_tags(self, name: str, tags: tuple[str, ...]) -> None:
+        if "administrator" not in tags:
+            self._keep_a_way_in(lambda user, _: user == name)
+        self.users[name] = self.user(name)._replace(tags=tags)
+
+    def _keep_a_way_in(self, is_lost: Callable[[str, str], bool]) -> None:
+        """Managing a cluster takes an administrator and a vhost to connect to. Keep one pair."""
+        if all(
+            is_lost(user, vhost.name)
+            for vhost in self.vhosts.values()
+            for user in vhost.permissions
+            if "administrator" in self.users[user].tags
+        ):
+            raise PreconditionFailed(
+                "this would leave no administrator able to connect: "
+                "first give another one permissions in a vhost that stays"
+            )

@@ -1,0 +1,121 @@
+"""The commands that change the catalog, as they are logged.
+
+A builder takes records that the rules modules have checked, and checks any loose values itself,
+raising PreconditionFailed. So every command can be packed, and applied on every node.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from broker.catalog.definitions import Binding, Exchange, Permission, Policy, QueueDefinition
+from broker.catalog.names import check_name, quoted
+from broker.catalog.patterns import check_pattern
+from broker.catalog.queue_rules import check_queue_type
+from broker.protocol.errors import PreconditionFailed
+
+Command = tuple[Any, ...]
+
+TAGS_MAX = 32
+
+
+def noop() -> Command:
+    return ("noop",)
+
+
+def initialise(user: str, password_hash: str) -> Command:
+    """Create the vhost `/` and its administrator. Only the first of these does anything."""
+    check_name("user", user)
+    return ("initialise", user, password_hash)
+
+
+def declare_queue(definition: QueueDefinition) -> Command:
+    """Results in (id, created). The definition's own id is ignored."""
+    return ("declare_queue", definition.pack())
+
+
+def update_queue(
+    id: int,
+    nodes: Sequence[str] | None = None,
+    size: int | None = None,
+    owner: tuple[Any, ...] | None = None,
+) -> Command:
+    """None leaves a field as it is. A queue that has gone is left gone."""
+    return ("update_queue", id, nodes, size, owner)
+
+
+def delete_queue(id: int, owner: tuple[Any, ...] | None = None) -> Command:
+    """With an owner, deletes the queue only if that is still its owner."""
+    return ("delete_queue", id, owner)
+
+
+def declare_exchange(vhost: str, exchange: Exchange) -> Command:
+    return ("declare_exchange", vhost, exchange.pack())
+
+
+def delete_exchange(vhost: str, name: str, if_unused: bool = False) -> Command:
+    return ("delete_exchange", vhost, name, if_unused)
+
+
+def bind(vhost: str, binding: Binding) -> Command:
+    return ("bind", vhost, binding)
+
+
+def unbind(vhost: str, binding: Binding) -> Command:
+    return ("unbind", vhost, binding)
+
+
+def set_policy(vhost: str, policy: Policy) -> Command:
+    return ("set_policy", vhost, policy.pack())
+
+
+def delete_policy(vhost: str, name: str) -> Command:
+    return ("delete_policy", vhost, name)
+
+
+def add_vhost(name: str, default_queue_type: str | None, creator: str) -> Command:
+    """The creator gets every permission in a new vhost. An existing one only takes the type."""
+    check_name("vhost", name)
+    if default_queue_type is not None and (wanted := check_queue_type(default_queue_type)):
+        raise PreconditionFailed(
+            f"invalid default queue type: expected {wanted}, got {quoted(default_queue_type)}"
+        )
+    return ("add_vhost", name, default_queue_type, creator)
+
+
+def delete_vhost(name: str) -> Command:
+    return ("delete_vhost", name)
+
+
+def add_user(name: str, password_hash: str, tags: Sequence[str] = ()) -> Command:
+    check_name("user", name)
+    return ("add_user", name, password_hash, _checked_tags(tags))
+
+
+def delete_user(name: str) -> Command:
+    return ("delete_user", name)
+
+
+def set_password(name: str, password_hash: str) -> Command:
+    return ("set_password", name, password_hash)
+
+
+def set_tags(name: str, tags: Sequence[str]) -> Command:
+    return ("set_tags", name, _checked_tags(tags))
+
+
+def set_permission(user: str, vhost: str, permission: Permission) -> Command:
+    for pattern in permission:
+        check_pattern(pattern)
+    return ("set_permission", user, vhost, permission)
+
+
+def clear_permission(user: str, vhost: str) -> Command:
+    return ("clear_permission", user, vhost)
+
+
+def _checked_tags(tags: Sequence[str]) -> tuple[str, ...]:
+    if len(tags) > TAGS_MAX:
+        raise PreconditionFailed(f"a user has at most {TAGS_MAX} tags")
+    for tag in tags:
+        check_name("tag", tag)
+    return tuple(dict.fromkeys(tags))

@@ -1,0 +1,135 @@
+"""What the catalog holds, and the form in which each record is logged and stored.
+
+A packed record is its fields in order, with tables in AMQP's encoding, since msgpack has no
+decimals or times. A field added at the end, with a default, leaves older records readable.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+from broker.protocol.tables import decode_table, encode_table
+
+QueueType = Literal["classic", "mirrored", "quorum"]
+Access = Literal["configure", "write", "read"]
+Packed = Sequence[Any]
+
+
+def frozen(value: Any) -> Any:
+    """Lists as tuples at every depth, so that equality does not depend on the unpacker."""
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+@dataclass(frozen=True, slots=True)
+class QueueDefinition:
+    id: int  # The catalog index that created it.
+    vhost: str
+    name: str
+    # As declared. "mirrored" is classic, on all nodes while no `ha-mode` policy matches.
+    type: QueueType
+    durable: bool
+    auto_delete: bool
+    arguments: dict[str, Any]
+    # Set on an exclusive queue. Opaque here, except that owner[0] is the client's id.
+    owner: tuple[Any, ...] | None = None
+    # (node id, boot) of the first replicas, leader first. Never changes.
+    founders: tuple[tuple[str, int], ...] = ()
+    # The nodes that should hold it, and how many there should be.
+    nodes: tuple[str, ...] = ()
+    size: int = 1
+
+    def pack(self) -> Packed:
+        declared = (self.id, self.vhost, self.name, self.type, self.durable, self.auto_delete)
+        placed = frozen((self.owner, self.founders, self.nodes, self.size))
+        return (*declared, encode_table(self.arguments), *placed)
+
+    @classmethod
+    def unpack(cls, packed: Packed) -> Self:
+        fields = list(frozen(packed))
+        fields[6] = decode_table(fields[6])
+        return cls(*fields)
+
+
+@dataclass(frozen=True, slots=True)
+class Mirroring:
+    mode: Literal["all", "exactly", "nodes"]
+    count: int = 0  # Under "exactly": replicas, the master included.
+    names: tuple[str, ...] = ()  # Under "nodes".
+    automatic_sync: bool = False
+    promote_unsynced_on_failure: bool = True
+    promote_unsynced_on_shutdown: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    name: str
+    type: str
+    durable: bool
+    auto_delete: bool
+    internal: bool
+    arguments: dict[str, Any]
+
+    def pack(self) -> Packed:
+        flags = (self.durable, self.auto_delete, self.internal)
+        return (self.name, self.type, *flags, encode_table(self.arguments))
+
+    @classmethod
+    def unpack(cls, packed: Packed) -> Self:
+        fields = list(packed)
+        fields[5] = decode_table(fields[5])
+        return cls(*fields)
+
+
+class Binding(NamedTuple):
+    """Its own identity and its own packed form."""
+
+    source: str
+    destination_type: str  # "queue" or "exchange".
+    destination: str
+    key: bytes
+    table: bytes  # The arguments, sorted by name so that their order does not matter.
+
+    @property
+    def routing_key(self) -> str:
+        return self.key.decode(errors="surrogateescape")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return decode_table(self.table)
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    name: str
+    pattern: str
+    definition: dict[str, Any]
+    priority: int
+    apply_to: str
+
+    def pack(self) -> Packed:
+        definition = encode_table(self.definition)
+        return (self.name, self.pattern, definition, self.priority, self.apply_to)
+
+    @classmethod
+    def unpack(cls, packed: Packed) -> Self:
+        fields = list(packed)
+        fields[2] = decode_table(fields[2])
+        return cls(*fields)
+
+
+class User(NamedTuple):
+    id: int  # The catalog index that created it, which tells it from a later namesake.
+    name: str
+    password_hash: str
+    tags: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"User({self.name!r}, tags={self.tags!r})"
+
+
+class Permission(NamedTuple):
+    """Patterns over queue and exchange names. An empty one grants nothing."""
+
+    configure: str
+    write: str
+    read: str

@@ -1,0 +1,39 @@
+"""The patterns of policies and permissions. RE2 matches in linear time, so none can hang a node."""
+
+from typing import Any
+
+import re2
+
+from broker.catalog.names import quoted
+from broker.protocol.errors import PreconditionFailed
+
+PATTERN_BYTES_MAX = 4096
+_PROGRAM_BYTES_MAX = 1024 * 1024
+
+
+def check_pattern(pattern: str) -> None:
+    try:
+        if len(pattern.encode()) > PATTERN_BYTES_MAX:
+            raise PreconditionFailed(f"a pattern is at most {PATTERN_BYTES_MAX} bytes")
+        _compile(pattern)
+    except UnicodeEncodeError:
+        raise PreconditionFailed("the pattern is not valid UTF-8") from None
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace").partition(":")[0]
+        raise PreconditionFailed(
+            f"invalid pattern {quoted(pattern)}: {reason} "
+            "(the syntax is RE2's, which has no look-around or back-references)"
+        ) from None
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a checked pattern occurs anywhere in the name."""
+    return _compile(pattern).search(name.encode(errors="replace")) is not None
+
+
+def _compile(pattern: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    options.never_capture = True
+    options.max_mem = _PROGRAM_BYTES_MAX
+    return re2.compile(pattern.encode(), options)  # The library caches recent programs.

@@ -1,0 +1,114 @@
+"""What makes a queue declaration valid, and when it agrees with a queue that exists."""
+
+from collections.abc import Mapping
+from typing import Any, cast, get_args
+
+from broker.catalog import names
+from broker.catalog.definitions import QueueDefinition, QueueType
+from broker.catalog.options import DECLARED_OPTIONS, QUEUE_OPTIONS, one_of
+from broker.protocol.errors import PreconditionFailed, ResourceLocked
+
+QUORUM_SIZE = 5
+
+check_queue_type = one_of(*get_args(QueueType))
+
+# Any other argument is kept, and neither checked nor compared.
+_ARGUMENTS = {
+    f"x-{option}": check for option, check in {**QUEUE_OPTIONS, **DECLARED_OPTIONS}.items()
+}
+
+
+def new_queue(
+    vhost: str,
+    name: str,
+    *,
+    type: str | None,
+    durable: bool,
+    exclusive: bool,
+    auto_delete: bool,
+    server_named: bool,
+    arguments: Mapping[str, Any] | None,
+    default_type: str,
+) -> QueueDefinition:
+    """A checked definition, yet to get its id, owner and nodes.
+
+    Its arguments hold `x-queue-type` exactly when the client chose the type.
+    """
+    name = names.without_line_breaks(name)
+    names.check_name("queue", name)
+    if not server_named:
+        names.check_unreserved("queue", name)
+    subject = names.describe("queue", name, vhost)
+    arguments = names.checked_table(arguments)
+    if type is not None and arguments.setdefault("x-queue-type", type) != type:
+        raise PreconditionFailed(
+            f"invalid arg 'x-queue-type' for {subject}: it contradicts type {names.quoted(type)}"
+        )
+    _check_arguments(subject, arguments)
+
+    unfit_for_quorum = {
+        "auto-delete": auto_delete,
+        "exclusive-owner": exclusive,
+        "non-durable": not durable,
+        "server-named": server_named,
+    }
+    obstacle = next((flag for flag, is_set in unfit_for_quorum.items() if is_set), None)
+    resolved = arguments.get("x-queue-type", default_type)
+    if resolved == "quorum" and obstacle:
+        if "x-queue-type" in arguments:
+            raise PreconditionFailed(f"invalid property '{obstacle}' for {subject}")
+        resolved = "classic"
+    size = arguments.get("x-quorum-initial-group-size", QUORUM_SIZE)
+    return QueueDefinition(
+        id=0,
+        vhost=vhost,
+        name=name,
+        type=cast(QueueType, resolved),
+        durable=durable and not exclusive,
+        auto_delete=auto_delete,
+        arguments=arguments,
+        size=size if resolved == "quorum" else 1,
+    )
+
+
+def check_equivalent(
+    existing: QueueDefinition, wanted: QueueDefinition, type_given: bool = False
+) -> None:
+    """Raises ResourceLocked or PreconditionFailed. With no type chosen, any type passes."""
+    if _client_of(existing) != _client_of(wanted):
+        raise locked(existing)
+    subject = names.describe("queue", existing.name, existing.vhost)
+    names.check_same(subject, "durable", wanted.durable, existing.durable)
+    names.check_same(subject, "auto_delete", wanted.auto_delete, existing.auto_delete)
+    # A mirrored queue is a classic one, though not the other way round.
+    is_classic = (wanted.type, existing.type) == ("classic", "mirrored")
+    if (type_given or "x-queue-type" in wanted.arguments) and not is_classic:
+        names.check_same(subject, "x-queue-type", wanted.type, existing.type)
+    for key in _ARGUMENTS:
+        names.check_same(subject, key, wanted.arguments.get(key), existing.arguments.get(key))
+
+
+def locked(queue: QueueDefinition) -> ResourceLocked:
+    subject = names.describe("queue", queue.name, queue.vhost)
+    return ResourceLocked(
+        f"cannot obtain exclusive access to locked {subject}: it belongs to another connection, "
+        "or was declared with a different exclusive flag"
+    )
+
+
+def _client_of(queue: QueueDefinition) -> object:
+    return None if queue.owner is None else queue.owner[0]
+
+
+def _check_arguments(subject: str, arguments: Mapping[str, Any]) -> None:
+    for key, value in arguments.items():
+        check = check_queue_type if key == "x-queue-type" else _ARGUMENTS.get(key)
+        if check and (wanted := check(value)):
+            raise PreconditionFailed(
+                f"invalid arg '{key}' for {subject}: expected {wanted}, got {names.quoted(value)}"
+            )
+    if "x-dead-letter-routing-key" in arguments and "x-dead-letter-exchange" not in arguments:
+        raise PreconditionFailed(
+            f"invalid arg 'x-dead-letter-routing-key' for {subject}: "
+            "it needs x-dead-letter-exchange"
+        )

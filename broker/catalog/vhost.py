@@ -1,0 +1,168 @@
+"""One virtual host: its names, the bindings between them, and the way a message takes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from broker.catalog import names
+from broker.catalog.definitions import Binding, Exchange, Permission, Policy
+from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES, check_equivalent_exchange
+from broker.catalog.matchers import MATCHERS, Destination, Matcher
+from broker.catalog.policy_rules import choose_policy
+from broker.protocol.errors import PreconditionFailed
+
+
+class VirtualHost:
+    """Only the catalog changes it. A method that raises has changed nothing."""
+
+    def __init__(self, id: int, name: str, default_queue_type: str) -> None:
+        self.id = id  # The catalog index that created it, which tells it from a later namesake.
+        self.name = name
+        self.default_queue_type = default_queue_type
+        self.queue_ids: dict[str, int] = {}
+        self.exchanges: dict[str, Exchange] = {}
+        self.bindings: dict[Binding, None] = {}
+        self.policies: dict[str, Policy] = {}
+        self.permissions: dict[str, Permission] = {}  # By user name.
+        # Derived from the above, so that no change or route has to search.
+        self._matchers: dict[str, Matcher] = {}
+        self._alternates: dict[str, str | None] = {}
+        self._bindings_from: dict[str, dict[Binding, None]] = {}
+        self._bindings_to: dict[Destination, dict[Binding, None]] = {}
+        for exchange in BUILT_IN_EXCHANGES:
+            self._add_exchange(exchange)
+
+    def route(self, exchange: str, keys: Sequence[str], headers: bytes) -> list[int]:
+        """The ids of the queues that a message reaches. Each exchange is visited once."""
+        queues: dict[int, None] = {}
+        pending, seen = [exchange], {exchange}
+        for name in pending:
+            for destination in self._next_hops(name, keys, headers):
+                if isinstance(destination, int):
+                    queues[destination] = None
+                elif destination not in seen:
+                    seen.add(destination)
+                    pending.append(destination)
+        return list(queues)
+
+    def _next_hops(self, name: str, keys: Sequence[str], headers: bytes) -> Iterable[Destination]:
+        if name == "":
+            return [self.queue_ids[key] for key in keys if key in self.queue_ids]
+        if name not in self._matchers:
+            return ()
+        hops = list(self._matchers[name].match(keys, headers))
+        if not hops and (alternate := self._alternate_of(name)) is not None:
+            hops.append(alternate)
+        return hops
+
+    def _alternate_of(self, name: str) -> str | None:
+        if name not in self._alternates:
+            exchange = self.exchanges[name]
+            policy = choose_policy(self.policies.values(), exchange)
+            options = (policy.definition if policy else {}) | exchange.arguments
+            self._alternates[name] = options.get("alternate-exchange")
+        return self._alternates[name]
+
+    def replace_policy(self, name: str, policy: Policy | None) -> None:
+        self.policies.pop(name, None)
+        if policy is not None:
+            self.policies[name] = policy
+        self._alternates.clear()
+
+    def declare_exchange(self, exchange: Exchange) -> None:
+        if existing := self.exchanges.get(exchange.name):
+            check_equivalent_exchange(self.name, existing, exchange)
+        else:
+            names.check_unreserved("exchange", exchange.name)
+            self._add_exchange(exchange)
+
+    def _add_exchange(self, exchange: Exchange) -> None:
+        self.exchanges[exchange.name] = exchange
+        self._matchers[exchange.name] = MATCHERS[exchange.type]()
+        self._bindings_from[exchange.name] = {}
+
+    def delete_exchange(self, name: str, if_unused: bool) -> None:
+        if name not in self.exchanges:
+            return
+        if if_unused and self._bindings_from[name]:
+            raise PreconditionFailed(f"{names.describe('exchange', name, self.name)} in use")
+        for binding in list(self._bindings_from[name]):
+            self._unlink(binding)
+        self._remove_bindings(self._drop_exchange(name))
+
+    def _drop_exchange(self, name: str) -> list[Binding]:
+        """Forget an exchange that is the source of nothing. Returns the bindings that led to it."""
+        del self.exchanges[name], self._matchers[name], self._bindings_from[name]
+        self._alternates.pop(name, None)
+        return list(self._bindings_to.get(name, ()))
+
+    def delete_queue(self, name: str) -> None:
+        self._remove_bindings(list(self._bindings_to.get(self.queue_ids[name], ())))
+        del self.queue_ids[name]
+
+    def bind(self, binding: Binding) -> None:
+        if binding in self.bindings:
+            return
+        if binding.source not in self.exchanges:
+            raise names.not_found("exchange", binding.source, self.name)
+        known = self.queue_ids if binding.destination_type == "queue" else self.exchanges
+        if binding.destination not in known:
+            raise names.not_found(binding.destination_type, binding.destination, self.name)
+        destination = self._destination_of(binding)
+        self._matchers[binding.source].add(binding, destination)
+        self.bindings[binding] = None
+        self._bindings_from[binding.source][binding] = None
+        self._bindings_to.setdefault(destination, {})[binding] = None
+
+    def unbind(self, binding: Binding) -> None:
+        if binding in self.bindings:
+            self._remove_bindings([binding])
+
+    def _remove_bindings(self, doomed: list[Binding]) -> None:
+        """An auto-delete exchange goes with its last binding, and may take others with it."""
+        while doomed:
+            binding = doomed.pop()
+            self._unlink(binding)
+            source = binding.source
+            if self.exchanges[source].auto_delete and not self._bindings_from[source]:
+                doomed += self._drop_exchange(source)
+
+    def _unlink(self, binding: Binding) -> None:
+        destination = self._destination_of(binding)
+        self._matchers[binding.source].remove(binding)
+        del self.bindings[binding]
+        del self._bindings_from[binding.source][binding]
+        del self._bindings_to[destination][binding]
+        if not self._bindings_to[destination]:
+            del self._bindings_to[destination]
+
+    def _destination_of(self, binding: Binding) -> Destination:
+        if binding.destination_type == "queue":
+            return self.queue_ids[binding.destination]
+        return binding.destination
+
+    def dump(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "name": self.name,
+            "default_queue_type": self.default_queue_type,
+            "exchanges": [
+                exchange.pack()
+                for exchange in self.exchanges.values()
+                if exchange not in BUILT_IN_EXCHANGES
+            ],
+            "bindings": list(self.bindings),
+            "policies": [policy.pack() for policy in self.policies.values()],
+            "permissions": dict(self.permissions),
+        }
+
+    @classmethod
+    def load(cls, state: dict[str, Any], queue_ids: dict[str, int]) -> Self:
+        vhost = cls(state["id"], state["name"], state["default_queue_type"])
+        vhost.queue_ids = queue_ids
+        for packed in state["exchanges"]:
+            vhost._add_exchange(Exchange.unpack(packed))
+        for packed in state["bindings"]:
+            vhost.bind(Binding(*packed))
+        vhost.policies = {policy.name: policy for policy in map(Policy.unpack, state["policies"])}
+        vhost.permissions = {user: Permission(*row) for user, row in state["permissions"].items()}
+        return vhost
