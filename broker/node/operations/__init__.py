@@ -1,0 +1,9 @@
+"""What a session can ask of the broker, besides publishing and consuming.
+
+Importing a module registers its operations, so all of them are imported here.
+"""
+
+from broker.node.operations import accounts, exchanges, nodes, policies, queues, replicas
+from broker.node.operations.registry import perform
+
+__all__ = ["accounts", "exchanges", "nodes", "perform", "policies", "queues", "replicas"]

@@ -1,0 +1,116 @@
+"""Vhosts, users and permissions. These span the cluster, so changing them takes an administrator.
+
+A password is hashed on the node that receives it, and goes no further.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from broker.catalog import commands
+from broker.catalog.catalog import Catalog
+from broker.catalog.definitions import Permission
+from broker.catalog.passwords import password_bytes
+from broker.node.operations.registry import operation
+from broker.node.session import Session
+from broker.protocol.errors import PreconditionFailed
+
+PASSWORD_BYTES_MAX = 1024
+
+
+@operation("vhost.add")
+async def add_vhost(session: Session, *, name: str, default_queue_type: str | None = None) -> None:
+    session.require_tag("administrator")
+    await session.node.change_catalog(commands.add_vhost(name, default_queue_type, session.user))
+
+
+@operation("vhost.delete")
+async def delete_vhost(session: Session, *, name: str) -> None:
+    (await _administer(session)).vhost(name)
+    await session.node.change_catalog(commands.delete_vhost(name))
+
+
+@operation("vhost.list")
+async def list_vhosts(session: Session) -> list[dict[str, Any]]:
+    """Without the monitoring tag, only those in which the user has permissions."""
+    session.require_tag("management")
+    sees_all = session.has_tag("monitoring")
+    return [
+        {"name": name, "default_queue_type": vhost.default_queue_type}
+        for name, vhost in sorted(session.node.catalog.vhosts.items())
+        if sees_all or session.user in vhost.permissions
+    ]
+
+
+@operation("user.add")
+async def add_user(session: Session, *, name: str, password: str, tags: Sequence[str] = ()) -> None:
+    session.require_tag("administrator")
+    password_hash = await _hashed(session, password)
+    await session.node.change_catalog(commands.add_user(name, password_hash, tags))
+
+
+@operation("user.delete")
+async def delete_user(session: Session, *, name: str) -> None:
+    (await _administer(session)).user(name)
+    await session.node.change_catalog(commands.delete_user(name))
+
+
+@operation("user.set_password")
+async def set_password(session: Session, *, name: str, password: str) -> None:
+    (await _administer(session)).user(name)
+    password_hash = await _hashed(session, password)
+    await session.node.change_catalog(commands.set_password(name, password_hash))
+
+
+@operation("user.set_tags")
+async def set_tags(session: Session, *, name: str, tags: Sequence[str]) -> None:
+    (await _administer(session)).user(name)
+    await session.node.change_catalog(commands.set_tags(name, tags))
+
+
+@operation("user.list")
+async def list_users(session: Session) -> list[dict[str, Any]]:
+    session.require_tag("administrator")
+    users = sorted(session.node.catalog.users.items())
+    return [{"name": name, "tags": list(user.tags)} for name, user in users]
+
+
+@operation("permission.set")
+async def set_permission(
+    session: Session, *, user: str, vhost: str, configure: str, write: str, read: str
+) -> None:
+    catalog = await _administer(session)
+    catalog.user(user)
+    catalog.vhost(vhost)
+    permission = Permission(configure, write, read)
+    await session.node.change_catalog(commands.set_permission(user, vhost, permission))
+
+
+@operation("permission.clear")
+async def clear_permission(session: Session, *, user: str, vhost: str) -> None:
+    catalog = await _administer(session)
+    catalog.user(user)
+    catalog.vhost(vhost)
+    await session.node.change_catalog(commands.clear_permission(user, vhost))
+
+
+@operation("permission.list")
+async def list_permissions(session: Session) -> list[dict[str, Any]]:
+    session.require_tag("administrator")
+    return [
+        {"user": user, "vhost": name, **permission._asdict()}
+        for name, vhost in sorted(session.node.catalog.vhosts.items())
+        for user, permission in sorted(vhost.permissions.items())
+    ]
+
+
+async def _administer(session: Session) -> Catalog:
+    """The current catalog, whose `user` and `vhost` raise NotFound for a mistyped name."""
+    await session.node.catalog_ready()
+    session.require_tag("administrator")
+    return session.node.catalog
+
+
+async def _hashed(session: Session, password: str) -> str:
+    if not 0 < len(password_bytes(password)) <= PASSWORD_BYTES_MAX:
+        raise PreconditionFailed(f"a password must be 1 to {PASSWORD_BYTES_MAX} bytes")
+    return await session.node.sessions.hash_password(password)

@@ -1,0 +1,151 @@
+"""Exchanges and bindings.
+
+Clients repeat their declarations on every connection. One that would change nothing is answered
+from the local catalog, and so costs no write.
+"""
+
+from typing import Any
+
+from broker.catalog import commands, exchange_rules, names
+from broker.catalog.definitions import Binding
+from broker.catalog.policy_rules import choose_policy
+from broker.catalog.vhost import VirtualHost
+from broker.node.operations.registry import operation
+from broker.node.session import Session
+
+
+@operation("exchange.declare")
+async def declare_exchange(
+    session: Session,
+    *,
+    name: str,
+    type: str = "direct",
+    durable: bool = True,
+    auto_delete: bool = False,
+    internal: bool = False,
+    arguments: dict[str, Any] | None = None,
+    passive: bool = False,
+) -> None:
+    name = exchange_rules.exchange_name(name)
+    if passive:
+        session.require_any("exchange", name)
+        if name not in (await _current_vhost(session)).exchanges:
+            raise names.not_found("exchange", name, session.vhost)
+        return
+    session.require("configure", "exchange", name)
+    wanted = exchange_rules.new_exchange(
+        session.vhost,
+        name,
+        type=type,
+        durable=durable,
+        auto_delete=auto_delete,
+        internal=internal,
+        arguments=arguments,
+    )
+    if existing := (await _current_vhost(session)).exchanges.get(name):
+        exchange_rules.check_equivalent_exchange(session.vhost, existing, wanted)
+        return
+    if (alternate := wanted.arguments.get("alternate-exchange")) is not None:
+        session.require("read", "exchange", name)
+        session.require("write", "exchange", alternate)
+    await session.node.change_catalog(commands.declare_exchange(session.vhost, wanted))
+
+
+@operation("exchange.delete")
+async def delete_exchange(session: Session, *, name: str, if_unused: bool = False) -> None:
+    name = exchange_rules.exchange_name(name)
+    exchange_rules.check_deletable(session.vhost, name)
+    session.require("configure", "exchange", name)
+    await session.node.change_catalog(commands.delete_exchange(session.vhost, name, if_unused))
+
+
+@operation("exchange.list")
+async def list_exchanges(session: Session) -> list[dict[str, Any]]:
+    session.require_tag("management")
+    vhost = session.node.catalog.vhost(session.vhost)
+    rows = []
+    for name, exchange in sorted(vhost.exchanges.items()):
+        policy = choose_policy(vhost.policies.values(), exchange)
+        rows.append(
+            {
+                "name": name,
+                "vhost": vhost.name,
+                "type": exchange.type,
+                "durable": exchange.durable,
+                "auto_delete": exchange.auto_delete,
+                "internal": exchange.internal,
+                "arguments": names.plain(exchange.arguments),
+                "policy": policy.name if policy else None,
+            }
+        )
+    return rows
+
+
+@operation("binding.add")
+async def bind(
+    session: Session,
+    *,
+    source: str,
+    destination: str,
+    destination_type: str = "queue",
+    routing_key: str = "",
+    arguments: dict[str, Any] | None = None,
+) -> None:
+    binding = exchange_rules.new_binding(
+        source, destination, destination_type, routing_key, arguments
+    )
+    vhost = await _vhost_to_bind_in(session, binding)
+    if binding not in vhost.bindings:
+        await session.node.change_catalog(commands.bind(session.vhost, binding))
+
+
+@operation("binding.remove")
+async def unbind(
+    session: Session,
+    *,
+    source: str,
+    destination: str,
+    destination_type: str = "queue",
+    routing_key: str = "",
+    arguments: dict[str, Any] | None = None,
+) -> None:
+    binding = exchange_rules.new_binding(
+        source, destination, destination_type, routing_key, arguments
+    )
+    await _vhost_to_bind_in(session, binding)
+    await session.node.change_catalog(commands.unbind(session.vhost, binding))
+
+
+@operation("binding.list")
+async def list_bindings(session: Session) -> list[dict[str, Any]]:
+    """Includes the binding that every queue has to the default exchange."""
+    session.require_tag("management")
+    vhost = session.node.catalog.vhost(session.vhost)
+    implicit = [Binding("", "queue", name, name.encode(), b"") for name in vhost.queue_ids]
+    return [
+        {
+            "source": binding.source,
+            "vhost": vhost.name,
+            "destination": binding.destination,
+            "destination_type": binding.destination_type,
+            "routing_key": names.plain(binding.key),
+            "arguments": names.plain(binding.arguments),
+        }
+        for binding in sorted([*implicit, *vhost.bindings])
+    ]
+
+
+async def _current_vhost(session: Session) -> VirtualHost:
+    await session.node.catalog_ready()
+    return session.node.catalog.vhost(session.vhost)
+
+
+async def _vhost_to_bind_in(session: Session, binding: Binding) -> VirtualHost:
+    """Checks that the session may add or remove this binding."""
+    to_queue = binding.destination_type == "queue"
+    session.require("write", "queue" if to_queue else "exchange", binding.destination)
+    session.require("read", "exchange", binding.source)
+    vhost = await _current_vhost(session)
+    if to_queue and binding.destination in vhost.queue_ids:
+        session.find_queue(binding.destination)  # Refuses another client's exclusive queue.
+    return vhost
