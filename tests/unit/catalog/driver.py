@@ -1,0 +1,63 @@
+"""A catalog driven as a node drives it: every command goes through msgpack first."""
+
+from dataclasses import replace
+
+import msgpack
+
+from broker.catalog import commands
+from broker.catalog.catalog import Catalog
+from broker.catalog.exchange_rules import new_binding, new_exchange
+from broker.catalog.policy_rules import new_policy
+from broker.catalog.queue_rules import new_queue
+from broker.protocol.tables import encode_table
+
+
+def through_msgpack(value, use_list=False):
+    return msgpack.unpackb(msgpack.packb(value), use_list=use_list)
+
+
+def definition(name="q", arguments=None, *, vhost="/", owner=None, **given):
+    defaults = {
+        "type": None,
+        "durable": True,
+        "exclusive": owner is not None,
+        "auto_delete": False,
+        "server_named": False,
+        "default_type": "classic",
+    }
+    return replace(new_queue(vhost, name, arguments=arguments, **defaults | given), owner=owner)
+
+
+class Driver:
+    def __init__(self):
+        self.catalog = Catalog()
+        self.index = 0
+        self.apply(commands.initialise("admin", "hash"))
+
+    def apply(self, command):
+        self.index += 1
+        return self.catalog.apply(self.index, through_msgpack(command))
+
+    def queue(self, *args, **given):
+        return self.apply(commands.declare_queue(definition(*args, **given)))[0]
+
+    def exchange(self, name, type="direct", **given):
+        self.apply(commands.declare_exchange("/", new_exchange("/", name, type=type, **given)))
+
+    def bind(self, source, queue, key="", arguments=None):
+        """Declares the queue too."""
+        self.queue(queue)
+        self.apply(commands.bind("/", new_binding(source, queue, "queue", key, arguments)))
+
+    def unbind(self, source, queue, key="", arguments=None):
+        self.apply(commands.unbind("/", new_binding(source, queue, "queue", key, arguments)))
+
+    def link(self, source, exchange, key=""):
+        self.apply(commands.bind("/", new_binding(source, exchange, "exchange", key)))
+
+    def policy(self, rules, name="p", pattern="", **given):
+        self.apply(commands.set_policy("/", new_policy(name, pattern, rules, **given)))
+
+    def route(self, exchange, *keys, headers=None):
+        ids = self.catalog.route("/", exchange, keys or [""], encode_table(headers or {}))
+        return sorted(self.catalog.queues[queue_id].name for queue_id in ids)
