@@ -1,0 +1,44 @@
+"""The bundled asyncio client. `broker.client.blocking` offers the same without `await`.
+
+Only the names in `__all__`, here and in `blocking`, are public.
+"""
+
+from broker.client.client import Client, connect
+from broker.client.consumer import Consumer
+from broker.client.errors import ConnectionFailed, PublishError, PublishRefused, PublishUnknown
+from broker.client.message import Message, Properties
+from broker.client.targets import Exchange, Queue
+from broker.protocol.errors import (
+    AccessRefused,
+    BrokerError,
+    NotAllowed,
+    NotFound,
+    PreconditionFailed,
+    ProtocolError,
+    QueueDown,
+    ResourceLocked,
+    Unavailable,
+)
+
+__all__ = [
+    "AccessRefused",
+    "BrokerError",
+    "Client",
+    "ConnectionFailed",
+    "Consumer",
+    "Exchange",
+    "Message",
+    "NotAllowed",
+    "NotFound",
+    "PreconditionFailed",
+    "Properties",
+    "ProtocolError",
+    "PublishError",
+    "PublishRefused",
+    "PublishUnknown",
+    "Queue",
+    "QueueDown",
+    "ResourceLocked",
+    "Unavailable",
+    "connect",
+]

@@ -1,0 +1,1 @@
+"""The door for the native protocol, which also lets peers in."""

@@ -1,0 +1,161 @@
+"""`connect`, and the client that it gives."""
+
+import os
+from collections.abc import Coroutine, Generator
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from broker.client.context import Context, leave
+from broker.client.link import Link
+from broker.client.targets import Arguments, Exchange, Queue
+from broker.client.url import DEFAULT_URL, Destination, parse_url
+
+QueueType = Literal["classic", "mirrored", "quorum"]
+ExchangeType = Literal["direct", "fanout", "topic", "headers"]
+TIMEOUT_S = 30.0
+
+
+class Client:
+    """From `connect`. Any number of tasks on its event loop may share it."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @property
+    def node(self) -> str | None:
+        """The name of the node in use, or None while there is no connection."""
+        connection = self._context.link.connection
+        return None if connection is None else connection.node
+
+    @property
+    def blocked(self) -> str | None:
+        """Why the broker is holding publishes, or None if it is not."""
+        connection = self._context.link.connection
+        return None if connection is None else connection.blocked
+
+    async def declare_queue(
+        self,
+        name: str = "",
+        *,
+        type: QueueType | None = None,
+        durable: bool = True,
+        exclusive: bool = False,
+        auto_delete: bool = False,
+        node: str | None = None,
+        arguments: Arguments = None,
+    ) -> Queue:
+        """Create the queue, or check that the existing one matches. The broker names a "" one."""
+        declared = await self._context.call(
+            "queue.declare",
+            name=name,
+            type=type,
+            durable=durable,
+            exclusive=exclusive,
+            auto_delete=auto_delete,
+            node=node,
+            arguments=dict(arguments or {}),
+        )
+        return self.queue(declared["name"])
+
+    def queue(self, name: str) -> Queue:
+        """A queue that exists already. Nothing is checked until it is used."""
+        return Queue(self._context, name)
+
+    async def declare_exchange(
+        self,
+        name: str,
+        *,
+        type: ExchangeType = "direct",
+        durable: bool = True,
+        auto_delete: bool = False,
+        internal: bool = False,
+        arguments: Arguments = None,
+    ) -> Exchange:
+        """Create the exchange, or check that the existing one matches."""
+        await self._context.call(
+            "exchange.declare",
+            name=name,
+            type=type,
+            durable=durable,
+            auto_delete=auto_delete,
+            internal=internal,
+            arguments=dict(arguments or {}),
+        )
+        return self.exchange(name)
+
+    def exchange(self, name: str) -> Exchange:
+        """An exchange that exists already. Nothing is checked until it is used."""
+        return Exchange(self._context, name)
+
+    async def call(self, operation: str, /, **arguments: Any) -> Any:
+        """Perform any of the broker's operations, such as "queue.list" or "policy.set"."""
+        return await self._context.call(operation, **arguments)
+
+    async def close(self) -> None:
+        """Stop consumers, wait for publishes and acks, and hang up. Raises if acks are in doubt."""
+        await self._context.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await leave(self.close(), error)
+
+
+class _Connecting(Coroutine[Any, Any, Client]):
+    """A coroutine that also works in `async with`."""
+
+    def __init__(self, opening: Coroutine[Any, Any, Client]) -> None:
+        self._opening = opening
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return self._opening.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    async def __aenter__(self) -> Client:
+        self._client = await self._opening
+        return self._client
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._client.__aexit__(kind, error, traceback)
+
+
+def connect(
+    url: str = DEFAULT_URL,
+    *,
+    timeout: float | None = TIMEOUT_S,
+    ca_file: str | os.PathLike[str] | None = None,
+) -> _Connecting:
+    """Connect to one of the URL's addresses. Use it with `async with`, or `await` it.
+
+    Each address is tried once, and ConnectionFailed says why none would do. A connection that is
+    lost later is replaced; after `timeout` seconds without one the client gives up for good.
+    A brokers:// URL uses TLS, trusting `ca_file` or else the system's authorities.
+    """
+    if timeout is not None and not timeout > 0:
+        raise ValueError("timeout must be a positive number of seconds, or None")
+    return _Connecting(_open(parse_url(url, ca_file), timeout))
+
+
+async def _open(destination: Destination, timeout_s: float | None) -> Client:
+    context = Context(Link(destination, timeout_s))
+    await context.link.open()
+    return Client(context)

@@ -1,0 +1,162 @@
+"""A message as the application sees it: the properties it publishes with, and a delivery."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Generic, Protocol, Self, TypedDict, TypeVar
+
+from broker.protocol import properties as codec
+from broker.protocol.errors import BrokerError, ProtocolError
+from broker.protocol.message import Message as Encoded
+from broker.protocol.message import Settlement, decode_route
+
+Body = bytes | bytearray | memoryview
+T = TypeVar("T")
+
+_TRANSIENT, _PERSISTENT = 1, 2
+_PLAIN = codec.encode_properties(codec.Properties(delivery_mode=_PERSISTENT))
+_ACK = Settlement.ACK
+
+
+class Properties(TypedDict, total=False):
+    """The keywords that `publish` and `publish_many` take to describe a message."""
+
+    persistent: bool
+    headers: Mapping[str, Any] | None
+    content_type: str | None
+    content_encoding: str | None
+    priority: int | None
+    correlation_id: str | None
+    reply_to: str | None
+    expiration: int | None  # Milliseconds.
+    message_id: str | None
+    timestamp: int | None  # Seconds since 1970.
+    type: str | None
+    user_id: str | None
+    app_id: str | None
+
+
+def encode_properties(properties: Properties) -> bytes:
+    if not properties:
+        return _PLAIN
+    for name in properties:
+        if name not in Properties.__optional_keys__:
+            raise TypeError(f"{name!r} is not a message property")
+    values: dict[str, Any] = dict(properties)
+    values["delivery_mode"] = _PERSISTENT if values.pop("persistent", True) else _TRANSIENT
+    if values.get("expiration") is not None:
+        values["expiration"] = str(values["expiration"])
+        if not values["expiration"].isdecimal():
+            raise ValueError("expiration must be a whole number of milliseconds")
+    return codec.encode_properties(codec.Properties(**values))
+
+
+def as_bytes(body: Body) -> bytes:
+    """Copies a mutable buffer, since the body may have to be resent."""
+    if not isinstance(body, Body):
+        raise TypeError(f"a body must be bytes, not {type(body).__name__}")
+    return bytes(body)
+
+
+class Origin(Protocol):
+    """Where a delivery is settled."""
+
+    def settle(self, number: int, how: Settlement) -> None: ...
+
+
+class _Property(Generic[T]):
+    """Reads the property of the same name, decoding all of them on first use."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, message: "Received", owner: type) -> T | None:
+        value: T | None = getattr(message._properties(), self._name) if message else None
+        return value
+
+
+class Received:
+    """What the asyncio and the blocking message have in common."""
+
+    __slots__ = ("_decoded", "_encoded", "_number", "_origin", "body", "redelivered")
+
+    def __init__(self, origin: Origin, number: int, encoded: Encoded, redelivered: bool) -> None:
+        self.body = encoded[2]
+        self.redelivered = redelivered
+        self._origin: Origin | None = origin  # None once it is settled.
+        self._number = number
+        self._encoded = encoded
+        self._decoded: codec.Properties | None = None
+
+    content_type = _Property[str]()
+    content_encoding = _Property[str]()
+    priority = _Property[int]()
+    correlation_id = _Property[str]()
+    reply_to = _Property[str]()
+    message_id = _Property[str]()
+    timestamp = _Property[int]()
+    type = _Property[str]()
+    user_id = _Property[str]()
+    app_id = _Property[str]()
+
+    @property
+    def headers(self) -> dict[str, Any]:
+        return self._properties().headers or {}
+
+    @property
+    def persistent(self) -> bool:
+        return self._properties().delivery_mode == _PERSISTENT
+
+    @property
+    def expiration(self) -> int | None:
+        expiration = self._properties().expiration
+        return None if expiration is None else int(expiration)
+
+    @property
+    def exchange(self) -> str:
+        return decode_route(self._encoded[0])[0]
+
+    @property
+    def routing_key(self) -> str:
+        return decode_route(self._encoded[0])[1]
+
+    def __repr__(self) -> str:
+        return f"<Message of {len(self.body)} bytes, routing key {self.routing_key!r}>"
+
+    def _properties(self) -> codec.Properties:
+        if self._decoded is None:
+            try:
+                self._decoded = codec.decode_properties(self._encoded[1])
+            except ValueError as error:
+                raise ProtocolError(f"the publisher sent bad properties: {error}") from None
+        return self._decoded
+
+    def _settle(self, how: Settlement) -> None:
+        origin = self._origin
+        if origin is not None:
+            origin.settle(self._number, how)
+            self._origin = None
+
+
+class Message(Received):
+    """A delivery. Only its first `ack` or `nack` counts."""
+
+    __slots__ = ()
+
+    async def ack(self) -> None:
+        """Queue the message's removal. Leaving `consume` or closing the client commits it."""
+        self._settle(_ACK)
+
+    async def nack(self, *, requeue: bool = True) -> None:
+        """Hand the message back, or with `requeue=False` dead-letter or drop it."""
+        self._settle(Settlement.REQUEUE if requeue else Settlement.REJECT)
+
+    @asynccontextmanager
+    async def process(self, *, requeue: bool = True) -> AsyncIterator[Self]:
+        """Ack if the block succeeds, nack if it raises. An interrupted block always requeues."""
+        try:
+            yield self
+        except BaseException as error:
+            with suppress(BrokerError):
+                await self.nack(requeue=requeue or not isinstance(error, Exception))
+            raise
+        await self.ack()

@@ -1,0 +1,226 @@
+"""Numbers publishes, sends them in batches within the node's credit, and resends after a loss.
+
+A message keeps its number for good. That is how a queue recognises a resend, so a message is
+never enqueued twice, and how it keeps order, so batches always go out lowest first.
+"""
+
+import asyncio
+from bisect import bisect_right
+from collections import deque
+from operator import attrgetter
+from typing import Protocol
+
+from broker.client.connection import Connection, Limits
+from broker.client.errors import PublishError, PublishRefused, PublishUnknown
+from broker.client.link import Link, Party
+from broker.protocol.errors import BrokerError
+from broker.protocol.message import Message, Outcome, decode_route
+from broker.protocol.native import FRAME_OVERHEAD_BYTES, UNROUTABLE
+from broker.ranges import Ranges
+
+# Queues forget a producer in time, and would then take a resend for a new message.
+RESEND_AGE_MAX_S = 300.0
+# With their routes and framing, this many messages and bytes fit any node's smallest frame.
+_BATCH_MESSAGES = 1024
+_BATCH_BYTES = 256 * 1024
+_PROPERTIES_BYTES_MAX = FRAME_OVERHEAD_BYTES - 1024
+
+
+class Owner(Protocol):
+    """Hears the outcomes of a run of messages that it has placed at consecutive positions."""
+
+    def on_outcome(self, start: int, stop: int, outcome: int, reason: str) -> None: ...
+
+
+class Batch:
+    __slots__ = ("first", "mandatory", "messages", "owner", "position", "sent_at", "size")
+
+    def __init__(self, first: int, owner: Owner, position: int, mandatory: bool) -> None:
+        self.first = first
+        self.owner = owner
+        self.position = position
+        self.mandatory = mandatory
+        self.messages: list[Message] = []
+        self.size = 0
+        self.sent_at: float | None = None  # When it was first sent.
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.messages)
+
+
+class _Singles:
+    """Owns the messages of `publish` calls, each with a future."""
+
+    def __init__(self) -> None:
+        self.futures: dict[int, asyncio.Future[None]] = {}
+        self.taken = 0
+
+    def on_outcome(self, start: int, stop: int, outcome: int, reason: str) -> None:
+        for position in range(start, stop):
+            future = self.futures.pop(position)
+            if future.done():
+                continue
+            if outcome == Outcome.CONFIRMED:
+                future.set_result(None)
+            else:
+                future.set_exception(_error(outcome, reason))
+
+
+class Publisher(Party):
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._singles = _Singles()
+        self._next_number = 1
+        self._open: Batch | None = None  # The batch that is still growing.
+        self._unresolved = Ranges()  # Leaves out the open batch.
+        self._batches: list[Batch] = []  # All that hold an unresolved number, in order.
+        self._waiting: deque[Batch] = deque()  # Those not yet sent on this connection.
+        self._in_flight: dict[Batch, None] = {}
+        self._bytes_in_flight = self._messages_in_flight = 0
+        self._scheduled = False
+
+    def publish(self, message: Message, mandatory: bool) -> asyncio.Future[None]:
+        singles = self._singles
+        future = singles.futures[singles.taken] = self.link.loop.create_future()
+        self.add(message, singles, singles.taken, mandatory)
+        singles.taken += 1
+        return future
+
+    def add(self, message: Message, owner: Owner, position: int, mandatory: bool) -> None:
+        """Queue a message, to go out with all others of this loop turn."""
+        size = len(message[1]) + len(message[2])
+        batch = self._open
+        if (
+            batch is None
+            or batch.owner is not owner
+            or batch.mandatory is not mandatory
+            or batch.size + size > _BATCH_BYTES
+            or len(batch.messages) == _BATCH_MESSAGES
+        ):
+            self._seal()
+            batch = self._open = Batch(self._next_number, owner, position, mandatory)
+            self.idle.clear()
+            if not self._scheduled:
+                self._scheduled = True
+                self.link.loop.call_soon(self._end_turn)
+        batch.messages.append(message)
+        batch.size += size
+
+    def needs_messaging(self) -> bool:
+        return not self.idle.is_set()
+
+    def on_connected(self, connection: Connection) -> None:
+        connection.on_resolved = self._on_resolved
+        self._in_flight.clear()
+        self._bytes_in_flight = self._messages_in_flight = 0
+        self._waiting = deque(self._batches)
+        self._send()
+
+    def on_failed(self, error: BrokerError) -> None:
+        self._seal()
+        self._waiting.clear()
+        for batch in list(self._batches):
+            self._abandon(batch.first, batch.stop, batch, str(error))
+
+    def _seal(self) -> None:
+        if (batch := self._open) is not None:
+            self._open = None
+            self._next_number = batch.stop
+            self._unresolved.add(batch.first, batch.stop)
+            self._batches.append(batch)
+            self._waiting.append(batch)
+
+    def _end_turn(self) -> None:
+        self._scheduled = False
+        self._seal()
+        if self.link.failure is not None:
+            self.on_failed(self.link.failure)
+        self._send()
+
+    def _send(self) -> None:
+        while self._waiting and (connection := self.link.connection):
+            batch, limits = self._waiting[0], connection.limits
+            if (
+                self._bytes_in_flight >= limits.credit_bytes
+                or self._messages_in_flight + len(batch.messages) > limits.credit_messages
+            ):
+                return
+            self._waiting.popleft()
+            now = self.link.loop.time()
+            if batch.sent_at is not None and now - batch.sent_at > RESEND_AGE_MAX_S:
+                self._abandon(batch.first, batch.stop, batch, "it is too old to resend safely")
+            elif batch.size > min(limits.message_bytes_max, _PROPERTIES_BYTES_MAX):
+                self._drop_oversized(batch, limits)
+            if numbers := self._unresolved.between(batch.first, batch.stop):
+                self._transmit(connection, batch, numbers)
+                if batch.sent_at is None:
+                    batch.sent_at = now
+
+    def _transmit(self, connection: Connection, batch: Batch, numbers: Ranges) -> None:
+        self._in_flight[batch] = None
+        self._bytes_in_flight += batch.size
+        self._messages_in_flight += len(batch.messages)
+        self.link.sent_below = max(self.link.sent_below, batch.stop)
+        for start, stop in numbers.runs():
+            messages = batch.messages[start - batch.first : stop - batch.first]
+            connection.send("publish", start, self._unresolved.first, batch.mandatory, messages)
+
+    def _drop_oversized(self, batch: Batch, limits: Limits) -> None:
+        """A frame over the node's limit would cost the connection, so these never leave."""
+        for number, (_, properties, body) in enumerate(batch.messages, batch.first):
+            for part, size, limit in (
+                ("body", len(body), limits.message_bytes_max),
+                ("properties", len(properties), _PROPERTIES_BYTES_MAX),
+            ):
+                if size > limit:
+                    reason = f"{size} bytes of {part} are over the limit of {limit}"
+                    self._abandon(number, number + 1, batch, reason)
+
+    def _abandon(self, start: int, stop: int, batch: Batch, reason: str) -> None:
+        outcome = Outcome.REFUSED if batch.sent_at is None else Outcome.UNKNOWN
+        self._resolve(Ranges.span(start, stop), outcome, reason)
+
+    def _on_resolved(self, numbers: Ranges, outcome: int, reason: str) -> None:
+        self._resolve(numbers, outcome, reason)
+        self._send()
+
+    def _resolve(self, numbers: Ranges, outcome: int, reason: str) -> None:
+        for start, stop in (numbers & self._unresolved).runs():
+            while start < stop:
+                at = bisect_right(self._batches, start, key=attrgetter("first")) - 1
+                batch = self._batches[at]
+                end, told = min(stop, batch.stop), reason
+                if reason == UNROUTABLE:
+                    # Neighbours may have other routes, so each gets a reason of its own.
+                    end, told = start + 1, _no_route(batch.messages[start - batch.first][0])
+                self._unresolved.remove(start, end)
+                if not self._unresolved.between(batch.first, batch.stop):
+                    self._retire(at)
+                shift = batch.position - batch.first
+                batch.owner.on_outcome(start + shift, end + shift, outcome, told)
+                start = end
+
+    def _retire(self, at: int) -> None:
+        batch = self._batches.pop(at)
+        if batch in self._in_flight:
+            del self._in_flight[batch]
+            self._bytes_in_flight -= batch.size
+            self._messages_in_flight -= len(batch.messages)
+        if not self._batches and self._open is None:
+            self.idle.set()
+
+
+def _no_route(route: bytes) -> str:
+    exchange, key = decode_route(route)
+    if exchange:
+        return f"exchange {exchange!r} routes {key!r} to no queue"
+    return f"no queue {key!r}"
+
+
+def _error(outcome: int, reason: str) -> PublishError:
+    if outcome == Outcome.REFUSED:
+        return PublishRefused(f"the message was refused: {reason}")
+    return PublishUnknown(f"the message may or may not be enqueued: {reason}", unknown=[0])

@@ -1,0 +1,116 @@
+"""One `publish_many` call: a window of messages in flight, with no future for any of them."""
+
+import asyncio
+from collections.abc import AsyncIterable, Iterable, Sized
+
+from broker.client.errors import PublishError, PublishRefused, PublishUnknown
+from broker.client.message import Body, as_bytes
+from broker.client.publisher import Publisher
+from broker.protocol.message import Outcome
+from broker.ranges import Ranges
+
+WINDOW = 10_000
+# Bounds memory when messages are large, whatever the window.
+_WINDOW_BYTES = 32 * 1024 * 1024
+# Reading the input stops this often, so that the loop can send what has been read.
+_TURN_MESSAGES = 512
+_TURN_BYTES = 512 * 1024
+
+
+class Stream:
+    def __init__(
+        self, publisher: Publisher, route: bytes, properties: bytes, mandatory: bool, window: int
+    ) -> None:
+        if window < 1:
+            raise ValueError("window must be at least 1")
+        self._publisher = publisher
+        self._route, self._properties, self._mandatory = route, properties, mandatory
+        self._window = window
+        self._taken = 0
+        self._sizes: dict[int, int] = {}  # Of the messages in flight, by position.
+        self._bytes = 0
+        self._turn_messages = self._turn_bytes = 0
+        self._failed, self._unknown = Ranges(), Ranges()
+        self._reason = ""
+        self._resolved = asyncio.Event()
+
+    async def run(self, bodies: Iterable[Body] | AsyncIterable[Body]) -> int:
+        try:
+            await self._read(bodies)
+        except Exception:
+            # The input's own error is raised only if all that came before it is confirmed.
+            await self._finish(self._taken)
+            raise
+        await self._finish(len(bodies) if isinstance(bodies, Sized) else self._taken)
+        return self._taken
+
+    def on_outcome(self, start: int, stop: int, outcome: int, reason: str) -> None:
+        self._bytes -= sum(map(self._sizes.pop, range(start, stop)))
+        if outcome != Outcome.CONFIRMED:
+            if not self._failed or (outcome != Outcome.REFUSED and not self._unknown):
+                self._reason = reason
+            self._failed.add(start, stop)
+            if outcome != Outcome.REFUSED:
+                self._unknown.add(start, stop)
+        self._resolved.set()
+
+    async def _read(self, bodies: Iterable[Body] | AsyncIterable[Body]) -> None:
+        if isinstance(bodies, AsyncIterable):
+            async for body in bodies:
+                if self._add(body) and not await self._make_room():
+                    return
+        else:
+            for body in bodies:
+                if self._add(body) and not await self._make_room():
+                    return
+
+    def _add(self, body: Body) -> bool:
+        """True if no more should be read before `_make_room`."""
+        if type(body) is not bytes:
+            body = as_bytes(body)
+        position, size = self._taken, len(body)
+        self._taken += 1
+        if self._failed:
+            # Sent after a failure, it would overtake the message that failed.
+            self._failed.add(position, position + 1)
+            return True
+        self._publisher.add((self._route, self._properties, body), self, position, self._mandatory)
+        self._sizes[position] = size
+        self._bytes += size
+        self._turn_messages += 1
+        self._turn_bytes += size
+        return (
+            len(self._sizes) >= self._window
+            or self._turn_messages >= _TURN_MESSAGES
+            or self._turn_bytes >= _TURN_BYTES
+        )
+
+    async def _make_room(self) -> bool:
+        """False if a message has failed."""
+        self._turn_messages = self._turn_bytes = 0
+        await asyncio.sleep(0)
+        while len(self._sizes) >= self._window or self._bytes >= _WINDOW_BYTES:
+            self._resolved.clear()
+            await self._resolved.wait()
+        return not self._failed
+
+    async def _finish(self, total: int) -> None:
+        while self._sizes:
+            self._resolved.clear()
+            await self._resolved.wait()
+        if self._failed:
+            self._failed.add(self._taken, total)
+            raise self._error(max(total, self._taken))
+
+    def _error(self, taken: int) -> PublishError:
+        kind, what = (
+            (PublishUnknown, f"were not confirmed, and {len(self._unknown)} may be enqueued")
+            if self._unknown
+            else (PublishRefused, "were refused")
+        )
+        return kind(
+            f"{len(self._failed)} of {taken} messages {what}: {self._reason}",
+            positions=self._failed,
+            unknown=self._unknown,
+            taken=taken,
+        )

@@ -1,0 +1,76 @@
+"""What belongs to a connection and must be declared again on the next: its exclusive queues."""
+
+from typing import Any
+
+from broker.client.connection import Connection
+from broker.client.link import Party, log
+from broker.protocol.errors import BrokerError, Unavailable
+
+Arguments = dict[str, Any]
+
+
+class Topology(Party):
+    def __init__(self) -> None:
+        self._queues: dict[str, Arguments] = {}
+        self._bindings: dict[str, list[Arguments]] = {}  # By exclusive queue.
+        # An auto-delete exchange may vanish along with the queue that was bound to it.
+        self._exchanges: dict[str, Arguments] = {}
+        self._errors: dict[str, BrokerError] = {}
+
+    def record(self, operation: str, arguments: Arguments, result: Any) -> None:
+        """Take note of an operation that succeeded."""
+        if arguments.get("passive"):
+            return
+        if operation == "queue.declare":
+            self._errors.pop(result["name"], None)
+            if arguments.get("exclusive"):
+                self._queues[result["name"]] = arguments | {"name": result["name"]}
+                self._bindings.setdefault(result["name"], [])
+        elif operation == "queue.delete":
+            self._forget(arguments["name"])
+        elif operation == "exchange.declare" and arguments.get("auto_delete"):
+            self._exchanges[arguments["name"]] = arguments
+        elif operation == "exchange.delete":
+            self._exchanges.pop(arguments["name"], None)
+            for bindings in self._bindings.values():
+                bindings[:] = [b for b in bindings if b["source"] != arguments["name"]]
+        elif operation in ("binding.add", "binding.remove"):
+            self._record_binding(arguments, added=operation == "binding.add")
+
+    def on_consumer_gone(self, queue: str) -> None:
+        if self._queues.get(queue, {}).get("auto_delete"):
+            self._forget(queue)
+
+    def check(self, queue: str) -> None:
+        """Raises if the queue could not be restored whole, so its consumer would wait in vain."""
+        if queue in self._errors:
+            raise self._errors[queue]
+
+    async def restore(self, connection: Connection) -> None:
+        for name, arguments in list(self._queues.items()):
+            self._errors.pop(name, None)
+            try:
+                await connection.request("call", "queue.declare", arguments)
+                for binding in list(self._bindings.get(name, ())):
+                    if exchange := self._exchanges.get(binding["source"]):
+                        await connection.request("call", "exchange.declare", exchange)
+                    await connection.request("call", "binding.add", binding)
+            except Unavailable:
+                raise
+            except BrokerError as error:
+                log.warning("could not restore the exclusive queue %r: %s", name, error)
+                self._errors[name] = error
+
+    def _record_binding(self, arguments: Arguments, *, added: bool) -> None:
+        binding: Arguments = {"destination_type": "queue", "routing_key": ""} | arguments
+        binding["arguments"] = arguments.get("arguments") or {}
+        bindings = self._bindings.get(binding["destination"])
+        if bindings is not None and binding["destination_type"] == "queue":
+            if binding in bindings:
+                bindings.remove(binding)
+            if added:
+                bindings.append(binding)
+
+    def _forget(self, queue: str) -> None:
+        for known in (self._queues, self._bindings, self._errors):
+            known.pop(queue, None)

@@ -1,0 +1,310 @@
+"""One socket on the native port: preamble, login, heartbeats and the dispatch of frames.
+
+The socket is always read, so that settles and heartbeats pass whatever else is held up. What a
+client may have outstanding is bounded by credit instead, and exceeding it closes the connection.
+"""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any, cast
+
+from broker import __version__
+from broker.listeners.native.consuming import Consuming, Reply, Work
+from broker.listeners.native.publishing import CREDIT_BYTES, CREDIT_MESSAGES, Publishing
+from broker.listeners.native.wire import Wire
+from broker.node.channel import Channel
+from broker.node.node import Node
+from broker.node.operations import perform
+from broker.node.session import Session
+from broker.protocol import native
+from broker.protocol.errors import BrokerError, ProtocolError, Unavailable
+from broker.protocol.frames import CLIENT_PREAMBLE, PEER_PREAMBLE, FrameReader
+from broker.protocol.native import option
+
+log = logging.getLogger(__name__)
+
+REQUESTS_MAX = 256
+SILENT_HEARTBEATS_MAX = 20
+# A client that keeps to its credit cannot be owed this many frames.
+_BACKLOG_FRAMES_MAX = 4 * CREDIT_MESSAGES
+_INTERNAL_ERROR = "the node failed unexpectedly; its log has the details"
+
+
+class NativeConnection(asyncio.Protocol):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._loop = asyncio.get_running_loop()
+        self._preamble: bytes | None = b""  # None once it has been accepted.
+        self._reader = FrameReader(native.LOGIN_FRAME_BYTES_MAX)
+        self._greeted = False
+        self._epoch = self._resent_below = 0
+        self._session: Session | None = None
+        self._messaging: tuple[Publishing, Consuming] | None = None
+        self._requests = 0
+        self._silent_heartbeats = 0
+        self._heartbeat: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._wire = Wire(self._transport)
+        host, port, *_ = transport.get_extra_info("peername") or ("", 0)
+        self._peer = (host, port)
+        timeout_s = self._node.config.handshake_timeout_s
+        self._login_deadline = self._loop.call_later(
+            timeout_s, self._fail, Unavailable(f"no login within {timeout_s:g} s")
+        )
+
+    def data_received(self, data: bytes) -> None:
+        if self._wire.closed:
+            return
+        self._silent_heartbeats = 0
+        try:
+            if self._preamble is not None:
+                data = self._read_preamble(self._preamble + data)
+            for frame in self._reader.feed(data):
+                self._dispatch(frame)
+                if self._wire.closed:
+                    return
+            if self._wire.backlog > _BACKLOG_FRAMES_MAX:
+                raise ProtocolError("the client keeps sending but does not read")
+        except Exception as error:
+            self._fail(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._close(clean=False)
+
+    def pause_writing(self) -> None:
+        if not self._wire.closed:
+            self._wire.writable.clear()
+            for channel in self._channels():
+                channel.pause_deliveries()
+
+    def resume_writing(self) -> None:
+        self._wire.writable.set()
+        for channel in self._channels():
+            # Resuming one channel may fill the socket again.
+            if self._wire.writable.is_set():
+                channel.resume_deliveries()
+
+    def on_closed(self, reason: str) -> None:
+        self._wire.send("closing", Unavailable.code, reason)
+        self._close(clean=False)
+
+    def on_blocked(self, reason: str | None) -> None:
+        self._wire.send("blocked", reason or "")
+
+    def _read_preamble(self, data: bytes) -> bytes:
+        """Returns what follows a client's preamble."""
+        size = len(CLIENT_PREAMBLE)
+        preamble, rest = data[:size], data[size:]
+        if preamble == CLIENT_PREAMBLE:
+            self._preamble = None
+            self._heartbeat = self._loop.call_later(native.HEARTBEAT_S, self._beat)
+            return rest
+        if preamble == PEER_PREAMBLE:
+            self._login_deadline.cancel()
+            peer = self._node.accept_peer()
+            self._transport.set_protocol(peer)
+            peer.connection_made(self._transport)
+            if rest:
+                peer.data_received(rest)
+            return b""
+        name, version = preamble[: size - 2], preamble[size - 2 :]
+        if not (CLIENT_PREAMBLE.startswith(name) or PEER_PREAMBLE.startswith(name)):
+            raise ProtocolError("this is mini-broker's native port; AMQP and HTTP have their own")
+        if len(data) >= size:
+            raise ProtocolError(
+                f"protocol version {int.from_bytes(version)} is not supported; "
+                f"this node speaks version {int.from_bytes(CLIENT_PREAMBLE[-2:])}"
+            )
+        self._preamble = data
+        return b""
+
+    def _dispatch(self, frame: Any) -> None:
+        kind = native.kind_of(frame)
+        if kind not in native.CLIENT_FRAMES:
+            raise ProtocolError(f"unknown frame kind {kind[:40]!r}")
+        fields = native.fields_of(frame, native.CLIENT_FRAMES[kind])
+        session = self._session
+        if kind == "hello":
+            self._hello(*fields)
+        elif kind == "goodbye":
+            self._close(clean=True)
+        elif kind == "heartbeat":
+            return
+        elif session is None:
+            raise ProtocolError(f"a {kind} frame came before the login was complete")
+        elif kind == "call":
+            self._request(fields[0], self._call(session, *fields[1:]))
+        elif kind == "flush":
+            self._request(fields[0], self._flush)
+        else:
+            self._dispatch_messaging(kind, fields, *self._open_channels(session))
+
+    def _dispatch_messaging(
+        self, kind: str, fields: tuple[Any, ...], publishing: Publishing, consuming: Consuming
+    ) -> None:
+        match kind:
+            case "publish":
+                publishing.publish(*fields)
+            case "settle":
+                consuming.settle(*fields)
+            case "acknowledge":
+                consuming.acknowledge(*fields)
+            case "consume":
+                self._request(fields[0], consuming.consume(*fields[1:]))
+            case "get":
+                self._request(fields[0], consuming.get(*fields[1:]))
+            case "cancel":
+                self._request(fields[0], consuming.cancel(*fields[1:]))
+
+    def _hello(self, hello: dict[str, Any]) -> None:
+        if self._greeted:
+            raise ProtocolError("hello may be sent only once")
+        self._greeted = True
+        self._epoch = option(hello, "epoch", int, 0)
+        self._resent_below = option(hello, "resent_below", int, 0)
+        if self._epoch >= 2**31 or self._resent_below >= native.NUMBER_LIMIT:
+            raise ProtocolError("epoch or resent_below is too large")
+        client_id = option(hello, "client_id", bytes)
+        if len(client_id) != native.CLIENT_ID_BYTES:
+            raise ProtocolError(f"client_id must be {native.CLIENT_ID_BYTES} bytes")
+        login = self._log_in(
+            option(hello, "user", str),
+            option(hello, "password", str),
+            option(hello, "vhost", str, "/"),
+            client_id,
+            option(hello, "properties", dict, {}),
+            option(hello, "messaging", bool, False),
+        )
+        self._node.spawn(self._closing_on_error(login))
+
+    async def _log_in(
+        self,
+        user: str,
+        password: str,
+        vhost: str,
+        client_id: bytes,
+        properties: dict[str, Any],
+        messaging: bool,
+    ) -> None:
+        node = self._node
+        user = await node.sessions.authenticate(user, password, peer_host=self._peer[0])
+        if self._wire.closed:
+            return
+        self._session = node.sessions.open(
+            user,
+            vhost,
+            events=self,
+            protocol="native",
+            peer=self._peer,
+            client_id=client_id,
+            client_properties=properties,
+        )
+        if messaging:
+            self._open_channels(self._session)
+        self._login_deadline.cancel()
+        self._reader.frame_bytes_max = node.config.message_bytes_max + native.FRAME_OVERHEAD_BYTES
+        self._wire.widen()
+        welcome = {
+            "node": node.name,
+            "version": __version__,
+            "ready": node.unready_reason() is None,
+            "frame_bytes_max": self._reader.frame_bytes_max,
+            "message_bytes_max": node.config.message_bytes_max,
+            "credit_bytes": CREDIT_BYTES,
+            "credit_messages": CREDIT_MESSAGES,
+            "requests_max": REQUESTS_MAX,
+        }
+        self._wire.send("welcome", welcome)
+        if node.blocked_reason:
+            self.on_blocked(node.blocked_reason)
+
+    async def _closing_on_error(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self._fail(error)
+
+    def _open_channels(self, session: Session) -> tuple[Publishing, Consuming]:
+        """Only on first use, so that a node out of service can still be administered."""
+        if self._messaging is None:
+            publishing = Publishing(
+                session, self._wire, epoch=self._epoch, resent_below=self._resent_below
+            )
+            self._messaging = publishing, Consuming(session, self._wire, publishing.channel)
+            if not self._wire.writable.is_set():
+                self.pause_writing()
+        return self._messaging
+
+    def _channels(self) -> list[Channel]:
+        return [side.channel for side in self._messaging or ()]
+
+    def _call(self, session: Session, operation: str, arguments: dict[str, Any]) -> Work:
+        async def work(reply: Reply) -> None:
+            reply(await perform(session, operation, arguments))
+
+        return work
+
+    async def _flush(self, reply: Reply) -> None:
+        if self._messaging is not None:
+            await self._messaging[1].channel.flush()
+        reply(None)
+
+    def _request(self, id: int, work: Work) -> None:
+        if self._requests >= REQUESTS_MAX:
+            raise ProtocolError(f"more than {REQUESTS_MAX} requests are in flight")
+        self._requests += 1
+        self._node.spawn(self._answer(id, work))
+
+    async def _answer(self, id: int, work: Work) -> None:
+        """Once begun, the work runs to its end even if the client leaves."""
+        try:
+            await self._wire.writable.wait()
+            if not self._wire.closed:
+                await work(lambda value: self._wire.send("reply", id, value))
+        except BrokerError as error:
+            self._wire.send("error", id, error.code, _encodable(str(error)))
+        except Exception:
+            log.exception("a request from %s:%s failed", *self._peer)
+            self._wire.send("error", id, BrokerError.code, _INTERNAL_ERROR)
+        finally:
+            self._requests -= 1
+
+    def _beat(self) -> None:
+        # Counting beats instead of seconds means that our own stall is not blamed on the client.
+        self._silent_heartbeats += 1
+        if self._silent_heartbeats > SILENT_HEARTBEATS_MAX:
+            silence_s = SILENT_HEARTBEATS_MAX * native.HEARTBEAT_S
+            self._fail(Unavailable(f"nothing came from the client for {silence_s:g} s"))
+        else:
+            self._wire.send("heartbeat")
+            self._heartbeat = self._loop.call_later(native.HEARTBEAT_S, self._beat)
+
+    def _fail(self, error: Exception) -> None:
+        if not isinstance(error, BrokerError):
+            log.error("the connection from %s:%s failed", *self._peer, exc_info=error)
+            error = BrokerError(_INTERNAL_ERROR)
+        level = logging.DEBUG if isinstance(error, Unavailable) else logging.INFO
+        log.log(level, "closing the connection from %s:%s: %r", *self._peer, str(error))
+        self._wire.send("closing", error.code, _encodable(str(error)))
+        self._close(clean=False, linger=True)
+
+    def _close(self, *, clean: bool, linger: bool = False) -> None:
+        if self._wire.closed:
+            return
+        self._wire.close(linger=linger)
+        self._login_deadline.cancel()
+        if self._heartbeat is not None:
+            self._heartbeat.cancel()
+        channels, self._messaging = self._channels(), None
+        for channel in channels:
+            channel.close(clean=clean)
+        if self._session is not None:
+            self._session.close()
+
+
+def _encodable(text: str) -> str:
+    """A name that came in over AMQP may hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
