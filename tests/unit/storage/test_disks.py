@@ -1,0 +1,133 @@
+"""The two implementations of Disk."""
+
+import asyncio
+import os
+import threading
+from random import Random
+
+import pytest
+
+from broker.storage.errors import DataDirectoryLocked
+from broker.storage.jobs import run_job
+from broker.storage.local_disk import OPEN_FILES_MAX, LocalDisk
+from broker.storage.log import CacheBudget, Log
+from broker.storage.store import Store, remove_replica
+from tests.simulation.disk import SimulatedDisk
+from tests.unit.storage.harness import EVERYTHING, content, entry
+
+
+def open_files():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def test_a_second_node_is_locked_out_until_the_first_stops(tmp_path):
+    first = LocalDisk(tmp_path / "new" / "data")
+    with pytest.raises(DataDirectoryLocked, match="data is locked by another running node"):
+        LocalDisk(tmp_path / "new" / "data")
+    first.close()
+    LocalDisk(tmp_path / "new" / "data").close()
+
+
+def test_open_files_are_capped_and_released(local):
+    before = open_files()
+    local.make_directory("many")
+    for number in range(2 * OPEN_FILES_MAX):
+        local.create(f"many/{number}")
+        local.write(f"many/{number}", 0, [b"%d" % number])
+    assert open_files() == before + OPEN_FILES_MAX
+    assert content(local, "many/0") == b"0"
+    local.remove("many")
+    assert open_files() == before
+
+
+def test_a_write_may_have_more_buffers_than_one_system_call_takes(disk):
+    buffers = [b"%d," % number for number in range(3000)]
+    disk.create("file")
+    disk.write("file", 2, buffers)
+    assert content(disk, "file") == b"\0\0" + b"".join(buffers)
+
+
+def test_a_short_write_is_completed(local, monkeypatch):
+    monkeypatch.setattr(os, "pwritev", lambda file, buffers, at: os.pwrite(file, buffers[0], at))
+    local.create("file")
+    local.write("file", 0, [b"one", b"two", b"three"])
+    assert content(local, "file") == b"onetwothree"
+
+
+async def test_a_job_runs_off_the_loop_and_its_error_comes_back(local):
+    assert await run_job(local, threading.get_ident) != threading.get_ident()
+    assert local.free_bytes() > 0
+    with pytest.raises(FileNotFoundError):
+        await run_job(local, lambda: local.size("missing"))
+
+
+async def test_many_logs_share_a_disk_and_leave_nothing_behind(disk):
+    loop, budget, before = asyncio.get_running_loop(), CacheBudget(EVERYTHING), open_files()
+
+    async def ask(method, *arguments):
+        future = loop.create_future()
+        method(*arguments, lambda answer=None: future.set_result(answer))
+        return await future
+
+    async def live(path):
+        settings = {"replica_id": 1, "term": 1, "vote": None, "config": b"", "durable": True}
+        store = await run_job(
+            disk, lambda: Store.create(disk, path, **settings, segment_bytes_max=2000)
+        )
+        log = Log(disk, store, budget, defer=loop.call_soon)
+        written = [entry(index) for index in range(1, 16)]
+        for each in written:
+            log.append([each])
+            await ask(log.when_durable)
+        assert await ask(log.read_entries, 1, 16, EVERYTHING) == written
+        await ask(log.close)
+        await run_job(disk, lambda: remove_replica(disk, path))
+
+    await asyncio.gather(*(live(f"replicas/{number}") for number in range(12)))
+    assert (disk.list_directory("replicas"), budget.used_bytes, open_files()) == ([], 0, before)
+
+
+def test_a_power_cut_keeps_what_was_synced_and_does_anything_to_the_rest():
+    def after_cut(seed):
+        disk = SimulatedDisk(Random(seed))
+        disk.create("file")
+        disk.write("file", 0, [b"s"])
+        disk.sync("file")
+        disk.sync_directory("")
+        disk.write("file", 1, [b"aa"])
+        disk.write("file", 3, [b"bb"])
+        disk.create("unsynced")
+        disk.power_cut()
+        return content(disk, "file"), disk.exists("unsynced")
+
+    outcomes = [after_cut(seed) for seed in range(300)]
+    assert outcomes == [after_cut(seed) for seed in range(300)]
+    contents = {data for data, _ in outcomes}
+    assert all(data.startswith(b"s") for data in contents)
+    assert {b"s", b"saabb", b"saab", b"s\0\0bb", b"saa\0\0"} <= contents
+    assert {exists for _, exists in outcomes} == {True, False}
+
+
+async def test_a_stalled_disk_holds_jobs_and_a_dead_process_drops_them(simulated):
+    simulated.latency_s, ran = (0, 0), []
+    simulated.run(lambda: ran.append("dropped"), lambda *_: ran.append("reported"))
+    simulated.process_died()
+    simulated.stall()
+    held = asyncio.ensure_future(run_job(simulated, lambda: ran.append("held")))
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert ran == []
+    simulated.resume()
+    await held
+    assert ran == ["held"]
+
+
+async def test_power_can_fail_inside_a_job(simulated):
+    cut, reported = asyncio.Event(), []
+    simulated.cut_during_next_job(cut.set)
+    simulated.run(
+        lambda: [simulated.create(str(name)) for name in range(50)], lambda *_: reported.append(1)
+    )
+    await cut.wait()
+    await run_job(simulated, lambda: simulated.create("after"))
+    assert simulated.calls < 50 and reported == []

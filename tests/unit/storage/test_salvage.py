@@ -1,0 +1,110 @@
+"""A salvage keeps all that can be read, and a copy of what cannot."""
+
+from itertools import count
+from random import Random
+
+import pytest
+
+from broker.storage.entry import COMMAND, Checkpoint, Entry
+from broker.storage.errors import Damaged
+from tests.simulation.disk import PowerCut, SimulatedDisk
+from tests.unit.storage.harness import PATH, Replica, content, flip, numbers_of, overwrite
+
+
+def spoil(replica, spoiled):
+    """Flip a bit in one entry's record, and return the file."""
+    (path,) = (path for path, data in replica.contents().items() if spoiled.payload in data)
+    flip(replica.disk, path, content(replica.disk, path).index(spoiled.payload))
+    return path
+
+
+def empty(index):
+    return Entry(index, 1, COMMAND, 0, 0, b"", b"")
+
+
+def test_a_bad_entry_becomes_an_empty_one_and_the_file_is_kept(replica, disk):
+    written = replica.write(30)
+    path = spoil(replica, written[4])
+    damaged = content(disk, path)
+    written[4] = empty(5)
+
+    assert replica.salvage().entries() == written
+    assert replica.held == numbers_of(written)
+    assert (replica.log.replica_id, replica.log.term, replica.log.vote) == (42, 1, "a")
+    written += replica.write(1)
+    assert replica.open().entries() == written
+    assert content(disk, f"{path}.damaged-1") == damaged
+
+
+def test_entries_after_a_missing_segment_are_kept(replica, disk):
+    written = replica.write(35)
+    disk.remove(replica.files(".segment")[1])
+    written[14:28] = map(empty, range(15, 29))
+    assert replica.salvage().entries() == written
+
+
+def test_a_junk_header_costs_no_record(replica, disk):
+    written = replica.write(5)
+    overwrite(disk, replica.files(".segment")[0], 0, b"junk" * 6)
+    assert replica.salvage().entries() == written
+
+
+def test_bodies_behind_the_checkpoint_are_checked_and_kept(replica):
+    written = replica.write(30)
+    replica.checkpoint(numbers_of(written))
+    spoil(replica, written.pop(3))
+    assert replica.salvage().recovered == Checkpoint(30, 1, b"config", b"state 30")
+    assert replica.held == replica.readable(replica.held) == numbers_of(written)
+
+
+def test_a_lost_checkpoint_leaves_empty_state_and_every_body(replica, disk):
+    written = replica.write(20)
+    replica.checkpoint(numbers_of(written))
+    later = replica.write(3)
+    (path,) = replica.files(".checkpoint")
+    flip(disk, path, 40)
+    assert replica.salvage().recovered == Checkpoint(20, 1, b"", b"")
+    assert replica.entries() == later
+    assert replica.held == numbers_of(written + later)
+    assert disk.exists(f"{path}.damaged-1")
+
+
+def test_a_lost_manifest_is_worked_out_from_the_other_files(replica, disk):
+    written = replica.write(20)
+    replica.checkpoint(numbers_of(written), index=16)
+    written += replica.write(20, term=3)
+    disk.remove(f"{PATH}/manifest")
+    assert replica.salvage().entries() == written[16:]
+    assert (replica.log.replica_id, replica.log.term, replica.recovered.index) == (42, 3, 16)
+    assert replica.held == numbers_of(written)
+
+
+def test_segments_alone_are_enough(replica, disk):
+    written = replica.write(20)
+    for path in replica.files(".checkpoint") + replica.files("manifest"):
+        disk.remove(path)
+    assert replica.salvage().entries() == written
+
+
+@pytest.mark.parametrize("manifest_lost", [False, True])
+def test_an_interrupted_salvage_can_be_run_again(manifest_lost):
+    for calls in count():
+        disk = SimulatedDisk(Random(calls))
+        replica = Replica(disk).create()
+        written = replica.write(20)
+        spoil(replica, written[4])
+        written[4] = empty(5)
+        if manifest_lost:
+            disk.delete(f"{PATH}/manifest")
+        disk.interrupt_after(calls)
+        try:
+            replica.salvage()
+            break
+        except PowerCut:
+            disk.power_cut()
+        try:
+            replica.open()
+        except Damaged:
+            replica.salvage()
+        assert replica.entries() == written
+    assert calls > 20
