@@ -64,6 +64,14 @@ def test_a_replica_is_created_whole_or_not_at_all():
             assert not finished and disk.paths() == ["node"]
 
 
+def test_a_replica_that_was_opened_after_a_kill_stays():
+    for disk, _ in cuts(save(""), lambda disk: Replica(disk).create(), SimulatedDisk.process_died):
+        if disk.exists(PATH):
+            Replica(disk).open()
+            disk.power_cut()
+            assert disk.exists(PATH)
+
+
 def test_a_replica_is_removed_whole_or_not_at_all():
     def prepare(disk):
         Replica(disk).create().write(3)
