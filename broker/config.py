@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-DEFAULT_PORT = 7670
 _MIB = 1024 * 1024
+DEFAULT_PORT = 7670
+MESSAGE_BYTES_CEILING = 512 * _MIB
 
 
 class ConfigError(ValueError):
@@ -107,7 +108,7 @@ _RANGES = {
     "amqp_port": (0, 65535),
     "http_port": (0, 65535),
     "channels_max": (1, 65535),
-    "message_bytes_max": (1, 512 * _MIB),
+    "message_bytes_max": (1, MESSAGE_BYTES_CEILING),
     "segment_bytes_max": (1, 1024 * _MIB),
     "memory_bytes_max": (0, 2**63),
     "disk_free_bytes_min": (0, 2**63),
@@ -141,7 +142,7 @@ def load_config(
 
 def unknown_variables(variables: Mapping[str, str]) -> list[str]:
     """BROKER_* names that mean nothing here. They are no error: other programs use the prefix."""
-    known = {variable_for(key) for key in (*_DEFAULTS, "url", "config")}
+    known = {variable_for(key) for key in (*_DEFAULTS, "url", "ca_file", "config")}
     return sorted(name for name in variables if name.startswith("BROKER_") and name not in known)
 
 

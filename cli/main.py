@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns every expected failure into one line."""
 
 import importlib
+import logging
 import re
 import sys
 from typing import NoReturn
@@ -59,6 +60,8 @@ def broker() -> None:
 
 
 def main() -> NoReturn:
+    # The client logs what it also raises, and a failure is to be a single line.
+    logging.getLogger("broker.client").addHandler(logging.NullHandler())
     try:
         sys.exit(broker.main(prog_name="broker", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -5,16 +5,17 @@ import functools
 import json
 import math
 import signal
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 import click
 
 from broker.client import connect
+from broker.client.url import DEFAULT_URL
 
 from .output import Report
 
-DEFAULT_URL = "broker://guest:guest@127.0.0.1:7670/"
+T = TypeVar("T")
 
 url_option = click.option(
     "--url",
@@ -24,6 +25,13 @@ url_option = click.option(
     show_default=True,
     show_envvar=True,
     help="broker://USER:PASSWORD@HOST:PORT[,HOST:PORT...]/VHOST, or brokers:// for TLS.",
+)
+ca_file_option = click.option(
+    "--ca-file",
+    envvar="BROKER_CA_FILE",
+    metavar="FILE",
+    show_envvar=True,
+    help="The authorities to trust for brokers://, in place of the system's.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -79,17 +87,22 @@ def interrupt_on_termination() -> None:
 
 
 def with_client(command: Callable[..., Awaitable[Report]]) -> Callable[..., None]:
-    """Add --url and --json, call the command with a connected client, and print its report."""
+    """Add the shared options, call the command with a connected client, and print its report."""
 
     @url_option
+    @ca_file_option
     @json_option
     @functools.wraps(command)
-    def run(url: str, as_json: bool, **arguments: Any) -> None:
+    def run(url: str, ca_file: str | None, as_json: bool, **arguments: Any) -> None:
         async def connect_and_call() -> Report:
-            async with connect(url) as client:
+            async with connect(url, ca_file=ca_file) as client:
                 return await command(client, **arguments)
 
-        interrupt_on_termination()
-        asyncio.run(connect_and_call()).show(as_json)
+        run_interruptibly(connect_and_call()).show(as_json)
 
     return run
+
+
+def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
+    interrupt_on_termination()
+    return asyncio.run(work)

@@ -18,7 +18,7 @@ class Report(NamedTuple):
 
     def show(self, as_json: bool) -> None:
         if as_json:
-            click.echo(json.dumps(self.data, indent=2, default=_as_text))
+            click.echo(json.dumps(self.data, indent=2, default=as_text))
         else:
             for line in self.lines:
                 click.echo(plain(line))
@@ -55,12 +55,14 @@ def listing(items: Sequence[Mapping[str, Any]], *fields: str) -> Report:
 
 
 @contextmanager
-def progress(label: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+def progress(
+    label: str, total: float | None = None, *, hidden: bool = False
+) -> Iterator[Callable[..., None]]:
     """Show progress on standard error, if that is a terminal.
 
     Yields `update(completed, detail, total=None)`. Without a total the bar only pulses.
     """
-    if not sys.stderr.isatty():
+    if hidden or not sys.stderr.isatty():
         yield lambda *_, **__: None
         return
     from rich.console import Console
@@ -93,10 +95,10 @@ def _cell(value: object) -> str:
         case list() | tuple():
             return ", ".join(map(_cell, value))
         case dict():
-            return json.dumps(value, ensure_ascii=False, default=_as_text) if value else "-"
+            return json.dumps(value, ensure_ascii=False, default=as_text) if value else "-"
     return str(value)
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     """For the field-table types that JSON lacks."""
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

@@ -8,8 +8,9 @@ import json
 import subprocess
 import time
 
-from broker.client import BrokerError
 from broker_cli.local_cluster import COMMAND, LocalCluster, environment
+
+from broker.client import BrokerError
 
 TIMEOUT_S = 30
 

@@ -1,0 +1,106 @@
+"""`broker consume`."""
+
+import base64
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from broker.client import Message, ProtocolError, Queue, connect
+
+from .lines import Framing
+from .options import Seconds, ca_file_option, run_interruptibly, url_option
+from .output import as_text, progress
+from .pipes import write_all
+
+_STANDARD_OUTPUT = 1
+
+
+@click.command()
+@click.argument("queue")
+@click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N messages.")
+@click.option("--idle", type=Seconds(), help="Stop when no message has come for this long.")
+@click.option(
+    "--prefetch",
+    type=click.IntRange(1, 65535),
+    default=100,
+    metavar="N",
+    show_default=True,
+    help="How many messages to fetch ahead.",
+)
+@url_option
+@ca_file_option
+@click.option("--json", "as_json", is_flag=True, help="Write a JSON object for each message.")
+def consume(
+    queue: str,
+    count: int | None,
+    idle: float | None,
+    prefetch: int,
+    url: str,
+    ca_file: str | None,
+    as_json: bool,
+) -> None:
+    """Write a queue's messages to standard output, a body a line.
+
+    Each is acked only after it is written out. Without --count or --idle it runs until Ctrl-C.
+    """
+
+    async def connect_and_drain() -> None:
+        async with connect(url, ca_file=ca_file) as client:
+            # A progress line would garble bodies that go to the same terminal.
+            with progress("Consuming", count, hidden=os.isatty(_STANDARD_OUTPUT)) as update:
+                await drain(client.queue(queue), update)
+
+    async def drain(source: Queue, update: Callable[[int, str], None]) -> None:
+        render = _as_json if as_json else _LineRenderer()
+        written = 0
+        async with source.consume(prefetch=min(prefetch, count or prefetch), idle=idle) as messages:
+            async for message in messages:
+                try:
+                    await write_all(_STANDARD_OUTPUT, render(message))
+                except OSError as error:
+                    raise click.ClickException(
+                        f"cannot write to standard output: {error.strerror}; "
+                        "unwritten messages stay in the queue"
+                    ) from error
+                await message.ack()
+                written += 1
+                update(written, f"{written:,} written")
+                if written == count:
+                    break
+
+    run_interruptibly(connect_and_drain())
+
+
+class _LineRenderer:
+    def __init__(self) -> None:
+        self._owed = b""  # The newline that a file's last line lacked, in case more follows.
+
+    def __call__(self, message: Message) -> bytes:
+        mark, ending = Framing.from_headers(_headers_of(message))
+        owed, self._owed = self._owed, b"" if ending else b"\n"
+        return b"".join((owed, mark, message.body, ending))
+
+
+def _as_json(message: Message) -> bytes:
+    try:
+        body = {"body": message.body.decode()}
+    except UnicodeDecodeError:
+        body = {"body_base64": base64.b64encode(message.body).decode()}
+    described = {
+        **body,
+        "exchange": message.exchange,
+        "routing_key": message.routing_key,
+        "redelivered": message.redelivered,
+        "headers": _headers_of(message),
+    }
+    return json.dumps(described, default=as_text).encode() + b"\n"
+
+
+def _headers_of(message: Message) -> dict[str, Any]:
+    try:
+        return message.headers
+    except ProtocolError:  # One publisher's malformed headers must not block the queue.
+        return {}

@@ -1,0 +1,138 @@
+"""`broker publish`."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from typing import Any
+
+import click
+
+from broker.client import Client, Exchange, PublishError
+from broker.config import MESSAGE_BYTES_CEILING
+
+from .lines import Framing, split_lines
+from .options import pairs_option, with_client
+from .output import Report, counted, progress
+from .pipes import read_blocks
+
+_INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
+
+
+@click.command()
+@click.argument("queue")
+@click.argument("body", required=False)
+@click.option("--lines", type=_INPUT, help="A message for each line; - is standard input.")
+@click.option("--file", type=_INPUT, help="The whole file as one message; - is standard input.")
+@click.option("--exchange", default="", metavar="X", help="Publish to X, with QUEUE as the key.")
+@pairs_option("--header", "headers", "A header for every message.")
+@click.option("--transient", is_flag=True, help="A classic queue need not keep it over a restart.")
+@with_client
+async def publish(
+    client: Client,
+    queue: str,
+    body: str | None,
+    lines: str | None,
+    file: str | None,
+    exchange: str,
+    headers: dict[str, Any],
+    transient: bool,
+) -> Report:
+    """Publish BODY, a file, or each line of a file.
+
+    Exit 0 means that every message was confirmed. A file given to --lines comes out of
+    `broker consume` byte for byte.
+
+    \b
+    broker publish orders '{"id": 1}'
+    tail -f app.log | broker publish logs --lines -
+    """
+    if [body, lines, file].count(None) != 2:
+        raise click.UsageError("give one of BODY, --lines and --file")
+    sender = _Sender(client.exchange(exchange), queue, headers, persistent=not transient)
+    if lines is not None:
+        with progress("Publishing", _size_of(lines)) as update:
+            bytes_done = 0
+            async for text in _whole_lines(lines):
+                await sender.send_lines(split_lines(text, starts_file=not bytes_done))
+                bytes_done += len(text)
+                update(bytes_done, f"{sender.confirmed:,} confirmed")
+    else:
+        await sender.send(await _whole_file(file) if file else os.fsencode(body or ""))
+    outcome = f"Published {counted(sender.confirmed, 'message')}"
+    return Report({"confirmed": sender.confirmed}, [outcome])
+
+
+class _Sender:
+    def __init__(
+        self, exchange: Exchange, key: str, headers: dict[str, Any], *, persistent: bool
+    ) -> None:
+        self.confirmed = 0
+        self._exchange = exchange
+        self._headers = headers
+        self._options = {"routing_key": key, "mandatory": True, "persistent": persistent}
+
+    async def send(self, body: bytes, framing: Framing | None = None) -> None:
+        await self._exchange.publish(body, **self._options_for(framing))
+        self.confirmed += 1
+
+    async def send_lines(self, lines: list[tuple[bytes, Framing]]) -> None:
+        first_line = self.confirmed + 1
+        framings = {framing for _, framing in lines}
+        if len(framings) == 1:
+            try:
+                self.confirmed += await self._exchange.publish_many(
+                    [body for body, _ in lines], **self._options_for(framings.pop())
+                )
+            except PublishError as error:
+                self.confirmed += len(lines) - len(error.positions)
+                raise self._failure(first_line + min(error.positions), error) from error
+            return
+        # Their headers differ, so each is a publish of its own. They still go out as one batch.
+        outcomes = await asyncio.gather(
+            *(self.send(*line) for line in lines), return_exceptions=True
+        )
+        for number, outcome in enumerate(outcomes, first_line):
+            if outcome is not None:
+                raise self._failure(number, outcome)
+
+    def _options_for(self, framing: Framing | None) -> dict[str, Any]:
+        headers = self._headers | (framing.headers() if framing else {})
+        return {**self._options, "headers": headers or None}
+
+    def _failure(self, line: int, error: BaseException) -> click.ClickException:
+        confirmed = counted(self.confirmed, "line")
+        return click.ClickException(f"failed at line {line}, with {confirmed} confirmed: {error}")
+
+
+def _size_of(path: str) -> int | None:
+    return None if path == "-" else os.path.getsize(path) or None
+
+
+async def _whole_lines(path: str) -> AsyncIterator[bytes]:
+    """The input in pieces that end where a line does."""
+    unended = bytearray()
+    async for block in read_blocks(path):
+        whole, newline, rest = block.rpartition(b"\n")
+        if newline:
+            yield b"".join((unended, whole, newline))
+            unended.clear()
+        unended += rest
+        _check_size(unended, "a line")
+    if unended:
+        yield bytes(unended)
+
+
+async def _whole_file(path: str) -> bytes:
+    content = bytearray()
+    async for block in read_blocks(path):
+        content += block
+        _check_size(content, "the file")
+    return bytes(content)
+
+
+def _check_size(body: bytearray, what: str) -> None:
+    """Stops an endless input. The node's own limit is checked when the message is sent."""
+    if len(body) > MESSAGE_BYTES_CEILING:
+        raise click.ClickException(
+            f"{what} is over {MESSAGE_BYTES_CEILING} bytes, the most that any node takes"
+        )
