@@ -71,6 +71,11 @@ class Ranges:
         """Each (start, stop), as of this call."""
         return zip(self.bounds[::2], self.bounds[1::2], strict=True)
 
+    def next_bound(self, number: int, limit: int) -> int:
+        """Where membership next changes above `number`, or `limit` if that is sooner."""
+        at = bisect_right(self.bounds, number)
+        return min(self.bounds[at], limit) if at < len(self.bounds) else limit
+
     def copy(self) -> "Ranges":
         return Ranges(self.bounds)
 

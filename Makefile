@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint soak
+
+$(BIN)/broker: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	@touch $@
+
+demo: $(BIN)/broker
+	$(BIN)/broker demo
+
+test: $(BIN)/broker
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: $(BIN)/broker
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(BIN)/broker
+	$(BIN)/python -m tests.simulation.soak --seeds $(or $(SEEDS),1000)

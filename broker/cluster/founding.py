@@ -1,0 +1,133 @@
+"""How an empty node gets a cluster: by founding one, or by joining one."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from broker.catalog import commands
+from broker.catalog.names import quoted
+from broker.cluster import wire
+from broker.cluster.peer import Peer
+from broker.cluster.wire import Hello
+from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable, error_from
+from broker.replication.roster import FOUNDER, Member, Roster, Rule
+
+if TYPE_CHECKING:
+    from broker.cluster.cluster import Cluster
+
+logger = logging.getLogger("broker.founding")
+
+RETRY_S = 0.1
+
+
+class Founding:
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
+        self.waiting_for = "starting"
+
+    async def run(self) -> None:
+        """Returns once the node belongs to a cluster. Raises PreconditionFailed if it cannot."""
+        config, identity = self._cluster.config, self._cluster.identity
+        addresses = [config.join] if config.join else list(config.peers)
+        if identity.was_reset or not addresses or not config.cluster_secret:
+            await self._found([self._cluster.introduce()._replace(type="disc")])
+        while not identity.cluster_id:
+            try:
+                await self._try(addresses)
+            except PreconditionFailed:
+                raise
+            except BrokerError as error:
+                if self.waiting_for != str(error):
+                    logger.warning("%s", error)
+                self.waiting_for = str(error)
+                await asyncio.sleep(RETRY_S)
+
+    async def _try(self, addresses: list[str]) -> None:
+        hellos: dict[str, Hello] = {}
+        problems: dict[str, str] = {}
+
+        async def ask(address: str) -> None:
+            try:
+                peer = await self._cluster.links.dial(address, self._cluster.introduce, Peer.close)
+                hellos[address] = peer.hello
+            except BrokerError as error:
+                problems[address] = str(error)
+
+        await asyncio.gather(*map(ask, addresses))
+        for address in addresses:
+            if (hello := hellos.get(address)) and hello.cluster_id:
+                if self._cluster.id in [founder[0] for founder in hello.founders]:
+                    return await self._adopt(hello.founders)
+                return await self._join(address)
+        # Silence is never a reason to found: the silent one may hold the real cluster.
+        if problems or self._cluster.config.join:
+            silent = [
+                f"{a} ({problems.get(a, 'in no cluster yet')})" for a in problems or addresses
+            ]
+            raise Unavailable(f"waiting for {', '.join(sorted(silent))}")
+        return await self._found(list(hellos.values()))
+
+    async def _found(self, hellos: list[Hello]) -> None:
+        founders = sorted({(hello.id, hello.name, hello.address, hello.type) for hello in hellos})
+        if self._cluster.id not in [founder[0] for founder in founders]:
+            raise PreconditionFailed("peers must list every founding node, this one included")
+        if len({founder[1] for founder in founders}) < len(founders):
+            raise PreconditionFailed("two of the founding nodes have the same name")
+        if all(founder[3] != "disc" for founder in founders):
+            raise PreconditionFailed("a cluster needs at least one disc node")
+        await self._adopt(founders)
+
+    async def _adopt(self, founders: Sequence[Any]) -> None:
+        replicas = self._cluster.replicas
+        disc_nodes = [founder[0] for founder in founders if founder[3] == "disc"]
+        everyone = [founder[0] for founder in founders]
+        for group, voters in (wire.CATALOG, disc_nodes), (wire.MEMBERSHIP, everyone):
+            await replicas.erase(group)  # Left by a crash before the identity was saved.
+            if self._cluster.id in voters:
+                roster = Roster(Rule.MAJORITY, dict.fromkeys(voters, Member(FOUNDER, votes=True)))
+                await replicas.create(group, FOUNDER, roster)
+        await self._belong(founders, [])
+
+    async def _belong(self, founders: Sequence[Any], addresses: list[str]) -> None:
+        identity = self._cluster.identity
+        digest = hashlib.sha256(" ".join(founder[0] for founder in founders).encode())
+        identity.founders = [list(founder) for founder in founders]
+        identity.addresses = addresses + [founder[2] for founder in founders]
+        await self._cluster.save_identity(cluster_id=digest.hexdigest()[:16])
+
+    async def _join(self, address: str) -> None:
+        answers: list[Any] = []
+
+        def listen(peer: Peer) -> None:
+            peer.on_message = answers.append
+            deadline_s = 3 * self._cluster.config.operation_timeout_s
+            asyncio.get_running_loop().call_later(deadline_s, peer.close)
+
+        def introduce() -> Hello:
+            return self._cluster.introduce()._replace(joining=True)
+
+        peer = await self._cluster.links.dial(address, introduce, listen)
+        if not answers:
+            raise Unavailable(f"waiting to join: {address} gave no answer")
+        if failure := answers[0][1]:
+            raise error_from(failure[0], f"cannot join through {address}: {failure[1]}")
+        await self._belong(peer.hello.founders, [address])
+
+    async def admit(self, peer: Peer) -> None:
+        """The other side of a join."""
+        cluster, hello, failure = self._cluster, peer.hello, None
+        try:
+            await cluster.catalog_state.change(commands.noop())  # Joins need the disc nodes.
+            for node, record in cluster.membership.nodes.items():
+                running = node == cluster.id or node in cluster.links.peers
+                if record.name == hello.name and node != hello.id and running:
+                    raise Unavailable(f"a running node is named {quoted(hello.name)}")
+            command = "join", hello.id, hello.name, hello.address, hello.type
+            await cluster.membership_state.change(command)
+            logger.info("node %r joined", hello.name)
+        except BrokerError as error:
+            failure = error.code, str(error)
+        peer.send((wire.ADMISSION, failure))
+        peer.close(flush=True)

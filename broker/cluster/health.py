@@ -1,0 +1,136 @@
+"""Whether this node and each queue can serve, and if not, why, in words for an operator."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from broker.catalog.definitions import QueueDefinition
+from broker.catalog.names import quoted
+from broker.cluster import wire
+from broker.cluster.mirroring import heirs_of
+from broker.cluster.wire import Report
+from broker.protocol.errors import QueueDown, Unavailable
+
+if TYPE_CHECKING:
+    from broker.cluster.cluster import Cluster
+
+_FENCED_REPORTED_MAX = 100
+
+
+class Health:
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
+        self.reports: dict[str, Report] = {}
+        self.alarms: tuple[str, ...] = ()
+        self._catalog_index_owed = 0
+        cluster.links.handlers[wire.REPORT] = self._on_report
+
+    def own_report(self) -> Report:
+        cluster = self._cluster
+        states = [(shared.index, shared.trusted) for shared in cluster.shared.values()]
+        fenced = [(group, str(error)) for group, error in cluster.replicas.fenced.items()]
+        return Report(
+            states, self.alarms, len(cluster.replicas.hosted), fenced[:_FENCED_REPORTED_MAX]
+        )
+
+    def report_of(self, node: str) -> Report | None:
+        return self.own_report() if node == self._cluster.id else self.reports.get(node)
+
+    def _on_report(self, node: str, fields: tuple[object, ...]) -> None:
+        before = self.reports.get(node)
+        report = self.reports[node] = Report._make(fields[: len(Report._fields)])
+        if before is None:  # It may know of changes that were made while we were apart.
+            self._catalog_index_owed = max(self._catalog_index_owed, report.states[0][0])
+        for shared, state in zip(self._cluster.shared.values(), report.states, strict=True):
+            shared.on_report(node, *state)
+        if before != report:
+            self._cluster.on_state_changed()
+
+    def on_link_down(self, node: str) -> None:
+        if self.reports.pop(node, None):
+            indexes = (report.states[0][0] for report in self.reports.values())
+            self._catalog_index_owed = min(self._catalog_index_owed, max(indexes, default=0))
+
+    def blocked_reason(self) -> str | None:
+        """An alarm on any node holds publishers on all, since any may hold their queue."""
+        alarms = {self._cluster.id: self.alarms} | {n: r.alarms for n, r in self.reports.items()}
+        name_of = self._cluster.membership.name_of
+        raised = [f"low on {kind} on {name_of(node)}" for node in alarms for kind in alarms[node]]
+        return ", ".join(raised) or None
+
+    def unready_reason(self) -> str | None:
+        cluster = self._cluster
+        if not cluster.identity.cluster_id:
+            return cluster.founding.waiting_for
+        if not cluster.in_service:
+            return "this node is out of service"
+        nodes = cluster.membership.nodes
+        in_touch = [node for node in nodes if node == cluster.id or node in self.reports]
+        if len(in_touch) <= len(nodes) // 2 and not self._has_a_veto():
+            return f"no majority of the nodes is in reach: waiting for {self._absent(nodes)}"
+        if not cluster.catalog_state.trusted:
+            return self.why_no_catalog()
+        if (
+            cluster.catalog_state.index < self._catalog_index_owed
+            or not cluster.catalog.initialised
+        ):
+            return "catching up with the catalog"
+        return None if cluster.id in nodes else "catching up with the cluster's members"
+
+    def _has_a_veto(self) -> bool:
+        """Whether the catalog cannot change without this node."""
+        hosted = self._cluster.replicas.hosted.get(wire.CATALOG)
+        voters = hosted.replica.roster.voters if hosted else []
+        return self._cluster.id in voters and len(voters) <= 2
+
+    def _absent(self, nodes: Iterable[str]) -> str:
+        cluster = self._cluster
+        names = [cluster.membership.name_of(node) for node in nodes if not cluster.reachable(node)]
+        return ", ".join(sorted(names)) or "an election"
+
+    def _fenced(self, group: int, nodes: Iterable[str]) -> str:
+        for node in nodes:
+            if (report := self.report_of(node)) and group in report.fenced_by_group:
+                name = quoted(self._cluster.membership.name_of(node))
+                return f"its copy on node {name} is fenced: {report.fenced_by_group[group]}"
+        return ""
+
+    def why_no_catalog(self) -> str:
+        disc_nodes = [n for n, r in self._cluster.membership.nodes.items() if r.type == "disc"]
+        cause = self._fenced(wire.CATALOG, disc_nodes) or f"waiting for {self._absent(disc_nodes)}"
+        return f"the catalog needs a majority of the disc nodes: {cause}"
+
+    def why_no_membership(self) -> str:
+        nodes = self._cluster.membership.nodes
+        cause = self._fenced(wire.MEMBERSHIP, nodes) or f"waiting for {self._absent(nodes)}"
+        return f"this needs a majority of the nodes: {cause}"
+
+    def holders(self, queue: QueueDefinition) -> list[str]:
+        """The nodes that should have a copy, as far as is known without asking its leader."""
+        if queue.type == "quorum":
+            return list(queue.nodes)
+        record = self._cluster.membership.record_of(queue)
+        return [record.master.node, *record.awaited]
+
+    def why_leaderless(self, queue: QueueDefinition) -> Unavailable:
+        """QueueDown if only an operator or a node's return can help, so waiting is pointless."""
+        cluster, label, holders = self._cluster, self._cluster.label(queue.id), self.holders(queue)
+        if not cluster.in_service:
+            return Unavailable("this node is out of service")
+        if queue.type == "quorum":
+            cause = self._fenced(queue.id, holders) or f"waiting for {self._absent(holders)}"
+            return Unavailable(
+                f"{label} has no leader, which takes a majority of its replicas: {cause}"
+            )
+        record, home = cluster.membership.record_of(queue), holders[0]
+        if heirs := heirs_of(record, cluster.catalog.mirroring(queue.id)):
+            if any(cluster.reachable(heir.node) for heir in heirs):
+                return Unavailable(f"{label} has no master yet: {self.why_no_membership()}")
+            return Unavailable(f"{label} has no master: waiting for {self._absent(holders)}")
+        if fenced := self._fenced(queue.id, [home]):
+            return QueueDown(f"{label} is down, and needs `queue repair`: {fenced}")
+        if not cluster.links.is_long_gone(home):
+            return Unavailable(f"{label} has not started")
+        name, kind = quoted(cluster.membership.name_of(home)), "durable " * queue.durable
+        state = "was removed" if home in cluster.membership.removed else "is down or inaccessible"
+        waiting = ", and its policy promotes no unsynchronised mirror" * bool(record.mirrors)
+        return QueueDown(f"home node {name} of {kind}{label} {state}{waiting}")

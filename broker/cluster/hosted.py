@@ -1,0 +1,119 @@
+"""A replica running on this node: gives it a clock, links and a disk, and contains its faults."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+from broker.cluster import wire
+from broker.cluster.steward import Steward
+from broker.protocol.errors import Unavailable
+from broker.replication.host import Machine, Timer, Tuning
+from broker.replication.replica import Replica
+from broker.storage.log import Log
+
+if TYPE_CHECKING:
+    from broker.cluster.cluster import Cluster
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class HostedReplica:
+    def __init__(self, cluster: "Cluster", group: int, log: Log, machine: Machine) -> None:
+        self.cluster, self.group, self.node_id = cluster, group, cluster.id
+        self.closed = False
+        self._loop = asyncio.get_running_loop()
+        self._commits: dict[asyncio.Future[Any], None] = {}
+        self.steward = Steward(self)
+        log.on_failure = self._fence
+        tuning = Tuning(cluster.config.checkpoint_bytes, eager=group < 0)
+        self.replica = Replica(self, log, machine, tuning)
+
+    def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        if not self.closed:
+            try:
+                callback(*args, **kwargs)
+            except Exception as error:
+                self._fence(error)
+
+    def _fence(self, error: BaseException) -> None:
+        if not self.closed:
+            self.cluster.replicas.fence(self, error)
+
+    def close(self) -> "asyncio.Future[None]":
+        """Stops at once. The future resolves when the files are closed too."""
+        self.closed = True
+        self.replica.step_down()
+        self.steward.stop()
+        done: asyncio.Future[None] = self._loop.create_future()
+        self.replica.log.close(lambda: None if done.done() else done.set_result(None))
+        return done
+
+    async def commit(self, command: bytes) -> tuple[int, Any]:
+        """Log a command as leader, and return its index and result."""
+        leader = self.replica.leader
+        if leader is None or not leader.established:
+            raise Unavailable("this node does not lead that group")
+        future = self._loop.create_future()
+        self._commits[future] = None
+        self.run(leader.propose, command, lambda r: None if future.done() else future.set_result(r))
+        index = self.replica.log.last_index
+        try:
+            return index, await future
+        finally:
+            del self._commits[future]
+
+    # What follows is `replication.host.Host`.
+
+    def now(self) -> float:
+        return self._loop.time()
+
+    def between(self, low: float, high: float) -> float:
+        return self.cluster.random.uniform(low, high)
+
+    def guard(self, callback: Callable[P, object]) -> Callable[P, None]:
+        return lambda *args, **kwargs: self.run(callback, *args, **kwargs)
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon(self.run, callback)
+
+    def later(self, delay_s: float, callback: Callable[[], object]) -> Timer:
+        return self._loop.call_later(delay_s, self.run, callback)
+
+    def offload(self, job: Callable[[], T], done: Callable[[T], None]) -> None:
+        def finish(result: T | None, error: BaseException | None) -> None:
+            if error:
+                self._fence(error)
+            else:
+                self.run(done, cast(T, result))
+
+        self.cluster.disk.run(job, finish)
+
+    def reachable(self, node: str) -> bool:
+        return self.cluster.reachable(node)
+
+    def send(self, node: str, message: tuple[Any, ...]) -> None:
+        self.cluster.links.send(node, (wire.REPLICATE, self.group, message))
+
+    def on_established(self) -> None:
+        self.cluster.on_established(self)
+
+    def on_deposed(self) -> None:
+        self.steward.stop()
+        for future in self._commits:
+            if not future.done():
+                future.set_exception(Unavailable("the leader changed"))
+        self.cluster.on_deposed(self)
+
+    def on_change(self) -> None:
+        self.steward.wake()
+
+    def on_masterless(self) -> None:
+        self.steward.wake()
+
+    def on_bodies(self) -> None:
+        if self.replica.leader:
+            self.cluster.events.on_bodies(self.group)
+
+    def on_retired(self) -> None:
+        self.cluster.replicas.discard(self.group)

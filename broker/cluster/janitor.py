@@ -1,0 +1,105 @@
+"""Clears up after nodes that went away. Each chore falls to the leader of the group it changes."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from broker.catalog import commands
+from broker.catalog.definitions import QueueDefinition
+from broker.cluster import wire
+from broker.protocol.errors import BrokerError
+
+if TYPE_CHECKING:
+    from broker.cluster.cluster import Cluster
+
+logger = logging.getLogger("broker.janitor")
+
+SWEEP_S = 0.5
+# Long enough that a node's clients keep their temporary queues through a brief partition.
+ORPHAN_GRACE_S = 5.0
+
+
+class Janitor:
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
+        self._due = False
+        cluster.calls.handlers["lacks"] = self._lacks
+
+    def wake(self) -> None:
+        if not self._due:
+            self._due = True
+            self._cluster.tasks.spawn(self._sweep())
+
+    async def _sweep(self) -> None:
+        await asyncio.sleep(SWEEP_S)
+        self._due, cluster = False, self._cluster
+        if not all(shared.trusted for shared in cluster.shared.values()):
+            return
+        try:
+            await self._publish_own_address()
+            if cluster.leads(wire.MEMBERSHIP):
+                await self._finish_removals()
+                await self._drop_dead_records()
+            if cluster.leads(wire.CATALOG):
+                await self._delete_orphans()
+        except BrokerError as error:
+            logger.debug("clearing up has to wait: %s", error)
+            self.wake()
+
+    async def _publish_own_address(self) -> None:
+        cluster, address = self._cluster, self._cluster.config.address
+        if (record := cluster.membership.nodes.get(cluster.id)) and record.address != address:
+            await cluster.membership_state.change(("update", cluster.id, {"address": address}))
+
+    async def _finish_removals(self) -> None:
+        cluster = self._cluster
+        for node in [n for n, record in cluster.membership.nodes.items() if record.leaving]:
+            report = cluster.health.report_of(node)
+            # One that is out of reach may be restarting, with the only copy of something.
+            if report and cluster.reachable(node) and not report.replica_count:
+                await cluster.membership_state.change(("remove", node))
+            else:
+                self.wake()
+
+    async def _drop_dead_records(self) -> None:
+        cluster = self._cluster
+        queues, applied = cluster.catalog.queues, cluster.catalog_state.index
+        if dead := [q for q in cluster.membership.mirrors if q <= applied and q not in queues]:
+            await cluster.membership_state.change(("drop_records", dead))
+
+    async def _delete_orphans(self) -> None:
+        cluster = self._cluster
+        for queue in list(cluster.catalog.queues.values()):
+            if queue.durable and queue.owner is None:
+                continue
+            if await self.is_orphan(queue, ORPHAN_GRACE_S):
+                logger.info("deleting %s, which went with its node", cluster.label(queue.id))
+                await cluster.catalog_state.change(commands.delete_queue(queue.id, queue.owner))
+            elif not cluster.directory.lead(queue.id) or self._owner_is_away(queue):
+                self.wake()
+
+    def _owner_is_away(self, queue: QueueDefinition) -> bool:
+        return queue.owner is not None and not self._cluster.reachable(queue.owner[1])
+
+    async def is_orphan(self, queue: QueueDefinition, grace_s: float) -> bool:
+        """Whether a temporary queue has lost its owner's node, or every copy."""
+        cluster = self._cluster
+        if queue.owner is not None:
+            _, node, boot, _ = queue.owner
+            if cluster.links.gone_for_s(node) > grace_s or cluster.boot_of(node) > boot:
+                return True
+        if cluster.directory.lead(queue.id):
+            return False
+        for node in cluster.health.holders(queue):
+            if cluster.links.gone_for_s(node) <= grace_s:
+                lacks = False
+                with suppress(BrokerError):
+                    lacks = await cluster.calls.call(node, "lacks", queue.id)
+                if not lacks:
+                    return False
+        return True
+
+    async def _lacks(self, group: int) -> bool:
+        replicas = self._cluster.replicas
+        return replicas.is_settled(group) and group not in replicas.hosted

@@ -1,0 +1,193 @@
+"""One link to each peer, shared by every group, and the failure detector that watches them.
+
+A link is ordered and reliable while it is up. It goes down when it closes or falls silent, and
+since it is then closed for good, both ends always learn that something may have been lost.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from broker.cluster import wire
+from broker.cluster.peer import HANDSHAKE_TIMEOUT_S, Peer
+from broker.cluster.tasks import Tasks
+from broker.cluster.wire import Hello
+from broker.config import Config, split_address
+from broker.protocol.errors import BrokerError, Unavailable
+
+logger = logging.getLogger("broker.links")
+
+TICKS_OF_SILENCE = 5
+# A peer that was up this recently may be dialling again, so nothing is failed on its account yet.
+DOWN_GRACE_S = 0.5
+
+
+class LinkEvents(Protocol):
+    def introduce(self) -> Hello: ...
+
+    def addresses(self) -> Iterable[str]:
+        """Where members may be."""
+
+    def vet(self, peer: Peer) -> bool:
+        """Whether it is a member. If not, the peer is now the callee's to close."""
+
+    def on_link(self, node: str, up: bool) -> None: ...
+
+    def on_tick(self) -> None: ...
+
+
+class Links:
+    def __init__(self, node_id: str, config: Config, events: LinkEvents) -> None:
+        self._id, self._config, self._events = node_id, config, events
+        self.peers: dict[str, Peer] = {}
+        self.handlers: dict[int, Callable[..., None]] = {}  # Each takes the sender, then fields.
+        self.dial_errors: dict[str, str] = {}
+        self._loop = asyncio.get_running_loop()
+        self._tls = config.peer_tls()
+        self._tasks = Tasks()
+        self._dialling: set[str] = set()
+        self._own_addresses = {config.address}
+        self._started_at = self._loop.time()
+        self._lost_at: dict[str, float] = {}
+        self._to_self: list[Sequence[Any]] = []
+        self._stopped = False
+
+    def start(self) -> None:
+        self._started_at = self._loop.time()
+        self._tasks.spawn(self._watch())
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._tasks.cancel()
+        self.reset()
+
+    def reset(self) -> None:
+        """Close every link. Peers dial again, and get a new hello."""
+        for peer in list(self.peers.values()):
+            peer.close(flush=True)
+
+    def is_long_gone(self, node: str) -> bool:
+        return self.gone_for_s(node) > DOWN_GRACE_S
+
+    def is_awaited(self, node: str) -> bool:
+        """Whether this node has only just started, and has yet to hear from that one."""
+        return node not in self._lost_at and not self.is_long_gone(node)
+
+    def gone_for_s(self, node: str) -> float:
+        """How long a peer has been without a link, or out of service."""
+        if node == self._id or (node in self.peers and self.peers[node].hello.in_service):
+            return 0
+        return self._loop.time() - self._lost_at.get(node, self._started_at)
+
+    # Sending and receiving.
+
+    def send(self, node: str, message: Sequence[Any]) -> None:
+        """Dropped if there is no link. One to this node arrives later, as any other would."""
+        if peer := self.peers.get(node):
+            peer.send(message)
+        elif node == self._id:
+            if not self._to_self:
+                self._loop.call_soon(self._deliver_to_self)
+            self._to_self.append(message)
+
+    def broadcast(self, message: Sequence[Any]) -> None:
+        for peer in self.peers.values():
+            peer.send(message)
+
+    def _deliver_to_self(self) -> None:
+        messages, self._to_self = self._to_self, []
+        for message in messages:
+            self._receive(self._id, message)
+
+    def _receive(self, node: str, message: Sequence[Any]) -> None:
+        # An unknown kind is from a later version, which must not depend on our understanding it.
+        if handler := self.handlers.get(message[0]):
+            handler(node, *message[1:])
+
+    # Making and losing links.
+
+    def accept(self) -> Peer:
+        return Peer(self._config.cluster_secret, self._events.introduce, self._consider)
+
+    async def dial(
+        self, address: str, introduce: Callable[[], Hello], on_open: Callable[[Peer], None]
+    ) -> Peer:
+        """Returns once the connection has closed. Raises BrokerError if it never opened."""
+        host, port = split_address(address)
+        peer = Peer(self._config.cluster_secret, introduce, on_open, dialled=address)
+        try:
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+                await self._loop.create_connection(lambda: peer, host, port, ssl=self._tls)
+        except OSError as error:
+            raise Unavailable(error.strerror or "no answer") from error
+        try:
+            await peer.closed.wait()
+        finally:
+            peer.close(flush=True)
+        if not peer.opened:
+            raise peer.error
+        return peer
+
+    def _consider(self, peer: Peer) -> None:
+        node = peer.hello.id
+        if node == self._id or self._stopped:
+            self._own_addresses.add(peer.dialled)
+            peer.close(flush=True)
+            return
+        if not self._events.vet(peer):
+            return
+        if old := self.peers.get(node):
+            # When both dial at once, both keep the connection that the lower id made.
+            crossed = bool(old.dialled) != bool(peer.dialled) and old.hello == peer.hello
+            if crossed and bool(old.dialled) == (self._id < node):
+                peer.close(flush=True)
+                return
+            old.close()
+        self.peers[node] = peer
+        self.dial_errors.pop(peer.dialled, None)
+        peer.on_message = lambda message: self._receive(node, message)
+        peer.on_close = lambda: self._lose(peer)
+        logger.info("linked to node %r", peer.hello.name)
+        self._events.on_link(node, True)
+
+    def _lose(self, peer: Peer) -> None:
+        del self.peers[peer.hello.id]
+        if peer.hello.in_service:
+            self._lost_at[peer.hello.id] = self._loop.time()
+        logger.info("lost the link to node %r", peer.hello.name)
+        self._events.on_link(peer.hello.id, False)
+
+    async def _watch(self) -> None:
+        while True:
+            # Silence is counted in ticks, so that this node's own pause is not held against peers.
+            for peer in list(self.peers.values()):
+                peer.silent_ticks += 1
+                if peer.silent_ticks > TICKS_OF_SILENCE:
+                    peer.close()
+            self._events.on_tick()
+            linked = {peer.hello.address for peer in self.peers.values()} | self._own_addresses
+            for address in self._events.addresses():
+                if address not in linked and address not in self._dialling:
+                    self._dialling.add(address)
+                    self._tasks.spawn(self._keep(address))
+            await asyncio.sleep(self._config.peer_silence_s / TICKS_OF_SILENCE)
+
+    async def _keep(self, address: str) -> None:
+        try:
+            peer = await self.dial(address, self._events.introduce, self._consider)
+            # A second address of a linked node: leave it alone while that link lasts.
+            if other := self.peers.get(peer.hello.id):
+                await other.closed.wait()
+        except BrokerError as error:
+            if self.dial_errors.get(address) != str(error):
+                logger.info("cannot reach %s: %s", address, error)
+            self.dial_errors[address] = str(error)
+        finally:
+            self._dialling.discard(address)
+
+
+def turn_away(peer: Peer, expelled: bool = False) -> None:
+    if expelled:
+        peer.send((wire.EXPELLED,))
+    peer.close(flush=True)

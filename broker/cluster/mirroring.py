@@ -1,0 +1,189 @@
+"""Keeps a mirrored queue's record: the master adds and drops mirrors, and a mirror takes over.
+
+The rule that makes this safe is in replication/mirrors.py.
+"""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+from broker.catalog.definitions import Mirroring, QueueDefinition
+from broker.replication.feed import State
+from broker.replication.leader import Leader
+from broker.replication.mirrors import Copy, MirrorRecord
+from broker.replication.roster import Member, Roster, Rule
+
+if TYPE_CHECKING:
+    from broker.cluster.hosted import HostedReplica
+
+logger = logging.getLogger("broker.mirroring")
+
+# How long a mirror defers to each reachable copy with a better claim, in case that one is lost.
+DEFERENCE_S = 3.0
+# A mirror that owes an answer for longer than this is not worth waiting for again yet.
+PROMPT_S = 0.5
+CATCH_UP_POLL_S = 0.01
+
+
+def heirs_of(record: MirrorRecord, mirroring: Mirroring | None) -> list[Copy]:
+    """The mirrors that the policy lets take over, in order."""
+    mirroring = mirroring or Mirroring("all")
+    on_shutdown = mirroring.promote_unsynced_on_shutdown or not record.shut_down
+    return record.heirs(mirroring.promote_unsynced_on_failure and on_shutdown)
+
+
+class MirrorKeeper:
+    def __init__(self, hosted: "HostedReplica") -> None:
+        self._hosted, self._cluster = hosted, hosted.cluster
+        self.sync_order: bool | None = None  # An operator's, which overrides `ha-sync-mode`.
+        self._masterless: tuple[int, float] | None = None  # The epoch, and since when.
+
+    async def _swap(self, record: MirrorRecord) -> bool:
+        command = "swap_record", self._hosted.group, record
+        return bool(await self._cluster.membership_state.change(command))
+
+    async def step(self, queue: QueueDefinition) -> bool:
+        replica, record = self._hosted.replica, self._cluster.membership.record_of(queue)
+        leader = replica.leader
+        if leader is None:
+            if replica.leader_node is None and replica.log.durable_term == replica.log.term:
+                await self._consider_taking_over(queue, record)
+            else:
+                self._masterless = None
+            return False
+        if record.master.node != self._cluster.id or record.epoch > leader.term:
+            replica.step_down()
+            return False
+        return await self._keep(queue, record, leader)
+
+    # As master.
+
+    async def _keep(self, queue: QueueDefinition, record: MirrorRecord, leader: Leader) -> bool:
+        cluster, replica = self._cluster, leader.replica
+        responsive = [node for node in leader.feeds if not leader.is_stalled(node)]
+        wanted = cluster.placement.mirror_nodes(queue, record, responsive)
+        self._set_syncing(queue, leader)
+        mirrors = self._mirrors_to_record(record, leader, wanted)
+        if mirrors != record.mirrors or leader.awaited != record.awaited:
+            return await self._record_mirrors(record.with_mirrors(leader.term, mirrors), leader)
+        if replica.upkeep.disk_stalled or cluster.id not in wanted:
+            heirs = [m.node for m in record.heirs(False) if m.node in wanted]
+            if heirs and await self.hand_over(queue, leader, heirs[0]):
+                return False
+        if not leader.roster_is_settled:
+            return False
+        for node, feed in leader.feeds.items():
+            if node not in record.awaited and (node not in wanted or feed.state is State.ABSENT):
+                leader.change_roster(replica.roster.without(node))
+                return False
+        if cluster.catalog.mirroring(queue.id) is None:
+            alone = {cluster.id: Member(replica.log.replica_id, votes=True)}
+            leader.change_roster(Roster(Rule.MAJORITY, alone))
+            return False
+        listed = {cluster.id, *record.awaited}
+        joining = [node for node in wanted if node not in listed and cluster.reachable(node)]
+        await self._hosted.steward.invite(leader, joining)
+        return bool(joining)
+
+    def _set_syncing(self, queue: QueueDefinition, leader: Leader) -> None:
+        cluster, mirroring = self._cluster, self._cluster.catalog.mirroring(queue.id)
+        if all(feed.missing == 0 for feed in leader.feeds.values() if feed.online):
+            self.sync_order = None
+        automatic = mirroring is not None and mirroring.automatic_sync
+        syncing = automatic if self.sync_order is None else self.sync_order
+        syncing |= cluster.id not in cluster.membership.staying()
+        if syncing != leader.syncing:
+            leader.syncing = syncing
+            leader.share_commit(force=True)
+
+    def _mirrors_to_record(
+        self, record: MirrorRecord, leader: Leader, wanted: list[str]
+    ) -> tuple[Copy, ...]:
+        mirrors = []
+        for mirror in record.mirrors:
+            feed = leader.feeds.get(mirror.node)
+            if not feed or feed.replica_id != mirror.replica_id:
+                continue
+            if mirror.node in wanted and not leader.is_stalled(mirror.node):
+                whole = mirror.synchronised if feed.missing is None else feed.missing == 0
+                mirrors.append(mirror._replace(synchronised=whole))
+        if not leader.roster_is_settled:
+            return tuple(mirrors)
+        for node, feed in leader.feeds.items():
+            if node in record.awaited or node not in wanted:
+                continue
+            if feed.is_current and feed.silent_s() < PROMPT_S:
+                # Waiting for it holds the commit index still, until it has caught up.
+                leader.awaited.setdefault(node, feed.replica_id)
+                if feed.match_index >= leader.replica.commit_index:
+                    mirrors.append(Copy(node, feed.replica_id, feed.missing == 0))
+        return tuple(mirrors)
+
+    async def _record_mirrors(self, record: MirrorRecord, leader: Leader) -> bool:
+        catching_up = [
+            feed
+            for node, feed in leader.feeds.items()
+            if node in leader.awaited
+            and feed.match_index < leader.replica.commit_index
+            and node not in record.awaited
+            and feed.is_current
+            and feed.silent_s() < PROMPT_S
+        ]
+        if catching_up:
+            await asyncio.sleep(CATCH_UP_POLL_S)
+            self._hosted.steward.wake()
+        elif await self._swap(record) and leader.leads:
+            # Only a change of our own, once committed, lets us stop waiting for anyone.
+            leader.awaited = record.awaited
+            names = [self._cluster.membership.name_of(mirror.node) for mirror in record.mirrors]
+            logger.info(
+                "%s: the mirrors are now %s", self._cluster.label(self._hosted.group), names
+            )
+            self._hosted.run(leader.advance_commit)
+            self._hosted.steward.wake()
+        return True
+
+    async def hand_over(self, queue: QueueDefinition, leader: Leader, node: str | None) -> bool:
+        cluster, record = self._cluster, self._cluster.membership.record_of(queue)
+        if record.master.node != cluster.id or not leader.leads:
+            return False
+        for heir in record.heirs(unsynchronised_too=False):
+            if node in (None, heir.node) and not leader.is_stalled(heir.node):
+                if not await self._swap(record.promoting(heir, leader.term, lambda _: True)):
+                    return await self.hand_over(queue, leader, node)
+                leader.replica.step_down()
+                return True
+        return False
+
+    async def note_shutdown(self, queue: QueueDefinition) -> None:
+        """Leave word, for `ha-promote-on-shutdown`, that the master did not fail."""
+        record = self._cluster.membership.record_of(queue)
+        if record.master.node == self._cluster.id and record.mirrors:
+            await self._swap(record._replace(version=record.version + 1, shut_down=True))
+
+    # Without a master.
+
+    async def _consider_taking_over(self, queue: QueueDefinition, record: MirrorRecord) -> None:
+        cluster, now = self._cluster, self._hosted.now()
+        if self._masterless is None or self._masterless[0] != record.epoch:
+            self._masterless = record.epoch, now
+        line = [record.master, *heirs_of(record, cluster.catalog.mirroring(queue.id))]
+        ahead = 0
+        for copy in line:
+            if copy[:2] == (cluster.id, self._hosted.replica.log.replica_id):
+                if now - self._masterless[1] >= ahead * DEFERENCE_S:
+                    await self.take_over(record, copy)
+                return
+            # After its own start, a node gives links a moment to come up.
+            ahead += cluster.reachable(copy.node) or cluster.links.is_awaited(copy.node)
+
+    async def take_over(self, record: MirrorRecord, own: Copy) -> None:
+        cluster, replica = self._cluster, self._hosted.replica
+        promoted = record.promoting(
+            own,
+            replica.log.term,
+            lambda copy: copy != record.master and cluster.reachable(copy.node),
+        )
+        if await self._swap(promoted):
+            self._masterless = None
+            self._hosted.run(replica.lead_epoch, promoted.epoch, promoted.awaited)

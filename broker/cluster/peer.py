@@ -1,0 +1,130 @@
+"""One TCP connection between two nodes, and the handshake in which each proves the secret.
+
+    dialler:  preamble, nonce
+    acceptor: nonce
+    dialler:  hello, proof
+    acceptor: hello, proof      (or a refusal, as text)
+
+A proof is an HMAC of the sender's role, both nonces and its hello, so the secret is never sent
+and neither proof is any use on another connection.
+"""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import msgpack
+
+from broker.cluster.wire import Hello
+from broker.protocol.errors import AccessRefused, BrokerError, ProtocolError, Unavailable
+from broker.protocol.frames import PEER_PREAMBLE, FrameReader, encode_frame
+
+HANDSHAKE_FRAME_BYTES_MAX = 64 << 10
+FRAME_BYTES_MAX = 1 << 30
+HANDSHAKE_TIMEOUT_S = 3.0
+_NONCE_BYTES = 16
+
+
+class Peer(asyncio.Protocol):
+    hello: Hello  # The other end's, once open.
+
+    def __init__(
+        self,
+        secret: str,
+        introduce: Callable[[], Hello],
+        on_open: Callable[["Peer"], None],
+        *,
+        dialled: str = "",
+    ) -> None:
+        self._secret, self._introduce, self._on_open = secret.encode(), introduce, on_open
+        self.dialled = dialled  # The address, at the end that dialled.
+        self.on_message: Callable[[Sequence[Any]], None] = lambda _: None
+        self.on_close: Callable[[], None] = lambda: None
+        self.opened, self.closed = False, asyncio.Event()
+        self.error: BrokerError = Unavailable("the connection closed")
+        self.silent_ticks = 0
+        self._loop = asyncio.get_running_loop()
+        self._reader = FrameReader(HANDSHAKE_FRAME_BYTES_MAX)
+        self._nonce, self._nonces = secrets.token_bytes(_NONCE_BYTES), b""
+        self._unsent: list[bytes] = []
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._deadline = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self.close)
+        if self.dialled:
+            self._transport.write(PEER_PREAMBLE)
+            self.send(self._nonce)
+
+    def data_received(self, data: bytes) -> None:
+        self.silent_ticks = 0
+        try:
+            for frame in self._reader.feed(data):
+                if self.closed.is_set():
+                    return
+                if self.opened:
+                    self.on_message(frame)
+                else:
+                    self._shake_hands(frame)
+        except (ProtocolError, AccessRefused) as error:
+            self.error = error
+            if not self.opened and not self.dialled:
+                self.send(str(error))
+            self.close(flush=True)
+
+    def _shake_hands(self, frame: object) -> None:
+        match frame:
+            case str() if self.dialled:
+                raise AccessRefused(f"refused: {frame[:200]!r}")
+            case bytes() if not self._nonces and len(frame) == _NONCE_BYTES:
+                if not self._secret:
+                    raise AccessRefused("this node has no cluster secret, so it takes no peers")
+                self._nonces = self._nonce + frame if self.dialled else frame + self._nonce
+                self.send(self._greeting() if self.dialled else self._nonce)
+            case (bytes() as hello, bytes() as proof) if self._nonces:
+                if not hmac.compare_digest(proof, self._proof(not self.dialled, hello)):
+                    raise AccessRefused("the cluster secrets differ")
+                # A later version may say more.
+                self.hello = Hello(*msgpack.unpackb(hello)[: len(Hello._fields)])
+                if not self.dialled:
+                    self.send(self._greeting())
+                self.opened, self._reader.frame_bytes_max = True, FRAME_BYTES_MAX
+                self._deadline.cancel()
+                self._on_open(self)
+            case _:
+                raise ProtocolError("that is not a peer handshake")
+
+    def _greeting(self) -> tuple[bytes, bytes]:
+        hello = msgpack.packb(self._introduce())
+        return hello, self._proof(bool(self.dialled), hello)
+
+    def _proof(self, by_dialler: bool, hello: bytes) -> bytes:
+        return hmac.digest(self._secret, bytes([by_dialler]) + self._nonces + hello, "sha256")
+
+    def send(self, message: object) -> None:
+        """All that is sent in one turn of the loop goes out in one write."""
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent += encode_frame(message)
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if unsent and not self._transport.is_closing():
+            self._transport.writelines(unsent)
+
+    def close(self, flush: bool = False) -> None:
+        if self.closed.is_set():
+            return
+        if flush:
+            self._flush()
+            self._transport.close()
+        else:
+            self._transport.abort()
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.closed.is_set():
+            self.closed.set()
+            self._deadline.cancel()
+            self.on_close()

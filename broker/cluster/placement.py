@@ -1,0 +1,105 @@
+"""Which nodes should hold a queue, and which should lead it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from broker.catalog.definitions import Mirroring, QueueDefinition
+from broker.catalog.names import quoted
+from broker.protocol.errors import Unavailable
+from broker.replication.mirrors import MirrorRecord
+
+if TYPE_CHECKING:
+    from broker.cluster.cluster import Cluster
+
+
+class Placement:
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
+        self._declaring = Counter[str]()  # Leaders chosen, and not yet in the directory.
+
+    def eligible(self) -> list[str]:
+        return [n for n in self._cluster.membership.staying() if self._cluster.reachable(n)]
+
+    def least_busy(self, nodes: Sequence[str]) -> list[str]:
+        """By queues led; this node first among equals."""
+        led, own = self._cluster.directory.queue_counts, self._cluster.id
+        return sorted(nodes, key=lambda node: (led[node] + self._declaring[node], node != own))
+
+    def _spare(self, besides: Sequence[str]) -> list[str]:
+        spare = [node for node in self.eligible() if node not in besides]
+        self._cluster.random.shuffle(spare)
+        return spare
+
+    @contextmanager
+    def found(self, queue: QueueDefinition, leader_name: str | None) -> Iterator[list[str]]:
+        """A new queue's nodes, leader first. It counts as led until the block ends."""
+        nodes = self._founders(queue, self._first_leader(queue, leader_name))
+        self._declaring[nodes[0]] += 1
+        try:
+            yield nodes
+        finally:
+            self._declaring[nodes[0]] -= 1
+
+    def _first_leader(self, queue: QueueDefinition, name: str | None) -> str:
+        cluster, eligible = self._cluster, self.eligible()
+        if queue.owner is not None:
+            return cluster.id
+        if name is not None:
+            if (node := cluster.membership.find(name)) not in eligible:
+                raise Unavailable(f"node {quoted(name)} is down or leaving")
+            return node
+        mirroring = cluster.catalog.mirroring_of(queue)
+        if mirroring and mirroring.mode == "nodes":
+            eligible = self._named(mirroring) or [cluster.id]
+        replicated = queue.type == "quorum" or mirroring is not None
+        locator = cluster.catalog.leader_locator_of(queue)
+        local = locator == "client-local" or (locator is None and not replicated)
+        if not eligible or (local and cluster.id in eligible):
+            return cluster.id
+        return self.least_busy(eligible)[0]
+
+    def _founders(self, queue: QueueDefinition, leader: str) -> list[str]:
+        cluster = self._cluster
+        if queue.type == "quorum":
+            up = [leader, *self._spare([leader])]
+            nodes = [*up, *(n for n in cluster.membership.staying() if n not in up)][: queue.size]
+            if len(up) <= len(nodes) // 2:
+                raise Unavailable("a quorum queue needs a majority of its nodes to be up")
+            return nodes
+        wanted = self._mirrored_on(cluster.catalog.mirroring_of(queue), leader, [])
+        return [leader, *(node for node in wanted if node != leader and cluster.reachable(node))]
+
+    def quorum_nodes(self, queue: QueueDefinition) -> list[str]:
+        """Its nodes that are staying, and spare ones up to its size."""
+        staying = self._cluster.membership.staying()
+        kept = [node for node in queue.nodes if node in staying]
+        return (
+            kept + self._spare(kept)[: queue.size - len(kept)] if len(kept) < queue.size else kept
+        )
+
+    def mirror_nodes(
+        self, queue: QueueDefinition, record: MirrorRecord, joining: Sequence[str]
+    ) -> list[str]:
+        """Where its policy wants copies. Without the master, if that has to make way."""
+        held = [mirror.node for mirror in record.heirs(unsynchronised_too=True)]
+        mirroring, master = self._cluster.catalog.mirroring(queue.id), record.master.node
+        return self._mirrored_on(mirroring, master, [*held, *joining])
+
+    def _mirrored_on(self, mirroring: Mirroring | None, master: str, held: list[str]) -> list[str]:
+        if mirroring is None:
+            return [master]
+        staying = self._cluster.membership.staying()
+        if mirroring.mode == "all":
+            return staying
+        if mirroring.mode == "nodes" and self._named(mirroring):
+            return [n for n in staying if self._cluster.membership.name_of(n) in mirroring.names]
+        eligible = self.eligible()
+        kept = [node for node in dict.fromkeys([master, *held]) if node in eligible]
+        count = mirroring.count if mirroring.mode == "exactly" else 1
+        return (kept + self._spare(kept) if len(kept) < count else kept)[:count]
+
+    def _named(self, mirroring: Mirroring) -> list[str]:
+        name_of = self._cluster.membership.name_of
+        return [node for node in self.eligible() if name_of(node) in mirroring.names]

@@ -1,0 +1,109 @@
+"""Keeps this node's queue replicas in line with the catalog."""
+
+import asyncio
+import heapq
+from typing import TYPE_CHECKING
+
+from broker.catalog.definitions import QueueDefinition
+from broker.replication.roster import FOUNDER, Member, Roster, Rule
+from broker.storage.store import Store
+
+if TYPE_CHECKING:
+    from broker.cluster.cluster import Cluster
+
+BATCH_MAX = 64
+
+
+class QueueReplicas:
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster, self._replicas = cluster, cluster.replicas
+        self._pending: set[int] = set()
+        self._worker: asyncio.Task[None] | None = None
+        self._started = False
+        # Queues are taken in order of id. Up to this one, each has been opened or founded.
+        self._seen_through = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return self._started and self._worker is None
+
+    def is_settled(self, queue_id: int) -> bool:
+        return queue_id in self._cluster.catalog.queues and queue_id <= self._seen_through
+
+    async def stop(self) -> None:
+        self._started = False
+        self._pending.clear()
+        if self._worker:
+            await asyncio.wait([self._worker])
+        self._seen_through = 0
+
+    def review(self, changed: list[int]) -> None:
+        """Called, with the queues that changed, only while the catalog is trusted."""
+        if not self._started:
+            self._started = True
+            changed = [*self._cluster.catalog.queues, *(g for g in self._replicas.paths if g > 0)]
+        self._pending.update(changed)
+        if self._pending and self._worker is None:
+            self._worker = self._cluster.tasks.spawn(self._work())
+
+    async def _work(self) -> None:
+        try:
+            while batch := self._next_batch():
+                await self._settle(batch)
+        finally:
+            self._worker = None
+            self._cluster.changed.notify()
+
+    def _next_batch(self) -> list[int]:
+        applied = self._cluster.catalog_state.index
+        # A directory ahead of the catalog waits, until the catalog is known to lack it.
+        batch = heapq.nsmallest(BATCH_MAX, (each for each in self._pending if each <= applied))
+        self._pending.difference_update(batch)
+        return batch
+
+    async def _settle(self, batch: list[int]) -> None:
+        cluster, identity = self._cluster, self._cluster.identity
+        founded = [pair for pair in await asyncio.gather(*map(self._prepare, batch)) if pair]
+        # The mark is durable before a founder takes part, so that none is ever made twice.
+        if durable := [queue.id for queue, _ in founded if queue.durable and queue.owner is None]:
+            identity.founded_through = max(durable)
+            await cluster.save_identity()
+        for queue, store in founded:
+            hosted = self._replicas.host(queue.id, store)
+            hosted.run(hosted.replica.start_as_founder, queue.founders[0][0])
+        self._seen_through = max(self._seen_through, *batch)
+
+    async def _prepare(self, queue_id: int) -> tuple[QueueDefinition, Store] | None:
+        """Open or delete what is on disk. Returns a founder's new store, not yet running."""
+        replicas = self._replicas
+        async with replicas.turn(queue_id):
+            queue = self._cluster.catalog.queues.get(queue_id)
+            if queue is None:
+                await replicas.erase(queue_id)
+            elif self._is_to_found(queue):
+                await replicas.erase(queue_id)  # Left by a crash before the mark, and never used.
+                leader = queue.founders[0][0]
+                try:
+                    store = await replicas.create(queue_id, FOUNDER, _roster(queue), leader=leader)
+                except OSError as error:
+                    replicas.note_fenced(queue_id, error)
+                else:
+                    return queue, store
+            elif queue_id in replicas.paths and queue_id > self._seen_through:
+                await replicas.open(queue_id)
+        return None
+
+    def _is_to_found(self, queue: QueueDefinition) -> bool:
+        identity = self._cluster.identity
+        boot = dict(queue.founders).get(identity.id)
+        if boot is None or queue.id <= self._seen_through:
+            return False
+        if queue.durable and queue.owner is None:
+            return queue.id > identity.founded_through
+        return boot == identity.boot
+
+
+def _roster(queue: QueueDefinition) -> Roster:
+    mirrored = queue.type != "quorum" and len(queue.founders) > 1
+    members = {node: Member(FOUNDER, votes=not mirrored) for node, _ in queue.founders}
+    return Roster(Rule.MIRROR if mirrored else Rule.MAJORITY, members)

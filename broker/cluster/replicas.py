@@ -1,0 +1,203 @@
+"""The replicas that this node hosts: opening, creating, fencing and deleting them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from broker.cluster import wire
+from broker.cluster.hosted import HostedReplica
+from broker.protocol.errors import Unavailable
+from broker.queues.state import QueueState
+from broker.replication import messages
+from broker.replication.roster import FOUNDER, Roster
+from broker.storage.errors import NewerFormat, StorageError
+from broker.storage.jobs import run_job
+from broker.storage.log import CacheBudget, Log
+from broker.storage.store import Store, list_replicas, remove_replica, set_aside
+
+if TYPE_CHECKING:
+    from broker.cluster.cluster import Cluster
+
+logger = logging.getLogger("broker.replicas")
+
+DURABLE, TRANSIENT = "replicas", "transient"
+CACHE_BYTES_MAX = 48 << 20
+_NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
+
+
+class Replicas:
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster, self._disk = cluster, cluster.disk
+        self.hosted: dict[int, HostedReplica] = {}
+        self.fenced: dict[int, BaseException] = {}
+        self.paths: dict[int, str] = {}  # Every directory, whether its replica runs or not.
+        self._busy: dict[int, asyncio.Event] = {}
+        self._budget = CacheBudget(CACHE_BYTES_MAX)
+        cluster.links.handlers[wire.REPLICATE] = self._receive
+        cluster.calls.handlers |= {"invite": self.invite, "voters": self._voters}
+
+    async def scan(self) -> None:
+        """Find the directories, at the start of a spell in service."""
+
+        def job() -> list[str]:
+            self._disk.remove(TRANSIENT)
+            return list_replicas(self._disk, DURABLE)
+
+        groups = {name: group for group, name in _NAMES.items()}
+        self.fenced.clear()
+        self.paths = {
+            groups.get(name) or int(name): f"{DURABLE}/{name}"
+            for name in await run_job(self._disk, job)
+            if name in groups or name.isdecimal()
+        }
+
+    @asynccontextmanager
+    async def turn(self, group: int) -> AsyncIterator[None]:
+        """One change to a group's directory at a time."""
+        while group in self._busy:
+            await self._busy[group].wait()
+        self._busy[group] = done = asyncio.Event()
+        try:
+            yield
+        finally:
+            del self._busy[group]
+            done.set()
+
+    def _receive(self, node: str, group: int, message: Sequence[Any]) -> None:
+        cluster = self._cluster
+        if not cluster.reachable(node):
+            return
+        if hosted := self.hosted.get(group):
+            hosted.run(hosted.replica.receive, node, message)
+        elif message[0] in (messages.APPEND, messages.SNAPSHOT) and self.is_settled(group):
+            cluster.links.send(node, (wire.REPLICATE, group, (messages.ABSENT, 0, 0)))
+
+    def is_settled(self, group: int) -> bool:
+        """Whether a replica that is not running is truly absent, and not merely on its way."""
+        known = group < 0 or self._cluster.queue_replicas.is_settled(group)
+        return known and self._cluster.in_service and group not in self._busy
+
+    # The next four are for the holder of the group's turn.
+
+    async def create(
+        self, group: int, replica_id: int, roster: Roster, *, leader: str | None = None
+    ) -> Store:
+        """Founders begin in term 1, having all voted for `leader`, which spares an election."""
+        queue = self._cluster.catalog.queues.get(group)
+        durable = queue is None or (queue.durable and queue.owner is None)
+        path = f"{DURABLE if durable else TRANSIENT}/{_NAMES.get(group, group)}"
+
+        def job() -> Store:
+            return Store.create(
+                self._disk,
+                path,
+                replica_id=replica_id,
+                term=int(replica_id == FOUNDER),
+                vote=leader,
+                config=roster.encode(),
+                durable=durable,
+                segment_bytes_max=self._cluster.config.segment_bytes_max,
+            )
+
+        store = await run_job(self._disk, job)
+        self.paths[group] = path
+        return store
+
+    async def open(
+        self, group: int, opener: Callable[..., Store] = Store.open, start: bool = True
+    ) -> None:
+        path, size = self.paths[group], self._cluster.config.segment_bytes_max
+        self.fenced.pop(group, None)
+        try:
+            store = await run_job(
+                self._disk, lambda: opener(self._disk, path, segment_bytes_max=size)
+            )
+            hosted = self.host(group, store)
+        except Exception as error:
+            self.note_fenced(group, error)
+        else:
+            if start:
+                hosted.run(hosted.replica.election.start)
+
+    def host(self, group: int, store: Store) -> HostedReplica:
+        log = Log(self._disk, store, self._budget, defer=asyncio.get_running_loop().call_soon)
+        machine = self._cluster.shared.get(group) or QueueState()
+        hosted = self.hosted[group] = HostedReplica(self._cluster, group, log, machine)
+        return hosted
+
+    async def erase(self, group: int, keep_damaged: bool = False) -> None:
+        await self._close(group)
+        was_fenced = self.fenced.pop(group, None) is not None
+        if path := self.paths.pop(group, None):
+            remove = set_aside if keep_damaged and was_fenced else remove_replica
+            await run_job(self._disk, lambda: remove(self._disk, path))
+
+    async def _close(self, group: int) -> None:
+        if hosted := self.hosted.pop(group, None):
+            await hosted.close()
+
+    def discard(self, group: int) -> None:
+        """Stop a replica now, and delete its files."""
+        self._stop_then(group, erase=True)
+
+    def fence(self, hosted: HostedReplica, error: BaseException) -> None:
+        """Stop a replica that cannot be trusted. Its files stay, and its leader replaces it."""
+        self._stop_then(hosted.group, erase=False)
+        self.note_fenced(hosted.group, error)
+        if leader := hosted.replica.leader_node:
+            hosted.replica.send(leader, messages.ABSENT)
+
+    def _stop_then(self, group: int, erase: bool) -> None:
+        hosted = self.hosted.pop(group, None)
+        closing = hosted.close() if hosted else None
+
+        async def finish() -> None:
+            async with self.turn(group):
+                if closing:
+                    await closing
+                if erase and group not in self.hosted:
+                    await self.erase(group)
+
+        self._cluster.tasks.spawn(finish())
+
+    def note_fenced(self, group: int, error: BaseException) -> None:
+        self.fenced[group] = error
+        expected = isinstance(error, StorageError | OSError)
+        label = self._cluster.label(group)
+        logger.error(
+            "fenced this node's replica of %s: %s",
+            label,
+            error,
+            exc_info=None if expected else error,
+        )
+        self._cluster.on_state_changed()
+
+    async def invite(self, group: int, term: int, commit_index: int) -> int:
+        """Make an empty replica under a new id, in place of any that the leader has left out."""
+        if not self.is_settled(group):
+            raise Unavailable("this node is not ready for that group")
+        if isinstance(error := self.fenced.get(group), NewerFormat):
+            raise Unavailable(str(error))
+        if (old := self.hosted.get(group)) and not old.replica.may_discard(term, commit_index):
+            raise Unavailable("this node's replica has seen a later leader")
+        async with self.turn(group):
+            replica_id = self._cluster.random.getrandbits(62) + FOUNDER + 1
+            try:
+                await self.erase(group, keep_damaged=True)
+                self.host(group, await self.create(group, replica_id, Roster()))
+            except OSError as error:
+                raise Unavailable(f"cannot make a replica: {error}") from error
+        return replica_id
+
+    async def _voters(self, group: int) -> list[str] | None:
+        """None unless this node leads the group, and its roster is committed."""
+        leader = hosted.replica.leader if (hosted := self.hosted.get(group)) else None
+        return leader.replica.roster.voters if leader and leader.roster_is_settled else None
+
+    async def close_all(self) -> None:
+        while self._busy or self.hosted:
+            waits = [done.wait() for done in self._busy.values()]
+            closing = [self.hosted.pop(group).close() for group in list(self.hosted)]
+            await asyncio.gather(*waits, *closing)

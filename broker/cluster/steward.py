@@ -1,0 +1,159 @@
+"""Brings one group's roster into line with what is wanted, a safe step at a time.
+
+Nothing here remembers a plan. Each step looks at the wanted nodes and the roster as they are, so
+any leader finishes what another began. A steward sleeps when there is nothing that it can do.
+"""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+from broker.catalog import commands
+from broker.cluster import wire
+from broker.cluster.mirroring import MirrorKeeper
+from broker.protocol.errors import BrokerError
+from broker.replication.feed import State
+from broker.replication.leader import Leader
+from broker.replication.roster import Member, Roster, Rule
+
+if TYPE_CHECKING:
+    from broker.cluster.hosted import HostedReplica
+
+logger = logging.getLogger("broker.steward")
+
+POLL_S = 0.25
+REPROBE_S = 1.0
+
+
+class Steward:
+    def __init__(self, hosted: "HostedReplica") -> None:
+        self._hosted, self._cluster = hosted, hosted.cluster
+        self.mirrors = MirrorKeeper(hosted)
+        self._task: asyncio.Task[None] | None = None
+        self._woken = False
+
+    def wake(self) -> None:
+        self._woken = True
+        if self._task is None and not self._hosted.closed:
+            self._task = self._cluster.tasks.spawn(self._work())
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            self._task = None
+
+    async def _work(self) -> None:
+        try:
+            while self._woken:
+                self._woken = False
+                try:
+                    look_again = await self._step()
+                except BrokerError as error:
+                    logger.debug("%s: %s", self._cluster.label(self._hosted.group), error)
+                    look_again, self._woken = True, False
+                if look_again and not self._woken:
+                    await asyncio.sleep(POLL_S)
+                    self._woken = True
+        finally:
+            if self._task is asyncio.current_task():
+                self._task = None
+
+    async def _step(self) -> bool:
+        """Returns whether to look again shortly, for a change that will not announce itself."""
+        cluster, group, replica = self._cluster, self._hosted.group, self._hosted.replica
+        queue = cluster.catalog.queues.get(group)
+        if not cluster.membership_state.trusted or (group > 0 and queue is None):
+            return False
+        leader = replica.leader
+        unanswered = leader is not None and self._probe_again(leader)
+        if queue and replica.roster.rule is Rule.MIRROR:
+            return await self.mirrors.step(queue) or unanswered
+        if leader is None:
+            return False
+        if replica.upkeep.disk_stalled and await self.hand_over():
+            return False
+        if not leader.roster_is_settled:
+            return unanswered
+        if queue is None:
+            wanted = cluster.membership.staying("disc" if group == wire.CATALOG else None)
+        elif queue.type == "quorum":
+            wanted = cluster.placement.quorum_nodes(queue)
+            if wanted and tuple(wanted) != queue.nodes:
+                await cluster.catalog_state.change(commands.update_queue(group, nodes=wanted))
+                return True
+        else:
+            if cluster.catalog.mirroring(group):
+                leader.change_roster(Roster(Rule.MIRROR, replica.roster.members))
+            return False
+        return await self._adjust_voters(leader, wanted) or unanswered
+
+    def _probe_again(self, leader: Leader) -> bool:
+        """A node drops messages for a replica that it is still looking for. Ask it again."""
+        probing = [feed for feed in leader.feeds.values() if feed.state is State.PROBING]
+        for feed in probing:
+            if feed.silent_s() > REPROBE_S:
+                feed.repeat_probe()
+        return bool(probing)
+
+    async def _adjust_voters(self, leader: Leader, wanted: list[str]) -> bool:
+        cluster, roster = self._cluster, leader.replica.roster
+        for node, feed in leader.feeds.items():
+            lost = feed.state is State.ABSENT or node in cluster.membership.removed
+            needless = node not in wanted and node not in roster.voters
+            if (lost or needless) and self._try_roster(leader, roster.without(node)):
+                return False
+        for node, feed in leader.feeds.items():
+            if node not in roster.voters and feed.is_current and feed.missing == 0:
+                voter = Member(feed.replica_id, votes=True)
+                if self._try_roster(leader, roster.with_member(node, voter)):
+                    return False
+        joining = [n for n in wanted if n not in roster.voters and cluster.reachable(n)]
+        if joining:
+            await self.invite(leader, joining)
+            return True
+        # Only now, with every replacement in place, do the unwanted go.
+        for node in leader.feeds:
+            if node not in wanted and self._try_roster(leader, roster.without(node)):
+                return False
+        if cluster.id not in wanted and (heirs := [n for n in leader.successors() if n in wanted]):
+            await self.hand_over(heirs[0])
+        return any(node not in wanted for node in roster.members)
+
+    def _try_roster(self, leader: Leader, roster: Roster) -> bool:
+        """A roster applies at once, so take it only if its majority is up and has every body."""
+        whole = [*leader.successors(learners_too=True)]
+        if not leader.replica.backfill.missing:
+            whole.append(self._cluster.id)
+        voters_change = roster.voters != leader.replica.roster.voters
+        if voters_change and sum(node in whole for node in roster.voters) < roster.majority:
+            return False
+        names = ", ".join(self._cluster.membership.name_of(node) for node in roster.voters)
+        logger.info("%s: the voters are now %s", self._cluster.label(self._hosted.group), names)
+        leader.change_roster(roster)
+        return True
+
+    async def invite(self, leader: Leader, nodes: list[str]) -> None:
+        """Add one of these nodes that has no replica yet, as a learner."""
+        replica, cluster = leader.replica, self._cluster
+        roster = replica.roster
+        if newcomers := [node for node in nodes if node not in roster.members]:
+            node = cluster.random.choice(newcomers)
+            replica_id = await cluster.calls.call(
+                node, "invite", self._hosted.group, leader.term, replica.commit_index
+            )
+            if leader.leads and replica.roster is roster:
+                leader.change_roster(roster.with_member(node, Member(replica_id, votes=False)))
+                self._woken = True
+
+    async def hand_over(self, node: str | None = None) -> bool:
+        """Pass leadership to `node`, or to the least busy member that is ready for it."""
+        leader, cluster = self._hosted.replica.leader, self._cluster
+        queue = cluster.catalog.queues.get(self._hosted.group)
+        if leader is None:
+            return False
+        if queue and leader.replica.roster.rule is Rule.MIRROR:
+            return await self.mirrors.hand_over(queue, leader, node)
+        heirs = [heir for heir in leader.successors() if node in (None, heir)]
+        if heirs:
+            leader.hand_over(cluster.placement.least_busy(heirs)[0])
+        return bool(heirs)

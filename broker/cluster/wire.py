@@ -1,0 +1,44 @@
+"""What crosses a peer link once both ends have proved the secret: (kind, *fields)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+REPORT: Final = 0  # See `Report`. It is the heartbeat.
+CALL: Final = 1  # serial, name, arguments
+REPLY: Final = 2  # serial, None or (error code, text), result
+REPLICATE: Final = 3  # group, a message of replication/messages.py
+LEADS: Final = 4  # (group, term) of each
+RESIGNS: Final = 5  # group
+TO_LEADER: Final = 6  # queue id, term, a message of queues/wire.py
+FROM_LEADER: Final = 7  # queue id, term, a message of queues/wire.py
+DIRECT_REPLY: Final = 8  # vhost, reply address, messages
+ADMISSION: Final = 9  # None or (error code, text). The answer to a node that asks to join.
+EXPELLED: Final = 10  # The receiver has been removed from the cluster.
+
+# A queue's group is its id. These are the other two.
+CATALOG: Final = -1
+MEMBERSHIP: Final = -2
+
+
+class Hello(NamedTuple):
+    id: str
+    name: str
+    address: str
+    type: str
+    boot: int
+    cluster_id: str  # Empty until the node has founded or joined one.
+    founders: Sequence[Any]
+    in_service: bool
+    joining: bool = False
+
+
+class Report(NamedTuple):
+    # For the catalog, then for membership: (applied index, whether that is known to be current).
+    states: Sequence[tuple[int, bool]]
+    alarms: Sequence[str]
+    replica_count: int
+    fenced: Sequence[tuple[int, str]]
+
+    @property
+    def fenced_by_group(self) -> Mapping[int, str]:
+        return dict(self.fenced)

@@ -1,0 +1,118 @@
+"""The queues that this node leads, and the calls that other nodes make on them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from broker.cluster import wire
+from broker.cluster.hosted import HostedReplica
+from broker.node.led_queue import LedQueue
+from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.replication.roster import Rule
+
+if TYPE_CHECKING:
+    from broker.node.node import Node
+
+
+class Leaders:
+    def __init__(self, node: "Node") -> None:
+        self._node, self._cluster = node, node.cluster
+        self.led: dict[int, LedQueue] = {}
+        self._cluster.links.handlers[wire.TO_LEADER] = self._receive
+        self._cluster.calls.handlers |= {
+            "count": self._count,
+            "describe": self._describe,
+            "purge": self._purge,
+            "sync": self._sync,
+            "hand_over": self._hand_over,
+        }
+
+    def start(self, hosted: HostedReplica) -> None:
+        if hosted.group in self._node.catalog.queues:
+            led = self.led[hosted.group] = LedQueue(self._node, hosted)
+            led.start()
+
+    def stop(self, queue_id: int) -> None:
+        if led := self.led.pop(queue_id, None):
+            led.stop()
+
+    def _receive(self, node: str, queue_id: int, term: int, message: Sequence[Any]) -> None:
+        if (led := self.led.get(queue_id)) and led.term == term:
+            led.receive(node, message)
+
+    def _find(self, queue_id: int) -> LedQueue:
+        if queue_id not in self.led:
+            raise Unavailable(f"{self._cluster.label(queue_id)} is changing leader")
+        return self.led[queue_id]
+
+    async def _count(self, queue_id: int, renews_lease: bool) -> tuple[int, int]:
+        """Ready messages, and consumers."""
+        queue = self._find(queue_id).serving()
+        if renews_lease:
+            queue.note_use()
+        return len(queue.backlog.ready), len(queue.consumers.subscribed)
+
+    async def _purge(self, queue_id: int) -> int:
+        return await self._find(queue_id).purge()
+
+    async def _sync(self, queue_id: int, on: bool) -> None:
+        hosted = self._find(queue_id).hosted
+        if hosted.replica.roster.rule is not Rule.MIRROR and not self._node.catalog.mirroring(
+            queue_id
+        ):
+            raise PreconditionFailed(f"{self._cluster.label(queue_id)} is not mirrored")
+        hosted.steward.mirrors.sync_order = on
+        hosted.steward.wake()
+
+    async def _hand_over(self, queue_id: int, node: str) -> bool:
+        return await self._find(queue_id).hosted.steward.hand_over(node)
+
+    async def _describe(self, queue_ids: Sequence[int]) -> list[tuple[int, dict[str, Any]]]:
+        led = (self.led[queue_id] for queue_id in queue_ids if queue_id in self.led)
+        known = self._node.catalog.queues
+        return [(q.id, self._replicas(q) | _figures(q)) for q in led if q.id in known]
+
+    def _replicas(self, led: LedQueue) -> dict[str, Any]:
+        cluster, replica = self._cluster, led.hosted.replica
+        assert replica.leader is not None
+        feeds, name_of = replica.leader.feeds, cluster.membership.name_of
+        if replica.roster.rule is Rule.MIRROR:
+            record = cluster.membership.record_of(cluster.catalog.queues[led.id])
+            others = list(record.awaited)
+            whole = [mirror.node for mirror in record.mirrors if mirror.synchronised]
+        else:
+            others = list(feeds)
+            whole = replica.leader.successors()
+        online = [node for node in others if node in feeds and feeds[node].online]
+        fetching = replica.leader.syncing or replica.roster.rule is Rule.MAJORITY
+        return {
+            "term": led.term,
+            "members": [name_of(node) for node in (cluster.id, *others)],
+            "online": [name_of(node) for node in (cluster.id, *online)],
+            "synchronised": [
+                name_of(n) for n in (cluster.id, *online) if n in (cluster.id, *whole)
+            ],
+            "syncing": {
+                name_of(node): feeds[node].missing
+                for node in online
+                if fetching and feeds[node].missing
+            },
+        }
+
+
+def _figures(led: LedQueue) -> dict[str, Any]:
+    figures = {"message_bytes": led.state.queued_bytes, "messages_lost": led.state.lost}
+    if (queue := led.queue) is None:
+        return figures
+    ready, unacked = len(queue.backlog.ready), queue.consumers.held_count
+    return figures | {
+        "consumers": len(queue.consumers.subscribed),
+        "messages": ready + unacked,
+        "messages_ready": ready,
+        "messages_unacknowledged": unacked,
+        "messages_dead_lettering": len(led.state.outbox.messages),
+        "message_stats": {
+            "publish": queue.intake.published_count,
+            "deliver_get": queue.backlog.dispatcher.delivered_count,
+            "ack": queue.acked_count,
+        },
+    }

@@ -1,0 +1,170 @@
+"""A queue that this node leads, for one term: joins its `QueueLeader` to its replica and links."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec, cast
+
+import msgpack
+
+from broker.catalog import commands as catalog_commands
+from broker.cluster import wire
+from broker.cluster.hosted import HostedReplica
+from broker.node.dead_letters import DeadLetterMover
+from broker.protocol.errors import NotFound, Unavailable
+from broker.queues import commands
+from broker.queues.leader import QueueLeader
+from broker.queues.state import QueueState
+from broker.ranges import Ranges
+from broker.replication.host import Timer
+from broker.replication.roster import Rule
+from broker.storage.entry import Bodies
+
+if TYPE_CHECKING:
+    from broker.node.node import Node
+
+P = ParamSpec("P")
+logger = logging.getLogger("broker.queues")
+
+READ_BYTES_MAX = 1 << 20
+
+
+class LedQueue:
+    def __init__(self, node: "Node", hosted: HostedReplica) -> None:
+        self.node, self.hosted, self.id = node, hosted, hosted.group
+        self._cluster, self._replica = hosted.cluster, hosted.replica
+        assert self._replica.leader is not None
+        self._leader, self.term = self._replica.leader, self._replica.log.term
+        self.state = cast(QueueState, self._replica.machine)
+        self.settings = node.catalog.settings(self.id)
+        self.wall_ms, self.reachable = node.wall_ms, self._cluster.reachable
+        self.cached_bodies = self._replica.log.cached_bodies
+        self.queue: QueueLeader | None = None
+        self._mover = DeadLetterMover(self)
+        self._early: list[tuple[str, Sequence[Any]]] = []
+        self._timers: dict[object, Timer] = {}
+        self._stopped = False
+
+    def start(self) -> None:
+        """First log what this copy cannot serve, then serve the rest."""
+        replica, state = self._replica, self.state
+        alone_or_master = replica.roster.rule is Rule.MIRROR or replica.roster.is_sole
+        if alone_or_master and self.missing:
+            label = self._cluster.label(self.id)
+            logger.warning("%s lost %d messages that this copy never had", label, len(self.missing))
+            self.propose((commands.LOSE, self.missing.bounds), lambda _: self.start())
+        elif state.transient and not replica.has_followed:  # Every copy has been restarted.
+            self.propose((commands.SETTLE, state.transient.bounds), lambda _: self.start())
+        else:
+            replica.has_followed = True
+            auto_delete = self.node.catalog.queues[self.id].auto_delete
+            self.queue = QueueLeader(self, state, self._cluster.label(self.id), auto_delete)
+            self.queue.start()
+            self.on_dead_letters()
+            while self._early:
+                self.queue.receive(*self._early.pop(0))
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._mover.stop()
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        if not self._stopped:
+            self.hosted.run(callback, *args, **kwargs)
+
+    def receive(self, node: str, message: Sequence[Any]) -> None:
+        if self.queue:
+            self.run(self.queue.receive, node, message)
+        else:
+            self._early.append((node, message))
+
+    def on_definition_changed(self) -> None:
+        settings = self.node.catalog.settings(self.id)
+        if settings != self.settings:
+            self.settings = settings
+            if self.queue:
+                self.run(self.queue.on_settings_changed)
+
+    def on_link(self, node: str, up: bool) -> None:
+        self._early = [pair for pair in self._early if pair[0] != node]
+        if self.queue:
+            self.run(self.queue.on_peer, node, up)
+
+    def on_bodies(self) -> None:
+        if self.queue:
+            self.run(self.queue.backlog.advance)
+            self.on_dead_letters()
+
+    def serving(self) -> QueueLeader:
+        """For an operation, which the caller retries if this is Unavailable."""
+        if self.queue is None:
+            raise Unavailable(f"{self._cluster.label(self.id)} is starting")
+        if self.queue.abandoned:
+            raise NotFound(f"no {self._cluster.label(self.id)}")
+        return self.queue
+
+    async def purge(self) -> int:
+        backlog = self.serving().backlog
+        if backlog.frozen:
+            raise Unavailable(f"{self._cluster.label(self.id)} is waiting for its consumers")
+        numbers = backlog.ready.head(len(backlog.ready))
+        self.run(backlog.remove, numbers)
+        await self.hosted.commit(b"")
+        return len(numbers)
+
+    # What follows is `queues.host.QueueHost`.
+
+    @property
+    def missing(self) -> Ranges:
+        return self._replica.backfill.missing
+
+    def later(self, delay_s: float, callback: Callable[[], object]) -> Timer:
+        timer = _Timer(self._timers)
+
+        def fire() -> None:
+            timer.cancel()
+            self.run(callback)
+
+        self._timers[timer] = asyncio.get_running_loop().call_later(delay_s, fire)
+        return timer
+
+    def send(self, node: str, *message: object) -> None:
+        self._cluster.links.send(node, (wire.FROM_LEADER, self.id, self.term, message))
+
+    def propose(
+        self,
+        command: tuple[Any, ...],
+        on_applied: Callable[[Any], None] | None = None,
+        *,
+        payload: bytes = b"",
+        size: int = 0,
+        sync: bool = True,
+    ) -> None:
+        self._leader.propose(
+            msgpack.packb(command), on_applied, payload=payload, size=size, sync=sync
+        )
+
+    def read_bodies(self, wanted: Ranges, done: Callable[[list[Bodies]], None]) -> None:
+        self._replica.log.read_bodies(wanted, READ_BYTES_MAX, lambda found: self.run(done, found))
+
+    def keep_cached_from(self, number: int | None) -> None:
+        self._replica.upkeep.next_wanted = number
+
+    def on_dead_letters(self) -> None:
+        self._mover.wake()
+
+    def on_abandoned(self) -> None:
+        self.node.spawn(self.node.insist(catalog_commands.delete_queue(self.id)))
+
+
+class _Timer:
+    """A timer that ends with the term, so that a deleted queue leaves nothing on the loop."""
+
+    def __init__(self, timers: dict[object, Timer]) -> None:
+        self._timers = timers
+
+    def cancel(self) -> None:
+        if handle := self._timers.pop(self, None):
+            handle.cancel()

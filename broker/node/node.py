@@ -1,0 +1,243 @@
+"""One broker node: its life from start to stop, and the parts that listeners call."""
+
+import asyncio
+import itertools
+import logging
+import socket
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from random import Random
+from typing import Any, TypeVar
+
+from broker.catalog import commands
+from broker.catalog.catalog import Catalog
+from broker.cluster import wire
+from broker.cluster.cluster import Cluster
+from broker.cluster.hosted import HostedReplica
+from broker.cluster.identity import Identity, IdentityFile
+from broker.cluster.replicas import DURABLE, TRANSIENT
+from broker.cluster.tasks import Tasks
+from broker.config import DEFAULT_PORT, Config
+from broker.node.alarms import Alarms
+from broker.node.leaders import Leaders
+from broker.node.login import Sessions
+from broker.node.replies import Replies
+from broker.node.routes import Routes
+from broker.node.service import Service
+from broker.node.session import Session
+from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
+from broker.storage.disk import Disk
+from broker.storage.jobs import run_job
+from broker.storage.store import list_replicas
+
+T = TypeVar("T")
+logger = logging.getLogger("broker.node")
+
+ALARM_POLL_S = 0.5
+READY_WAIT_S = 3.0
+INSIST_S = 1.0
+
+
+class Node:
+    cluster: Cluster
+    catalog: Catalog
+
+    def __init__(
+        self,
+        config: Config,
+        disk: Disk,
+        *,
+        random: Random | None = None,
+        wall_clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.config, self._disk, self.random = config, disk, random or Random()
+        self._wall_clock = wall_clock
+        self.next_serial = itertools.count(1).__next__
+        self.sessions = Sessions(self)
+        self.exclusive_queues: dict[int, dict[int, None]] = {}  # Queue ids, by session.
+        self.takes_publishes = False
+        self.blocked_reason: str | None = None
+        self._tasks = Tasks()
+        self._is_initialising = self._was_ready = False
+
+    @property
+    def id(self) -> str:
+        return self.cluster.id
+
+    @property
+    def name(self) -> str:
+        return self.cluster.identity.name
+
+    @property
+    def in_service(self) -> bool:
+        return self.service.wanted
+
+    def wall_ms(self) -> int:
+        return int(self._wall_clock() * 1000)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        return self._tasks.spawn(coroutine)
+
+    async def see_through(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Await work that must go on to its end even if the caller is cancelled."""
+
+        async def run() -> T | BrokerError:
+            try:
+                return await coroutine
+            except BrokerError as error:
+                return error
+
+        if isinstance(result := await asyncio.shield(self.spawn(run())), BrokerError):
+            raise result
+        return result
+
+    # Starting and stopping.
+
+    async def open(self) -> None:
+        """Read the data directory. Raises StorageError or BrokerError."""
+        self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        identity = await IdentityFile(self._disk).load()
+        stored = await run_job(self._disk, lambda: list_replicas(self._disk, DURABLE))
+        has_queues = any(name.isdecimal() for name in stored)
+        if identity is None and has_queues:
+            raise PreconditionFailed(
+                "the data directory has queues, but its file `node` is missing"
+            )
+        seeks_cluster = self.config.join or self.config.peers
+        if identity is None or (identity.was_reset and seeks_cluster and not has_queues):
+            host, port = socket.gethostname(), self.config.port
+            default_name = f"broker@{host}" + f"-{port}" * (port != DEFAULT_PORT)
+            identity = await self.erase(
+                self.config.name or (identity.name if identity else default_name)
+            )
+        elif self.config.name not in ("", identity.name):
+            raise PreconditionFailed(
+                f"the data directory belongs to node {identity.name!r}, not {self.config.name!r}"
+            )
+        self.assemble(identity)
+
+    async def erase(self, name: str, was_reset: bool = False) -> Identity:
+        """Become a new, empty node. The identity goes first, so the old one never lacks a file."""
+        identity = Identity(self.random.randbytes(8).hex(), name, was_reset=was_reset)
+        await IdentityFile(self._disk).save(identity)
+
+        def job() -> None:
+            self._disk.remove(DURABLE)
+            self._disk.remove(TRANSIENT)
+            self._disk.sync_directory("")
+
+        await run_job(self._disk, job)
+        return identity
+
+    def assemble(self, identity: Identity) -> None:
+        self.cluster = Cluster(self.config, self._disk, self.random, identity, self)
+        self.catalog = self.cluster.catalog
+        self.leaders, self.routes, self.replies = Leaders(self), Routes(self), Replies(self)
+        self.service = Service(self)
+
+    def start(self) -> None:
+        self.service.start()
+        self.spawn(self._watch_resources())
+
+    async def stop(self) -> None:
+        await self.service.stop()
+        self.sessions.close_all("the node is shutting down")
+        self._tasks.cancel()
+
+    def accept_peer(self) -> asyncio.Protocol:
+        return self.cluster.links.accept()
+
+    async def _watch_resources(self) -> None:
+        alarms = Alarms(self.config, self._disk)
+        while True:
+            if (raised := alarms.raised()) != self.cluster.health.alarms:
+                logger.warning("resource alarms: %s", ", ".join(raised) or "all clear")
+                self.cluster.health.alarms = raised
+                self.cluster.on_state_changed()
+            await asyncio.sleep(ALARM_POLL_S)
+
+    # The catalog.
+
+    def unready_reason(self) -> str | None:
+        return self.cluster.health.unready_reason()
+
+    async def catalog_ready(self) -> None:
+        if not await self.cluster.changed.until(lambda: not self.unready_reason(), READY_WAIT_S):
+            raise Unavailable(self.unready_reason() or "this node is not ready")
+
+    async def change_catalog(self, command: Sequence[Any]) -> Any:
+        result = await self.cluster.catalog_state.change(command)
+        await asyncio.sleep(0)  # Lets this node act on the change before the caller goes on.
+        return result
+
+    async def insist(self, command: Sequence[Any], tries: int = -1) -> None:
+        """For a change that has no client to report to: keep trying while the catalog is away."""
+        while tries:
+            try:
+                await self.change_catalog(command)
+                return
+            except Unavailable:
+                tries -= 1
+                await asyncio.sleep(INSIST_S if tries else 0)
+
+    async def _initialise(self) -> None:
+        password_hash = await self.sessions.hash_password(self.config.default_password)
+        await self.insist(commands.initialise(self.config.default_user, password_hash))
+        self._is_initialising = False
+
+    def owner_for(self, session: Session) -> tuple[bytes, str, int, int]:
+        """What marks a queue as exclusive to this session."""
+        return session.client_id, self.id, self.cluster.identity.boot, session.serial
+
+    def on_session_closed(self, session: Session) -> None:
+        for queue_id in self.exclusive_queues.pop(session.serial, ()):
+            if queue_id in self.catalog.queues:
+                self.spawn(self.insist(commands.delete_queue(queue_id, self.owner_for(session))))
+
+    # What follows is `cluster.ClusterEvents`.
+
+    def on_state_changed(self, queue_ids: list[int]) -> None:
+        for queue_id in queue_ids:
+            if queue_id not in self.catalog.queues:
+                self.leaders.stop(queue_id)
+                self.routes.on_deleted(queue_id)
+            elif led := self.leaders.led.get(queue_id):
+                led.on_definition_changed()
+        self.sessions.review()
+        blocked, ready = self.cluster.health.blocked_reason(), self.unready_reason() is None
+        self.takes_publishes = ready and blocked is None
+        if blocked != self.blocked_reason:
+            was_blocked, self.blocked_reason = self.blocked_reason, blocked
+            if (blocked is None) != (was_blocked is None):
+                self.sessions.announce_blocked(blocked)
+        if ready != self._was_ready:
+            self._was_ready = ready
+            logger.info("ready" if ready else f"not ready: {self.unready_reason()}")
+        founds = self.cluster.leads(wire.CATALOG) and not self.catalog.initialised
+        if founds and not self._is_initialising:
+            self._is_initialising = True
+            self.spawn(self._initialise())
+
+    def on_link(self, node: str, up: bool) -> None:
+        for led in list(self.leaders.led.values()):
+            led.on_link(node, up)
+
+    def on_leader_changed(self, queue_id: int) -> None:
+        self.routes.on_leader_changed(queue_id)
+
+    def on_leading(self, hosted: HostedReplica) -> None:
+        self.leaders.start(hosted)
+
+    def on_deposed(self, queue_id: int) -> None:
+        self.leaders.stop(queue_id)
+
+    def on_bodies(self, queue_id: int) -> None:
+        if led := self.leaders.led.get(queue_id):
+            led.on_bodies()
+
+    def on_expelled(self) -> None:
+        self.service.on_expelled()
+
+    def on_fatal(self, cause: str) -> None:
+        if not self.failed.done():
+            self.failed.set_result(cause)

@@ -1,0 +1,209 @@
+"""The cluster's status, and changing its members."""
+
+import asyncio
+from functools import partial
+from typing import Any, Literal
+
+from broker import __version__
+from broker.catalog import commands
+from broker.catalog.definitions import QueueDefinition
+from broker.catalog.names import quoted
+from broker.cluster import wire
+from broker.cluster.cluster import Cluster
+from broker.node.operations.registry import operation
+from broker.node.session import Session
+from broker.protocol.errors import PreconditionFailed, Unavailable
+
+ELECTION_WAIT_S = 3.0
+DRAIN_WAIT_S = 20.0
+_NAMED_MAX = 5
+
+
+def _serves(cluster: Cluster, node: str) -> bool | None:
+    """None if it is out of reach."""
+    if node == cluster.id:
+        return cluster.in_service
+    return peer.hello.in_service if (peer := cluster.links.peers.get(node)) else None
+
+
+@operation("status")
+async def status(session: Session) -> dict[str, Any]:
+    cluster, reason = session.node.cluster, session.node.unready_reason()
+    nodes = [
+        {
+            "name": record.name,
+            "type": record.type,
+            "address": record.address,
+            "running": _serves(cluster, node) is not None,
+            "in_service": bool(_serves(cluster, node)),
+            "leaving": record.leaving,
+            "alarms": list(report.alarms) if (report := cluster.health.report_of(node)) else [],
+            "leaders": cluster.directory.queue_counts[node],
+        }
+        for node, record in sorted(cluster.membership.nodes.items(), key=lambda pair: pair[1].name)
+    ]
+    return {
+        "node": session.node.name,
+        "ready": reason is None,
+        "reason": reason,
+        "cluster_id": cluster.identity.cluster_id,
+        "version": __version__,
+        "alarms": list(cluster.health.alarms),
+        "nodes": nodes,
+    }
+
+
+def _managed(session: Session, name: str) -> tuple[Cluster, str]:
+    session.require_tag("administrator")
+    return session.node.cluster, session.node.cluster.membership.find(name)
+
+
+async def _set_service(session: Session, name: str, wanted: bool) -> None:
+    cluster, node = _managed(session, name)
+    if not await cluster.changed.until(lambda: _serves(cluster, node) is not None, 1):
+        raise Unavailable(f"node {quoted(name)} is not running")
+    await cluster.calls.call(node, "serve", wanted)
+    if not await cluster.changed.until(lambda: _serves(cluster, node) is wanted, DRAIN_WAIT_S):
+        raise Unavailable(f"node {quoted(name)} is still {'starting' if wanted else 'stopping'}")
+
+
+@operation("node.stop")
+async def stop_node(session: Session, *, name: str) -> None:
+    await _set_service(session, name, False)
+
+
+@operation("node.start")
+async def start_node(session: Session, *, name: str) -> None:
+    await _set_service(session, name, True)
+
+
+@operation("node.set_type")
+async def set_node_type(session: Session, *, name: str, type: Literal["disc", "ram"]) -> None:
+    cluster, node = _managed(session, name)
+    await cluster.catalog_state.change(commands.noop())  # The change needs the disc nodes.
+    disc_nodes = {*cluster.membership.staying("disc"), node} - ({node} if type == "ram" else set())
+    if disc_nodes and sum(map(cluster.reachable, disc_nodes)) <= len(disc_nodes) // 2:
+        raise PreconditionFailed("that would leave no majority of the disc nodes up")
+    await cluster.membership_state.change(("update", node, {"type": type}))
+    await _until_catalog_moved(cluster)
+
+
+async def _until_catalog_moved(cluster: Cluster) -> None:
+    """The caller may be about to switch off the old disc node, so wait for the new ones to vote."""
+    for _ in range(int(DRAIN_WAIT_S / 0.1)):
+        if lead := cluster.directory.lead(wire.CATALOG):
+            voters = (await cluster.calls.call_each([lead.node], "voters", wire.CATALOG)).get(
+                lead.node
+            )
+            wanted = [n for n in cluster.membership.staying("disc") if cluster.reachable(n)]
+            if voters and set(wanted) <= set(voters) <= set(cluster.membership.staying("disc")):
+                return
+        await asyncio.sleep(0.1)
+    raise Unavailable("the type is set, but the catalog is still moving to its new disc nodes")
+
+
+@operation("node.reset")
+async def reset_node(session: Session, *, name: str, force: bool = False) -> dict[str, Any]:
+    """Remove a running node, which then erases its data and becomes a cluster of one."""
+    cluster, node = _managed(session, name)
+    if _serves(cluster, node) is None:
+        raise Unavailable(f"node {quoted(name)} is not running: remove it, and erase its directory")
+    if len(cluster.membership.nodes) > 1:
+        return await _remove(cluster, node, force, resets=True)
+    if cluster.catalog.queues and not force:
+        raise PreconditionFailed("this is the only node, so every queue would be lost: use --force")
+    await cluster.calls.call(node, "expect_reset")
+    cluster.events.on_expelled()
+    return {"warnings": []}
+
+
+@operation("node.remove")
+async def remove_node(session: Session, *, name: str, force: bool = False) -> dict[str, Any]:
+    return await _remove(*_managed(session, name), force, resets=False)
+
+
+async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dict[str, Any]:
+    name, drains = cluster.membership.name_of(node), bool(_serves(cluster, node))
+    if len(cluster.membership.nodes) == 1 or (
+        drains and cluster.membership.staying("disc") == [node]
+    ):
+        raise PreconditionFailed(
+            f"node {quoted(name)} is the last disc node: make another one first"
+        )
+    if not cluster.in_service:
+        raise Unavailable("this node is out of service: ask another one")
+    warnings = await _restore_cluster_groups(cluster, force and not drains)
+    if cluster.membership.staying("disc") == [node]:
+        raise PreconditionFailed(
+            f"node {quoted(name)} is the last disc node: make another one first"
+        )
+    await cluster.changed.until(lambda: not cluster.health.unready_reason(), ELECTION_WAIT_S)
+    await cluster.changed.until(
+        lambda: drains or not _at_risk(cluster, node, False), ELECTION_WAIT_S
+    )
+    if (at_risk := _at_risk(cluster, node, drains)) and not force:
+        raise PreconditionFailed(
+            f"node {quoted(name)} holds the last copy, or part of the majority, of "
+            f"{_listed(at_risk)}: --force accepts losing messages there"
+        )
+    if resets:
+        await cluster.calls.call(node, "expect_reset")
+    if drains:
+        for queue in at_risk:
+            await cluster.catalog_state.change(commands.delete_queue(queue.id))
+        await cluster.membership_state.change(("update", node, {"leaving": True}))
+        gone = await cluster.changed.until(
+            lambda: node in cluster.membership.removed or not cluster.links.peers, DRAIN_WAIT_S
+        )
+        warnings += [f"deleted {_listed(at_risk)}, which had no other copy"] * bool(at_risk)
+        warnings += ["the node is still handing over its replicas, and leaves when done"] * (
+            not gone
+        )
+    else:
+        await cluster.membership_state.change(("remove", node))
+        warnings += [await _recover(cluster, queue) for queue in at_risk]
+    return {"warnings": warnings}
+
+
+async def _restore_cluster_groups(cluster: Cluster, force: bool) -> list[str]:
+    warnings, health = [], cluster.health
+    for group, why in (
+        (wire.MEMBERSHIP, health.why_no_membership),
+        (wire.CATALOG, health.why_no_catalog),
+    ):
+        if await cluster.changed.until(partial(cluster.directory.lead, group), ELECTION_WAIT_S):
+            continue
+        if not force:
+            raise Unavailable(f"{why()}; if they are lost for good, --force goes on without them")
+        await cluster.recovery.force_best(group)
+        warnings.append(
+            f"{cluster.label(group)} had lost its majority, and its latest changes may be lost. "
+            "Never start the lost nodes together again: they would form a second cluster"
+        )
+    return warnings
+
+
+def _at_risk(cluster: Cluster, node: str, drains: bool) -> list[QueueDefinition]:
+    """The durable queues that cannot simply carry on without that node."""
+    held = [q for q in cluster.catalog.queues.values() if node in cluster.health.holders(q)]
+    if drains:
+        plain = [q for q in held if q.type != "quorum" and not cluster.catalog.mirroring(q.id)]
+        return [queue for queue in plain if queue.owner is None]
+    return [queue for queue in held if queue.durable and not cluster.directory.lead(queue.id)]
+
+
+async def _recover(cluster: Cluster, queue: QueueDefinition) -> str:
+    label = cluster.label(queue.id)
+    if best := await cluster.recovery.force_best(queue.id):
+        name = quoted(cluster.membership.name_of(best))
+        return f"{label} goes on from its copy on {name}: messages that it lacked are lost"
+    if any(holder in cluster.membership.nodes for holder in cluster.health.holders(queue)):
+        return f"{label} stays down until another of its nodes returns or is removed"
+    await cluster.catalog_state.change(commands.delete_queue(queue.id))
+    return f"deleted {label}, which had no other copy"
+
+
+def _listed(queues: list[QueueDefinition]) -> str:
+    shown = ", ".join(quoted(queue.name) for queue in queues[:_NAMED_MAX])
+    more = f" and {len(queues) - _NAMED_MAX} more" * (len(queues) > _NAMED_MAX)
+    return f"queue{'s' * (len(queues) > 1)} {shown}{more}"

@@ -1,0 +1,18 @@
+"""The facts that a queue's log holds: (kind, *fields). These numbers are part of the disk format.
+
+Sets of messages are `Ranges.bounds`. Times are the leader's, in milliseconds since 1970.
+"""
+
+from typing import Final
+
+# time, origin, the producer's numbers, body sizes, marks, limit, whether already seen.
+# See `Origin` in producers.py, `Marks` in marks.py and `Limit` in state.py.
+ENQUEUE: Final = 0
+SETTLE: Final = 1  # messages: acked, purged or dropped
+RETURN: Final = 2  # messages: each has used a delivery attempt
+SEEN: Final = 3  # messages: may be delivered from now on
+DEAD_LETTER: Final = 4  # messages, reason, time: moved to the outbox
+MOVED: Final = 5  # messages that left the outbox, messages to try again under new numbers
+LOSE: Final = 6  # messages whose bodies no remaining copy holds
+CONSUMERS: Final = 7  # nodes with consumers, the active consumer, whether there has been one
+FORGET: Final = 8  # producers

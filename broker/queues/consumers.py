@@ -1,0 +1,97 @@
+"""The leader's list of consumers, and whose turn it is. None of this is replicated: after a
+failover each node claims its consumers again."""
+
+from broker.protocol.errors import AccessRefused
+from broker.queues.wire import Terms
+from broker.ranges import Ranges
+
+# Delivered and not yet written to the client's socket: all that a consumer which never reads costs.
+WINDOW_BYTES = 2 << 20
+_UNLIMITED = 1 << 30
+_HORIZON_PER_CONSUMER_MAX = 2048
+
+Key = tuple[str, int]
+
+
+class Consumer:
+    def __init__(self, node: str, terms: Terms) -> None:
+        self.node, self.terms, self.key = node, terms, (node, terms.id)
+        self.subscribed, self.prefetch = terms.subscribed, terms.prefetch
+        self.held = Ranges()
+        self.unreleased = 0  # Auto-acked deliveries that still count against the prefetch.
+        self.window_bytes = WINDOW_BYTES
+        # A message on its last attempt travels alone, so that it cannot take others down with it.
+        self.suspect: int | None = None
+
+    @property
+    def room(self) -> int:
+        if self.window_bytes <= 0 or (self.suspect is not None and self.suspect in self.held):
+            return 0
+        return self.prefetch - len(self.held) - self.unreleased if self.prefetch else _UNLIMITED
+
+
+class Consumers:
+    def __init__(self, queue_label: str, single_active: bool, was_active: Key | None) -> None:
+        self._label, self._single_active = queue_label, single_active
+        self.by_key: dict[Key, Consumer] = {}
+        self.subscribed: dict[Key, Consumer] = {}  # The longest unserved first.
+        self.active = was_active
+
+    def add(self, node: str, terms: Terms) -> Consumer:
+        if terms.subscribed and self.subscribed:
+            first = next(iter(self.subscribed.values()))
+            if terms.exclusive or first.terms.exclusive:
+                raise AccessRefused(f"{self._label} in exclusive use")
+        consumer = self.by_key[node, terms.id] = Consumer(node, terms)
+        if terms.subscribed:
+            self.subscribed[consumer.key] = consumer
+        return consumer
+
+    def unsubscribe(self, consumer: Consumer) -> None:
+        consumer.subscribed = False
+        self.subscribed.pop(consumer.key, None)
+
+    def remove(self, consumer: Consumer) -> None:
+        self.unsubscribe(consumer)
+        del self.by_key[consumer.key]
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(sorted({node for node, _ in self.by_key}))
+
+    @property
+    def held_count(self) -> int:
+        return sum(len(consumer.held) for consumer in self.by_key.values())
+
+    @property
+    def appetite(self) -> int:
+        """About how many messages the subscribers could take at once."""
+        return sum(
+            min(consumer.prefetch or _UNLIMITED, _HORIZON_PER_CONSUMER_MAX)
+            for consumer in self.subscribed.values()
+        )
+
+    def with_room(self) -> list[Consumer]:
+        """Those to serve now, in turn: the highest priority that has room."""
+        if self._single_active:
+            active = self._choose_active()
+            return [active] if active and active.room > 0 else []
+        able = [consumer for consumer in self.subscribed.values() if consumer.room > 0]
+        if len(able) < 2:
+            return able
+        top = max(consumer.terms.priority for consumer in able)
+        return [consumer for consumer in able if consumer.terms.priority == top]
+
+    def note_served(self, consumer: Consumer) -> None:
+        if not self._single_active:
+            self.subscribed[consumer.key] = self.subscribed.pop(consumer.key)
+
+    def _choose_active(self) -> Consumer | None:
+        active = self.subscribed.get(self.active) if self.active else None
+        best = max(self.subscribed.values(), key=lambda c: c.terms.priority, default=None)
+        if active and best and best.terms.priority <= active.terms.priority:
+            return active
+        if active and active.held:
+            return None  # It makes way once it has settled what it holds.
+        self.active = best.key if best else None
+        return best

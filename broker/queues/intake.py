@@ -1,0 +1,67 @@
+"""The leader's side of publishing: logs each batch, and answers once it is applied."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from broker.queues import commands, wire
+from broker.queues.host import QueueHost
+from broker.queues.marks import as_queue_reads
+from broker.queues.producers import Origin
+from broker.queues.state import Enqueued, Limit, QueueState
+from broker.ranges import Ranges
+
+# Senders that gave up on a stuck leader keep sending; past this they are told to come back.
+UNCOMMITTED_BYTES_MAX = 64 << 20
+# No sender repeats a message older than five minutes, so a producer silent for twice that can go.
+PRODUCER_IDLE_S = 600.0
+
+
+class Intake:
+    def __init__(
+        self, host: QueueHost, state: QueueState, on_enqueued: Callable[[Ranges], None]
+    ) -> None:
+        self._host, self._state, self._on_enqueued = host, state, on_enqueued
+        self.uncommitted_count = self._uncommitted_bytes = 0
+        self.published_count = 0
+        self._idle: dict[bytes, None] = {}
+        self._sweep()
+
+    def publish(self, node: str, batch: Sequence[Any], limit: Limit | None, seen: bool) -> None:
+        origin_fields, numbers, sizes, marks, payload = batch
+        origin, host = Origin(*origin_fields), self._host
+        self._idle.pop(origin.producer, None)
+        if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX:
+            host.send(node, wire.RESEND, origin.producer, origin.epoch)
+            return
+
+        def answer(result: Enqueued | None) -> None:
+            self.uncommitted_count -= len(sizes)
+            self._uncommitted_bytes -= payload_bytes
+            if result is None:
+                host.send(node, wire.RESEND, origin.producer, origin.epoch)
+                return
+            refused = result.refused.bounds
+            host.send(node, wire.PUBLISHED, origin.producer, origin.epoch, numbers[-1] - 1, refused)
+            self.published_count += len(result.added)
+            self._on_enqueued(result.added)
+
+        payload_bytes = len(payload)
+        self.uncommitted_count += len(sizes)
+        self._uncommitted_bytes += payload_bytes
+        marks = [(count, as_queue_reads(mark, host.settings)) for count, mark in marks]
+        host.propose(
+            (commands.ENQUEUE, host.wall_ms(), origin, numbers, sizes, marks, limit, seen),
+            answer,
+            payload=payload,
+            size=len(sizes),
+            sync=not all("transient" in mark for _, mark in marks),
+        )
+
+    def forget(self, producer: bytes) -> None:
+        self._host.propose((commands.FORGET, [producer]), sync=False)
+
+    def _sweep(self) -> None:
+        if self._idle:
+            self._host.propose((commands.FORGET, list(self._idle)))
+        self._idle = {p: None for p in self._state.producers.by_id if p not in self._idle}
+        self._host.later(PRODUCER_IDLE_S, self._sweep)

@@ -1,0 +1,203 @@
+"""A queue as its leader serves it for one term: what other nodes ask of it, and who is attached."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from broker.protocol.errors import BrokerError, NotFound
+from broker.protocol.message import Settlement
+from broker.queues import commands, wire
+from broker.queues.backlog import Backlog
+from broker.queues.consumers import Consumer, Consumers
+from broker.queues.host import QueueHost, Timer
+from broker.queues.intake import Intake
+from broker.queues.state import QueueState
+from broker.queues.wire import Terms
+from broker.ranges import Ranges
+
+# How long a node may be out of reach before what its consumers hold goes to others. It hears
+# nothing from this leader meanwhile, so its consumers are suspended well before that.
+EVICTION_S = 2.0
+
+
+class QueueLeader:
+    def __init__(self, host: QueueHost, state: QueueState, label: str, auto_delete: bool) -> None:
+        self._host, self._state, self._label, self._auto_delete = host, state, label, auto_delete
+        settings = host.settings
+        self.consumers = Consumers(label, settings.single_active_consumer, state.active_consumer)
+        self.backlog = Backlog(host, state, self.consumers)
+        self.intake = Intake(host, state, self._on_enqueued)
+        self.acked_count = 0
+        self.abandoned = False
+        self._had_consumers: bool = state.had_consumers
+        self._logged = state.consumer_nodes, state.active_consumer, state.had_consumers
+        # Nodes that had consumers under the last leader, and have not yet claimed them.
+        self._awaited = dict.fromkeys(state.consumer_nodes)
+        self._deferred: list[tuple[str, Sequence[Any]]] = []
+        self._evictions: dict[str, Timer] = {}
+        self._unused_timer: Timer | None = None
+
+    def start(self) -> None:
+        for node in list(self._awaited):
+            if self._host.reachable(node) or self._host.settings.keeps_deliveries:
+                self.on_peer(node, self._host.reachable(node))
+            else:
+                del self._awaited[node]
+        self._on_consumers_changed()
+
+    def on_settings_changed(self) -> None:
+        self.backlog.expiry.rescan()
+        self.note_use()
+        self.backlog.advance()
+
+    def receive(self, node: str, message: Sequence[Any]) -> None:
+        kind, *fields = message
+        if kind == wire.PUBLISH:
+            self._publish(node, fields)
+        elif kind == wire.FORGET:
+            self.intake.forget(*fields)
+        elif kind == wire.CLAIM:
+            self._claim(node, *fields)
+        elif self._awaited and (kind == wire.ATTACH or self._deferred):
+            # Newcomers wait for those with a prior claim, to exclusive use for one.
+            self._deferred.append((node, message))
+        elif kind == wire.ATTACH:
+            self._attach(node, Terms(*fields[0]), Ranges())
+            self._on_consumers_changed()
+        elif kind == wire.SETTLE:
+            self._settle(node, *fields)
+        elif consumer := self.consumers.by_key.get((node, fields[0])):
+            self._on_consumer_message(consumer, kind, fields[1:])
+        elif kind == wire.DETACH:
+            self._host.send(node, wire.DETACHED, fields[0], self.abandoned)
+
+    def _on_consumer_message(self, consumer: Consumer, kind: int, fields: Sequence[int]) -> None:
+        if kind == wire.CREDIT:
+            written_bytes, released, consumer.prefetch = fields
+            consumer.window_bytes += written_bytes
+            consumer.unreleased = max(0, consumer.unreleased - released)
+            self.backlog.advance()
+        elif kind == wire.GET:
+            self.backlog.dispatcher.pulling.append(consumer)
+            self.note_use()
+            self.backlog.advance()
+        elif kind == wire.CLOSE:
+            self._drop(consumer)
+            self._on_consumers_changed()
+        else:
+            self.consumers.unsubscribe(consumer)
+            self._on_consumers_changed()
+            reply = consumer.node, wire.DETACHED, consumer.terms.id, self.abandoned
+            if consumer.terms.auto_ack:  # Its last deliveries are waiting for their commit.
+                self.backlog.remove(Ranges(), done=lambda: self._host.send(*reply))
+            else:
+                self._host.send(*reply)
+
+    def _publish(self, node: str, batch: Sequence[Any]) -> None:
+        ahead = len(self.backlog.ready) + self.intake.uncommitted_count + len(batch[2])
+        self.intake.publish(
+            node, batch, self.backlog.limit, ahead <= self.backlog.dispatcher.horizon
+        )
+
+    def _on_enqueued(self, numbers: Ranges) -> None:
+        self.backlog.add(numbers)
+        if self._state.outbox.parcels:
+            self._host.on_dead_letters()
+
+    def _settle(
+        self, node: str, serial: int, consumer_id: int, how: int, bounds: list[int]
+    ) -> None:
+        def done() -> None:
+            self._host.send(node, wire.SETTLED, serial)
+
+        numbers, own = Ranges(bounds), Ranges()
+        if consumer := self.consumers.by_key.get((node, consumer_id)):
+            own = numbers & consumer.held
+            consumer.held -= own
+        # An ack stands whoever holds the message by now: the work was done. So does a reject,
+        # which its node sends only for a delivery that it still held. The rest need the holder.
+        if how == Settlement.ACK:
+            self.acked_count += len(numbers)
+            self.backlog.remove(numbers & self._state.seen, done=done)
+        elif how == Settlement.REJECT:
+            self.backlog.remove(numbers & self._state.seen, "rejected", done)
+        elif how == Settlement.REQUEUE:
+            self.backlog.requeue(own, done)
+        else:
+            self.backlog.release(own)
+            done()
+        self.backlog.advance()
+
+    # Consumers coming and going.
+
+    def _attach(self, node: str, terms: Terms, claimed: Ranges) -> None:
+        try:
+            if self.abandoned:
+                raise NotFound(f"no {self._label}")
+            consumer = self.consumers.add(node, terms)
+        except BrokerError as error:
+            self._host.send(node, wire.ATTACHED, terms.id, (error.code, str(error)), claimed.bounds)
+            return
+        self._had_consumers |= terms.subscribed
+        consumer.held = self.backlog.ready.among(claimed)
+        self.backlog.ready.remove(consumer.held)
+        self._host.send(node, wire.ATTACHED, terms.id, None, (claimed - consumer.held).bounds)
+
+    def _drop(self, consumer: Consumer) -> None:
+        self.consumers.remove(consumer)
+        self.backlog.release(consumer.held)
+
+    def _forget_node(self, node: str) -> None:
+        for consumer in [c for c in self.consumers.by_key.values() if c.node == node]:
+            self._drop(consumer)
+        self._deferred = [pair for pair in self._deferred if pair[0] != node]
+        self._awaited.pop(node, None)
+        if timer := self._evictions.pop(node, None):
+            timer.cancel()
+
+    def _claim(self, node: str, claims: Sequence[Any]) -> None:
+        self._forget_node(node)
+        for terms, held in claims:
+            self._attach(node, Terms(*terms), Ranges(held))
+        self._on_consumers_changed()
+
+    def on_peer(self, node: str, up: bool) -> None:
+        if node not in self._awaited and node not in self.consumers.nodes:
+            return
+        if up:
+            self._host.send(node, wire.RECALL)
+        else:  # Whatever is sent to it now is lost, so send nothing until it claims again.
+            for consumer in self.consumers.by_key.values():
+                if consumer.node == node:
+                    consumer.window_bytes = 0
+        if node not in self._evictions:
+            self._evictions[node] = self._host.later(EVICTION_S, lambda: self._claim(node, ()))
+
+    def _on_consumers_changed(self) -> None:
+        if self._awaited:
+            return
+        self.backlog.frozen = False
+        deferred, self._deferred = self._deferred, []
+        for node, message in deferred:
+            self.receive(node, message)
+        self.consumers.with_room()  # Settles who is active.
+        facts = self.consumers.nodes, self.consumers.active, self._had_consumers
+        if facts != self._logged:
+            self._logged = facts
+            self._host.propose((commands.CONSUMERS, *facts), lambda _: self.backlog.advance())
+        if self._auto_delete and self._had_consumers and not self.consumers.subscribed:
+            self._abandon()
+        self.note_use()
+        self.backlog.advance()
+
+    def note_use(self) -> None:
+        """Restart the `x-expires` clock, which runs while nobody is subscribed."""
+        if self._unused_timer:
+            self._unused_timer.cancel()
+        expires_ms = self._host.settings.expires_ms
+        if expires_ms is not None and not self.consumers.subscribed and not self._awaited:
+            self._unused_timer = self._host.later(expires_ms / 1000, self._abandon)
+
+    def _abandon(self) -> None:
+        if not self.abandoned:
+            self.abandoned = True
+            self._host.on_abandoned()

@@ -1,0 +1,59 @@
+"""What a queue remembers of its producers, so that a resend neither doubles nor reorders.
+
+A sender numbers its messages, and chains its batches: each names the last number of the one
+before. Whenever it is unsure what arrived it raises its epoch and starts a new chain from its
+lowest unresolved number. Batches of an older epoch, and those after a gap, are turned away.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from broker.ranges import Ranges
+
+# The client's connection (or, for a queue's dead letters, its term), then the node's attempt.
+Epoch = tuple[int, int]
+
+
+class Origin(NamedTuple):
+    producer: bytes
+    epoch: Epoch
+    previous: int  # 0 starts a chain.
+    lowest_unresolved: int
+
+
+@dataclass(slots=True)
+class Producer:
+    epoch: Epoch
+    chain_end: int = 0
+    # Every number up to `highest` has its answer: accepted, or else refused. One that was
+    # skipped stays refused, since taking it late would put it behind its successors.
+    highest: int = 0
+    accepted: Ranges = field(default_factory=Ranges)
+
+
+class Producers:
+    def __init__(self, dumped: Sequence[Any] = ()) -> None:
+        self.by_id = {
+            producer: Producer(tuple(epoch), chain_end, highest, Ranges(accepted))
+            for producer, epoch, chain_end, highest, accepted in dumped
+        }
+
+    def admit(self, origin: Origin, last_number: int) -> Producer | None:
+        """Extend the producer's chain with this batch, or return None if it does not follow."""
+        producer = self.by_id.get(origin.producer)
+        if producer is None or origin.epoch > producer.epoch:
+            if origin.previous:
+                return None
+            producer = self.by_id.setdefault(origin.producer, Producer(origin.epoch))
+        elif origin.epoch < producer.epoch or origin.previous != producer.chain_end:
+            return None
+        producer.epoch, producer.chain_end = origin.epoch, last_number
+        producer.accepted.remove(0, origin.lowest_unresolved)
+        return producer
+
+    def dump(self) -> list[Any]:
+        return [
+            (key, p.epoch, p.chain_end, p.highest, p.accepted.bounds[:])
+            for key, p in self.by_id.items()
+        ]

@@ -1,0 +1,214 @@
+"""The replicated state of one queue, the same for every type: which messages it holds, and the
+few facts about them that must outlive a leader. Bodies stay in the log."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+
+from broker.queues import commands
+from broker.queues.marks import Marks
+from broker.queues.outbox import Outbox
+from broker.queues.producers import Origin, Producers
+from broker.queues.table import Table
+from broker.ranges import Ranges
+from broker.storage.entry import Entry
+
+
+class Limit(NamedTuple):
+    """How full the queue may get, counting what consumers held when the leader logged this."""
+
+    messages: int | None
+    body_bytes: int | None
+    dead_letters: bool
+
+
+class Enqueued(NamedTuple):
+    added: Ranges  # In the queue's numbers.
+    refused: Ranges  # In the producer's.
+
+
+class QueueState:
+    def __init__(self) -> None:
+        self.freed_bytes = 0
+        self._restore({})
+
+    def _restore(self, dump: Mapping[str, Any]) -> None:
+        self.queued = Ranges(dump.get("queued", ()))  # Ready or unacked.
+        self.queued_bytes: int = dump.get("queued_bytes", 0)
+        self.outbox = Outbox(*dump.get("outbox", ()))
+        self.live = self.queued | self.outbox.messages
+        self.seen = Ranges(dump.get("seen", ()))
+        self.transient = Ranges(dump.get("transient", ()))
+        self.priorities = {level: Ranges(b) for level, b in dump.get("priorities", ())}
+        self.attempts = {count: Ranges(b) for count, b in dump.get("attempts", ())}
+        self.table = Table.load(dump.get("table", ()))
+        self.producers = Producers(dump.get("producers", ()))
+        self.consumer_nodes, self.active_consumer, self.had_consumers = dump.get(
+            "consumers", ((), None, False)
+        )
+        self.lost: int = dump.get("lost", 0)
+
+    def load(self, state: bytes) -> None:
+        self.freed_bytes += self.queued_bytes
+        self._restore(msgpack.unpackb(zlib.decompress(state), use_list=False))
+
+    def freeze(self) -> tuple[Callable[[], bytes], Callable[[Ranges], int]]:
+        table = self.table.frozen()
+        dump = {
+            "queued": self.queued.bounds[:],
+            "queued_bytes": self.queued_bytes,
+            "outbox": self.outbox.dump(),
+            "seen": self.seen.bounds[:],
+            "transient": self.transient.bounds[:],
+            "priorities": [(level, r.bounds[:]) for level, r in self.priorities.items()],
+            "attempts": [(count, r.bounds[:]) for count, r in self.attempts.items()],
+            "producers": self.producers.dump(),
+            "consumers": (self.consumer_nodes, self.active_consumer, self.had_consumers),
+            "lost": self.lost,
+        }
+        return lambda: zlib.compress(msgpack.packb(dump | {"table": table.dump()}), 1), table.weigh
+
+    def apply(self, entry: Entry) -> Any:
+        kind, *fields = msgpack.unpackb(entry.command, use_list=False)
+        match kind:
+            case commands.ENQUEUE:
+                return self._enqueue(entry.first, *fields)
+            case commands.SETTLE:
+                self._free(*self._dequeue(Ranges(fields[0])))
+            case commands.RETURN:
+                self._count_attempt(Ranges(fields[0]) & self.queued)
+            case commands.SEEN:
+                self.seen |= Ranges(fields[0]) & self.queued
+            case commands.DEAD_LETTER:
+                self.outbox.add(self._dequeue(Ranges(fields[0]))[0], *fields[1:])
+            case commands.MOVED:
+                self._leave_outbox(Ranges(fields[0]))
+                for parcel in self.outbox.take(Ranges(fields[1])):
+                    again = Ranges.span(parcel.start, parcel.stop)
+                    self.outbox.add(again, parcel.reason, parcel.time_ms)
+            case commands.LOSE:
+                lost = Ranges(fields[0]) & self.live
+                self.lost += len(lost)
+                self._free(*self._dequeue(lost))
+                self._leave_outbox(lost)
+            case commands.CONSUMERS:
+                self.consumer_nodes, self.active_consumer, self.had_consumers = fields
+            case commands.FORGET:
+                for producer in fields[0]:
+                    self.producers.by_id.pop(producer, None)
+            case _:
+                raise ValueError(f"entry {entry.index} is of unknown kind {kind}")
+        return None
+
+    def _enqueue(
+        self,
+        first: int,
+        time_ms: int,
+        origin: Sequence[Any],
+        number_bounds: Sequence[int],
+        sizes: Sequence[int],
+        marks: Marks,
+        limit: Sequence[Any] | None,
+        seen: bool,
+    ) -> Enqueued | None:
+        numbers = Ranges(number_bounds)
+        producer = self.producers.admit(Origin(*origin), numbers.last)
+        if producer is None:
+            return None
+        # A resend starts with the numbers that already have their answer.
+        new = numbers.between(producer.highest + 1, numbers.last + 1)
+        producer.highest = max(producer.highest, numbers.last)
+        start, stop = first + len(numbers) - len(new), first + len(numbers)
+        added, dead = Ranges.span(start, stop), Ranges()
+        if limit:
+            fitting = self._fitting(sizes[start - first :], Limit(*limit))
+            new = Ranges.of(number for at, number in enumerate(new) if at in fitting)
+            fitted = Ranges(start + bound for bound in fitting.bounds)
+            added, dead = fitted, added - fitted if Limit(*limit).dead_letters else dead
+        producer.accepted |= new
+        self._record(first, sizes, marks, time_ms, added, dead)
+        if seen:
+            self.seen |= added
+        return Enqueued(added, numbers - producer.accepted)
+
+    def _fitting(self, sizes: Sequence[int], limit: Limit) -> Ranges:
+        """The positions in `sizes` that the queue has room for."""
+        fitting, total = Ranges(), self.queued_bytes
+        for at, size in enumerate(sizes):
+            if limit.messages is not None and len(self.queued) + len(fitting) >= limit.messages:
+                break
+            if limit.body_bytes is None or total + size <= limit.body_bytes:
+                fitting.add(at, at + 1)
+                total += size
+        return fitting
+
+    def _record(
+        self,
+        first: int,
+        sizes: Sequence[int],
+        marks: Marks,
+        time_ms: int,
+        added: Ranges,
+        dead: Ranges,
+    ) -> None:
+        kept, run_start = added | dead if dead else added, first
+        for count, mark in marks:
+            for start, stop in kept.between(run_start, run_start + count).runs():
+                self.table.add(start, sizes[start - first : stop - first], time_ms, mark.get("ttl"))
+            if mark and (marked := added.between(run_start, run_start + count)):
+                if "transient" in mark:
+                    self.transient |= marked
+                if "priority" in mark:
+                    _join(self.priorities, mark["priority"], marked)
+            run_start += count
+        self.queued |= added
+        self.live |= kept
+        for start, stop in added.runs():
+            self.queued_bytes += sum(sizes[start - first : stop - first])
+        if dead:
+            self.outbox.add(dead, "maxlen", time_ms)
+
+    def _dequeue(self, numbers: Ranges) -> tuple[Ranges, int]:
+        """Returns those of the messages that were queued, and their bytes."""
+        numbers &= self.queued
+        body_bytes = self.table.weigh(numbers)
+        self.queued -= numbers
+        self.queued_bytes -= body_bytes
+        self.seen -= numbers
+        self.transient -= numbers
+        _leave(self.priorities, numbers)
+        _leave(self.attempts, numbers)
+        return numbers, body_bytes
+
+    def _free(self, numbers: Ranges, body_bytes: int) -> None:
+        self.live -= numbers
+        self.freed_bytes += body_bytes
+        self.table.drop_dead_pages(numbers, self.live)
+
+    def _leave_outbox(self, numbers: Ranges) -> None:
+        numbers &= self.outbox.messages
+        self.outbox.take(numbers)
+        self._free(numbers, self.table.weigh(numbers))
+
+    def _count_attempt(self, numbers: Ranges) -> None:
+        before = [(count, numbers & group) for count, group in self.attempts.items()]
+        _leave(self.attempts, numbers)
+        for count, group in before:
+            _join(self.attempts, count + 1, group)
+            numbers -= group
+        _join(self.attempts, 1, numbers)
+
+
+def _join(groups: dict[int, Ranges], key: int, numbers: Ranges) -> None:
+    if numbers:
+        group = groups.setdefault(key, Ranges())
+        group |= numbers
+
+
+def _leave(groups: dict[int, Ranges], numbers: Ranges) -> None:
+    for key, group in list(groups.items()):
+        group -= numbers
+        if not group:
+            del groups[key]

@@ -1,0 +1,89 @@
+"""Taking entries and snapshots from the leader."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from broker.replication import messages
+from broker.storage.entry import Checkpoint, Entry
+
+if TYPE_CHECKING:
+    from broker.replication.replica import Replica
+
+
+class Follower:
+    def __init__(self, replica: "Replica") -> None:
+        self._replica, self._log = replica, replica.log
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what was agreed with the last leader."""
+        self._matched_index: int | None = None
+        self._reported: tuple[int, int] | None = None
+        self._snapshot = bytearray()
+
+    def on_append(
+        self,
+        previous: int,
+        previous_term: int,
+        commit_index: int,
+        entries: Sequence[Sequence[Any]],
+        fetch_bodies: bool,
+    ) -> None:
+        replica, log = self._replica, self._log
+        # What lies below the start of this log is committed, so it matches every leader's.
+        if previous >= log.first_index - 1 and log.term_at(previous) != previous_term:
+            retry = log.last_index if previous > log.last_index else log.term_start(previous) - 1
+            retry = max(retry, replica.commit_index)
+            if retry >= previous:
+                replica.truncate(previous)  # Raises, since that entry is committed.
+            self._reply(messages.REJECTED, previous, retry)
+            return
+        new = [Entry(*entry) for entry in entries]
+        known = 0
+        while known < len(new) and self._holds(new[known].index, new[known].term):
+            known += 1
+        if known < len(new):
+            if new[known].index <= log.last_index:
+                replica.truncate(new[known].index)
+            replica.append(new[known:])
+        else:
+            self._reported = None  # Nothing to write, so answer now.
+        matched = previous + len(new)
+        self._matched_index = max(self._matched_index or 0, matched)
+        replica.commit(min(commit_index, matched))
+        replica.backfill.allow(fetch_bodies)
+        self.acknowledge()
+
+    def _holds(self, index: int, term: int) -> bool:
+        return index < self._log.first_index or self._log.term_at(index) == term
+
+    def on_snapshot(
+        self, index: int, term: int, roster: bytes, total: int, offset: int, piece: bytes
+    ) -> None:
+        if not self._holds(index, term):
+            if offset == 0:
+                self._snapshot.clear()
+            if offset == len(self._snapshot):
+                self._snapshot += piece
+            if len(self._snapshot) < total:
+                self._reply(messages.SNAPSHOT_MORE, index, len(self._snapshot))
+                return
+            self._replica.install(Checkpoint(index, term, roster, bytes(self._snapshot)))
+        self.reset()
+        self._matched_index = index
+        self._replica.commit(index)
+        self.acknowledge()
+
+    def acknowledge(self) -> None:
+        """Tell the leader how much is on disk. This is the promise that confirms rest on."""
+        log = self._log
+        if self._matched_index is None or log.durable_term != log.term:
+            return
+        report = min(self._matched_index, log.durable_index), len(self._replica.backfill.missing)
+        if report != self._reported:
+            self._reported = report
+            self._reply(messages.ACCEPTED, *report)
+
+    def _reply(self, kind: int, *fields: int) -> None:
+        if self._replica.leader_node is not None:
+            self._replica.send(self._replica.leader_node, kind, *fields)

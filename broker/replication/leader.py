@@ -1,0 +1,206 @@
+"""Leading a group for one term: proposing entries, and deciding when they are committed."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from broker.replication import messages
+from broker.replication.feed import Feed, State
+from broker.replication.roster import Roster, Rule
+from broker.storage.entry import COMMAND, CONFIG, Entry
+
+if TYPE_CHECKING:
+    from broker.replication.replica import Replica
+
+# A message number is its term and then a count, so no two leaders ever use the same one.
+NUMBER_BITS = 40
+_NUMBERS_IN_RESERVE = 1 << 32
+STALL_S = 4.0
+
+
+class Leader:
+    def __init__(self, replica: "Replica", awaited: dict[str, int]) -> None:
+        self.replica, self._log, self._host = replica, replica.log, replica.host
+        self.term = self._log.term
+        self.feeds: dict[str, Feed] = {}
+        # Under the mirror rule, the replica id on each node that every commit waits for.
+        self.awaited = awaited
+        self.syncing = False  # Whether mirrors may fetch the backlog.
+        self.established = False
+        self._next_number = self.term << NUMBER_BITS
+        self._on_applied: dict[int, Callable[[Any], None]] = {}
+        self._pump_due = False
+
+    @property
+    def leads(self) -> bool:
+        return self.replica.leader is self
+
+    @property
+    def roster_is_settled(self) -> bool:
+        """Whether the roster may change: one change at a time, and only after a commit in this
+        term, which rules out an earlier leader's unfinished change."""
+        return self.established and self.replica.rosters[-1][0] <= self.replica.commit_index
+
+    def start(self) -> None:
+        self._match_feeds_to_roster()
+        self.propose(b"", self._establish)
+        self._host.on_change()
+
+    def _establish(self, _: object) -> None:
+        self.established = True
+        self._host.on_established()
+        self._host.on_change()
+
+    def propose(
+        self,
+        command: bytes,
+        on_applied: Callable[[Any], None] | None = None,
+        *,
+        payload: bytes = b"",
+        size: int = 0,
+        sync: bool = True,
+        kind: int = COMMAND,
+    ) -> None:
+        """Append an entry. `on_applied` gets the machine's result, unless the term ends first."""
+        if not self.leads:
+            return
+        index, first = self._log.last_index + 1, self._next_number if size else 0
+        self._next_number += size
+        if on_applied:
+            self._on_applied[index] = on_applied
+        # Skipping the fsync is safe only where no other copy could outlive the entry.
+        sync = sync or not self.replica.roster.is_sole
+        self.replica.append([Entry(index, self.term, kind, first, size, command, payload)], sync)
+        self.replica.upkeep.touch()
+        if self.feeds and not self._pump_due:
+            self._pump_due = True
+            self._host.soon(self._pump)
+        if (self._next_number + _NUMBERS_IN_RESERVE) >> NUMBER_BITS != self.term:
+            self._host.soon(self.replica.step_down)
+
+    def _pump(self) -> None:
+        self._pump_due = False
+        if self.leads:
+            for feed in self.feeds.values():
+                feed.pump()
+
+    def on_applied(self, index: int, result: object) -> None:
+        if callback := self._on_applied.pop(index, None):
+            callback(result)
+
+    def advance_commit(self) -> None:
+        roster = self.replica.roster
+        if roster.rule is Rule.MIRROR:
+            held = [self._held_by(node, replica_id) for node, replica_id in self.awaited.items()]
+            index = min([self._log.durable_index, *held])
+        else:
+            held = [self._held_by(n, m.replica_id) for n, m in roster.members.items() if m.votes]
+            index = sorted(held)[(len(held) - 1) // 2]
+        # An entry from an earlier term can be overwritten even when enough replicas hold it, so
+        # only our own commit by counting (Raft paper, 5.4.2).
+        if index > self.replica.commit_index and self._log.term_at(index) == self.term:
+            self.replica.commit(index)
+            self.replica.upkeep.touch()
+            if self.replica.tuning.eager:
+                self.share_commit()
+
+    def _held_by(self, node: str, replica_id: int) -> int:
+        if node == self._host.node_id:
+            return self._log.durable_index
+        feed = self.feeds.get(node)
+        return feed.match_index if feed and feed.replica_id == replica_id else 0
+
+    def share_commit(self, force: bool = False) -> None:
+        if self.leads:
+            for feed in self.feeds.values():
+                feed.share_commit(force)
+
+    # Members.
+
+    def change_roster(self, roster: Roster) -> None:
+        """The caller changes at most one voter, and never removes this replica."""
+        if not self.roster_is_settled:
+            raise RuntimeError("a roster change is already under way")
+        removed = [f for f in self.feeds.values() if not roster.has(f.node, f.replica_id)]
+
+        def finish(_: object) -> None:
+            for feed in removed:
+                self._retire(feed.node, feed.replica_id)
+            self._host.on_change()
+
+        self.propose(roster.encode(), finish, kind=CONFIG)
+        self._match_feeds_to_roster()
+
+    def _match_feeds_to_roster(self) -> None:
+        roster = self.replica.roster
+        for feed in list(self.feeds.values()):
+            if not roster.has(feed.node, feed.replica_id):
+                feed.suspend(State.OFFLINE)
+                del self.feeds[feed.node]
+        for node in self.replica.peers:
+            if node not in self.feeds:
+                feed = self.feeds[node] = Feed(self, node, roster.members[node].replica_id)
+                if self._host.reachable(node):
+                    feed.probe(self._log.last_index)
+
+    def _retire(self, node: str, replica_id: int) -> None:
+        self.replica.send(node, messages.RETIRE, self.replica.commit_index, replica_id)
+
+    def on_reply(self, node: str, replica_id: int, kind: int, fields: Sequence[int]) -> None:
+        feed = self.feeds.get(node)
+        if feed is None:
+            return
+        if replica_id != feed.replica_id:
+            self.on_absent(node)
+        elif kind == messages.ACCEPTED:
+            before = feed.is_current, feed.missing == 0
+            feed.on_accepted(*fields)
+            if before != (feed.is_current, feed.missing == 0):
+                self._host.on_change()
+            self.advance_commit()
+        elif kind == messages.REJECTED:
+            feed.on_rejected(*fields)
+        else:
+            feed.on_snapshot_more(*fields)
+
+    def on_absent(self, node: str) -> None:
+        if (feed := self.feeds.get(node)) and feed.online:
+            feed.suspend(State.ABSENT)
+            self._host.on_change()
+
+    def on_seek(self, node: str, replica_id: int) -> None:
+        if self.replica.roster.has(node, replica_id):
+            self.feeds[node].probe(self._log.last_index)
+        elif self.roster_is_settled:
+            self._retire(node, replica_id)
+
+    def on_peer(self, node: str, up: bool) -> None:
+        if feed := self.feeds.get(node):
+            if up:
+                feed.probe(self._log.last_index)
+            else:
+                feed.suspend(State.OFFLINE)
+        roster = self.replica.roster
+        in_reach = [n for n in roster.voters if n == self._host.node_id or self._host.reachable(n)]
+        if not up and roster.rule is Rule.MAJORITY and len(in_reach) < roster.majority:
+            self.replica.step_down()
+        else:
+            self._host.on_change()
+
+    def is_stalled(self, node: str) -> bool:
+        """Whether that member is gone, or has stopped acknowledging."""
+        feed = self.feeds.get(node)
+        return feed is None or not feed.online or feed.silent_s() > STALL_S
+
+    def successors(self, learners_too: bool = False) -> list[str]:
+        """The voters that could take over at once, the furthest ahead first."""
+        voters = self.feeds if learners_too else self.replica.roster.voters
+        ready = [f for f in self.feeds.values() if f.node in voters and f.is_current]
+        ready.sort(key=lambda feed: -feed.match_index)
+        return [feed.node for feed in ready if feed.missing == 0]
+
+    def hand_over(self, node: str) -> None:
+        """Stop leading, and have `node` stand without waiting for its timer."""
+        # The link is ordered, so it has our whole log by the time that it reads this.
+        self.feeds[node].pump()
+        self.replica.send(node, messages.CAMPAIGN)
+        self.replica.step_down()

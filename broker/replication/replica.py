@@ -1,0 +1,255 @@
+"""One copy of a replicated log, and the state machine that it feeds.
+
+This is Raft's log (Ongaro and Ousterhout, 2014) with the roles split out: `Follower` takes
+entries, `Election` finds a leader, and a `Leader` exists only while this replica leads. What all
+roles share is here: the term, the roster, the commit index and applying.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from broker.ranges import Ranges
+from broker.replication import messages
+from broker.replication.backfill import Backfill
+from broker.replication.election import BACK_OFF_MAX, Election
+from broker.replication.follower import Follower
+from broker.replication.host import Host, Machine, Tuning
+from broker.replication.leader import Leader
+from broker.replication.roster import FOUNDER, Member, Roster, Rule
+from broker.replication.upkeep import Upkeep
+from broker.storage.entry import CONFIG, Checkpoint, Entry
+from broker.storage.log import Log
+
+APPLY_ENTRIES_MAX = 512
+APPLY_BYTES_MAX = 4 << 20
+# A forced leader skips terms, so that it outranks whatever the lost majority elected.
+FORCED_TERM_STEP = 100
+
+
+class Diverged(Exception):
+    """The leader contradicts an entry that this replica knows to be committed."""
+
+
+class Replica:
+    def __init__(self, host: Host, log: Log, machine: Machine, tuning: Tuning) -> None:
+        self.host, self.log, self.machine, self.tuning = host, log, machine, tuning
+        checkpoint, later_rosters, held = log.take_recovered()
+        if checkpoint.state:
+            machine.load(checkpoint.state)
+        # (index, roster): the one in force at `applied_index`, then each one after it.
+        self.rosters = [(checkpoint.index, Roster.decode(checkpoint.config))]
+        self.rosters += [(index, Roster.decode(encoded)) for index, encoded in later_rosters]
+        self.commit_index = self.applied_index = checkpoint.index
+        self.leader: Leader | None = None
+        self.leader_node: str | None = None
+        self.has_followed = False
+        self.follower = Follower(self)
+        self.election = Election(self)
+        self.backfill = Backfill(self, machine.live - held)
+        self.upkeep = Upkeep(self)
+        self._apply_waits = False
+        log.on_durable = host.guard(self._on_durable)
+
+    @property
+    def roster(self) -> Roster:
+        return self.rosters[-1][1]
+
+    @property
+    def peers(self) -> list[str]:
+        return [node for node in self.roster.members if node != self.host.node_id]
+
+    def send(self, node: str, kind: int, *fields: object) -> None:
+        self.host.send(node, (kind, self.log.term, self.log.replica_id, *fields))
+
+    def receive(self, node: str, message: Sequence[Any]) -> None:
+        kind, term, replica_id, *fields = message
+        match kind:
+            case messages.APPEND | messages.SNAPSHOT if term < self.log.term:
+                self.send(node, messages.REJECTED, 0, 0)
+            case messages.APPEND:
+                self._follow(node, term)
+                self.follower.on_append(*fields)
+            case messages.SNAPSHOT:
+                self._follow(node, term)
+                self.follower.on_snapshot(*fields)
+            case messages.ACCEPTED | messages.REJECTED | messages.SNAPSHOT_MORE:
+                self._observe(term)
+                if self.leader and term == self.log.term:
+                    self.leader.on_reply(node, replica_id, kind, fields)
+            case messages.ABSENT if self.leader:
+                self.leader.on_absent(node)
+            case messages.RESIGN if node == self.leader_node and term == self.log.term:
+                self._lose_leader()
+            case messages.CAMPAIGN if node == self.leader_node and term == self.log.term:
+                self._lose_leader()
+                self.election.campaign()
+            case messages.RETIRE:
+                if fields[1] == self.log.replica_id and self.may_discard(term, fields[0]):
+                    self.host.on_retired()
+            case messages.SEEK if self.leader:
+                self.leader.on_seek(node, replica_id)
+            case messages.SEEK:
+                if node == self.leader_node:
+                    self._lose_leader()
+                self.election.on_seek(node, term, *fields)
+            case messages.PRE_VOTED:
+                self._observe(term)
+                self.election.on_pre_voted(node, replica_id, *fields)
+            case messages.VOTE:
+                self._observe(term)
+                self.election.on_vote(node, term, *fields)
+            case messages.VOTED:
+                self.election.on_voted(node, term, replica_id)
+            case messages.FETCH:
+                self.backfill.on_fetch(node, Ranges(fields[0]))
+            case messages.BODIES:
+                self.backfill.on_bodies(node, fields[0])
+
+    def may_discard(self, term: int, commit_index: int) -> bool:
+        """Whether to believe a leader whose committed roster lacks this replica.
+
+        A stale leader may simply not know that it was added; then both figures are behind.
+        """
+        return term >= self.log.term or commit_index >= self.rosters[-1][0]
+
+    def on_peer(self, node: str, up: bool) -> None:
+        if self.leader:
+            self.leader.on_peer(node, up)
+        elif node == self.leader_node:
+            self._lose_leader()
+        elif up and self.leader_node is None:
+            self.election.start_timer()
+        self.backfill.on_peer(node)
+
+    # Roles.
+
+    def _observe(self, term: int) -> None:
+        if term > self.log.term:
+            self.step_down()
+            self.log.set_vote(term, None)
+            self._lose_leader()
+
+    def _follow(self, node: str, term: int) -> None:
+        self._observe(term)
+        if self.leader_node != node:
+            self.leader_node, self.has_followed = node, True
+            self.election.stop()
+            self.follower.reset()
+        self.upkeep.touch()
+
+    def _lose_leader(self) -> None:
+        self.leader_node = None
+        self.follower.reset()
+        self.election.start_timer()
+
+    def lead(self, awaited: dict[str, int] | None = None) -> None:
+        """Lead the current term, which must be durable. `awaited` is for the mirror rule."""
+        self.election.stop()
+        self.leader_node = self.host.node_id
+        self.leader = Leader(self, awaited or {})
+        self.leader.start()
+        self.backfill.resume()
+
+    def start_as_founder(self, first_leader: str) -> None:
+        if first_leader == self.host.node_id:
+            self.lead(dict.fromkeys(self.peers, FOUNDER) if self.roster.rule is Rule.MIRROR else {})
+        else:
+            self.send(first_leader, messages.SEEK, 0, 0)
+            self.election.start_timer(back_off=BACK_OFF_MAX)
+
+    def lead_epoch(self, epoch: int, awaited: dict[str, int]) -> None:
+        """Become master, once the membership group has granted this replica `epoch`."""
+        if epoch <= self.log.term:
+            return
+        self._observe(epoch)
+        self.election.stop()
+
+        def lead_if_current() -> None:
+            if self.log.term == epoch:
+                self.lead(awaited)
+
+        self.log.when_durable(self.host.guard(lead_if_current))
+
+    def step_down(self) -> None:
+        if self.leader is None:
+            return
+        self.leader = None
+        for node in self.peers:
+            self.send(node, messages.RESIGN)
+        self._lose_leader()
+        self.host.on_deposed()
+
+    def force_sole(self, known_term: int, state_index: int) -> None:
+        """Make this replica the whole group, giving up whatever only the others held.
+
+        `state_index` is for a machine that learned of entries which this log lacks.
+        """
+        self._observe(max(self.log.term, known_term) + FORCED_TERM_STEP)
+        roster = Roster(Rule.MAJORITY, {self.host.node_id: Member(self.log.replica_id, True)})
+        if state_index > self.applied_index:
+            encode_state, _ = self.machine.freeze()
+            index = max(state_index, self.log.last_index) + 1
+            self.install(Checkpoint(index, self.log.term, roster.encode(), encode_state()))
+        else:
+            index = self.log.last_index + 1
+            self.append([Entry(index, self.log.term, CONFIG, 0, 0, roster.encode(), b"")])
+        self.election.campaign()
+
+    # The log.
+
+    def append(self, entries: Sequence[Entry], sync: bool = True) -> None:
+        self.log.append(entries, sync)
+        for entry in entries:
+            if entry.kind == CONFIG and entry.command:
+                self.rosters.append((entry.index, Roster.decode(entry.command)))
+
+    def truncate(self, from_index: int) -> None:
+        if from_index <= self.commit_index:
+            raise Diverged(f"entry {from_index} is committed here, and differs on the leader")
+        self.log.truncate(from_index)
+        self.rosters = [pair for pair in self.rosters if pair[0] < from_index]
+
+    def install(self, snapshot: Checkpoint) -> None:
+        self.machine.load(snapshot.state)
+        self.rosters = [(snapshot.index, Roster.decode(snapshot.config))]
+        self.commit_index = self.applied_index = snapshot.index
+        self.log.install(snapshot, self.host.guard(self.backfill.expect(self.machine.live)))
+
+    def _on_durable(self) -> None:
+        if self.leader:
+            self.leader.advance_commit()
+        else:
+            self.follower.acknowledge()
+        self.upkeep.release_cache()
+
+    def commit(self, index: int) -> None:
+        if index > self.commit_index:
+            self.commit_index = index
+            self._apply_next()
+
+    def _apply_next(self) -> None:
+        if self._apply_waits or self.applied_index >= self.commit_index:
+            return
+        start = self.applied_index + 1
+        stop = min(self.commit_index + 1, start + APPLY_ENTRIES_MAX)
+        self._apply_waits = True
+        entries = self.log.cached(start, stop, APPLY_BYTES_MAX)
+        if entries is None:
+            self.log.read_entries(start, stop, APPLY_BYTES_MAX, self.host.guard(self._apply))
+        else:
+            self._apply(entries)
+
+    def _apply(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if entry.index != self.applied_index + 1:
+                break  # A snapshot overtook this read.
+            result = self.machine.apply(entry) if entry.kind != CONFIG and entry.command else None
+            self.applied_index = entry.index
+            if self.leader:
+                self.leader.on_applied(entry.index, result)
+        while len(self.rosters) > 1 and self.rosters[1][0] <= self.applied_index:
+            del self.rosters[0]
+        self._apply_waits = False
+        self.upkeep.on_applied()
+        if self.applied_index < self.commit_index:
+            self.host.soon(self._apply_next)

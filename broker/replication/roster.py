@@ -1,0 +1,65 @@
+"""Who is in a group, and by which rule its entries commit."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+import msgpack
+
+# A group's first replicas share this id. Later ones draw theirs at random, so that a replica
+# which lost its files can never pass for the one that made promises.
+FOUNDER = 1
+
+
+class Rule(IntEnum):
+    MAJORITY = 0  # Raft. A classic queue is the case with one voter.
+    MIRROR = 1  # The master and every mirror in the queue's record; see `mirrors.py`.
+
+
+class Member(NamedTuple):
+    replica_id: int
+    votes: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Roster:
+    """Members by node id. A roster takes effect when it is appended, not when it commits."""
+
+    rule: Rule = Rule.MAJORITY
+    members: dict[str, Member] = field(default_factory=dict)
+
+    @property
+    def voters(self) -> list[str]:
+        return [node for node, member in self.members.items() if member.votes]
+
+    @property
+    def majority(self) -> int:
+        return len(self.voters) // 2 + 1
+
+    @property
+    def is_sole(self) -> bool:
+        return self.rule is Rule.MAJORITY and len(self.members) == 1
+
+    def has(self, node: str, replica_id: int) -> bool:
+        member = self.members.get(node)
+        return member is not None and member.replica_id == replica_id
+
+    def has_voter(self, node: str, replica_id: int) -> bool:
+        return self.members.get(node) == (replica_id, True)
+
+    def with_member(self, node: str, member: Member) -> "Roster":
+        return Roster(self.rule, self.members | {node: member})
+
+    def without(self, node: str) -> "Roster":
+        return Roster(self.rule, {n: m for n, m in self.members.items() if n != node})
+
+    def encode(self) -> bytes:
+        encoded: bytes = msgpack.packb((self.rule, self.members))
+        return encoded
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "Roster":
+        if not encoded:
+            return cls()
+        rule, members = msgpack.unpackb(encoded)
+        return cls(Rule(rule), {node: Member(*member) for node, member in members.items()})

@@ -1,0 +1,114 @@
+"""A replica's chores: checkpoints, trimming the cache, watching the disk, falling asleep."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from broker.replication.replica import Replica
+
+TICK_S = 0.1
+IDLE_TICKS = 10
+CHECKPOINT_ENTRIES = 20_000
+# An idle replica checkpoints for this share of the usual amount, to give disk space back.
+IDLE_CHECKPOINT_SHARE = 32
+DISK_STALL_S = 3.0
+_NO_NUMBER = 1 << 64
+
+
+class Upkeep:
+    """Ticks while the replica is in use. An idle one has no timer, and sends and writes nothing."""
+
+    def __init__(self, replica: "Replica") -> None:
+        self._replica, self._log, self._host = replica, replica.log, replica.host
+        # The lowest message that the leader expects to deliver; its body is worth caching.
+        self.next_wanted: int | None = None
+        self.disk_stalled = False
+        self._ticking = False
+        self._quiet_ticks = 0
+        self._checkpointing = False
+        self._state_bytes = 0
+        self._freed_at_checkpoint = replica.machine.freed_bytes
+        self._jobs_seen, self._disk_moved_at = 0, 0.0
+
+    def touch(self) -> None:
+        self._quiet_ticks = 0
+        if not self._ticking:
+            self._ticking, self._disk_moved_at = True, self._host.now()
+            self._host.later(TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        replica, log, now = self._replica, self._log, self._host.now()
+        if not log.busy or log.jobs_done != self._jobs_seen:
+            self._jobs_seen, self._disk_moved_at = log.jobs_done, now
+        self.disk_stalled = now - self._disk_moved_at > DISK_STALL_S
+        self._quiet_ticks += 1
+        if leader := replica.leader:
+            leader.share_commit()
+            if replica.commit_index < log.last_index:
+                self._quiet_ticks = 0
+            if self.disk_stalled or any(map(leader.is_stalled, leader.awaited)):
+                self._host.on_change()
+        if self._quiet_ticks < IDLE_TICKS or log.busy:
+            self._host.later(TICK_S, self._tick)
+            return
+        self._ticking = False
+        log.release(replica.applied_index, log.last_index + 1, _NO_NUMBER)
+        self._checkpoint_if_due(idle=True)
+        log.rest()
+
+    def on_applied(self) -> None:
+        self.release_cache()
+        self._checkpoint_if_due(idle=False)
+
+    def _lowest_needed_index(self) -> int:
+        """The lowest entry that a reachable follower may still have to be sent."""
+        leader, lowest = self._replica.leader, self._log.last_index + 1
+        for feed in leader.feeds.values() if leader else ():
+            if feed.online:
+                lowest = min(lowest, feed.next_index)
+        return lowest
+
+    def release_cache(self) -> None:
+        wanted = self.next_wanted if self._replica.leader else None
+        self._log.release(
+            self._replica.applied_index,
+            self._lowest_needed_index(),
+            _NO_NUMBER if wanted is None else wanted,
+        )
+
+    def _checkpoint_if_due(self, idle: bool) -> None:
+        replica, log, machine = self._replica, self._log, self._replica.machine
+        entries = replica.applied_index - log.checkpoint_index
+        if self._checkpointing or entries <= 0:
+            return
+        gain = max(log.bytes_since_checkpoint, machine.freed_bytes - self._freed_at_checkpoint)
+        usual = replica.tuning.checkpoint_bytes // (IDLE_CHECKPOINT_SHARE if idle else 1)
+        # A checkpoint costs its own size, so a large state is written less often.
+        worthwhile = gain >= self._state_bytes * 4 and (
+            gain >= usual or entries >= CHECKPOINT_ENTRIES
+        )
+        if not worthwhile and not (idle and replica.tuning.eager):
+            return
+        if replica.applied_index < replica.commit_index:
+            return  # Replay is under way: one checkpoint at its end will do.
+        encode_state, weigh = machine.freeze()
+
+        def encode() -> bytes:
+            state = encode_state()
+            self._state_bytes = len(state)
+            return state
+
+        def done() -> None:
+            self._checkpointing = False
+            self.touch()
+
+        self._checkpointing, self._freed_at_checkpoint = True, machine.freed_bytes
+        log.checkpoint(
+            replica.applied_index,
+            replica.rosters[0][1].encode(),
+            encode,
+            machine.live.copy(),
+            weigh,
+            self._lowest_needed_index(),
+            idle,
+            self._host.guard(done),
+        )
