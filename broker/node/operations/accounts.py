@@ -19,7 +19,7 @@ PASSWORD_BYTES_MAX = 1024
 
 @operation("vhost.add")
 async def add_vhost(session: Session, *, name: str, default_queue_type: str | None = None) -> None:
-    session.require_tag("administrator")
+    await _administer(session)
     await session.node.change_catalog(commands.add_vhost(name, default_queue_type, session.user))
 
 
@@ -43,7 +43,7 @@ async def list_vhosts(session: Session) -> list[dict[str, Any]]:
 
 @operation("user.add")
 async def add_user(session: Session, *, name: str, password: str, tags: Sequence[str] = ()) -> None:
-    session.require_tag("administrator")
+    await _administer(session)
     password_hash = await _hashed(session, password)
     await session.node.change_catalog(commands.add_user(name, password_hash, tags))
 

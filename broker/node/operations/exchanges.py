@@ -27,9 +27,10 @@ async def declare_exchange(
     passive: bool = False,
 ) -> None:
     name = exchange_rules.exchange_name(name)
+    vhost = await _current_vhost(session)
     if passive:
         session.require_any("exchange", name)
-        if name not in (await _current_vhost(session)).exchanges:
+        if name not in vhost.exchanges:
             raise names.not_found("exchange", name, session.vhost)
         return
     session.require("configure", "exchange", name)
@@ -42,7 +43,7 @@ async def declare_exchange(
         internal=internal,
         arguments=arguments,
     )
-    if existing := (await _current_vhost(session)).exchanges.get(name):
+    if existing := vhost.exchanges.get(name):
         exchange_rules.check_equivalent_exchange(session.vhost, existing, wanted)
         return
     if (alternate := wanted.arguments.get("alternate-exchange")) is not None:
@@ -55,6 +56,7 @@ async def declare_exchange(
 async def delete_exchange(session: Session, *, name: str, if_unused: bool = False) -> None:
     name = exchange_rules.exchange_name(name)
     exchange_rules.check_deletable(session.vhost, name)
+    await session.node.catalog_ready()
     session.require("configure", "exchange", name)
     await session.node.change_catalog(commands.delete_exchange(session.vhost, name, if_unused))
 
@@ -136,16 +138,17 @@ async def list_bindings(session: Session) -> list[dict[str, Any]]:
 
 
 async def _current_vhost(session: Session) -> VirtualHost:
+    """Await it before checking permissions, which a node that is behind may still grant."""
     await session.node.catalog_ready()
     return session.node.catalog.vhost(session.vhost)
 
 
 async def _vhost_to_bind_in(session: Session, binding: Binding) -> VirtualHost:
     """Checks that the session may add or remove this binding."""
+    vhost = await _current_vhost(session)
     to_queue = binding.destination_type == "queue"
     session.require("write", "queue" if to_queue else "exchange", binding.destination)
     session.require("read", "exchange", binding.source)
-    vhost = await _current_vhost(session)
     if to_queue and binding.destination in vhost.queue_ids:
         session.find_queue(binding.destination)  # Refuses another client's exclusive queue.
     return vhost

@@ -18,6 +18,7 @@ async def set_policy(
     priority: int = 0,
     apply_to: str = "all",
 ) -> None:
+    await session.node.catalog_ready()
     session.require_tag("policymaker")
     policy = new_policy(name, pattern, definition, priority, apply_to)
     await session.node.change_catalog(commands.set_policy(session.vhost, policy))
@@ -25,8 +26,8 @@ async def set_policy(
 
 @operation("policy.delete")
 async def delete_policy(session: Session, *, name: str) -> None:
-    session.require_tag("policymaker")
     await session.node.catalog_ready()
+    session.require_tag("policymaker")
     if name not in session.node.catalog.vhost(session.vhost).policies:
         raise names.not_found("policy", name, session.vhost)
     await session.node.change_catalog(commands.delete_policy(session.vhost, name))
