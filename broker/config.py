@@ -5,6 +5,7 @@ import math
 import socket
 import ssl
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -184,9 +185,10 @@ def _convert(key: str, value: object) -> object:
         split_address(value)
     if key in ("data_dir", "host", "default_user", "default_password") and not value:
         raise ValueError("must not be empty")
-    if key in ("name", "host") and not (value.isprintable() and len(value.encode()) <= 255):
+    has_control = any(unicodedata.category(each) in ("Cc", "Cs") for each in value)
+    if key in ("name", "host") and (has_control or len(value.encode()) > 255):
         raise ValueError("must be at most 255 bytes of printable text")
-    if key in ("data_dir", "tls_cert", "tls_key", "tls_ca") and not value.isprintable():
+    if key in ("data_dir", "tls_cert", "tls_key", "tls_ca") and has_control:
         raise ValueError(f"{value!r} has a control character; put a backslash in single quotes")
     return value
 

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import click
 
+# Not "printable" to Python, but ordinary in writing: spaces, and the joiners in words and emoji.
+_HARMLESS = "\u00a0\u3000\u200c\u200d"
+
 
 class Report(NamedTuple):
     """A command's result for scripts and for people. With a `failure` it exits non-zero."""
@@ -30,7 +33,9 @@ def plain(text: str) -> str:
     """The text with control characters, line breaks included, written as escapes."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return "".join(
+        each if each in _HARMLESS or each.isprintable() else repr(each)[1:-1] for each in text
+    )
 
 
 def counted(count: int, noun: str) -> str:
