@@ -1,6 +1,7 @@
 """A client's ordered stream of publishes and its consumers, whatever the protocol."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from broker.catalog.definitions import QueueDefinition
@@ -11,7 +12,7 @@ from broker.node.replies import REPLY_TO, ReplySubscription
 from broker.node.route import Settle
 from broker.node.session import Session
 from broker.node.subscription import ConsumerEvents, Fetched, QueueSubscription, Subscription
-from broker.protocol.errors import PreconditionFailed, ResourceLocked, Unavailable
+from broker.protocol.errors import BrokerError, PreconditionFailed, ResourceLocked, Unavailable
 from broker.protocol.message import Message, Settlement
 from broker.queues.wire import Terms
 from broker.ranges import Ranges
@@ -192,6 +193,19 @@ class Channel:
     def resume_deliveries(self) -> None:
         self._paused = False
         self.drain()
+
+    async def finish(self) -> None:
+        """Close, and wait until the client would find the effects: its publishes stored, what it
+        held requeued, and the auto-delete queues that only it used gone. Never raises."""
+        with suppress(BrokerError):
+            await self.flush()
+            for subscription in list(self.subscriptions):
+                queue = self.node.catalog.queues.get(subscription.queue_id)
+                if subscription.pushes and queue and queue.auto_delete:
+                    await subscription.cancel()
+            self.close()
+            await self.flush()
+        self.close()
 
     def close(self, *, clean: bool = True) -> None:
         """Requeues what is unacked. Publishes already taken still go on, unless a native client

@@ -189,6 +189,14 @@ class Node:
         """What marks a queue as exclusive to this session."""
         return session.client_id, self.id, self.cluster.identity.boot, session.serial
 
+    async def finish_session(self, session: Session) -> None:
+        """Close it, and wait for its exclusive queues to go, so that their names are free."""
+        owned = list(self.exclusive_queues.get(session.serial, ()))
+        session.close()
+        for queue_id in owned:
+            if queue_id in self.catalog.queues:
+                await self.insist(commands.delete_queue(queue_id, self.owner_for(session)), tries=1)
+
     def on_session_closed(self, session: Session) -> None:
         for queue_id in self.exclusive_queues.pop(session.serial, ()):
             if queue_id in self.catalog.queues:

@@ -52,7 +52,7 @@ class Router:
                 changed = self._with_reply_address(changed or properties)
             return Plan(queue_ids, marks_of(traits), changed, reply_key)
         except ValueError as error:
-            raise PreconditionFailed(f"invalid message: {error}") from None
+            raise PreconditionFailed(str(error)) from None
 
     def _find_targets(
         self, route: bytes, traits: Traits

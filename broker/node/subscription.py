@@ -153,11 +153,12 @@ class QueueSubscription:
 
     def drain(self, everything: bool = False) -> None:
         while self._buffer and self._started and self._sink:
-            room = self._channel.room(counted=not self._own_terms.auto_ack)
+            room = self._channel.room(counted=True)
             if room <= 0 and not everything:
                 return
             first, messages, redelivered = delivery = self._buffer.popleft()
-            if room < len(messages) and not everything:
+            # As in RabbitMQ, auto-ack waits for room in a shared prefetch, but uses none up.
+            if room < len(messages) and not self._own_terms.auto_ack and not everything:
                 self._buffer.appendleft(Delivery(first + room, messages[room:], redelivered))
                 delivery = Delivery(first, messages[:room], redelivered)
             self._hold(delivery)
