@@ -8,7 +8,6 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from broker.listeners.amqp.consuming import Consuming
@@ -21,7 +20,6 @@ from broker.listeners.amqp.topology import Topology
 from broker.listeners.amqp.transaction import Transaction
 from broker.node.channel import Channel
 from broker.node.session import Session
-from broker.protocol.errors import BrokerError
 from broker.protocol.message import Message
 
 if TYPE_CHECKING:
@@ -208,7 +206,8 @@ class AmqpChannel:
         """Wait until everything that the client sent has taken effect."""
         if self._running:
             await asyncio.wait([self._running])
-        await self._flush_before_close()
+        if self.open:
+            await self.core.finish()
 
     def fail(self, cause: Exception, method_name: str) -> None:
         error = AmqpError.of(cause)
@@ -240,16 +239,11 @@ class AmqpChannel:
 
     async def _close(self, **_: Any) -> None:
         self.stop_deliveries()
-        await self._flush_before_close()
+        await self.core.finish()
         if self.open:
             self.release()
             self.link.send(encode_method(self.number, "channel.close-ok"))
             self.connection.forget(self)
-
-    async def _flush_before_close(self) -> None:
-        # Settles that cannot be committed only mean redeliveries: no reason to refuse a close.
-        with suppress(BrokerError, AmqpError):
-            await self.flush()
 
     # Modes
 

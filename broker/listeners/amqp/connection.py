@@ -19,6 +19,7 @@ CLOSE_TIMEOUT_S = 3.0
 # Unfinished messages and open transactions may hold this much, or two of the largest messages.
 HELD_BYTES_MAX = 128 << 20
 
+_TOLD_OF_BAD_LOGIN = "authentication_failure_close"
 _PUBLISH = frames.PUBLISH.to_bytes(4)
 _ACK = frames.ACK.to_bytes(4)
 
@@ -191,10 +192,12 @@ class AmqpConnection(asyncio.Protocol):
         if number in self._channels or method.name not in ("channel.open", "channel.close-ok"):
             self._channel(number).on_method(method, size)
         elif method.name == "channel.open":
-            if number > self._channel_max:
+            # As in RabbitMQ, the limit is on how many are open, whatever their numbers.
+            if len(self._channels) >= self._channel_max:
                 raise AmqpError(
                     Reply.NOT_ALLOWED,
-                    f"channel {number} is over the negotiated channel_max ({self._channel_max})",
+                    f"number of channels opened ({len(self._channels)}) has reached the"
+                    f" negotiated channel_max ({self._channel_max})",
                 )
             self._channels[number] = AmqpChannel(self, self._session, number)
             self.link.send(encode_method(number, "channel.open-ok"))
@@ -220,8 +223,8 @@ class AmqpConnection(asyncio.Protocol):
             case State.CLOSING, "connection.close-ok":
                 self._hang_up()
             case State.START_OK, "connection.start-ok":
-                credentials = handshake.read_credentials(fields["mechanism"], fields["response"])
                 self._state, self._client = State.LOGGING_IN, fields["client"]
+                credentials = handshake.read_credentials(fields["mechanism"], fields["response"])
                 self._node.spawn(self._log_in(*credentials))
             case State.TUNE_OK, "connection.tune-ok":
                 self._tune(**fields)
@@ -230,7 +233,7 @@ class AmqpConnection(asyncio.Protocol):
             case State.RUNNING, "connection.update-secret":
                 self.link.send(encode_method(0, "connection.update-secret-ok"))
             case State.RUNNING, _:
-                raise AmqpError(Reply.COMMAND_INVALID, f"unexpected method '{name}' on channel 0")
+                raise AmqpError(Reply.CHANNEL_ERROR, f"unexpected method '{name}' on channel 0")
             case _:
                 raise AmqpError(Reply.COMMAND_INVALID, f"expected {self._state.value}")
 
@@ -297,6 +300,9 @@ class AmqpConnection(asyncio.Protocol):
         log.log(level, "closing %s: %r", self.link, str(error), exc_info=error.__cause__)
         self._state = State.CLOSING
         self._release()
+        if error.reply == Reply.ACCESS_REFUSED and not self.understands(_TOLD_OF_BAD_LOGIN):
+            self._hang_up()
+            return
         self.link.send(encode_close(0, error, method_name))
         self.link.flush()
         self.link.set_blocked(False)
@@ -305,6 +311,8 @@ class AmqpConnection(asyncio.Protocol):
     async def _finish(self) -> None:
         for channel in list(self._channels.values()):
             await channel.finish()
+        if self._session:
+            await self._node.finish_session(self._session)
         self._release()
         if self._state is State.FINISHING:
             self.link.send(encode_method(0, "connection.close-ok"))

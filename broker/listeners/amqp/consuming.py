@@ -1,6 +1,7 @@
 """The consuming half of a channel: consumers, basic.get, prefetch and settling."""
 
 from base64 import urlsafe_b64encode
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from broker.listeners.amqp.errors import AmqpError, Reply
@@ -8,7 +9,7 @@ from broker.listeners.amqp.frames import TagSpan, encode_content, encode_deliver
 from broker.listeners.amqp.methods import encode_method
 from broker.listeners.amqp.tags import DeliveryTags
 from broker.node.subscription import Subscription
-from broker.protocol.errors import BrokerError
+from broker.protocol.errors import BrokerError, Unavailable
 from broker.protocol.message import Delivery, Settlement
 from broker.ranges import Ranges
 
@@ -65,6 +66,9 @@ class Consuming:
             subscription.start()
 
     async def cancel(self, tag: str) -> None:
+        # The consumer is still due the channel's earlier publishes.
+        with suppress(Unavailable):
+            await self._channel.flush()
         if subscription := self._consumers.pop(tag, None):
             await subscription.cancel()
             self._auto_acked.discard(subscription)

@@ -1,0 +1,60 @@
+"""A stock Celery worker on one node, and its caller on another."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.cluster.harness import wait_until
+from tests.interop import celery_app
+from tests.interop.clients import TIMEOUT_S
+
+
+@pytest.fixture(scope="module", params=["default", "quorum"])
+def app(request, ports, tmp_path_factory):
+    caller_url, worker_url = (f"amqp://guest:guest@127.0.0.1:{port}//" for port in ports[:2])
+    log = tmp_path_factory.mktemp("celery") / "worker.log"
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("CELERY_")}
+    with log.open("wb") as output:
+        worker = subprocess.Popen(
+            [sys.executable, "-P", celery_app.__file__],
+            env=inherited | {"INTEROP_URL": worker_url, "INTEROP_QUEUE_TYPE": request.param},
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        wait_until(lambda: " ready." in log.read_text(), "the worker to start", 2 * TIMEOUT_S)
+        with celery_app.make_app(caller_url, request.param) as caller:
+            yield caller
+    finally:
+        os.killpg(worker.pid, signal.SIGKILL)
+        worker.wait()
+        print(log.read_text())
+    assert "Traceback" not in log.read_text()
+
+
+def test_tasks_return_their_results(app):
+    results = [app.tasks["add"].delay(number, 1) for number in range(10)]
+    assert [result.get(TIMEOUT_S) for result in results] == list(range(1, 11))
+
+
+def test_a_countdown_runs_once_it_is_due(app):
+    started = time.time()
+    # With quorum queues, three seconds are two dead-letterings through Celery's delay queues.
+    assert app.tasks["add"].apply_async((2, 2), countdown=3).get(TIMEOUT_S) == 4
+    assert time.time() - started >= 3
+
+
+def test_the_worker_answers_a_ping(app):
+    replies = app.control.inspect(timeout=TIMEOUT_S, limit=1).ping()
+    assert list(replies.values()) == [{"ok": "pong"}]
+
+
+def test_long_countdowns_do_not_stall_an_immediate_task(app):
+    for _ in range(20):
+        app.tasks["add"].apply_async((0, 0), countdown=3600)
+    assert app.tasks["add"].delay(20, 1).get(TIMEOUT_S) == 21
