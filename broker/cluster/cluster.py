@@ -280,6 +280,8 @@ class Cluster:
 
     def _on_nodes_changed(self) -> None:
         self.on_tick()
+        if self._started:
+            self.links.dial_missing()
         self.janitor.wake()
         if self.id in self.membership.removed:
             self.events.on_expelled()

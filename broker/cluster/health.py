@@ -69,6 +69,8 @@ class Health:
             return f"no majority of the nodes is in reach: waiting for {self._absent(nodes)}"
         if not cluster.catalog_state.trusted:
             return self.why_no_catalog()
+        if not cluster.membership_state.trusted and not self._has_a_veto():
+            return self.why_no_membership()
         if (
             cluster.catalog_state.index < self._catalog_index_owed
             or not cluster.catalog.initialised

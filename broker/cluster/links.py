@@ -48,13 +48,13 @@ class Links:
         self._tasks = Tasks()
         self._dialling: set[str] = set()
         self._own_addresses = {config.address}
-        self._started_at = self._loop.time()
+        self._in_touch_since = self._loop.time()  # Since the start, or the end of an isolation.
         self._lost_at: dict[str, float] = {}
         self._to_self: list[Sequence[Any]] = []
         self._stopped = False
 
     def start(self) -> None:
-        self._started_at = self._loop.time()
+        self._in_touch_since = self._loop.time()
         self._tasks.spawn(self._watch())
 
     def stop(self) -> None:
@@ -78,7 +78,7 @@ class Links:
         """How long a peer has been without a link, or out of service."""
         if node == self._id or (node in self.peers and self.peers[node].hello.in_service):
             return 0
-        return self._loop.time() - self._lost_at.get(node, self._started_at)
+        return self._loop.time() - max(self._lost_at.get(node, 0), self._in_touch_since)
 
     # Sending and receiving.
 
@@ -144,6 +144,8 @@ class Links:
                 peer.close(flush=True)
                 return
             old.close()
+        if not self.peers and not old:
+            self._in_touch_since = self._loop.time()
         self.peers[node] = peer
         self.dial_errors.pop(peer.dialled, None)
         peer.on_message = lambda message: self._receive(node, message)
@@ -166,12 +168,15 @@ class Links:
                 if peer.silent_ticks > TICKS_OF_SILENCE:
                     peer.close()
             self._events.on_tick()
-            linked = {peer.hello.address for peer in self.peers.values()} | self._own_addresses
-            for address in self._events.addresses():
-                if address not in linked and address not in self._dialling:
-                    self._dialling.add(address)
-                    self._tasks.spawn(self._keep(address))
+            self.dial_missing()
             await asyncio.sleep(self._config.peer_silence_s / TICKS_OF_SILENCE)
+
+    def dial_missing(self) -> None:
+        linked = {peer.hello.address for peer in self.peers.values()} | self._own_addresses
+        for address in self._events.addresses():
+            if address not in linked and address not in self._dialling and not self._stopped:
+                self._dialling.add(address)
+                self._tasks.spawn(self._keep(address))
 
     async def _keep(self, address: str) -> None:
         try:

@@ -14,15 +14,22 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 class Alarms:
     def __init__(self, config: Config, disk: Disk) -> None:
         self._config, self._disk = config, disk
-        self._memory_bytes_max = config.memory_bytes_max or MEMORY_SHARE * _memory_bytes()
+        self._memory_bytes_max = memory_bytes_max(config)
 
     def raised(self) -> tuple[str, ...]:
-        resident = int(Path("/proc/self/statm").read_bytes().split()[1]) * _PAGE_BYTES
         low = {
-            "memory": resident > self._memory_bytes_max,
+            "memory": resident_bytes() > self._memory_bytes_max,
             "disk": self._disk.free_bytes() < self._config.disk_free_bytes_min,
         }
         return tuple(kind for kind, is_low in low.items() if is_low)
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * _PAGE_BYTES
+
+
+def memory_bytes_max(config: Config) -> int:
+    return config.memory_bytes_max or int(MEMORY_SHARE * _memory_bytes())
 
 
 def _memory_bytes() -> int:

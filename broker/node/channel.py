@@ -46,6 +46,8 @@ class Channel:
         self._getters: dict[tuple[int, bool], QueueSubscription] = {}
         self._settles: dict[int, int] = {}  # Queue ids, by serial, oldest first.
         self._paused = self._closed = False
+        # For listings. A protocol that numbers its channels puts its own number here.
+        self.number = len(session.channels) + 1
         session.channels[self] = None
 
     # Publishing.

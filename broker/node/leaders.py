@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
 from broker.cluster.hosted import HostedReplica
+from broker.node.figures import field_at, figures_of, lag_of
 from broker.node.led_queue import LedQueue
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.replication.roster import Rule
@@ -21,6 +22,8 @@ class Leaders:
         self._cluster.calls.handlers |= {
             "count": self._count,
             "describe": self._describe,
+            "column": self._column,
+            "active": self._active,
             "purge": self._purge,
             "sync": self._sync,
             "hand_over": self._hand_over,
@@ -69,7 +72,15 @@ class Leaders:
     async def _describe(self, queue_ids: Sequence[int]) -> list[tuple[int, dict[str, Any]]]:
         led = (self.led[queue_id] for queue_id in queue_ids if queue_id in self.led)
         known = self._node.catalog.queues
-        return [(q.id, self._replicas(q) | _figures(q)) for q in led if q.id in known]
+        return [(q.id, self._replicas(q) | figures_of(q)) for q in led if q.id in known]
+
+    async def _column(self, field: str) -> list[tuple[int, Any]]:
+        return [(led.id, field_at(figures_of(led), field)) for led in self.led.values()]
+
+    async def _active(self, queue_ids: Sequence[int]) -> list[tuple[int, str, int]]:
+        """The single active consumer of each of these queues that has one."""
+        queues = [(each, self.led[each].queue) for each in queue_ids if each in self.led]
+        return [(each, *q.consumers.active) for each, q in queues if q and q.consumers.active]
 
     def _replicas(self, led: LedQueue) -> dict[str, Any]:
         cluster, replica = self._cluster, led.hosted.replica
@@ -86,6 +97,7 @@ class Leaders:
         fetching = replica.leader.syncing or replica.roster.rule is Rule.MAJORITY
         return {
             "term": led.term,
+            "lags": [0, *(lag_of(led, feeds.get(node)) for node in others)],
             "members": [name_of(node) for node in (cluster.id, *others)],
             "online": [name_of(node) for node in (cluster.id, *online)],
             "synchronised": [
@@ -97,22 +109,3 @@ class Leaders:
                 if fetching and feeds[node].missing
             },
         }
-
-
-def _figures(led: LedQueue) -> dict[str, Any]:
-    figures = {"message_bytes": led.state.queued_bytes, "messages_lost": led.state.lost}
-    if (queue := led.queue) is None:
-        return figures
-    ready, unacked = len(queue.backlog.ready), queue.consumers.held_count
-    return figures | {
-        "consumers": len(queue.consumers.subscribed),
-        "messages": ready + unacked,
-        "messages_ready": ready,
-        "messages_unacknowledged": unacked,
-        "messages_dead_lettering": len(led.state.outbox.messages),
-        "message_stats": {
-            "publish": queue.intake.published_count,
-            "deliver_get": queue.backlog.dispatcher.delivered_count,
-            "ack": queue.acked_count,
-        },
-    }

@@ -11,6 +11,7 @@ from broker.catalog import commands as catalog_commands
 from broker.cluster import wire
 from broker.cluster.hosted import HostedReplica
 from broker.node.dead_letters import DeadLetterMover
+from broker.node.meters import Meter
 from broker.protocol.errors import NotFound, Unavailable
 from broker.queues import commands
 from broker.queues.leader import QueueLeader
@@ -44,12 +45,13 @@ class LedQueue:
         self._early: list[tuple[str, Sequence[Any]]] = []
         self._timers: dict[object, Timer] = {}
         self._stopped = False
+        self._monitor, self.meter = node.monitor, Meter(self.readings)
 
     def start(self) -> None:
         """First log what this copy cannot serve, then serve the rest."""
         replica, state = self._replica, self.state
         alone_or_master = replica.roster.rule is Rule.MIRROR or replica.roster.is_sole
-        if alone_or_master and self.missing:
+        if alone_or_master and (self.missing or state.has_gaps):
             label = self._cluster.label(self.id)
             logger.warning("%s lost %d messages that this copy never had", label, len(self.missing))
             self.propose((commands.LOSE, self.missing.bounds), lambda _: self.start())
@@ -59,6 +61,7 @@ class LedQueue:
             replica.has_followed = True
             auto_delete = self.node.catalog.queues[self.id].auto_delete
             self.queue = QueueLeader(self, state, self._cluster.label(self.id), auto_delete)
+            self.meter = Meter(self.readings)  # What it inherits did not arrive just now.
             self.queue.start()
             self.on_dead_letters()
             while self._early:
@@ -105,6 +108,26 @@ class LedQueue:
             raise NotFound(f"no {self._cluster.label(self.id)}")
         return self.queue
 
+    def readings(self) -> tuple[int, ...]:
+        """Its depth, then its traffic in this term. `figures` names them."""
+        if (queue := self.queue) is None:
+            return 0, 0, 0, 0, 0, 0
+        ready, unacked = len(queue.backlog.ready), queue.consumers.held_count
+        published, delivered = (
+            queue.intake.published_count,
+            queue.backlog.dispatcher.delivered_count,
+        )
+        return ready + unacked, ready, unacked, published, delivered, queue.acked_count
+
+    def _timed(self, on_applied: Callable[[Any], None]) -> Callable[[Any], None]:
+        proposed_at = self.hosted.now()
+
+        def finish(result: object) -> None:
+            self._monitor.commit.observe(self.hosted.now() - proposed_at)
+            on_applied(result)
+
+        return finish
+
     async def purge(self) -> int:
         backlog = self.serving().backlog
         if backlog.frozen:
@@ -131,6 +154,7 @@ class LedQueue:
         return timer
 
     def send(self, node: str, *message: object) -> None:
+        self._monitor.busy[self] = None
         self._cluster.links.send(node, (wire.FROM_LEADER, self.id, self.term, message))
 
     def propose(
@@ -142,6 +166,9 @@ class LedQueue:
         size: int = 0,
         sync: bool = True,
     ) -> None:
+        self._monitor.busy[self] = None
+        if size and on_applied:
+            on_applied = self._timed(on_applied)
         self._leader.propose(
             msgpack.packb(command), on_applied, payload=payload, size=size, sync=sync
         )

@@ -19,12 +19,15 @@ from broker.cluster.replicas import DURABLE, TRANSIENT
 from broker.cluster.tasks import Tasks
 from broker.config import DEFAULT_PORT, Config
 from broker.node.alarms import Alarms
+from broker.node.clients import Clients
 from broker.node.leaders import Leaders
 from broker.node.login import Sessions
+from broker.node.monitor import Monitor
 from broker.node.replies import Replies
 from broker.node.routes import Routes
 from broker.node.service import Service
 from broker.node.session import Session
+from broker.node.tickets import Tickets
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.storage.disk import Disk
 from broker.storage.jobs import run_job
@@ -96,6 +99,8 @@ class Node:
     async def open(self) -> None:
         """Read the data directory. Raises StorageError or BrokerError."""
         self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.monitor = Monitor(self)
+        self._disk.on_sync = self.monitor.fsync.observe
         identity = await IdentityFile(self._disk).load()
         stored = await run_job(self._disk, lambda: list_replicas(self._disk, DURABLE))
         has_queues = any(name.isdecimal() for name in stored)
@@ -133,11 +138,16 @@ class Node:
         self.cluster = Cluster(self.config, self._disk, self.random, identity, self)
         self.catalog = self.cluster.catalog
         self.leaders, self.routes, self.replies = Leaders(self), Routes(self), Replies(self)
-        self.service = Service(self)
+        self.service, self.clients, self.tickets = Service(self), Clients(self), Tickets(self)
+        self.cluster.calls.handlers |= {
+            "resources": self.monitor.resources,
+            "totals": self.monitor.totals,
+        }
 
     def start(self) -> None:
         self.service.start()
         self.spawn(self._watch_resources())
+        self.spawn(self.monitor.run())
 
     async def stop(self) -> None:
         await self.service.stop()
@@ -234,6 +244,7 @@ class Node:
         self.routes.on_leader_changed(queue_id)
 
     def on_leading(self, hosted: HostedReplica) -> None:
+        self.monitor.elections_won += hosted.replica.log.term > 1
         self.leaders.start(hosted)
 
     def on_deposed(self, queue_id: int) -> None:

@@ -49,6 +49,7 @@ class Publisher:
         self._session, self._node, self._on_progress = session, session.node, on_progress
         self._events: ChannelEvents | None = events
         self._may_move = producer is not None  # Whether its client resends through other nodes.
+        self._counters = self._node.monitor.counters
         self.router = Router(session)
         self.sender = Sender(
             self._node,
@@ -67,6 +68,7 @@ class Publisher:
         if not messages or self._events is None:
             return
         self.unresolved.add(first, first + len(messages))
+        self._counters.publish += len(messages)
         if self._held or not self._node.takes_publishes:
             if not self._held:
                 self._loop.call_later(HOLD_POLL_S, self._release)
@@ -145,7 +147,10 @@ class Publisher:
             return
         if plan.reply_key is not None:
             self._node.replies.send(self._session.vhost, plan.reply_key, run)
-        elif mandatory:
+        elif not mandatory:
+            self._counters.drop_unroutable += len(run)
+        else:
+            self._counters.return_unroutable += len(run)
             for number, message in enumerate(run, first):
                 if self._events:
                     self._events.on_returned(number, message)
@@ -163,6 +168,10 @@ class Publisher:
 
     def _resolve(self, numbers: Ranges, outcome: Outcome, reason: str) -> None:
         self.unresolved -= numbers
+        if outcome is Outcome.CONFIRMED:
+            self._counters.confirm += len(numbers)
+        else:
+            self._counters.refuse += len(numbers)
         if self._events:
             self._events.on_resolved(numbers, outcome, reason)
         self._note_progress()

@@ -59,6 +59,7 @@ class QueueSubscription:
     ) -> None:
         self._channel, self._node, self._route, self._sink = channel, channel.node, route, sink
         self.queue_id, self.tag, self._own_terms = route.queue_id, tag, terms
+        self.arguments, self._counters = arguments, self._node.monitor.counters
         settings = self._node.catalog.settings(self.queue_id)
         self._keeps_deliveries = settings.keeps_deliveries
         self._cancels_on_failover = arguments.get("x-cancel-on-ha-failover") is True
@@ -170,6 +171,9 @@ class QueueSubscription:
                 self.send_credit()
 
     def _hold(self, delivery: Delivery) -> None:
+        self._counters.deliver_get += len(delivery.messages)
+        if delivery.redelivered:
+            self._counters.redeliver += len(delivery.messages)
         if self._own_terms.auto_ack:
             return
         start, stop = delivery.first, delivery.first + len(delivery.messages)
@@ -211,6 +215,8 @@ class QueueSubscription:
             self._channel.drain()
 
     def _send_settle(self, numbers: Ranges, how: Settlement) -> None:
+        if how is Settlement.ACK:
+            self._counters.ack += len(numbers)
         done = self._channel.expect_settle(self.queue_id)
         self._route.settle(Settle(self._own_terms.id, how, numbers.copy(), done))
 

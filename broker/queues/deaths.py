@@ -11,6 +11,7 @@ from broker.queues.settings import QueueSettings
 # Only a history that the broker wrote has this header: a publish strips it. So one that a client
 # copied into a new message is started afresh, and cannot pass for a cycle.
 OWN_HISTORY = "x-last-death-queue"
+HEADER_KEYS_MAX = 1000
 
 
 class DeadLetter(NamedTuple):
@@ -25,6 +26,8 @@ def header_keys(headers: dict[bytes, bytes], name: bytes) -> list[str]:
     keys = decode_value(headers[name]) if name in headers else []
     if not isinstance(keys, list):
         raise ValueError(f"the {name.decode()} header must be an array of strings")
+    if len(keys) > HEADER_KEYS_MAX:
+        raise ValueError(f"the {name.decode()} header has over {HEADER_KEYS_MAX} keys")
     return [key for key in keys if isinstance(key, str)]
 
 

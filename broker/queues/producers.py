@@ -39,15 +39,15 @@ class Producers:
             for producer, epoch, chain_end, highest, accepted in dumped
         }
 
-    def admit(self, origin: Origin, last_number: int) -> Producer | None:
+    def admit(self, origin: Origin, last_number: int, after_gap: bool) -> Producer | None:
         """Extend the producer's chain with this batch, or return None if it does not follow."""
         producer = self.by_id.get(origin.producer)
-        if producer is None or origin.epoch > producer.epoch:
-            if origin.previous:
-                return None
-            producer = self.by_id.setdefault(origin.producer, Producer(origin.epoch))
-        elif origin.epoch < producer.epoch or origin.previous != producer.chain_end:
+        if producer and origin.epoch < producer.epoch:
             return None
+        chain_end = producer.chain_end if producer and origin.epoch == producer.epoch else 0
+        if origin.previous != chain_end and not after_gap:
+            return None
+        producer = producer or self.by_id.setdefault(origin.producer, Producer(origin.epoch))
         producer.epoch, producer.chain_end = origin.epoch, last_number
         producer.accepted.remove(0, origin.lowest_unresolved)
         return producer

@@ -13,7 +13,10 @@ from broker.queues.outbox import Outbox
 from broker.queues.producers import Origin, Producers
 from broker.queues.table import Table
 from broker.ranges import Ranges
-from broker.storage.entry import Entry
+from broker.storage.entry import GAP, Entry
+
+# A larger jump in message numbers is a new term, and says nothing of what a gap held.
+_GAP_MESSAGES_MAX = 1 << 31
 
 
 class Limit(NamedTuple):
@@ -49,6 +52,9 @@ class QueueState:
             "consumers", ((), None, False)
         )
         self.lost: int = dump.get("lost", 0)
+        # From a salvaged log's first gap until the loss is logged, broken chains are no fault.
+        self.has_gaps: bool = dump.get("has_gaps", False)
+        self._next_number: int = dump.get("next_number", 0)
 
     def load(self, state: bytes) -> None:
         self.freed_bytes += self.queued_bytes
@@ -67,10 +73,19 @@ class QueueState:
             "producers": self.producers.dump(),
             "consumers": (self.consumer_nodes, self.active_consumer, self.had_consumers),
             "lost": self.lost,
+            "has_gaps": self.has_gaps,
+            "next_number": self._next_number,
         }
         return lambda: zlib.compress(msgpack.packb(dump | {"table": table.dump()}), 1), table.weigh
 
     def apply(self, entry: Entry) -> Any:
+        if entry.kind == GAP:
+            self.has_gaps = True
+            return None
+        if entry.size:
+            if self.has_gaps and 0 < entry.first - self._next_number < _GAP_MESSAGES_MAX:
+                self.lost += entry.first - self._next_number
+            self._next_number = entry.first + entry.size
         kind, *fields = msgpack.unpackb(entry.command, use_list=False)
         match kind:
             case commands.ENQUEUE:
@@ -90,7 +105,7 @@ class QueueState:
                     self.outbox.add(again, parcel.reason, parcel.time_ms)
             case commands.LOSE:
                 lost = Ranges(fields[0]) & self.live
-                self.lost += len(lost)
+                self.lost, self.has_gaps = self.lost + len(lost), False
                 self._free(*self._dequeue(lost))
                 self._leave_outbox(lost)
             case commands.CONSUMERS:
@@ -114,7 +129,7 @@ class QueueState:
         seen: bool,
     ) -> Enqueued | None:
         numbers = Ranges(number_bounds)
-        producer = self.producers.admit(Origin(*origin), numbers.last)
+        producer = self.producers.admit(Origin(*origin), numbers.last, self.has_gaps)
         if producer is None:
             return None
         # A resend starts with the numbers that already have their answer.

@@ -17,7 +17,7 @@ from broker.replication.host import Host, Machine, Tuning
 from broker.replication.leader import Leader
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.replication.upkeep import Upkeep
-from broker.storage.entry import CONFIG, Checkpoint, Entry
+from broker.storage.entry import COMMAND, CONFIG, GAP, Checkpoint, Entry
 from broker.storage.log import Log
 
 APPLY_ENTRIES_MAX = 512
@@ -243,7 +243,8 @@ class Replica:
         for entry in entries:
             if entry.index != self.applied_index + 1:
                 break  # A snapshot overtook this read.
-            result = self.machine.apply(entry) if entry.kind != CONFIG and entry.command else None
+            for_machine = entry.command if entry.kind == COMMAND else entry.kind == GAP
+            result = self.machine.apply(entry) if for_machine else None
             self.applied_index = entry.index
             if self.leader:
                 self.leader.on_applied(entry.index, result)

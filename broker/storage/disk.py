@@ -14,6 +14,8 @@ class Disk(Protocol):
     change to a directory's names until `sync_directory`, in any order.
     """
 
+    on_sync: Callable[[float], None]  # Told, inside a job, how many seconds each `sync` took.
+
     def run(
         self, job: Callable[[], T], done: Callable[[T | None, BaseException | None], None]
     ) -> None:

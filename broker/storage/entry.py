@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 COMMAND = 0
 CONFIG = 1
+GAP = 2  # Stands in for an entry that a salvage could not read.
 
 
 class Entry(NamedTuple):

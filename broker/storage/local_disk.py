@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +37,7 @@ class LocalDisk:
         except BlockingIOError:
             os.close(self._lock)
             raise DataDirectoryLocked(str(self._root)) from None
+        self.on_sync: Callable[[float], None] = lambda _: None
         # Least recently used first. A descriptor in use is taken out, so no other thread closes it.
         self._idle_files: dict[str, int] = {}
         self._idle_files_guard = threading.Lock()
@@ -135,7 +137,9 @@ class LocalDisk:
     def sync(self, path: str) -> None:
         file = self._borrow(path)
         try:
+            started = time.monotonic()
             os.fdatasync(file)
+            self.on_sync(time.monotonic() - started)
         except OSError:
             # Linux now calls the unwritten pages clean. Evict them, or the next recovery would
             # read them from the cache and take them for durable.

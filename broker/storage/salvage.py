@@ -7,7 +7,7 @@ interrupted can be run again.
 from collections.abc import Iterator
 
 from broker.storage.disk import Disk
-from broker.storage.entry import COMMAND, Bodies, Checkpoint, Entry
+from broker.storage.entry import GAP, Bodies, Checkpoint, Entry
 from broker.storage.errors import Damaged
 from broker.storage.files import PREAMBLE, name_for_damaged, read_file
 from broker.storage.manifest import NUMBERED_FILE, Manifest
@@ -144,6 +144,6 @@ def _entries_after(disk: Disk, log: list[Segment], checkpoint: Checkpoint) -> It
             if entry.kind == BODIES or entry.index <= index or entry.term < term:
                 continue
             for lost in range(index + 1, entry.index):
-                yield Entry(lost, term, COMMAND, 0, 0, b"", b"")
+                yield Entry(lost, term, GAP, 0, 0, b"", b"")
             index, term = entry.index, entry.term
             yield entry

@@ -10,6 +10,7 @@ from broker.catalog import commands, names
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.queue_rules import check_equivalent, new_queue
 from broker.node.node import Node
+from broker.node.operations.clients import describe_consumers
 from broker.node.operations.registry import operation
 from broker.node.replies import REPLY_TO
 from broker.node.session import Session
@@ -165,7 +166,12 @@ def find_any_queue(session: Session, name: str) -> QueueDefinition:
 async def show_queue(session: Session, *, name: str) -> dict[str, Any]:
     if not session.has_tag("management"):
         session.require_any("queue", name)
-    return (await describe_queues(session.node, [find_any_queue(session, name)]))[0]
+    queue = find_any_queue(session, name)
+    (shown,) = await describe_queues(session.node, [queue])
+    consumers = []
+    if shown["consumers"] and session.has_tag("management"):
+        consumers = await describe_consumers(session.node, [queue.vhost], queue.id)
+    return shown | {"consumer_details": consumers}
 
 
 @operation("queue.list")
@@ -217,11 +223,25 @@ def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -
         "synchronised": [],
         "syncing": {},
         "message_stats": {},
+        "head_message_age_ms": None,
     }
     counts = "consumers", "messages", "messages_ready", "messages_unacknowledged"
     shown |= dict.fromkeys((*counts, "term", "message_bytes", "messages_lost")) | (live or {})
     shown["leader"] = shown["members"][0] if live else None
     shown["node"] = shown["members"][0]
+    lags = shown.pop("lags", [None] * len(shown["members"]))
+    shown["replicas"] = [
+        {
+            "node": name,
+            "leader": name == shown["leader"],
+            "online": name in shown["online"],
+            "synchronised": name in shown["synchronised"],
+            "lag": lag,
+            # A follower that has answered this leader, and still does, is in its term.
+            "term": shown["term"] if lag is not None and name in shown["online"] else None,
+        }
+        for name, lag in zip(shown["members"], lags, strict=True)
+    ]
     if not quorum:
         shown["slave_nodes"] = list(shown["members"][1:])
         shown["synchronised_slave_nodes"] = list(shown["synchronised"][1:])

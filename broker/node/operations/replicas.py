@@ -17,8 +17,8 @@ POLL_S = 0.05
 
 
 async def _managed(session: Session, name: str) -> QueueDefinition:
-    session.require_tag("administrator")
     await session.node.catalog_ready()
+    session.require_tag("administrator")
     return find_any_queue(session, name)
 
 
@@ -86,9 +86,9 @@ async def remove_member(session: Session, *, name: str, node: str) -> None:
 @operation("queue.rebalance")
 async def rebalance(session: Session) -> list[dict[str, str]]:
     """Even out the leaders of replicated queues, in every vhost. No replica moves."""
-    session.require_tag("administrator")
     node, cluster = session.node, session.node.cluster
     await node.catalog_ready()
+    session.require_tag("administrator")
     queues = list(node.catalog.queues.values())
     shown = zip(queues, await describe_queues(node, queues), strict=True)
     replicated = [

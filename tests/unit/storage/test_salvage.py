@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from broker.storage.entry import COMMAND, Checkpoint, Entry
+from broker.storage.entry import GAP, Checkpoint, Entry
 from broker.storage.errors import Damaged
 from tests.simulation.disk import PowerCut, SimulatedDisk
 from tests.unit.storage.harness import PATH, Replica, content, flip, numbers_of, overwrite
@@ -19,7 +19,7 @@ def spoil(replica, spoiled):
 
 
 def empty(index):
-    return Entry(index, 1, COMMAND, 0, 0, b"", b"")
+    return Entry(index, 1, GAP, 0, 0, b"", b"")
 
 
 def test_a_bad_entry_becomes_an_empty_one_and_the_file_is_kept(replica, disk):
