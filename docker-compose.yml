@@ -2,8 +2,8 @@
 #
 #   export BROKER_URL=broker://admin:change-me@127.0.0.1:7670,127.0.0.1:7671,127.0.0.1:7672/
 #
-# AMQP is on ports 5672 to 5674. To use other credentials, set BROKER_DEFAULT_USER,
-# BROKER_DEFAULT_PASSWORD and BROKER_CLUSTER_SECRET before the first start.
+# AMQP is on ports 5672 to 5674, and the web page on 15672 to 15674. To use other credentials, set
+# BROKER_DEFAULT_USER, BROKER_DEFAULT_PASSWORD and BROKER_CLUSTER_SECRET before the first start.
 name: mini-broker
 
 x-node: &node
@@ -30,7 +30,7 @@ services:
       <<: *settings
       BROKER_NAME: node1
       BROKER_ADVERTISE: node1:7670
-    ports: ["127.0.0.1:7670:7670", "127.0.0.1:5672:5672"]
+    ports: ["127.0.0.1:7670:7670", "127.0.0.1:5672:5672", "127.0.0.1:15672:15672"]
     volumes: ["node1:/var/lib/broker"]
   node2:
     <<: *node
@@ -38,7 +38,7 @@ services:
       <<: *settings
       BROKER_NAME: node2
       BROKER_ADVERTISE: node2:7670
-    ports: ["127.0.0.1:7671:7670", "127.0.0.1:5673:5672"]
+    ports: ["127.0.0.1:7671:7670", "127.0.0.1:5673:5672", "127.0.0.1:15673:15672"]
     volumes: ["node2:/var/lib/broker"]
   node3:
     <<: *node
@@ -46,7 +46,7 @@ services:
       <<: *settings
       BROKER_NAME: node3
       BROKER_ADVERTISE: node3:7670
-    ports: ["127.0.0.1:7672:7670", "127.0.0.1:5674:5672"]
+    ports: ["127.0.0.1:7672:7670", "127.0.0.1:5674:5672", "127.0.0.1:15674:15672"]
     volumes: ["node3:/var/lib/broker"]
 
 volumes:

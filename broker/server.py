@@ -6,7 +6,7 @@ import os
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from random import Random
 
 from broker.config import Config, ConfigError, join_address
@@ -35,6 +35,7 @@ class Server:
         self.config = config
         self.node = Node(config, disk, random=random, wall_clock=wall_clock)
         self._listeners: list[asyncio.Server] = []
+        self._stop_http: Callable[[], Awaitable[None]] | None = None
 
     async def start(self) -> None:
         """Raises ConfigError, StorageError or BrokerError, and then leaves nothing running."""
@@ -45,16 +46,19 @@ class Server:
             await self._listen("port", self.config.port, NativeConnection, tls)
             if self.config.amqp_port:
                 await self._listen("amqp_port", self.config.amqp_port, AmqpConnection, tls)
+            if self.config.http_port:
+                await self._listen_http(tls)
         except ConfigError:
             await self.stop()
             raise
         self.node.start()
         logger.info(
-            "%s listens on %s: port %d, AMQP port %s, TLS %s",
+            "%s listens on %s: port %d, AMQP port %s, HTTP port %s, TLS %s",
             self.node.name,
             self.config.host,
             self.config.port,
             self.config.amqp_port or "off",
+            self.config.http_port or "off",
             "on" if tls else "off",
         )
 
@@ -66,6 +70,16 @@ class Server:
             for listener in self._listeners:
                 listener.close()
             self._listeners.clear()
+            if self._stop_http:
+                await self._stop_http()
+
+    async def _listen_http(self, tls: ssl.SSLContext | None) -> None:
+        from broker.listeners.http.app import start_http  # aiohttp is slow to import.
+
+        runner = await start_http(self.node)
+        self._stop_http, factory = runner.cleanup, runner.server
+        assert factory is not None
+        await self._listen("http_port", self.config.http_port, lambda _: factory(), tls)
 
     async def _listen(
         self,

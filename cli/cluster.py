@@ -44,8 +44,20 @@ def cluster() -> None:
 @click.option(
     "--amqp-port", type=_FIRST_PORT, default=5672, show_default=True, help="Likewise, for AMQP."
 )
+@click.option(
+    "--http-port",
+    type=_FIRST_PORT,
+    help="Likewise, for the web page and API. [default: 15672, or 0 with --port 0]",
+)
 @json_option
-def up(nodes: int, data_dir: Path | None, port: int, amqp_port: int, as_json: bool) -> None:
+def up(
+    nodes: int,
+    data_dir: Path | None,
+    port: int,
+    amqp_port: int,
+    http_port: int | None,
+    as_json: bool,
+) -> None:
     """Run a local cluster in the foreground, until Ctrl-C.
 
     Each node is a process of its own, so you can kill one and watch the others take over. Set
@@ -54,11 +66,12 @@ def up(nodes: int, data_dir: Path | None, port: int, amqp_port: int, as_json: bo
     interrupt_on_termination()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         directory = data_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="broker-"))
-        local = stack.enter_context(LocalCluster(Path(directory)))
+        local = stack.enter_context(LocalCluster(Path(directory), http=True))
         if secret := os.environ.get("BROKER_CLUSTER_SECRET"):
             local.settings["cluster_secret"] = secret
+        firsts = port, amqp_port, (port and 15672) if http_port is None else http_port
         for offset in range(nodes):
-            local.add(port and port + offset, amqp_port and amqp_port + offset)
+            local.add(*(first and first + offset for first in firsts))
         with progress(f"Starting {counted(nodes, 'node')}"):
             local.found()
         _describe(local, kept=data_dir is not None).show(as_json)
@@ -67,13 +80,21 @@ def up(nodes: int, data_dir: Path | None, port: int, amqp_port: int, as_json: bo
 
 def _describe(local: LocalCluster, *, kept: bool) -> Report:
     nodes = [
-        {"name": node.name, "pid": node.process.pid, "url": node.url, "amqp_url": node.amqp_url}
+        {
+            "name": node.name,
+            "pid": node.process.pid,
+            "url": node.url,
+            "amqp_url": node.amqp_url,
+            "http_url": node.http_url,
+        }
         for node in local.nodes
         if node.process
     ]
 
     def lines() -> Iterator[str]:
-        yield from table([("NODE", "PID", "URL", "AMQP"), *([*node.values()] for node in nodes)])
+        yield from table(
+            [("NODE", "PID", "URL", "AMQP", "WEB PAGE"), *([*node.values()] for node in nodes)]
+        )
         yield ""
         yield f"Data and logs: {local.directory}{'' if kept else ' (deleted at exit)'}"
         yield f"To use every node: export BROKER_URL={local.url}"

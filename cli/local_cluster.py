@@ -37,10 +37,14 @@ def environment(**settings: object) -> dict[str, str]:
 class LocalNode:
     """One `broker start`. It keeps its ports and its data from one start to the next."""
 
-    def __init__(self, directory: Path, name: str, port: int, amqp_port: int) -> None:
+    def __init__(
+        self, directory: Path, name: str, port: int, amqp_port: int, http_port: int = 0
+    ) -> None:
         self.name = name
         self.port = port
         self.amqp_port = amqp_port
+        self.http_port = http_port
+        self.http_url = f"http://{_HOST}:{http_port}"
         self.address = f"{_HOST}:{port}"
         self.url = url_of([self])
         self.amqp_url = f"amqp://guest:guest@{_HOST}:{amqp_port}/"
@@ -51,7 +55,7 @@ class LocalNode:
             "data_dir": self.data_dir,
             "port": port,
             "amqp_port": amqp_port,
-            "http_port": 0,
+            "http_port": http_port,
         }
         self.process: subprocess.Popen[bytes] | None = None
 
@@ -137,7 +141,8 @@ class LocalNode:
 class LocalCluster:
     """Leaving the `with` block stops every node. The caller owns the directory."""
 
-    def __init__(self, directory: Path, **settings: object) -> None:
+    def __init__(self, directory: Path, *, http: bool = False, **settings: object) -> None:
+        self._http = http
         self.directory = directory
         self.settings = {"cluster_secret": secrets.token_hex(16), **settings}
         self.nodes: list[LocalNode] = []
@@ -157,10 +162,15 @@ class LocalCluster:
     def node(self, name: str) -> LocalNode:
         return {node.name: node for node in self.nodes}[name]
 
-    def add(self, port: int = 0, amqp_port: int = 0, **settings: object) -> LocalNode:
+    def add(
+        self, port: int = 0, amqp_port: int = 0, http_port: int = 0, **settings: object
+    ) -> LocalNode:
         """A node that has not started yet. A port of 0 stands for any free one."""
         name = f"node{len(self.nodes) + 1}"
-        node = LocalNode(self.directory, name, self._reserve(port), self._reserve(amqp_port))
+        http_port = self._reserve(http_port) if self._http else 0
+        node = LocalNode(
+            self.directory, name, self._reserve(port), self._reserve(amqp_port), http_port
+        )
         node.settings |= self.settings | settings
         self.nodes.append(node)
         return node

@@ -23,7 +23,7 @@ _OPEN_FILES_WANTED = 65_536
 @click.option("--host", metavar="HOST", help="The interface to listen on. [default: 127.0.0.1]")
 @click.option("--port", metavar="PORT", help="For the bundled client and peers. [default: 7670]")
 @click.option("--amqp-port", metavar="PORT", help="For AMQP 0-9-1; 0 is off. [default: 5672]")
-@click.option("--http-port", hidden=True)
+@click.option("--http-port", metavar="PORT", help="For the web page and API. [default: 15672]")
 @click.option("--advertise", metavar="HOST:PORT", help="The address that peers dial.")
 @click.option("--peers", metavar="HOST:PORT,...", help="The founding nodes, this one included.")
 @click.option("--join", metavar="HOST:PORT", help="A node of the running cluster to join.")

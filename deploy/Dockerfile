@@ -15,7 +15,7 @@ COPY --from=build /opt/broker /opt/broker
 ENV PATH=/opt/broker/bin:$PATH BROKER_HOST=0.0.0.0 BROKER_DATA_DIR=/var/lib/broker
 USER 10001:10001
 VOLUME /var/lib/broker
-EXPOSE 7670 5672
+EXPOSE 7670 5672 15672
 # It logs in with BROKER_URL, which must be set if the default user is replaced.
 HEALTHCHECK --interval=5s --timeout=15s --start-period=60s CMD ["broker", "status"]
 CMD ["broker", "start"]

@@ -1,5 +1,6 @@
 """The patterns of policies and permissions. RE2 matches in linear time, so none can hang a node."""
 
+from collections.abc import Callable
 from typing import Any
 
 import re2
@@ -29,6 +30,13 @@ def check_pattern(pattern: str) -> None:
 def matches(pattern: str, name: str) -> bool:
     """Whether a checked pattern occurs anywhere in the name."""
     return _compile(pattern).search(name.encode(errors="replace")) is not None
+
+
+def matcher(pattern: str) -> Callable[[str], bool]:
+    """Checks the pattern, and returns `matches` for it, quicker over many names."""
+    check_pattern(pattern)
+    search = _compile(pattern).search
+    return lambda name: search(name.encode(errors="replace")) is not None
 
 
 def _compile(pattern: str) -> Any:

@@ -45,7 +45,7 @@ class Sessions:
         """Returns the user's name. An unknown user and a wrong password look the same."""
         if not self._node.catalog.initialised:
             raise Unavailable(self._node.unready_reason() or "the node is starting")
-        if user == LOOPBACK_USER and not _is_loopback(peer_host):
+        if not may_connect_from(user, peer_host):
             reason = f"user {quoted(user)} can only connect via localhost"
         elif await self._verify(user, password):
             return user
@@ -123,7 +123,7 @@ class Sessions:
         return session
 
     def forget(self, session: Session) -> None:
-        del self._open[session.serial]
+        self._open.pop(session.serial, None)  # A visit was never here.
 
     def review(self) -> None:
         """End the sessions whose user or vhost has gone. Cheap when none has."""
@@ -152,6 +152,10 @@ def _end(session: Session, reason: str) -> None:
     if not session.closed:
         session.close()
         session.events.on_closed(reason)
+
+
+def may_connect_from(user: str, host: str) -> bool:
+    return user != LOOPBACK_USER or _is_loopback(host)
 
 
 def _is_loopback(host: str) -> bool:

@@ -32,7 +32,7 @@ class SessionEvents(Protocol):
 
 
 class Session:
-    """Made by Sessions.open."""
+    """Made by Sessions.open, or for one request by `visit`, where the vhost may be ""."""
 
     def __init__(
         self,
@@ -56,10 +56,12 @@ class Session:
         self.protocol = protocol
         self.peer = peer
         self.client_properties = client_properties
+        self.connected_at_ms = node.wall_ms()
+        self.negotiated: dict[str, int] = {}  # The limits of its protocol, for listings.
         self.channels: dict[Channel, None] = {}  # Each adds and removes itself.
         self.closed = False
         self._user_id = node.catalog.user(user).id
-        self._vhost_id = node.catalog.vhost(vhost).id
+        self._vhost_id = node.catalog.vhost(vhost).id if vhost else None
         self._verdicts: dict[tuple[Access, str], bool] = {}
         self._verdicts_version = node.catalog.version
 
@@ -69,7 +71,7 @@ class Session:
         if user is None or user.id != self._user_id:
             return f"user {names.quoted(self.user)} is deleted"
         vhost = self.node.catalog.vhosts.get(self.vhost)
-        if vhost is None or vhost.id != self._vhost_id:
+        if self.vhost and (vhost is None or vhost.id != self._vhost_id):
             return f"vhost {names.quoted(self.vhost)} is deleted"
         return None
 

@@ -20,6 +20,7 @@ def _running(directory, nodes, **settings):
 def start_cluster(tmp_path_factory):
     """`start_cluster(nodes=3, **settings)` returns a ready cluster that ends with the test.
 
+    HTTP is off unless `http=True`.
     With `nodes=0`, shape it first: `cluster.add(node_type="ram")`, then `cluster.found()`.
     """
     with ExitStack() as stack:
@@ -40,5 +41,5 @@ def cluster(start_cluster):
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     """Three nodes for tests that stop none of them and use names of their own."""
-    with _running(tmp_path_factory.mktemp("shared"), 3) as started:
+    with _running(tmp_path_factory.mktemp("shared"), 3, http=True) as started:
         yield started

@@ -265,6 +265,11 @@ class AmqpConnection(asyncio.Protocol):
             peer=self.link.peer,
             client_properties=self._client,
         )
+        self._session.negotiated = {
+            "channel_max": self._channel_max,
+            "frame_max": self.frame_max,
+            "timeout": self._heartbeat_s,
+        }
         self._state = State.RUNNING
         self.link.start_heartbeats(self._heartbeat_s)
         self.link.send(encode_method(0, "connection.open-ok"))

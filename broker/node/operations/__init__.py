@@ -3,7 +3,26 @@
 Importing a module registers its operations, so all of them are imported here.
 """
 
-from broker.node.operations import accounts, exchanges, nodes, policies, queues, replicas
+from broker.node.operations import (
+    accounts,
+    clients,
+    exchanges,
+    nodes,
+    overview,
+    policies,
+    queues,
+    replicas,
+)
 from broker.node.operations.registry import perform
 
-__all__ = ["accounts", "exchanges", "nodes", "perform", "policies", "queues", "replicas"]
+__all__ = [
+    "accounts",
+    "clients",
+    "exchanges",
+    "nodes",
+    "overview",
+    "perform",
+    "policies",
+    "queues",
+    "replicas",
+]

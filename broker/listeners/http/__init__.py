@@ -1,0 +1,1 @@
+"""The management API, in RabbitMQ's routes and shapes, with the web page and metrics."""

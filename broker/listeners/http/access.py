@@ -1,0 +1,73 @@
+"""Logging a browser in and out, and keeping other sites' pages from using it."""
+
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from broker.listeners.http.call import (
+    NODE,
+    Api,
+    Call,
+    check_password,
+    cookie_name,
+    read_fields,
+    reply,
+)
+from broker.node.tickets import LIFETIME_S
+
+api = Api()
+
+_LOGIN_BYTES_MAX = 16 * 1024
+
+
+@web.middleware
+async def refuse_foreign_writes(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A browser repeats a basic login by itself, so this holds for every kind of login."""
+    origin = request.headers.get("Origin")
+    if request.method not in ("GET", "HEAD") and origin is not None:
+        # Either scheme, since a proxy in front may have ended TLS.
+        own = (f"{scheme}://{request.host.lower()}" for scheme in ("http", "https"))
+        if origin.lower() not in own:
+            raise web.HTTPForbidden(text="a page from another origin may change nothing here")
+    return await handler(request)
+
+
+def is_from_page(request: web.Request) -> bool:
+    """The page has its own form, and the browser must not put up another."""
+    return (
+        "X-Requested-With" in request.headers
+        or cookie_name(request.app[NODE]) in request.cookies
+        or request.path.startswith("/api/login")
+    )
+
+
+@api.route("GET", "whoami")
+async def whoami(call: Call) -> dict[str, Any]:
+    user = call.node.catalog.user(call.session.user)
+    return {"name": user.name, "tags": user.tags}
+
+
+@api.open_route("POST", "login")
+async def log_in(request: web.Request) -> web.Response:
+    node, fields = request.app[NODE], await read_fields(request, _LOGIN_BYTES_MAX)
+    user = await check_password(request, fields.text("username"), fields.text("password"))
+    response = reply(await whoami(Call(request, user)))
+    response.set_cookie(
+        cookie_name(node),
+        await node.tickets.issue(user),
+        max_age=LIFETIME_S,
+        httponly=True,
+        samesite="Strict",
+        secure=request.secure or request.headers.get("Origin", "").startswith("https:"),
+    )
+    return response
+
+
+@api.open_route("POST", "logout")
+async def log_out(request: web.Request) -> web.Response:
+    node, response = request.app[NODE], web.Response(status=204)
+    if secret := request.cookies.get(cookie_name(node)):
+        await node.tickets.revoke(secret)
+    response.del_cookie(cookie_name(node))
+    return response

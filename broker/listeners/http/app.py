@@ -1,0 +1,79 @@
+"""Puts the routes together, and turns every failure into RabbitMQ's JSON error."""
+
+import logging
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from broker.listeners.http import access, cluster, queues
+from broker.listeners.http.call import NODE, NotAuthenticated, reply
+from broker.listeners.http.page import add_page
+from broker.node.node import Node
+from broker.protocol import errors
+
+logger = logging.getLogger("broker.http")
+
+_SHUTDOWN_WAIT_S = 1.0
+_KEEP_ALIVE_S = 75.0
+_STATUSES = (
+    (NotAuthenticated, 401, "not_authenticated"),
+    (errors.AccessRefused, 401, "not_authorised"),
+    (errors.NotFound, 404, "not_found"),
+    (errors.Unavailable, 503, "unavailable"),
+    (errors.BrokerError, 400, "bad_request"),
+)
+
+
+async def start_http(node: Node) -> web.AppRunner:
+    """The runner's `server` makes a protocol for each connection. End it with `cleanup`."""
+    app = web.Application(middlewares=[_report_errors, access.refuse_foreign_writes])
+    app[NODE] = node
+    for module in (access, cluster, queues):
+        module.api.add_to(app)
+    add_page(app)
+    app.on_response_prepare.append(_add_headers)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        logger=_ServerLog(logger),
+        shutdown_timeout=_SHUTDOWN_WAIT_S,
+        keepalive_timeout=_KEEP_ALIVE_S,
+        auto_decompress=False,
+    )
+    await runner.setup()
+    return runner
+
+
+@web.middleware
+async def _report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except errors.BrokerError as error:
+        status, code = next(row[1:] for row in _STATUSES if isinstance(error, row[0]))
+        response = reply({"error": code, "reason": str(error)}, status)
+        if isinstance(error, NotAuthenticated) and not access.is_from_page(request):
+            response.headers["WWW-Authenticate"] = 'Basic realm="broker", charset="UTF-8"'
+        return response
+    except web.HTTPClientError as error:
+        code = error.reason.lower().replace(" ", "_")
+        response = reply({"error": code, "reason": error.text}, error.status)
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
+
+
+async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers["Server"] = "mini-broker"
+    response.headers["X-Content-Type-Options"] = "nosniff"
+
+
+class _ServerLog(logging.LoggerAdapter[logging.Logger]):
+    """aiohttp logs a malformed request with its text, which may hold a password."""
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        if isinstance(kwargs.get("exc_info"), HttpProcessingError | ConnectionError):
+            self.logger.debug("dropped a malformed or unfinished HTTP request")
+        else:
+            super().log(level, msg, *args, **kwargs)

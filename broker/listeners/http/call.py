@@ -1,0 +1,195 @@
+"""One API request as a handler sees it: who asks, about which vhost, and with what."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import BasicAuth, web
+
+from broker.catalog.names import quoted
+from broker.node.node import Node
+from broker.node.operations import perform
+from broker.node.session import Session
+from broker.node.visit import enter, visible_vhosts, visit
+from broker.protocol.documents import read_json
+from broker.protocol.errors import AccessRefused, BrokerError, PreconditionFailed
+
+NODE = web.AppKey("node", Node)
+BODY_BYTES_MAX = 1 << 20
+BODY_TIMEOUT_S = 60.0
+_BOOLEANS = {"true": True, "false": False}
+
+
+class NotAuthenticated(BrokerError):
+    """There is no login, or a wrong one."""
+
+
+def reply(value: object, status: int = 200) -> web.Response:
+    try:
+        text = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except ValueError:  # A table may hold a NaN, which JSON cannot.
+        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
+    return web.json_response(text=text, status=status, headers={"Cache-Control": "no-store"})
+
+
+def stored(existed: bool) -> web.Response:
+    return web.Response(status=204 if existed else 201)
+
+
+async def read_body(request: web.Request, bytes_max: int) -> bytes:
+    """Refuses a body that is too large before reading it, if its length is declared."""
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            while max(len(body), request.content_length or 0) <= bytes_max:
+                if not (piece := await request.content.readany()):
+                    return bytes(body)
+                body += piece
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+    except web.RequestPayloadError:
+        raise PreconditionFailed("the body does not match its headers") from None
+    text = f"the body is over this route's limit of {bytes_max} bytes"
+    raise web.HTTPRequestEntityTooLarge(bytes_max, len(body), text=text)
+
+
+async def read_fields(request: web.Request, bytes_max: int) -> "Fields":
+    body = await read_body(request, bytes_max)
+    return Fields(read_json(body) if body else {})
+
+
+class Fields(dict[str, Any]):
+    """A body or a query. Some clients send its booleans and numbers as strings."""
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name, default)
+        value = _BOOLEANS.get(value, value) if isinstance(value, str) else value
+        if not isinstance(value, bool):
+            raise PreconditionFailed(f"'{name}' must be true or false")
+        return value
+
+    def number(self, name: str, default: int | None = None, *, low: int, high: int) -> int:
+        value = self.get(name, default)
+        if isinstance(value, str) and value.removeprefix("-").isdecimal() and len(value) < 20:
+            value = int(value)
+        if type(value) is not int or not low <= value <= high:
+            raise PreconditionFailed(f"'{name}' must be an integer, {low} to {high}")
+        return value
+
+    def text(self, name: str, default: str | None = None) -> str:
+        if not isinstance(value := self.get(name, default), str):
+            raise PreconditionFailed(f"'{name}' must be given, as a string")
+        return value
+
+    def choice(self, name: str, *choices: str, default: str | None = None) -> str:
+        if (value := self.text(name, default)) not in choices:
+            raise PreconditionFailed(
+                f"'{name}' is one of {', '.join(choices)}: not {quoted(value)}"
+            )
+        return value
+
+    def table(self, name: str) -> dict[str, Any]:
+        """Erlang and PHP write an empty object as an empty list."""
+        if not isinstance(value := self.get(name) or {}, dict):
+            raise PreconditionFailed(f"'{name}' must be an object")
+        return value
+
+
+class Call:
+    def __init__(self, request: web.Request, user: str) -> None:
+        self.request, self.node, self.path = request, request.app[NODE], request.match_info
+        self.query = Fields(request.query)
+        self.session = visit(self.node, user, (request.remote or "", 0))
+
+    @property
+    def in_vhost(self) -> Session:
+        """The session in the path's vhost."""
+        return enter(self.session, self.path["vhost"], to_change=self.request.method != "GET")
+
+    @property
+    def vhosts(self) -> list[str]:
+        """The path's vhost, or else all that the user may see."""
+        return [self.in_vhost.vhost] if "vhost" in self.path else visible_vhosts(self.session)
+
+    async def fields(self, bytes_max: int = BODY_BYTES_MAX) -> Fields:
+        return await read_fields(self.request, bytes_max)
+
+    async def perform(self, operation: str, /, **arguments: Any) -> Any:
+        session = self.in_vhost if "vhost" in self.path else self.session
+        return await perform(session, operation, arguments)
+
+    async def rows(self, operation: str) -> list[dict[str, Any]]:
+        """A vhost's listing, for each of `vhosts`."""
+        sessions = [enter(self.session, vhost) for vhost in self.vhosts]
+        return [row for session in sessions for row in await perform(session, operation, {})]
+
+
+Endpoint = Callable[[Call], Awaitable[Any]]
+OpenEndpoint = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Api:
+    """A module's routes. A handler returns a response, None for 204, or what to send as JSON."""
+
+    def __init__(self) -> None:
+        self._routes: list[tuple[str, str, OpenEndpoint]] = []
+
+    def route(self, method: str, *paths: str) -> Callable[[Endpoint], Endpoint]:
+        """Paths that do not start with a slash are under /api/. All take a login."""
+
+        def register(endpoint: Endpoint) -> Endpoint:
+            async def handle(request: web.Request) -> web.StreamResponse:
+                result = await endpoint(Call(request, await authenticate(request)))
+                if result is None:
+                    return web.Response(status=204)
+                return result if isinstance(result, web.StreamResponse) else reply(result)
+
+            self.open_route(method, *paths)(handle)
+            return endpoint
+
+        return register
+
+    def open_route(self, method: str, *paths: str) -> Callable[[OpenEndpoint], OpenEndpoint]:
+        def register(handler: OpenEndpoint) -> OpenEndpoint:
+            self._routes += [(method, path, handler) for path in paths]
+            return handler
+
+        return register
+
+    def add_to(self, app: web.Application) -> None:
+        for method, path, handler in self._routes:
+            # aiohttp's own pattern for a part of the path would not match a name with braces.
+            pattern = (path if path.startswith("/") else f"/api/{path}").replace("}", ":[^/]+}")
+            for variant in (pattern, f"{pattern}/"):
+                app.router.add_route(method, variant, handler)
+
+
+def cookie_name(node: Node) -> str:
+    """Cookies ignore ports, so two clusters on one host need two names."""
+    return f"broker-{node.cluster.identity.cluster_id}"
+
+
+async def check_password(request: web.Request, user: str, password: str) -> str:
+    sessions = request.app[NODE].sessions
+    try:
+        return await sessions.authenticate(user, password, peer_host=request.remote or "")
+    except AccessRefused as error:
+        raise NotAuthenticated(str(error)) from None
+
+
+async def authenticate(request: web.Request) -> str:
+    node = request.app[NODE]
+    if header := request.headers.get("Authorization"):
+        try:
+            login = BasicAuth.decode(header, encoding="utf-8")
+        except ValueError:
+            raise NotAuthenticated("expected basic authentication, in UTF-8") from None
+        return await check_password(request, login.login, login.password)
+    if secret := request.cookies.get(cookie_name(node)):
+        # No other site's page can add a header to a request.
+        if "X-Requested-With" not in request.headers:
+            raise NotAuthenticated("a cookie counts only with the header X-Requested-With")
+        if user := await node.tickets.holder(secret, peer_host=request.remote or ""):
+            return user
+    raise NotAuthenticated("this needs a login")

@@ -1,0 +1,110 @@
+"""Filtering, sorting and paging a list, and choosing its columns, as the query asks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from broker.catalog.patterns import matcher
+from broker.listeners.http.call import Fields
+from broker.node.figures import field_at
+from broker.protocol.errors import NotFound, PreconditionFailed
+
+T = TypeVar("T")
+Row = dict[str, Any]
+
+PAGE_SIZE = 100
+PAGE_SIZE_MAX = 500
+_COLUMNS_MAX = 100
+
+
+class Listing:
+    """The steps are apart so that a costly list can be cut to one page before it is filled in."""
+
+    def __init__(self, query: Fields) -> None:
+        self._query = query
+        self.sort = query.text("sort", "")
+        self._page = query.number("page", low=1, high=1 << 31) if "page" in query else None
+        self._size = query.number("page_size", PAGE_SIZE, low=1, high=PAGE_SIZE_MAX)
+        self._total = self._filtered = 0
+
+    def filter(self, items: Sequence[T], name_of: Callable[[T], str]) -> list[T]:
+        wanted, found = self._query.text("name", ""), list(items)
+        if wanted and self._query.flag("use_regex"):
+            matches = matcher(f"(?i){wanted}")
+            found = [item for item in items if matches(name_of(item))]
+        elif wanted := wanted.casefold():
+            found = [item for item in items if wanted in name_of(item).casefold()]
+        self._total, self._filtered = len(items), len(found)
+        return found
+
+    def order(self, items: Sequence[T], values: Sequence[Any]) -> list[T]:
+        """Items without a value come last either way."""
+        known = [at for at, value in enumerate(values) if value is not None]
+        known.sort(key=lambda at: _rank(values[at]), reverse=self._query.flag("sort_reverse"))
+        unknown = [at for at, value in enumerate(values) if value is None]
+        return [items[at] for at in known + unknown]
+
+    def cut(self, items: list[T]) -> list[T]:
+        if self._page is None:
+            return items
+        if self._page > max(1, self._page_count):
+            raise PreconditionFailed(f"page {self._page} is out of range: {self._page_count} pages")
+        return items[(self._page - 1) * self._size : self._page * self._size]
+
+    @property
+    def _page_count(self) -> int:
+        return -(-self._filtered // self._size)
+
+    def arrange(self, rows: list[Row]) -> list[Row]:
+        if self.sort:
+            rows = self.order(rows, [field_at(row, self.sort) for row in rows])
+        return self.cut(rows)
+
+    def wrap(self, rows: list[Row]) -> list[Row] | Row:
+        items = with_columns(self._query, rows)
+        if self._page is None:
+            return items
+        return {
+            "items": items,
+            "item_count": len(items),
+            "filtered_count": self._filtered,
+            "total_count": self._total,
+            "page": self._page,
+            "page_size": self._size,
+            "page_count": self._page_count,
+        }
+
+
+def listed(query: Fields, rows: Sequence[Row], name_field: str = "name") -> list[Row] | Row:
+    listing = Listing(query)
+    return listing.wrap(listing.arrange(listing.filter(rows, lambda row: str(row[name_field]))))
+
+
+def having(rows: Sequence[Row], **fields: object) -> list[Row]:
+    return [row for row in rows if all(row[name] == value for name, value in fields.items())]
+
+
+def one(query: Fields, rows: Sequence[Row], what: str, **fields: object) -> Row:
+    if not (found := having(rows, **fields)):
+        raise NotFound(f"no such {what}")
+    return with_columns(query, found)[0]
+
+
+def with_columns(query: Fields, rows: list[Row]) -> list[Row]:
+    columns = [name.split(".") for name in query.text("columns", "").split(",") if name]
+    if len(columns) > _COLUMNS_MAX:
+        raise PreconditionFailed(f"at most {_COLUMNS_MAX} columns")
+    return [_picked(row, columns) for row in rows] if columns else rows
+
+
+def _picked(value: Any, paths: list[list[str]]) -> Any:
+    if not isinstance(value, dict) or [] in paths:
+        return value
+    return {
+        name: _picked(value[name], [path[1:] for path in paths if path[0] == name])
+        for name in dict.fromkeys(path[0] for path in paths)
+        if name in value
+    }
+
+
+def _rank(value: Any) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (0, str(value))

@@ -1,0 +1,89 @@
+"""Queues and their replicas."""
+
+from operator import attrgetter
+from typing import Any
+
+from aiohttp import web
+
+from broker.listeners.http.call import Api, Call, stored
+from broker.listeners.http.listing import Listing, with_columns
+from broker.node.operations.queues import find_any_queue
+from broker.node.operations.surveys import column, describe_many, queues_in
+
+api = Api()
+
+
+@api.route("GET", "queues", "queues/{vhost}")
+async def list_queues(call: Call) -> Any:
+    """Leaders describe only the queues on the page, unless its order depends on all they say."""
+    listing, node = Listing(call.query), call.node
+    queues = listing.filter(queues_in(call.session, call.vhosts), attrgetter("name"))
+    if listing.sort:
+        if (values := await column(node, queues, listing.sort)) is None:
+            return listing.wrap(listing.arrange(await describe_many(node, queues)))
+        queues = listing.order(queues, values)
+    return listing.wrap(await describe_many(node, listing.cut(queues)))
+
+
+@api.route("GET", "queues/{vhost}/{name}")
+async def show_queue(call: Call) -> Any:
+    return with_columns(call.query, [await call.perform("queue.show", name=call.path["name"])])[0]
+
+
+@api.route("PUT", "queues/{vhost}/{name}")
+async def declare_queue(call: Call) -> web.Response:
+    fields, name = await call.fields(), call.path["name"]
+    existed = call.node.catalog.find_queue(call.path["vhost"], name) is not None
+    await call.perform(
+        "queue.declare",
+        name=name,
+        type=fields.get("type") or None,
+        durable=fields.flag("durable", True),
+        auto_delete=fields.flag("auto_delete"),
+        arguments=fields.table("arguments"),
+        node=fields.get("node") or None,
+    )
+    return stored(existed)
+
+
+@api.route("DELETE", "queues/{vhost}/{name}")
+async def delete_queue(call: Call) -> None:
+    await call.perform(
+        "queue.delete",
+        name=find_any_queue(call.in_vhost, call.path["name"]).name,
+        if_unused=call.query.flag("if-unused"),
+        if_empty=call.query.flag("if-empty"),
+    )
+
+
+@api.route("DELETE", "queues/{vhost}/{name}/contents")
+async def purge_queue(call: Call) -> None:
+    await call.perform("queue.purge", name=call.path["name"])
+
+
+@api.route("POST", "queues/{vhost}/{name}/actions")
+async def act_on_queue(call: Call) -> None:
+    action = (await call.fields()).choice("action", "sync", "cancel_sync")
+    await call.perform(f"queue.{action}", name=call.path["name"])
+
+
+@api.route("POST", "queues/quorum/{vhost}/{name}/replicas/add")
+async def add_member(call: Call) -> None:
+    node = (await call.fields()).text("node")
+    await call.perform("queue.add_member", name=call.path["name"], node=node)
+
+
+@api.route("DELETE", "queues/quorum/{vhost}/{name}/replicas/delete")
+async def remove_member(call: Call) -> None:
+    node = (await call.fields()).text("node")
+    await call.perform("queue.remove_member", name=call.path["name"], node=node)
+
+
+@api.route("GET", "queues/quorum/{vhost}/{name}/status")
+async def show_members(call: Call) -> Any:
+    return (await call.perform("queue.show", name=call.path["name"]))["replicas"]
+
+
+@api.route("POST", "rebalance/queues")
+async def rebalance(call: Call) -> None:
+    await call.perform("queue.rebalance")

@@ -1,0 +1,70 @@
+"""Questions about many queues at once, which cost less than describing each."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from broker.catalog.definitions import QueueDefinition
+from broker.node.figures import DEPTHS
+from broker.node.node import Node
+from broker.node.operations.queues import describe_queues
+from broker.node.session import Session
+from broker.node.visit import enter
+
+# Described at one go. Between slices the node goes on with its other work.
+SLICE = 250
+_FIGURES = (*DEPTHS, "message", "consumers", "head_message_age_ms")
+
+
+def queues_in(session: Session, vhosts: Sequence[str]) -> list[QueueDefinition]:
+    """By vhost, and then by name."""
+    catalog = session.node.catalog
+    return [
+        catalog.queues[queue_id]
+        for vhost in vhosts
+        for _, queue_id in sorted(catalog.vhost(enter(session, vhost).vhost).queue_ids.items())
+    ]
+
+
+async def describe_many(node: Node, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for start in range(0, len(queues), SLICE):
+        rows += await describe_queues(node, queues[start : start + SLICE])
+        await asyncio.sleep(0)
+    return rows
+
+
+async def column(node: Node, queues: Sequence[QueueDefinition], field: str) -> list[Any] | None:
+    """One field of each queue, or None if there is no short cut to it."""
+    if field in ("name", "vhost", "durable", "auto_delete"):
+        return [getattr(queue, field) for queue in queues]
+    if field == "type":
+        return [queue.type == "quorum" for queue in queues]
+    if field in ("leader", "node", "state"):
+        leads = [node.cluster.directory.lead(queue.id) for queue in queues]
+        if field == "state":
+            return [lead is not None for lead in leads]
+        return [lead and node.cluster.membership.name_of(lead.node) for lead in leads]
+    if field.startswith(_FIGURES):
+        answers = await node.monitor.ask_all("column", field.encode(errors="replace").decode())
+        values = dict(pair for pairs in answers.values() for pair in pairs)
+        return [values.get(queue.id) for queue in queues]
+    return None
+
+
+async def critical_queues(session: Session, *, quorum: bool) -> list[dict[str, Any]]:
+    """The quorum or mirrored queues that could not go on if this node stopped now."""
+    node, name = session.node, session.node.name
+    session.require_tag("monitoring")
+    held = [node.catalog.queues.get(group) for group in node.cluster.replicas.hosted]
+    of_kind = [
+        queue
+        for queue in held
+        if queue and (queue.type == "quorum" if quorum else node.catalog.mirroring(queue.id))
+    ]
+    return [
+        {"name": shown["name"], "virtual_host": shown["vhost"], "type": shown["type"]}
+        for shown in await describe_many(node, of_kind)
+        if name in (whole := shown["synchronised"] or shown["online"])
+        and len(whole) - 1 <= (len(shown["members"]) // 2 if quorum else 0)
+    ]

@@ -1,0 +1,34 @@
+"""JSON as people and their tools save it."""
+
+import json
+import math
+from typing import Any
+
+from broker.protocol.errors import PreconditionFailed
+
+DEFINITIONS_BYTES_MAX = 16 << 20
+
+
+def read_json(data: bytes) -> dict[str, Any]:
+    """An object, from UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        document = json.loads(data, parse_constant=_finite, parse_float=_finite)
+        json.dumps(document, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise PreconditionFailed(f"line {line} is not UTF-8: save the JSON as UTF-8") from None
+    except UnicodeEncodeError:
+        raise PreconditionFailed("the JSON holds a string that is not valid Unicode") from None
+    except RecursionError:
+        raise PreconditionFailed("the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise PreconditionFailed(f"not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise PreconditionFailed("expected a JSON object")
+    return document
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("a number is not finite")
+    return number
