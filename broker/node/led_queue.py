@@ -112,7 +112,7 @@ class LedQueue:
         """Its depth, then its traffic in this term. `figures` names them."""
         if (queue := self.queue) is None:
             return 0, 0, 0, 0, 0, 0
-        ready, unacked = len(queue.backlog.ready), queue.consumers.held_count
+        ready, unacked = len(queue.backlog.ready), queue.consumers.held_count(self.state.queued)
         published, delivered = (
             queue.intake.published_count,
             queue.backlog.dispatcher.delivered_count,

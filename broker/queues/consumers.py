@@ -59,9 +59,9 @@ class Consumers:
     def nodes(self) -> tuple[str, ...]:
         return tuple(sorted({node for node, _ in self.by_key}))
 
-    @property
-    def held_count(self) -> int:
-        return sum(len(consumer.held) for consumer in self.by_key.values())
+    def held_count(self, queued: Ranges) -> int:
+        """An ack from an earlier holder may have removed a message that a consumer still holds."""
+        return sum(len(consumer.held & queued) for consumer in self.by_key.values())
 
     @property
     def appetite(self) -> int:
