@@ -23,7 +23,7 @@ from broker.ranges import Ranges
 
 SILENT_HEARTBEATS_MAX = 4
 _DIAL_TIMEOUT_S = 4.0
-_GOODBYE_TIMEOUT_S = 1.0
+_GOODBYE_TIMEOUT_S = 2.0
 
 
 class Limits(NamedTuple):
@@ -57,6 +57,8 @@ class Connection(asyncio.Protocol):
         self.sinks: dict[int, Sink] = {}
         self.on_resolved: Callable[[Ranges, int, str], None] | None = None
         self.on_blocked: Callable[[str], None] | None = None
+        self.on_unready: Callable[[Connection], None] | None = None
+        self.unready_heartbeats = 0
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._reader = FrameReader(native.LOGIN_FRAME_BYTES_MAX)
@@ -183,6 +185,11 @@ class Connection(asyncio.Protocol):
                 self.blocked = reason or None
                 if self.on_blocked:
                     self.on_blocked(reason)
+            case "heartbeat", ready:
+                self.ready = ready
+                self.unready_heartbeats = 0 if ready else self.unready_heartbeats + 1
+                if self.unready_heartbeats and self.on_unready:
+                    self.on_unready(self)
             case "welcome", welcome:
                 self._welcome(welcome)
             case "closing", code, text:

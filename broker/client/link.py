@@ -9,14 +9,20 @@ import copy
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from broker import __version__
 from broker.client.connection import Connection
 from broker.client.errors import ConnectionFailed, ConnectionLost
 from broker.client.url import Address, Destination
-from broker.protocol.errors import AccessRefused, BrokerError, NotAllowed, ProtocolError
+from broker.protocol.errors import (
+    AccessRefused,
+    BrokerError,
+    NotAllowed,
+    ProtocolError,
+    Unavailable,
+)
 from broker.protocol.native import CLIENT_ID_BYTES
 
 log = logging.getLogger("broker.client")
@@ -26,6 +32,7 @@ _PAUSE_MIN_S = 0.05
 _PAUSE_MAX_S = 1.0
 # A connection that ends sooner than this, having achieved nothing, did not end the outage.
 _STABLE_S = 2.0
+_UNREADY_HEARTBEATS_MAX = 3
 
 
 class Patience:
@@ -78,6 +85,7 @@ class Link:
         self._connection: Connection | None = None
         self._changed = asyncio.Event()
         self._receivers = 0
+        self._scout: asyncio.Task[None] | None = None
         self._reasons: dict[Address, str] = {}
         self._tasks: dict[asyncio.Task[Any], None] = {}
 
@@ -200,7 +208,25 @@ class Link:
             raise refusal
         return None
 
-    async def _attempt(self, address: Address, choosy: bool) -> Connection | None:
+    def _on_unready(self, connection: Connection) -> None:
+        stuck = connection.unready_heartbeats >= _UNREADY_HEARTBEATS_MAX and self._needs_messaging()
+        if stuck and self.failure is None and (self._scout is None or self._scout.done()):
+            self._scout = self.spawn(self._leave_for_better(connection))
+
+    async def _leave_for_better(self, connection: Connection) -> None:
+        """Leave a node that is cut off, but only for a ready one: each move costs redeliveries."""
+        for address in [each for each in self._addresses if each != connection.address]:
+            with suppress(BrokerError):
+                other = await self._log_in(address, messaging=False)
+                await other.close()
+                if other.ready and not connection.ready:
+                    connection.abort(Unavailable(f"the node is not ready, and {address} is"))
+                    return
+
+    def _needs_messaging(self) -> bool:
+        return self._receivers > 0 or any(party.needs_messaging() for party in self.parties)
+
+    async def _log_in(self, address: Address, *, messaging: bool) -> Connection:
         destination = self._destination
         hello = {
             "user": destination.user,
@@ -209,11 +235,15 @@ class Link:
             "client_id": self._client_id,
             "epoch": self._epoch,
             "resent_below": self.sent_below,
-            "messaging": self._receivers > 0 or any(p.needs_messaging() for p in self.parties),
+            "messaging": messaging,
             "properties": {"product": "mini-broker client", "version": __version__},
         }
         connection = Connection(address)
         await connection.open(destination.tls, hello)
+        return connection
+
+    async def _attempt(self, address: Address, choosy: bool) -> Connection | None:
+        connection = await self._log_in(address, messaging=self._needs_messaging())
         try:
             if choosy and not connection.ready:
                 await connection.close()
@@ -228,7 +258,7 @@ class Link:
     def _adopt(self, connection: Connection) -> None:
         self._epoch += 1
         self._connection = connection
-        connection.on_blocked = _log_blocked
+        connection.on_blocked, connection.on_unready = _log_blocked, self._on_unready
         if connection.blocked:
             _log_blocked(connection.blocked)
         for party in self.parties:

@@ -32,7 +32,7 @@ CLIENT_FRAMES: Shapes = {
 }
 SERVER_FRAMES: Shapes = {
     "welcome": (dict,),
-    "heartbeat": (),
+    "heartbeat": (bool,),  # ready
     "reply": (int, object),  # request, value
     "error": (int, str, str),  # request, code, text
     "resolved": (tuple, int, str),  # ranges, outcome, reason

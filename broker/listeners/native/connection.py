@@ -7,6 +7,7 @@ client may have outstanding is bounded by credit instead, and exceeding it close
 import asyncio
 import logging
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, cast
 
 from broker import __version__
@@ -37,7 +38,7 @@ class NativeConnection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._preamble: bytes | None = b""  # None once it has been accepted.
         self._reader = FrameReader(native.LOGIN_FRAME_BYTES_MAX)
-        self._greeted = False
+        self._greeted = self._leaving = False
         self._epoch = self._resent_below = 0
         self._session: Session | None = None
         self._messaging: tuple[Publishing, Consuming] | None = None
@@ -56,15 +57,15 @@ class NativeConnection(asyncio.Protocol):
         )
 
     def data_received(self, data: bytes) -> None:
-        if self._wire.closed:
-            return
         self._silent_heartbeats = 0
+        if self._wire.closed or self._leaving:
+            return
         try:
             if self._preamble is not None:
                 data = self._read_preamble(self._preamble + data)
             for frame in self._reader.feed(data):
                 self._dispatch(frame)
-                if self._wire.closed:
+                if self._wire.closed or self._leaving:
                     return
             if self._wire.backlog > _BACKLOG_FRAMES_MAX:
                 raise ProtocolError("the client keeps sending but does not read")
@@ -72,7 +73,7 @@ class NativeConnection(asyncio.Protocol):
             self._fail(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._close(clean=False)
+        self._close()
 
     def pause_writing(self) -> None:
         if not self._wire.closed:
@@ -89,7 +90,7 @@ class NativeConnection(asyncio.Protocol):
 
     def on_closed(self, reason: str) -> None:
         self._wire.send("closing", Unavailable.code, reason)
-        self._close(clean=False)
+        self._close()
 
     def on_blocked(self, reason: str | None) -> None:
         self._wire.send("blocked", reason or "")
@@ -129,12 +130,13 @@ class NativeConnection(asyncio.Protocol):
         session = self._session
         if kind == "hello":
             self._hello(*fields)
-        elif kind == "goodbye":
-            self._close(clean=True)
         elif kind == "heartbeat":
             return
         elif session is None:
             raise ProtocolError(f"a {kind} frame came before the login was complete")
+        elif kind == "goodbye":
+            self._leaving = True
+            self._node.spawn(self._closing_on_error(self._finish(session)))
         elif kind == "call":
             self._request(fields[0], self._call(session, *fields[1:]))
         elif kind == "flush":
@@ -210,7 +212,7 @@ class NativeConnection(asyncio.Protocol):
         welcome = {
             "node": node.name,
             "version": __version__,
-            "ready": node.unready_reason() is None,
+            "ready": self._is_ready(),
             "frame_bytes_max": self._reader.frame_bytes_max,
             "message_bytes_max": node.config.message_bytes_max,
             "credit_bytes": CREDIT_BYTES,
@@ -226,6 +228,15 @@ class NativeConnection(asyncio.Protocol):
             await work
         except Exception as error:
             self._fail(error)
+
+    async def _finish(self, session: Session) -> None:
+        """Hang up only once a new connection would find requeues and deletes done."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._node.config.operation_timeout_s):
+                for channel in self._channels():
+                    await channel.finish()
+        await self._node.finish_session(session)
+        self._close()
 
     def _open_channels(self, session: Session) -> tuple[Publishing, Consuming]:
         """Only on first use, so that a node out of service can still be administered."""
@@ -249,7 +260,7 @@ class NativeConnection(asyncio.Protocol):
 
     async def _flush(self, reply: Reply) -> None:
         if self._messaging is not None:
-            await self._messaging[1].channel.flush()
+            await self._messaging[1].flush()
         reply(None)
 
     def _request(self, id: int, work: Work) -> None:
@@ -272,6 +283,9 @@ class NativeConnection(asyncio.Protocol):
         finally:
             self._requests -= 1
 
+    def _is_ready(self) -> bool:
+        return self._node.unready_reason() is None
+
     def _beat(self) -> None:
         # Counting beats instead of seconds means that our own stall is not blamed on the client.
         self._silent_heartbeats += 1
@@ -279,7 +293,7 @@ class NativeConnection(asyncio.Protocol):
             silence_s = SILENT_HEARTBEATS_MAX * native.HEARTBEAT_S
             self._fail(Unavailable(f"nothing came from the client for {silence_s:g} s"))
         else:
-            self._wire.send("heartbeat")
+            self._wire.send("heartbeat", self._is_ready())
             self._heartbeat = self._loop.call_later(native.HEARTBEAT_S, self._beat)
 
     def _fail(self, error: Exception) -> None:
@@ -289,18 +303,16 @@ class NativeConnection(asyncio.Protocol):
         level = logging.DEBUG if isinstance(error, Unavailable) else logging.INFO
         log.log(level, "closing the connection from %s:%s: %r", *self._peer, str(error))
         self._wire.send("closing", error.code, _encodable(str(error)))
-        self._close(clean=False, linger=True)
+        self._close(linger=True)
 
-    def _close(self, *, clean: bool, linger: bool = False) -> None:
+    def _close(self, *, linger: bool = False) -> None:
         if self._wire.closed:
             return
         self._wire.close(linger=linger)
         self._login_deadline.cancel()
         if self._heartbeat is not None:
             self._heartbeat.cancel()
-        channels, self._messaging = self._channels(), None
-        for channel in channels:
-            channel.close(clean=clean)
+        self._messaging = None
         if self._session is not None:
             self._session.close()
 

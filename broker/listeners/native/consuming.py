@@ -65,6 +65,8 @@ class Consuming:
         self._consumers_max = session.node.config.channels_max
         self._publishing_channel = publishing_channel
         self._feeds: dict[int, _Feed] = {}
+        self._one_get_at_a_time = asyncio.Lock()
+        self._refusal: BrokerError | None = None
         self.channel = Channel(session, _NoPublishes())
 
     def consume(self, id: int, queue: str, options: dict[str, Any]) -> Work:
@@ -106,7 +108,8 @@ class Consuming:
 
         async def work(reply: Reply) -> None:
             try:
-                fetched = await self.channel.get(queue, auto_ack=False)
+                async with self._one_get_at_a_time:
+                    fetched = await self.channel.get(queue, auto_ack=False)
                 if fetched is not None:
                     feed.subscription = fetched.subscription
                     feed.on_delivery(fetched.subscription, fetched.delivery)
@@ -138,7 +141,17 @@ class Consuming:
 
     def acknowledge(self, queue_id: int, bounds: tuple[Any, ...]) -> None:
         if numbers := ranges_of(bounds):
-            self.channel.acknowledge(queue_id, numbers)
+            try:
+                self.channel.acknowledge(queue_id, numbers)
+            except BrokerError as error:
+                self._refusal = error
+
+    async def flush(self) -> None:
+        """Also reports a refused `acknowledge`, which has no reply of its own."""
+        refusal, self._refusal = self._refusal, None
+        await self.channel.flush()
+        if refusal is not None:
+            raise refusal
 
 
 class _NoPublishes:
