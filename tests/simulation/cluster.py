@@ -13,6 +13,7 @@ Nodes and their machines are called a, b, c and so on, so "bc" names two of them
 import asyncio
 import inspect
 import os
+import re
 from itertools import product
 from string import ascii_lowercase
 
@@ -49,6 +50,11 @@ class Machine:
     @property
     def node(self):
         return self.server.node
+
+    @property
+    def replicas(self):
+        """Those that run here, by group."""
+        return {group: it.replica for group, it in self.node.cluster.replicas.hosted.items()}
 
     @property
     def is_up(self):
@@ -302,6 +308,23 @@ class Cluster:
         task = self.loop.create_task(coroutine)
         task.add_done_callback(check)
         return task
+
+    def queue_id(self, queue):
+        found = (self[name].node.catalog.find_queue("/", queue) for name in self.running)
+        return next(filter(None, found)).id
+
+    def replica(self, name, queue):
+        return self[name].replicas[self.queue_id(queue)]
+
+    def history(self, queue):
+        cluster_id = self[self.running[0]].node.cluster.identity.cluster_id
+        return self.invariants.histories[cluster_id, self.queue_id(queue)]
+
+    def directory(self, queue):
+        return f"replicas/{self.queue_id(queue)}"
+
+    def queue_files(self, name):
+        return [path for path in self[name].disk.paths() if re.match(r"replicas/\d", path)]
 
     def note(self, text):
         self.world.journal.note(f"** {text}")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from unittest.mock import patch
 
+from broker.cluster.shared_state import SharedState
 from broker.replication import messages
 from broker.replication.replica import Replica
 from tests.simulation.loop import current_host
@@ -35,7 +36,8 @@ class History:
 
 
 def group_of(replica):
-    return replica.log._store.path
+    """A node that was reset founds another cluster, whose groups have the same numbers."""
+    return replica.host.cluster.identity.cluster_id, replica.host.group
 
 
 def _digest(entry):
@@ -45,7 +47,6 @@ def _digest(entry):
 class Invariants:
     def __init__(self, loop):
         self.histories = defaultdict(History)
-        self.replicas = {}  # (host, group): its newest Replica
         self._loop = loop
 
     def watching(self):
@@ -53,14 +54,21 @@ class Invariants:
         for name in ("lead", "send", "append", "truncate", "commit", "install", "force_sole"):
             watched = self._watched(getattr(Replica, name), getattr(self, f"_before_{name}"))
             stack.enter_context(patch.object(Replica, name, watched))
-        construct = Replica.__init__
+        construct, apply_shared = Replica.__init__, SharedState._apply
 
         def construct_and_watch(replica, *arguments, **options):
             construct(replica, *arguments, **options)
-            self.replicas[current_host(), group_of(replica)] = replica
-            self._watch_machine(replica)
+            if replica.host.group > 0:
+                self._watch_queue(replica)
+
+        def apply_and_compare(shared, index, command):
+            result = apply_shared(shared, index, command)
+            if result is not None:
+                self._compare_shared(shared)
+            return result
 
         stack.enter_context(patch.object(Replica, "__init__", construct_and_watch))
+        stack.enter_context(patch.object(SharedState, "_apply", apply_and_compare))
         return stack
 
     def forgive(self, group):
@@ -77,7 +85,7 @@ class Invariants:
     def _require(self, holds, replica, breach):
         # Not raised: the node would catch it, and fence the replica.
         if not holds:
-            place = f"{group_of(replica)} on {current_host().name} at {self._loop.now:.4f}"
+            place = f"group {replica.host.group} on {current_host().name} at {self._loop.now:.4f}"
             self._loop.fail(AssertionError(f"{place}: {breach}"))
 
     def _before_lead(self, replica, history, awaited=None):
@@ -136,10 +144,18 @@ class Invariants:
         goes_back = snapshot.index < replica.commit_index
         self._require(not goes_back, replica, "a snapshot takes the commit index back")
 
-    def _before_force_sole(self, replica, history, state_index=0):
+    def _before_force_sole(self, replica, history, known_term, state_index):
         self.forgive(group_of(replica))
 
-    def _watch_machine(self, replica):
+    def _compare_shared(self, shared):
+        """RAM nodes have no replica of the catalog, so it is watched where it is applied."""
+        history = self.histories[shared._cluster.identity.cluster_id, shared.group]
+        state = zlib.crc32(shared.freeze()[0]())
+        if history.states.setdefault(shared.index, state) != state:
+            place = f"group {shared.group} on {current_host().name}"
+            self._loop.fail(AssertionError(f"{place}: its state at {shared.index} differs"))
+
+    def _watch_queue(self, replica):
         machine, apply = replica.machine, replica.machine.apply
 
         def apply_and_compare(entry):
