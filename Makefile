@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak
+.PHONY: demo test lint soak bench
 
 $(BIN)/broker: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -23,3 +23,6 @@ lint: $(BIN)/broker
 
 soak: $(BIN)/broker
 	$(BIN)/python -m tests.simulation.soak --seeds $(or $(SEEDS),1000)
+
+bench: $(BIN)/broker
+	$(BIN)/python -m tests.benchmarks $(WORK)

@@ -1,0 +1,178 @@
+"""Three nodes of either broker on loopback, behind the same few verbs."""
+
+import base64
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+from broker_cli.local_cluster import LocalCluster
+
+from tests.benchmarks.driver import Wire
+
+NODES = range(3)
+
+
+def retry(attempt, timeout_s=180):
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            return attempt()
+        except (OSError, AssertionError):
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+class Broker:
+    """Subclasses set `amqp_ports` and `http_ports`, and start and find processes."""
+
+    def api(self, path, method="GET", body=None, node=0):
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.http_ports[node]}/api/{path}",
+            json.dumps(body).encode() if body else None,
+            {
+                "Authorization": "Basic " + base64.b64encode(b"guest:guest").decode(),
+                "Content-Type": "application/json",
+            },
+            method=method,
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return json.loads(reply.read() or "null")
+
+    def wire(self, node=0):
+        return Wire(self.amqp_ports[node])
+
+    def send(self, node, number):
+        os.kill(self.pid(node), number)
+
+    def resident_bytes(self, node):
+        pages = int(Path(f"/proc/{self.pid(node)}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE")
+
+    def cpu_s(self, node):
+        fields = Path(f"/proc/{self.pid(node)}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+class MiniBroker(Broker):
+    label = "mini-broker"
+
+    def __init__(self, directory):
+        self.cluster = LocalCluster(directory, http=True)
+        nodes = [self.cluster.add() for _ in NODES]
+        self.amqp_ports = [node.amqp_port for node in nodes]
+        self.http_ports = [node.http_port for node in nodes]
+
+    def open(self):
+        self.cluster.found()
+
+    def start(self, node):
+        self.cluster.nodes[node].start()
+
+    def kill(self, node):
+        self.cluster.nodes[node].kill()
+
+    def pid(self, node):
+        return self.cluster.nodes[node].process.pid
+
+    def close(self):
+        self.cluster.close()
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+class RabbitMQ(Broker):
+    """conda-forge's build, installed under `installs` by micromamba if it is not there."""
+
+    def __init__(self, directory, installs, version):
+        self.label, self._directory, self._prefix = (
+            f"RabbitMQ {version}",
+            directory,
+            installs / version,
+        )
+        if not self._prefix.exists():
+            create = "micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"
+            subprocess.run(
+                [*create, "--prefix", self._prefix, f"rabbitmq-server={version}"], check=True
+            )
+        self._epmd_port, *ports = free_ports(10)
+        self.amqp_ports, self.http_ports, self._peer_ports = ports[:3], ports[3:6], ports[6:]
+        self._processes = {}
+
+    def _settings(self, node):
+        settings = {
+            "listeners.tcp.local": f"127.0.0.1:{self.amqp_ports[node]}",
+            "management.tcp.ip": "127.0.0.1",
+            "management.tcp.port": self.http_ports[node],
+            "distribution.listener.interface": "127.0.0.1",
+            "cluster_formation.peer_discovery_backend": "classic_config",
+            # A channel's default window of 32 commands would limit the messages in each fsync.
+            "quorum_queue.commands_soft_limit": 1024,
+        }
+        for peer in range(node + 1):
+            settings[f"cluster_formation.classic_config.nodes.{peer + 1}"] = (
+                f"bench{peer}@localhost"
+            )
+        return "".join(f"{key} = {value}\n" for key, value in settings.items())
+
+    def _spawn(self, key, *command, **variables):
+        path = f"{self._prefix}/lib/rabbitmq/sbin:{self._prefix}/bin:{os.environ['PATH']}"
+        common = {"PATH": path, "HOME": self._directory, "LANG": "C.UTF-8"}
+        common |= {"ERL_EPMD_ADDRESS": "127.0.0.1", "ERL_EPMD_PORT": self._epmd_port}
+        with (self._directory / f"{key}.out").open("ab") as out:
+            self._processes[key] = subprocess.Popen(
+                command,
+                env={name: str(value) for name, value in (common | variables).items()},
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=out,
+                start_new_session=True,
+            )
+
+    def open(self):
+        self._directory.mkdir(parents=True)
+        (self._directory / "plugins").write_text("[rabbitmq_management].")
+        self._spawn("epmd", "epmd")
+        for node in NODES:
+            (self._directory / f"{node}.conf").write_text(self._settings(node))
+            self.start(node)
+            retry(lambda node=node: self.api("overview", node=node))
+
+    def start(self, node):
+        self._spawn(
+            node,
+            "rabbitmq-server",
+            RABBITMQ_NODENAME=f"bench{node}@localhost",
+            RABBITMQ_DIST_PORT=self._peer_ports[node],
+            RABBITMQ_CONFIG_FILE=self._directory / f"{node}.conf",
+            RABBITMQ_ENABLED_PLUGINS_FILE=self._directory / "plugins",
+            RABBITMQ_MNESIA_BASE=self._directory / "data",
+            RABBITMQ_LOG_BASE=self._directory / "logs",
+            RABBITMQ_PID_FILE=self._directory / f"{node}.pid",
+            # Schedulers that spin while idle would take the other nodes' cores.
+            RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none",
+        )
+
+    def pid(self, node):
+        return int((self._directory / f"{node}.pid").read_text())
+
+    def kill(self, node):
+        with suppress(ProcessLookupError):
+            os.killpg(self._processes[node].pid, signal.SIGKILL)
+        self._processes.pop(node).wait()
+
+    def close(self):
+        for key in list(self._processes):
+            self.kill(key)
