@@ -1,6 +1,7 @@
 """The replicas that this node hosts: opening, creating, fencing and deleting them."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -24,6 +25,7 @@ logger = logging.getLogger("broker.replicas")
 
 DURABLE, TRANSIENT = "replicas", "transient"
 CACHE_BYTES_MAX = 48 << 20
+ROOM_POLL_S = 1.0
 _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
 
 
@@ -173,6 +175,17 @@ class Replicas:
             exc_info=None if expected else error,
         )
         self._cluster.on_state_changed()
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            self._cluster.tasks.spawn(self._reopen_with_room(group, error))
+
+    async def _reopen_with_room(self, group: int, error: OSError) -> None:
+        """A full disk damages nothing: recovery trims the write that did not fit."""
+        while self.fenced.get(group) is error and group in self.paths:
+            await asyncio.sleep(ROOM_POLL_S)
+            if self._cluster.in_service and "disk" not in self._cluster.health.alarms:
+                async with self.turn(group):
+                    if self.fenced.get(group) is error and self._cluster.in_service:
+                        await self.open(group)
 
     async def invite(self, group: int, term: int, commit_index: int) -> int:
         """Make an empty replica under a new id, in place of any that the leader has left out."""

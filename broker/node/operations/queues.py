@@ -72,7 +72,7 @@ async def _declare(session: Session, wanted: QueueDefinition, leader: str | None
             await node.change_catalog(commands.delete_queue(existing.id, existing.owner))
         else:
             check_equivalent(existing, wanted)
-            if wanted.owner != existing.owner:  # Its client has reconnected.
+            if wanted.owner != existing.owner and not session.closed:  # Its client has reconnected.
                 await node.change_catalog(commands.update_queue(existing.id, owner=wanted.owner))
             _adopt(session, existing)
             try:
@@ -82,9 +82,14 @@ async def _declare(session: Session, wanted: QueueDefinition, leader: str | None
                     raise
                 await node.change_catalog(commands.delete_queue(existing.id))
     with node.cluster.placement.found(wanted, leader) as nodes:
+        reports = filter(None, map(node.cluster.health.report_of, nodes))
+        if wanted.durable and wanted.owner is None and any("disk" in r.alarms for r in reports):
+            raise Unavailable(f"no durable queue can be made now: {node.blocked_reason}")
         founders = tuple((each, node.cluster.boot_of(each)) for each in nodes)
         placed = replace(wanted, founders=founders, nodes=tuple(nodes))
-        queue_id, _ = await node.change_catalog(commands.declare_queue(placed))
+        queue_id, created = await node.change_catalog(commands.declare_queue(placed))
+        if wanted.owner and not created:  # Its client's previous connection got there first.
+            return await _declare(session, wanted, leader)
         _adopt(session, replace(placed, id=queue_id))
         return await _counted(node, replace(placed, id=queue_id))
 
