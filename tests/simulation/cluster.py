@@ -310,7 +310,8 @@ class Cluster:
         return task
 
     def queue_id(self, queue):
-        found = (self[name].node.catalog.find_queue("/", queue) for name in self.running)
+        nodes = [machine.node for machine in self.machines.values() if machine.server]
+        found = (node.catalog.find_queue("/", queue) for node in nodes)
         return next(filter(None, found)).id
 
     def replica(self, name, queue):
