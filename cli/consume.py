@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +26,10 @@ _STANDARD_OUTPUT = 1
 @click.option(
     "--prefetch",
     type=click.IntRange(1, 65535),
-    default=100,
+    default=1000,
     metavar="N",
     show_default=True,
-    help="How many messages to fetch ahead.",
+    help="How many messages to hold in memory. Lower it for large ones.",
 )
 @url_option
 @ca_file_option
@@ -46,6 +47,8 @@ def consume(
 
     Each is acked only after it is written out. Without --count or --idle it runs until Ctrl-C.
     """
+    if sys.stdout is None:  # Its descriptor would go to a socket, and the bodies with it.
+        raise click.ClickException("standard output is closed")
 
     async def connect_and_drain() -> None:
         async with connect(url, ca_file=ca_file) as client:

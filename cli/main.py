@@ -29,6 +29,7 @@ _COMMANDS = (
     "binding",
     "vhost",
     "user",
+    "definitions",
 )
 _INTERRUPTED = 130
 
@@ -77,7 +78,9 @@ def main() -> NoReturn:
         sys.exit(_INTERRUPTED)
     except UnicodeEncodeError:
         _fail("a name or an argument is not valid text in this terminal's encoding")
-    except (BrokerError, OSError, ValueError, OverflowError) as error:
+    except OverflowError:
+        _fail("a whole number must fit in 64 bits")
+    except (BrokerError, OSError, ValueError) as error:
         _fail(str(error) or type(error).__name__)
 
 

@@ -7,6 +7,7 @@ change it for the other processes that share it, and a thread stuck in it could 
 import asyncio
 import os
 import select
+import sys
 from collections.abc import AsyncIterator
 
 _BLOCK_BYTES = 256 * 1024
@@ -17,6 +18,8 @@ async def read_blocks(path: str) -> AsyncIterator[bytes]:
     """Yield what has arrived, as it arrives. A path of `-` is standard input."""
     import aiofiles
 
+    if path == "-" and sys.stdin is None:
+        raise OSError("standard input is closed")
     source = _STANDARD_INPUT if path == "-" else path
     async with aiofiles.open(source, "rb", buffering=0, closefd=path != "-") as file:
         while True:

@@ -163,7 +163,7 @@ async def remove_member(client: Client, name: str, node: str) -> Report:
 @queue.command()
 @with_client
 async def rebalance(client: Client) -> Report:
-    """Spread the leaders of replicated queues evenly over the nodes."""
+    """Spread queue leaders evenly over the nodes."""
     with progress("Rebalancing"):
         moves = await client.call("queue.rebalance")
     if not moves:
