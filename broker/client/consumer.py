@@ -14,7 +14,7 @@ from broker.client.errors import ConnectionLost
 from broker.client.link import Patience
 from broker.client.message import Message
 from broker.client.settler import Settles
-from broker.protocol.errors import AccessRefused, BrokerError, QueueDown, Unavailable
+from broker.protocol.errors import AccessRefused, BrokerError, NotFound, QueueDown, Unavailable
 from broker.protocol.message import Delivery, Settlement
 
 # A handler that never awaits would otherwise keep heartbeats and acks from going out.
@@ -180,29 +180,37 @@ class Consumer:
                     await subscription.ended.wait()
                     self._changed.set()
                     assert subscription.error is not None
-                    if not isinstance(subscription.error, ConnectionLost | QueueDown):
-                        raise subscription.error
-                    subscription = await self._resubscribe()
+                    subscription = await self._resubscribe(subscription.error)
         except Exception as error:
             self._error = error
             self._changed.set()
 
-    async def _resubscribe(self) -> _Subscription:
-        link = self._context.link
+    async def _resubscribe(self, error: BrokerError) -> _Subscription:
+        """Raises `error`, or a later one, unless it is of a kind that passes."""
+        link, topology = self._context.link, self._context.topology
+        if not (isinstance(error, ConnectionLost | QueueDown) or self._is_repairable(error)):
+            raise error
         await link.connected()
         patience = Patience(link.timeout_s)
         while True:
             # Otherwise messages that were acked before the loss would come again.
             with suppress(BrokerError):
                 await self._context.settler.commit()
-            self._context.topology.check(self._queue)
             try:
+                if self._is_repairable(error):
+                    await link.repeat(lambda connection: topology.repair(connection, self._queue))
+                topology.check(self._queue)
                 return await link.repeat(self._subscribe)
-            except (Unavailable, AccessRefused) as error:
-                # An exclusive consumer is locked out by its old self until that is noticed gone.
-                passing = isinstance(error, Unavailable) or self._options["exclusive"]
-                if link.failure is not None or not passing or not await patience.pause():
-                    raise
+            except BrokerError as later:
+                error = later
+            # An exclusive consumer is locked out by its old self until that is noticed gone.
+            locked_out = isinstance(error, AccessRefused) and self._options["exclusive"]
+            passes = isinstance(error, Unavailable) or locked_out or self._is_repairable(error)
+            if link.failure is not None or not passes or not await patience.pause():
+                raise error
+
+    def _is_repairable(self, error: BrokerError) -> bool:
+        return isinstance(error, NotFound) and self._context.topology.may_repair(self._queue)
 
     async def _finish(self) -> None:
         await self._stop()

@@ -52,6 +52,8 @@ class Context:
             # So that counts reflect this client's acks. A failure here is another queue's trouble.
             with suppress(BrokerError):
                 await self.settler.commit()
+        if operation == "queue.delete":
+            self.topology.on_deleting(str(arguments.get("name")))
         if _is_repeatable(operation, arguments):
             result = await self.link.repeat(lambda c: c.request("call", operation, arguments))
         else:

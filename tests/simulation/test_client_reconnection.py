@@ -300,6 +300,23 @@ async def test_an_exclusive_queue_and_its_bindings_follow_their_client(cluster, 
             await asyncio.sleep(30)
 
 
+@story(seeds=4)
+async def test_an_exclusive_queue_outlasts_a_storm_of_resets_but_not_its_own_deletion(cluster):
+    queue = await (await cluster.client(timeout=30)).declare_queue(exclusive=True, auto_delete=True)
+    async with queue.consume() as messages:
+        for _ in range(40):
+            await asyncio.sleep(cluster.random.choice([0.01, 0.1]) * cluster.random.random())
+            for name in cluster.names:
+                cluster.network.break_links("client", name)
+        await asyncio.sleep(5)
+        await queue.publish(b"still here")
+        assert (await anext(messages)).body == b"still here"
+        await queue.delete()
+        with pytest.raises(NotFound):
+            await take(messages, 1)
+    assert await cluster.call("queue.list") == []
+
+
 @story()
 async def test_a_long_handler_keeps_its_connection_and_its_message(cluster):
     client = await cluster.client()
