@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak bench
+.PHONY: demo test lint soak chaos bench
 
 $(BIN)/broker: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -26,3 +26,6 @@ soak: $(BIN)/broker
 
 bench: $(BIN)/broker
 	$(BIN)/python -m tests.benchmarks $(WORK)
+
+chaos: $(BIN)/broker
+	$(BIN)/python -m tests.chaos --minutes $(or $(MINUTES),20)

@@ -30,15 +30,20 @@ class Intake:
         origin_fields, numbers, sizes, marks, payload = batch
         origin, host = Origin(*origin_fields), self._host
         self._idle.pop(origin.producer, None)
-        if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX:
+
+        def answer_resend() -> None:
             host.send(node, wire.RESEND, origin.producer, origin.epoch)
+
+        if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX:
+            # In its turn, after the answers to the batches before it, or they would be resent too.
+            host.propose((commands.FORGET, ()), lambda _: answer_resend())
             return
 
         def answer(result: Enqueued | None) -> None:
             self.uncommitted_count -= len(sizes)
             self._uncommitted_bytes -= payload_bytes
             if result is None:
-                host.send(node, wire.RESEND, origin.producer, origin.epoch)
+                answer_resend()
                 return
             refused = result.refused.bounds
             host.send(node, wire.PUBLISHED, origin.producer, origin.epoch, numbers[-1] - 1, refused)

@@ -1,0 +1,154 @@
+"""The checks bite: each story passes as the broker is, and fails with one safeguard cut out."""
+
+import asyncio
+import inspect
+import sys
+import textwrap
+from unittest.mock import patch
+
+import pytest
+
+from broker.cluster.membership import Membership
+from broker.cluster.wire import MEMBERSHIP
+from broker.queues import intake
+from broker.queues.producers import Producers
+from broker.replication import messages
+from broker.replication.leader import Leader
+from broker.replication.replica import Replica
+from broker.storage.store import Store
+from broker.storage.writer import Writer
+from tests.simulation.cluster import simulate
+
+
+def rewritten(method, old, new):
+    """Patch a method with its own source, changed in one place."""
+    source, module = textwrap.dedent(inspect.getsource(method)), sys.modules[method.__module__]
+    assert source.count(old) == 1, f"{method.__qualname__} no longer says {old!r}"
+    scope = {}
+    exec(source.replace(old, new), vars(module), scope)
+    owner = getattr(module, method.__qualname__.partition(".")[0])
+    return patch.object(owner, method.__name__, scope[method.__name__])
+
+
+async def power_fails_everywhere(cluster):
+    orders = await cluster.declare("orders", type="quorum")
+    for _ in range(20):
+        await orders.confirm(5)
+    cluster.power_cut("abc")
+    await cluster.start("abc")
+    await orders.drain()
+
+
+async def a_voter_restarts_between_two_candidates(cluster):
+    cluster.isolate("c")
+    log = cluster["c"].replicas[MEMBERSHIP].log
+    request = messages.VOTE, log.term + 5, 1, log.last_index + 9, log.term + 4
+    for candidate in "ab":
+        voter = cluster["c"].replicas[MEMBERSHIP]
+        cluster["c"].host.spawn(call(voter.receive, cluster[candidate].node.id, request))
+        await asyncio.sleep(0.1)
+        cluster.power_cut("c")
+        await cluster.start("c")
+        await cluster.until(lambda: MEMBERSHIP in cluster["c"].replicas)
+    assert cluster["c"].replicas[MEMBERSHIP].log.vote == cluster["a"].node.id
+
+
+async def call(function, *arguments):
+    function(*arguments)
+
+
+async def an_old_entry_reaches_a_majority_and_is_overwritten(cluster):
+    """Figure 8 of the Raft paper."""
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    a, b, c = (cluster.replica(name, "orders") for name in "abc")
+    receive = Replica.receive
+
+    def hear_little(replica, node, message):
+        if replica in (a, b, c) and message[0] == messages.SEEK:
+            return
+        if replica in (a, b, c) and message[0] == messages.APPEND:
+            if replica is not c or message[1] != 3:
+                return
+            old_entries = [entry for entry in message[6] if entry[1] < 3]
+            message = (*message[:6], old_entries, *message[7:])
+        receive(replica, node, message)
+
+    steps = [("a", lambda: a.leader.propose(b""))]
+    steps += [(name, it.election.campaign) for name, it in (("b", b), ("a", a), ("b", b))]
+    with patch.object(Replica, "receive", hear_little):
+        for name, step in steps:
+            cluster[name].host.spawn(call(step))
+            await asyncio.sleep(0.1)
+        assert b.leader.term == 4 and c.log.last_index == b.log.term_start(b.log.last_index - 1)
+    await orders.confirm(5)
+    await orders.drain()
+
+
+async def a_dropped_mirrors_bid_arrives_late(cluster):
+    ha = {"ha-mode": "nodes", "ha-params": ["a", "b"]}
+    await cluster.call("policy.set", name="ha", pattern="orders", definition=ha)
+    orders = await cluster.declare("orders", node="a")
+    node, mirror = cluster["b"].node, cluster.replica("b", "orders")
+    stale = node.cluster.membership.record_of(node.catalog.find_queue("/", "orders"))
+    cluster.isolate("b", drop=True)
+    await orders.confirm(10, via="a")
+    cluster.kill("a")
+    cluster.heal()
+    await cluster.ready("bc")
+    await cluster["b"].host.spawn(mirror.host.steward.mirrors.take_over(stale, stale.mirrors[0]))
+    await asyncio.sleep(1)
+    await cluster.start("a")
+    await orders.drain()
+
+
+async def a_busy_leader_turns_away_one_batch_of_several(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(1, via="b")
+    cluster.network.slow("a", "b", delay_s=0.5)
+    for name in "abc":
+        cluster[name].disk.latency_s = (0.05, 0.05)
+    batches = []
+    with patch.object(intake, "UNCOMMITTED_BYTES_MAX", 1000):
+        for pause_s, size in (0.02, 2000), (0.2, 0), (0, 0):
+            batches.append(asyncio.ensure_future(orders.publish(1, via="b", size=size)))
+            await asyncio.sleep(pause_s)
+        confirmed = sum(tally.confirmed for tally in await asyncio.gather(*batches))
+    assert confirmed == 3, "a batch was overtaken"
+    await orders.drain()
+
+
+SAFEGUARDS = {
+    "the fsync before an acknowledgement": (
+        power_fails_everywhere,
+        (Writer._perform, "if job.sync:", "if False:"),
+        "lacks committed entry|lost \\d+ confirmed",
+    ),
+    "the durable vote": (
+        a_voter_restarts_between_two_candidates,
+        (Store.set_vote, "self._commit()", "pass"),
+        "voted twice",
+    ),
+    "the current-term commit rule": (
+        an_old_entry_reaches_a_majority_and_is_overwritten,
+        (Leader.advance_commit, "self._log.term_at(index) == self.term", "True"),
+        "lacks committed entry",
+    ),
+    "the mirror's epoch check": (
+        a_dropped_mirrors_bid_arrives_late,
+        (Membership._swap_record, "record.version == (current", "True or 0 == (current"),
+        "lacks committed entry",
+    ),
+    "the producer chain check": (
+        a_busy_leader_turns_away_one_batch_of_several,
+        (Producers.admit, "origin.previous != chain_end", "False"),
+        "overtaken",
+    ),
+}
+
+
+@pytest.mark.parametrize("safeguard", SAFEGUARDS)
+def test_a_story_fails_without(safeguard):
+    tell, cut, breach = SAFEGUARDS[safeguard]
+    simulate(tell, seed=1)
+    with rewritten(*cut), pytest.raises(AssertionError, match=breach):
+        simulate(tell, seed=1)
