@@ -71,14 +71,18 @@ class Channel:
 
     async def flush(self) -> None:
         """Wait until earlier publishes are resolved, and earlier settles committed."""
-        unresolved, last_settle = self._publisher.unresolved, next(reversed(self._settles), 0)
-        last = unresolved.last if unresolved else 0
-        await self.progress.until(lambda: not unresolved or unresolved.first > last or self._closed)
+        last_settle = next(reversed(self._settles), 0)
+        await self._flush_publishes()
         if self._settles:
             await self.wait(
                 lambda: next(iter(self._settles), last_settle + 1) > last_settle,
                 next(iter(self._settles.values())),
             )
+
+    async def _flush_publishes(self) -> None:
+        unresolved = self._publisher.unresolved
+        last = unresolved.last if unresolved else 0
+        await self.progress.until(lambda: not unresolved or unresolved.first > last or self._closed)
 
     async def wait(self, condition: Callable[[], object], queue_id: int) -> None:
         """For an answer from that queue's leader. Raises Unavailable, with the likely cause."""
@@ -120,7 +124,7 @@ class Channel:
         return subscription
 
     async def get(self, queue: str, *, auto_ack: bool) -> Fetched | None:
-        await self.flush()
+        await self._flush_publishes()  # Its settles reach that queue ahead of it anyway.
         definition = await self._readable(queue)
         if (
             self.node.catalog.settings(definition.id).single_active_consumer

@@ -153,6 +153,8 @@ class QueueSubscription:
         self.drain()
 
     def drain(self, everything: bool = False) -> None:
+        if self._route.lead is None and not self._own_terms.auto_ack:
+            return  # The leader may be giving what is buffered here to others.
         while self._buffer and self._started and self._sink:
             room = self._channel.room(counted=True)
             if room <= 0 and not everything:

@@ -62,10 +62,13 @@ class Dispatcher:
         self._host.keep_cached_from(self._ready.lowest if self._consumers.by_key else None)
         return finished
 
+    def forget_pulls(self, node: str) -> None:
+        self.pulling = [consumer for consumer in self.pulling if consumer.node != node]
+
     def _serve_pulls(self) -> bool:
         while self.pulling:
             consumer, shipment = self.pulling[0], Shipment()
-            if consumer.key in self._consumers.by_key:
+            if self._consumers.by_key.get(consumer.key) is consumer:
                 if self._ready and not self._take(consumer, 1, shipment):
                     return False
                 self._ship(consumer, shipment)

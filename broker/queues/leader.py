@@ -32,7 +32,7 @@ class QueueLeader:
         self._logged = state.consumer_nodes, state.active_consumer, state.had_consumers
         # Nodes that had consumers under the last leader, and have not yet claimed them.
         self._awaited = dict.fromkeys(state.consumer_nodes)
-        self._deferred: list[tuple[str, Sequence[Any]]] = []
+        self._deferred: dict[str, list[Sequence[Any]]] = {}  # Each node's, from an ATTACH on.
         self._evictions: dict[str, Timer] = {}
         self._unused_timer: Timer | None = None
 
@@ -57,9 +57,9 @@ class QueueLeader:
             self.intake.forget(*fields)
         elif kind == wire.CLAIM:
             self._claim(node, *fields)
-        elif self._awaited and (kind == wire.ATTACH or self._deferred):
+        elif self._awaited and (kind == wire.ATTACH or node in self._deferred):
             # Newcomers wait for those with a prior claim, to exclusive use for one.
-            self._deferred.append((node, message))
+            self._deferred.setdefault(node, []).append(message)
         elif kind == wire.ATTACH:
             self._attach(node, Terms(*fields[0]), Ranges())
             self._on_consumers_changed()
@@ -149,7 +149,7 @@ class QueueLeader:
     def _forget_node(self, node: str) -> None:
         for consumer in [c for c in self.consumers.by_key.values() if c.node == node]:
             self._drop(consumer)
-        self._deferred = [pair for pair in self._deferred if pair[0] != node]
+        self._deferred.pop(node, None)
         self._awaited.pop(node, None)
         if timer := self._evictions.pop(node, None):
             timer.cancel()
@@ -161,6 +161,9 @@ class QueueLeader:
         self._on_consumers_changed()
 
     def on_peer(self, node: str, up: bool) -> None:
+        # A node asks again, over its next link, for whatever was unanswered.
+        self._deferred.pop(node, None)
+        self.backlog.dispatcher.forget_pulls(node)
         if node not in self._awaited and node not in self.consumers.nodes:
             return
         if up:
@@ -176,9 +179,10 @@ class QueueLeader:
         if self._awaited:
             return
         self.backlog.frozen = False
-        deferred, self._deferred = self._deferred, []
-        for node, message in deferred:
-            self.receive(node, message)
+        deferred, self._deferred = self._deferred, {}
+        for node, messages in deferred.items():
+            for message in messages:
+                self.receive(node, message)
         self.consumers.with_room()  # Settles who is active.
         facts = self.consumers.nodes, self.consumers.active, self._had_consumers
         if facts != self._logged:
