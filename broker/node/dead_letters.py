@@ -30,18 +30,22 @@ class DeadLetterMover:
     def __init__(self, led: "LedQueue") -> None:
         self._led = led
         self._reader = Reader(led, led.state.live, self.wake)
-        self._sender: Sender | None = None
         self._busy = False
+        # By queue, the messages that it has confirmed and another has not: a retry passes it by.
+        self._taken: dict[int, Ranges] = {}
+        # The round under way.
+        self._senders: dict[int, Sender] = {}
+        self._awaited = 0
         self._out: dict[int, int] = {}  # The queue's number, by the producer's.
-        self._moved, self._refused = Ranges(), Ranges()
+        self._refused, self._unknown = Ranges(), Ranges()
 
     def wake(self) -> None:
         if not self._busy and self._led.state.outbox.parcels:
             self._resume_in(0)
 
     def stop(self) -> None:
-        if self._sender:
-            self._sender.abandon()
+        while self._senders:
+            self._senders.popitem()[1].abandon()
 
     def _resume_in(self, delay_s: float) -> None:
         self._busy = True
@@ -57,17 +61,12 @@ class DeadLetterMover:
             if not led.state.outbox.parcels:
                 self._reader.release()
             return
-        self._busy, self._moved, self._refused = True, Ranges(), Ranges()
+        self._busy, self._refused, self._unknown = True, Ranges(), Ranges()
         self._out = {parcel.first_number: parcel.start for parcel, _ in letters}
-        self._sender = Sender(
-            led.node,
-            lambda numbers, outcome, _: led.run(self._on_resolved, numbers, outcome),
-            producer=b"queue %d" % led.id,
-            epoch=led.term,
-            resent_below=1 << 63,
-        )
+        self._awaited = 1  # This loop counts as one, so that no answer ends the round early.
         for parcel, message in letters:
-            self._send(self._sender, parcel, message)
+            self._send(parcel, message)
+        self._count_answers(1)
 
     def _read(self) -> list[tuple[Parcel, Message]]:
         letters: list[tuple[Parcel, Message]] = []
@@ -84,7 +83,7 @@ class DeadLetterMover:
                 at, size = at + len(found), size + len(found) * self._reader.bytes_each
         return letters
 
-    def _send(self, sender: Sender, parcel: Parcel, message: Message) -> None:
+    def _send(self, parcel: Parcel, message: Message) -> None:
         catalog, settings = self._led.node.catalog, self._led.settings
         queue, exchange = catalog.queues[self._led.id], settings.dead_letter_exchange
         letter = dead_letter(message, queue.name, parcel.reason, parcel.time_ms, settings)
@@ -95,24 +94,52 @@ class DeadLetterMover:
             else catalog.route(queue.vhost, exchange, letter.keys, traits.headers)
         )
         targets = [q for q in routed if catalog.queues[q].name not in letter.left_unaided]
-        if targets:
-            sender.send(parcel.first_number, [letter.message], targets, marks_of(traits))
-            return
-        if routed:
+        for target in targets:
+            if parcel.start not in self._taken.get(target, ()):
+                self._awaited += 1
+                sender = self._senders.get(target) or self._open_sender(target)
+                sender.send(parcel.first_number, [letter.message], [target], marks_of(traits))
+        if routed and not targets:
             logger.warning(
                 "dropped a dead letter of %r that was going round in a cycle", queue.name
             )
-        waits = settings.keeps_unroutable_dead_letters and exchange is not None and not routed
-        number = Ranges.span(parcel.first_number, parcel.first_number + 1)
-        self._on_resolved(number, Outcome.REFUSED if waits else Outcome.CONFIRMED)
+        if settings.keeps_unroutable_dead_letters and exchange is not None and not routed:
+            self._refused.add(parcel.start, parcel.stop)
 
-    def _on_resolved(self, numbers: Ranges, outcome: Outcome) -> None:
-        for number in numbers:
-            own = self._out.pop(number)
-            if outcome is not Outcome.UNKNOWN:
-                (self._moved if outcome is Outcome.CONFIRMED else self._refused).add(own, own + 1)
-        if not self._out:
-            self.stop()
-            delay_s = 0 if self._moved else RETRY_S
-            command = commands.MOVED, self._moved.bounds, self._refused.bounds
-            self._led.propose(command, lambda _: self._resume_in(delay_s))
+    def _open_sender(self, target: int) -> Sender:
+        led, settings = self._led, self._led.node.catalog.settings(target)
+
+        def on_resolved(numbers: Ranges, outcome: Outcome, _: str) -> None:
+            if outcome is Outcome.REFUSED and settings.dead_letters_overflow:
+                outcome = Outcome.CONFIRMED  # They are that queue's dead letters now.
+            led.run(self._on_resolved, target, numbers, outcome)
+
+        sender = self._senders[target] = Sender(
+            led.node,
+            on_resolved,
+            producer=b"queue %d" % led.id,
+            epoch=led.term,
+            resent_below=1 << 63,
+        )
+        sender.lowest_unresolved = next(iter(self._out))  # The next leader repeats a whole round.
+        return sender
+
+    def _on_resolved(self, target: int, numbers: Ranges, outcome: Outcome) -> None:
+        messages = Ranges.of(self._out[number] for number in numbers)
+        if outcome is Outcome.CONFIRMED:
+            self._taken[target] = self._taken.get(target, Ranges()) | messages
+        elif outcome is Outcome.REFUSED:
+            self._refused |= messages
+        else:
+            self._unknown |= messages
+        self._count_answers(len(numbers))
+
+    def _count_answers(self, count: int) -> None:
+        self._awaited -= count
+        if self._awaited:
+            return
+        self.stop()
+        moved = Ranges.of(self._out.values()) - self._refused - self._unknown
+        self._taken = {q: left for q, taken in self._taken.items() if (left := taken - moved)}
+        command = commands.MOVED, moved.bounds, (self._refused - self._unknown).bounds
+        self._led.propose(command, lambda _: self._resume_in(0 if moved else RETRY_S))

@@ -121,7 +121,7 @@ class Backlog:
         return Limit(
             None if count is None else count + len(out),
             None if size is None else size + self._state.table.weigh(out),
-            settings.overflow == "reject-publish-dlx" and settings.dead_letter_exchange is not None,
+            settings.dead_letters_overflow,
         )
 
     def _drop_excess(self) -> None:

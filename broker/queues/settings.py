@@ -28,3 +28,8 @@ class QueueSettings:
     keeps_deliveries: bool = False
     # Whether a redelivery carries `x-delivery-count`.
     shows_delivery_count: bool = False
+
+    @property
+    def dead_letters_overflow(self) -> bool:
+        """Whether a message that is refused for want of room is dead-lettered too."""
+        return self.overflow == "reject-publish-dlx" and self.dead_letter_exchange is not None
