@@ -119,7 +119,10 @@ class Route:
     # Publishing.
 
     def on_batch(self, path: Path) -> None:
-        self._paths[path.producer, path.epoch[0]] = path
+        key = path.producer, path.epoch[0]
+        if (twin := self._paths.get(key, path)) is not path:  # Or its bytes would fill the window.
+            self.drop(twin, "another connection is publishing under the same client id")
+        self._paths[key] = path
         self._waiting[path] = None
         if self._deleted:
             self.on_deleted()
