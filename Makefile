@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak chaos bench
+.PHONY: demo test lint soak chaos overload bench
 
 $(BIN)/broker: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -29,3 +29,6 @@ bench: $(BIN)/broker
 
 chaos: $(BIN)/broker
 	$(BIN)/python -m tests.chaos --minutes $(or $(MINUTES),20)
+
+overload: $(BIN)/broker
+	$(BIN)/python -m tests.chaos.overload

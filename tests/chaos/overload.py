@@ -1,0 +1,203 @@
+"""`make overload`: heavy use of one queue must cost no election, no unbounded memory, and no
+stall of another queue. Each scenario gets three fresh nodes, and prints what it saw."""
+
+import argparse
+import asyncio
+import os
+import resource
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from broker.client import blocking, connect
+from tests.benchmarks.brokers import NODES, MiniBroker
+from tests.benchmarks.driver import Consumer, Publisher, Wire, drive
+from tests.cluster.harness import wait_until
+
+MIB = 1 << 20
+GROWTH_MIB_MAX = 250
+PAUSE_S_MAX = 1.0
+MILLION = 1_000_000
+
+
+class Bystander(threading.Thread):
+    """Publishes to a quorum queue of its own, and watches the nodes' memory."""
+
+    def __init__(self, broker):
+        super().__init__(daemon=True)
+        self._broker, self.stopping = broker, threading.Event()
+        self.start_bytes = self.peak_bytes = self._resident_bytes()
+        self.longest_pause_s = 0
+
+    def _resident_bytes(self):
+        return max(map(self._broker.resident_bytes, NODES))
+
+    def run(self):
+        with blocking.connect(self._broker.cluster.nodes[0].url) as client:
+            queue = client.declare_queue("bystander", type="quorum", node="node1")
+            while not self.stopping.wait(0.02):
+                began = time.monotonic()
+                queue.publish(b"still here")
+                self.longest_pause_s = max(self.longest_pause_s, time.monotonic() - began)
+                self.peak_bytes = max(self.peak_bytes, self._resident_bytes())
+
+
+def call(broker, operation, **arguments):
+    return broker.cluster.nodes[0].call(operation, **arguments)
+
+
+def until_shown(broker, condition):
+    wait_until(lambda: condition(call(broker, "queue.show", name="heavy")), timeout_s=300)
+
+
+def fill(broker, count, size=1024, kind="quorum"):
+    call(broker, "queue.declare", name="heavy", type=kind, node="node1")
+    drive([Publisher(broker.amqp_ports[0], "heavy", size, 1000)], [], count=count)
+
+
+def a_backlog_of_a_million_and_its_purge(broker):
+    fill(broker, MILLION)
+    assert call(broker, "queue.purge", name="heavy") == MILLION
+
+
+def a_backlog_of_a_million_syncs_to_two_mirrors(broker):
+    fill(broker, MILLION, kind="classic")
+    everywhere = {"ha-mode": "all", "ha-sync-mode": "automatic"}
+    call(broker, "policy.set", name="ha", pattern="heavy", definition=everywhere)
+    until_shown(broker, lambda queue: len(queue["synchronised"]) == 3)
+
+
+def a_million_deliveries_are_requeued(broker):
+    fill(broker, MILLION, size=16)
+    consumer = Consumer(broker.amqp_ports[1], "heavy", 0)
+    while call(broker, "queue.show", name="heavy")["messages_ready"]:
+        consumer.socket.settimeout(0.2)
+        try:
+            while consumer.socket.recv(MIB):
+                pass
+        except TimeoutError:
+            continue
+    consumer.close()
+    until_shown(broker, lambda queue: queue["messages_ready"] == MILLION)
+
+
+def a_consumer_never_reads(broker):
+    call(broker, "queue.declare", name="heavy", type="quorum", node="node1")
+    consumer = Consumer(broker.amqp_ports[1], "heavy", 0)
+    fill(broker, 500_000)
+    until_shown(broker, lambda queue: queue["messages_ready"] > 450_000)
+    consumer.close()
+
+
+def a_follower_is_frozen(broker):
+    frozen = broker.cluster.nodes[2]
+    wait_until(lambda: call(broker, "queue.show", name="bystander")["messages"])
+    frozen.freeze()
+    fill(broker, 500_000)
+    frozen.thaw()
+    until_shown(broker, lambda queue: len(queue["synchronised"]) == 3)
+
+
+def five_thousand_connections(broker):
+    wires = [Wire(broker.amqp_ports[0]) for _ in range(5000)]
+    for wire in wires:
+        wire.close()
+
+
+def messages_of_16_mib(broker):
+    with blocking.connect(broker.cluster.nodes[1].url) as client:
+        queue = client.declare_queue("heavy", type="quorum", node="node1")
+        queue.publish_many(bytes([number]) * (16 * MIB) for number in range(40))
+        for number in range(40):
+            message = queue.get()
+            assert message.body == bytes([number]) * (16 * MIB)
+            message.ack()
+
+
+def ten_thousand_queues_come_and_go(broker):
+    async def churn(rounds, worker):
+        async with connect(broker.cluster.nodes[worker % 3].url) as client:
+            for number in range(rounds):
+                kind = ("quorum", "classic", "mirrored")[number % 3]
+                queue = await client.declare_queue(f"churn-{worker}-{number}", type=kind)
+                await queue.publish(b"brief")
+                await (await queue.get()).ack()
+                await queue.delete()
+
+    async def churn_all(rounds):
+        await asyncio.gather(*(churn(rounds, worker) for worker in range(50)))
+
+    def footprint():
+        nodes = broker.cluster.nodes
+        directories = sum(len(os.listdir(node.data_dir / "replicas")) for node in nodes)
+        return directories, sum(len(os.listdir(f"/proc/{broker.pid(n)}/fd")) for n in NODES)
+
+    wait_until(lambda: call(broker, "queue.show", name="bystander")["messages"])
+    directories, descriptors = footprint()
+    asyncio.run(churn_all(40))
+    warm_bytes = max(map(broker.resident_bytes, NODES))
+    asyncio.run(churn_all(160))
+    wait_until(lambda: footprint()[0] == directories and footprint()[1] <= descriptors + 10)
+    grown_mib = (max(map(broker.resident_bytes, NODES)) - warm_bytes) / MIB
+    assert grown_mib < 15, f"memory grew by {grown_mib:.0f} MiB over the last 8,000 rounds"
+
+
+SCENARIOS = [
+    a_backlog_of_a_million_and_its_purge,
+    a_backlog_of_a_million_syncs_to_two_mirrors,
+    a_million_deliveries_are_requeued,
+    a_consumer_never_reads,
+    a_follower_is_frozen,
+    five_thousand_connections,
+    messages_of_16_mib,
+    ten_thousand_queues_come_and_go,
+]
+
+
+@contextmanager
+def fresh_broker():
+    with tempfile.TemporaryDirectory() as directory:
+        broker = MiniBroker(Path(directory))
+        try:
+            broker.open()
+            yield broker
+        finally:
+            broker.close()
+
+
+def passes(scenario):
+    with fresh_broker() as broker:
+        bystander, began = Bystander(broker), time.monotonic()
+        bystander.start()
+        scenario(broker)
+        assert bystander.is_alive(), "the bystander's publish failed"
+        bystander.stopping.set()
+        bystander.join()
+        elections = sum(node.log().count("leading queue") for node in broker.cluster.nodes)
+    start_mib, peak_mib = bystander.start_bytes / MIB, bystander.peak_bytes / MIB
+    calm = not elections and bystander.longest_pause_s < PAUSE_S_MAX
+    passed = calm and peak_mib - start_mib < GROWTH_MIB_MAX
+    print(
+        f"{'ok  ' if passed else 'FAIL'} {scenario.__name__.replace('_', ' ')}: "
+        f"{time.monotonic() - began:.0f} s, memory {start_mib:.0f} to {peak_mib:.0f} MiB, "
+        f"{elections} elections, another queue paused {bystander.longest_pause_s:.2f} s at most",
+        flush=True,
+    )
+    return passed
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos.overload", description=__doc__)
+    parser.add_argument("word", nargs="?", default="", help="run the scenarios named with this")
+    word = parser.parse_args().word
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20_000), hard))
+    results = [passes(scenario) for scenario in SCENARIOS if word in scenario.__name__]
+    sys.exit(not results or not all(results))
+
+
+if __name__ == "__main__":
+    main()
