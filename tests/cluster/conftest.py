@@ -43,3 +43,11 @@ def shared_cluster(tmp_path_factory):
     """Three nodes for tests that stop none of them and use names of their own."""
     with _running(tmp_path_factory.mktemp("shared"), 3, http=True) as started:
         yield started
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bytecode_cache():
+    """Where bytecode is not written, each of some hundred processes would compile the package."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        yield
