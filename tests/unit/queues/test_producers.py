@@ -1,0 +1,76 @@
+"""The chain rules that let a sender repeat itself without doubling or reordering."""
+
+import pytest
+
+from broker.queues import commands
+from broker.queues.state import Limit
+from tests.unit.queues.driver import Driver
+
+LATER = (0, 2)
+
+
+@pytest.fixture
+def queue():
+    driver = Driver()
+    driver.enqueue(1, 4)
+    return driver
+
+
+def summary(result):
+    return len(result.added), list(result.refused)
+
+
+def test_a_chain_may_skip_numbers_that_went_to_other_queues(queue):
+    assert summary(queue.enqueue(10, 12, previous=3)) == (2, [])
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        {"previous": 5},
+        {"previous": 0},
+        {"previous": 3, "epoch": LATER},
+        {"previous": 3, "epoch": (0, 0)},
+        {"previous": 3, "producer": b"unknown"},
+    ],
+)
+def test_a_batch_off_the_chain_changes_nothing(queue, batch):
+    before = queue.state.producers.dump()
+    assert queue.enqueue(6, 8, **batch) is None
+    assert (len(queue.state.queued), queue.state.producers.dump()) == (3, before)
+
+
+def test_a_resend_adds_only_its_new_tail(queue):
+    result = queue.enqueue(2, 6, epoch=LATER, sizes=[1, 1, 10, 100])
+    assert summary(result) == (2, [])
+    assert (result.added.last, queue.state.queued_bytes) == (queue.next_number - 1, 113)
+
+
+def test_a_new_connection_outranks_any_attempt_of_the_old(queue):
+    queue.enqueue(4, 5, epoch=(1, 1))
+    assert queue.enqueue(5, 6, epoch=(0, 99)) is None
+
+
+def test_a_skipped_number_is_refused_rather_than_put_behind_its_successors(queue):
+    queue.enqueue(6, 7, epoch=LATER)
+    assert summary(queue.enqueue(3, 8, epoch=(1, 1))) == (1, [4, 5])
+
+
+@pytest.mark.parametrize("dead_letters", [False, True])
+def test_a_refusal_stands_when_there_is_room_again(queue, dead_letters):
+    limit = Limit(4, None, dead_letters)
+    assert summary(queue.enqueue(4, 7, previous=3, limit=limit)) == (1, [5, 6])
+    queue.apply(commands.SETTLE, queue.state.queued.bounds)
+    assert summary(queue.enqueue(4, 7, epoch=LATER, limit=limit)) == (0, [5, 6])
+    assert len(queue.state.outbox.messages) == 2 * dead_letters
+
+
+def test_answers_below_the_lowest_unresolved_number_are_forgotten(queue):
+    queue.enqueue(10, 11, previous=3, lowest=3)
+    assert list(queue.state.producers.by_id[b"p"].accepted) == [3, 10]
+
+
+def test_a_forgotten_producer_must_start_a_new_chain(queue):
+    queue.apply(commands.FORGET, [b"p"])
+    assert queue.enqueue(4, 5, previous=3) is None
+    assert summary(queue.enqueue(4, 5, epoch=LATER)) == (1, [])

@@ -1,0 +1,101 @@
+"""Random histories: a state restored from any checkpoint goes on exactly as the original."""
+
+import random
+
+import pytest
+
+from broker.queues import commands
+from broker.queues.state import Limit, QueueState
+from broker.ranges import Ranges
+from tests.unit.queues.driver import Driver
+
+MARKS = [{}, {}, {"transient": 1}, {"priority": 1}, {"priority": 2, "ttl": 5}, {"ttl": 0}]
+
+
+def enqueue(queue, draw, sizes):
+    name = draw.choice([b"p", b"q"])
+    known = queue.state.producers.by_id.get(name)
+    epoch, previous, highest = (0, 0), 0, 0
+    if known:
+        epoch, previous, highest = known.epoch, known.chain_end, known.highest
+    if draw.random() < 0.3:  # A resend, now and then from a stale sender.
+        epoch, previous = (0, epoch[1] + draw.choice([1, 1, -1])), 0
+    start = previous + draw.randint(1, 3) if previous else max(1, highest - draw.randrange(9))
+    marks = [(draw.randint(1, 60), draw.choice(MARKS)) for _ in range(draw.randint(1, 3))]
+    own = [draw.randrange(50) for count, _ in marks for _ in range(count)]
+    sizes.update(enumerate(own, queue.next_number))
+    limit = Limit(len(queue.state.queued) + 40, queue.state.queued_bytes + 900, draw.random() < 0.5)
+    return queue.enqueue(
+        start,
+        start + len(own),
+        producer=name,
+        epoch=epoch,
+        previous=previous,
+        lowest=max(1, start - 20),
+        time_ms=len(queue.entries) // 3,
+        sizes=own,
+        marks=marks,
+        limit=draw.choice([None, None, limit]),
+        seen=draw.random() < 0.3,
+    )
+
+
+def other_command(queue, draw):
+    def some(pool):
+        return Ranges.of(n for n in pool.head(draw.randrange(250)) if draw.random() < 0.9).bounds
+
+    live, outbox = queue.state.live, queue.state.outbox.messages
+    choices = [
+        lambda: (commands.SETTLE, some(live)),
+        lambda: (commands.RETURN, some(live)),
+        lambda: (commands.SEEN, some(live)),
+        lambda: (commands.DEAD_LETTER, some(live), "rejected", len(queue.entries)),
+        lambda: (commands.MOVED, some(outbox), some(outbox)),
+        lambda: (commands.LOSE, some(live)),
+        lambda: (commands.CONSUMERS, ["a"], ["a", len(queue.entries)], True),
+        lambda: (commands.FORGET, [b"q"]),
+    ]
+    return queue.apply(*draw.choice(choices)())
+
+
+def content(value):
+    """All that an object holds, found without the help of its own `dump`."""
+    if isinstance(value, dict):
+        return [(key, content(each)) for key, each in value.items()]
+    names = getattr(value, "__dict__", None) or getattr(value, "__slots__", None)
+    if not names:
+        return value
+    return {name: content(getattr(value, name)) for name in names if name != "freed_bytes"}
+
+
+def check_consistent(state, sizes):
+    assert state.live == state.queued | state.outbox.messages
+    assert not state.queued & state.outbox.messages
+    assert state.queued_bytes == sum(sizes[number] for number in state.queued)
+    for facts in state.seen, state.transient, *state.priorities.values(), *state.attempts.values():
+        assert not facts - state.queued
+    assert len(state.table.pages) == len({number // 1024 for number in state.live})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_restored_state_goes_on_as_the_original(seed):
+    queue, draw, sizes = Driver(), random.Random(seed), {}
+    frozen, results = [], []
+    for _ in range(150):
+        encode, weigh = queue.state.freeze()
+        frozen.append((encode, encode(), weigh, queue.state.live.copy()))
+        is_enqueue = draw.random() < 0.4
+        results.append(enqueue(queue, draw, sizes) if is_enqueue else other_command(queue, draw))
+        check_consistent(queue.state, sizes)
+    for at, (encode, encoded_at_once, weigh, live) in enumerate(frozen):
+        # A checkpoint is written later, in a thread, so nothing that follows may reach into it.
+        assert encode() == encoded_at_once
+        assert weigh(live) == sum(sizes[number] for number in live)
+        restored = QueueState()
+        restored.load(encoded_at_once)
+        stop = len(frozen) if at % 10 == 0 else at + 1
+        assert [restored.apply(entry) for entry in queue.entries[at:stop]] == results[at:stop]
+        if stop == len(frozen):
+            assert content(restored) == content(queue.state)
+        else:
+            assert restored.freeze()[0]() == frozen[stop][1]
