@@ -116,8 +116,10 @@ class QueueSubscription:
 
     def _on_deliveries(self, deliveries: list[Delivery], size_bytes: int, remaining: int) -> None:
         if self._sink is None:
-            self._pulls -= 1
-            self._pulled.append(Fetched(self, deliveries[0], remaining) if deliveries else None)
+            # A GET that was repeated over a new link may be answered twice.
+            if deliveries or self._pulls:
+                self._pulled.append(Fetched(self, deliveries[0], remaining) if deliveries else None)
+            self._pulls = max(0, self._pulls - 1)
             for delivery in deliveries:
                 self._hold(delivery)
             self._route.send(wire.CREDIT, self._own_terms.id, size_bytes, 0, 0)
@@ -190,8 +192,9 @@ class QueueSubscription:
     # From the client.
 
     async def pull(self) -> Fetched | None:
-        self._pulls += 1
-        self._route.send(wire.GET, self._own_terms.id)
+        if not self._pulled:
+            self._pulls += 1
+            self._route.send(wire.GET, self._own_terms.id)
         try:
             await self._channel.wait(lambda: self._pulled or self.error, self.queue_id)
         except Unavailable:

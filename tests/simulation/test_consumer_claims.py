@@ -2,6 +2,7 @@
 
 import asyncio
 
+from broker.node.channel import Channel
 from tests.simulation.cluster import story
 
 
@@ -93,3 +94,31 @@ async def test_a_get_does_not_wait_for_an_ack_to_a_queue_that_is_down(cluster):
     await message.ack()
     await asyncio.sleep(0.1)
     assert (await healthy.get()).body == b"2"
+
+
+@story()
+async def test_an_auto_ack_get_that_is_answered_twice_does_not_lag_ever_after(cluster):
+    await cluster.declare("orders", type="classic", node="a")
+    queue, machine = (await cluster.client("b")).queue("orders"), cluster["b"]
+
+    async def open_channel():
+        return Channel(next(iter(machine.node.sessions)), None)
+
+    async def get():
+        fetched = await machine.host.spawn(channel.get("orders", auto_ack=True))
+        return fetched and fetched.delivery.messages[0][2]
+
+    channel = await machine.host.spawn(open_channel())
+    await queue.publish_many([b"1", b"2", b"3", b"4"])
+    assert await get() == b"1"
+    cluster["a"].disk.stall()
+    getting = cluster.background(get())
+    await asyncio.sleep(0.1)
+    cluster.network.break_links("a", "b")
+    await asyncio.sleep(1)
+    cluster["a"].disk.resume()
+    assert await getting == b"2"
+    await asyncio.sleep(1)
+    assert await get() == b"3"
+    await asyncio.sleep(1)
+    assert (await queue.show())["messages"] == 1
