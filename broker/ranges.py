@@ -3,6 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
+# Beyond this many bounds, one pass costs less than shifting a long list once for each run.
+_FEW_BOUNDS = 32
+
 
 class Ranges:
     """A mutable set of integers.
@@ -113,6 +116,23 @@ class Ranges:
             edges.append(stop)
         bounds[low:high] = edges
 
+    def _paint_all(self, other: "Ranges", parity: int) -> None:
+        """`_paint` each run of `other`, replacing the stretch that they span in one go."""
+        bounds, painted = self.bounds, list[int]()
+        begin = at = bisect_left(bounds, other.first)
+        for start, stop in other.runs():
+            low = bisect_left(bounds, start, at)
+            painted += bounds[at:low]
+            at = bisect_right(bounds, stop, low)
+            if low % 2 == parity:
+                painted.append(start)
+            if at % 2 == parity:
+                painted.append(stop)
+        old = bounds[begin:at]
+        gain = sum(painted[1::2]) - sum(painted[::2]) - sum(old[1::2]) + sum(old[::2])
+        self._count += -gain if begin % 2 else gain
+        bounds[begin:at] = painted
+
     def between(self, start: int, stop: int) -> "Ranges":
         """The members in [start, stop)."""
         return Ranges(self._clip(start, stop) if start < stop else ())
@@ -147,16 +167,22 @@ class Ranges:
         return Ranges(common)
 
     def __ior__(self, other: "Ranges") -> "Ranges":
-        for start, stop in other.runs():
-            self.add(start, stop)
+        if len(other.bounds) > _FEW_BOUNDS:
+            self._paint_all(other, 0)
+        else:
+            for start, stop in other.runs():
+                self.add(start, stop)
         return self
 
     def __isub__(self, other: "Ranges") -> "Ranges":
         if self.bounds:
             if len(other.bounds) > len(self.bounds):
                 other = other & self
-            for start, stop in other.runs():
-                self.remove(start, stop)
+            if len(other.bounds) > _FEW_BOUNDS:
+                self._paint_all(other, 1)
+            else:
+                for start, stop in other.runs():
+                    self.remove(start, stop)
         return self
 
     def __or__(self, other: "Ranges") -> "Ranges":

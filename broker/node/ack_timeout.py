@@ -16,22 +16,29 @@ class AckTimeout:
     def __init__(self, timeout_ms: int, expire: Callable[[BrokerError], None]) -> None:
         self._timeout_ms, self._expire = timeout_ms, expire
         self._ages = deque([Ranges()])
-        self._tick()
+        self._timer: asyncio.TimerHandle | None = None  # Runs only while something is held.
 
     def watch(self, start: int, stop: int) -> None:
         self._ages[-1].add(start, stop)
+        if self._timer is None:
+            self._arm()
 
     def forget(self, numbers: Ranges) -> None:
         for group in self._ages:
             group -= numbers
 
     def stop(self) -> None:
-        self._timer.cancel()
+        if self._timer:
+            self._timer.cancel()
+
+    def _arm(self) -> None:
+        delay_s = self._timeout_ms / 1000 / _TICKS
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._tick)
 
     def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(
-            self._timeout_ms / 1000 / _TICKS, self._tick
-        )
+        self._timer = None
+        if any(self._ages):
+            self._arm()
         self._ages.append(Ranges())
         if len(self._ages) > _TICKS + 1 and self._ages.popleft():
             self._expire(

@@ -20,6 +20,7 @@ from broker.queues.deaths import OWN_HISTORY, header_keys
 from broker.queues.marks import Mark, marks_of
 
 _CACHED_MAX = 512
+_CACHED_HEADER_BYTES_MAX = 1024
 
 
 class Plan(NamedTuple):
@@ -43,7 +44,9 @@ class Router:
             if self._version != self._catalog.version or len(self._targets) > _CACHED_MAX:
                 self._targets, self._version = {}, self._catalog.version
             if (found := self._targets.get((route, traits.headers))) is None:
-                found = self._targets[route, traits.headers] = self._find_targets(route, traits)
+                found = self._find_targets(route, traits)
+                if len(traits.headers) <= _CACHED_HEADER_BYTES_MAX:
+                    self._targets[route, traits.headers] = found
             queue_ids, hidden, reply_key = found
             changed = with_headers(properties, {}, hidden) if hidden else None
             if traits.user_id is not None:

@@ -114,15 +114,19 @@ class Backlog:
         count, size = settings.length_max, settings.bytes_max
         if settings.overflow == "drop-head" or (count is None and size is None):
             return None
-        out = self._returning.copy()
-        for consumer in self._consumers.by_key.values():
-            out |= consumer.held
-        out = (out & self._state.queued) - self._leaving
+        out = (self._out() & self._state.queued) - self._leaving
         return Limit(
             None if count is None else count + len(out),
             None if size is None else size + self._state.table.weigh(out),
             settings.dead_letters_overflow,
         )
+
+    def _out(self) -> Ranges:
+        """What consumers hold or are returning."""
+        out = self._returning.copy()
+        for consumer in self._consumers.by_key.values():
+            out |= consumer.held
+        return out
 
     def _drop_excess(self) -> None:
         settings, state, ready = self._host.settings, self._state, self.ready
@@ -130,7 +134,7 @@ class Backlog:
             self.remove(ready.head(len(ready) - settings.length_max), "maxlen")
         if settings.bytes_max is None or state.queued_bytes <= settings.bytes_max:
             return
-        not_ready = state.queued - ready.among(state.queued)
+        not_ready = (self._out() | self._leaving | self.dispatcher.settling) & state.queued
         excess = state.queued_bytes - state.table.weigh(not_ready) - settings.bytes_max
         if excess > 0:
             self.remove(self._head_weighing(excess), "maxlen")
@@ -142,6 +146,6 @@ class Backlog:
             return self._state.table.weigh(self.ready.head(count)) >= body_bytes
 
         high = 1
-        while not is_enough(high):
+        while high < len(self.ready) and not is_enough(high):
             high *= 2
         return self.ready.head(bisect_left(range(high), True, high // 2, key=is_enough))

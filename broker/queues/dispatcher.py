@@ -42,6 +42,7 @@ class Dispatcher:
         self._reader = Reader(host, state.live, wake)
         self.redelivered = state.seen.copy()
         self.pulling: list[Consumer] = []
+        self.settling = Ranges()  # Taken for auto-ack consumers, and waiting for the commit.
         self.delivered_count = 0
         self._horizon_pending = False
 
@@ -139,6 +140,7 @@ class Dispatcher:
     def _ship(self, consumer: Consumer, shipment: Shipment) -> None:
         def send(_: object = None) -> None:
             self.redelivered -= shipment.numbers
+            self.settling -= shipment.numbers
             self._host.send(
                 consumer.node,
                 wire.DELIVER,
@@ -149,6 +151,7 @@ class Dispatcher:
             )
 
         if shipment.numbers:  # Auto-ack: gone for good before it leaves, so at most once.
+            self.settling |= shipment.numbers
             self._host.propose((commands.SETTLE, shipment.numbers.bounds), send)
         else:
             send()

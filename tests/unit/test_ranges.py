@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,6 +30,15 @@ def test_ranges_behave_as_sets(left, right, start, stop):
     same(a, left | span)
     b.remove(start, stop)
     same(b, right - span)
+
+
+def test_so_do_ranges_of_many_runs():
+    draw = random.Random(1)
+    for _ in range(200):
+        spans = [range(draw.randrange(100), draw.randrange(200, 300)) for _ in range(2)]
+        left, right = (set(draw.sample(span, draw.randrange(100))) for span in spans)
+        same(Ranges.of(left) | Ranges.of(right), left | right)
+        same(Ranges.of(left) - Ranges.of(right), left - right)
 
 
 @pytest.mark.parametrize("bounds", [[1], [2, 1], [1, 1], [1, 2, 2, 3], [-1, 2], ["a", "b"], 7])
