@@ -28,9 +28,10 @@ class Health:
         cluster = self._cluster
         states = [(shared.index, shared.trusted) for shared in cluster.shared.values()]
         fenced = [(group, str(error)) for group, error in cluster.replicas.fenced.items()]
-        return Report(
-            states, self.alarms, len(cluster.replicas.hosted), fenced[:_FENCED_REPORTED_MAX]
-        )
+        # Directories, since after a restart they hold data before any replica runs.
+        paths = cluster.replicas.paths
+        replica_count = len(paths) - sum(group in paths for group, _ in fenced)
+        return Report(states, self.alarms, replica_count, fenced[:_FENCED_REPORTED_MAX])
 
     def report_of(self, node: str) -> Report | None:
         return self.own_report() if node == self._cluster.id else self.reports.get(node)

@@ -135,6 +135,9 @@ class Links:
             self._own_addresses.add(peer.dialled)
             peer.close(flush=True)
             return
+        if peer.own_hello != self._events.introduce():  # A `reset` came during the handshake.
+            peer.close()
+            return
         if not self._events.vet(peer):
             return
         if old := self.peers.get(node):

@@ -8,6 +8,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from broker.catalog.definitions import Mirroring, QueueDefinition
+from broker.cluster import wire
 from broker.replication.feed import State
 from broker.replication.leader import Leader
 from broker.replication.mirrors import Copy, MirrorRecord
@@ -38,9 +39,9 @@ class MirrorKeeper:
         self.sync_order: bool | None = None  # An operator's, which overrides `ha-sync-mode`.
         self._masterless: tuple[int, float] | None = None  # The epoch, and since when.
 
-    async def _swap(self, record: MirrorRecord) -> bool:
+    async def _swap(self, record: MirrorRecord, patient: bool = True) -> bool:
         command = "swap_record", self._hosted.group, record
-        return bool(await self._cluster.membership_state.change(command))
+        return bool(await self._cluster.membership_state.change(command, patient=patient))
 
     async def step(self, queue: QueueDefinition) -> bool:
         replica, record = self._hosted.replica, self._cluster.membership.record_of(queue)
@@ -62,7 +63,7 @@ class MirrorKeeper:
         cluster, replica = self._cluster, leader.replica
         responsive = [node for node in leader.feeds if not leader.is_stalled(node)]
         wanted = cluster.placement.mirror_nodes(queue, record, responsive)
-        self._set_syncing(queue, leader)
+        self._set_syncing(queue, record, leader)
         mirrors = self._mirrors_to_record(record, leader, wanted)
         if mirrors != record.mirrors or leader.awaited != record.awaited:
             return await self._record_mirrors(record.with_mirrors(leader.term, mirrors), leader)
@@ -85,13 +86,14 @@ class MirrorKeeper:
         await self._hosted.steward.invite(leader, joining)
         return bool(joining)
 
-    def _set_syncing(self, queue: QueueDefinition, leader: Leader) -> None:
+    def _set_syncing(self, queue: QueueDefinition, record: MirrorRecord, leader: Leader) -> None:
         cluster, mirroring = self._cluster, self._cluster.catalog.mirroring(queue.id)
         if all(feed.missing == 0 for feed in leader.feeds.values() if feed.online):
             self.sync_order = None
         automatic = mirroring is not None and mirroring.automatic_sync
         syncing = automatic if self.sync_order is None else self.sync_order
-        syncing |= cluster.id not in cluster.membership.staying()
+        # A node cannot leave before its copy has been replaced.
+        syncing |= not {cluster.id, *record.awaited} <= set(cluster.membership.staying())
         if syncing != leader.syncing:
             leader.syncing = syncing
             leader.share_commit(force=True)
@@ -100,11 +102,17 @@ class MirrorKeeper:
         self, record: MirrorRecord, leader: Leader, wanted: list[str]
     ) -> tuple[Copy, ...]:
         mirrors = []
+        complete = [self._cluster.id, *(mirror.node for mirror in record.heirs(False))]
+        # A complete copy that is no longer wanted stays while its replacements fetch the backlog.
+        replacing = leader.syncing and any(
+            node not in complete and self._cluster.reachable(node) for node in wanted
+        )
         for mirror in record.mirrors:
             feed = leader.feeds.get(mirror.node)
             if not feed or feed.replica_id != mirror.replica_id:
                 continue
-            if mirror.node in wanted and not leader.is_stalled(mirror.node):
+            stays = mirror.node in wanted or (replacing and mirror.synchronised)
+            if stays and not leader.is_stalled(mirror.node):
                 whole = mirror.synchronised if feed.missing is None else feed.missing == 0
                 mirrors.append(mirror._replace(synchronised=whole))
         if not leader.roster_is_settled:
@@ -165,6 +173,12 @@ class MirrorKeeper:
 
     async def _consider_taking_over(self, queue: QueueDefinition, record: MirrorRecord) -> None:
         cluster, now = self._cluster, self._hosted.now()
+        if not cluster.directory.lead(wire.MEMBERSHIP):
+            # Nobody could take over meanwhile, so this time counts against no better claim.
+            self._masterless = None
+            await cluster.changed.until(lambda: cluster.directory.lead(wire.MEMBERSHIP))
+            self._hosted.steward.wake()
+            return
         if self._masterless is None or self._masterless[0] != record.epoch:
             self._masterless = record.epoch, now
         line = [record.master, *heirs_of(record, cluster.catalog.mirroring(queue.id))]
@@ -184,6 +198,7 @@ class MirrorKeeper:
             replica.log.term,
             lambda copy: copy != record.master and cluster.reachable(copy.node),
         )
-        if await self._swap(promoted):
+        # Tried once: after an outage, a copy with a better claim may be back in reach.
+        if await self._swap(promoted, patient=False):
             self._masterless = None
             self._hosted.run(replica.lead_epoch, promoted.epoch, promoted.awaited)

@@ -29,6 +29,7 @@ _NONCE_BYTES = 16
 
 class Peer(asyncio.Protocol):
     hello: Hello  # The other end's, once open.
+    own_hello: Hello
 
     def __init__(
         self,
@@ -96,7 +97,8 @@ class Peer(asyncio.Protocol):
                 raise ProtocolError("that is not a peer handshake")
 
     def _greeting(self) -> tuple[bytes, bytes]:
-        hello = msgpack.packb(self._introduce())
+        self.own_hello = self._introduce()
+        hello = msgpack.packb(self.own_hello)
         return hello, self._proof(bool(self.dialled), hello)
 
     def _proof(self, by_dialler: bool, hello: bytes) -> bytes:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from broker.cluster import wire
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.replication.mirrors import Copy
+from broker.replication.replica import FORCED_TERM_STEP
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat
 from broker.storage.store import Store
@@ -74,7 +75,9 @@ class Recovery:
         if queue and queue.type != "quorum":
             record = cluster.membership.record_of(queue)
             own = Copy(cluster.id, hosted.replica.log.replica_id, True)
-            alone = record.promoting(own, hosted.replica.log.term, lambda _: False)
+            # The epoch tells a lost copy, should it return, that it has been replaced.
+            outranked = max(record.epoch, hosted.replica.log.term) + FORCED_TERM_STEP
+            alone = record.promoting(own, outranked, lambda _: False)
             if not await cluster.membership_state.change(("swap_record", group, alone)):
                 raise Unavailable("the queue changed meanwhile: try again")
             term = alone.epoch

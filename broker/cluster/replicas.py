@@ -105,6 +105,11 @@ class Replicas:
 
         store = await run_job(self._disk, job)
         self.paths[group] = path
+        identity = self._cluster.identity
+        if durable and replica_id != FOUNDER and group > identity.founded_through:
+            # Had founding failed here, the next start would try again, in place of this replica.
+            identity.founded_through = group
+            await self._cluster.save_identity()
         return store
 
     async def open(

@@ -94,20 +94,29 @@ class SharedState:
 
     # Changing it.
 
-    async def change(self, command: Sequence[Any]) -> Any:
-        """The command's result, once every reachable node has applied it. It may be repeated."""
+    async def change(
+        self, command: Sequence[Any], spare_indexes: int = 0, *, patient: bool = True
+    ) -> Any:
+        """The command's result, once every reachable node has applied it. It may be repeated.
+
+        `spare_indexes` empty entries go just before it, for a command that needs that many ids.
+        Unless `patient`, it neither waits for a leader nor tries again.
+        """
         cluster, loop = self._cluster, asyncio.get_running_loop()
         deadline = loop.time() + cluster.config.operation_timeout_s
         encoded = msgpack.packb(command)
         while loop.time() < deadline:
-            await cluster.changed.until(lambda: cluster.directory.lead(self.group), LEADER_WAIT_S)
+            wait_s = LEADER_WAIT_S if patient else 0
+            await cluster.changed.until(lambda: cluster.directory.lead(self.group), wait_s)
             if (lead := cluster.directory.lead(self.group)) is None:
                 break
             try:
                 failure, result = await cluster.calls.call(
-                    lead.node, f"propose {self.group}", encoded
+                    lead.node, f"propose {self.group}", encoded, spare_indexes
                 )
             except Unavailable:
+                if not patient:
+                    raise
                 await asyncio.sleep(RETRY_S)
                 continue
             if failure:
@@ -115,11 +124,14 @@ class SharedState:
             return result
         raise Unavailable(self._why_leaderless())
 
-    async def _propose(self, command: bytes) -> Any:
+    async def _propose(self, command: bytes, spare_indexes: int = 0) -> Any:
         cluster = self._cluster
         hosted = cluster.replicas.hosted.get(self.group)
         if hosted is None:
             raise Unavailable("this node does not lead that group")
+        if leader := hosted.replica.leader:
+            for _ in range(spare_indexes):
+                hosted.run(leader.propose, b"")
         index, (previous, failure, result) = await hosted.commit(command)
         peers = list(cluster.links.peers)
         arguments = cluster.id, previous, index, command

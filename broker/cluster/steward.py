@@ -9,6 +9,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from broker.catalog import commands
+from broker.catalog.definitions import QueueDefinition
 from broker.cluster import wire
 from broker.cluster.mirroring import MirrorKeeper
 from broker.protocol.errors import BrokerError
@@ -70,6 +71,10 @@ class Steward:
             return await self.mirrors.step(queue) or unanswered
         if leader is None:
             return False
+        if queue and replica.roster.is_sole and self._was_replaced(queue, leader):
+            logger.warning("%s was repaired without this copy, which goes", cluster.label(group))
+            cluster.replicas.discard(group)
+            return False
         if replica.upkeep.disk_stalled and await self.hand_over():
             return False
         if not leader.roster_is_settled:
@@ -86,6 +91,15 @@ class Steward:
                 leader.change_roster(Roster(Rule.MIRROR, replica.roster.members))
             return False
         return await self._adjust_voters(leader, wanted) or unanswered
+
+    def _was_replaced(self, queue: QueueDefinition, leader: Leader) -> bool:
+        """Whether `queue repair` gave up this only copy. It has no peer that could tell it."""
+        cluster = self._cluster
+        if queue.type == "quorum":
+            lead = cluster.directory.lead(queue.id)
+            return cluster.id not in queue.nodes and lead is not None and lead.term > leader.term
+        record = cluster.membership.record_of(queue)
+        return record.master.node != cluster.id and record.epoch > leader.term
 
     def _probe_again(self, leader: Leader) -> bool:
         """A node drops messages for a replica that it is still looking for. Ask it again."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 FETCH_BYTES_MAX = 2 << 20
 FETCH_MESSAGES_MAX = 50_000
 ANSWER_TIMEOUT_S = 3.0
+ANSWER_TIMEOUT_MAX_S = 60.0
 RETRY_S = 0.2
 
 
@@ -29,6 +30,7 @@ class Backfill:
         self._allowed = False
         self._source: str | None = None
         self._failures = 0
+        self._timeout_s = ANSWER_TIMEOUT_S
         self._busy = False
         self._timer: Timer | None = None
 
@@ -63,7 +65,7 @@ class Backfill:
             sources.sort(key=lambda node: node != replica.leader_node)
             self._busy, self._source = True, sources[self._failures % len(sources)]
             replica.send(self._source, messages.FETCH, self.missing.head(FETCH_MESSAGES_MAX).bounds)
-            self._give_up_in(ANSWER_TIMEOUT_S)
+            self._give_up_in(self._timeout_s)
 
     def _give_up_in(self, delay_s: float) -> None:
         if self._timer:
@@ -89,6 +91,8 @@ class Backfill:
 
     def on_bodies(self, node: str, sent: Sequence[Sequence[Any]]) -> None:
         if node != self._source or self._timer is None:
+            # Too late. On a slow link every answer would be, unless the wait grows.
+            self._timeout_s = min(2 * self._timeout_s, ANSWER_TIMEOUT_MAX_S)
             return
         if not sent:
             self._give_up_in(RETRY_S)

@@ -128,6 +128,8 @@ class Leader:
             self._host.on_change()
 
         self.propose(roster.encode(), finish, kind=CONFIG)
+        for feed in removed:  # It asks from now on, so any later leader can retire it too.
+            self.replica.send(feed.node, messages.RESIGN)
         self._match_feeds_to_roster()
 
     def _match_feeds_to_roster(self) -> None:
@@ -165,7 +167,14 @@ class Leader:
     def on_absent(self, node: str) -> None:
         if (feed := self.feeds.get(node)) and feed.online:
             feed.suspend(State.ABSENT)
-            self._host.on_change()
+            voters = self.replica.roster.voters
+            left = len(voters) - sum(f.node in voters and not f.online for f in self.feeds.values())
+            # If not even a removal could commit, a leader would only hide the need for a repair.
+            can_go_on = 2 * left > len(voters) - self.roster_is_settled
+            if self.replica.roster.rule is Rule.MAJORITY and not can_go_on:
+                self.replica.step_down()
+            else:
+                self._host.on_change()
 
     def on_seek(self, node: str, replica_id: int) -> None:
         if self.replica.roster.has(node, replica_id):

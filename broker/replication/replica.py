@@ -109,8 +109,10 @@ class Replica:
         """Whether to believe a leader whose committed roster lacks this replica.
 
         A stale leader may simply not know that it was added; then both figures are behind.
+        Its index says nothing about a log that a later, perhaps forced, leader wrote.
         """
-        return term >= self.log.term or commit_index >= self.rosters[-1][0]
+        knows_roster = term >= self.log.last_term and commit_index >= self.rosters[-1][0]
+        return term >= self.log.term or knows_roster
 
     def on_peer(self, node: str, up: bool) -> None:
         if self.leader:
