@@ -74,6 +74,10 @@ class Links:
         """Whether this node has only just started, and has yet to hear from that one."""
         return node not in self._lost_at and not self.is_long_gone(node)
 
+    def in_touch_for_s(self) -> float:
+        """How long ago this node started, or was last without any link."""
+        return self._loop.time() - self._in_touch_since
+
     def gone_for_s(self, node: str) -> float:
         """How long a peer has been without a link, or out of service."""
         if node == self._id or (node in self.peers and self.peers[node].hello.in_service):

@@ -185,7 +185,9 @@ class MirrorKeeper:
         ahead = 0
         for copy in line:
             if copy[:2] == (cluster.id, self._hosted.replica.log.replica_id):
-                if now - self._masterless[1] >= ahead * DEFERENCE_S:
+                # Links return one by one, and the master's may be the last.
+                hasty = not copy.synchronised and cluster.links.in_touch_for_s() < DEFERENCE_S
+                if now - self._masterless[1] >= ahead * DEFERENCE_S and not hasty:
                     await self.take_over(record, copy)
                 return
             # After its own start, a node gives links a moment to come up.

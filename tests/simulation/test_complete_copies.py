@@ -22,6 +22,23 @@ async def test_a_blackout_of_the_network_promotes_no_unsynchronised_mirror(clust
     assert len(await orders.drain()) == 110
 
 
+@story(nodes=5)
+async def test_an_unsynchronised_mirror_gives_the_masters_link_time_to_return(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(100)
+    await mirror(cluster, "all")
+    await cluster.until_shown("orders", members=list("abcde"), synchronised=["a"])
+    for name in "abcd":
+        cluster.isolate(name, drop=True)
+    await asyncio.sleep(4)
+    cluster.heal()
+    cluster.isolate("a", drop=True)
+    await cluster.ready("bcde")
+    await asyncio.sleep(0.3)
+    cluster.heal()
+    assert len(await orders.drain()) == 100
+
+
 @story(nodes=4)
 async def test_a_move_keeps_the_old_mirror_until_a_new_one_is_complete(cluster):
     await mirror(cluster, "nodes", ["a", "b"])
