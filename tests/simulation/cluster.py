@@ -253,7 +253,11 @@ class Cluster:
             same = all(_unordered(shown[key]) == _unordered(it) for key, it in fields.items())
             return same and (condition is None or condition(shown))
 
-        await self.until(matches, lambda: f"{fields or 'a change'} in {shown}", within_s=within_s)
+        def mismatch():
+            telling = "name", "state", "reason", "leader", "members", "synchronised", *fields
+            return f"{fields or 'a change'} in { ({key: shown.get(key) for key in telling}) }"
+
+        await self.until(matches, mismatch, within_s=within_s)
         return shown
 
     async def settled(self, queue, **options):

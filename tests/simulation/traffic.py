@@ -87,6 +87,11 @@ class Traffic:
 
     async def drain(self, *, via=""):
         """Consume until the queue is empty, then check the ledger. Returns what came."""
+        lines = await self.empty(via=via)
+        self.ledger.check()
+        return lines
+
+    async def empty(self, *, via=""):
         lines = []
 
         async def is_empty():
@@ -95,5 +100,4 @@ class Traffic:
             return shown["state"] == "running" and shown["messages"] == 0
 
         await self.cluster.until(is_empty, f"{self.name} to drain")
-        self.ledger.check()
         return lines
