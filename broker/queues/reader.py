@@ -9,6 +9,8 @@ from broker.ranges import Ranges
 from broker.storage.entry import Bodies
 
 READ_AHEAD_MESSAGES = 4096
+# A backlog this short is read in one go, not once for each priority in it.
+SHORT_BACKLOG_MESSAGES = 64
 
 
 class BodiesVanished(Exception):
@@ -48,14 +50,26 @@ class Reader:
         if self._loading or number in self._host.missing:
             return
 
+        ahead = wanted.head(READ_AHEAD_MESSAGES)
+
         def done(records: list[Bodies]) -> None:
             self._loading, self._loaded = False, records
             if number in self._live and not self._find(number):
                 raise BodiesVanished(f"message {number} is in no segment")
             self._on_loaded()
 
+        def done_with_all(records: list[Bodies]) -> None:
+            self._loaded = records
+            if self._find(number):
+                done(records)
+            else:  # Older messages filled the read.
+                self._host.read_bodies(ahead, done)
+
         self._loading = True
-        self._host.read_bodies(wanted.head(READ_AHEAD_MESSAGES), done)
+        if len(ahead) < len(self._live) <= SHORT_BACKLOG_MESSAGES:
+            self._host.read_bodies(self._live.copy(), done_with_all)
+        else:
+            self._host.read_bodies(ahead, done)
 
     def release(self) -> None:
         self._loaded, self._messages = [], ()
