@@ -63,7 +63,10 @@ class Wire:
     def log_in(self):
         self.write(frames.PROTOCOL_HEADER)
         self.expect("connection.start")
-        self.send(0, "connection.start-ok", mechanism="PLAIN", response="\0guest\0guest")
+        client = {"capabilities": {"consumer_cancel_notify": True}}
+        self.send(
+            0, "connection.start-ok", client=client, mechanism="PLAIN", response="\0guest\0guest"
+        )
         return self.expect("connection.tune")
 
     def open(self, **tuning):

@@ -5,7 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.cluster.conftest import cluster, shared_cluster, start_cluster  # noqa: F401
+from tests.cluster.conftest import (  # noqa: F401
+    bytecode_cache,
+    cluster,
+    shared_cluster,
+    start_cluster,
+)
 from tests.interop.clients import Wire, pika_connection
 
 

@@ -87,6 +87,19 @@ def test_unacked_messages_come_back_first_and_flagged(connect, channel, queue, h
     assert [method.redelivered for method, _, _ in inbox] == [True, True, False]
 
 
+@pytest.mark.parametrize("size", [1, 1 << 20])
+def test_a_backlog_goes_out_by_priority(channel, name, size):
+    channel.queue_declare(name, durable=True, arguments={"x-max-priority": 9})
+    channel.confirm_delivery()
+    priorities = [1, 5, 1, 1, 1, 1, 9, 5]
+    for priority in priorities:
+        channel.basic_publish(
+            "", name, bytes([priority]) * size, pika.BasicProperties(priority=priority)
+        )
+    bodies = Inbox(channel, name).bodies(len(priorities))
+    assert [body[0] for body in bodies] == sorted(priorities, reverse=True)
+
+
 def test_a_raised_prefetch_reaches_a_running_consumer(channel, queue):
     fill(channel, queue, 10)
     channel.basic_qos(prefetch_count=2)
@@ -244,9 +257,7 @@ MISTAKES = {
     "PRECONDITION_FAILED - channel is not transactional": lambda c, _: c.tx_commit(),
     "PRECONDITION_FAILED - cannot switch": lambda c, _: (c.confirm_delivery(), c.tx_select()),
     "PRECONDITION_FAILED - user_id property": lambda c, _: publish_then_wait(c, user_id="ann"),
-    "PRECONDITION_FAILED - invalid expiration": lambda c, _: publish_then_wait(
-        c, expiration="x"
-    ),
+    "PRECONDITION_FAILED - invalid expiration": lambda c, _: publish_then_wait(c, expiration="x"),
 }
 
 

@@ -98,6 +98,14 @@ def test_nothing_works_before_a_login(ports):
         assert wire.expect("connection.close")["code"] == 503
 
 
+def test_a_bad_login_is_explained_only_to_a_client_that_asks(ports):
+    with Wire(ports[0]) as wire:
+        wire.write(frames.PROTOCOL_HEADER)
+        wire.expect("connection.start")
+        wire.send(0, "connection.start-ok", mechanism="PLAIN", response="\0guest\0wrong")
+        assert wire.read_to_end() == b""
+
+
 def test_a_silent_client_gets_heartbeats_and_is_then_dropped(ports):
     with Wire(ports[0]) as wire:
         wire.open(heartbeat_s=1)
@@ -198,6 +206,13 @@ def test_each_publish_is_confirmed_once_across_queues_and_outcomes(wire, name):
         tag: "basic.nack" if key.endswith("-full") else "basic.ack"
         for tag, key in enumerate(keys, 1)
     }
+
+
+def test_deleting_ones_own_queue_is_answered_before_the_consumer_is_cancelled(wire, name):
+    wire.call(1, "queue.declare", queue=name, exclusive=True)
+    wire.call(1, "basic.consume", tag="mine")
+    wire.call(1, "queue.delete")
+    assert wire.expect("basic.cancel")["tag"] == "mine"
 
 
 def test_a_reused_consumer_tag_closes_the_connection(wire, name):

@@ -42,6 +42,7 @@ class AmqpChannel:
         self.consuming = Consuming(self)
         self.topology = Topology(self)
         self.core = Channel(session, self.publishing)
+        self.core.number = number
         self._running: asyncio.Task[None] | None = None
         self._waiting = deque[tuple[Method, int]]()
         self._waiting_bytes = 0
@@ -77,6 +78,9 @@ class AmqpChannel:
             "tx.commit": lambda: self._require_transaction().commit(),
             "tx.rollback": lambda: self._require_transaction().rollback(),
             "tx.select": self._select_transactions,
+            # The broker's own steps, which keep their place among the client's.
+            "consumer cancelled": self.consuming.announce_cancel,
+            "message refused": lambda error: self.fail(error, "basic.publish"),
         }
         self.update_flow()
 
@@ -119,7 +123,7 @@ class AmqpChannel:
         except AmqpError as error:
             if error.closes_connection:
                 raise
-            self.submit(Method("basic.publish", {"error": error}), 0)  # It fails in its turn.
+            self.submit(Method("message refused", {"error": error}), 0)
             return
         if content.complete:
             self.content = None
@@ -143,8 +147,6 @@ class AmqpChannel:
         name, fields = method
         self._nowait = fields.pop("nowait", False)
         try:
-            if "error" in fields:
-                raise fields["error"]
             return self._handlers[name](**fields)
         except Exception as error:
             self.fail(error, name)
@@ -188,10 +190,11 @@ class AmqpChannel:
         else:
             self.core.pause_deliveries()
 
-    async def flush(self) -> None:
-        """Wait for earlier publishes and settles. Raises if one of them closed the channel."""
+    async def flush(self, *, commits: bool = False) -> None:
+        """Wait for earlier publishes and settles. Raises if one of them closed the channel, or with
+        `commits`, if a settle's queue is down."""
         if self.open:
-            await self.core.flush()
+            await (self.core.flush() if commits else self.core.catch_up())
         if not self.open:
             raise AmqpError(Reply.CHANNEL_ERROR, "the channel is closed")
 

@@ -1,15 +1,14 @@
 """The consuming half of a channel: consumers, basic.get, prefetch and settling."""
 
 from base64 import urlsafe_b64encode
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import TagSpan, encode_content, encode_deliveries
-from broker.listeners.amqp.methods import encode_method
+from broker.listeners.amqp.methods import Method, encode_method
 from broker.listeners.amqp.tags import DeliveryTags
 from broker.node.subscription import Subscription
-from broker.protocol.errors import BrokerError, Unavailable
+from broker.protocol.errors import BrokerError
 from broker.protocol.message import Delivery, Settlement
 from broker.ranges import Ranges
 
@@ -67,8 +66,7 @@ class Consuming:
 
     async def cancel(self, tag: str) -> None:
         # The consumer is still due the channel's earlier publishes.
-        with suppress(Unavailable):
-            await self._channel.flush()
+        await self._channel.flush()
         if subscription := self._consumers.pop(tag, None):
             await subscription.cancel()
             self._auto_acked.discard(subscription)
@@ -130,6 +128,10 @@ class Consuming:
         channel.link.write(frames)
 
     def on_cancelled(self, subscription: Subscription, error: BrokerError) -> None:
+        # In its turn: a client that deletes the queue itself expects delete-ok first.
+        self._channel.submit(Method("consumer cancelled", {"subscription": subscription}), 0)
+
+    def announce_cancel(self, subscription: Subscription) -> None:
         channel, tag = self._channel, subscription.tag
         self._auto_acked.discard(subscription)
         if self._consumers.get(tag) is subscription:

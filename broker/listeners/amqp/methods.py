@@ -194,7 +194,7 @@ def encode_method(channel: int, name: str, /, **fields: Any) -> bytes:
 
 def encode_close(channel: int, error: AmqpError, cause: str | None) -> bytes:
     """Close a channel, or with channel 0 the connection, naming the method that caused it."""
-    class_id, method_id = _TABLE[cause][:2] if cause else (0, 0)
+    class_id, method_id = _TABLE[cause][:2] if cause in _TABLE else (0, 0)
     return encode_method(
         channel,
         "channel.close" if channel else "connection.close",

@@ -40,7 +40,7 @@ class Transaction:
         for how, tags in self.settled.items():
             channel.consuming.redeem(tags, how)
         self.clear()
-        await channel.flush()
+        await channel.flush(commits=True)
         channel.reply("tx.commit-ok")
 
     def rollback(self) -> None:
