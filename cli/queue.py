@@ -181,7 +181,8 @@ async def repair(client: Client, name: str, accept_loss: bool) -> Report:
     with progress(f"Repairing {name}"):
         result = await client.call("queue.repair", name=name, accept_loss=accept_loss)
     kept = counted(result["messages"], "message")
-    return Report(result, [f"Repaired {name}: {kept} kept, {result['messages_lost']:,} lost"])
+    lost = f"at least {result['messages_lost']:,}" if accept_loss else "0"
+    return Report(result, [f"Repaired {name}: {kept} kept, {lost} lost"])
 
 
 async def _follow_sync(client: Client, name: str) -> dict[str, Any]:

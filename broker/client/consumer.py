@@ -94,6 +94,7 @@ class Consumer:
         self._buffer = deque[Message]()
         self._changed = asyncio.Event()
         self._subscription: _Subscription | None = None
+        self._queue_id = 0
         self._keeper: asyncio.Task[None] | None = None
         self._stopper: asyncio.Task[None] | None = None
         self._error: Exception | None = None
@@ -163,6 +164,7 @@ class Consumer:
             prefetch=self._options["prefetch"],
         )
         self._context.settler.write()
+        self._queue_id = self._known_queue_id()
         subscription = self._subscription = _Subscription(settles, self._buffer, self._changed.set)
         try:
             await connection.request("consume", settles.id, self._queue, self._options)
@@ -194,8 +196,7 @@ class Consumer:
         patience = Patience(link.timeout_s)
         while True:
             # Otherwise messages that were acked before the loss would come again.
-            with suppress(BrokerError):
-                await self._context.settler.commit()
+            await self._context.settler.catch_up()
             try:
                 if self._is_repairable(error):
                     await link.repeat(lambda connection: topology.repair(connection, self._queue))
@@ -214,7 +215,12 @@ class Consumer:
 
     async def _finish(self) -> None:
         await self._stop()
-        await self._context.settler.commit()
+        await self._context.settler.commit(self._known_queue_id())
+
+    def _known_queue_id(self) -> int:
+        """0 until something has been delivered."""
+        latest = self._subscription.settles.queue_id if self._subscription else 0
+        return latest or self._queue_id
 
     async def _stop(self) -> None:
         await asyncio.wait([self._begin_stop()])

@@ -49,9 +49,7 @@ class Context:
     async def call(self, operation: str, /, **arguments: Any) -> Any:
         arguments = copy.deepcopy(arguments)  # They may be sent again much later.
         if operation.startswith("queue."):
-            # So that counts reflect this client's acks. A failure here is another queue's trouble.
-            with suppress(BrokerError):
-                await self.settler.commit()
+            await self.settler.catch_up()
         if operation == "queue.delete":
             self.topology.on_deleting(str(arguments.get("name")))
         if _is_repeatable(operation, arguments):
@@ -73,7 +71,7 @@ class Context:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self.link.timeout_s):
                         await self.publisher.idle.wait()
-                await self.settler.commit()
+                await self.settler.commit_all()
         finally:
             self._closed = True
             await self.link.close()

@@ -6,17 +6,18 @@ when that ends, the message is requeued anyway.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from broker.client.connection import Connection
 from broker.client.link import Link, Party, log
-from broker.protocol.errors import BrokerError
+from broker.protocol.errors import AccessRefused, BrokerError, ResourceLocked
 from broker.protocol.message import Settlement
 from broker.ranges import Ranges
 
 _COMMIT_INTERVAL_S = 1.0
-_COMMIT_ATTEMPTS = 3
 _BOUNDS_PER_FRAME = 20_000
 
 
@@ -53,9 +54,9 @@ class Settler(Party):
     def __init__(self, link: Link) -> None:
         self._link = link
         self._unwritten: dict[Settles, None] = {}
-        self._uncommitted: dict[int, Ranges] = {}  # Acks, by queue id.
-        self._writes = self._committed_writes = 0
-        self._failures = 0
+        # The acks of each queue that has uncommitted settles, and how often it has had some.
+        self._uncommitted: dict[int, Ranges] = {}
+        self._writes = Counter[int]()
         self._committer: asyncio.Task[None] | None = None
 
     def expect(self, settles: Settles) -> None:
@@ -74,65 +75,72 @@ class Settler(Party):
                 for bounds in _pieces(numbers):
                     settles.connection.send("settle", settles.id, how, bounds)
             if not settles.auto_ack:
-                self._remember(settles, pending.get(Settlement.ACK))
+                self._remember(settles, pending.get(Settlement.ACK, Ranges()))
 
-    async def commit(self) -> None:
-        """Wait until every settle so far is committed, or raise."""
+    async def commit(self, queue_id: int) -> None:
+        """Wait until every settle so far in that queue is committed, or raise."""
         self.write()
-        if self._uncommitted or (self._link.connection and self._committed_writes < self._writes):
-            await self._link.repeat(self._flush)
+        if queue_id in self._uncommitted:
+            await self._link.repeat(partial(self._flush, queue_id))
+
+    async def commit_all(self) -> None:
+        """A queue that is down fails this, but only once the others have committed."""
+        self.write()
+        failure = None
+        for queue_id in list(self._uncommitted):
+            try:
+                await self.commit(queue_id)
+            except BrokerError as error:
+                failure = error
+        if failure:
+            raise failure
+
+    async def catch_up(self) -> None:
+        """Wait until the settles so far show in the counts of those queues that are running."""
+        self.write()
+        if self._uncommitted:
+            with suppress(BrokerError):
+                await self._link.repeat(lambda connection: connection.request("flush", 0))
 
     def needs_messaging(self) -> bool:
         return bool(self._uncommitted)
 
     def on_connected(self, connection: Connection) -> None:
-        self._repeat(connection)
+        for queue_id, acks in self._uncommitted.items():
+            _acknowledge(connection, queue_id, acks)
 
-    def _remember(self, settles: Settles, acks: Ranges | None) -> None:
-        self._writes += 1
-        if acks is None:
-            return
+    def _remember(self, settles: Settles, acks: Ranges) -> None:
         uncommitted = self._uncommitted.setdefault(settles.queue_id, Ranges())
         uncommitted |= acks
+        self._writes[settles.queue_id] += 1
         connection = self._link.connection
         if connection is not None and connection is not settles.connection:
             _acknowledge(connection, settles.queue_id, acks)
         if self._link.failure is None and (self._committer is None or self._committer.done()):
             self._committer = self._link.spawn(self._keep_committing())
 
-    def _repeat(self, connection: Connection) -> None:
-        for queue_id, acks in self._uncommitted.items():
-            _acknowledge(connection, queue_id, acks)
-
     async def _keep_committing(self) -> None:
         while self._uncommitted and self._link.failure is None:
             await asyncio.sleep(_COMMIT_INTERVAL_S)
             with suppress(BrokerError):
-                await self.commit()
+                await self.commit_all()
 
-    async def _flush(self, connection: Connection) -> None:
-        writes = self._writes
-        covered = {queue_id: acks.copy() for queue_id, acks in self._uncommitted.items()}
-        if self._failures:
-            self._repeat(connection)
+    async def _flush(self, queue_id: int, connection: Connection) -> None:
+        if (acks := self._uncommitted.get(queue_id)) is None:
+            return
+        writes, covered = self._writes[queue_id], acks.copy()
         try:
-            await connection.request("flush")
-        except BrokerError as error:
-            if connection.error is None:
-                self._failures += 1
-                # A queue that stays down must not fail every later commit of this client.
-                if self._failures >= _COMMIT_ATTEMPTS:
-                    log.warning("gave up on some acks, so their messages may return: %s", error)
-                    self._forget(covered, writes)
+            await connection.request("flush", queue_id)
+        except (AccessRefused, ResourceLocked) as error:
+            log.warning("some acks were refused, so their messages may return: %s", error)
+            self._forget(queue_id, acks, covered, writes)
             raise
-        self._forget(covered, writes)
+        self._forget(queue_id, acks, covered, writes)
 
-    def _forget(self, covered: dict[int, Ranges], writes: int) -> None:
-        self._failures = 0
-        self._committed_writes = max(self._committed_writes, writes)
-        for queue_id, acks in covered.items():
-            if left := self._uncommitted.pop(queue_id, acks) - acks:
-                self._uncommitted[queue_id] = left
+    def _forget(self, queue_id: int, acks: Ranges, covered: Ranges, writes: int) -> None:
+        acks -= covered
+        if self._uncommitted.get(queue_id) is acks and self._writes[queue_id] == writes:
+            del self._uncommitted[queue_id], self._writes[queue_id]
 
 
 def _acknowledge(connection: Connection, queue_id: int, acks: Ranges) -> None:

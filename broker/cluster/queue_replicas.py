@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
 
 BATCH_MAX = 64
+RETRY_S = 5.0
 
 
 class QueueReplicas:
@@ -19,13 +20,10 @@ class QueueReplicas:
         self._cluster, self._replicas = cluster, cluster.replicas
         self._pending: set[int] = set()
         self._worker: asyncio.Task[None] | None = None
+        self._unfounded: set[int] = set()  # The disk refused them, so they never took part.
         self._started = False
         # Queues are taken in order of id. Up to this one, each has been opened or founded.
         self._seen_through = 0
-
-    @property
-    def is_idle(self) -> bool:
-        return self._started and self._worker is None
 
     def is_settled(self, queue_id: int) -> bool:
         return queue_id in self._cluster.catalog.queues and queue_id <= self._seen_through
@@ -66,7 +64,7 @@ class QueueReplicas:
         founded = [pair for pair in await asyncio.gather(*map(self._prepare, batch)) if pair]
         # The mark is durable before a founder takes part, so that none is ever made twice.
         if durable := [queue.id for queue, _ in founded if queue.durable and queue.owner is None]:
-            identity.founded_through = max(durable)
+            identity.founded_through = max(identity.founded_through, *durable)
             await cluster.save_identity()
         for queue, store in founded:
             hosted = self._replicas.host(queue.id, store)
@@ -79,21 +77,31 @@ class QueueReplicas:
         async with replicas.turn(queue_id):
             queue = self._cluster.catalog.queues.get(queue_id)
             if queue is None:
+                self._unfounded.discard(queue_id)
                 await replicas.erase(queue_id)
             elif self._is_to_found(queue):
+                self._unfounded.discard(queue_id)
                 await replicas.erase(queue_id)  # Left by a crash before the mark, and never used.
                 leader = queue.founders[0][0]
                 try:
                     store = await replicas.create(queue_id, FOUNDER, _roster(queue), leader=leader)
                 except OSError as error:
                     replicas.note_fenced(queue_id, error)
+                    self._unfounded.add(queue_id)
+                    asyncio.get_running_loop().call_later(RETRY_S, self._try_again, queue_id)
                 else:
                     return queue, store
             elif queue_id in replicas.paths and queue_id > self._seen_through:
                 await replicas.open(queue_id)
         return None
 
+    def _try_again(self, queue_id: int) -> None:
+        if self._started:
+            self.review([queue_id])
+
     def _is_to_found(self, queue: QueueDefinition) -> bool:
+        if queue.id in self._unfounded:
+            return queue.id not in self._replicas.paths  # Unless its leader has replaced it.
         identity = self._cluster.identity
         boot = dict(queue.founders).get(identity.id)
         if boot is None or queue.id <= self._seen_through:

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("broker.recovery")
 
+# Past any index that the lost nodes reached, so that no queue id is used twice and a node that was
+# further ahead takes this state in place of its own.
+FORCED_INDEX_STEP = 1_000_000
+
 
 class Recovery:
     def __init__(self, cluster: "Cluster") -> None:
@@ -81,6 +85,8 @@ class Recovery:
             if not await cluster.membership_state.change(("swap_record", group, alone)):
                 raise Unavailable("the queue changed meanwhile: try again")
             term = alone.epoch
+        if shared:
+            shared.leap(FORCED_INDEX_STEP)
         hosted.run(hosted.replica.force_sole, term, shared.index if shared else 0)
         await cluster.changed.until(
             lambda: cluster.leads(group), cluster.config.operation_timeout_s

@@ -26,6 +26,7 @@ logger = logging.getLogger("broker.replicas")
 DURABLE, TRANSIENT = "replicas", "transient"
 CACHE_BYTES_MAX = 48 << 20
 ROOM_POLL_S = 1.0
+INVITATION_S = 30.0
 _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
 
 
@@ -139,7 +140,10 @@ class Replicas:
         was_fenced = self.fenced.pop(group, None) is not None
         if path := self.paths.pop(group, None):
             remove = set_aside if keep_damaged and was_fenced else remove_replica
-            await run_job(self._disk, lambda: remove(self._disk, path))
+            try:
+                await run_job(self._disk, lambda: remove(self._disk, path))
+            except OSError as error:  # The next start finds what is left, and tries again.
+                logger.error("cannot delete %s: %s", path, error)
 
     async def _close(self, group: int) -> None:
         if hosted := self.hosted.pop(group, None):
@@ -204,10 +208,16 @@ class Replicas:
             replica_id = self._cluster.random.getrandbits(62) + FOUNDER + 1
             try:
                 await self.erase(group, keep_damaged=True)
-                self.host(group, await self.create(group, replica_id, Roster()))
+                hosted = self.host(group, await self.create(group, replica_id, Roster()))
             except OSError as error:
                 raise Unavailable(f"cannot make a replica: {error}") from error
+        hosted.later(INVITATION_S, lambda: self._discard_if_unused(hosted))
         return replica_id
+
+    def _discard_if_unused(self, hosted: HostedReplica) -> None:
+        """If its leader died before naming it in a roster, nobody would ever retire it."""
+        if hosted.replica.log.last_index == 0:
+            self.discard(hosted.group)
 
     async def _voters(self, group: int) -> list[str] | None:
         """None unless this node leads the group, and its roster is committed."""

@@ -92,6 +92,11 @@ class SharedState:
             self._recent.clear()
             self._cluster.on_state_changed()
 
+    def leap(self, indexes: int) -> None:
+        """For a forced recovery: every other node must now load this copy whole."""
+        self.index += indexes
+        self._recent.clear()
+
     # Changing it.
 
     async def change(

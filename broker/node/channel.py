@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from broker.catalog.definitions import QueueDefinition
@@ -69,15 +70,25 @@ class Channel:
     def unresolved_bytes(self) -> int:
         return self._publisher.sender.unresolved_bytes + self._publisher.held_bytes
 
-    async def flush(self) -> None:
-        """Wait until earlier publishes are resolved, and earlier settles committed."""
-        last_settle = next(reversed(self._settles), 0)
+    async def flush(self, queue_id: int | None = None) -> None:
+        """Wait until earlier publishes are resolved, and earlier settles committed, in that queue
+        or in all. Raises Unavailable if they cannot be."""
+        earlier = list(self._settles.items())
         await self._flush_publishes()
-        if self._settles:
-            await self.wait(
-                lambda: next(iter(self._settles), last_settle + 1) > last_settle,
-                next(iter(self._settles.values())),
-            )
+        for serial, settled_in in earlier:
+            if queue_id in (None, settled_in):
+                await self.wait(partial(self._is_committed, serial), settled_in)
+
+    async def catch_up(self) -> None:
+        """Wait until running queues show what this channel did. One that is down is passed over."""
+        await self._flush_publishes()
+        for queue_id in dict.fromkeys(self._settles.values()):
+            if self.node.cluster.directory.lead(queue_id):
+                with suppress(Unavailable):
+                    await self.flush(queue_id)
+
+    def _is_committed(self, serial: int) -> bool:
+        return serial not in self._settles
 
     async def _flush_publishes(self) -> None:
         unresolved = self._publisher.unresolved

@@ -24,6 +24,7 @@ class Leaders:
             "describe": self._describe,
             "column": self._column,
             "active": self._active,
+            "condemn": self._condemn,
             "purge": self._purge,
             "sync": self._sync,
             "hand_over": self._hand_over,
@@ -53,6 +54,9 @@ class Leaders:
         if renews_lease:
             queue.note_use()
         return len(queue.backlog.ready), len(queue.consumers.subscribed)
+
+    async def _condemn(self, queue_id: int, if_unused: bool, if_empty: bool) -> int:
+        return self._find(queue_id).serving().condemn(if_unused, if_empty)
 
     async def _purge(self, queue_id: int) -> int:
         return await self._find(queue_id).purge()

@@ -53,7 +53,7 @@ class LedQueue:
         alone_or_master = replica.roster.rule is Rule.MIRROR or replica.roster.is_sole
         if alone_or_master and (self.missing or state.has_gaps):
             label = self._cluster.label(self.id)
-            logger.warning("%s lost %d messages that this copy never had", label, len(self.missing))
+            logger.warning("%s has lost %d messages in all", label, state.lost + len(self.missing))
             self.propose((commands.LOSE, self.missing.bounds), lambda _: self.start())
         elif state.transient and not replica.has_followed:  # Every copy has been restarted.
             self.propose((commands.SETTLE, state.transient.bounds), lambda _: self.start())

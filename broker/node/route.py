@@ -95,8 +95,11 @@ class Route:
         # Settles go first, so that what they settle is not handed out again meanwhile.
         for serial, settle in self._settles.items():
             self._send_settle(serial, settle)
-        self.send(wire.CLAIM, [(each.terms, each.held.bounds[:]) for each in subscriptions])
+        claims = [(each.terms, each.held.bounds[:]) for each in subscriptions if each.attached]
+        self.send(wire.CLAIM, claims)
         for subscription in subscriptions:
+            if not subscription.attached:  # A newcomer has no prior claim.
+                self.send(wire.ATTACH, subscription.terms)
             subscription.after_claim()
 
     def attach(self, subscription: "QueueSubscription") -> None:

@@ -27,7 +27,7 @@ CLIENT_FRAMES: Shapes = {
     "consume": (int, int, str, dict),  # request, subscription, queue, options
     "get": (int, int, str),  # request, subscription, queue
     "cancel": (int, int),  # request, subscription
-    "flush": (int,),  # request
+    "flush": (int, int),  # request, queue id
     "goodbye": (),
 }
 SERVER_FRAMES: Shapes = {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from broker.protocol.errors import BrokerError, NotFound
+from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed, Unavailable
 from broker.protocol.message import Settlement
 from broker.queues import commands, wire
 from broker.queues.backlog import Backlog
@@ -52,7 +52,8 @@ class QueueLeader:
     def receive(self, node: str, message: Sequence[Any]) -> None:
         kind, *fields = message
         if kind == wire.PUBLISH:
-            self._publish(node, fields)
+            if not self.abandoned:  # Otherwise it stays with its sender, which sees the queue go.
+                self._publish(node, fields)
         elif kind == wire.FORGET:
             self.intake.forget(*fields)
         elif kind == wire.CLAIM:
@@ -113,13 +114,16 @@ class QueueLeader:
         if consumer := self.consumers.by_key.get((node, consumer_id)):
             own = numbers & consumer.held
             consumer.held -= own
-        # An ack stands whoever holds the message by now: the work was done. So does a reject,
-        # which its node sends only for a delivery that it still held. The rest need the holder.
+        # An ack stands whoever holds the message by now: the work was done. A reject stands unless
+        # another consumer has it. The rest need the holder.
         if how == Settlement.ACK:
             self.acked_count += len(numbers)
             self.backlog.remove(numbers & self._state.seen, done=done)
         elif how == Settlement.REJECT:
-            self.backlog.remove(numbers & self._state.seen, "rejected", done)
+            rejected = numbers & self._state.seen
+            for other in self.consumers.by_key.values() if own != numbers else ():
+                rejected -= other.held
+            self.backlog.remove(rejected, "rejected", done)
         elif how == Settlement.REQUEUE:
             self.backlog.requeue(own, done)
         else:
@@ -200,6 +204,18 @@ class QueueLeader:
         expires_ms = self._host.settings.expires_ms
         if expires_ms is not None and not self.consumers.subscribed and not self._awaited:
             self._unused_timer = self._host.later(expires_ms / 1000, self._abandon)
+
+    def condemn(self, if_unused: bool, if_empty: bool) -> int:
+        """Check a conditional delete, and take nothing more. Returns the ready messages."""
+        if self._awaited:
+            raise Unavailable(f"{self._label} is waiting for its consumers")
+        if if_unused and self.consumers.subscribed:
+            raise PreconditionFailed(f"{self._label} in use")
+        on_their_way = self.intake.uncommitted_count or self._state.outbox.parcels
+        if if_empty and (self.backlog.ready or on_their_way):
+            raise PreconditionFailed(f"{self._label} not empty")
+        self._abandon()
+        return len(self.backlog.ready)
 
     def _abandon(self) -> None:
         if not self.abandoned:

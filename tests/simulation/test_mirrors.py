@@ -195,7 +195,7 @@ async def test_always_promotes_an_unsynchronised_mirror_and_reports_the_loss(clu
     orders = await with_unsynchronised_mirrors(cluster)
     cluster.kill("a")
     await cluster.until_shown("orders", state="running", messages=10, messages_lost=100)
-    assert cluster.logged("lost 100 messages")
+    assert cluster.logged("has lost 100 messages")
     await cluster.restart("a")
     await cluster.until_shown("orders", members=list("abc"), messages=10)
     assert len(await orders.consume()) == 10

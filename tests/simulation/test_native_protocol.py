@@ -76,7 +76,7 @@ async def test_the_documented_conversation_with_fields_from_a_later_version(clus
     assert delivered == [False, [MESSAGE]]
     assert await raw.next() == ["reply", 2, None]
     raw.transport.write(frame("settle", 1, 0, [first, first + 1]))
-    assert await raw.ask("flush", 3) == ["reply", 3, None]
+    assert await raw.ask("flush", 3, 0) == ["reply", 3, None]
     assert (await raw.ask("call", 4, "nonsense", {}))[:2] == ["error", 4]
     assert (await raw.ask("publish", 2, 2, True, [[MESSAGE[0], b"\xff", b""]]))[1:3] == [[2, 3], 1]
     assert await raw.ask("goodbye") is None
@@ -90,7 +90,7 @@ BEFORE_LOGIN = [
     (b"MBPEER\x00\x09", "version 9 is not supported"),
     (PREAMBLE + struct.pack(">I", 20_000), "over the limit of 16384"),
     (PREAMBLE + frame("call", 1, "status", {}), "before the login"),
-    (PREAMBLE + frame("hello", HELLO) + frame("flush", 1), "before the login"),
+    (PREAMBLE + frame("hello", HELLO) + frame("flush", 1, 0), "before the login"),
     (PREAMBLE + frame("hello", {}), "client_id must be binary"),
     (PREAMBLE + frame("hello", HELLO | {"client_id": b"short"}), "16 bytes"),
     (PREAMBLE + frame("hello", HELLO | {"password": 7}), "password must be a string"),
@@ -104,9 +104,9 @@ AFTER_LOGIN = [
     (frame(), "starts with its kind"),
     (frame("dance"), "unknown frame kind 'dance'"),
     (frame("hello", HELLO), "only once"),
-    (frame("flush"), "needs 1 fields"),
-    (frame("flush", -1), "unsigned integer"),
-    (frame("flush", True), "unsigned integer"),
+    (frame("flush"), "needs 2 fields"),
+    (frame("flush", -1, 0), "unsigned integer"),
+    (frame("flush", True, 0), "unsigned integer"),
     (frame("call", 1, "status", []), "must be a map"),
     (frame("publish", 0, 0, True, [MESSAGE]), "must rise"),
     (frame("publish", 2**63, 1, True, [MESSAGE]), "must rise"),
@@ -123,7 +123,7 @@ AFTER_LOGIN = [
     (frame("consume", 1, 1, "q", {"prefetch": 65536}), "prefetch"),
     (frame("consume", 1, 1, "q", {"auto_ack": 1}), "auto_ack must be a boolean"),
     (frame("consume", 1, 1, "q", {}) + frame("get", 2, 1, "q"), "in use"),
-    (frame("flush", 1) * 2000, "requests are in flight"),
+    (frame("flush", 1, 0) * 2000, "requests are in flight"),
 ]
 
 

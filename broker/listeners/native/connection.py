@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 from broker import __version__
@@ -140,7 +141,7 @@ class NativeConnection(asyncio.Protocol):
         elif kind == "call":
             self._request(fields[0], self._call(session, *fields[1:]))
         elif kind == "flush":
-            self._request(fields[0], self._flush)
+            self._request(fields[0], partial(self._flush, fields[1]))
         else:
             self._dispatch_messaging(kind, fields, *self._open_channels(session))
 
@@ -258,9 +259,9 @@ class NativeConnection(asyncio.Protocol):
 
         return work
 
-    async def _flush(self, reply: Reply) -> None:
+    async def _flush(self, queue_id: int, reply: Reply) -> None:
         if self._messaging is not None:
-            await self._messaging[1].flush()
+            await self._messaging[1].flush(queue_id)
         reply(None)
 
     def _request(self, id: int, work: Work) -> None:

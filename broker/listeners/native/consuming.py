@@ -66,7 +66,7 @@ class Consuming:
         self._publishing_channel = publishing_channel
         self._feeds: dict[int, _Feed] = {}
         self._one_get_at_a_time = asyncio.Lock()
-        self._refusal: BrokerError | None = None
+        self._refusals: dict[int, BrokerError] = {}
         self.channel = Channel(session, _NoPublishes())
 
     def consume(self, id: int, queue: str, options: dict[str, Any]) -> Work:
@@ -144,14 +144,13 @@ class Consuming:
             try:
                 self.channel.acknowledge(queue_id, numbers)
             except BrokerError as error:
-                self._refusal = error
+                self._refusals[queue_id] = error
 
-    async def flush(self) -> None:
+    async def flush(self, queue_id: int) -> None:
         """Also reports a refused `acknowledge`, which has no reply of its own."""
-        refusal, self._refusal = self._refusal, None
-        await self.channel.flush()
-        if refusal is not None:
+        if refusal := self._refusals.pop(queue_id, None):
             raise refusal
+        await (self.channel.flush(queue_id) if queue_id else self.channel.catch_up())
 
 
 class _NoPublishes:

@@ -14,7 +14,7 @@ from broker.node.operations.clients import describe_consumers
 from broker.node.operations.registry import operation
 from broker.node.replies import REPLY_TO
 from broker.node.session import Session
-from broker.protocol.errors import NotFound, PreconditionFailed, QueueDown, Unavailable
+from broker.protocol.errors import NotFound, QueueDown, Unavailable
 
 GENERATED_PREFIX = "amq.gen-"
 DESCRIBE_TIMEOUT_S = 2.0
@@ -136,17 +136,15 @@ async def delete_queue(
     await node.catalog_ready()
     session.require("configure", "queue", name)
     try:
-        queue, messages, consumers = session.find_queue(name), 0, 0
+        queue, messages = session.find_queue(name), 0
+        if if_unused or if_empty:
+            await node.change_catalog(commands.noop())  # Condemn only what can then be deleted.
+            messages = await node.routes.call_leader(queue.id, "condemn", if_unused, if_empty)
         # One that cannot answer can still be deleted: that is the way out for a lost queue.
-        if if_unused or if_empty or node.cluster.directory.lead(queue.id):
-            messages, consumers = await node.routes.call_leader(queue.id, "count", False)
+        elif node.cluster.directory.lead(queue.id):
+            messages, _ = await node.routes.call_leader(queue.id, "count", False)
     except NotFound:
         return 0
-    label = node.cluster.label(queue.id)
-    if if_unused and consumers:
-        raise PreconditionFailed(f"{label} in use")
-    if if_empty and messages:
-        raise PreconditionFailed(f"{label} not empty")
     await node.change_catalog(commands.delete_queue(queue.id))
     return messages
 
