@@ -52,6 +52,7 @@ class Config:
     tls_key: str = ""
     tls_ca: str = ""
     log_level: str = "info"
+    log_format: str = "text"
 
     @property
     def address(self) -> str:
@@ -102,7 +103,11 @@ def join_address(host: str, port: int) -> str:
 
 
 _DEFAULTS: Mapping[str, Any] = {setting.name: setting.default for setting in fields(Config)}
-_CHOICES = {"node_type": ("disc", "ram"), "log_level": ("debug", "info", "warning", "error")}
+_CHOICES = {
+    "node_type": ("disc", "ram"),
+    "log_level": ("debug", "info", "warning", "error"),
+    "log_format": ("text", "json"),
+}
 # Whole numbers that are not listed here start at 1.
 _RANGES = {
     "port": (1, 65535),

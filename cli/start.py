@@ -1,10 +1,12 @@
 """`broker start`: the process around a node. It owns the signals, the log and the real disk."""
 
 import asyncio
+import json
 import logging
 import os
 import resource
 import signal
+from datetime import UTC, datetime
 
 import click
 
@@ -46,7 +48,8 @@ def start(path: str | None, **flags: str | None) -> None:
 
     config = load_config(flags, os.environ, path)
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLineFormatter("%(asctime)s %(levelname)-7s %(message)s"))
+    text = _OneLineFormatter("%(asctime)s %(levelname)-7s %(message)s")
+    handler.setFormatter(_JsonFormatter() if config.log_format == "json" else text)
     logging.basicConfig(level=config.log_level.upper(), handlers=[handler])
     for name in unknown_variables(os.environ):
         logger.warning("%s is not a setting, and is ignored", name)
@@ -89,6 +92,19 @@ def _allow_more_open_files() -> None:
     wanted = _OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES_WANTED)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
 
 
 class _OneLineFormatter(logging.Formatter):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from broker.catalog import options, policy_rules
+from broker.catalog.bundle import Bundle
 from broker.catalog.definitions import (
     Access,
     Binding,
@@ -190,6 +191,8 @@ class Catalog:
             case ("clear_permission", user, vhost):
                 self._keep_a_way_in(lambda *way_in: way_in == (user, vhost))
                 self.vhost(vhost).permissions.pop(user, None)
+            case ("merge", packed):
+                self._merge(index, Bundle.unpack(packed))
             case _:
                 raise BrokerError(f"this version has no catalog command {quoted(command[0])}")
         self.version += 1
@@ -205,6 +208,28 @@ class Catalog:
             self.users[user] = User(index, user, password_hash, ("administrator",))
             self._add_vhost(index, "/", None, user)
             self.initialised = True
+
+    def _merge(self, index: int, bundle: Bundle) -> None:
+        bundle.check(self)  # Nothing below can fail.
+        for name, queue_type in bundle.vhosts.items():
+            self._add_vhost(index, name, queue_type, creator="")
+        for name, (password_hash, tags) in bundle.users.items():
+            user_id = self.users[name].id if name in self.users else index
+            self.users[name] = User(user_id, name, password_hash, tags)
+            self.revocations += 1
+        for (vhost, user), permission in bundle.permissions.items():
+            self.vhosts[vhost].permissions[user] = permission
+        for (vhost, name), policy in bundle.policies.items():
+            if self.vhosts[vhost].policies.get(name) != policy:
+                self._replace_policy(self.vhosts[vhost], name, policy)
+        for (vhost, name), exchange in bundle.exchanges.items():
+            if self.find_exchange(vhost, name) is None:
+                self.vhosts[vhost].declare_exchange(exchange)
+        for queue_id, queue in enumerate(bundle.queues.values(), index - len(bundle.queues)):
+            if self.find_queue(queue.vhost, queue.name) is None:
+                self._declare_queue(replace(queue, id=queue_id))
+        for vhost, binding in bundle.bindings:
+            self.vhosts[vhost].bind(binding)
 
     def _declare_queue(self, queue: QueueDefinition) -> tuple[int, bool]:
         if existing := self.find_queue(queue.vhost, queue.name):

@@ -7,6 +7,7 @@ raising PreconditionFailed. So every command can be packed, and applied on every
 from collections.abc import Sequence
 from typing import Any
 
+from broker.catalog.bundle import Bundle
 from broker.catalog.definitions import Binding, Exchange, Permission, Policy, QueueDefinition
 from broker.catalog.names import check_name, quoted
 from broker.catalog.patterns import check_pattern
@@ -88,7 +89,7 @@ def delete_vhost(name: str) -> Command:
 
 def add_user(name: str, password_hash: str, tags: Sequence[str] = ()) -> Command:
     check_name("user", name)
-    return ("add_user", name, password_hash, _checked_tags(tags))
+    return ("add_user", name, password_hash, checked_tags(tags))
 
 
 def delete_user(name: str) -> Command:
@@ -100,7 +101,7 @@ def set_password(name: str, password_hash: str) -> Command:
 
 
 def set_tags(name: str, tags: Sequence[str]) -> Command:
-    return ("set_tags", name, _checked_tags(tags))
+    return ("set_tags", name, checked_tags(tags))
 
 
 def set_permission(user: str, vhost: str, permission: Permission) -> Command:
@@ -113,7 +114,12 @@ def clear_permission(user: str, vhost: str) -> Command:
     return ("clear_permission", user, vhost)
 
 
-def _checked_tags(tags: Sequence[str]) -> tuple[str, ...]:
+def merge(bundle: Bundle) -> Command:
+    """Its queues take as ids the indexes just before its own, so log it with that many spare."""
+    return ("merge", bundle.pack())
+
+
+def checked_tags(tags: Sequence[str]) -> tuple[str, ...]:
     if len(tags) > TAGS_MAX:
         raise PreconditionFailed(f"a user has at most {TAGS_MAX} tags")
     for tag in tags:

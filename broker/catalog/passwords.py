@@ -6,10 +6,16 @@ sha256$HASH, sha512$, md5$    RabbitMQ's: base64 of a 4-byte salt, then H(salt +
 
 import hashlib
 import hmac
+import re
 from base64 import b64decode, b64encode
+
+from broker.protocol.errors import PreconditionFailed
 
 SALT_BYTES = 16
 SCRYPT_COST = (2**14, 8, 1)  # N, r and p: 16 MiB of memory for each hash.
+_RABBITMQ_PREFIX = "rabbit_password_hashing_"
+# The lengths bound what an imported hash can cost to check.
+_OWN_FORM = r"scrypt\$[0-9]{1,6}\$[0-9]{1,2}\$[0-9](\$[A-Za-z0-9+/=]{1,88}){2}"
 
 
 def hash_password(password: str, salt: bytes) -> str:
@@ -33,6 +39,36 @@ def verify_password(password: str, stored: str) -> bool:
     except ValueError:
         return False
     return False
+
+
+def from_rabbitmq(encoded: str, algorithm: str) -> str:
+    """The stored form of a hash of RabbitMQ's. An empty one stands for no password."""
+    if not encoded:
+        return ""
+    try:
+        size = len(b64decode(encoded, validate=True)) - 4
+    except ValueError:
+        raise PreconditionFailed("'password_hash' is not base64") from None
+    name = {16: "md5", 32: "sha256", 64: "sha512"}.get(size)
+    if name is None or algorithm.lower().removeprefix(_RABBITMQ_PREFIX) not in ("", name):
+        raise PreconditionFailed(
+            "'password_hash' is not a salted SHA-256, SHA-512 or MD5 that fits 'hashing_algorithm'"
+        )
+    return f"{name}${encoded}"
+
+
+def for_rabbitmq(stored: str) -> tuple[str, str]:
+    """(hash, algorithm). The hash is empty for one of ours, which RabbitMQ could not check."""
+    name, _, encoded = stored.partition("$")
+    if name in ("", "scrypt"):
+        name, encoded = "sha256", ""
+    return encoded, _RABBITMQ_PREFIX + name
+
+
+def checked_own(stored: str) -> str:
+    if stored and not re.fullmatch(_OWN_FORM, stored):
+        raise PreconditionFailed("'broker_password_hash' is not a hash that this version can read")
+    return stored
 
 
 def password_bytes(password: str) -> bytes:

@@ -32,7 +32,11 @@ _MIRROR_KEYS: Mapping[str, Check] = {
     "ha-promote-on-failure": one_of("always", "when-synced"),
     "ha-promote-on-shutdown": one_of("always", "when-synced"),
 }
-_KEYS: Mapping[str, Check] = {**QUEUE_OPTIONS, **_MIRROR_KEYS, "alternate-exchange": short_string}
+POLICY_KEYS: Mapping[str, Check] = {
+    **QUEUE_OPTIONS,
+    **_MIRROR_KEYS,
+    "alternate-exchange": short_string,
+}
 _CLASSIC_ONLY_KEYS = ("ha-mode", "queue-mode", "queue-version", "queue-master-locator")
 _APPLY_TO = one_of("all", "exchanges", "queues", "classic_queues", "quorum_queues")
 _PRIORITY = integer(-(2**31), 2**31 - 1)
@@ -58,9 +62,9 @@ def new_policy(
     if not definition:
         raise invalid("the definition is empty")
     for key, value in definition.items():
-        if key not in _KEYS:
+        if key not in POLICY_KEYS:
             raise invalid(f"{names.quoted(key)} is not a recognised policy setting")
-        expect(key, _KEYS[key], value)
+        expect(key, POLICY_KEYS[key], value)
         if key in _MIRROR_KEYS and "ha-mode" not in definition:
             raise invalid(f"{key} needs ha-mode")
     if mode := definition.get("ha-mode"):

@@ -7,7 +7,16 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from broker.listeners.http import access, cluster, queues
+from broker.listeners.http import (
+    access,
+    accounts,
+    cluster,
+    health,
+    messages,
+    metrics,
+    queues,
+    routing,
+)
 from broker.listeners.http.call import NODE, NotAuthenticated, reply
 from broker.listeners.http.page import add_page
 from broker.node.node import Node
@@ -30,7 +39,7 @@ async def start_http(node: Node) -> web.AppRunner:
     """The runner's `server` makes a protocol for each connection. End it with `cleanup`."""
     app = web.Application(middlewares=[_report_errors, access.refuse_foreign_writes])
     app[NODE] = node
-    for module in (access, cluster, queues):
+    for module in (access, accounts, cluster, health, messages, metrics, queues, routing):
         module.api.add_to(app)
     add_page(app)
     app.on_response_prepare.append(_add_headers)

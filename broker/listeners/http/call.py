@@ -119,10 +119,10 @@ class Call:
         session = self.in_vhost if "vhost" in self.path else self.session
         return await perform(session, operation, arguments)
 
-    async def rows(self, operation: str) -> list[dict[str, Any]]:
+    async def rows(self, operation: str, /, **arguments: Any) -> list[dict[str, Any]]:
         """A vhost's listing, for each of `vhosts`."""
         sessions = [enter(self.session, vhost) for vhost in self.vhosts]
-        return [row for session in sessions for row in await perform(session, operation, {})]
+        return [row for each in sessions for row in await perform(each, operation, arguments)]
 
 
 Endpoint = Callable[[Call], Awaitable[Any]]

@@ -19,13 +19,13 @@ PASSWORD_BYTES_MAX = 1024
 
 @operation("vhost.add")
 async def add_vhost(session: Session, *, name: str, default_queue_type: str | None = None) -> None:
-    await _administer(session)
+    await administer(session)
     await session.node.change_catalog(commands.add_vhost(name, default_queue_type, session.user))
 
 
 @operation("vhost.delete")
 async def delete_vhost(session: Session, *, name: str) -> None:
-    (await _administer(session)).vhost(name)
+    (await administer(session)).vhost(name)
     await session.node.change_catalog(commands.delete_vhost(name))
 
 
@@ -43,27 +43,27 @@ async def list_vhosts(session: Session) -> list[dict[str, Any]]:
 
 @operation("user.add")
 async def add_user(session: Session, *, name: str, password: str, tags: Sequence[str] = ()) -> None:
-    await _administer(session)
-    password_hash = await _hashed(session, password)
+    await administer(session)
+    password_hash = await hashed(session, password)
     await session.node.change_catalog(commands.add_user(name, password_hash, tags))
 
 
 @operation("user.delete")
 async def delete_user(session: Session, *, name: str) -> None:
-    (await _administer(session)).user(name)
+    (await administer(session)).user(name)
     await session.node.change_catalog(commands.delete_user(name))
 
 
 @operation("user.set_password")
 async def set_password(session: Session, *, name: str, password: str) -> None:
-    (await _administer(session)).user(name)
-    password_hash = await _hashed(session, password)
+    (await administer(session)).user(name)
+    password_hash = await hashed(session, password)
     await session.node.change_catalog(commands.set_password(name, password_hash))
 
 
 @operation("user.set_tags")
 async def set_tags(session: Session, *, name: str, tags: Sequence[str]) -> None:
-    (await _administer(session)).user(name)
+    (await administer(session)).user(name)
     await session.node.change_catalog(commands.set_tags(name, tags))
 
 
@@ -78,7 +78,7 @@ async def list_users(session: Session) -> list[dict[str, Any]]:
 async def set_permission(
     session: Session, *, user: str, vhost: str, configure: str, write: str, read: str
 ) -> None:
-    catalog = await _administer(session)
+    catalog = await administer(session)
     catalog.user(user)
     catalog.vhost(vhost)
     permission = Permission(configure, write, read)
@@ -87,7 +87,7 @@ async def set_permission(
 
 @operation("permission.clear")
 async def clear_permission(session: Session, *, user: str, vhost: str) -> None:
-    catalog = await _administer(session)
+    catalog = await administer(session)
     catalog.user(user)
     catalog.vhost(vhost)
     await session.node.change_catalog(commands.clear_permission(user, vhost))
@@ -103,14 +103,14 @@ async def list_permissions(session: Session) -> list[dict[str, Any]]:
     ]
 
 
-async def _administer(session: Session) -> Catalog:
+async def administer(session: Session) -> Catalog:
     """The current catalog, whose `user` and `vhost` raise NotFound for a mistyped name."""
     await session.node.catalog_ready()
     session.require_tag("administrator")
     return session.node.catalog
 
 
-async def _hashed(session: Session, password: str) -> str:
+async def hashed(session: Session, password: str) -> str:
     if not 0 < len(password_bytes(password)) <= PASSWORD_BYTES_MAX:
         raise PreconditionFailed(f"a password must be 1 to {PASSWORD_BYTES_MAX} bytes")
     return await session.node.sessions.hash_password(password)

@@ -119,11 +119,25 @@ async def unbind(
 
 
 @operation("binding.list")
-async def list_bindings(session: Session) -> list[dict[str, Any]]:
+async def list_bindings(
+    session: Session,
+    *,
+    source: str | None = None,
+    destination_type: str | None = None,
+    destination: str | None = None,
+) -> list[dict[str, Any]]:
     """Includes the binding that every queue has to the default exchange."""
     session.require_tag("management")
     vhost = session.node.catalog.vhost(session.vhost)
-    implicit = [Binding("", "queue", name, name.encode(), b"") for name in vhost.queue_ids]
+    queues = [name for name in vhost.queue_ids if destination in (None, name)]
+    implicit = [Binding("", "queue", name, name.encode(), b"") for name in queues]
+    chosen = [
+        binding
+        for binding in (*implicit, *vhost.bindings)
+        if source in (None, binding.source)
+        and destination_type in (None, binding.destination_type)
+        and destination in (None, binding.destination)
+    ]
     return [
         {
             "source": binding.source,
@@ -133,7 +147,7 @@ async def list_bindings(session: Session) -> list[dict[str, Any]]:
             "routing_key": names.plain(binding.key),
             "arguments": names.plain(binding.arguments),
         }
-        for binding in sorted([*implicit, *vhost.bindings])
+        for binding in sorted(chosen)
     ]
 
 

@@ -1,0 +1,100 @@
+"""Many definitions as one change, which is made whole or not at all.
+
+Users, permissions and policies replace their namesakes. A queue or an exchange that exists stays.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+from broker.catalog.definitions import Binding, Exchange, Permission, Policy, QueueDefinition
+from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES
+from broker.catalog.matchers import MATCHERS
+from broker.catalog.names import describe, quoted
+from broker.catalog.queue_rules import locked
+from broker.protocol.errors import PreconditionFailed
+
+if TYPE_CHECKING:
+    from broker.catalog.catalog import Catalog
+
+
+@dataclass
+class Bundle:
+    vhosts: dict[str, str | None] = field(default_factory=dict)  # To the default queue type.
+    users: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)  # Hash and tags.
+    # The rest are by (vhost, name).
+    permissions: dict[tuple[str, str], Permission] = field(default_factory=dict)
+    policies: dict[tuple[str, str], Policy] = field(default_factory=dict)
+    exchanges: dict[tuple[str, str], Exchange] = field(default_factory=dict)
+    queues: dict[tuple[str, str], QueueDefinition] = field(default_factory=dict)
+    bindings: dict[tuple[str, Binding], None] = field(default_factory=dict)
+
+    def pack(self) -> Sequence[Any]:
+        return (
+            list(self.vhosts.items()),
+            list(self.users.items()),
+            list(self.permissions.items()),
+            [(key, policy.pack()) for key, policy in self.policies.items()],
+            [(key, exchange.pack()) for key, exchange in self.exchanges.items()],
+            [(key, queue.pack()) for key, queue in self.queues.items()],
+            list(self.bindings),
+        )
+
+    @classmethod
+    def unpack(cls, packed: Sequence[Any]) -> Self:
+        vhosts, users, permissions, policies, exchanges, queues, bindings = packed
+        return cls(
+            dict(vhosts),
+            dict(users),
+            {key: Permission(*fields) for key, fields in permissions},
+            {key: Policy.unpack(fields) for key, fields in policies},
+            {key: Exchange.unpack(fields) for key, fields in exchanges},
+            {key: QueueDefinition.unpack(fields) for key, fields in queues},
+            {(vhost, Binding(*fields)): None for vhost, fields in bindings},
+        )
+
+    def check(self, catalog: "Catalog") -> None:
+        """Raises BrokerError unless every part can be added to this catalog."""
+        if missing := next(self._missing(catalog), None):
+            raise _dangling(missing)
+        for vhost, binding in self.bindings:
+            self._check_binding(catalog, vhost, binding)
+        users = {name: (user.password_hash, user.tags) for name, user in catalog.users.items()}
+        users |= self.users
+        permitted = [user for vhost in catalog.vhosts.values() for user in vhost.permissions]
+        permitted += [user for _, user in self.permissions]
+        if not any(users[name][0] and "administrator" in users[name][1] for name in permitted):
+            raise PreconditionFailed(
+                "this would leave no administrator with a password and permissions in a vhost"
+            )
+
+    def _missing(self, catalog: "Catalog") -> Iterator[str]:
+        in_vhosts = self.permissions, self.policies, self.exchanges, self.queues, self.bindings
+        for vhost in (key[0] for table in in_vhosts for key in table):
+            if vhost not in self.vhosts and vhost not in catalog.vhosts:
+                yield f"vhost {quoted(vhost)}"
+        for _, user in self.permissions:
+            if user not in self.users and user not in catalog.users:
+                yield f"user {quoted(user)}"
+
+    def _check_binding(self, catalog: "Catalog", vhost: str, binding: Binding) -> None:
+        source = self._exchange(catalog, vhost, binding.source)
+        if binding.destination_type == "exchange":
+            self._exchange(catalog, vhost, binding.destination)
+        elif queue := catalog.find_queue(vhost, binding.destination):
+            if queue.owner is not None:
+                raise locked(queue)
+        elif (vhost, binding.destination) not in self.queues:
+            raise _dangling(describe("queue", binding.destination, vhost))
+        MATCHERS[source.type]().add(binding, 0)  # Its type may have rules for the arguments.
+
+    def _exchange(self, catalog: "Catalog", vhost: str, name: str) -> Exchange:
+        built_in = next((each for each in BUILT_IN_EXCHANGES if each.name == name), None)
+        found = built_in or catalog.find_exchange(vhost, name) or self.exchanges.get((vhost, name))
+        if found is None:
+            raise _dangling(describe("exchange", name, vhost))
+        return found
+
+
+def _dangling(subject: str) -> PreconditionFailed:
+    return PreconditionFailed(f"the definitions refer to {subject}, which does not exist")

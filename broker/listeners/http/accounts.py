@@ -1,0 +1,131 @@
+"""Vhosts, users, permissions and definitions."""
+
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+
+from broker.catalog.definitions import Permission
+from broker.listeners.http.call import Api, Call, read_body, stored
+from broker.listeners.http.listing import having, listed, one
+from broker.protocol.documents import DEFINITIONS_BYTES_MAX
+from broker.protocol.errors import NotFound, PreconditionFailed
+
+api = Api()
+
+
+@api.route("GET", "vhosts")
+async def list_vhosts(call: Call) -> Any:
+    return listed(call.query, await call.perform("vhost.list"))
+
+
+@api.route("GET", "vhosts/{name}")
+async def show_vhost(call: Call) -> Any:
+    return one(call.query, await call.perform("vhost.list"), "vhost", **call.path)
+
+
+@api.route("PUT", "vhosts/{name}")
+async def add_vhost(call: Call) -> web.Response:
+    queue_type = (await call.fields()).get("default_queue_type") or None
+    existed = call.path["name"] in call.node.catalog.vhosts
+    await call.perform("vhost.add", **call.path, default_queue_type=queue_type)
+    return stored(existed)
+
+
+@api.route("DELETE", "vhosts/{name}")
+async def delete_vhost(call: Call) -> None:
+    await call.perform("vhost.delete", **call.path)
+
+
+@api.route("GET", "users")
+async def list_users(call: Call) -> Any:
+    return listed(call.query, await call.perform("user.list"))
+
+
+@api.route("GET", "users/without-permissions")
+async def list_users_without_permissions(call: Call) -> Any:
+    permitted = {row["user"] for row in await call.perform("permission.list")}
+    users = await call.perform("user.list")
+    return listed(call.query, [user for user in users if user["name"] not in permitted])
+
+
+@api.route("POST", "users/bulk-delete")
+async def delete_users(call: Call) -> None:
+    call.session.require_tag("administrator")
+    users = (await call.fields()).get("users")
+    if not isinstance(users, list) or not all(isinstance(name, str) for name in users):
+        raise PreconditionFailed("'users' must be a list of names")
+    # The caller goes last, or it would lose the right to delete the rest.
+    for name in sorted(users, key=lambda name: name == call.session.user):
+        with suppress(NotFound):
+            await call.perform("user.delete", name=name)
+
+
+@api.route("GET", "users/{name}")
+async def show_user(call: Call) -> Any:
+    return one(call.query, await call.perform("user.list"), "user", **call.path)
+
+
+@api.route("PUT", "users/{name}")
+async def put_user(call: Call) -> web.Response:
+    fields, existed = await call.fields(), call.path["name"] in call.node.catalog.users
+    given = {
+        name: fields[name]
+        for name in ("tags", "password", "password_hash", "hashing_algorithm")
+        if fields.get(name) is not None
+    }
+    await call.perform("user.put", **call.path, **given)
+    return stored(existed)
+
+
+@api.route("DELETE", "users/{name}")
+async def delete_user(call: Call) -> None:
+    await call.perform("user.delete", **call.path)
+
+
+@api.route("GET", "permissions", "vhosts/{vhost}/permissions", "users/{user}/permissions")
+async def list_permissions(call: Call) -> Any:
+    rows = await call.perform("permission.list")
+    if "user" in call.path:
+        call.node.catalog.user(call.path["user"])
+    return listed(call.query, having(rows, **call.path), "user")
+
+
+@api.route("GET", "permissions/{vhost}/{user}")
+async def show_permission(call: Call) -> Any:
+    return one(call.query, await call.perform("permission.list"), "permission", **call.path)
+
+
+@api.route("PUT", "permissions/{vhost}/{user}")
+async def set_permission(call: Call) -> web.Response:
+    existed = having(await call.perform("permission.list"), **call.path)
+    fields = await call.fields()
+    patterns = {access: fields.text(access) for access in Permission._fields}
+    await call.perform("permission.set", **call.path, **patterns)
+    return stored(bool(existed))
+
+
+@api.route("DELETE", "permissions/{vhost}/{user}")
+async def clear_permission(call: Call) -> None:
+    await show_permission(call)
+    await call.perform("permission.clear", **call.path)
+
+
+@api.route("GET", "definitions", "definitions/{vhost}")
+async def export_definitions(call: Call) -> Any:
+    return await call.perform("definitions.export", vhost_only="vhost" in call.path)
+
+
+@api.route("POST", "definitions", "definitions/{vhost}")
+async def import_definitions(call: Call) -> Any:
+    call.session.require_tag("administrator")  # Before it costs any memory.
+    document = await read_body(call.request, DEFINITIONS_BYTES_MAX)
+    return await call.perform(
+        "definitions.import", document=document, vhost_only="vhost" in call.path
+    )
+
+
+@api.route("GET", "operator-policies", "parameters", "global-parameters", "topic-permissions")
+async def list_unsupported(call: Call) -> Any:
+    """There are none of these, and tools that list everything expect to be told so."""
+    return listed(call.query, [])

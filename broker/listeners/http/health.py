@@ -1,0 +1,75 @@
+"""Health checks: RabbitMQ's, and two without a login for load balancers and probes."""
+
+from aiohttp import web
+
+from broker.listeners.http.call import NODE, Api, Call, reply
+from broker.node.operations.surveys import critical_queues
+
+api = Api()
+
+
+def _verdict(reason: str | None, **details: object) -> web.Response:
+    if reason:
+        return reply({"status": "failed", "reason": reason, **details}, 503)
+    return reply({"status": "ok"})
+
+
+@api.open_route("GET", "/health/live")
+async def live(_: web.Request) -> web.Response:
+    return _verdict(None)
+
+
+@api.open_route("GET", "/health/ready")
+async def ready(request: web.Request) -> web.Response:
+    """The real reason names nodes, so it takes a login."""
+    return _verdict(request.app[NODE].unready_reason() and "this node cannot serve clients")
+
+
+@api.route(
+    "GET",
+    "health/checks/ready-to-serve-clients",
+    "health/checks/is-in-service",
+    "health/checks/virtual-hosts",
+    "healthchecks/node",
+)
+async def serves(call: Call) -> web.Response:
+    return _verdict(call.node.unready_reason())
+
+
+@api.route("GET", "aliveness-test/{vhost}")
+async def serves_vhost(call: Call) -> web.Response:
+    return _verdict(call.in_vhost.node.unready_reason())
+
+
+@api.route("GET", "health/checks/alarms")
+async def alarms(call: Call) -> web.Response:
+    return _verdict(call.node.cluster.health.blocked_reason())
+
+
+@api.route("GET", "health/checks/local-alarms")
+async def local_alarms(call: Call) -> web.Response:
+    return _verdict(", ".join(f"low on {kind}" for kind in call.node.cluster.health.alarms))
+
+
+@api.route(
+    "GET", "health/checks/port-listener/{port}", "health/checks/protocol-listener/{protocol}"
+)
+async def listens(call: Call) -> web.Response:
+    ((field, wanted),) = call.path.items()
+    found = [each[field] for each in (await call.node.monitor.resources())["listeners"]]
+    missing = wanted.lower() not in map(str, found)
+    return _verdict("no active listener" if missing else None, **{f"{field}s": found})
+
+
+@api.route("GET", "health/checks/node-is-quorum-critical")
+async def quorum_critical(call: Call) -> web.Response:
+    queues = await critical_queues(call.session, quorum=True)
+    reason = "there are quorum queues that would lose their majority without this node"
+    return _verdict(reason if queues else None, queues=queues)
+
+
+@api.route("GET", "health/checks/node-is-mirror-sync-critical")
+async def mirror_critical(call: Call) -> web.Response:
+    queues = await critical_queues(call.session, quorum=False)
+    reason = "there are mirrored queues with no synchronised mirror online"
+    return _verdict(reason if queues else None, queues=queues)

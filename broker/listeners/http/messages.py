@@ -1,0 +1,94 @@
+"""Publishing and getting messages as JSON."""
+
+from base64 import b64decode, b64encode
+from contextlib import suppress
+from dataclasses import fields as fields_of
+from typing import Any
+
+from broker.catalog import names
+from broker.listeners.http.call import BODY_BYTES_MAX, Api, Call, Fields
+from broker.listeners.http.routing import exchange_in
+from broker.node.channel import Fetched
+from broker.node.operations.messages import get_some, publish_one
+from broker.protocol.errors import PreconditionFailed
+from broker.protocol.message import Settlement, decode_route, encode_route
+from broker.protocol.properties import Properties, encode_properties, split_properties
+from broker.protocol.tables import decode_table
+
+api = Api()
+
+GET_COUNT_MAX = 10_000
+_PROPERTIES = [field.name for field in fields_of(Properties)]
+_NUMBERS = {"delivery_mode": 2, "priority": 255, "timestamp": 2**64 - 1}
+_ACK_MODES = {
+    "ack_requeue_true": Settlement.RELEASE,  # A look costs a message no delivery attempt.
+    "ack_requeue_false": Settlement.ACK,
+    "reject_requeue_true": Settlement.REQUEUE,
+    "reject_requeue_false": Settlement.REJECT,
+}
+
+
+@api.route("POST", "exchanges/{vhost}/{name}/publish")
+async def publish(call: Call) -> Any:
+    session = call.in_vhost
+    fields = await call.fields(2 * call.node.config.message_bytes_max + BODY_BYTES_MAX)
+    body = fields.text("payload").encode()
+    try:
+        if fields.choice("payload_encoding", "string", "base64", default="string") == "base64":
+            body = b64decode(b"".join(body.split()), validate=True)
+        route = encode_route(exchange_in(call), fields.text("routing_key"))
+        properties = encode_properties(_properties(Fields(fields.table("properties"))))
+    except ValueError as error:
+        raise PreconditionFailed(f"invalid message: {error}") from None
+    return {"routed": await publish_one(session, (route, properties, body))}
+
+
+def _properties(given: Fields) -> Properties:
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in _PROPERTIES:
+            raise PreconditionFailed(f"a message has no property {names.quoted(name)}")
+        if name == "headers":
+            values[name] = names.checked_table(given.table(name), name) or None
+        elif value is not None and name in _NUMBERS:
+            values[name] = given.number(name, low=0, high=_NUMBERS[name])
+        elif value is not None:
+            values[name] = str(value) if type(value) is int else given.text(name)
+    return Properties(**values)
+
+
+@api.route("POST", "queues/{vhost}/{name}/get")
+async def get(call: Call) -> Any:
+    fields = await call.fields()
+    count = fields.number("count", low=1, high=GET_COUNT_MAX)
+    how = _ACK_MODES[fields.choice("ackmode", *_ACK_MODES)]
+    as_text = fields.choice("encoding", "auto", "base64", default="auto") == "auto"
+    shown_bytes = fields.number("truncate", 1 << 40, low=0, high=1 << 40)
+    fetched = await get_some(call.in_vhost, call.path["name"], count, how)
+    return [_shown(each, as_text, shown_bytes) for each in fetched]
+
+
+def _shown(fetched: Fetched, as_text: bool, shown_bytes: int) -> dict[str, Any]:
+    route, encoded, body = fetched.delivery.messages[0]
+    exchange, routing_key = decode_route(route)
+    properties = split_properties(encoded)
+    if "headers" in properties:
+        try:
+            properties["headers"] = decode_table(properties["headers"])
+        except ValueError:  # A publisher's nested tables are passed on unread.
+            properties["headers"] = {}
+    payload, encoding = b64encode(body[:shown_bytes]).decode(), "base64"
+    if as_text:
+        with suppress(UnicodeDecodeError):
+            body.decode()  # Then only the cut can split a character.
+            payload, encoding = body[:shown_bytes].decode(errors="ignore"), "string"
+    return {
+        "exchange": exchange,
+        "routing_key": names.plain(routing_key),
+        "redelivered": fetched.delivery.redelivered,
+        "message_count": fetched.remaining,
+        "properties": names.plain(properties),
+        "payload_bytes": len(body),
+        "payload": payload,
+        "payload_encoding": encoding,
+    }

@@ -1,0 +1,173 @@
+"""Prometheus metrics. A node reports on itself and the queues it leads; add up the nodes.
+
+A name that starts with `rabbitmq_` means what it does there, so that dashboards carry over.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from itertools import accumulate
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import generate_latest
+from prometheus_client.core import HistogramMetricFamily, Metric
+
+from broker.listeners.http.call import NODE, Api, Call
+from broker.node.figures import feeds_of, head_age_ms, is_degraded, lag_of
+from broker.node.led_queue import LedQueue
+from broker.node.meters import LATENCY_BOUNDS_S, Histogram
+from broker.node.node import Node
+from broker.node.operations.surveys import SLICE
+
+api = Api()
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_TRAFFIC = {
+    "publish": ("rabbitmq_global_messages_received", "Messages published through this node"),
+    "confirm": ("rabbitmq_global_messages_confirmed", "Publishes that ended confirmed"),
+    "refuse": ("broker_messages_refused", "Publishes that ended refused or unknown"),
+    "drop_unroutable": ("rabbitmq_global_messages_unroutable_dropped", "Unroutable, dropped"),
+    "return_unroutable": ("rabbitmq_global_messages_unroutable_returned", "Unroutable, returned"),
+    "deliver_get": ("rabbitmq_global_messages_delivered", "Deliveries to this node's clients"),
+    "redeliver": ("rabbitmq_global_messages_redelivered", "Deliveries flagged as redelivered"),
+    "ack": ("rabbitmq_global_messages_acknowledged", "Acks from this node's clients"),
+}
+# In the order of `_gauges_of`, each with the way that many queues come to one number.
+_QUEUE_GAUGES: tuple[tuple[str, str, Callable[[list[float]], float]], ...] = (
+    ("rabbitmq_queue_messages", "Ready and unacked messages", sum),
+    ("rabbitmq_queue_messages_ready", "Messages waiting for a consumer", sum),
+    ("rabbitmq_queue_messages_unacked", "Messages delivered and not yet settled", sum),
+    ("rabbitmq_queue_messages_bytes", "Bytes in the bodies of queued messages", sum),
+    ("rabbitmq_queue_consumers", "Consumers", sum),
+    ("broker_queue_messages_lost", "Messages given up in a promotion or a repair", sum),
+    ("broker_queue_degraded", "Queues with a replica that could not take over now", sum),
+    ("broker_queue_oldest_message_age_seconds", "Age of the oldest message", max),
+    ("broker_queue_replica_lag_entries", "Committed entries that the slowest replica lacks", max),
+)
+_QUEUE_COUNTERS = (
+    ("rabbitmq_queue_messages_published", "Messages stored under this leader"),
+    ("rabbitmq_queue_messages_delivered", "Messages delivered under this leader"),
+    ("rabbitmq_queue_messages_acked", "Messages acked under this leader"),
+)
+_Samples = list[tuple[dict[str, str], float]]
+
+
+@api.open_route("GET", "/metrics")
+async def summed(request: web.Request) -> web.Response:
+    """Names no queue, vhost or user, so it takes no login."""
+    node = request.app[NODE]
+    rows = [_gauges_of(led) async for led, _ in _led_queues(node)]
+    families = [
+        _family(name, text, [({}, combine([0, *(row[at] for row in rows)]))])
+        for at, (name, text, combine) in enumerate(_QUEUE_GAUGES)
+    ]
+    return _response(_render([*_of_node(node, await node.monitor.resources()), *families]))
+
+
+@api.route("GET", "/metrics/per-object")
+async def per_queue(call: Call) -> web.Response:
+    call.session.require_tag("monitoring")
+    node = call.node
+    own = list(_of_node(node, await node.monitor.resources()))
+    rows = [
+        (labels, (*_gauges_of(led), led.term, *led.readings()[-len(_QUEUE_COUNTERS) :]))
+        async for led, labels in _led_queues(node)
+    ]
+    columns = [(name, text, "gauge") for name, text, _ in _QUEUE_GAUGES]
+    columns += [("rabbitmq_raft_term", "The leader's term", "gauge")]
+    columns += [(name, text, "counter") for name, text in _QUEUE_COUNTERS]
+
+    def render() -> bytes:
+        families = [
+            _family(name, text, [(labels, row[at]) for labels, row in rows], kind)
+            for at, (name, text, kind) in enumerate(columns)
+        ]
+        return _render(own + families)
+
+    # For thousands of queues it takes longer than peers would wait for a heartbeat.
+    return _response(await asyncio.get_running_loop().run_in_executor(None, render))
+
+
+async def _led_queues(node: Node) -> AsyncIterator[tuple[LedQueue, dict[str, str]]]:
+    for count, queue_id in enumerate(list(node.leaders.led), 1):
+        if count % SLICE == 0:
+            await asyncio.sleep(0)
+        if (led := node.leaders.led.get(queue_id)) and (queue := node.catalog.queues.get(queue_id)):
+            yield led, {"vhost": queue.vhost, "queue": queue.name}
+
+
+def _gauges_of(led: LedQueue) -> tuple[float, ...]:
+    return (
+        *led.readings()[:3],
+        led.state.queued_bytes,
+        len(led.queue.consumers.subscribed) if led.queue else 0,
+        led.state.lost,
+        is_degraded(led),
+        (head_age_ms(led) or 0) / 1000,
+        max((lag_of(led, feed) or 0 for feed in feeds_of(led).values()), default=0),
+    )
+
+
+def _of_node(node: Node, resources: dict[str, Any]) -> Iterator[Metric]:
+    cluster, monitor = node.cluster, node.monitor
+    identity = {"rabbitmq_node": node.name, "rabbitmq_cluster": cluster.identity.cluster_id}
+    yield _family("rabbitmq_identity_info", "This node", [(identity, 1)])
+    yield _family("broker_build_info", "Its version", [({"version": resources["version"]}, 1)])
+    leaderless = sum(cluster.directory.lead(each) is None for each in node.catalog.queues)
+    channels = sum(len(session.channels) for session in node.sessions)
+    members = cluster.membership.nodes
+    for name, text, value in (
+        ("broker_ready", "Whether it can serve clients", node.unready_reason() is None),
+        ("broker_uptime_seconds", "Time since it started", resources["uptime"] / 1000),
+        ("broker_cluster_nodes", "Members of the cluster", len(members)),
+        ("broker_cluster_nodes_reachable", "Those in reach", sum(map(cluster.reachable, members))),
+        ("broker_cluster_queues_down", "Queues with no leader in reach", leaderless),
+        ("broker_replicas", "Queue replicas that it holds", resources["replicas"]),
+        ("broker_replicas_fenced", "Replicas stopped by a fault", len(cluster.replicas.fenced)),
+        ("rabbitmq_queues", "Queues that it leads", len(node.leaders.led)),
+        ("rabbitmq_connections", "Open connections", resources["connections"]),
+        ("rabbitmq_channels", "Open channels", channels),
+        ("rabbitmq_process_resident_memory_bytes", "Memory in use", resources["mem_used"]),
+        ("rabbitmq_resident_memory_limit_bytes", "The alarm's level", resources["mem_limit"]),
+        ("rabbitmq_alarms_memory_used_watermark", "The memory alarm", resources["mem_alarm"]),
+        ("rabbitmq_disk_space_available_bytes", "Free disk", resources["disk_free"]),
+        ("rabbitmq_disk_space_available_limit_bytes", "Its floor", resources["disk_free_limit"]),
+        ("rabbitmq_alarms_free_disk_space_watermark", "Disk alarm", resources["disk_free_alarm"]),
+    ):
+        yield _family(name, text, [({}, value)])
+    for counter, (name, text) in _TRAFFIC.items():
+        yield _family(name, text, [({}, getattr(monitor.counters, counter))], "counter")
+    won = "Times that it took over a queue, by election, promotion, hand-over or restart"
+    yield _family("broker_elections_won", won, [({}, monitor.elections_won)], "counter")
+    yield _histogram("broker_fsync_seconds", "Time of each fdatasync", monitor.fsync)
+    yield _histogram("broker_commit_seconds", "Time to commit a batch of messages", monitor.commit)
+    yield _histogram("broker_event_loop_lag_seconds", "How late timers fire", monitor.loop_lag)
+
+
+def _family(name: str, text: str, samples: _Samples, kind: str = "gauge") -> Metric:
+    family = Metric(name, text, kind)
+    for labels, value in samples:
+        family.add_sample(f"{name}_total" if kind == "counter" else name, labels, value)
+    return family
+
+
+def _histogram(name: str, text: str, histogram: Histogram) -> Metric:
+    bounds = [*map(str, LATENCY_BOUNDS_S), "+Inf"]
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(name, text, buckets=buckets, sum_value=histogram.sum_s)
+
+
+class _Collected:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _render(families: list[Metric]) -> bytes:
+    return generate_latest(_Collected(families))
+
+
+def _response(body: bytes) -> web.Response:
+    return web.Response(body=body, headers={"Content-Type": _CONTENT_TYPE})

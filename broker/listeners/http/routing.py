@@ -1,0 +1,189 @@
+"""Exchanges, bindings and policies."""
+
+import hashlib
+import json
+from typing import Any
+from urllib.parse import quote, unquote
+
+from aiohttp import web
+
+from broker.catalog import names
+from broker.listeners.http.call import Api, Call, stored
+from broker.listeners.http.listing import Row, having, listed, one
+from broker.node.operations.queues import find_any_queue
+from broker.protocol.errors import NotFound
+
+api = Api()
+
+_BETWEEN = "bindings/{vhost}/e/{source}/{kind}/{destination}"
+_KINDS = {"q": "queue", "e": "exchange"}
+
+
+def exchange_in(call: Call, part: str = "name") -> str:
+    """A path cannot hold the default exchange's empty name."""
+    return "" if call.path[part] == "amq.default" else call.path[part]
+
+
+def _existing_exchange(call: Call) -> str:
+    vhost, name = call.in_vhost.vhost, exchange_in(call)
+    if call.node.catalog.find_exchange(vhost, name) is None:
+        raise names.not_found("exchange", name, vhost)
+    return name
+
+
+@api.route("GET", "exchanges", "exchanges/{vhost}")
+async def list_exchanges(call: Call) -> Any:
+    return listed(call.query, await call.rows("exchange.list"))
+
+
+@api.route("GET", "exchanges/{vhost}/{name}")
+async def show_exchange(call: Call) -> Any:
+    name = _existing_exchange(call)
+    return one(call.query, await call.perform("exchange.list"), "exchange", name=name)
+
+
+@api.route("PUT", "exchanges/{vhost}/{name}")
+async def declare_exchange(call: Call) -> web.Response:
+    fields, name = await call.fields(), exchange_in(call)
+    existed = call.node.catalog.find_exchange(call.path["vhost"], name) is not None
+    await call.perform(
+        "exchange.declare",
+        name=name,
+        type=fields.text("type", "direct"),
+        durable=fields.flag("durable", True),
+        auto_delete=fields.flag("auto_delete"),
+        internal=fields.flag("internal"),
+        arguments=fields.table("arguments"),
+    )
+    return stored(existed)
+
+
+@api.route("DELETE", "exchanges/{vhost}/{name}")
+async def delete_exchange(call: Call) -> None:
+    name, if_unused = _existing_exchange(call), call.query.flag("if-unused")
+    await call.perform("exchange.delete", name=name, if_unused=if_unused)
+
+
+def _properties_key(routing_key: str, arguments: Row) -> str:
+    """Tells apart the bindings between two ends."""
+    key = quote(routing_key, safe="").replace("~", "%7E")
+    if not arguments:
+        return key or "~"
+    digest = hashlib.sha256(json.dumps(arguments, sort_keys=True).encode()).hexdigest()
+    return f"{key}~{digest[:16]}"
+
+
+async def _bindings(call: Call, **ends: str) -> list[Row]:
+    return [
+        row | {"properties_key": _properties_key(row["routing_key"], row["arguments"])}
+        for row in await call.rows("binding.list", **ends)
+    ]
+
+
+def _ends(call: Call) -> dict[str, str]:
+    if (kind := _KINDS.get(call.path["kind"])) is None:
+        raise web.HTTPNotFound
+    return {
+        "source": exchange_in(call, "source"),
+        "destination_type": kind,
+        "destination": call.path["destination"],
+    }
+
+
+@api.route("GET", "bindings", "bindings/{vhost}")
+async def list_bindings(call: Call) -> Any:
+    return listed(call.query, await _bindings(call), "destination")
+
+
+@api.route("GET", "queues/{vhost}/{name}/bindings")
+async def list_bindings_of_queue(call: Call) -> Any:
+    name = find_any_queue(call.in_vhost, call.path["name"]).name
+    rows = await _bindings(call, destination_type="queue", destination=name)
+    return listed(call.query, rows, "source")
+
+
+@api.route("GET", "exchanges/{vhost}/{name}/bindings/source")
+async def list_bindings_from(call: Call) -> Any:
+    return listed(call.query, await _bindings(call, source=_existing_exchange(call)), "destination")
+
+
+@api.route("GET", "exchanges/{vhost}/{name}/bindings/destination")
+async def list_bindings_to(call: Call) -> Any:
+    rows = await _bindings(call, destination_type="exchange", destination=_existing_exchange(call))
+    return listed(call.query, rows, "source")
+
+
+@api.route("GET", _BETWEEN)
+async def list_bindings_between(call: Call) -> Any:
+    return listed(call.query, await _bindings(call, **_ends(call)), "routing_key")
+
+
+@api.route("POST", _BETWEEN)
+async def bind(call: Call) -> web.Response:
+    fields = await call.fields()
+    key, arguments = fields.text("routing_key", ""), fields.table("arguments")
+    await call.perform("binding.add", **_ends(call), routing_key=key, arguments=arguments)
+    # Relative to the request's path, as RabbitMQ's is.
+    parts = call.path["destination"], _properties_key(key, arguments)
+    location = "/".join(quote(part, safe="") for part in parts)
+    return web.Response(status=201, headers={"Location": location})
+
+
+def _is_named(call: Call, key: str) -> bool:
+    """A properties key is escaped already, and some clients escape it once more."""
+    return call.path["key"] in (key, unquote(key))
+
+
+@api.route("GET", _BETWEEN + "/{key}")
+async def show_binding(call: Call) -> Any:
+    rows = await _bindings(call, **_ends(call))
+    return one(
+        call.query, [row for row in rows if _is_named(call, row["properties_key"])], "binding"
+    )
+
+
+@api.route("DELETE", _BETWEEN + "/{key}")
+async def unbind(call: Call) -> None:
+    """Looks in the catalog, since a listing cannot show every key and argument exactly."""
+    ends = _ends(call)
+    by_key = {
+        _properties_key(names.plain(binding.key), names.plain(binding.arguments)): binding
+        for binding in call.node.catalog.vhost(call.in_vhost.vhost).bindings
+        if all(getattr(binding, end) == name for end, name in ends.items())
+    }
+    loosely = (binding for key, binding in by_key.items() if _is_named(call, key))
+    if (found := by_key.get(call.path["key"]) or next(loosely, None)) is None:
+        raise NotFound("no such binding")
+    await call.perform(
+        "binding.remove", **ends, routing_key=found.routing_key, arguments=found.arguments
+    )
+
+
+@api.route("GET", "policies", "policies/{vhost}")
+async def list_policies(call: Call) -> Any:
+    return listed(call.query, await call.rows("policy.list"))
+
+
+@api.route("GET", "policies/{vhost}/{name}")
+async def show_policy(call: Call) -> Any:
+    return one(call.query, await call.perform("policy.list"), "policy", name=call.path["name"])
+
+
+@api.route("PUT", "policies/{vhost}/{name}")
+async def set_policy(call: Call) -> web.Response:
+    fields, name = await call.fields(), call.path["name"]
+    existed = having(await call.perform("policy.list"), name=name)
+    await call.perform(
+        "policy.set",
+        name=name,
+        pattern=fields.text("pattern"),
+        definition=fields.table("definition"),
+        priority=fields.number("priority", 0, low=-(2**31), high=2**31 - 1),
+        apply_to=fields.text("apply-to", "all"),
+    )
+    return stored(bool(existed))
+
+
+@api.route("DELETE", "policies/{vhost}/{name}")
+async def delete_policy(call: Call) -> None:
+    await call.perform("policy.delete", name=call.path["name"])

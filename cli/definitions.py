@@ -1,0 +1,83 @@
+"""`broker definitions`."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from broker.client import Client
+from broker.protocol.documents import DEFINITIONS_BYTES_MAX
+
+from .options import with_client
+from .output import Report, counted
+
+_SECTIONS = ("vhosts", "users", "permissions", "policies", "exchanges", "queues", "bindings")
+
+_vhost_only = click.option(
+    "--vhost-only", is_flag=True, help="Only the URL's vhost: no users, permissions or vhosts."
+)
+
+
+@click.group()
+def definitions() -> None:
+    """Save and load everything but messages, as RabbitMQ's JSON."""
+
+
+@definitions.command("export")
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True))
+@_vhost_only
+@with_client
+async def export(client: Client, file: str, vhost_only: bool) -> Report:
+    """Write the definitions to FILE, or with -, print them. They include password hashes."""
+    document = await client.call("definitions.export", vhost_only=vhost_only)
+    if file == "-":
+        return Report(document, json.dumps(document, indent=2).splitlines())
+    _save(Path(file), json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+    counts = {name: len(document[name]) for name in _SECTIONS if name in document}
+    counts["policies"] += len(document["broker_policies"])
+    lines = [f"Exported to {file}: {_listed(counts)}"]
+    if own := sum("broker_password_hash" in user for user in document.get("users", ())):
+        lines.append(f"Imported into RabbitMQ, {counted(own, 'user')} would have no password.")
+    return Report({"file": file, "exported": counts}, lines)
+
+
+def _save(path: Path, text: str) -> None:
+    """For its owner's eyes only, and never half a file in place of an earlier backup."""
+    try:
+        if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+            path.write_bytes(text.encode())
+            return
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as directory:
+            draft = Path(directory, "draft")
+            draft.touch(0o600)
+            with draft.open("wb") as stream:
+                stream.write(text.encode())
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(path.resolve())
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {error.strerror}") from error
+
+
+@definitions.command("import")
+@click.argument("file", type=click.File("rb"))
+@_vhost_only
+@with_client
+async def import_(client: Client, file: BinaryIO, vhost_only: bool) -> Report:
+    """Merge FILE into the cluster: all of it, or if any of it is invalid, none.
+
+    Users, permissions and policies replace their namesakes. Queues and exchanges that exist are
+    kept. Whatever is not supported is skipped, with a warning.
+    """
+    if len(document := file.read(DEFINITIONS_BYTES_MAX + 1)) > DEFINITIONS_BYTES_MAX:
+        raise click.ClickException(f"definitions are at most {DEFINITIONS_BYTES_MAX} bytes")
+    result = await client.call("definitions.import", document=document, vhost_only=vhost_only)
+    warnings = [f"Warning: {warning}" for warning in result["warnings"]]
+    return Report(result, [*warnings, f"Imported: {_listed(result['imported'])}"])
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
