@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
 from broker.cluster.hosted import HostedReplica
-from broker.node.figures import field_at, figures_of, lag_of
+from broker.node.figures import field_at, figures_of, is_degraded, lag_of
 from broker.node.led_queue import LedQueue
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.replication.roster import Rule
@@ -23,6 +23,7 @@ class Leaders:
             "count": self._count,
             "describe": self._describe,
             "column": self._column,
+            "healthy": self._healthy,
             "active": self._active,
             "condemn": self._condemn,
             "purge": self._purge,
@@ -80,6 +81,9 @@ class Leaders:
 
     async def _column(self, field: str) -> list[tuple[int, Any]]:
         return [(led.id, field_at(figures_of(led), field)) for led in self.led.values()]
+
+    async def _healthy(self) -> list[int]:
+        return [led.id for led in self.led.values() if not is_degraded(led)]
 
     async def _active(self, queue_ids: Sequence[int]) -> list[tuple[int, str, int]]:
         """The single active consumer of each of these queues that has one."""

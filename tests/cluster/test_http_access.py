@@ -50,7 +50,6 @@ def test_each_tag_opens_its_own_routes(admin):
         ("PUT", "queues/ours/q", None, tags),
         ("GET", "queues/theirs", None, tags[2:]),
         ("GET", "consumers/theirs", None, tags[2:]),
-        ("GET", "nodes", None, tags[2:]),
         ("GET", "/metrics/per-object", None, tags[2:]),
         ("PUT", "policies/ours/p", policy, ["policymaker", "administrator"]),
         ("PUT", "policies/theirs/p", policy, tags[3:]),
@@ -63,6 +62,7 @@ def test_each_tag_opens_its_own_routes(admin):
         statuses = {tag: user.status(method, route, body) for tag, user in users.items()}
         assert [tag for tag in tags if statuses[tag] < 300] == allowed, (route, statuses)
         assert all(statuses[tag] == 401 for tag in tags if tag not in allowed), (route, statuses)
+    assert [tag for tag in tags if "mem_used" in users[tag].get("nodes/node1")] == tags[2:]
     for route in "queues", "exchanges", "bindings":
         assert {row["vhost"] for row in users["management"].get(route)} == {"ours"}
     assert users["management"].get("overview")["object_totals"]["queues"] == 1

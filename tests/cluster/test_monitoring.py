@@ -50,10 +50,12 @@ def test_the_last_node_standing_still_answers(start_cluster):
     assert api.get("overview")["queue_health"] == {"down": 0, "degraded": 0}
     assert api.get("health/checks/node-is-quorum-critical") == {"status": "ok"}
 
+    assert api.get("queues?unhealthy=true") == []
+
     third.freeze()
     assert [node["name"] for node in api.get("nodes") if "uptime" in node] == ["node1", "node2"]
     wait_until(lambda: api.get("overview")["queue_health"] == {"down": 1, "degraded": 1})
-    safe, single = api.get("queues")
+    safe, single = api.get("queues?unhealthy=true")
     assert (safe["messages"], single["state"], single["messages"]) == (1, "down", None)
     assert [each["node"] for each in safe["replicas"] if not each["online"]] == ["node3"]
     assert api.status("GET", "health/checks/node-is-quorum-critical") == 503

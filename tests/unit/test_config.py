@@ -96,4 +96,4 @@ def test_addresses():
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     missing = {each.name for each in fields(Config)} - set(re.findall(r"`(\w+)`", manual))
-    assert missing <= {"http_port"}  # Accepted, but nothing listens on it.
+    assert not missing

@@ -8,7 +8,7 @@ from aiohttp import web
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Listing, with_columns
 from broker.node.operations.queues import find_any_queue
-from broker.node.operations.surveys import column, describe_many, queues_in
+from broker.node.operations.surveys import column, describe_many, queues_in, unhealthy
 
 api = Api()
 
@@ -17,7 +17,10 @@ api = Api()
 async def list_queues(call: Call) -> Any:
     """Leaders describe only the queues on the page, unless its order depends on all they say."""
     listing, node = Listing(call.query), call.node
-    queues = listing.filter(queues_in(call.session, call.vhosts), attrgetter("name"))
+    queues = queues_in(call.session, call.vhosts)
+    if call.query.flag("unhealthy"):
+        queues = await unhealthy(node, queues)
+    queues = listing.filter(queues, attrgetter("name"))
     if listing.sort:
         if (values := await column(node, queues, listing.sort)) is None:
             return listing.wrap(listing.arrange(await describe_many(node, queues)))

@@ -88,9 +88,12 @@ def _summed(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:
 
 @operation("node.list")
 async def list_nodes(session: Session) -> list[dict[str, Any]]:
-    session.require_tag("monitoring")
+    """Without the monitoring tag, only what `status` tells every user."""
+    session.require_tag("management")
     name_of = session.node.cluster.membership.name_of
-    answers = await session.node.monitor.ask_all("resources")
+    answers = (
+        await session.node.monitor.ask_all("resources") if session.has_tag("monitoring") else {}
+    )
     resources = {name_of(node): figures for node, figures in answers.items()}
     return [
         each

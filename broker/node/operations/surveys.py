@@ -34,6 +34,12 @@ async def describe_many(node: Node, queues: Sequence[QueueDefinition]) -> list[d
     return rows
 
 
+async def unhealthy(node: Node, queues: Sequence[QueueDefinition]) -> list[QueueDefinition]:
+    """Those that are down or degraded."""
+    healthy = {each for ids in (await node.monitor.ask_all("healthy")).values() for each in ids}
+    return [queue for queue in queues if queue.id not in healthy]
+
+
 async def column(node: Node, queues: Sequence[QueueDefinition], field: str) -> list[Any] | None:
     """One field of each queue, or None if there is no short cut to it."""
     if field in ("name", "vhost", "durable", "auto_delete"):
