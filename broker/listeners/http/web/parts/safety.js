@@ -1,0 +1,50 @@
+// What a queue's replicas add up to, in a word or a badge.
+
+import { h } from "../dom.js";
+import { plural } from "../format.js";
+import { isUp } from "./masthead.js";
+import { chip, muted, name, status } from "./widgets.js";
+
+export const typeOf = (queue) => (queue.mirrored ? "mirrored" : queue.type);
+export const typeChip = (queue) => chip(typeOf(queue), typeOf(queue));
+
+const offline = (queue) => queue.members.filter((node) => !queue.online.includes(node));
+const whole = (queue) => queue.online.filter((node) => queue.synchronised.includes(node));
+export const unsynchronised = (queue) =>
+  queue.leader ? queue.online.filter((node) => !queue.synchronised.includes(node)) : [];
+
+export function stateOf(queue) {
+  if (queue.state === "minority") return status("bad", "no leader");
+  if (queue.state !== "running") return status("bad", queue.state);
+  const degraded = whole(queue).length < queue.members.length;
+  return degraded ? status("warn", "degraded") : status("good", "running");
+}
+
+/** The leader, then `+2` for two more whole copies online, and badges for those that are not. */
+export function placement(queue) {
+  const copies = whole(queue).filter((node) => node !== queue.leader);
+  const [away, behind] = [offline(queue), unsynchronised(queue)];
+  const badge = (nodes, text, tone, meaning) =>
+    nodes.length > 0 && chip(text, tone, `${meaning}: ${nodes.join(", ")}`);
+  return h(
+    "span.placement",
+    queue.leader ? name(queue.leader) : muted("none"),
+    badge(copies, `+${copies.length}`, "good", "Synchronised"),
+    badge(behind, `${behind.length} unsynced`, "warn", "Unsynchronised"),
+    badge(away, `${away.length} offline`, "bad", "Offline"),
+  );
+}
+
+/** Returns [tone, sentence]: how many more nodes the queue can lose and still serve. */
+export function verdict(queue, nodes) {
+  if (queue.state !== "running") return ["bad", "Not serving"];
+  if (queue.members.length === 1) return ["idle", "One copy: it stops if its node does"];
+  const majority = (size) => Math.floor(size / 2) + 1;
+  const needed = queue.type === "quorum" ? majority(queue.members.length) : 1;
+  // Promoting a mirror takes a majority of the cluster's nodes, wherever the copies are.
+  const spareNodes = nodes.length ? nodes.filter(isUp).length - majority(nodes.length) : Infinity;
+  const spare = Math.min(whole(queue).length - needed, spareNodes);
+  if (spare < 1) return ["warn", "At risk: no node to spare"];
+  const tone = whole(queue).length === queue.members.length ? "good" : "warn";
+  return [tone, `Safe: can lose ${plural(spare, "node")}`];
+}

@@ -1,0 +1,56 @@
+// The small pieces that pages are made of. A tone is "good", "warn", "bad" or "idle".
+
+import { h } from "../dom.js";
+import { UNKNOWN } from "../format.js";
+import { href } from "../routes.js";
+
+const NOTICE_MS = 5000;
+
+/** Text that a user chose. It is isolated, so a right-to-left name cannot reorder its neighbours. */
+export const name = (text) => h("bdi.name", text);
+
+export const muted = (text = UNKNOWN) => h("span.muted", text);
+export const chip = (text, tone = "", title = false) => h(`span.chip.${tone}`, { title }, text);
+export const status = (tone, text) => h(`span.status.${tone}`, text);
+export const empty = (text) => h("p.empty", text);
+
+export const button = (label, onclick, kind = "") =>
+  h(`button.${kind}`, { type: "button", onclick, "data-key": label }, label);
+
+export const queueLink = (vhost, queue) =>
+  h("a", { href: href("queues", vhost, queue) }, name(queue));
+
+export const exchangeLink = (vhost, exchange) =>
+  h(
+    "a",
+    { href: href("exchanges", vhost, exchange || "amq.default") },
+    name(exchange || "(default)"),
+  );
+
+export const heading = (title, details, actions) =>
+  h("div.heading", h("div", h("h1", title), h("div.details", details)), h("div.actions", actions));
+
+export const card = (title, body, aside) =>
+  h("section.card", { "aria-label": title }, h("header", h("h2", title), aside), body);
+
+export const tiles = (...figures) =>
+  h(
+    "dl.tiles",
+    figures.map(([label, value]) => h("div", h("dt", label), h("dd", value))),
+  );
+
+export function pairs(table) {
+  const entries = Object.entries(table ?? {});
+  const shown = (value) => (typeof value === "string" && value ? value : JSON.stringify(value));
+  const pair = ([key, value]) => h("li", h("bdi.muted", key), " ", h("bdi", shown(value)));
+  return entries.length ? h("ul.pairs", entries.map(pair)) : muted();
+}
+
+export const flags = (object, labels) =>
+  Object.entries(labels).map(([field, label]) => Boolean(object[field]) && chip(label));
+
+export function notify(text) {
+  const notice = h("p", text);
+  document.getElementById("notices").replaceChildren(notice);
+  setTimeout(() => notice.remove(), NOTICE_MS);
+}
