@@ -48,6 +48,14 @@ services:
       BROKER_ADVERTISE: node3:7670
     ports: ["127.0.0.1:7672:7670", "127.0.0.1:5674:5672", "127.0.0.1:15674:15672"]
     volumes: ["node3:/var/lib/broker"]
+  # One address for all three nodes: docker compose --profile proxy up --wait
+  haproxy:
+    profiles: [proxy]
+    image: haproxy:2.6-alpine
+    restart: unless-stopped
+    depends_on: [node1, node2, node3]
+    ports: ["127.0.0.1:7680:7670", "127.0.0.1:5680:5672", "127.0.0.1:15680:15672"]
+    volumes: ["./deploy/haproxy:/usr/local/etc/haproxy:ro"]
 
 volumes:
   node1:
