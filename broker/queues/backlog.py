@@ -10,12 +10,14 @@ from broker.queues import commands
 from broker.queues.consumers import Consumers
 from broker.queues.dispatcher import Dispatcher
 from broker.queues.expiry import Expiry
-from broker.queues.host import QueueHost
+from broker.queues.host import QueueHost, Timer
 from broker.queues.ready import Ready
 from broker.queues.state import Limit, QueueState
 from broker.ranges import Ranges
 
-Done = Callable[[], None]
+Done = Callable[[], object]
+
+ACK_WAIT_S = 0.005
 
 
 class Backlog:
@@ -31,6 +33,9 @@ class Backlog:
         # While consumers have yet to claim what they hold, "ready" overstates: decide nothing.
         self.frozen = True
         self._returning, self._leaving = Ranges(), Ranges()
+        self._acked = Ranges()  # Leaving, and not yet logged.
+        self._on_acked: list[Done] = []
+        self._ack_timer: Timer | None = None
 
     def advance(self) -> None:
         """Do whatever has become possible."""
@@ -80,6 +85,22 @@ class Backlog:
             self._host.propose(command, finish)
         else:
             self._host.propose((commands.SETTLE, numbers.bounds), finish)
+
+    def ack(self, numbers: Ranges, done: Done) -> None:
+        """Nobody's next step waits for an ack's commit, so it shares the next publish's fsync."""
+        self.ready.remove(numbers)
+        self._leaving |= numbers
+        self._acked |= numbers
+        self._on_acked.append(done)
+        self._ack_timer = self._ack_timer or self._host.later(ACK_WAIT_S, self.log_acks)
+
+    def log_acks(self) -> None:
+        if self._ack_timer is None:
+            return
+        self._ack_timer.cancel()
+        acked, waiting = self._acked, self._on_acked
+        self._acked, self._on_acked, self._ack_timer = Ranges(), [], None
+        self.remove(acked, done=lambda: [done() for done in waiting])
 
     def release(self, numbers: Ranges) -> None:
         """Make delivered messages ready again, at no cost in attempts."""

@@ -94,6 +94,7 @@ class QueueLeader:
                 self._host.send(*reply)
 
     def _publish(self, node: str, batch: Sequence[Any]) -> None:
+        self.backlog.log_acks()
         ahead = len(self.backlog.ready) + self.intake.uncommitted_count + len(batch[2])
         self.intake.publish(
             node, batch, self.backlog.limit, ahead <= self.backlog.dispatcher.horizon
@@ -118,7 +119,7 @@ class QueueLeader:
         # another consumer has it. The rest need the holder.
         if how == Settlement.ACK:
             self.acked_count += len(numbers)
-            self.backlog.remove(numbers & self._state.seen, done=done)
+            self.backlog.ack(numbers & self._state.seen, done)
         elif how == Settlement.REJECT:
             rejected = numbers & self._state.seen
             for other in self.consumers.by_key.values() if own != numbers else ():
