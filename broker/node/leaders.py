@@ -1,11 +1,12 @@
 """The queues that this node leads, and the calls that other nodes make on them."""
 
 from collections.abc import Sequence
+from operator import add
 from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
 from broker.cluster.hosted import HostedReplica
-from broker.node.figures import field_at, figures_of, is_degraded, lag_of
+from broker.node.figures import DEPTHS, field_at, figures_of, is_degraded, lag_of
 from broker.node.led_queue import LedQueue
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.replication.roster import Rule
@@ -24,6 +25,7 @@ class Leaders:
             "describe": self._describe,
             "column": self._column,
             "healthy": self._healthy,
+            "depths": self._depths,
             "active": self._active,
             "condemn": self._condemn,
             "purge": self._purge,
@@ -84,6 +86,15 @@ class Leaders:
 
     async def _healthy(self) -> list[int]:
         return [led.id for led in self.led.values() if not is_degraded(led)]
+
+    async def _depths(self) -> list[tuple[str, list[int]]]:
+        """Summed for each vhost."""
+        sums: dict[str, list[int]] = {}
+        for led in self.led.values():
+            if led.state.queued and (queue := self._node.catalog.queues.get(led.id)):
+                before = sums.get(queue.vhost, [0] * len(DEPTHS))
+                sums[queue.vhost] = list(map(add, before, led.readings()))
+        return list(sums.items())
 
     async def _active(self, queue_ids: Sequence[int]) -> list[tuple[int, str, int]]:
         """The single active consumer of each of these queues that has one."""

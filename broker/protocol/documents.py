@@ -21,6 +21,12 @@ def read_json(data: bytes) -> dict[str, Any]:
         raise PreconditionFailed("the JSON holds a string that is not valid Unicode") from None
     except RecursionError:
         raise PreconditionFailed("the JSON is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 1]
+        what = repr(found) if found else "the end" if error.doc.strip() else "an empty file"
+        raise PreconditionFailed(
+            f"not valid JSON: {error.msg} (line {error.lineno}, column {error.colno}: found {what})"
+        ) from None
     except ValueError as error:
         raise PreconditionFailed(f"not valid JSON: {error}") from None
     if not isinstance(document, dict):

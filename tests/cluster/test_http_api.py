@@ -42,6 +42,7 @@ def test_a_queue_from_declaration_to_deletion(shared_cluster, api, vhost):
     shown = api.get(queue)
     assert (shown["messages"], shown["message_stats"]["publish"]) == (1, 1)
     assert shown["head_message_age_ms"] >= 0
+    assert api.get(f"vhosts/{vhost}")["messages_ready"] == 1
     assert api.status("DELETE", f"{queue}?if-empty=true") == 400
     assert api.status("DELETE", f"{queue}/contents") == 204
     assert api.get(queue)["head_message_age_ms"] is None
@@ -131,6 +132,7 @@ def test_a_policy_mirrors_a_queue_and_an_action_syncs_it(api, vhost):
 def test_lists_filter_sort_and_page(api, vhost):
     queues = [{"name": f"q{number:02}"} for number in range(12)] + [{"name": "Other"}]
     api.do("POST", f"definitions/{vhost}", {"queues": queues})
+    wait_until(lambda: all(queue["messages"] == 0 for queue in api.get(f"queues/{vhost}")))
     for key in "q07", "q07", "q03":
         api.publish(vhost, key, "m")
 

@@ -7,21 +7,27 @@ from aiohttp import web
 
 from broker.catalog.definitions import Permission
 from broker.listeners.http.call import Api, Call, read_body, stored
-from broker.listeners.http.listing import having, listed, one
+from broker.listeners.http.listing import Row, having, listed, one
+from broker.node.operations.surveys import depths_by_vhost
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX
 from broker.protocol.errors import NotFound, PreconditionFailed
 
 api = Api()
 
 
+async def _vhosts(call: Call) -> list[Row]:
+    depths = await depths_by_vhost(call.node)
+    return [row | depths.get(row["name"], {}) for row in await call.perform("vhost.list")]
+
+
 @api.route("GET", "vhosts")
 async def list_vhosts(call: Call) -> Any:
-    return listed(call.query, await call.perform("vhost.list"))
+    return listed(call.query, await _vhosts(call))
 
 
 @api.route("GET", "vhosts/{name}")
 async def show_vhost(call: Call) -> Any:
-    return one(call.query, await call.perform("vhost.list"), "vhost", **call.path)
+    return one(call.query, await _vhosts(call), "vhost", **call.path)
 
 
 @api.route("PUT", "vhosts/{name}")
@@ -126,6 +132,7 @@ async def import_definitions(call: Call) -> Any:
 
 
 @api.route("GET", "operator-policies", "parameters", "global-parameters", "topic-permissions")
+@api.route("GET", "vhost-limits", "user-limits")
 async def list_unsupported(call: Call) -> Any:
     """There are none of these, and tools that list everything expect to be told so."""
     return listed(call.query, [])

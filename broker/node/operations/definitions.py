@@ -21,7 +21,7 @@ from broker.protocol.errors import PreconditionFailed
 
 logger = logging.getLogger("broker.node")
 
-# Every node applies an import in one step, and must not fall silent for long.
+# Every node applies an import in one step, during which it is silent.
 ENTRIES_MAX = 50_000
 _ENTRIES_PER_TURN = 200
 

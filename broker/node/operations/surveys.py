@@ -58,6 +58,16 @@ async def column(node: Node, queues: Sequence[QueueDefinition], field: str) -> l
     return None
 
 
+async def depths_by_vhost(node: Node) -> dict[str, dict[str, int]]:
+    depths = {vhost: dict.fromkeys(DEPTHS, 0) for vhost in node.catalog.vhosts}
+    for rows in (await node.monitor.ask_all("depths")).values():
+        for vhost, counts in rows:
+            for name, count in zip(DEPTHS, counts, strict=True):
+                if vhost in depths:
+                    depths[vhost][name] += count
+    return depths
+
+
 async def critical_queues(session: Session, *, quorum: bool) -> list[dict[str, Any]]:
     """The quorum or mirrored queues that could not go on if this node stopped now."""
     node, name = session.node, session.node.name
