@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak chaos overload bench
+.PHONY: demo test lint soak chaos overload fuzz bench
 
 $(BIN)/broker: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -32,3 +32,9 @@ chaos: $(BIN)/broker
 
 overload: $(BIN)/broker
 	$(BIN)/python -m tests.chaos.overload
+
+fuzz: $(BIN)/broker
+	$(BIN)/pip install --quiet --editable '.[fuzz]'
+	for target in $(or $(TARGET),$$($(BIN)/python -m tests.fuzz.targets)); do \
+		$(BIN)/python -m tests.fuzz $$target -max_total_time=$(or $(SECONDS_EACH),60) || exit 1; \
+	done

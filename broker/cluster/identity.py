@@ -31,7 +31,7 @@ class IdentityFile:
         self._lock = asyncio.Lock()
 
     async def load(self) -> Identity | None:
-        fields = await run_job(self._disk, lambda: load_document(self._disk, PATH))
+        fields = await run_job(self._disk, lambda: load_document(self._disk, PATH, ("id", "name")))
         return None if fields is None else Identity(**fields)
 
     async def save(self, identity: Identity) -> None:

@@ -126,7 +126,7 @@ def _decode_field(data: bytes, at: int, end: int, depth: int) -> Any:
             try:
                 return _EPOCH + seconds * _SECOND
             except OverflowError:  # Some clients send milliseconds, which no calendar holds.
-                return seconds
+                return int.from_bytes(data[at + 1 : end], signed=True)  # As it can be written.
     return _NUMBERS[data[at]].unpack_from(data, at + 1)[0]
 
 

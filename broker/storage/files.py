@@ -4,6 +4,7 @@ Everything here blocks, so it belongs inside a disk job.
 """
 
 import struct
+from collections.abc import Collection
 from posixpath import dirname
 from typing import Any
 from zlib import crc32
@@ -56,16 +57,20 @@ def write_document(disk: Disk, path: str, value: Any, *, durable: bool = True) -
     disk.release(path)
 
 
-def read_document(disk: Disk, path: str) -> Any:
-    """A document that ought to exist. Raises Damaged or NewerFormat."""
+def read_document(disk: Disk, path: str, keys: Collection[str] = ()) -> Any:
+    """A document that ought to exist, and to have these keys. Raises Damaged or NewerFormat."""
     data = read_file(disk, path)
     disk.release(path)
     check_preamble(path, data, DOCUMENT_MAGIC)
     start = PREAMBLE.size + _DOCUMENT_HEADER.size
     content = memoryview(data)[start:]
-    if data[PREAMBLE.size : start] != _DOCUMENT_HEADER.pack(len(content), crc32(content)):
+    header = _DOCUMENT_HEADER.pack(len(content), crc32(content))
+    if not content or data[PREAMBLE.size : start] != header:  # Zeros are the header of nothing.
         raise Damaged(path, "its length or checksum is wrong")
-    return msgpack.unpackb(content, strict_map_key=False)
+    value = msgpack.unpackb(content, strict_map_key=False)
+    if not all(isinstance(value, dict) and key in value for key in keys):
+        raise Damaged(path, "it holds another kind of document")
+    return value
 
 
 def save_document(disk: Disk, path: str, value: Any, *, durable: bool = True) -> None:
@@ -76,12 +81,12 @@ def save_document(disk: Disk, path: str, value: Any, *, durable: bool = True) ->
         disk.sync_directory(dirname(path))
 
 
-def load_document(disk: Disk, path: str) -> Any:
+def load_document(disk: Disk, path: str, keys: Collection[str] = ()) -> Any:
     """The value last saved, or None if there is none. Raises Damaged or NewerFormat."""
     if not disk.exists(path):
         return None
     disk.sync_directory(dirname(path))  # A killed process may have left the rename unsynced.
-    return read_document(disk, path)
+    return read_document(disk, path, keys)
 
 
 def name_for_damaged(disk: Disk, path: str) -> str:

@@ -79,7 +79,7 @@ class Manifest:
     @classmethod
     def load(cls, disk: Disk, path: str) -> "Manifest":
         """Its segments have yet to be scanned or restored. Raises Damaged or NewerFormat."""
-        saved = read_document(disk, f"{path}/{MANIFEST}")
+        saved = read_document(disk, f"{path}/{MANIFEST}", _SAVED_FIELDS)
         manifest = cls(disk, path, **{name: saved[name] for name in _SAVED_FIELDS})
         manifest.log = [manifest.segment(*each) for each in saved["log"]]
         manifest.archives = [manifest.segment(*each) for each in saved["archives"]]
@@ -153,7 +153,7 @@ class Manifest:
 
     def read_checkpoint(self) -> tuple[Checkpoint, dict[str, Any]]:
         """The checkpoint, and the whole document that holds it."""
-        saved = read_document(self.disk, self.checkpoint_path)
+        saved = read_document(self.disk, self.checkpoint_path, Checkpoint._fields)
         return Checkpoint._make(saved[name] for name in Checkpoint._fields), saved
 
     def sealed_up_to(self, index: int) -> list[Segment]:

@@ -116,11 +116,14 @@ class Segment:
     def scan(self, data: bytes) -> Iterator[Entry]:
         """Learn the records in the file's content, stopping before the first bad one.
 
-        Raises Damaged if that one lies below the synced offset.
+        Raises Damaged if that one lies below the synced offset, or is whole but out of order.
         """
         while (header := decode_header(self.marker, data, self.size)) and (
             entry := decode_entry(header, data, self.size)
         ):
+            skips = self.terms and entry.kind != BODIES and entry.index != self.last_index + 1
+            if skips or (entry.size and entry.first < self.next_number):
+                raise self.bad_record(self.size)
             self._note(entry)
             yield entry
         if self.size < self.synced:
@@ -163,7 +166,7 @@ class Segment:
 
     def _read_span(self, span: int) -> Iterator[tuple[Header, bytes, int]]:
         """Each record's header, with the span's content and the record's offset in that."""
-        start = self._marks[span][0]
+        start, index, number = self._marks[span]
         stop = self._marks[span + 1][0] if span + 1 < len(self._marks) else self.size
         try:
             data = self._disk.read(self.path, start, stop - start)
@@ -172,10 +175,19 @@ class Segment:
         offset = 0
         while start + offset < stop:
             header = decode_header(self.marker, data, offset)
-            if header is None:
+            # No checksum covers a record's place, so a misdirected write shows only in the order.
+            if header is None or header.entry_index != index or self._strays(header, number):
                 raise self.bad_record(start + offset)
+            index += header.kind != BODIES
+            number = header.first + header.size if header.size else number
             yield header, data, offset
             offset += header.record_bytes
+
+    def _strays(self, header: Header, number: int) -> bool:
+        """Whether its messages are not the next that this file holds, from `number` on."""
+        if not header.size or header.first == number:
+            return False
+        return header.first < number or bool(self.numbers.between(number, header.first))
 
     def _decode(self, span: int, header: Header, data: bytes, offset: int) -> Entry:
         entry = decode_entry(header, data, offset)

@@ -54,6 +54,7 @@ WIRE_VALUES = [
     (b"A\x00\x00\x00\x03b\x01V", [1, None]),
     (b"T" + struct.pack(">Q", 86400), datetime(1970, 1, 2, tzinfo=UTC)),
     (b"T" + struct.pack(">Q", 1_700_000_000_000), 1_700_000_000_000),
+    (b"T" + struct.pack(">q", -1), -1),
     (b"F\x00\x00\x00\x03\x01kV", {"k": None}),
     (b"V", None),
 ]

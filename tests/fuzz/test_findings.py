@@ -1,0 +1,57 @@
+"""What fuzzing has found, each as the plainest case of its kind."""
+
+from random import Random
+
+import pytest
+
+from broker.storage.errors import Damaged
+from broker.storage.files import PREAMBLE, save_document
+from broker.storage.records import record_bytes
+from broker.storage.segment import RECORDS_START
+from tests.simulation.cluster import story
+from tests.simulation.disk import SimulatedDisk
+from tests.unit.storage.harness import Replica, content, numbers_of, overwrite
+
+
+@pytest.fixture
+def replica():
+    return Replica(SimulatedDisk(Random(1))).create()
+
+
+@pytest.mark.parametrize("behind_the_checkpoint", [False, True])
+@pytest.mark.parametrize(("source", "target"), [(0, 1), (2, 1), (1, 2)])
+def test_a_whole_record_in_the_wrong_place_is_damage(
+    replica, behind_the_checkpoint, source, target
+):
+    written = replica.write(3)
+    held, size = numbers_of(written), record_bytes(written[0])
+    if behind_the_checkpoint:
+        replica.checkpoint(held)
+    replica.close()
+    (path,) = replica.files(".segment")
+    record = replica.disk.read(path, RECORDS_START + source * size, size)
+    overwrite(replica.disk, path, RECORDS_START + target * size, record)
+    with pytest.raises(Damaged, match=path):
+        replica.open().readable(held)
+    assert replica.salvage().readable(held) == held - numbers_of([written[target]])
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("manifest", "checkpoint"), ("checkpoint", "manifest")]
+)
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_another_document_or_an_empty_one_is_damage(replica, name, other, zeroed):
+    disk, (path,), (other_path,) = replica.disk, replica.files(name), replica.files(other)
+    data = content(disk, other_path)
+    disk.cut_short(path, 0)
+    overwrite(disk, path, 0, data[: PREAMBLE.size] + bytes(12) if zeroed else data)
+    with pytest.raises(Damaged, match=path):
+        replica.open()
+    assert replica.salvage().log.last_index == 0
+
+
+@story(nodes=1, started=False)
+async def test_another_document_in_place_of_the_identity_is_damage(cluster):
+    save_document(cluster["a"].disk, "node", {"term": 1})
+    with pytest.raises(Damaged, match="node is damaged"):
+        await cluster.start("a")
