@@ -96,7 +96,7 @@ class Faults:
     async def inflict(self, count):
         random, repairs = self._random, []
         for _ in range(count):
-            await asyncio.sleep(random.uniform(0, random.choice((0.02, 0.5, 3))))
+            await self._a_bad_moment()
             self._stir()
             await asyncio.sleep(random.uniform(0, 0.015))
             repairs.append(self._cluster.background(random.choice(self._kinds)()))
@@ -138,6 +138,14 @@ class Faults:
                     self._transitions[name] = None
                     await self._start(name)
                     del self._transitions[name]
+
+    async def _a_bad_moment(self):
+        """Any moment, or else one just after the cluster has begun to change shape."""
+        random, journal = self._random, self._cluster.world.journal
+        if random.random() < 0.5:
+            await asyncio.sleep(random.uniform(0, random.choice((0.02, 0.5, 3))))
+        else:
+            await journal.wait_for("leading queue|are now|joined|fenced|linked to", within_s=2)
 
     async def _a_while(self):
         await asyncio.sleep(self._random.uniform(0, self._random.choice((0.1, 1, 3, 8))))

@@ -10,6 +10,7 @@ class Line:
     publisher: int
     number: int
     body: bytes
+    persistent: bool  # A restart may take a message that is not.
     outcome: Outcome = Outcome.UNKNOWN
     first_seen_at: float | None = None
     seen_fresh: bool = False
@@ -26,11 +27,11 @@ class Ledger:
         self.lines = {}
         self._clock = clock
 
-    def new_line(self, publisher, size):
+    def new_line(self, publisher, size, persistent=True):
         number = len(self.lines)
         label = f"{self.name}/{publisher}:{number};".encode()
         body = label * max(1, size // len(label))
-        self.lines[body] = line = Line(publisher, number, body)
+        self.lines[body] = line = Line(publisher, number, body, persistent)
         return line
 
     def count(self, outcome):
@@ -48,9 +49,10 @@ class Ledger:
     def check(self):
         """For when the queue has been drained."""
         lines = self.lines.values()
-        lost = [it for it in lines if it.outcome is Outcome.CONFIRMED and not it.settled]
+        owed = [it for it in lines if it.persistent and not it.settled]
+        lost = [it for it in owed if it.outcome is Outcome.CONFIRMED]
         assert not lost, f"{self.name} lost {len(lost)} confirmed messages: {lost[:20]}"
-        dropped = [it for it in lines if it.first_seen_at is not None and not it.settled]
+        dropped = [it for it in owed if it.first_seen_at is not None]
         assert not dropped, f"{self.name} dropped messages that nobody acked: {dropped[:20]}"
         kept = [it for it in lines if it.outcome is Outcome.REFUSED and it.settled]
         assert not kept, f"{self.name} delivered {len(kept)} refused messages: {kept[:20]}"

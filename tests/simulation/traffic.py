@@ -38,7 +38,8 @@ class Traffic:
     async def publish(self, count, *, via="", size=0, client=None, **properties):
         client = client or await self.client(via)
         publisher = self.cluster.clients.index(client)
-        lines = [self.ledger.new_line(publisher, size) for _ in range(count)]
+        persistent = properties.get("persistent", True)
+        lines = [self.ledger.new_line(publisher, size, persistent) for _ in range(count)]
         failed, unknown, reason = set(), set(), ""
         try:
             await client.queue(self.name).publish_many([it.body for it in lines], **properties)

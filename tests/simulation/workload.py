@@ -1,28 +1,56 @@
 """A random workload under random faults, all drawn from the cluster's seed."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from random import Random
+from unittest.mock import patch
 
 from broker.client import PublishError, Unavailable
 from tests.simulation.cluster import simulate
 from tests.simulation.faults import Faults, mirror_policy
 
 RECOVERY_S = 60
+# A short run never reaches the real limits, so each seed lowers some of them.
+LOW_LIMITS = (
+    {"replication.feed.APPEND_BYTES_MAX": 500},
+    {"replication.feed.WINDOW_BYTES": 3000},
+    {"replication.feed.SNAPSHOT_PIECE_BYTES": 100},
+    {"replication.upkeep.CHECKPOINT_ENTRIES": 5},
+    {"replication.replica.APPLY_ENTRIES_MAX": 2},
+    {"replication.backfill.FETCH_BYTES_MAX": 2000},
+    {"replication.backfill.FETCH_MESSAGES_MAX": 10},
+    {"cluster.shared_state.RECENT_COMMANDS": 1},
+    {"cluster.replicas.CACHE_BYTES_MAX": 2000},
+    {"cluster.queue_replicas.BATCH_MAX": 1},
+    {"queues.dispatcher.RUNS_PER_SLICE": 2},
+    {"queues.consumers.WINDOW_BYTES": 4000, "node.subscription.WINDOW_BYTES": 4000},
+    {"queues.intake.UNCOMMITTED_BYTES_MAX": 10_000},
+    {"queues.reader.READ_AHEAD_MESSAGES": 3},
+    {"storage.reclaim.KEPT_SEGMENTS_MAX": 1},
+    {"storage.segment.SPAN_RECORDS": 3},
+    {"node.route.WINDOW_BYTES": 1000},
+    {"node.sender.BATCH_BYTES_MAX": 2000},
+    {"node.led_queue.READ_BYTES_MAX": 500},
+    {"node.dead_letters.ROUND_MESSAGES_MAX": 3},
+)
 
 
 def run_seed(seed, *, verbose=False):
     """Raises if anything goes wrong. Returns the cluster."""
     random = Random(seed)
-    return simulate(
-        _run,
-        seed,
-        verbose=verbose,
-        nodes=random.choice((1, 2, 3, 3, 3, 3, 3, 3, 4, 5, 5)),
-        segment_bytes_max=random.choice((2_000, 20_000, 200_000)),
-        checkpoint_bytes=random.choice((4_000, 40_000, 1_000_000)),
-        publish_timeout_s=random.choice((2.0, 15.0)),
-    )
+    with ExitStack() as stack:
+        for limits in random.sample(LOW_LIMITS, random.choice((0, 5, 10, 15))):
+            for name, value in limits.items():
+                stack.enter_context(patch(f"broker.{name}", value))
+        return simulate(
+            _run,
+            seed,
+            verbose=verbose,
+            nodes=random.choice((1, 2, 3, 3, 3, 3, 3, 3, 4, 5, 5)),
+            segment_bytes_max=random.choice((2_000, 20_000, 200_000)),
+            checkpoint_bytes=random.choice((4_000, 40_000, 1_000_000)),
+            publish_timeout_s=random.choice((2.0, 15.0)),
+        )
 
 
 async def _run(cluster):
@@ -38,7 +66,7 @@ async def _run(cluster):
     for queue in queues:
         await workload.start_on(queue)
     faults = Faults(cluster, queues, loses_disks, workload.stir)
-    await faults.inflict(random.choice((3, 8, 16)))
+    await faults.inflict(random.choice((4, 10, 25)))
     await faults.end()
 
     async with asyncio.timeout(RECOVERY_S):
@@ -151,7 +179,9 @@ class Workload:
         random, batches = self._random, []
         for _ in range(random.choice((1, 1, 2, 5))):
             count, size = random.choice((1, 1, 3, 20)), random.choice((0, 0, 100, 1000))
-            batches.append(self._cluster.background(queue.publish(count, size=size, client=client)))
+            persistent = queue.name.startswith("quorum") or random.random() < 0.85
+            publishing = queue.publish(count, size=size, client=client, persistent=persistent)
+            batches.append(self._cluster.background(publishing))
             await asyncio.sleep(random.choice((0.001, 0.02)))
         await asyncio.gather(*batches)
 

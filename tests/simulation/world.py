@@ -1,11 +1,12 @@
 """One simulated run: its loop, its network, its log, and all its randomness."""
 
+import asyncio
 import gc
 import hashlib
 import logging
 import random
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from unittest.mock import patch
 
 from tests.simulation.loop import SimulatedLoop, current_host
@@ -25,6 +26,7 @@ class Journal(logging.Handler):
         self.expected = []
         self._loop = loop
         self._echo = echo
+        self._written = asyncio.Event()
 
     def note(self, text):
         if not self._loop.is_closed():
@@ -32,6 +34,17 @@ class Journal(logging.Handler):
             self.lines.append(f"{self._loop.now:9.4f} {host.name if host else '-':6} {text}")
             if self._echo:
                 print(self.lines[-1])
+            self._written.set()
+
+    async def wait_for(self, pattern, *, within_s):
+        """Return just after the next line that matches, or when the time is up."""
+        start = len(self.lines)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                while not any(re.search(pattern, line) for line in self.lines[start:]):
+                    start = len(self.lines)
+                    self._written.clear()
+                    await self._written.wait()
 
     def emit(self, record):
         text = f"{record.levelname} {record.getMessage()}"
