@@ -90,7 +90,8 @@ class Peer(asyncio.Protocol):
                 self.hello = Hello(*msgpack.unpackb(hello)[: len(Hello._fields)])
                 if not self.dialled:
                     self.send(self._greeting())
-                self.opened, self._reader.frame_bytes_max = True, FRAME_BYTES_MAX
+                self.opened = self._reader.trusted = True
+                self._reader.frame_bytes_max = FRAME_BYTES_MAX
                 self._deadline.cancel()
                 self._on_open(self)
             case _:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from broker.catalog.definitions import QueueDefinition
-from broker.catalog.names import describe, quoted
+from broker.catalog.names import checked_table, describe, quoted
 from broker.cluster.tasks import Signal
 from broker.node.publisher import ChannelEvents, Publisher
 from broker.node.replies import REPLY_TO, ReplySubscription
@@ -239,6 +239,7 @@ class Channel:
 
 
 def _checked_arguments(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    arguments = checked_table(arguments)
     for key, lowest in ("x-priority", -(1 << 31)), ("x-consumer-timeout", 1):
         if key in arguments and not (
             type(arguments[key]) is int and lowest <= arguments[key] < 1 << 53

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from broker.catalog import passwords
-from broker.catalog.names import quoted
+from broker.catalog.names import checked_table, quoted
 from broker.node.session import Session, SessionEvents
 from broker.protocol.errors import AccessRefused, NotAllowed, Unavailable
 
@@ -97,7 +97,7 @@ class Sessions:
         client_id: bytes | None = None,
         client_properties: dict[str, Any] | None = None,
     ) -> Session:
-        """Begin a session for an authenticated user. Raises NotAllowed."""
+        """Begin a session for an authenticated user. Raises NotAllowed or PreconditionFailed."""
         node = self._node
         if vhost not in node.catalog.vhosts:
             raise NotAllowed(f"vhost {quoted(vhost)} not found")
@@ -108,6 +108,7 @@ class Sessions:
                 f"connection refused: the node's limit of {node.config.connections_max} "
                 "connections is reached (connections_max)"
             )
+        properties = checked_table(client_properties, "client properties")
         self._last_serial += 1
         session = self._open[self._last_serial] = Session(
             node,
@@ -118,7 +119,7 @@ class Sessions:
             events=events,
             protocol=protocol,
             peer=peer,
-            client_properties=client_properties or {},
+            client_properties=properties,
         )
         return session
 

@@ -26,6 +26,7 @@ class FrameReader:
 
     def __init__(self, frame_bytes_max: int) -> None:
         self.frame_bytes_max = frame_bytes_max
+        self.trusted = False  # Whether the lengths inside a frame can be believed.
         self._pieces: list[bytes] = []
         self._lacking = 0
 
@@ -50,9 +51,20 @@ class FrameReader:
             if stop > end:
                 self._pieces, self._lacking = [data[at:]], stop - end
                 return
+            packed = view[at + _LENGTH.size : stop]
             try:
-                value = msgpack.unpackb(view[at + _LENGTH.size : stop], use_list=False)
-            except (ValueError, TypeError) as error:
+                if not self.trusted:
+                    _check_whole(packed)
+                value = msgpack.unpackb(packed, use_list=False)
+            except (ValueError, TypeError, msgpack.OutOfData) as error:
                 raise ProtocolError("a frame is not valid msgpack") from error
             at = stop
             yield value
+
+
+def _check_whole(packed: memoryview) -> None:
+    """Unpacking makes room for all that each nested array claims to hold, which a lie can make
+    thousands of times the frame's size. Skipping finds the lie, and allocates nothing for it."""
+    unpacker = msgpack.Unpacker(max_buffer_size=len(packed))
+    unpacker.feed(packed)
+    unpacker.skip()

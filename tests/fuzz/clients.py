@@ -28,7 +28,7 @@ QUEUE_ARGUMENTS = {
 }
 DEAD_ARGUMENTS = {"x-max-priority": 5, "x-expires": 60_000, "x-max-length-bytes": 9000}
 MATCH = {"x-match": "any", "k": 1}
-CONSUMER_ARGUMENTS = {"x-priority": 1, "x-consumer-timeout": 60_000}
+CONSUMER_ARGUMENTS = {"x-priority": 1, "x-consumer-timeout": 60_000, "note": "any"}
 PROPERTIES = {
     "headers": {
         "k": 1,
@@ -88,10 +88,10 @@ MESSAGING = [
     ["settle", 2, 1, _EVERY_NUMBER],
     ["heartbeat"],
     ["consume", 5, 3, "dead", {"auto_ack": True}],
+    _call("consumer.list"),
     ["cancel", 6, 2],
     ["acknowledge", 6, _EVERY_NUMBER],
     ["flush", 7, 0],
-    _call("consumer.list"),
     _call("queue.list"),
     ["goodbye"],
 ]
@@ -128,11 +128,13 @@ OPERATIONS = [
 
 
 def _converse(port, preamble, steps, encode, edits, trusted):
-    async def talk(cluster):
+    async def talk(cluster, look):
         pieces = edits.of_conversation(steps, encode)
         opening = edits.of_bytes(preamble) if edits.one_in(32) else preamble
         line = await Line.to(port)
-        await line.say([opening, *pieces], edits)
+        await line.say([opening, *pieces[:-1]], edits)
+        await look()
+        await line.say(pieces[-1:], edits)
         return line
 
     return beside_a_bystander(talk, trusted=trusted)
@@ -144,6 +146,7 @@ def _native(data, password, steps):
     heard = _converse(NATIVE_PORT, CLIENT_PREAMBLE, steps, _encode_native, edits, trusted)
     answers = list(FrameReader(1 << 30).feed(heard))
     assert not [each for each in answers if "internal_error" in each]
+    json.dumps([each for each in answers if each[0] == "reply"])
     return answers
 
 

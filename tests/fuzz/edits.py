@@ -3,7 +3,7 @@
 import struct
 from functools import reduce
 
-DEEP = reduce(lambda inner, _: [inner], range(400), [])
+DEEP = reduce(lambda inner, _: [inner], range(1000), [])
 NESTED_TO_THE_LIMIT = reduce(lambda inner, _: {"k": inner}, range(30), {})
 AWKWARD = {
     int: [
@@ -35,7 +35,10 @@ AWKWARD = {
     type(None): [None],
 }
 # What an encoder raises when the wire has no way to say a value.
-_UNSAYABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
+_UNSAYABLE = (
+    *(ValueError, TypeError, LookupError, AttributeError),
+    *(OverflowError, RecursionError, struct.error),
+)
 
 
 class Edits:

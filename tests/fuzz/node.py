@@ -1,6 +1,7 @@
 """A simulated node to talk nonsense to, and a bystander who must not notice."""
 
 import asyncio
+import json
 from unittest.mock import patch
 
 from broker.client import connect
@@ -47,8 +48,9 @@ class Line(asyncio.Protocol):
 
 
 def beside_a_bystander(talk, *, trusted):
-    """Run `await talk(cluster)`, which returns its Line. Returns all that the node said on it.
+    """Run `await talk(cluster, look)`, which returns its Line. Returns what the node said on it.
 
+    `await look()` has the bystander list what is there, which must be fit for the HTTP API.
     The simulator itself fails the run on a traceback, an escaped exception or a spinning loop.
     """
     lines = []
@@ -61,11 +63,14 @@ def beside_a_bystander(talk, *, trusted):
         async with await connect(f"broker://{USER}:{PASSWORD}@a/aside") as bystander:
             queue = await bystander.declare_queue("kept")
             await queue.publish(b"before")
+
+            async def look():
+                for listing in ("connection.list", "channel.list", "definitions.export"):
+                    json.dumps(await bystander.call(listing))
+
             sessions, version = list(node.sessions), node.catalog.version
             with patch.object(node.sessions, "open", wraps=node.sessions.open) as logins:
-                lines.append(line := await talk(cluster))
-                for listing in ("connection.list", "channel.list", "definitions.export"):
-                    await bystander.call(listing)
+                lines.append(line := await talk(cluster, look))
                 if not trusted:
                     await cluster.until(lambda: line.closed, "the node to hang up", within_s=15)
                     assert (logins.call_count, node.catalog.version) == (0, version)

@@ -48,7 +48,7 @@ def peer(data):
         await asyncio.sleep(PAUSE_S)
         return piece
 
-    async def talk(cluster):
+    async def talk(cluster, look):
         links = cluster["a"].node.cluster.links
         with patch.object(links, "_consider", on_open):
             if node_dials:
@@ -73,6 +73,7 @@ def peer(data):
         elif not node_dials:
             assert all(isinstance(each, bytes | str) for each in heard(line)), "it sent its hello"
         assert not links.peers
+        await look()
         return line
 
     beside_a_bystander(talk, trusted=False)

@@ -1,15 +1,22 @@
 """What fuzzing has found, each as the plainest case of its kind."""
 
+import tracemalloc
 from random import Random
 
+import msgpack
 import pytest
 
+from broker.protocol.errors import ProtocolError
+from broker.protocol.frames import CLIENT_PREAMBLE, FrameReader
+from broker.protocol.native import LOGIN_FRAME_BYTES_MAX
 from broker.storage.errors import Damaged
 from broker.storage.files import PREAMBLE, save_document
 from broker.storage.records import record_bytes
 from broker.storage.segment import RECORDS_START
+from tests.fuzz.edits import DEEP
 from tests.simulation.cluster import story
 from tests.simulation.disk import SimulatedDisk
+from tests.simulation.test_native_protocol import HELLO, Raw, frame
 from tests.unit.storage.harness import Replica, content, numbers_of, overwrite
 
 
@@ -55,3 +62,29 @@ async def test_another_document_in_place_of_the_identity_is_damage(cluster):
     save_document(cluster["a"].disk, "node", {"term": 1})
     with pytest.raises(Damaged, match="node is damaged"):
         await cluster.start("a")
+
+
+def test_arrays_that_lie_about_their_length_take_no_memory():
+    size = LOGIN_FRAME_BYTES_MAX
+    packed = ((b"\xdc" + size.to_bytes(2)) * 1000).ljust(size, b"\0")
+    tracemalloc.start()
+    try:
+        with pytest.raises(ProtocolError, match="not valid msgpack"):
+            list(FrameReader(size).feed(size.to_bytes(4) + packed))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * size
+
+
+@pytest.mark.parametrize("value", [DEEP, msgpack.Timestamp(1)], ids=["deep", "extension"])
+@story(nodes=1)
+async def test_a_client_cannot_leave_what_would_break_everybodys_listings(cluster, value):
+    await cluster.declare("q")
+    raw = await Raw.open(CLIENT_PREAMBLE + frame("hello", HELLO | {"properties": {"k": value}}))
+    assert "precondition_failed: invalid client properties" in await raw.last_words()
+    raw = await Raw.open(login=True)
+    for key in ("k", "x-priority"):
+        answer = await raw.ask("consume", 1, 1, "q", {"arguments": {key: value}})
+        assert answer[:3] == ["error", 1, "precondition_failed"]
+    assert await cluster.call("consumer.list") == []
