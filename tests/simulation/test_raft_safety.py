@@ -125,3 +125,20 @@ async def test_a_returning_node_does_not_unseat_a_healthy_leader(cluster):
     async with asyncio.timeout(3):
         await orders.confirm(1, via="b")
     await orders.drain(via="c")
+
+
+@story(seeds=2)
+async def test_a_node_that_returns_during_its_removal_does_not_take_the_majority_along(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    client = await cluster.client("a")
+    cluster.kill("bc")
+    await asyncio.sleep(0.5)
+    removal = cluster.background(client.call("node.remove", name="c"))
+    await asyncio.sleep(0.5)
+    await cluster.start("c")
+    await removal
+    await asyncio.sleep(3)
+    await orders.confirm(1, via="a")
+    await cluster.start("b")
+    await cluster.until(lambda: cluster["c"].exit_reason)
+    await orders.drain(via="b")

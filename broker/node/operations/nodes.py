@@ -141,6 +141,8 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
     await cluster.changed.until(
         lambda: drains or not _at_risk(cluster, node, False), ELECTION_WAIT_S
     )
+    # It may have returned meanwhile, and be the very vote that these waits were for.
+    drains = bool(_serves(cluster, node))
     if (at_risk := _at_risk(cluster, node, drains)) and not force:
         raise PreconditionFailed(
             f"node {quoted(name)} holds the last copy, or part of the majority, of "
