@@ -8,19 +8,18 @@ from playwright.sync_api import expect, sync_playwright
 from tests.cluster.conftest import bytecode_cache, shared_cluster, start_cluster  # noqa: F401
 from tests.cluster.harness import TIMEOUT_S
 
-NAMES = ("chromium", "chromium-browser", "google-chrome")
+CHROMIUM = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 
 
 # Playwright keeps an event loop running in this thread, so it must end before any async test.
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, NAMES)), None)
-    if program is None:
-        pytest.skip("the web page is not tested: install chromium, and put it on PATH")
     expect.set_options(timeout=TIMEOUT_S * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
 
 @pytest.fixture

@@ -7,8 +7,14 @@ from playwright.sync_api import Error, expect
 from broker.client.blocking import connect
 from tests.cluster.harness import wait_until
 from tests.interop.clients import pika_connection
+from tests.web.conftest import CHROMIUM
+
+pytestmark = pytest.mark.skipif(
+    not CHROMIUM, reason="the web page is not tested: install chromium, and put it on PATH"
+)
 
 MARKUP = "<img src=x onerror=alert(1)><i>\"'&amp;/%#?"
+CHOICES = ("Vhost", "Type", "Leader's node", "From exchange", "Afterwards", "Full permissions in")
 # A form of plain text whose one field, with its "=", reads as JSON.
 POST_FORM = """action => {
     const form = document.body.appendChild(document.createElement("form"));
@@ -55,7 +61,7 @@ def fill_in(page, opener, fields=None, *, refusal=None, within=None):
         field = dialog.get_by_label(label, exact=True).first
         if value is True:
             field.check()
-        elif field.evaluate("field => field.tagName") == "SELECT":
+        elif label in CHOICES:
             field.select_option(value)
         else:
             field.fill(value)
@@ -73,6 +79,7 @@ def assert_shown_as_text(within, times=1):
 
 def test_the_leader_moves_when_its_node_dies_and_the_message_stays(page, start_cluster):
     cluster = start_cluster(http=True)
+    cluster.call("queue.declare", name="audit", type="mirrored", node="node1")
     log_in(page, cluster.nodes[0], at="queues")
     fill_in(page, "Add queue", {"Name": "orders", "Type": "quorum", "Leader's node": "node2"})
     replicas = card(page, "Replicas")
@@ -91,7 +98,9 @@ def test_the_leader_moves_when_its_node_dies_and_the_message_stays(page, start_c
 
     go(page, "Overview")
     expect(page.locator(".node", has_text="node2")).to_contain_text("down")
-    expect(card(page, "Queues that need attention")).to_contain_text("1 offline")
+    troubled = card(page, "Queues that need attention").get_by_role("row")
+    expect(troubled.filter(has_text="orders")).to_contain_text("1 offline")
+    expect(troubled.filter(has_text="audit")).to_contain_text("1 missing")
     cluster.nodes[0].kill()
     expect(page.get_by_role("alert")).to_have_text("This node is not answering.")
 
@@ -134,13 +143,15 @@ def test_markup_in_every_name_and_body_stays_text(page, node):
     fill_in(page, "Add user", user | {"Full permissions in": MARKUP})
     assert_shown_as_text(main, 3)
 
-    # The new user may not see nodes or users, and still gets working pages.
+    # The new user has only the management tag, and still gets working pages.
     button(page, "Log out").click()
     expect(button(page, "Log in")).to_be_visible()
     log_in(page, node, MARKUP, "pässword", at="queues")
     expect(page.get_by_role("link", name="Users")).to_have_count(0)
     go(page, MARKUP)
     expect(card(page, "Replicas").locator(".replica")).to_have_count(3)
+    go(page, "Overview")
+    expect(page.locator(".node")).to_have_count(3)
     node.call("user.delete", name=MARKUP)
     expect(page.get_by_role("alert")).to_have_text("Your login has ended.")
 

@@ -66,7 +66,7 @@ function showPage() {
   const main = h("main", { tabindex: -1 });
   app.replaceChildren(masthead({ sections, section, user, badge, main, logOut }), banner, main);
 
-  visit = new Visit(user, (error) => {
+  visit = new Visit((error) => {
     if (error?.code === "not_authenticated") return showLogin("Your login has ended.");
     main.classList.toggle("stale", Boolean(error));
     if (error?.code === "no_answer") update(badge);
@@ -76,7 +76,10 @@ function showPage() {
     const names = route.names.map(decodeURIComponent);
     const page = names.length === 2 ? section?.item : section?.list;
     if (!page) throw new Error("There is no such page for you here.");
-    visit.watch(visit.loadNodes, (nodes) => update(badge, nodes.length > 0 && clusterBadge(nodes)));
+    visit.watch(
+      () => get("nodes"),
+      (nodes) => update(badge, clusterBadge(nodes)),
+    );
     document.title = `${names[1] ?? section.title} · mini-broker`;
     main.append(...page(visit, ...names));
   } catch (error) {

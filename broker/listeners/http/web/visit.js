@@ -1,22 +1,15 @@
 // One stay on one page: keeps its figures fresh until the reader leaves.
 
-import { get } from "./api.js";
-
 const INTERVAL_MS = 1000;
-const SEES_NODES = ["monitoring", "administrator"];
 
 export class Visit {
   #watchers = [];
   #ended = false;
 
   /** `onProblem` gets the error that keeps the page stale, or undefined once none does. */
-  constructor(user, onProblem) {
-    Object.assign(this, { user, onProblem });
+  constructor(onProblem) {
+    this.onProblem = onProblem;
   }
-
-  /** None for a user who may not see them. */
-  loadNodes = async () =>
-    SEES_NODES.some((tag) => this.user.tags.includes(tag)) ? get("nodes") : [];
 
   /** Calls `draw(await load())` now and then every second. Returns a function to do so at once. */
   watch(load, draw) {

@@ -3,7 +3,7 @@ import { h, update } from "../dom.js";
 import { bytes, count, duration, plural } from "../format.js";
 import { trafficCharts } from "../parts/chart.js";
 import { isUp } from "../parts/masthead.js";
-import { placement, stateOf, typeChip } from "../parts/safety.js";
+import { countMissing, placement, stateOf, typeChip } from "../parts/safety.js";
 import { table } from "../parts/table.js";
 import { card, chip, heading, muted, name, queueLink, status, tiles } from "../parts/widgets.js";
 import { href } from "../routes.js";
@@ -24,11 +24,12 @@ const charts = trafficCharts(); // Kept between visits, so that the history is t
 export function overviewPage(visit) {
   const [top, bottom] = [h("div.stack"), h("div.stack")];
   async function load() {
-    const [overview, nodes] = await Promise.all([get("overview"), visit.loadNodes()]);
+    const [overview, nodes] = await Promise.all([get("overview"), get("nodes")]);
     const query = { unhealthy: true, page: 1, page_size: TROUBLED_SHOWN, sort: "state" };
     return [overview, nodes, troubledIn(overview) ? (await get("queues", query)).items : []];
   }
   visit.watch(load, ([overview, nodes, troubled]) => {
+    countMissing(troubled, nodes);
     const { object_totals: objects, queue_totals: totals } = overview;
     const details = [
       status(...summary(overview, nodes)),
@@ -40,7 +41,8 @@ export function overviewPage(visit) {
       heading("Overview", details),
       h("ul.nodes", { "aria-label": "Nodes" }, nodes.map(nodeCard)),
     );
-    charts.add(overview, totals);
+    // Without the monitoring tag there are no rates, which is not the same as no traffic.
+    charts.add("publish" in overview.message_stats && overview, totals);
     update(
       bottom,
       troubled.length > 0 &&
@@ -54,7 +56,10 @@ export function overviewPage(visit) {
           ),
         ),
       tiles(
-        ["Messages", count(totals.messages)],
+        [
+          overview.queue_health.down ? "Messages in serving queues" : "Messages",
+          count(totals.messages),
+        ],
         ["Queues", count(objects.queues)],
         ["Consumers", count(objects.consumers)],
         ["Connections", count(objects.connections)],
@@ -74,7 +79,7 @@ function summary(overview, nodes) {
   if (stopped) return ["bad", `${plural(stopped, "queue is", "queues are")} not serving`];
   if (down) return ["warn", `${plural(down, "node is", "nodes are")} not serving`];
   if (troubled) return ["warn", `${plural(troubled, "queue needs", "queues need")} attention`];
-  return ["good", nodes.length ? "Every node and queue is healthy" : "Every queue is healthy"];
+  return ["good", "Every node and queue is healthy"];
 }
 
 function nodeState(node) {
@@ -99,8 +104,8 @@ function nodeCard(node) {
     h(
       "dl.facts",
       fact("Address", name(node.address)),
-      node.running && [
-        fact("Leads", plural(node.leaders, "queue")),
+      node.running && fact("Leads", plural(node.leaders, "queue")),
+      "uptime" in node && [
         fact("Memory", memory, node.mem_alarm),
         fact("Disk free", bytes(node.disk_free), node.disk_free_alarm),
         fact("Up for", duration(node.uptime)),

@@ -6,7 +6,7 @@ import { trafficCharts } from "../parts/chart.js";
 import { confirm, formButton } from "../parts/forms.js";
 import { openGet, openPublish } from "../parts/messages.js";
 import { replicaPicture } from "../parts/replicas.js";
-import { stateOf, typeChip, unsynchronised } from "../parts/safety.js";
+import { countMissing, stateOf, typeChip, unsynchronised } from "../parts/safety.js";
 import { table } from "../parts/table.js";
 import {
   button,
@@ -42,8 +42,9 @@ export function queuePage(visit, vhost, queueName) {
   const [picture, charts] = [replicaPicture(), trafficCharts()];
   const live = h("div.stack", { hidden: true }, picture.element, messages, charts.element);
 
-  const load = () => Promise.all([get(url), get(`${url}/bindings`), visit.loadNodes()]);
+  const load = () => Promise.all([get(url), get(`${url}/bindings`), get("nodes")]);
   visit.watch(load, ([queue, bindings, nodes]) => {
+    countMissing([queue], nodes);
     const lost = queue.messages_lost;
     update(
       top,

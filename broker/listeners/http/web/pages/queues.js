@@ -1,10 +1,10 @@
-import { create, path } from "../api.js";
+import { create, get, path } from "../api.js";
 import { duration } from "../format.js";
 import * as fields from "../parts/fields.js";
 import { formButton, openForm, vhostField } from "../parts/forms.js";
 import { listPage } from "../parts/list.js";
 import { isUp } from "../parts/masthead.js";
-import { placement, stateOf, typeChip } from "../parts/safety.js";
+import { countMissing, placement, stateOf, typeChip } from "../parts/safety.js";
 import { figure, rateColumn } from "../parts/table.js";
 import { queueLink } from "../parts/widgets.js";
 import { currentRoute, href } from "../routes.js";
@@ -50,13 +50,14 @@ export function queuesPage(visit) {
     kind: "queues",
     columns: COLUMNS,
     inVhosts: true,
+    extend: async (queues) => countMissing(queues, await get("nodes")),
     toggle: { key: "unhealthy", label: "Only those that need attention" },
     action: formButton("Add queue", () => openAdd(visit)),
   });
 }
 
 async function openAdd(visit) {
-  const nodes = (await visit.loadNodes()).filter(isUp).map((node) => node.name);
+  const nodes = (await get("nodes")).filter(isUp).map((node) => node.name);
   const suggestions = [...QUEUE_OPTIONS, ...DECLARED_OPTIONS].map((option) => `x-${option}`);
   openForm(visit, {
     title: "Add queue",

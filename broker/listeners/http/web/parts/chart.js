@@ -104,7 +104,7 @@ export function trafficCharts() {
   return {
     element: h("div.columns", rates.element, depth.element),
     add(source, totals) {
-      const known = typeof totals.messages_ready === "number";
+      const known = source && typeof totals.messages_ready === "number";
       rates.add(
         ["publish", "deliver_get", "ack"].map((key) => (known ? rateOf(source, key) : null)),
       );

@@ -13,11 +13,22 @@ const whole = (queue) => queue.online.filter((node) => queue.synchronised.includ
 export const unsynchronised = (queue) =>
   queue.leader ? queue.online.filter((node) => !queue.synchronised.includes(node)) : [];
 
+/** A mirror whose node is down is no member, so only the policy tells that one is `missing`. */
+export function countMissing(queues, nodes) {
+  for (const queue of queues) {
+    const { "ha-mode": mode, "ha-params": params } = queue.effective_policy_definition;
+    const allowed = nodes.filter((node) => mode !== "nodes" || params.includes(node.name)).length;
+    const wanted = mode === "exactly" ? Math.min(params, allowed) : allowed;
+    queue.missing = queue.mirrored && queue.leader ? Math.max(0, wanted - queue.members.length) : 0;
+  }
+}
+
+const isDegraded = (queue) => whole(queue).length < queue.members.length + queue.missing;
+
 export function stateOf(queue) {
   if (queue.state === "minority") return status("bad", "no leader");
   if (queue.state !== "running") return status("bad", queue.state);
-  const degraded = whole(queue).length < queue.members.length;
-  return degraded ? status("warn", "degraded") : status("good", "running");
+  return isDegraded(queue) ? status("warn", "degraded") : status("good", "running");
 }
 
 /** The leader, then `+2` for two more whole copies online, and badges for those that are not. */
@@ -32,19 +43,23 @@ export function placement(queue) {
     badge(copies, `+${copies.length}`, "good", "Synchronised"),
     badge(behind, `${behind.length} unsynced`, "warn", "Unsynchronised"),
     badge(away, `${away.length} offline`, "bad", "Offline"),
+    queue.missing > 0 &&
+      chip(`${queue.missing} missing`, "warn", "Fewer mirrors than its policy asks for"),
   );
 }
 
 /** Returns [tone, sentence]: how many more nodes the queue can lose and still serve. */
 export function verdict(queue, nodes) {
   if (queue.state !== "running") return ["bad", "Not serving"];
-  if (queue.members.length === 1) return ["idle", "One copy: it stops if its node does"];
+  if (queue.members.length === 1) {
+    return [queue.missing ? "warn" : "idle", "One copy: it stops if its node does"];
+  }
   const majority = (size) => Math.floor(size / 2) + 1;
   const needed = queue.type === "quorum" ? majority(queue.members.length) : 1;
   // Promoting a mirror takes a majority of the cluster's nodes, wherever the copies are.
-  const spareNodes = nodes.length ? nodes.filter(isUp).length - majority(nodes.length) : Infinity;
+  const spareNodes = nodes.filter(isUp).length - majority(nodes.length);
   const spare = Math.min(whole(queue).length - needed, spareNodes);
   if (spare < 1) return ["warn", "At risk: no node to spare"];
-  const tone = whole(queue).length === queue.members.length ? "good" : "warn";
+  const tone = isDegraded(queue) ? "warn" : "good";
   return [tone, `Safe: can lose ${plural(spare, "node")}`];
 }
