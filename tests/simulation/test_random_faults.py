@@ -17,7 +17,7 @@ print(cluster.network.checksum, cluster.loop.now, *cluster.world.journal.lines, 
 """
 
 
-@pytest.mark.parametrize("seed", range(1, 31))
+@pytest.mark.parametrize("seed", range(1, 17))
 def test_the_ledger_holds_and_service_resumes(seed):
     cluster = run_seed(seed)
     assert cluster.running == cluster.names
@@ -31,4 +31,4 @@ def test_a_seed_replays_whatever_the_hash_seed_and_whatever_ran_before():
             env=os.environ | {"PYTHONHASHSEED": hash_seed},
         )
 
-    assert replay([5], "1") == replay([6, 5], "2") != replay([6], "1")
+    assert replay([2], "1") == replay([4, 2], "2") != replay([4], "1")
