@@ -98,7 +98,7 @@ class Edits:
 
     def of_value(self, value):
         """A copy with one part, at any depth, replaced: most often by another of its type."""
-        if isinstance(value, list | dict) and value and not self.one_in(8):
+        if isinstance(value, list | dict) and value and value is not DEEP and not self.one_in(8):
             copy = value.copy()
             key = self.pick(list(value) if isinstance(value, dict) else range(len(value)))
             if self.one_in(12):
