@@ -92,6 +92,10 @@ class HostedReplica:
     def reachable(self, node: str) -> bool:
         return self.cluster.reachable(node)
 
+    def announced_leader(self) -> str | None:
+        lead = self.cluster.directory.lead(self.group)
+        return lead.node if lead else None
+
     def send(self, node: str, message: tuple[Any, ...]) -> None:
         self.cluster.links.send(node, (wire.REPLICATE, self.group, message))
 

@@ -55,7 +55,11 @@ class Election:
 
     def _seek(self) -> None:
         self.start_timer(min(self._back_off * 1.5, BACK_OFF_MAX))
-        for node in self._replica.peers:
+        peers, announced = self._replica.peers, self._host.announced_leader()
+        # A replica that was removed while away may know nobody who can tell it so.
+        if announced is not None and announced not in peers:
+            peers.append(announced)
+        for node in peers:
             self._replica.send(node, messages.SEEK, self._log.last_index, self._log.last_term)
         if self._replica.roster.rule is Rule.MIRROR:
             self._host.on_masterless()

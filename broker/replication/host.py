@@ -62,6 +62,9 @@ class Host(Protocol):
 
     def reachable(self, node: str) -> bool: ...
 
+    def announced_leader(self) -> str | None:
+        """The node that says it leads this group, whether or not this replica's roster has it."""
+
     def send(self, node: str, message: tuple[Any, ...]) -> None: ...
 
     def on_established(self) -> None:

@@ -142,3 +142,18 @@ async def test_a_node_that_returns_during_its_removal_does_not_take_the_majority
     await cluster.start("b")
     await cluster.until(lambda: cluster["c"].exit_reason)
     await orders.drain(via="b")
+
+
+@story(nodes=4)
+async def test_a_replica_removed_in_its_absence_is_retired_by_a_leader_it_never_knew(cluster):
+    cluster.kill("d")
+    await cluster.ready()
+    arguments = {"x-quorum-initial-group-size": 3}
+    await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    await cluster.restart("d")
+    cluster.kill("c")
+    await cluster.call("queue.add_member", name="orders", node="d")
+    for name in "cab":
+        await cluster.call("queue.remove_member", name="orders", node=name)
+    await cluster.restart("c")
+    await cluster.until(lambda: not cluster.queue_files("c"))
