@@ -1,6 +1,7 @@
 """`broker start`: the process around a node. It owns the signals, the log and the real disk."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ from .output import plain
 
 logger = logging.getLogger("broker")
 
+_YOUNG_OBJECTS_MAX = 20_000
 _OPEN_FILES_WANTED = 65_536
 
 
@@ -73,6 +75,7 @@ async def _serve(config: Config) -> None:
     try:
         server = Server(config, disk)
         await server.start()
+        _calm_the_collector()
         failed = server.node.failed
         failed.add_done_callback(lambda _: stop_wanted.set())
         await stop_wanted.wait()
@@ -84,6 +87,12 @@ async def _serve(config: Config) -> None:
     if cause:
         raise click.ClickException(cause)
     logger.info("stopped")
+
+
+def _calm_the_collector() -> None:
+    """Messages die young and in no cycle, yet by default each batch would start a collection."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS_MAX)
 
 
 def _allow_more_open_files() -> None:

@@ -14,8 +14,8 @@ from broker.client.connection import Connection, Limits
 from broker.client.errors import PublishError, PublishRefused, PublishUnknown
 from broker.client.link import Link, Party
 from broker.protocol.errors import BrokerError
-from broker.protocol.message import Message, Outcome, decode_route
-from broker.protocol.native import FRAME_OVERHEAD_BYTES, UNROUTABLE
+from broker.protocol.message import PROPERTIES_BYTES_MAX, Message, Outcome, decode_route
+from broker.protocol.native import UNROUTABLE
 from broker.ranges import Ranges
 
 # Queues forget a producer in time, and would then take a resend for a new message.
@@ -23,7 +23,6 @@ RESEND_AGE_MAX_S = 300.0
 # With their routes and framing, this many messages and bytes fit any node's smallest frame.
 _BATCH_MESSAGES = 1024
 _BATCH_BYTES = 256 * 1024
-_PROPERTIES_BYTES_MAX = FRAME_OVERHEAD_BYTES - 1024
 
 
 class Owner(Protocol):
@@ -152,7 +151,7 @@ class Publisher(Party):
             now = self.link.loop.time()
             if batch.sent_at is not None and now - batch.sent_at > RESEND_AGE_MAX_S:
                 self._abandon(batch.first, batch.stop, batch, "it is too old to resend safely")
-            elif batch.size > min(limits.message_bytes_max, _PROPERTIES_BYTES_MAX):
+            elif batch.size > min(limits.message_bytes_max, PROPERTIES_BYTES_MAX):
                 self._drop_oversized(batch, limits)
             if numbers := self._unresolved.between(batch.first, batch.stop):
                 self._transmit(connection, batch, numbers)
@@ -173,7 +172,7 @@ class Publisher(Party):
         for number, (_, properties, body) in enumerate(batch.messages, batch.first):
             for part, size, limit in (
                 ("body", len(body), limits.message_bytes_max),
-                ("properties", len(properties), _PROPERTIES_BYTES_MAX),
+                ("properties", len(properties), PROPERTIES_BYTES_MAX),
             ):
                 if size > limit:
                     reason = f"{size} bytes of {part} are over the limit of {limit}"

@@ -7,7 +7,7 @@ from broker.catalog import names
 from broker.node.replies import REPLY_TO
 from broker.node.session import Session
 from broker.protocol.errors import AccessRefused, PreconditionFailed
-from broker.protocol.message import decode_route
+from broker.protocol.message import PROPERTIES_BYTES_MAX, decode_route
 from broker.protocol.properties import (
     Traits,
     inspect_properties,
@@ -39,6 +39,8 @@ class Router:
 
     def plan(self, route: bytes, properties: bytes) -> Plan:
         """Raises BrokerError."""
+        if len(properties) > PROPERTIES_BYTES_MAX:
+            raise PreconditionFailed(f"the properties are over {PROPERTIES_BYTES_MAX} bytes")
         try:
             traits = inspect_properties(properties)
             if self._version != self._catalog.version or len(self._targets) > _CACHED_MAX:

@@ -11,6 +11,9 @@ import msgpack
 # the properties are a content header from its flags on.
 Message = tuple[bytes, bytes, bytes]
 
+# What fits in one AMQP content header frame, so that any consumer can take any message.
+PROPERTIES_BYTES_MAX = (128 << 10) - 20
+
 
 class Outcome(IntEnum):
     """How a publish ended."""

@@ -54,3 +54,11 @@ async def test_a_queue_that_the_disk_refused_to_make_starts_once_it_can(cluster)
         await cluster.call("queue.declare", name="orders")
     disk.make_directory = make_directory
     await cluster.until_shown("orders", state="running")
+
+
+@story(nodes=1)
+async def test_properties_that_no_amqp_consumer_could_take_are_refused(cluster):
+    queue = await (await cluster.client()).declare_queue("orders")
+    await queue.publish(b"fits", headers={"note": "x" * 131_000})
+    with pytest.raises(PublishRefused, match="131052"):
+        await queue.publish(b"does not", headers={"note": "x" * 131_072})
