@@ -30,7 +30,9 @@ class Health:
         fenced = [(group, str(error)) for group, error in cluster.replicas.fenced.items()]
         # Directories, since after a restart they hold data before any replica runs.
         paths = cluster.replicas.paths
-        replica_count = len(paths) - sum(group in paths for group, _ in fenced)
+        # A copy that a failed write fenced is whole, and counts: it may be the last.
+        ruined = [g for g, e in cluster.replicas.fenced.items() if not isinstance(e, OSError)]
+        replica_count = len(paths) - sum(group in paths for group in ruined)
         return Report(states, self.alarms, replica_count, fenced[:_FENCED_REPORTED_MAX])
 
     def report_of(self, node: str) -> Report | None:
