@@ -46,6 +46,7 @@ class Channel:
         )
         self._getters: dict[tuple[int, bool], QueueSubscription] = {}
         self._settles: dict[int, int] = {}  # Queue ids, by serial, oldest first.
+        self._early_acks: dict[int, Ranges] = {}  # For queues that the catalog may yet learn of.
         self._paused = self._closed = False
         # For listings. A protocol that numbers its channels puts its own number here.
         self.number = len(session.channels) + 1
@@ -73,6 +74,10 @@ class Channel:
     async def flush(self, queue_id: int | None = None) -> None:
         """Wait until earlier publishes are resolved, and earlier settles committed, in that queue
         or in all. Raises Unavailable if they cannot be."""
+        if queue_id is not None and queue_id in self._early_acks:
+            await self.node.catalog_ready()
+            if numbers := self._early_acks.pop(queue_id, None):
+                self.acknowledge(queue_id, numbers)
         earlier = list(self._settles.items())
         await self._flush_publishes()
         for serial, settled_in in earlier:
@@ -156,7 +161,10 @@ class Channel:
     def acknowledge(self, queue_id: int, numbers: Ranges) -> None:
         """Acks for deliveries that came over an earlier connection."""
         queue = self.node.catalog.queues.get(queue_id)
-        if queue and queue.vhost == self.session.vhost:
+        if queue is None and self.node.unready_reason():
+            early = self._early_acks.setdefault(queue_id, Ranges())
+            early |= numbers
+        elif queue and queue.vhost == self.session.vhost:
             self.session.require("read", "queue", self.session.find_queue(queue.name).name)
             done = self.expect_settle(queue_id)
             self.node.routes.to(queue_id).settle(Settle(0, Settlement.ACK, numbers, done))

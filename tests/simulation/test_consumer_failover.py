@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from broker.client import Unavailable
 from tests.simulation.cluster import story
 
 
@@ -133,3 +134,20 @@ async def test_failovers_cost_no_delivery_attempts(cluster):
             await cluster.restart(leader)
     assert len(await orders.drain()) == 100
     assert (await cluster.show("graveyard"))["messages"] == 0
+
+
+@story()
+async def test_an_ack_is_not_dropped_by_a_node_that_has_yet_to_hear_of_its_queue(cluster):
+    cluster.isolate("c")
+    await asyncio.sleep(3)
+    client = await cluster.client("ac")
+    queue = await client.declare_queue("orders", type="quorum", node="a")
+    await queue.publish(b"once")
+    with pytest.raises(Unavailable):
+        async with queue.consume() as messages:
+            message = await anext(messages)
+            cluster.kill("a")
+            await message.ack()
+    assert client.node == "c"
+    cluster.heal()
+    await cluster.until_shown("orders", via="b", messages=0)
