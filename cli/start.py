@@ -1,6 +1,7 @@
 """`broker start`: the process around a node. It owns the signals, the log and the real disk."""
 
 import asyncio
+import ctypes
 import gc
 import json
 import logging
@@ -17,6 +18,7 @@ from .output import plain
 
 logger = logging.getLogger("broker")
 
+_M_ARENA_MAX = -8
 _YOUNG_OBJECTS_MAX = 20_000
 _OPEN_FILES_WANTED = 65_536
 
@@ -56,6 +58,7 @@ def start(path: str | None, **flags: str | None) -> None:
     for name in unknown_variables(os.environ):
         logger.warning("%s is not a setting, and is ignored", name)
     _allow_more_open_files()
+    _share_one_heap()
     try:
         uvloop.run(_serve(config))
     except StorageError as error:
@@ -93,6 +96,13 @@ def _calm_the_collector() -> None:
     """Messages die young and in no cycle, yet by default each batch would start a collection."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS_MAX)
+
+
+def _share_one_heap() -> None:
+    """glibc gives each disk thread a heap of its own, and those fragment: a backlog then costs
+    100 bytes a message. The GIL already keeps threads from contending for a shared one."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _allow_more_open_files() -> None:

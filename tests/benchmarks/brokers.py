@@ -29,6 +29,10 @@ def retry(attempt, timeout_s=180):
             time.sleep(0.02)
 
 
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 class Broker:
     """Subclasses set `amqp_ports` and `http_ports`, and start and find processes."""
 
@@ -52,8 +56,7 @@ class Broker:
         os.kill(self.pid(node), number)
 
     def resident_bytes(self, node):
-        pages = int(Path(f"/proc/{self.pid(node)}/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE")
+        return resident_bytes(self.pid(node))
 
     def cpu_s(self, node):
         fields = Path(f"/proc/{self.pid(node)}/stat").read_text().rpartition(")")[2].split()
