@@ -24,6 +24,7 @@ class Election:
         self._back_off = 1.0
         self._pre_votes: set[str] | None = None
         self._votes: set[str] | None = None
+        self._may_insist = False  # Once a round, against an equal rival.
         self._campaign_term = 0
 
     def start(self) -> None:
@@ -55,6 +56,7 @@ class Election:
 
     def _seek(self) -> None:
         self.start_timer(min(self._back_off * 1.5, BACK_OFF_MAX))
+        self._pre_votes = None
         peers, announced = self._replica.peers, self._host.announced_leader()
         # A replica that was removed while away may know nobody who can tell it so.
         if announced is not None and announced not in peers:
@@ -64,7 +66,7 @@ class Election:
         if self._replica.roster.rule is Rule.MIRROR:
             self._host.on_masterless()
         elif self._may_stand() and self._log.durable_term == self._log.term:
-            self._pre_votes = set()
+            self._pre_votes, self._may_insist = set(), True
             self.on_pre_voted(self._host.node_id, self._log.replica_id, self._log.term)
 
     def _is_as_complete(self, last_index: int, last_term: int) -> bool:
@@ -72,8 +74,20 @@ class Election:
 
     def on_seek(self, node: str, term: int, last_index: int, last_term: int) -> None:
         # A reply with a later term is no pre-vote: it only brings the seeker up to date.
-        if self._replica.leader_node is None and self._is_as_complete(last_index, last_term):
-            self._replica.send(node, messages.PRE_VOTED, term)
+        log = self._log
+        if self._replica.leader_node or not self._is_as_complete(last_index, last_term):
+            return
+        if log.durable_term != log.term:
+            return  # A vote is on its way to disk, and a new round would only waste it.
+        # When a node that led thousands dies, timers alone no longer keep two seekers apart.
+        rivals = self._pre_votes is not None and self._may_insist
+        level = (term, last_term, last_index) == (log.term, log.last_term, log.last_index)
+        if rivals and level and (self._host.node_id < node) == (log.last_index % 2 == 0):
+            self._may_insist = False
+            return
+        if rivals:
+            self._pre_votes = None
+        self._replica.send(node, messages.PRE_VOTED, term)
 
     def on_pre_voted(self, node: str, replica_id: int, asked_in_term: int) -> None:
         if self._pre_votes is None or asked_in_term != self._log.term:
@@ -108,6 +122,7 @@ class Election:
         if self._replica.leader_node or not self._is_as_complete(last_index, last_term):
             return
         self._log.set_vote(term, node)
+        self._pre_votes = None
         self.start_timer(self._back_off)
 
         def reply() -> None:

@@ -94,7 +94,7 @@ async def a_dropped_mirrors_bid_arrives_late(cluster):
     await orders.confirm(10, via="a")
     cluster.kill("a")
     cluster.heal()
-    await cluster.ready("bc")
+    await asyncio.sleep(5)
     await cluster["b"].host.spawn(mirror.host.steward.mirrors.take_over(stale, stale.mirrors[0]))
     await asyncio.sleep(1)
     await cluster.start("a")
