@@ -121,9 +121,10 @@ class RabbitMQ(Broker):
             "management.tcp.port": self.http_ports[node],
             "distribution.listener.interface": "127.0.0.1",
             "cluster_formation.peer_discovery_backend": "classic_config",
-            # A channel's default window of 32 commands would limit the messages in each fsync.
-            "quorum_queue.commands_soft_limit": 1024,
         }
+        if self._prefix.name.startswith("4."):
+            # A channel's default window of 32 commands would limit the messages in each fsync.
+            settings["quorum_queue.commands_soft_limit"] = 1024
         for peer in range(node + 1):
             settings[f"cluster_formation.classic_config.nodes.{peer + 1}"] = (
                 f"bench{peer}@localhost"
@@ -138,6 +139,7 @@ class RabbitMQ(Broker):
             self._processes[key] = subprocess.Popen(
                 command,
                 env={name: str(value) for name, value in (common | variables).items()},
+                cwd=self._directory,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=out,
