@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 # Beyond this many bounds, one pass costs less than shifting a long list once for each run.
 _FEW_BOUNDS = 32
@@ -53,8 +54,7 @@ class Ranges:
         return bisect_right(self.bounds, number) % 2 == 1
 
     def __iter__(self) -> Iterator[int]:
-        for start, stop in self.runs():
-            yield from range(start, stop)
+        return chain.from_iterable(map(range, self.bounds[::2], self.bounds[1::2]))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Ranges) and self.bounds == other.bounds
@@ -81,6 +81,9 @@ class Ranges:
 
     def copy(self) -> "Ranges":
         return Ranges(self.bounds)
+
+    def shifted(self, offset: int) -> "Ranges":
+        return Ranges([bound + offset for bound in self.bounds])
 
     def add(self, start: int, stop: int) -> None:
         if start >= stop:

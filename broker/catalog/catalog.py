@@ -77,6 +77,9 @@ class Catalog:
         host = self.vhosts.get(vhost)
         return host.route(exchange, keys, headers) if host else []
 
+    def routes_by_headers(self, vhost: str) -> bool:
+        return vhost in self.vhosts and self.vhosts[vhost].header_bindings > 0
+
     def permits(self, user: str, vhost: str, access: Access, name: str) -> bool:
         host = self.vhosts.get(vhost)
         permission = host.permissions.get(user) if host else None

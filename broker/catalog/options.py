@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import NAME_BYTES_MAX
-from broker.queues.settings import QueueSettings
+from broker.queues.settings import DURATION_MS_MAX, QueueSettings
 
 # Says what a value should have been, or None if it is good.
 Check = Callable[[Any], str | None]
 
-DURATION_MS_MAX = 10 * 365 * 24 * 60 * 60 * 1000
+BACKOFF_STEPS_MAX = 100
 QUORUM_PRIORITY_MAX = 31
 QUORUM_PRIORITY_DEFAULT = 4
 
@@ -41,6 +41,13 @@ def boolean(value: Any) -> str | None:
     return None if isinstance(value, bool) else "true or false"
 
 
+def waits(value: Any) -> str | None:
+    fits = isinstance(value, list | tuple) and 0 < len(value) <= BACKOFF_STEPS_MAX
+    if fits and not any(map(integer(0, DURATION_MS_MAX), value)):
+        return None
+    return f"a list of 1 to {BACKOFF_STEPS_MAX} integers, each 0 to {DURATION_MS_MAX}"
+
+
 _LOCATOR = one_of("client-local", "balanced", "least-leaders", "min-masters", "random")
 
 QUEUE_OPTIONS: Mapping[str, Check] = {
@@ -53,6 +60,8 @@ QUEUE_OPTIONS: Mapping[str, Check] = {
     "dead-letter-routing-key": short_string,
     "dead-letter-strategy": one_of("at-most-once", "at-least-once"),
     "delivery-limit": integer(-1),
+    "retry-backoff": waits,
+    "dedup-window": integer(1, DURATION_MS_MAX),
     "consumer-timeout": integer(1, DURATION_MS_MAX),
     "queue-leader-locator": _LOCATOR,
     "queue-master-locator": _LOCATOR,
@@ -83,7 +92,7 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
         return arguments.get(f"x-{option}", policy.get(option))
 
     overflow: Any = (quorum and policy.get("overflow")) or chosen("overflow") or "drop-head"
-    delivery_limit = lower("delivery-limit")
+    delivery_limit, backoff_ms = lower("delivery-limit"), tuple(chosen("retry-backoff") or ())
     priority_max, priority_default = arguments.get("x-max-priority", 0), 0
     if quorum and not priority_max:
         priority_max, priority_default = QUORUM_PRIORITY_MAX, QUORUM_PRIORITY_DEFAULT
@@ -102,13 +111,15 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
             and overflow != "drop-head"
         ),
         delivery_limit=delivery_limit,
+        backoff_ms=backoff_ms,
+        dedup_window_ms=chosen("dedup-window"),
         priority_max=priority_max,
         priority_default=priority_default,
         single_active_consumer=arguments.get("x-single-active-consumer", False),
         consumer_timeout_ms=chosen("consumer-timeout"),
         persists_all=quorum,
         keeps_deliveries=quorum,
-        shows_delivery_count=quorum or delivery_limit is not None,
+        shows_delivery_count=quorum or delivery_limit is not None or bool(backoff_ms),
     )
 
 

@@ -28,6 +28,7 @@ class VirtualHost:
         self._alternates: dict[str, str | None] = {}
         self._bindings_from: dict[str, dict[Binding, None]] = {}
         self._bindings_to: dict[Destination, dict[Binding, None]] = {}
+        self.header_bindings = 0
         for exchange in BUILT_IN_EXCHANGES:
             self._add_exchange(exchange)
 
@@ -109,6 +110,7 @@ class VirtualHost:
             raise names.not_found(binding.destination_type, binding.destination, self.name)
         destination = self._destination_of(binding)
         self._matchers[binding.source].add(binding, destination)
+        self.header_bindings += self.exchanges[binding.source].type == "headers"
         self.bindings[binding] = None
         self._bindings_from[binding.source][binding] = None
         self._bindings_to.setdefault(destination, {})[binding] = None
@@ -129,6 +131,7 @@ class VirtualHost:
     def _unlink(self, binding: Binding) -> None:
         destination = self._destination_of(binding)
         self._matchers[binding.source].remove(binding)
+        self.header_bindings -= self.exchanges[binding.source].type == "headers"
         del self.bindings[binding]
         del self._bindings_from[binding.source][binding]
         del self._bindings_to[destination][binding]

@@ -1,4 +1,5 @@
-"""Publishes a queue's outbox to its dead-letter exchange, with the queue as producer."""
+"""Publishes a queue's outbox, with the queue as producer: dead letters go to its dead-letter
+exchange, and redriven ones back to the queues that they died in."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -6,10 +7,12 @@ from typing import TYPE_CHECKING
 from broker.node.sender import Sender
 from broker.protocol.message import Message, Outcome
 from broker.protocol.properties import inspect_properties
+from broker.protocol.tables import split_table
 from broker.queues import commands
-from broker.queues.deaths import dead_letter
-from broker.queues.marks import marks_of
-from broker.queues.outbox import Parcel
+from broker.queues.deaths import as_published, dead_letter, last_death
+from broker.queues.marks import DELAY, marks_of
+from broker.queues.outbox import REDRIVE, Parcel
+from broker.queues.producers import QUEUE_AS_PRODUCER
 from broker.queues.reader import Reader
 from broker.ranges import Ranges
 
@@ -65,7 +68,7 @@ class DeadLetterMover:
         self._out = {parcel.first_number: parcel.start for parcel, _ in letters}
         self._awaited = 1  # This loop counts as one, so that no answer ends the round early.
         for parcel, message in letters:
-            self._send(parcel, message)
+            (self._send_back if parcel.reason == REDRIVE else self._send_on)(parcel, message)
         self._count_answers(1)
 
     def _read(self) -> list[tuple[Parcel, Message]]:
@@ -83,28 +86,43 @@ class DeadLetterMover:
                 at, size = at + len(found), size + len(found) * self._reader.bytes_each
         return letters
 
-    def _send(self, parcel: Parcel, message: Message) -> None:
+    def _send_on(self, parcel: Parcel, message: Message) -> None:
         catalog, settings = self._led.node.catalog, self._led.settings
         queue, exchange = catalog.queues[self._led.id], settings.dead_letter_exchange
         letter = dead_letter(message, queue.name, parcel.reason, parcel.time_ms, settings)
-        traits = inspect_properties(letter.message[1])
+        headers = inspect_properties(letter.message[1]).headers
         routed = (
-            ()
-            if exchange is None
-            else catalog.route(queue.vhost, exchange, letter.keys, traits.headers)
+            () if exchange is None else catalog.route(queue.vhost, exchange, letter.keys, headers)
         )
         targets = [q for q in routed if catalog.queues[q].name not in letter.left_unaided]
         for target in targets:
-            if parcel.start not in self._taken.get(target, ()):
-                self._awaited += 1
-                sender = self._senders.get(target) or self._open_sender(target)
-                sender.send(parcel.first_number, [letter.message], [target], marks_of(traits))
+            self._send(parcel, letter.message, target)
         if routed and not targets:
             logger.warning(
                 "dropped a dead letter of %r that was going round in a cycle", queue.name
             )
         if settings.keeps_unroutable_dead_letters and exchange is not None and not routed:
             self._refused.add(parcel.start, parcel.stop)
+
+    def _send_back(self, parcel: Parcel, message: Message) -> None:
+        """If its queue has been deleted since it was chosen, it rejoins this one."""
+        catalog, death = self._led.node.catalog, last_death(message)
+        origin = death and catalog.find_queue(catalog.queues[self._led.id].vhost, death["queue"])
+        if death and origin:
+            self._send(parcel, as_published(message, death), origin.id)
+        else:
+            self._send(parcel, message, self._led.id)
+
+    def _send(self, parcel: Parcel, message: Message, target: int) -> None:
+        if parcel.start in self._taken.get(target, ()):
+            return
+        self._awaited += 1
+        traits = inspect_properties(message[1])
+        headers = split_table(traits.headers)
+        headers.pop(DELAY, None)  # It has had its delay.
+        sender = self._senders.get(target) or self._open_sender(target)
+        mark, mandatory = marks_of(traits, headers), parcel.reason == REDRIVE
+        sender.send(parcel.first_number, [message], [target], mark, mandatory)
 
     def _open_sender(self, target: int) -> Sender:
         led, settings = self._led, self._led.node.catalog.settings(target)
@@ -117,7 +135,7 @@ class DeadLetterMover:
         sender = self._senders[target] = Sender(
             led.node,
             on_resolved,
-            producer=b"queue %d" % led.id,
+            producer=QUEUE_AS_PRODUCER + b"%d" % led.id,
             epoch=led.term,
             resent_below=1 << 63,
         )

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from broker.replication.feed import Feed
 
 # Together, the order of `LedQueue.readings`.
-DEPTHS = ("messages", "messages_ready", "messages_unacknowledged")
+DEPTHS = ("messages", "messages_ready", "messages_unacknowledged", "messages_delayed")
 TRAFFIC = ("publish", "deliver_get", "ack")
 
 
@@ -41,9 +41,8 @@ def depth_rates(led: "LedQueue", now: float) -> Iterator[tuple[str, float]]:
 
 def head_age_ms(led: "LedQueue") -> int | None:
     """Of the oldest message, ready or unacked. An earlier leader's clock may have dated it."""
-    if not led.state.queued:
-        return None
-    return max(0, led.wall_ms() - led.state.table.arrival_ms(led.state.queued.first))
+    oldest = led.queue.backlog.oldest if led.queue else None
+    return None if oldest is None else max(0, led.wall_ms() - led.state.table.ttl_start_ms(oldest))
 
 
 def feeds_of(led: "LedQueue") -> "dict[str, Feed]":

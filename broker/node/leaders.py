@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
 from broker.cluster.hosted import HostedReplica
+from broker.node import browsing
 from broker.node.figures import DEPTHS, field_at, figures_of, is_degraded, lag_of
 from broker.node.led_queue import LedQueue
 from broker.protocol.errors import PreconditionFailed, Unavailable
@@ -29,6 +30,9 @@ class Leaders:
             "active": self._active,
             "condemn": self._condemn,
             "purge": self._purge,
+            "peek": lambda queue_id, *rest: browsing.peek(self._find(queue_id), *rest),
+            "find_dead": lambda queue_id, *rest: browsing.find_dead(self._find(queue_id), *rest),
+            "redrive": lambda queue_id, *rest: browsing.redrive(self._find(queue_id), *rest),
             "sync": self._sync,
             "hand_over": self._hand_over,
         }
@@ -56,7 +60,7 @@ class Leaders:
         queue = self._find(queue_id).serving()
         if renews_lease:
             queue.note_use()
-        return len(queue.backlog.ready), len(queue.consumers.subscribed)
+        return queue.backlog.waiting.due_count, len(queue.consumers.subscribed)
 
     async def _condemn(self, queue_id: int, if_unused: bool, if_empty: bool) -> int:
         return self._find(queue_id).serving().condemn(if_unused, if_empty)

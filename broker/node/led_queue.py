@@ -10,10 +10,13 @@ import msgpack
 from broker.catalog import commands as catalog_commands
 from broker.cluster import wire
 from broker.cluster.hosted import HostedReplica
+from broker.cluster.tasks import Signal
 from broker.node.dead_letters import DeadLetterMover
 from broker.node.meters import Meter
 from broker.protocol.errors import NotFound, Unavailable
+from broker.protocol.message import Message, unpack_messages
 from broker.queues import commands
+from broker.queues.backlog import Backlog
 from broker.queues.leader import QueueLeader
 from broker.queues.state import QueueState
 from broker.ranges import Ranges
@@ -44,7 +47,7 @@ class LedQueue:
         self._mover = DeadLetterMover(self)
         self._early: list[tuple[str, Sequence[Any]]] = []
         self._timers: dict[object, Timer] = {}
-        self._stopped = False
+        self._stopped, self._progress = False, Signal()
         self._monitor, self.meter = node.monitor, Meter(self.readings)
 
     def start(self) -> None:
@@ -69,6 +72,7 @@ class LedQueue:
 
     def stop(self) -> None:
         self._stopped = True
+        self._progress.notify()
         self._mover.stop()
         for timer in self._timers.values():
             timer.cancel()
@@ -111,13 +115,11 @@ class LedQueue:
     def readings(self) -> tuple[int, ...]:
         """Its depth, then its traffic in this term. `figures` names them."""
         if (queue := self.queue) is None:
-            return 0, 0, 0, 0, 0, 0
-        ready, unacked = len(queue.backlog.ready), queue.consumers.held_count(self.state.queued)
-        published, delivered = (
-            queue.intake.published_count,
-            queue.backlog.dispatcher.delivered_count,
-        )
-        return ready + unacked, ready, unacked, published, delivered, queue.acked_count
+            return 0, 0, 0, 0, 0, 0, 0
+        waiting, unacked = queue.backlog.waiting, queue.consumers.held_count(self.state.queued)
+        depths = len(waiting) + unacked, waiting.due_count, unacked, len(waiting.delays.pending)
+        delivered = queue.backlog.dispatcher.delivered_count
+        return *depths, queue.intake.published_count, delivered, queue.acked_count
 
     def _timed(self, on_applied: Callable[[Any], None]) -> Callable[[Any], None]:
         proposed_at = self.hosted.now()
@@ -128,14 +130,38 @@ class LedQueue:
 
         return finish
 
-    async def purge(self) -> int:
-        backlog = self.serving().backlog
-        if backlog.frozen:
+    def settled_backlog(self) -> Backlog:
+        """As `serving`, for an operation that must know which messages consumers hold."""
+        if (backlog := self.serving().backlog).frozen:
             raise Unavailable(f"{self._cluster.label(self.id)} is waiting for its consumers")
-        numbers = backlog.ready.head(len(backlog.ready))
+        return backlog
+
+    async def purge(self) -> int:
+        backlog = self.settled_backlog()
+        numbers = backlog.waiting.head(len(backlog.waiting))
         self.run(backlog.remove, numbers)
         await self.hosted.commit(b"")
         return len(numbers)
+
+    async def read(self, wanted: Ranges) -> dict[int, Message]:
+        """About a mebibyte of these messages, the lowest first. Some may have gone meanwhile."""
+        if wanted & self.missing:
+            raise Unavailable(f"{self._cluster.label(self.id)} is still fetching its messages")
+        reads: list[list[Bodies]] = []
+
+        def done(records: list[Bodies]) -> None:
+            reads.append(records)
+            self._progress.notify()
+
+        self.read_bodies(wanted, done)
+        await self._progress.until(lambda: reads or self._stopped)
+        if self._stopped:
+            raise Unavailable(f"{self._cluster.label(self.id)} is changing leader")
+        found: dict[int, Message] = {}
+        for first, size, payload in reads[0]:
+            messages = unpack_messages(payload)
+            found |= {n: messages[n - first] for n in wanted.between(first, first + size)}
+        return found
 
     # What follows is `queues.host.QueueHost`.
 

@@ -34,7 +34,7 @@ class ReplySubscription:
     def start(self) -> None:
         """Nobody has the address before the consume is answered."""
 
-    def settle(self, numbers: Ranges, how: Settlement) -> None:
+    def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
         """Replies are never acked."""
 
     def set_prefetch(self, count: int) -> None:

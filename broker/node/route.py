@@ -30,6 +30,7 @@ class Settle(NamedTuple):
     how: Settlement
     numbers: Ranges
     done: Callable[[], None]
+    delay_ms: int | None = None  # For a requeue, in place of the queue's back-off.
 
 
 class Route:
@@ -56,9 +57,8 @@ class Route:
         if lead == self.lead:
             return
         self.lead, self._claimed = lead, False
-        # A requeue is not repeated: the message is not claimed either, so it returns anyway.
         for serial, settle in list(self._settles.items()):
-            if settle.how in (Settlement.REQUEUE, Settlement.RELEASE):
+            if self._needs_no_repeat(settle):
                 self._settles.pop(serial).done()
         if lead and (self.subscriptions or self._settles):
             self.claim()
@@ -67,6 +67,14 @@ class Route:
             self._waiting[path] = None
         self._pump()
         self._watch()
+
+    def _needs_no_repeat(self, settle: Settle) -> bool:
+        """A message that nobody claims returns anyway, though without waiting first."""
+        if settle.how is not Settlement.REQUEUE:
+            return settle.how is Settlement.RELEASE
+        catalog = self._cluster.catalog
+        backs_off = self.queue_id in catalog.queues and catalog.settings(self.queue_id).backoff_ms
+        return not (settle.delay_ms or backs_off)
 
     def receive(self, message: Sequence[Any]) -> None:
         kind, *fields = message
@@ -94,7 +102,10 @@ class Route:
         subscriptions = list(self.subscriptions.values())
         # Settles go first, so that what they settle is not handed out again meanwhile.
         for serial, settle in self._settles.items():
-            self._send_settle(serial, settle)
+            if settle.how is Settlement.REQUEUE:
+                self.send(wire.POSTPONE, serial, settle.numbers.bounds, settle.delay_ms)
+            else:
+                self._send_settle(serial, settle)
         claims = [(each.terms, each.held.bounds[:]) for each in subscriptions if each.attached]
         self.send(wire.CLAIM, claims)
         for subscription in subscriptions:
@@ -109,15 +120,15 @@ class Route:
         self._watch()
 
     def settle(self, settle: Settle) -> None:
-        requeues = settle.how in (Settlement.REQUEUE, Settlement.RELEASE)
-        if self._deleted or (requeues and self.lead is None):
+        if self._deleted or (self.lead is None and self._needs_no_repeat(settle)):
             settle.done()
             return
         self._settles[serial := self.next_serial()] = settle
         self._send_settle(serial, settle)
 
     def _send_settle(self, serial: int, settle: Settle) -> None:
-        self.send(wire.SETTLE, serial, settle.consumer_id, settle.how, settle.numbers.bounds)
+        consumer_id, how, numbers, _, delay_ms = settle
+        self.send(wire.SETTLE, serial, consumer_id, how, numbers.bounds, delay_ms)
 
     # Publishing.
 

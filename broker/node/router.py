@@ -9,7 +9,6 @@ from broker.node.session import Session
 from broker.protocol.errors import AccessRefused, PreconditionFailed
 from broker.protocol.message import PROPERTIES_BYTES_MAX, decode_route
 from broker.protocol.properties import (
-    Traits,
     inspect_properties,
     join_properties,
     split_properties,
@@ -21,6 +20,10 @@ from broker.queues.marks import Mark, marks_of
 
 _CACHED_MAX = 512
 _CACHED_HEADER_BYTES_MAX = 1024
+_ROUTING_HEADERS = frozenset((b"CC", b"BCC", OWN_HISTORY.encode()))
+_REPLY_TO = REPLY_TO.encode()
+# Queue ids, the headers that consumers are not to see, and a direct reply's key.
+_Targets = tuple[Sequence[int], list[str], str | None]
 
 
 class Plan(NamedTuple):
@@ -34,34 +37,38 @@ class Router:
     def __init__(self, session: Session) -> None:
         self._session, self._catalog = session, session.node.catalog
         self.reply_address: str | None = None  # While its channel consumes direct replies.
-        self._targets: dict[tuple[bytes, bytes], tuple[Sequence[int], list[str], str | None]] = {}
+        self._reads_headers = False
+        # Each by the route, and by the headers where those can matter.
+        self._targets: dict[tuple[bytes, bytes], _Targets] = {}
         self._version = -1
 
     def plan(self, route: bytes, properties: bytes) -> Plan:
         """Raises BrokerError."""
         if len(properties) > PROPERTIES_BYTES_MAX:
             raise PreconditionFailed(f"the properties are over {PROPERTIES_BYTES_MAX} bytes")
+        if self._version != self._catalog.version or len(self._targets) > _CACHED_MAX:
+            self._targets, self._version = {}, self._catalog.version
+            self._reads_headers = self._catalog.routes_by_headers(self._session.vhost)
         try:
             traits = inspect_properties(properties)
-            if self._version != self._catalog.version or len(self._targets) > _CACHED_MAX:
-                self._targets, self._version = {}, self._catalog.version
-            if (found := self._targets.get((route, traits.headers))) is None:
-                found = self._find_targets(route, traits)
-                if len(traits.headers) <= _CACHED_HEADER_BYTES_MAX:
-                    self._targets[route, traits.headers] = found
+            headers = split_table(traits.headers)
+            matter = self._reads_headers or not _ROUTING_HEADERS.isdisjoint(headers)
+            key = route, traits.headers if matter else b""
+            if (found := self._targets.get(key)) is None:
+                found = self._find_targets(*key)
+                if len(key[1]) <= _CACHED_HEADER_BYTES_MAX:
+                    self._targets[key] = found
             queue_ids, hidden, reply_key = found
             changed = with_headers(properties, {}, hidden) if hidden else None
             if traits.user_id is not None:
                 self._check_user(traits.user_id)
-            if traits.reply_to == REPLY_TO.encode():
+            if traits.reply_to == _REPLY_TO:
                 changed = self._with_reply_address(changed or properties)
-            return Plan(queue_ids, marks_of(traits), changed, reply_key)
+            return Plan(queue_ids, marks_of(traits, headers), changed, reply_key)
         except ValueError as error:
             raise PreconditionFailed(str(error)) from None
 
-    def _find_targets(
-        self, route: bytes, traits: Traits
-    ) -> tuple[Sequence[int], list[str], str | None]:
+    def _find_targets(self, route: bytes, table: bytes) -> _Targets:
         session, (name, key) = self._session, decode_route(route)
         session.require("write", "exchange", name)
         exchange = self._catalog.find_exchange(session.vhost, name)
@@ -70,12 +77,12 @@ class Router:
         if exchange.internal:
             label = names.describe("exchange", name, session.vhost)
             raise AccessRefused(f"cannot publish to internal {label}")
-        headers = split_table(traits.headers)
+        headers = split_table(table)
         hidden = [header for header in ("BCC", OWN_HISTORY) if header.encode() in headers]
         if not name and key.startswith(REPLY_TO + "."):
             return (), hidden, key
         keys = [key, *header_keys(headers, b"CC"), *header_keys(headers, b"BCC")]
-        return self._catalog.route(session.vhost, name, keys, traits.headers), hidden, None
+        return self._catalog.route(session.vhost, name, keys, table), hidden, None
 
     def _check_user(self, user_id: bytes) -> None:
         user = self._session.user

@@ -32,8 +32,9 @@ class Subscription(Protocol):
     def start(self) -> None:
         """Deliveries flow only after this, so that the listener's reply can go first."""
 
-    def settle(self, numbers: Ranges, how: Settlement) -> None:
-        """Works after `cancel` too. For an auto-ack consumer it only returns credit."""
+    def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
+        """Works after `cancel` too. For an auto-ack consumer it only returns credit.
+        `delay_ms` is for a requeue, in place of the queue's back-off."""
 
     def set_prefetch(self, count: int) -> None: ...
 
@@ -204,7 +205,7 @@ class QueueSubscription:
             return self._pulled.popleft()
         raise self.error or BrokerError()
 
-    def settle(self, numbers: Ranges, how: Settlement) -> None:
+    def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
         if self._own_terms.auto_ack:
             self.send_credit(released=len(numbers))
             return
@@ -213,17 +214,17 @@ class QueueSubscription:
         if self._overdue:
             self._overdue.forget(numbers)
         if settled := numbers if how is Settlement.ACK else own:
-            self._send_settle(settled, how)
+            self._send_settle(settled, how, delay_ms)
         if self._detached and not self.held:
             self.close()
         if self._channel.shared_prefetch:
             self._channel.drain()
 
-    def _send_settle(self, numbers: Ranges, how: Settlement) -> None:
+    def _send_settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
         if how is Settlement.ACK:
             self._counters.ack += len(numbers)
         done = self._channel.expect_settle(self.queue_id)
-        self._route.settle(Settle(self._own_terms.id, how, numbers.copy(), done))
+        self._route.settle(Settle(self._own_terms.id, how, numbers.copy(), done, delay_ms))
 
     def set_prefetch(self, count: int) -> None:
         self._own_terms = self._own_terms._replace(prefetch=count)

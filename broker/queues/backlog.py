@@ -4,15 +4,17 @@ Only the leader knows which messages consumers hold, so it decides, and logs exp
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from broker.queues import commands
+from broker.queues.admission import Limit
 from broker.queues.consumers import Consumers
 from broker.queues.dispatcher import Dispatcher
 from broker.queues.expiry import Expiry
 from broker.queues.host import QueueHost, Timer
-from broker.queues.ready import Ready
-from broker.queues.state import Limit, QueueState
+from broker.queues.outbox import REDRIVE
+from broker.queues.state import QueueState
+from broker.queues.waiting import Waiting
 from broker.ranges import Ranges
 
 Done = Callable[[], object]
@@ -21,44 +23,50 @@ ACK_WAIT_S = 0.005
 
 
 class Backlog:
-    """A queued message is ready, held by a consumer, returning, or leaving."""
+    """A queued message is waiting, held by a consumer, returning, or leaving."""
 
     def __init__(self, host: QueueHost, state: QueueState, consumers: Consumers) -> None:
         self._host, self._state, self._consumers = host, state, consumers
-        self.ready = Ready(state, host.settings.priority_default)
-        self.ready.add(state.queued)
-        self.dispatcher = Dispatcher(host, state, self.ready, consumers, self.advance)
-        self.expiry = Expiry(host, state, self.ready, self.advance)
+        self.waiting = Waiting(host, state, self.advance)
+        self.waiting.add(state.queued)
+        self.dispatcher = Dispatcher(host, state, self.waiting, consumers, self.advance)
+        self.expiry = Expiry(host, state, self.waiting, self.advance)
         self.expiry.rescan()
-        # While consumers have yet to claim what they hold, "ready" overstates: decide nothing.
+        # While consumers have yet to claim what they hold, `waiting` overstates: decide nothing.
         self.frozen = True
-        self._returning, self._leaving = Ranges(), Ranges()
+        self._returning, self._postponing, self._leaving = Ranges(), Ranges(), Ranges()
+        self._is_new = True
         self._acked = Ranges()  # Leaving, and not yet logged.
         self._on_acked: list[Done] = []
         self._ack_timer: Timer | None = None
 
     def advance(self) -> None:
         """Do whatever has become possible."""
-        if self._expire():
+        if self._prepare():
             self._dispatch()
 
     def add(self, numbers: Ranges) -> None:
         # Dispatch comes before their expiry: a TTL of 0 means "now or never".
-        may_dispatch = self._expire()
-        self.ready.add(numbers)
-        if may_dispatch:
+        may_dispatch = self._prepare()
+        self.waiting.add(numbers)
+        if may_dispatch and self.waiting.sort_by_key():
             self._dispatch()
-        if self.ready:
-            self.expiry.watch(self.ready.among(numbers))
+        if self.waiting:
+            self.expiry.watch(self.waiting.among(numbers))
 
-    def _expire(self) -> bool:
+    def _prepare(self) -> bool:
         """Returns whether it is safe to dispatch."""
         if self.frozen:
             return False
-        if self.expiry.is_due:
+        if self.expiry.timetable.is_due:
             self.remove(self.expiry.take_expired(), "expired")
-            if self.expiry.is_due:
+            if self.expiry.timetable.is_due:
                 return False
+        if not self.waiting.sort_by_key():
+            return False
+        if self._is_new:  # No earlier leader can have delivered what is still behind its key.
+            self._is_new = False
+            self.dispatcher.redelivered -= self.waiting.keys.behind
         return not self._returning  # They go out ahead of newer messages.
 
     def _dispatch(self) -> None:
@@ -75,24 +83,29 @@ class Backlog:
             self.dispatcher.redelivered -= numbers
             if self._state.outbox.parcels:
                 self._host.on_dead_letters()
+            if keys:
+                self.waiting.keys.on_gone(keys)
+                self.advance()
             if done:
                 done()
 
-        self.ready.remove(numbers)
+        self.waiting.remove(numbers)
         self._leaving |= numbers
-        if reason and self._host.settings.dead_letter_exchange is not None:
+        keys = self.dispatcher.prepare_successors(numbers)
+        if reason == REDRIVE or (reason and self._host.settings.dead_letter_exchange is not None):
             command = commands.DEAD_LETTER, numbers.bounds, reason, self._host.wall_ms()
             self._host.propose(command, finish)
         else:
             self._host.propose((commands.SETTLE, numbers.bounds), finish)
 
     def ack(self, numbers: Ranges, done: Done) -> None:
-        """Nobody's next step waits for an ack's commit, so it shares the next publish's fsync."""
-        self.ready.remove(numbers)
+        """Unless a key waits for its commit, an ack can share the next publish's fsync."""
+        self.waiting.remove(numbers)
         self._leaving |= numbers
         self._acked |= numbers
         self._on_acked.append(done)
-        self._ack_timer = self._ack_timer or self._host.later(ACK_WAIT_S, self.log_acks)
+        wait_s = 0 if self.waiting.keys.behind else ACK_WAIT_S
+        self._ack_timer = self._ack_timer or self._host.later(wait_s, self.log_acks)
 
     def log_acks(self) -> None:
         if self._ack_timer is None:
@@ -103,13 +116,14 @@ class Backlog:
         self.remove(acked, done=lambda: [done() for done in waiting])
 
     def release(self, numbers: Ranges) -> None:
-        """Make delivered messages ready again, at no cost in attempts."""
+        """Have delivered messages wait again, at no cost in attempts."""
         numbers = (numbers & self._state.queued) - self._leaving
         self.dispatcher.redelivered |= numbers
-        self.ready.add(numbers)
+        self.waiting.add(numbers, returning=True)
         self.expiry.watch(numbers)
 
-    def requeue(self, numbers: Ranges, done: Done) -> None:
+    def requeue(self, numbers: Ranges, delay_ms: int | None, done: Done) -> None:
+        """They use an attempt, then wait for `delay_ms`, or else as the queue's back-off says."""
         limit, spent = self._host.settings.delivery_limit, Ranges()
         if limit is not None:
             spent = numbers.copy() if limit == 0 else spent
@@ -117,20 +131,41 @@ class Backlog:
                 if used >= limit:
                     spent |= numbers & group
         self.remove(spent, "delivery_limit")
-        numbers = numbers - spent
+        self._take_back(numbers - spent, delay_ms, done, counts=True)
 
+    def postpone(self, numbers: Ranges, delay_ms: int | None, done: Done) -> None:
+        """For a requeue that an earlier leader may have logged: the wait, without the attempt."""
+        numbers = self.waiting.ready.among(numbers) | (numbers & self.waiting.keys.behind)
+        self.waiting.remove(numbers)
+        self._take_back(numbers, delay_ms, done, counts=False)
+
+    def _take_back(self, numbers: Ranges, delay_ms: int | None, done: Done, counts: bool) -> None:
         def finish(_: object) -> None:
             self._returning -= numbers
+            self._postponing -= numbers
             self.release(numbers)
             self.advance()
             done()
 
-        self._returning |= numbers
-        self._host.propose((commands.RETURN, numbers.bounds), finish)
+        now_ms = self._host.wall_ms() + 1  # It is rounded down, and a retry is never early.
+        for group, wait_ms in self._waits(numbers, delay_ms):
+            if group and wait_ms:
+                self._postponing |= group
+                self._host.propose((commands.POSTPONE, group.bounds, now_ms + wait_ms))
+        self._returning |= numbers - self._postponing
+        self._host.propose((commands.RETURN, numbers.bounds if counts else ()), finish)
+
+    def _waits(self, numbers: Ranges, delay_ms: int | None) -> Iterator[tuple[Ranges, int]]:
+        steps_ms = self._host.settings.backoff_ms if delay_ms is None else (delay_ms,)
+        if steps_ms:
+            for used, group in self._state.attempts.items():
+                yield numbers & group, steps_ms[min(used, len(steps_ms) - 1)]
+                numbers = numbers - group
+            yield numbers, steps_ms[0]
 
     @property
     def limit(self) -> Limit | None:
-        """For a queue that refuses publishes when full. Limits count ready messages only."""
+        """For a queue that refuses publishes when full. Limits count waiting messages only."""
         settings = self._host.settings
         count, size = settings.length_max, settings.bytes_max
         if settings.overflow == "drop-head" or (count is None and size is None):
@@ -142,21 +177,27 @@ class Backlog:
             settings.dead_letters_overflow,
         )
 
+    @property
+    def oldest(self) -> int | None:
+        """Of the messages that are ready or unacked."""
+        groups = [*self.waiting.ready.lanes, self._out() & self._state.queued]
+        return min((group.first for group in groups if group), default=None)
+
     def _out(self) -> Ranges:
         """What consumers hold or are returning."""
-        out = self._returning.copy()
+        out = self._returning | self._postponing
         for consumer in self._consumers.by_key.values():
             out |= consumer.held
         return out
 
     def _drop_excess(self) -> None:
-        settings, state, ready = self._host.settings, self._state, self.ready
-        if settings.length_max is not None and len(ready) > settings.length_max:
-            self.remove(ready.head(len(ready) - settings.length_max), "maxlen")
+        settings, state, waiting = self._host.settings, self._state, self.waiting
+        if settings.length_max is not None and len(waiting) > settings.length_max:
+            self.remove(waiting.head(len(waiting) - settings.length_max), "maxlen")
         if settings.bytes_max is None or state.queued_bytes <= settings.bytes_max:
             return
-        not_ready = (self._out() | self._leaving | self.dispatcher.settling) & state.queued
-        excess = state.queued_bytes - state.table.weigh(not_ready) - settings.bytes_max
+        elsewhere = (self._out() | self._leaving | self.dispatcher.settling) & state.queued
+        excess = state.queued_bytes - state.table.weigh(elsewhere) - settings.bytes_max
         if excess > 0:
             self.remove(self._head_weighing(excess), "maxlen")
 
@@ -164,9 +205,9 @@ class Backlog:
         """The fewest messages from the front that have this many bytes, by doubling and halving."""
 
         def is_enough(count: int) -> bool:
-            return self._state.table.weigh(self.ready.head(count)) >= body_bytes
+            return self._state.table.weigh(self.waiting.head(count)) >= body_bytes
 
         high = 1
-        while high < len(self.ready) and not is_enough(high):
+        while high < len(self.waiting) and not is_enough(high):
             high *= 2
-        return self.ready.head(bisect_left(range(high), True, high // 2, key=is_enough))
+        return self.waiting.head(bisect_left(range(high), True, high // 2, key=is_enough))

@@ -5,8 +5,8 @@ Sets of messages are `Ranges.bounds`. Times are the leader's, in milliseconds si
 
 from typing import Final
 
-# time, origin, the producer's numbers, body sizes, marks, limit, whether already seen.
-# See `Origin` in producers.py, `Marks` in marks.py and `Limit` in state.py.
+# time, origin, the producer's numbers, body sizes, marks, limit, whether already seen, columns.
+# See producers.py, marks.py, admission.py and columns.py.
 ENQUEUE: Final = 0
 SETTLE: Final = 1  # messages: acked, purged or dropped
 RETURN: Final = 2  # messages: each has used a delivery attempt
@@ -16,3 +16,6 @@ MOVED: Final = 5  # messages that left the outbox, messages to try again under n
 LOSE: Final = 6  # messages whose bodies no remaining copy holds
 CONSUMERS: Final = 7  # nodes with consumers, the active consumer, whether there has been one
 FORGET: Final = 8  # producers
+POSTPONE: Final = 9  # messages, the time before which they are not to be delivered
+FORGET_IDS: Final = 10  # time: empty the deduplication window, if nothing came since then
+PERSIST: Final = 11  # The transient messages are persistent from now on.

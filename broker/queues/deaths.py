@@ -4,7 +4,12 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from broker.protocol.message import Message, decode_route, encode_route
-from broker.protocol.properties import join_properties, split_properties, with_headers
+from broker.protocol.properties import (
+    inspect_properties,
+    join_properties,
+    split_properties,
+    with_headers,
+)
 from broker.protocol.tables import decode_value, split_table
 from broker.queues.settings import QueueSettings
 
@@ -29,6 +34,17 @@ def header_keys(headers: dict[bytes, bytes], name: bytes) -> list[str]:
     if len(keys) > HEADER_KEYS_MAX:
         raise ValueError(f"the {name.decode()} header has over {HEADER_KEYS_MAX} keys")
     return [key for key in keys if isinstance(key, str)]
+
+
+def last_death(message: Message) -> dict[str, Any] | None:
+    """Its newest `x-death` entry, if the broker wrote one."""
+    headers = split_table(inspect_properties(message[1]).headers)
+    return decode_value(headers[b"x-death"])[0] if OWN_HISTORY.encode() in headers else None
+
+
+def as_published(message: Message, death: dict[str, Any]) -> Message:
+    """With the exchange and routing key that it had before that death. It keeps its history."""
+    return encode_route(death["exchange"], death["routing-keys"][0]), message[1], message[2]
 
 
 def dead_letter(

@@ -1,5 +1,6 @@
 """Hands ready messages to consumers, a run at a time."""
 
+from array import array
 from collections.abc import Callable, Sequence
 
 from broker.protocol.message import Delivery, Message
@@ -8,8 +9,8 @@ from broker.queues import commands, wire
 from broker.queues.consumers import Consumer, Consumers
 from broker.queues.host import QueueHost
 from broker.queues.reader import Reader
-from broker.queues.ready import Ready
 from broker.queues.state import QueueState
+from broker.queues.waiting import Waiting
 from broker.ranges import Ranges
 
 HORIZON_MIN = 16
@@ -33,12 +34,12 @@ class Dispatcher:
         self,
         host: QueueHost,
         state: QueueState,
-        ready: Ready,
+        waiting: Waiting,
         consumers: Consumers,
         wake: Callable[[], None],
     ) -> None:
-        self._host, self._state, self._ready, self._consumers = host, state, ready, consumers
-        self._wake = wake
+        self._host, self._state, self._consumers, self._wake = host, state, consumers, wake
+        self._waiting, self._ready = waiting, waiting.ready
         self._reader = Reader(host, state.live, wake)
         self.redelivered = state.seen.copy()
         self.pulling: list[Consumer] = []
@@ -147,14 +148,28 @@ class Dispatcher:
                 consumer.terms.id,
                 shipment.deliveries,
                 shipment.size_bytes,
-                len(self._ready),
+                self._waiting.due_count,
             )
+            if keys:
+                self._waiting.keys.on_gone(keys)
+                self._wake()
 
+        keys = self.prepare_successors(shipment.numbers)
         if shipment.numbers:  # Auto-ack: gone for good before it leaves, so at most once.
             self.settling |= shipment.numbers
             self._host.propose((commands.SETTLE, shipment.numbers.bounds), send)
         else:
             send()
+
+    def prepare_successors(self, leaving: Ranges) -> "array[int] | None":
+        """Returns the keys of messages whose removal is about to be logged. The horizon takes in
+        what follows them now, so that a key moves on with each commit and not with every other."""
+        if not self._state.keyed:
+            return None
+        keys = self._waiting.keys.of(leaving)
+        if self.horizon and (unseen := self._waiting.keys.seconds(keys) - self._state.seen):
+            self._host.propose((commands.SEEN, unseen.bounds))
+        return keys
 
     def _extend_horizon(self) -> None:
         horizon, seen = self.horizon, self._state.seen

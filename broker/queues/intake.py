@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from broker.queues import commands, wire
+from broker.queues.admission import Limit
+from broker.queues.columns import read_columns
 from broker.queues.host import QueueHost
 from broker.queues.marks import as_queue_reads
-from broker.queues.producers import Origin
-from broker.queues.state import Enqueued, Limit, QueueState
+from broker.queues.producers import QUEUE_AS_PRODUCER, Origin
+from broker.queues.state import Enqueued, QueueState
 from broker.ranges import Ranges
 
 # Senders that gave up on a stuck leader keep sending; past this they are told to come back.
@@ -54,8 +56,12 @@ class Intake:
         self.uncommitted_count += len(sizes)
         self._uncommitted_bytes += payload_bytes
         marks = [(count, as_queue_reads(mark, host.settings)) for count, mark in marks]
+        # A dead letter that comes round again is the same message, and no duplicate of it.
+        is_forwarded = origin.producer.startswith(QUEUE_AS_PRODUCER)
+        now_ms, window_ms = host.wall_ms(), 0 if is_forwarded else host.settings.dedup_window_ms
+        columns = read_columns(payload, marks, now_ms, window_ms or 0)
         host.propose(
-            (commands.ENQUEUE, host.wall_ms(), origin, numbers, sizes, marks, limit, seen),
+            (commands.ENQUEUE, now_ms, origin, numbers, sizes, marks, limit, seen, columns),
             answer,
             payload=payload,
             size=len(sizes),
@@ -69,4 +75,7 @@ class Intake:
         if self._idle:
             self._host.propose((commands.FORGET, list(self._idle)))
         self._idle = {p: None for p in self._state.producers.by_id if p not in self._idle}
+        expired_ms = self._host.wall_ms() - (self._host.settings.dedup_window_ms or 0)
+        if self._state.recent_ids and self._state.recent_ids.latest_ms < expired_ms:
+            self._host.propose((commands.FORGET_IDS, expired_ms))
         self._host.later(PRODUCER_IDLE_S, self._sweep)

@@ -1,6 +1,7 @@
 """A queue as its leader serves it for one term: what other nodes ask of it, and who is attached."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed, Unavailable
@@ -33,6 +34,7 @@ class QueueLeader:
         # Nodes that had consumers under the last leader, and have not yet claimed them.
         self._awaited = dict.fromkeys(state.consumer_nodes)
         self._deferred: dict[str, list[Sequence[Any]]] = {}  # Each node's, from an ATTACH on.
+        self._repeated_requeues: list[tuple[str, Sequence[Any]]] = []
         self._evictions: dict[str, Timer] = {}
         self._unused_timer: Timer | None = None
 
@@ -66,6 +68,8 @@ class QueueLeader:
             self._on_consumers_changed()
         elif kind == wire.SETTLE:
             self._settle(node, *fields)
+        elif kind == wire.POSTPONE:
+            self._repeated_requeues.append((node, fields))
         elif consumer := self.consumers.by_key.get((node, fields[0])):
             self._on_consumer_message(consumer, kind, fields[1:])
         elif kind == wire.DETACH:
@@ -95,7 +99,7 @@ class QueueLeader:
 
     def _publish(self, node: str, batch: Sequence[Any]) -> None:
         self.backlog.log_acks()
-        ahead = len(self.backlog.ready) + self.intake.uncommitted_count + len(batch[2])
+        ahead = len(self.backlog.waiting.ready) + self.intake.uncommitted_count + len(batch[2])
         self.intake.publish(
             node, batch, self.backlog.limit, ahead <= self.backlog.dispatcher.horizon
         )
@@ -106,7 +110,13 @@ class QueueLeader:
             self._host.on_dead_letters()
 
     def _settle(
-        self, node: str, serial: int, consumer_id: int, how: int, bounds: list[int]
+        self,
+        node: str,
+        serial: int,
+        consumer_id: int,
+        how: int,
+        bounds: list[int],
+        delay_ms: int | None,
     ) -> None:
         def done() -> None:
             self._host.send(node, wire.SETTLED, serial)
@@ -126,7 +136,7 @@ class QueueLeader:
                 rejected -= other.held
             self.backlog.remove(rejected, "rejected", done)
         elif how == Settlement.REQUEUE:
-            self.backlog.requeue(own, done)
+            self.backlog.requeue(own, delay_ms, done)
         else:
             self.backlog.release(own)
             done()
@@ -143,8 +153,8 @@ class QueueLeader:
             self._host.send(node, wire.ATTACHED, terms.id, (error.code, str(error)), claimed.bounds)
             return
         self._had_consumers |= terms.subscribed
-        consumer.held = self.backlog.ready.among(claimed)
-        self.backlog.ready.remove(consumer.held)
+        consumer.held = self.backlog.waiting.among(claimed)
+        self.backlog.waiting.remove(consumer.held)
         self._host.send(node, wire.ATTACHED, terms.id, None, (claimed - consumer.held).bounds)
 
     def _drop(self, consumer: Consumer) -> None:
@@ -184,6 +194,10 @@ class QueueLeader:
         if self._awaited:
             return
         self.backlog.frozen = False
+        while self._repeated_requeues:  # Only now is it known that no consumer has them again.
+            node, (serial, bounds, delay_ms) = self._repeated_requeues.pop()
+            done = partial(self._host.send, node, wire.SETTLED, serial)
+            self.backlog.postpone(Ranges(bounds), delay_ms, done)
         deferred, self._deferred = self._deferred, {}
         for node, messages in deferred.items():
             for message in messages:
@@ -207,16 +221,16 @@ class QueueLeader:
             self._unused_timer = self._host.later(expires_ms / 1000, self._abandon)
 
     def condemn(self, if_unused: bool, if_empty: bool) -> int:
-        """Check a conditional delete, and take nothing more. Returns the ready messages."""
+        """Check a conditional delete, and take nothing more. Returns the waiting messages."""
         if self._awaited:
             raise Unavailable(f"{self._label} is waiting for its consumers")
         if if_unused and self.consumers.subscribed:
             raise PreconditionFailed(f"{self._label} in use")
         on_their_way = self.intake.uncommitted_count or self._state.outbox.parcels
-        if if_empty and (self.backlog.ready or on_their_way):
+        if if_empty and (self.backlog.waiting or on_their_way):
             raise PreconditionFailed(f"{self._label} not empty")
         self._abandon()
-        return len(self.backlog.ready)
+        return len(self.backlog.waiting)
 
     def _abandon(self) -> None:
         if not self.abandoned:

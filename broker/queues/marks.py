@@ -1,29 +1,62 @@
 """What a queue must know about a message without reading it. Most messages have no marks."""
 
 from collections.abc import Mapping, Sequence
+from hashlib import blake2b
 
 from broker.protocol.properties import Traits
-from broker.queues.settings import QueueSettings
+from broker.protocol.tables import decode_value
+from broker.queues.settings import DURATION_MS_MAX, QueueSettings
 
-TTL_MS_MAX = 315_360_000_000  # Ten years.
-
-# Any of "transient", "priority" and "ttl".
+# Any of "transient", "priority" and "ttl", and "delayed" and "keyed", which only say that the
+# message has that header. So a batch with a thousand order keys is still one run.
 Mark = Mapping[str, int]
 # Runs of (count, mark) that cover a batch.
 Marks = Sequence[tuple[int, Mark]]
+Headers = Mapping[bytes, bytes]  # As `split_table` gives them.
+
+DELAY, ORDER_KEY = b"x-delay", b"x-order-key"
 
 
-def marks_of(traits: Traits) -> Mark:
+def marks_of(traits: Traits, headers: Headers) -> Mark:
     """Raises ValueError."""
     mark = {} if traits.persistent else {"transient": 1}
     if traits.priority is not None:
         mark["priority"] = traits.priority
     if traits.expiration is not None:
-        if not traits.expiration.isdigit() or int(traits.expiration) > TTL_MS_MAX:
-            shown = ascii(traits.expiration.decode(errors="replace"))
-            raise ValueError(f"invalid expiration {shown}: expected 0 to {TTL_MS_MAX} ms")
-        mark["ttl"] = int(traits.expiration)
+        mark["ttl"] = _duration_ms("expiration", traits.expiration.decode(errors="replace"))
+    if DELAY in headers and delay_ms_of(headers):
+        mark["delayed"] = 1
+    if ORDER_KEY in headers and _key_text(headers):
+        mark["keyed"] = 1
     return mark
+
+
+def delay_ms_of(headers: Headers) -> int:
+    return _duration_ms("x-delay", decode_value(headers[DELAY]))
+
+
+def key_of(headers: Headers) -> bytes:
+    """Eight bytes. Two keys that shared them would only be kept in one order."""
+    return blake2b(_key_text(headers), digest_size=8).digest()
+
+
+def _key_text(headers: Headers) -> bytes:
+    key = decode_value(headers[ORDER_KEY])
+    if isinstance(key, bytes) and key:
+        return key
+    if type(key) is int or (isinstance(key, str) and key):
+        return str(key).encode(errors="surrogateescape")
+    raise ValueError(f"invalid x-order-key {key!a:.60}: expected a non-empty string or an integer")
+
+
+def _duration_ms(name: str, value: object) -> int:
+    is_digits = isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 256
+    number = int(str(value)) if is_digits else value
+    if isinstance(number, float) and number.is_integer():  # JavaScript has no other numbers.
+        number = int(number)
+    if type(number) is not int or not 0 <= number <= DURATION_MS_MAX:
+        raise ValueError(f"invalid {name} {value!a:.60}: expected 0 to {DURATION_MS_MAX} ms")
+    return number
 
 
 def as_queue_reads(mark: Mark, settings: QueueSettings) -> Mark:

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from broker.ranges import Ranges
 
+# In place of a reason for dying: these go back to the queues that they died in.
+REDRIVE = "redrive"
+
 
 class Parcel(NamedTuple):
     """Messages [start, stop), to be published under the producer numbers from `first_number`."""

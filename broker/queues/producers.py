@@ -13,6 +13,8 @@ from broker.ranges import Ranges
 
 # The client's connection (or, for a queue's dead letters, its term), then the node's attempt.
 Epoch = tuple[int, int]
+# A client's producer id starts with its user's name, which is UTF-8 and so never starts like this.
+QUEUE_AS_PRODUCER = b"\xff"
 
 
 class Origin(NamedTuple):

@@ -1,5 +1,7 @@
 """The messages waiting for a consumer, in the order that they will go out."""
 
+from collections.abc import Iterable
+
 from broker.queues.state import QueueState
 from broker.ranges import Ranges
 
@@ -17,6 +19,10 @@ class Ready:
 
     def __len__(self) -> int:
         return sum(map(len, self._lanes.values()))
+
+    @property
+    def lanes(self) -> Iterable[Ranges]:
+        return self._lanes.values()
 
     @property
     def front(self) -> Ranges:

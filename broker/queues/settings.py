@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+DURATION_MS_MAX = 315_360_000_000  # Ten years.
+
 
 @dataclass(frozen=True, slots=True)
 class QueueSettings:
@@ -18,6 +20,8 @@ class QueueSettings:
     # At least once: a dead letter with nowhere to go waits, instead of being dropped.
     keeps_unroutable_dead_letters: bool = False
     delivery_limit: int | None = None
+    backoff_ms: tuple[int, ...] = ()  # The wait after each attempt. The last repeats.
+    dedup_window_ms: int | None = None
     priority_max: int = 0
     priority_default: int = 0
     single_active_consumer: bool = False

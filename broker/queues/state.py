@@ -2,12 +2,17 @@
 few facts about them that must outlive a leader. Bodies stay in the log."""
 
 import zlib
+from array import array
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import msgpack
 
 from broker.queues import commands
+from broker.queues.admission import NO_LIMIT, Limit, screen
+from broker.queues.columns import Columns
+from broker.queues.dedup import DIGEST_BYTES, RecentIds
 from broker.queues.marks import Marks
 from broker.queues.outbox import Outbox
 from broker.queues.producers import Origin, Producers
@@ -17,14 +22,8 @@ from broker.storage.entry import GAP, Entry
 
 # A larger jump in message numbers is a new term, and says nothing of what a gap held.
 _GAP_MESSAGES_MAX = 1 << 31
-
-
-class Limit(NamedTuple):
-    """How full the queue may get, counting what consumers held when the leader logged this."""
-
-    messages: int | None
-    body_bytes: int | None
-    dead_letters: bool
+# The sets of queued messages that have a mark of the same name.
+_FLAGS = "transient", "delayed", "keyed"
 
 
 class Enqueued(NamedTuple):
@@ -43,7 +42,8 @@ class QueueState:
         self.outbox = Outbox(*dump.get("outbox", ()))
         self.live = self.queued | self.outbox.messages
         self.seen = Ranges(dump.get("seen", ()))
-        self.transient = Ranges(dump.get("transient", ()))
+        self.transient, self.delayed, self.keyed = (Ranges(dump.get(flag, ())) for flag in _FLAGS)
+        self.recent_ids = RecentIds(*dump.get("recent_ids", ()))
         self.priorities = {level: Ranges(b) for level, b in dump.get("priorities", ())}
         self.attempts = {count: Ranges(b) for count, b in dump.get("attempts", ())}
         self.table = Table.load(dump.get("table", ()))
@@ -58,16 +58,18 @@ class QueueState:
 
     def load(self, state: bytes) -> None:
         self.freed_bytes += self.queued_bytes
-        self._restore(msgpack.unpackb(zlib.decompress(state), use_list=False))
+        packed, recent_ids = msgpack.unpackb(state)
+        dump = msgpack.unpackb(zlib.decompress(packed), use_list=False)
+        self._restore(dump | {"recent_ids": recent_ids})
 
     def freeze(self) -> tuple[Callable[[], bytes], Callable[[Ranges], int]]:
-        table = self.table.frozen()
+        table, recent_ids = self.table.frozen(), self.recent_ids.dump()
         dump = {
             "queued": self.queued.bounds[:],
             "queued_bytes": self.queued_bytes,
             "outbox": self.outbox.dump(),
             "seen": self.seen.bounds[:],
-            "transient": self.transient.bounds[:],
+            **{flag: getattr(self, flag).bounds[:] for flag in _FLAGS},
             "priorities": [(level, r.bounds[:]) for level, r in self.priorities.items()],
             "attempts": [(count, r.bounds[:]) for count, r in self.attempts.items()],
             "producers": self.producers.dump(),
@@ -76,7 +78,13 @@ class QueueState:
             "has_gaps": self.has_gaps,
             "next_number": self._next_number,
         }
-        return lambda: zlib.compress(msgpack.packb(dump | {"table": table.dump()}), 1), table.weigh
+
+        def encode() -> bytes:
+            packed = zlib.compress(msgpack.packb(dump | {"table": table.dump()}), 1)
+            state: bytes = msgpack.packb((packed, recent_ids))  # Digests do not compress.
+            return state
+
+        return encode, table.weigh
 
     def apply(self, entry: Entry) -> Any:
         if entry.kind == GAP:
@@ -113,6 +121,15 @@ class QueueState:
             case commands.FORGET:
                 for producer in fields[0]:
                     self.producers.by_id.pop(producer, None)
+            case commands.POSTPONE:
+                postponed = Ranges(fields[0]) & self.queued
+                self.delayed |= postponed
+                self.table.put("dues", postponed, lambda a, b: repeat(fields[1], b - a))
+            case commands.FORGET_IDS:
+                if self.recent_ids.latest_ms < fields[0]:
+                    self.recent_ids = RecentIds()
+            case commands.PERSIST:
+                self.transient = Ranges()
             case _:
                 raise ValueError(f"entry {entry.index} is of unknown kind {kind}")
         return None
@@ -125,8 +142,9 @@ class QueueState:
         number_bounds: Sequence[int],
         sizes: Sequence[int],
         marks: Marks,
-        limit: Sequence[Any] | None,
+        limit_fields: Sequence[Any] | None,
         seen: bool,
+        column_fields: Sequence[Any] | None,
     ) -> Enqueued | None:
         numbers = Ranges(number_bounds)
         producer = self.producers.admit(Origin(*origin), numbers.last, self.has_gaps)
@@ -135,29 +153,27 @@ class QueueState:
         # A resend starts with the numbers that already have their answer.
         new = numbers.between(producer.highest + 1, numbers.last + 1)
         producer.highest = max(producer.highest, numbers.last)
-        start, stop = first + len(numbers) - len(new), first + len(numbers)
-        added, dead = Ranges.span(start, stop), Ranges()
-        if limit:
-            fitting = self._fitting(sizes[start - first :], Limit(*limit))
-            new = Ranges.of(number for at, number in enumerate(new) if at in fitting)
-            fitted = Ranges(start + bound for bound in fitting.bounds)
-            added, dead = fitted, added - fitted if Limit(*limit).dead_letters else dead
+        skipped = len(numbers) - len(new)
+        added, dead = Ranges.span(first + skipped, first + len(numbers)), Ranges()
+        limit = Limit(*limit_fields) if limit_fields else NO_LIMIT
+        columns = Columns(*column_fields) if column_fields else None
+        ids = columns.ids[skipped * DIGEST_BYTES :] if columns else b""
+        if limit_fields or ids:
+            if columns and ids:
+                self.recent_ids.advance(time_ms, columns.window_ms)
+            room = limit.room(len(self.queued), self.queued_bytes)
+            repeats, excess = screen(sizes[skipped:], ids, self.recent_ids, room)
+            added -= (repeats | excess).shifted(first + skipped)
+            if excess:
+                new = Ranges.of(number for at, number in enumerate(new) if at not in excess)
+                dead = excess.shifted(first + skipped) if limit.dead_letters else dead
         producer.accepted |= new
         self._record(first, sizes, marks, time_ms, added, dead)
+        if columns:
+            self._record_columns(first, columns, added)
         if seen:
-            self.seen |= added
+            self.seen |= added - self.delayed if self.delayed else added
         return Enqueued(added, numbers - producer.accepted)
-
-    def _fitting(self, sizes: Sequence[int], limit: Limit) -> Ranges:
-        """The positions in `sizes` that the queue has room for."""
-        fitting, total = Ranges(), self.queued_bytes
-        for at, size in enumerate(sizes):
-            if limit.messages is not None and len(self.queued) + len(fitting) >= limit.messages:
-                break
-            if limit.body_bytes is None or total + size <= limit.body_bytes:
-                fitting.add(at, at + 1)
-                total += size
-        return fitting
 
     def _record(
         self,
@@ -173,8 +189,9 @@ class QueueState:
             for start, stop in kept.between(run_start, run_start + count).runs():
                 self.table.add(start, sizes[start - first : stop - first], time_ms, mark.get("ttl"))
             if mark and (marked := added.between(run_start, run_start + count)):
-                if "transient" in mark:
-                    self.transient |= marked
+                for flag in mark.keys() & _FLAGS:
+                    flagged = getattr(self, flag)
+                    flagged |= marked
                 if "priority" in mark:
                     _join(self.priorities, mark["priority"], marked)
             run_start += count
@@ -185,6 +202,12 @@ class QueueState:
         if dead:
             self.outbox.add(dead, "maxlen", time_ms)
 
+    def _record_columns(self, first: int, columns: Columns, added: Ranges) -> None:
+        dues, keys = array("q", columns.dues), array("Q", columns.keys)
+        for column in "dues", "ttl_starts":
+            self.table.put(column, added & self.delayed, lambda a, b: dues[a - first : b - first])
+        self.table.put("keys", added & self.keyed, lambda a, b: keys[a - first : b - first])
+
     def _dequeue(self, numbers: Ranges) -> tuple[Ranges, int]:
         """Returns those of the messages that were queued, and their bytes."""
         numbers &= self.queued
@@ -193,6 +216,8 @@ class QueueState:
         self.queued_bytes -= body_bytes
         self.seen -= numbers
         self.transient -= numbers
+        self.delayed -= numbers
+        self.keyed -= numbers
         _leave(self.priorities, numbers)
         _leave(self.attempts, numbers)
         return numbers, body_bytes

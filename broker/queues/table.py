@@ -1,31 +1,32 @@
-"""Each live message's size, arrival time and TTL, in about four bytes a message."""
+"""Each live message's size and arrival time, in about four bytes, and what only some have."""
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
 from broker.ranges import Ranges
 
 PAGE_BITS = 10
+_COLUMNS = "sizes", "offsets", "times", "ttls", "ttl_starts", "dues", "keys"
 
 
 class Page:
-    """Consecutive messages from `start`. It only grows, so a checkpoint may read it in a thread."""
+    """Consecutive messages from `start`. A checkpoint may be reading it in a thread, so only the
+    newest page grows, and any other change is made to a copy."""
 
-    __slots__ = ("offsets", "sizes", "start", "times", "ttls")
+    __slots__ = (*_COLUMNS, "start")
 
     def __init__(self, start: int) -> None:
         self.start = start
         self.sizes = array("I")
         # The message at `offsets[n]`, and those up to the next offset, arrived at `times[n]`.
         self.offsets, self.times = array("H"), array("q")
-        # -1 for none. It ends at the last message that has one, so it is usually empty.
-        self.ttls = array("q")
-
-    def arrival_ms(self, number: int) -> int:
-        return self.times[bisect_right(self.offsets, number - self.start) - 1]
+        # The rest end at the last message that has a value, so they are usually empty.
+        self.ttls = array("q")  # -1 for none.
+        self.ttl_starts = array("q")  # When its `x-delay` ends, or 0.
+        self.dues, self.keys = array("q"), array("Q")
 
     def deadlines(
         self, start: int, stop: int, ttl_ms: int | None
@@ -35,23 +36,31 @@ class Page:
             offset = start - self.start
             at = bisect_right(self.offsets, offset)
             end = min(stop, self.start + self.offsets[at]) if at < len(self.offsets) else stop
-            ttl = ttl_ms
+            ttl, since_ms = ttl_ms, self.times[at - 1]
+            if offset < len(self.ttl_starts):
+                end, since_ms = start + 1, max(since_ms, self.ttl_starts[offset])
             if offset < len(self.ttls):
                 end, own = start + 1, self.ttls[offset]
                 if own >= 0 and (ttl is None or own < ttl):
                     ttl = own
             if ttl is not None:
-                yield start, end, self.times[at - 1] + ttl
+                yield start, end, since_ms + ttl
             start = end
 
 
-def split_by_page(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """(page number, start, stop) for each page that a span touches."""
-    while start < stop:
-        key = start >> PAGE_BITS
-        end = min(stop, (key + 1) << PAGE_BITS)
-        yield key, start, end
-        start = end
+def page_span(key: int) -> Ranges:
+    return Ranges((key << PAGE_BITS, (key + 1) << PAGE_BITS))
+
+
+def split_by_page(numbers: Ranges) -> Iterator[tuple[int, int, int]]:
+    """(page number, start, stop) for each run, cut where pages end."""
+    for start, stop in numbers.runs():
+        at = start
+        while at < stop:
+            key = at >> PAGE_BITS
+            end = min(stop, (key + 1) << PAGE_BITS)
+            yield key, at, end
+            at = end
 
 
 class Table:
@@ -59,7 +68,7 @@ class Table:
         self.pages = pages or {}
 
     def add(self, first: int, sizes: Sequence[int], time_ms: int, ttl_ms: int | None) -> None:
-        for key, start, stop in split_by_page(first, first + len(sizes)):
+        for key, start, stop in split_by_page(Ranges.span(first, first + len(sizes))):
             page = self.pages.get(key) or self.pages.setdefault(key, Page(start))
             offset = start - page.start
             if offset > len(page.sizes):  # Those between were refused or duplicates.
@@ -72,27 +81,41 @@ class Table:
                 page.ttls.extend(repeat(-1, offset - len(page.ttls)))
                 page.ttls.extend(repeat(ttl_ms, stop - start))
 
+    def put(
+        self, column: str, numbers: Ranges, values: Callable[[int, int], Iterable[int]]
+    ) -> None:
+        """Set a column of live messages. `values` gives those of the numbers [start, stop)."""
+        copied = None
+        for key, start, stop in split_by_page(numbers):
+            if key != copied:
+                self.pages[key], copied = _load_page(_dump_page(self.pages[key])), key
+            cells, base = getattr(self.pages[key], column), self.pages[key].start
+            cells.extend(repeat(0, start - base - len(cells)))
+            cells[start - base : stop - base] = array(cells.typecode, values(start, stop))
+
     def weigh(self, numbers: Ranges) -> int:
         """The body bytes of these live messages."""
         total = 0
-        for run in numbers.runs():
-            for key, start, stop in split_by_page(*run):
-                page = self.pages[key]
-                total += sum(page.sizes[start - page.start : stop - page.start])
+        for key, start, stop in split_by_page(numbers):
+            page = self.pages[key]
+            total += sum(page.sizes[start - page.start : stop - page.start])
         return total
 
-    def arrival_ms(self, number: int) -> int:
-        return self.pages[number >> PAGE_BITS].arrival_ms(number)
+    def ttl_start_ms(self, number: int) -> int:
+        """When it arrived, or when its `x-delay` ends."""
+        page = self.pages[number >> PAGE_BITS]
+        offset = number - page.start
+        arrival_ms = page.times[bisect_right(page.offsets, offset) - 1]
+        return max([arrival_ms, *page.ttl_starts[offset : offset + 1]])
 
     def drop_dead_pages(self, removed: Ranges, live: Ranges) -> None:
-        for run in removed.runs():
-            for key, _, _ in split_by_page(*run):
-                start, stop = key << PAGE_BITS, (key + 1) << PAGE_BITS
-                if start not in live and live.next_bound(start, stop) == stop:
-                    self.pages.pop(key, None)
+        for key in {key for key, _, _ in split_by_page(removed)}:
+            start, stop = key << PAGE_BITS, (key + 1) << PAGE_BITS
+            if start not in live and live.next_bound(start, stop) == stop:
+                self.pages.pop(key, None)
 
     def frozen(self) -> "Table":
-        """A copy that later additions do not reach. Only the newest page can still grow."""
+        """A copy that later changes do not reach."""
         pages = self.pages.copy()
         if pages:
             key = next(reversed(pages))
@@ -108,13 +131,11 @@ class Table:
 
 
 def _dump_page(page: Page) -> list[Any]:
-    columns = page.sizes, page.offsets, page.times, page.ttls
-    return [page.start, *(column.tobytes() for column in columns)]
+    return [page.start, *(getattr(page, column).tobytes() for column in _COLUMNS)]
 
 
 def _load_page(fields: Sequence[Any]) -> Page:
     page = Page(fields[0])
-    columns = page.sizes, page.offsets, page.times, page.ttls
-    for column, data in zip(columns, fields[1:], strict=True):
-        column.frombytes(data)
+    for column, data in zip(_COLUMNS, fields[1:], strict=True):
+        getattr(page, column).frombytes(data)
     return page

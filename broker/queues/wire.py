@@ -13,9 +13,10 @@ CLAIM: Final = 2  # (terms, messages held) of each consumer; replaces all that t
 ATTACH: Final = 3  # terms
 DETACH: Final = 4  # consumer id: deliver no more, and leave it what it holds
 CLOSE: Final = 5  # consumer id: release what it holds, and forget it
-SETTLE: Final = 6  # serial, consumer id, settlement, messages
+SETTLE: Final = 6  # serial, consumer id, settlement, messages, None or the delay of a requeue
 CREDIT: Final = 7  # consumer id, bytes written out, messages done with (auto-ack), prefetch
 GET: Final = 8  # consumer id
+POSTPONE: Final = 9  # serial, messages, delay: an unanswered requeue, again, ahead of a CLAIM
 
 # From the leader.
 PUBLISHED: Final = 20  # producer, epoch, the batch's last number, numbers refused

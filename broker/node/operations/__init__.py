@@ -5,6 +5,7 @@ Importing a module registers its operations, so all of them are imported here.
 
 from broker.node.operations import (
     accounts,
+    browsing,
     clients,
     definitions,
     exchanges,
@@ -18,6 +19,7 @@ from broker.node.operations.registry import perform
 
 __all__ = [
     "accounts",
+    "browsing",
     "clients",
     "definitions",
     "exchanges",

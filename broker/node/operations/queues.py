@@ -9,6 +9,7 @@ from typing import Any
 from broker.catalog import commands, names
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.queue_rules import check_equivalent, new_queue
+from broker.node.figures import DEPTHS
 from broker.node.node import Node
 from broker.node.operations.clients import describe_consumers
 from broker.node.operations.registry import operation
@@ -228,8 +229,8 @@ def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -
         "message_stats": {},
         "head_message_age_ms": None,
     }
-    counts = "consumers", "messages", "messages_ready", "messages_unacknowledged"
-    shown |= dict.fromkeys((*counts, "term", "message_bytes", "messages_lost")) | (live or {})
+    counts = *DEPTHS, "consumers", "term", "message_bytes", "messages_lost"
+    shown |= dict.fromkeys(counts) | (live or {})
     shown["leader"] = shown["members"][0] if live else None
     shown["node"] = shown["members"][0]
     lags = shown.pop("lags", [None] * len(shown["members"]))

@@ -1,8 +1,8 @@
 import pytest
 
 from broker.catalog import commands
-from broker.catalog.options import DURATION_MS_MAX
 from broker.protocol.errors import AccessRefused, PreconditionFailed, ResourceLocked
+from broker.queues.settings import DURATION_MS_MAX
 from tests.unit.catalog.driver import definition
 
 

@@ -32,5 +32,6 @@ class Driver:
             rest.get("marks", [(count, {})]),
             rest.get("limit"),
             rest.get("seen", False),
+            rest.get("columns"),
             size=count,
         )

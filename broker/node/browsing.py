@@ -1,0 +1,86 @@
+"""Peek and redrive, at the queue's leader. Each call is safe to repeat with the next leader."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from broker.node.led_queue import LedQueue
+from broker.protocol.errors import Unavailable
+from broker.protocol.message import Message
+from broker.queues.deaths import last_death
+from broker.queues.outbox import REDRIVE
+from broker.ranges import Ranges
+
+# One call stops at this many, or at the message that takes it past this much.
+MESSAGES_MAX = 2000
+PEEK_BYTES_MAX = 1 << 20
+ARRIVAL_POLL_S = 0.005
+ARRIVAL_WAIT_S = 1.0
+
+
+class Peeked(NamedTuple):
+    message: Message
+    redelivered: bool
+    state: str
+
+
+class Found(NamedTuple):
+    redrivable: Sequence[int]
+    skipped: int
+    # The numbers that are still to be looked at, and how many waiting messages have them.
+    start: int
+    stop: int
+    remaining: int
+
+
+async def peek(led: LedQueue, position: int, count: int) -> list[Peeked]:
+    backlog, count = led.settled_backlog(), min(count, MESSAGES_MAX)
+    groups = []
+    for state, numbers in backlog.waiting.in_order():
+        groups.append((state, wanted := numbers.head(position + count) - numbers.head(position)))
+        position, count = max(0, position - len(numbers)), count - len(wanted)
+    peeked, room = list[Peeked](), PEEK_BYTES_MAX
+    for state, wanted in groups:
+        while wanted and (found := await led.read(wanted)):
+            for number, message in found.items():
+                peeked.append(Peeked(message, number in backlog.dispatcher.redelivered, state))
+                if (room := room - sum(map(len, message))) <= 0:
+                    return peeked
+            wanted.remove(0, max(found) + 1)
+    return peeked
+
+
+async def find_dead(led: LedQueue, start: int, stop: int | None, count: int) -> Found:
+    """Up to `count` waiting messages, numbered from `start`, that have a queue to go back to.
+    What arrives after the first call is left alone, or one that died again would come round."""
+    waiting, catalog = led.settled_backlog().waiting, led.node.catalog
+    if stop is None:
+        stop = led.state.queued.last + 1 if led.state.queued else 0
+    found = await led.read(waiting.among(Ranges.span(start, stop)).head(MESSAGES_MAX))
+    redrivable, skipped = Ranges(), 0
+    for number, message in found.items():
+        if len(redrivable) == count:
+            break
+        death, start = last_death(message), number + 1
+        if death and catalog.find_queue(catalog.queues[led.id].vhost, death["queue"]):
+            redrivable.add(number, number + 1)
+        else:
+            skipped += 1
+    remaining = len(waiting.among(Ranges.span(start, stop)))
+    return Found(redrivable.bounds, skipped, start, stop, remaining)
+
+
+async def redrive(led: LedQueue, bounds: Sequence[int]) -> int:
+    """Returns how many of these have left. From the commit on they arrive whoever leads."""
+    backlog, numbers = led.settled_backlog(), Ranges(bounds)
+    led.run(backlog.remove, backlog.waiting.among(numbers), REDRIVE)
+    await led.hosted.commit(b"")
+    deadline = led.hosted.now() + ARRIVAL_WAIT_S
+    while stuck := numbers & led.state.outbox.messages:
+        if led.hosted.now() > deadline:
+            raise Unavailable(
+                f"{len(stuck)} messages are waiting for a queue that is full or down, "
+                "and will go back by themselves"
+            )
+        await asyncio.sleep(ARRIVAL_POLL_S)
+    return len(numbers - led.state.queued)

@@ -1,0 +1,66 @@
+"""One deadline for each page of the table, the earliest in it, and one timer for them all."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+
+from broker.queues.host import QueueHost, Timer
+from broker.queues.table import Table
+
+PAGES_PER_SLICE = 32
+# The timer is monotonic and deadlines are not, so look again now and then.
+_WAIT_S_MAX = 60.0
+
+
+class Timetable:
+    def __init__(self, host: QueueHost, table: Table, on_due: Callable[[], None]) -> None:
+        self._host, self._table, self._on_due = host, table, on_due
+        self._heap: list[tuple[int, int]] = []
+        self._due_ms: dict[int, int] = {}
+        self._timer: Timer | None = None
+        self._timer_ms = 0
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._heap) and self._heap[0][0] <= self._host.wall_ms()
+
+    def restart(self, pages: Iterable[int]) -> None:
+        """Make exactly these pages due."""
+        self._due_ms = dict.fromkeys(pages, 0)
+        self._heap = sorted((0, key) for key in self._due_ms)
+        self.arm()
+
+    def schedule(self, key: int, deadline_ms: int) -> None:
+        """It takes effect at the next `arm`."""
+        if deadline_ms < self._due_ms.get(key, deadline_ms + 1):
+            self._due_ms[key] = deadline_ms
+            heapq.heappush(self._heap, (deadline_ms, key))
+
+    def take_due(self, now_ms: int) -> Iterator[int]:
+        """One slice of the pages that are due. Each stays off the timetable until scheduled."""
+        for _ in range(PAGES_PER_SLICE):
+            if not self._heap or self._heap[0][0] > now_ms:
+                return
+            due_ms, key = heapq.heappop(self._heap)
+            if self._due_ms.get(key) == due_ms:
+                del self._due_ms[key]
+                yield key
+
+    def arm(self, pause_s: float = 0) -> None:
+        pages = self._table.pages
+        if len(self._heap) > 2 * len(pages) + 64:
+            self._due_ms = {key: due for key, due in self._due_ms.items() if key in pages}
+            self._heap = sorted((due, key) for key, due in self._due_ms.items())
+        if not self._heap or (self._timer and self._timer_ms <= self._heap[0][0]):
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer_ms = self._heap[0][0]
+        delay_s = max((self._timer_ms - self._host.wall_ms()) / 1000, pause_s, 0.001)
+        self._timer = self._host.later(min(delay_s, _WAIT_S_MAX), self._fire)
+
+    def _fire(self) -> None:
+        self._timer = None
+        if self.is_due:
+            self._on_due()
+        else:
+            self.arm()
