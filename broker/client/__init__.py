@@ -3,10 +3,11 @@
 Only the names in `__all__`, here and in `blocking`, are public.
 """
 
+from broker.client.browsing import Redriven
 from broker.client.client import Client, connect
 from broker.client.consumer import Consumer
 from broker.client.errors import ConnectionFailed, PublishError, PublishRefused, PublishUnknown
-from broker.client.message import Message, Properties
+from broker.client.message import Message, PeekedMessage, Properties
 from broker.client.targets import Exchange, Queue
 from broker.protocol.errors import (
     AccessRefused,
@@ -30,6 +31,7 @@ __all__ = [
     "Message",
     "NotAllowed",
     "NotFound",
+    "PeekedMessage",
     "PreconditionFailed",
     "Properties",
     "ProtocolError",
@@ -38,6 +40,7 @@ __all__ = [
     "PublishUnknown",
     "Queue",
     "QueueDown",
+    "Redriven",
     "ResourceLocked",
     "Unavailable",
     "connect",

@@ -5,18 +5,19 @@ Threads may share a client.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self, Unpack
 
 from broker import client as aio
 from broker.client.bridge import Bridge
-from broker.client.client import TIMEOUT_S, ExchangeType, QueueType
+from broker.client.browsing import Redrive
+from broker.client.client import TIMEOUT_S, ExchangeType
 from broker.client.link import Link
-from broker.client.message import Body, Origin, Properties, Received
+from broker.client.message import Body, Origin, Properties, Received, Verdict, verdict_of_nack
 from broker.client.stream import WINDOW
-from broker.client.targets import PREFETCH, Arguments
+from broker.client.targets import PREFETCH, Arguments, QueueType
 from broker.client.url import DEFAULT_URL
 from broker.protocol.errors import BrokerError
 from broker.protocol.message import Settlement
@@ -32,7 +33,7 @@ class _Relay:
     def __init__(self, bridge: Bridge, link: Link, origin: Origin) -> None:
         self._bridge, self._link, self._origin = bridge, link, origin
 
-    def settle(self, number: int, how: Settlement) -> None:
+    def settle(self, number: int, how: Verdict) -> None:
         self._link.check()
         self._bridge.settle(self._origin, number, how)
 
@@ -43,8 +44,8 @@ class Message(Received):
     def ack(self) -> None:
         self._settle(Settlement.ACK)
 
-    def nack(self, *, requeue: bool = True) -> None:
-        self._settle(Settlement.REQUEUE if requeue else Settlement.REJECT)
+    def nack(self, *, requeue: bool = True, delay: int | None = None) -> None:
+        self._settle(verdict_of_nack(requeue, delay))
 
     @contextmanager
     def process(self, *, requeue: bool = True) -> Iterator[Self]:
@@ -175,6 +176,22 @@ class Queue(_Target):
             return None
         return _carry_over(message, self._bridge, self._twin._context.link)
 
+    def peek(self, count: int = 1, position: int = 0) -> list[aio.PeekedMessage]:
+        return self._bridge.run(self._twin.peek(count, position))
+
+    def redrive(
+        self, count: int | None = None, *, progress: Callable[[aio.Redriven], object] | None = None
+    ) -> aio.Redriven:
+        redrive = Redrive(self._twin._context, self.name, count)
+        while not redrive.done:
+            self._bridge.run(redrive.step())
+            if progress is not None:
+                progress(redrive.so_far)
+        return redrive.so_far
+
+    def convert(self, type: QueueType) -> None:
+        self._bridge.run(self._twin.convert(type))
+
     def show(self) -> dict[str, Any]:
         return self._bridge.run(self._twin.show())
 
@@ -244,6 +261,8 @@ class Client:
         exclusive: bool = False,
         auto_delete: bool = False,
         node: str | None = None,
+        dedup_window: int | None = None,
+        retry_backoff: list[int] | tuple[int, ...] | None = None,
         arguments: Arguments = None,
     ) -> Queue:
         declaring = self._twin.declare_queue(
@@ -253,6 +272,8 @@ class Client:
             exclusive=exclusive,
             auto_delete=auto_delete,
             node=node,
+            dedup_window=dedup_window,
+            retry_backoff=retry_backoff,
             arguments=arguments,
         )
         return Queue(self._bridge, self._bridge.run(declaring))

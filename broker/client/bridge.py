@@ -9,9 +9,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from broker.client.errors import ConnectionFailed, PublishError
-from broker.client.message import Body, Origin, as_bytes
+from broker.client.message import Body, Origin, Verdict, as_bytes
 from broker.protocol.errors import BrokerError
-from broker.protocol.message import Settlement
 
 T = TypeVar("T")
 
@@ -28,7 +27,7 @@ class Bridge:
         # Held while handing over work, so that none is handed to a loop that has stopped.
         self._lock = threading.Lock()
         self.closed = False
-        self._settles: deque[tuple[Origin, int, Settlement]] = deque()
+        self._settles: deque[tuple[Origin, int, Verdict]] = deque()
         self._settling = False
         self._thread = threading.Thread(target=self._serve, name="broker-client", daemon=True)
         self._thread.start()
@@ -43,7 +42,7 @@ class Bridge:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return _result(self.start(work))
 
-    def settle(self, origin: Origin, number: int, how: Settlement) -> None:
+    def settle(self, origin: Origin, number: int, how: Verdict) -> None:
         """Does not wait, and wakes the loop only for the first of a run."""
         self._settles.append((origin, number, how))
         if not self._settling:

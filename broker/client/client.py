@@ -7,10 +7,9 @@ from typing import Any, Literal, Self
 
 from broker.client.context import Context, leave
 from broker.client.link import Link
-from broker.client.targets import Arguments, Exchange, Queue
+from broker.client.targets import Arguments, Exchange, Queue, QueueType
 from broker.client.url import DEFAULT_URL, Destination, parse_url
 
-QueueType = Literal["classic", "mirrored", "quorum"]
 ExchangeType = Literal["direct", "fanout", "topic", "headers"]
 TIMEOUT_S = 30.0
 
@@ -42,9 +41,16 @@ class Client:
         exclusive: bool = False,
         auto_delete: bool = False,
         node: str | None = None,
+        dedup_window: int | None = None,
+        retry_backoff: list[int] | tuple[int, ...] | None = None,
         arguments: Arguments = None,
     ) -> Queue:
-        """Create the queue, or check that the existing one matches. The broker names a "" one."""
+        """Create the queue, or check that the existing one matches. The broker names a "" one.
+
+        `dedup_window` and the steps of `retry_backoff` are milliseconds.
+        """
+        keywords = {"x-dedup-window": dedup_window, "x-retry-backoff": retry_backoff}
+        given = {key: value for key, value in keywords.items() if value is not None}
         declared = await self._context.call(
             "queue.declare",
             name=name,
@@ -53,7 +59,7 @@ class Client:
             exclusive=exclusive,
             auto_delete=auto_delete,
             node=node,
-            arguments=dict(arguments or {}),
+            arguments={**(arguments or {}), **given},
         )
         return self.queue(declared["name"])
 

@@ -18,6 +18,8 @@ _REPEATABLE = frozenset(
     {
         "status",
         "queue.declare",
+        "queue.peek",
+        "queue.convert",
         "queue.sync",
         "queue.cancel_sync",
         "exchange.declare",
@@ -90,6 +92,8 @@ async def leave(cleanup: Awaitable[None], error: BaseException | None) -> None:
 def _is_repeatable(operation: str, arguments: dict[str, Any]) -> bool:
     if operation == "queue.declare" and not (arguments.get("name") or arguments.get("exclusive")):
         return False  # It would leave a second server-named queue behind.
+    if operation == "queue.redrive":
+        return arguments.get("count") is None  # Or a second run would move that many more.
     return operation in _REPEATABLE or operation.endswith((".list", ".show"))
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Generic, Protocol, Self, TypedDict, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypedDict, TypeVar
 
 from broker.protocol import properties as codec
 from broker.protocol.errors import BrokerError, ProtocolError
 from broker.protocol.message import Message as Encoded
 from broker.protocol.message import Settlement, decode_route
+from broker.protocol.native import DELAY_MS_MAX
 
 Body = bytes | bytearray | memoryview
 T = TypeVar("T")
@@ -33,6 +34,8 @@ class Properties(TypedDict, total=False):
     type: str | None
     user_id: str | None
     app_id: str | None
+    delay: int | None  # Milliseconds. Sent as the header `x-delay`.
+    order_key: str | bytes | int | None  # Sent as the header `x-order-key`.
 
 
 def encode_properties(properties: Properties) -> bytes:
@@ -47,7 +50,19 @@ def encode_properties(properties: Properties) -> bytes:
         values["expiration"] = str(values["expiration"])
         if not values["expiration"].isdecimal():
             raise ValueError("expiration must be a whole number of milliseconds")
+    if (delay := values.pop("delay", None)) is not None:
+        values["headers"] = {**(values.get("headers") or {}), "x-delay": _checked_delay(delay)}
+    if (key := values.pop("order_key", None)) is not None:
+        if not (type(key) is int or (isinstance(key, str | bytes) and key)):
+            raise ValueError("order_key must be a non-empty string or an integer")
+        values["headers"] = {**(values.get("headers") or {}), "x-order-key": key}
     return codec.encode_properties(codec.Properties(**values))
+
+
+def _checked_delay(delay: object) -> int:
+    if type(delay) is not int or not 0 <= delay <= DELAY_MS_MAX:
+        raise ValueError(f"delay must be a whole number of milliseconds, 0 to {DELAY_MS_MAX}")
+    return delay
 
 
 def as_bytes(body: Body) -> bytes:
@@ -57,10 +72,27 @@ def as_bytes(body: Body) -> bytes:
     return bytes(body)
 
 
+class Postponement(NamedTuple):
+    """A requeue that waits this long, in place of the queue's back-off."""
+
+    delay_ms: int
+
+
+Verdict = Settlement | Postponement
+
+
+def verdict_of_nack(requeue: bool, delay: int | None) -> Verdict:
+    if delay is None:
+        return Settlement.REQUEUE if requeue else Settlement.REJECT
+    if not requeue:
+        raise ValueError("a delay needs requeue=True, since a rejected message does not come back")
+    return Postponement(_checked_delay(delay))
+
+
 class Origin(Protocol):
     """Where a delivery is settled."""
 
-    def settle(self, number: int, how: Settlement) -> None: ...
+    def settle(self, number: int, how: Verdict) -> None: ...
 
 
 class _Property(Generic[T]):
@@ -75,14 +107,16 @@ class _Property(Generic[T]):
 
 
 class Received:
-    """What the asyncio and the blocking message have in common."""
+    """What the asyncio, the blocking and the peeked message have in common."""
 
     __slots__ = ("_decoded", "_encoded", "_number", "_origin", "body", "redelivered")
 
-    def __init__(self, origin: Origin, number: int, encoded: Encoded, redelivered: bool) -> None:
+    def __init__(
+        self, origin: Origin | None, number: int, encoded: Encoded, redelivered: bool
+    ) -> None:
         self.body = encoded[2]
         self.redelivered = redelivered
-        self._origin: Origin | None = origin  # None once it is settled.
+        self._origin = origin  # None once it is settled.
         self._number = number
         self._encoded = encoded
         self._decoded: codec.Properties | None = None
@@ -130,11 +164,27 @@ class Received:
                 raise ProtocolError(f"the publisher sent bad properties: {error}") from None
         return self._decoded
 
-    def _settle(self, how: Settlement) -> None:
+    def _settle(self, how: Verdict) -> None:
         origin = self._origin
         if origin is not None:
             origin.settle(self._number, how)
             self._origin = None
+
+
+State = Literal["ready", "behind", "delayed"]
+
+
+class PeekedMessage(Received):
+    """A copy of a message that is still in its queue, so there is nothing to ack.
+
+    Its `state` is "ready", "behind" an earlier message of its order key, or "delayed".
+    """
+
+    __slots__ = ("state",)
+
+    def __init__(self, encoded: Encoded, redelivered: bool, state: State) -> None:
+        super().__init__(None, 0, encoded, redelivered)
+        self.state = state
 
 
 class Message(Received):
@@ -146,9 +196,12 @@ class Message(Received):
         """Queue the message's removal. Leaving `consume` or closing the client commits it."""
         self._settle(_ACK)
 
-    async def nack(self, *, requeue: bool = True) -> None:
-        """Hand the message back, or with `requeue=False` dead-letter or drop it."""
-        self._settle(Settlement.REQUEUE if requeue else Settlement.REJECT)
+    async def nack(self, *, requeue: bool = True, delay: int | None = None) -> None:
+        """Hand the message back, or with `requeue=False` dead-letter or drop it.
+
+        It is ready again after `delay` milliseconds, or else after the queue's back-off.
+        """
+        self._settle(verdict_of_nack(requeue, delay))
 
     @asynccontextmanager
     async def process(self, *, requeue: bool = True) -> AsyncIterator[Self]:

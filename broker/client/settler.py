@@ -13,6 +13,7 @@ from functools import partial
 
 from broker.client.connection import Connection
 from broker.client.link import Link, Party, log
+from broker.client.message import Postponement, Verdict
 from broker.protocol.errors import AccessRefused, BrokerError, ResourceLocked
 from broker.protocol.message import Settlement
 from broker.ranges import Ranges
@@ -31,13 +32,13 @@ class Settles:
         self.id = connection.new_id()
         self.queue_id = 0
         self.auto_ack = auto_ack
-        self.pending: dict[Settlement, Ranges] = {}
+        self.pending: dict[Verdict, Ranges] = {}
         self._settler = settler
         self._count = 0
         # Credit goes back at half the prefetch, so the node refills while the rest is handled.
         self._count_max = prefetch // 2 or 1000
 
-    def settle(self, number: int, how: Settlement) -> None:
+    def settle(self, number: int, how: Verdict) -> None:
         numbers = self.pending.get(how)
         if numbers is None:
             self._settler.expect(self)
@@ -73,7 +74,10 @@ class Settler(Party):
             pending, settles.pending = settles.pending, {}
             for how, numbers in pending.items():
                 for bounds in _pieces(numbers):
-                    settles.connection.send("settle", settles.id, how, bounds)
+                    if isinstance(how, Postponement):
+                        settles.connection.send("postpone", settles.id, how.delay_ms, bounds)
+                    else:
+                        settles.connection.send("settle", settles.id, how, bounds)
             if not settles.auto_ack:
                 self._remember(settles, pending.get(Settlement.ACK, Ranges()))
 

@@ -1,18 +1,29 @@
 """Queues and exchanges: light handles that hold a name and no state of their own."""
 
-from collections.abc import AsyncIterable, Iterable, Mapping
-from typing import Any, Unpack
+import asyncio
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from typing import Any, Literal, Unpack
 
+from broker.client.browsing import Redrive, Redriven, peek
 from broker.client.consumer import Consumer, get
 from broker.client.context import Context
-from broker.client.message import Body, Message, Properties, as_bytes, encode_properties
+from broker.client.message import (
+    Body,
+    Message,
+    PeekedMessage,
+    Properties,
+    as_bytes,
+    encode_properties,
+)
 from broker.client.stream import WINDOW, Stream
 from broker.protocol.message import encode_route
 from broker.protocol.native import PREFETCH_MAX
 
 Arguments = Mapping[str, Any] | None
 Bodies = Iterable[Body] | AsyncIterable[Body]
+QueueType = Literal["classic", "mirrored", "quorum"]
 PREFETCH = 100
+_CONVERSION_POLL_S = 0.1
 
 
 class _Target:
@@ -105,12 +116,39 @@ class Queue(_Target):
         """The next message, to be acked or nacked, or None if none is ready."""
         return await get(self._context, self._name)
 
+    async def peek(self, count: int = 1, position: int = 0) -> list[PeekedMessage]:
+        """Up to `count` of the messages that no consumer holds, after the first `position`.
+
+        Their order, flags and delivery counts stay as they are.
+        """
+        return await peek(self._context, self._name, count, position)
+
+    async def redrive(
+        self, count: int | None = None, *, progress: Callable[[Redriven], object] | None = None
+    ) -> Redriven:
+        """Send all of its dead letters, or `count`, back to the queues that they died in.
+
+        `progress` is given the totals after each step. An interruption loses and doubles nothing.
+        """
+        redrive = Redrive(self._context, self._name, count)
+        while not redrive.done:
+            await redrive.step()
+            if progress is not None:
+                progress(redrive.so_far)
+        return redrive.so_far
+
+    async def convert(self, type: QueueType) -> None:
+        """Change its type in place, and wait until that is complete. It goes on if cancelled."""
+        await self._context.call("queue.convert", name=self._name, type=type)
+        while (await self.show())["converting"]:
+            await asyncio.sleep(_CONVERSION_POLL_S)
+
     async def show(self) -> dict[str, Any]:
         """The queue's settings, replicas and counts, as `broker queue show --json` prints them."""
         return dict(await self._context.call("queue.show", name=self._name))
 
     async def purge(self) -> int:
-        """Drop every ready message, and return how many."""
+        """Drop every ready or delayed message, and return how many."""
         return int(await self._context.call("queue.purge", name=self._name))
 
     async def delete(self, *, if_unused: bool = False, if_empty: bool = False) -> int:

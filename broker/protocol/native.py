@@ -12,6 +12,7 @@ LOGIN_FRAME_BYTES_MAX = 16 * 1024
 FRAME_OVERHEAD_BYTES = 1024 * 1024
 CLIENT_ID_BYTES = 16
 PREFETCH_MAX = 65535
+DELAY_MS_MAX = 315_360_000_000  # Ten years.
 NUMBER_LIMIT = 2**62
 RANGE_MEMBERS_MAX = 2**32
 
@@ -22,6 +23,7 @@ CLIENT_FRAMES: Shapes = {
     "heartbeat": (),
     "publish": (int, int, bool, tuple),  # first, lowest unresolved, mandatory, messages
     "settle": (int, int, tuple),  # subscription, settlement, ranges
+    "postpone": (int, int, tuple),  # subscription, delay in ms, ranges
     "acknowledge": (int, tuple),  # queue id, ranges
     "call": (int, str, dict),  # request, operation, arguments
     "consume": (int, int, str, dict),  # request, subscription, queue, options

@@ -119,6 +119,8 @@ AFTER_LOGIN = [
     (frame("publish", 1, 1, True, [MESSAGE] * 65537), "exceed the credit"),
     (frame("settle", 1, 4, [1, 2]), "settlement"),
     (frame("settle", 1, 0, [2, 1]), "increasing"),
+    (frame("postpone", 1, -1, [1, 2]), "unsigned integer"),
+    (frame("postpone", 1, 2**60, [1, 2]), "a delay is at most"),
     (frame("acknowledge", 1, [0, 2**64 - 1]), "at most"),
     (frame("consume", 1, 1, "q", {"prefetch": 65536}), "prefetch"),
     (frame("consume", 1, 1, "q", {"auto_ack": 1}), "auto_ack must be a boolean"),

@@ -153,6 +153,8 @@ class NativeConnection(asyncio.Protocol):
                 publishing.publish(*fields)
             case "settle":
                 consuming.settle(*fields)
+            case "postpone":
+                consuming.postpone(*fields)
             case "acknowledge":
                 consuming.acknowledge(*fields)
             case "consume":

@@ -10,7 +10,7 @@ from broker.node.session import Session
 from broker.node.subscription import Subscription
 from broker.protocol.errors import BrokerError, NotAllowed, ProtocolError
 from broker.protocol.message import Delivery, Message, Outcome, Settlement
-from broker.protocol.native import PREFETCH_MAX, option, ranges_of
+from broker.protocol.native import DELAY_MS_MAX, PREFETCH_MAX, option, ranges_of
 from broker.ranges import Ranges
 
 _DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
@@ -43,10 +43,10 @@ class _Feed:
         self._wire.send("cancelled", self._id, error.code, str(error))
         self.end()
 
-    def settle(self, numbers: Ranges, how: Settlement) -> None:
+    def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
         self._held -= numbers
         if self.subscription is not None:
-            self.subscription.settle(numbers, how)
+            self.subscription.settle(numbers, how, delay_ms)
         if self.ended:
             self.end()
 
@@ -138,6 +138,13 @@ class Consuming:
         numbers = ranges_of(bounds)
         if numbers and (feed := self._feeds.get(id)):
             feed.settle(numbers, Settlement(how))
+
+    def postpone(self, id: int, delay_ms: int, bounds: tuple[Any, ...]) -> None:
+        if delay_ms > DELAY_MS_MAX:
+            raise ProtocolError(f"a delay is at most {DELAY_MS_MAX} ms")
+        numbers = ranges_of(bounds)
+        if numbers and (feed := self._feeds.get(id)):
+            feed.settle(numbers, Settlement.REQUEUE, delay_ms)
 
     def acknowledge(self, queue_id: int, bounds: tuple[Any, ...]) -> None:
         if numbers := ranges_of(bounds):
