@@ -69,6 +69,7 @@ class Cluster:
         self.invariants = Invariants(self.loop)
         self.machines = {}
         self.clients = []
+        self.clock_offsets_s = [0.0]  # Every one that any machine has had.
         self._settings = settings
         founders = ascii_lowercase[:nodes]
         for name in founders:
@@ -198,6 +199,7 @@ class Cluster:
     def jump_clock(self, name, seconds):
         self.note(f"move the wall clock of {name} by {seconds:.0f} s")
         self[name].clock_offset_s += seconds
+        self.clock_offsets_s.append(self[name].clock_offset_s)
 
     # The network. Clients are on the machine "client", which only an explicit cut affects.
 

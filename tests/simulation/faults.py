@@ -1,4 +1,4 @@
-"""Random faults and operator actions, none of which entitles the broker to lose a message."""
+"""Random faults, none of which takes away the last copy of a message."""
 
 import asyncio
 import errno
@@ -7,23 +7,8 @@ from functools import partial
 from posixpath import dirname
 from string import ascii_lowercase
 
-from broker.client import BrokerError
 from tests.simulation.cluster import address_of
-
-
-def mirror_policy(cluster, queue, *, everywhere=False):
-    random, names = cluster.random, cluster.names
-    count = random.randint(1, len(names))
-    placements = (
-        {"ha-mode": "all"},
-        {"ha-mode": "exactly", "ha-params": count},
-        {"ha-mode": "nodes", "ha-params": random.sample(names, count)},
-    )
-    definition = (placements[0] if everywhere else random.choice(placements)) | {
-        "ha-sync-mode": "automatic" if everywhere else random.choice(("automatic", "manual")),
-        "ha-promote-on-failure": "when-synced",
-    }
-    return {"name": queue, "pattern": f"^{queue}$", "definition": definition}
+from tests.simulation.operators import Operator
 
 
 def _leads_a_queue(machine):
@@ -61,7 +46,9 @@ class Faults:
     def __init__(self, cluster, queues, loses_disks, stir):
         self._stir = stir
         self._cluster, self._random = cluster, cluster.random
-        self._queues = [queue.name for queue in queues]
+        self._operator = operator = Operator(cluster, queues, self._victim, self._a_while)
+        # A message that waits for its time would wait out a jump of hours.
+        self._jump_s_max = 2 if any(queue.plan.waits for queue in queues) else 7200
         self._transitions = {}  # The task that is starting or stopping each node.
         kinds = [
             self._kill,
@@ -79,17 +66,19 @@ class Faults:
             self._fail_sync,
             self._fill_disk,
             self._jump_clock,
-            self._change_type,
-            self._rebalance,
-            self._leave_service,
+            operator.change_node_type,
+            operator.rebalance,
+            operator.suspend_node,
             self._join,
         ]
         if not loses_disks:
-            kinds += [self._change_policy, self._change_member, self._remove_node] * 2
+            kinds += [operator.change_policy, operator.change_member, operator.remove_node] * 2
         # A few kinds at a time dig deeper than all at once.
         self._kinds = self._random.sample(kinds, self._random.choice((2, 4, 8, len(kinds))))
         if loses_disks:
             self._kinds += [self._random.choice((self._wipe, self._wipe, self._flip_bit))] * 2
+        if any(queue.plan.may_lose for queue in queues):
+            self._kinds += [operator.change_policy, self._kill]
         self._flipped = False
         self._supervisor = cluster.background(self._supervise())
 
@@ -116,7 +105,7 @@ class Faults:
                 and len(memberships[0].staying()) == len(cluster.names)
             )
 
-        if self._remove_node in self._kinds:
+        if self._operator.removal_in_doubt:
             await asyncio.sleep(10)  # A removal whose answer was lost may yet take effect.
         # A file whose sync failed is not used again in that run. Where no leader is left to
         # replace the replica, it takes a restart.
@@ -289,7 +278,7 @@ class Faults:
 
     async def _jump_clock(self):
         name = self._random.choice(self._cluster.names)
-        self._cluster.jump_clock(name, self._random.uniform(-7200, 7200))
+        self._cluster.jump_clock(name, self._random.uniform(-1, 1) * self._jump_s_max)
 
     async def _wipe(self):
         """Only from full health, so that the lost disk holds no last copy and no deciding vote."""
@@ -316,29 +305,6 @@ class Faults:
             self._flipped = True
             await self._at_once(damage, self._victim())
 
-    # What an operator might ask for at a bad moment. Any of it may be refused.
-
-    async def _ask(self, operation, **arguments):
-        self._cluster.note(f"ask for {operation} {arguments}")
-        try:
-            await self._cluster.call(operation, via=self._victim() or "a", **arguments)
-        except BrokerError as error:
-            self._cluster.note(f"{operation}: {error}")
-            assert error.code != "internal_error", error
-
-    async def _rebalance(self):
-        await self._ask("queue.rebalance")
-
-    async def _leave_service(self):
-        name = self._random.choice(self._cluster.names)
-        await self._ask("node.stop", name=name)
-        await self._a_while()
-        await self._cluster.until(lambda: self._return_to_service(name), within_s=120)
-
-    async def _return_to_service(self, name):
-        await self._cluster.call("node.start", via=name, name=name)
-        return True
-
     async def _join(self):
         cluster = self._cluster
         if len(cluster.names) < 5:
@@ -347,31 +313,3 @@ class Faults:
             self._transitions[name] = None
             await self._start(name)
             del self._transitions[name]
-
-    async def _remove_node(self):
-        await self._ask("node.remove", name=self._random.choice(self._cluster.names))
-
-    async def _change_type(self):
-        name, kind = self._random.choice(self._cluster.names), self._random.choice(("disc", "ram"))
-        await self._ask("node.set_type", name=name, type=kind)
-
-    async def _change_policy(self):
-        # A node that is leaving waits for ever with a queue that is no longer mirrored.
-        may_unmirror = self._remove_node not in self._kinds
-        for queue in self._queues:
-            if queue.startswith("mirrored") and may_unmirror and self._random.random() < 0.2:
-                await self._ask("policy.delete", name=queue)
-            elif queue.startswith("mirrored"):
-                await self._ask("policy.set", **mirror_policy(self._cluster, queue))
-                await self._a_while()
-                await self._ask(
-                    self._random.choice(("queue.sync", "queue.cancel_sync")), name=queue
-                )
-
-    async def _change_member(self):
-        for queue in self._queues:
-            if queue.startswith("quorum"):
-                operation = self._random.choice(("queue.add_member", "queue.remove_member"))
-                await self._ask(
-                    operation, name=queue, node=self._random.choice(self._cluster.names)
-                )

@@ -1,11 +1,12 @@
 """Watches every replica of every group, and ends the run at the first breach of safety."""
 
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from unittest.mock import patch
 
 from broker.cluster.shared_state import SharedState
+from broker.node.subscription import QueueSubscription
 from broker.replication import messages
 from broker.replication.replica import Replica
 from tests.simulation.loop import current_host
@@ -47,6 +48,8 @@ def _digest(entry):
 class Invariants:
     def __init__(self, loop):
         self.histories = defaultdict(History)
+        # By queue, how often a consumer has gone and left its node to requeue what it held.
+        self.desertions = Counter()
         self._loop = loop
 
     def watching(self):
@@ -55,6 +58,7 @@ class Invariants:
             watched = self._watched(getattr(Replica, name), getattr(self, f"_before_{name}"))
             stack.enter_context(patch.object(Replica, name, watched))
         construct, apply_shared = Replica.__init__, SharedState._apply
+        close = QueueSubscription.close
 
         def construct_and_watch(replica, *arguments, **options):
             construct(replica, *arguments, **options)
@@ -67,6 +71,11 @@ class Invariants:
                 self._compare_shared(shared)
             return result
 
+        def count_and_close(subscription, *arguments, **options):
+            self.desertions[subscription.queue_id] += bool(subscription.held)
+            close(subscription, *arguments, **options)
+
+        stack.enter_context(patch.object(QueueSubscription, "close", count_and_close))
         stack.enter_context(patch.object(Replica, "__init__", construct_and_watch))
         stack.enter_context(patch.object(SharedState, "_apply", apply_and_compare))
         return stack

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from broker.protocol.message import Outcome
 
 
-@dataclass
+@dataclass(eq=False)
 class Line:
     publisher: int
     number: int
     body: bytes
     persistent: bool  # A restart may take a message that is not.
+    lane: object = 0  # First deliveries keep a publisher's order within one, unless it is None.
     outcome: Outcome = Outcome.UNKNOWN
     first_seen_at: float | None = None
     seen_fresh: bool = False
@@ -22,6 +23,8 @@ class Line:
 
 
 class Ledger:
+    line_type = Line
+
     def __init__(self, name, clock):
         self.name = name
         self.lines = {}
@@ -31,7 +34,7 @@ class Ledger:
         number = len(self.lines)
         label = f"{self.name}/{publisher}:{number};".encode()
         body = label * max(1, size // len(label))
-        self.lines[body] = line = Line(publisher, number, body, persistent)
+        self.lines[body] = line = self.line_type(publisher, number, body, persistent)
         return line
 
     def count(self, outcome):
@@ -46,15 +49,31 @@ class Ledger:
             if line.gone_at is None:
                 line.gone_at = self._clock()
 
-    def check(self):
+    def line_of(self, message):
+        line = self.lines.get(message.body)
+        assert line is not None, f"{self.name} invented {message.body[:60]}"
+        return line
+
+    def on_delivery(self, line, message):
+        if line.first_seen_at is None:
+            line.first_seen_at = self._clock()
+
+    def owed(self):
+        """The lines that are missing if they were ever in the queue."""
+        return [it for it in self.lines.values() if it.persistent and not it.settled]
+
+    def check(self, reported_lost=0):
         """For when the queue has been drained."""
-        lines = self.lines.values()
-        owed = [it for it in lines if it.persistent and not it.settled]
+        owed = self.owed()
         lost = [it for it in owed if it.outcome is Outcome.CONFIRMED]
-        assert not lost, f"{self.name} lost {len(lost)} confirmed messages: {lost[:20]}"
+        assert len(lost) <= reported_lost, (
+            f"{self.name} lost {len(lost)} confirmed messages: {lost[:20]}"
+        )
         dropped = [it for it in owed if it.first_seen_at is not None]
-        assert not dropped, f"{self.name} dropped messages that nobody acked: {dropped[:20]}"
-        kept = [it for it in lines if it.outcome is Outcome.REFUSED and it.settled]
+        assert len({*lost, *dropped}) <= reported_lost, (
+            f"{self.name} dropped messages that nobody acked: {dropped[:20]}"
+        )
+        kept = [it for it in self.lines.values() if it.outcome is Outcome.REFUSED and it.settled]
         assert not kept, f"{self.name} delivered {len(kept)} refused messages: {kept[:20]}"
 
 
@@ -67,22 +86,21 @@ class Reader:
 
     def __init__(self, ledger, clock):
         self._ledger = ledger
-        self._clock = clock
         self._began_at = clock()
         self._latest = {}
 
     def receive(self, message):
-        name, line = self._ledger.name, self._ledger.lines.get(message.body)
-        assert line is not None, f"{name} invented {message.body[:60]}"
+        name, line = self._ledger.name, self._ledger.line_of(message)
         assert not self._predates(line.gone_at), f"{name}: {line} returned after its ack committed"
         if not message.redelivered:
             repeated = line.seen_fresh or self._predates(line.first_seen_at)
             assert not repeated, f"{name}: {line} came again without `redelivered`"
-            latest = self._latest.get(line.publisher, -1)
-            assert line.number > latest, f"{name}: {line} came after number {latest}"
-            line.seen_fresh, self._latest[line.publisher] = True, line.number
-        if line.first_seen_at is None:
-            line.first_seen_at = self._clock()
+            line.seen_fresh = True
+            if line.lane is not None:
+                latest = self._latest.get((line.publisher, line.lane), -1)
+                assert line.number > latest, f"{name}: {line} came after number {latest}"
+                self._latest[line.publisher, line.lane] = line.number
+        self._ledger.on_delivery(line, message)
         return line
 
     def _predates(self, time):

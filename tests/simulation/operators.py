@@ -1,0 +1,62 @@
+"""What an operator might ask for at a bad moment. Any of it may be refused."""
+
+from broker.client import BrokerError
+from tests.simulation.plans import mirror_policy
+
+
+class Operator:
+    def __init__(self, cluster, queues, any_node, a_while):
+        self._cluster, self._random, self._queues = cluster, cluster.random, queues
+        self._any_node, self._a_while = any_node, a_while
+        self.removal_in_doubt = False
+
+    async def _ask(self, operation, **arguments):
+        """Returns whether it was granted."""
+        self._cluster.note(f"ask for {operation} {arguments}")
+        try:
+            await self._cluster.call(operation, via=self._any_node() or "a", **arguments)
+        except BrokerError as error:
+            self._cluster.note(f"{operation}: {error}")
+            assert error.code != "internal_error", error
+            return False
+        return True
+
+    async def rebalance(self):
+        await self._ask("queue.rebalance")
+
+    async def suspend_node(self):
+        name = self._random.choice(self._cluster.names)
+        await self._ask("node.stop", name=name)
+        await self._a_while()
+        await self._cluster.until(lambda: self._return_to_service(name), within_s=120)
+
+    async def _return_to_service(self, name):
+        await self._cluster.call("node.start", via=name, name=name)
+        return True
+
+    async def remove_node(self):
+        self.removal_in_doubt = True
+        await self._ask("node.remove", name=self._random.choice(self._cluster.names))
+
+    async def change_node_type(self):
+        name, kind = self._random.choice(self._cluster.names), self._random.choice(("disc", "ram"))
+        await self._ask("node.set_type", name=name, type=kind)
+
+    async def change_policy(self):
+        random = self._random
+        for queue in self._queues:
+            if queue.plan.type != "mirrored":
+                continue
+            if random.random() < 0.2:
+                await self._ask("policy.delete", name=queue.name)
+                continue
+            await self._ask("policy.set", **mirror_policy(self._cluster, queue.name, queue.plan))
+            await self._a_while()
+            await self._ask(random.choice(("queue.sync", "queue.cancel_sync")), name=queue.name)
+
+    async def change_member(self):
+        for queue in self._queues:
+            if queue.plan.type == "quorum":
+                operation = self._random.choice(("queue.add_member", "queue.remove_member"))
+                node = self._random.choice(self._cluster.names)
+                await self._ask(operation, name=queue.name, node=node)
