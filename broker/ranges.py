@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import accumulate, chain
+from operator import sub
 
 # Beyond this many bounds, one pass costs less than shifting a long list once for each run.
 _FEW_BOUNDS = 32
@@ -161,6 +162,13 @@ class Ranges:
             taken += (start, stop)
             count -= stop - start
         return Ranges(taken)
+
+    def after(self, count: int) -> "Ranges":
+        """All but the lowest `count` members."""
+        totals = list(accumulate(map(sub, self.bounds[1::2], self.bounds[::2])))
+        at = bisect_right(totals, count)
+        rest = self.bounds[2 * at :]
+        return Ranges([rest[1] - (totals[at] - count), *rest[1:]] if rest else ())
 
     def __and__(self, other: "Ranges") -> "Ranges":
         small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from broker.node.dead_letters import way_back
 from broker.node.led_queue import LedQueue
 from broker.protocol.errors import Unavailable
 from broker.protocol.message import Message
-from broker.queues.deaths import last_death
 from broker.queues.outbox import REDRIVE
 from broker.ranges import Ranges
 
@@ -34,11 +34,13 @@ class Found(NamedTuple):
 
 
 async def peek(led: LedQueue, position: int, count: int) -> list[Peeked]:
-    backlog, count = led.settled_backlog(), min(count, MESSAGES_MAX)
-    groups = []
+    backlog, groups = led.settled_backlog(), []
     for state, numbers in backlog.waiting.in_order():
-        groups.append((state, wanted := numbers.head(position + count) - numbers.head(position)))
-        position, count = max(0, position - len(numbers)), count - len(wanted)
+        if position < len(numbers):
+            groups.append((state, wanted := numbers.after(position).head(count)))
+            if not (count := count - len(wanted)):
+                break
+        position = max(0, position - len(numbers))
     peeked, room = list[Peeked](), PEEK_BYTES_MAX
     for state, wanted in groups:
         while wanted and (found := await led.read(wanted)):
@@ -53,21 +55,20 @@ async def peek(led: LedQueue, position: int, count: int) -> list[Peeked]:
 async def find_dead(led: LedQueue, start: int, stop: int | None, count: int) -> Found:
     """Up to `count` waiting messages, numbered from `start`, that have a queue to go back to.
     What arrives after the first call is left alone, or one that died again would come round."""
-    waiting, catalog = led.settled_backlog().waiting, led.node.catalog
+    waiting = led.settled_backlog().waiting
     if stop is None:
         stop = led.state.queued.last + 1 if led.state.queued else 0
-    found = await led.read(waiting.among(Ranges.span(start, stop)).head(MESSAGES_MAX))
+    found = await led.read(waiting.between(start, stop, MESSAGES_MAX)[0])
     redrivable, skipped = Ranges(), 0
     for number, message in found.items():
         if len(redrivable) == count:
             break
-        death, start = last_death(message), number + 1
-        if death and catalog.find_queue(catalog.queues[led.id].vhost, death["queue"]):
+        start = number + 1
+        if way_back(led, message):
             redrivable.add(number, number + 1)
         else:
             skipped += 1
-    remaining = len(waiting.among(Ranges.span(start, stop)))
-    return Found(redrivable.bounds, skipped, start, stop, remaining)
+    return Found(redrivable.bounds, skipped, start, stop, waiting.between(start, stop, 0)[1])
 
 
 async def redrive(led: LedQueue, bounds: Sequence[int]) -> int:

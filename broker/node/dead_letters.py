@@ -26,6 +26,16 @@ ROUND_BYTES_MAX = 1 << 20
 RETRY_S = 1.0
 
 
+def way_back(led: "LedQueue", message: Message) -> tuple[Message, int] | None:
+    """A dead letter as it was published, and the queue that it died in, if that is another and
+    still exists."""
+    catalog, death = led.node.catalog, last_death(message)
+    origin = death and catalog.find_queue(catalog.queues[led.id].vhost, death["queue"])
+    if death and origin and origin.id != led.id:
+        return as_published(message, death), origin.id
+    return None
+
+
 class DeadLetterMover:
     """A round at a time. Confirmed messages leave the outbox, and refused ones go to its back
     under new numbers. The rest keep their numbers, so a repeat is recognised and not doubled."""
@@ -106,12 +116,7 @@ class DeadLetterMover:
 
     def _send_back(self, parcel: Parcel, message: Message) -> None:
         """If its queue has been deleted since it was chosen, it rejoins this one."""
-        catalog, death = self._led.node.catalog, last_death(message)
-        origin = death and catalog.find_queue(catalog.queues[self._led.id].vhost, death["queue"])
-        if death and origin:
-            self._send(parcel, as_published(message, death), origin.id)
-        else:
-            self._send(parcel, message, self._led.id)
+        self._send(parcel, *(way_back(self._led, message) or (message, self._led.id)))
 
     def _send(self, parcel: Parcel, message: Message, target: int) -> None:
         if parcel.start in self._taken.get(target, ()):
@@ -128,7 +133,8 @@ class DeadLetterMover:
         led, settings = self._led, self._led.node.catalog.settings(target)
 
         def on_resolved(numbers: Ranges, outcome: Outcome, _: str) -> None:
-            if outcome is Outcome.REFUSED and settings.dead_letters_overflow:
+            is_full = outcome is Outcome.REFUSED and target in led.node.catalog.queues
+            if is_full and settings.dead_letters_overflow:
                 outcome = Outcome.CONFIRMED  # They are that queue's dead letters now.
             led.run(self._on_resolved, target, numbers, outcome)
 

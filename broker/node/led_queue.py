@@ -19,6 +19,7 @@ from broker.queues import commands
 from broker.queues.backlog import Backlog
 from broker.queues.leader import QueueLeader
 from broker.queues.state import QueueState
+from broker.queues.table import MESSAGES_PER_SLICE
 from broker.ranges import Ranges
 from broker.replication.host import Timer
 from broker.replication.roster import Rule
@@ -58,17 +59,26 @@ class LedQueue:
             label = self._cluster.label(self.id)
             logger.warning("%s has lost %d messages in all", label, state.lost + len(self.missing))
             self.propose((commands.LOSE, self.missing.bounds), lambda _: self.start())
+        elif state.transient and self.settings.persists_all:  # It has become a quorum queue.
+            self.propose((commands.PERSIST,), lambda _: self.start())
         elif state.transient and not replica.has_followed:  # Every copy has been restarted.
-            self.propose((commands.SETTLE, state.transient.bounds), lambda _: self.start())
+            dropped = state.transient.head(MESSAGES_PER_SLICE)
+            self.propose((commands.SETTLE, dropped.bounds), lambda _: self.start())
         else:
             replica.has_followed = True
             auto_delete = self.node.catalog.queues[self.id].auto_delete
-            self.queue = QueueLeader(self, state, self._cluster.label(self.id), auto_delete)
-            self.meter = Meter(self.readings)  # What it inherits did not arrive just now.
-            self.queue.start()
-            self.on_dead_letters()
-            while self._early:
-                self.queue.receive(*self._early.pop(0))
+            self._serve(QueueLeader(self, state, self._cluster.label(self.id), auto_delete))
+
+    def _serve(self, queue: QueueLeader) -> None:
+        if not queue.backlog.inherit():
+            self.later(0, lambda: self._serve(queue))
+            return
+        self.queue = queue
+        self.meter = Meter(self.readings)  # What it inherits did not arrive just now.
+        queue.start()
+        self.on_dead_letters()
+        while self._early:
+            queue.receive(*self._early.pop(0))
 
     def stop(self) -> None:
         self._stopped = True
@@ -90,6 +100,8 @@ class LedQueue:
     def on_definition_changed(self) -> None:
         settings = self.node.catalog.settings(self.id)
         if settings != self.settings:
+            if settings.persists_all and not self.settings.persists_all:
+                self.run(self.propose, (commands.PERSIST,))
             self.settings = settings
             if self.queue:
                 self.run(self.queue.on_settings_changed)
@@ -137,11 +149,14 @@ class LedQueue:
         return backlog
 
     async def purge(self) -> int:
-        backlog = self.settled_backlog()
-        numbers = backlog.waiting.head(len(backlog.waiting))
-        self.run(backlog.remove, numbers)
-        await self.hosted.commit(b"")
-        return len(numbers)
+        """From the back, so that no slice frees a key whose next message is yet to go."""
+        backlog, count = self.settled_backlog(), 0
+        for span in reversed(self.state.table.slices() or [Ranges()]):
+            numbers = backlog.waiting.among(span)
+            self.run(backlog.remove, numbers)
+            await self.hosted.commit(b"")
+            count += len(numbers)
+        return count
 
     async def read(self, wanted: Ranges) -> dict[int, Message]:
         """About a mebibyte of these messages, the lowest first. Some may have gone meanwhile."""

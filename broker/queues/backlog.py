@@ -3,7 +3,6 @@
 Only the leader knows which messages consumers hold, so it decides, and logs explicit ranges.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
 from broker.queues import commands
@@ -13,7 +12,9 @@ from broker.queues.dispatcher import Dispatcher
 from broker.queues.expiry import Expiry
 from broker.queues.host import QueueHost, Timer
 from broker.queues.outbox import REDRIVE
+from broker.queues.overflow import excess_of
 from broker.queues.state import QueueState
+from broker.queues.table import MESSAGES_PER_SLICE
 from broker.queues.waiting import Waiting
 from broker.ranges import Ranges
 
@@ -27,18 +28,28 @@ class Backlog:
 
     def __init__(self, host: QueueHost, state: QueueState, consumers: Consumers) -> None:
         self._host, self._state, self._consumers = host, state, consumers
-        self.waiting = Waiting(host, state, self.advance)
-        self.waiting.add(state.queued)
+        self.waiting = Waiting(host, state, self.advance, self._on_due)
         self.dispatcher = Dispatcher(host, state, self.waiting, consumers, self.advance)
         self.expiry = Expiry(host, state, self.waiting, self.advance)
-        self.expiry.rescan()
+        self._uninherited = state.table.slices()
         # While consumers have yet to claim what they hold, `waiting` overstates: decide nothing.
         self.frozen = True
         self._returning, self._postponing, self._leaving = Ranges(), Ranges(), Ranges()
-        self._is_new = True
+        self._dropping = False  # Whether a full slice of overflow awaits its commit.
         self._acked = Ranges()  # Leaving, and not yet logged.
         self._on_acked: list[Done] = []
         self._ack_timer: Timer | None = None
+
+    def inherit(self) -> bool:
+        """Take in a slice of what earlier leaders left. Use nothing else until it returns True."""
+        if self._uninherited:
+            span = self._uninherited.pop(0)
+            self.waiting.inherit(self._state.queued & span)
+            # No earlier leader can have delivered what is still behind its key.
+            self.dispatcher.redelivered -= self.waiting.keys.behind & span
+        if not self._uninherited:
+            self.expiry.rescan()
+        return not self._uninherited
 
     def advance(self) -> None:
         """Do whatever has become possible."""
@@ -52,7 +63,11 @@ class Backlog:
         if may_dispatch and self.waiting.sort_by_key():
             self._dispatch()
         if self.waiting:
-            self.expiry.watch(self.waiting.among(numbers))
+            self.expiry.watch(numbers)
+
+    def _on_due(self, numbers: Ranges) -> None:
+        self.expiry.watch(numbers)
+        self.advance()
 
     def _prepare(self) -> bool:
         """Returns whether it is safe to dispatch."""
@@ -62,16 +77,19 @@ class Backlog:
             self.remove(self.expiry.take_expired(), "expired")
             if self.expiry.timetable.is_due:
                 return False
-        if not self.waiting.sort_by_key():
-            return False
-        if self._is_new:  # No earlier leader can have delivered what is still behind its key.
-            self._is_new = False
-            self.dispatcher.redelivered -= self.waiting.keys.behind
-        return not self._returning  # They go out ahead of newer messages.
+        # Returning messages go out ahead of newer ones.
+        return self.waiting.sort_by_key() and not self._returning
 
     def _dispatch(self) -> None:
-        if self.dispatcher.dispatch() and self._host.settings.overflow == "drop-head":
-            self._drop_excess()
+        settings = self._host.settings
+        if self.dispatcher.dispatch() and settings.drops_head and not self._dropping:
+            excess = excess_of(self.waiting, self._state, settings, self._elsewhere)
+            self._dropping = len(excess) == MESSAGES_PER_SLICE
+            self.remove(excess, "maxlen", self._drop_more if self._dropping else None)
+
+    def _drop_more(self) -> None:
+        self._dropping = False
+        self.advance()
 
     def remove(self, numbers: Ranges, reason: str | None = None, done: Done | None = None) -> None:
         """Settle these messages. With a reason, dead-letter them if the queue does that."""
@@ -135,7 +153,7 @@ class Backlog:
 
     def postpone(self, numbers: Ranges, delay_ms: int | None, done: Done) -> None:
         """For a requeue that an earlier leader may have logged: the wait, without the attempt."""
-        numbers = self.waiting.ready.among(numbers) | (numbers & self.waiting.keys.behind)
+        numbers = self.waiting.ready.among(numbers)
         self.waiting.remove(numbers)
         self._take_back(numbers, delay_ms, done, counts=False)
 
@@ -190,24 +208,5 @@ class Backlog:
             out |= consumer.held
         return out
 
-    def _drop_excess(self) -> None:
-        settings, state, waiting = self._host.settings, self._state, self.waiting
-        if settings.length_max is not None and len(waiting) > settings.length_max:
-            self.remove(waiting.head(len(waiting) - settings.length_max), "maxlen")
-        if settings.bytes_max is None or state.queued_bytes <= settings.bytes_max:
-            return
-        elsewhere = (self._out() | self._leaving | self.dispatcher.settling) & state.queued
-        excess = state.queued_bytes - state.table.weigh(elsewhere) - settings.bytes_max
-        if excess > 0:
-            self.remove(self._head_weighing(excess), "maxlen")
-
-    def _head_weighing(self, body_bytes: int) -> Ranges:
-        """The fewest messages from the front that have this many bytes, by doubling and halving."""
-
-        def is_enough(count: int) -> bool:
-            return self._state.table.weigh(self.waiting.head(count)) >= body_bytes
-
-        high = 1
-        while high < len(self.waiting) and not is_enough(high):
-            high *= 2
-        return self.waiting.head(bisect_left(range(high), True, high // 2, key=is_enough))
+    def _elsewhere(self) -> Ranges:
+        return (self._out() | self._leaving | self.dispatcher.settling) & self._state.queued

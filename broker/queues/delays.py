@@ -14,37 +14,47 @@ REST_PER_PAGE_S = 0.0003
 
 
 class Delays:
+    """Of two messages that are due, the earlier in the queue is never released second. So equal
+    delays keep their order."""
+
     def __init__(
         self, host: QueueHost, state: QueueState, on_due: Callable[[Ranges], None]
     ) -> None:
         self._host, self._state, self._on_due = host, state, on_due
         self._timetable = Timetable(host, state.table, self._release)
+        self._released_ms = host.wall_ms()  # Nothing that is pending was due by then.
         self.pending = Ranges()
 
     def hold(self, numbers: Ranges) -> Ranges:
-        """Keep those whose time may not have come, and return them."""
-        held, now_ms = Ranges(), self._host.wall_ms()
+        """Keep those whose time has not come, and return them."""
+        held, by_ms = Ranges(), min(self._released_ms, self._host.wall_ms())
         for key, start, stop in split_by_page(numbers & self._state.delayed):
             page = self._state.table.pages[key]
             dues = page.dues[start - page.start : stop - page.start]
-            if max(dues) > now_ms:
+            if min(dues) > by_ms:
                 held.add(start, stop)
-                self._timetable.schedule(key, min(dues))
+            else:
+                held |= Ranges.of(n for n, ms in enumerate(dues, start) if ms > by_ms)
+            if later := [ms for ms in dues if ms > by_ms]:
+                self._timetable.schedule(key, min(later))
         self.pending |= held
         self._timetable.arm()
         return held
 
     def _release(self) -> None:
-        due, now_ms, unfinished = list[int](), self._host.wall_ms(), 0
-        for key in self._timetable.take_due(now_ms):
-            if pending := self.pending & page_span(key):
+        timetable, due, unfinished = self._timetable, list[int](), 0
+        keys, by_ms = timetable.take_due(), timetable.sweep_began_ms
+        for key in keys:
+            if pending := list(self.pending & page_span(key)):
                 page = self._state.table.pages[key]
                 dues, base = page.dues, page.start
-                due += [number for number in pending if dues[number - base] <= now_ms]
-                if later := [ms for number in pending if (ms := dues[number - base]) > now_ms]:
-                    self._timetable.schedule(key, min(later))
+                due += [number for number in pending if dues[number - base] <= by_ms]
+                if later := [ms for number in pending if (ms := dues[number - base]) > by_ms]:
+                    timetable.schedule(key, min(later))
                     unfinished += 1
-        self._timetable.arm(unfinished * REST_PER_PAGE_S)
-        released = Ranges.of(sorted(due))
+        if not timetable.is_sweeping:
+            self._released_ms = by_ms
+        timetable.arm(unfinished * REST_PER_PAGE_S)
+        released = Ranges.of(due)
         self.pending -= released
         self._on_due(released)

@@ -59,9 +59,10 @@ class Dispatcher:
         finished = self._serve_pulls() and self._serve_subscribers()
         if self._ready:
             self._extend_horizon()
-        if not self._ready or not self._consumers.by_key:
+        wanted = self._waiting.lowest_due if self._consumers.by_key else None
+        if wanted is None:
             self._reader.release()
-        self._host.keep_cached_from(self._ready.lowest if self._consumers.by_key else None)
+        self._host.keep_cached_from(wanted)
         return finished
 
     def forget_pulls(self, node: str) -> None:
@@ -163,11 +164,13 @@ class Dispatcher:
 
     def prepare_successors(self, leaving: Ranges) -> "array[int] | None":
         """Returns the keys of messages whose removal is about to be logged. The horizon takes in
-        what follows them now, so that a key moves on with each commit and not with every other."""
+        what follows them now, so that a key moves on with each commit and not with every other.
+        With plenty ready there is no hurry, and a failover would flag them all."""
         if not self._state.keyed:
             return None
         keys = self._waiting.keys.of(leaving)
-        if self.horizon and (unseen := self._waiting.keys.seconds(keys) - self._state.seen):
+        room = max(0, self.horizon - len(self._ready))
+        if unseen := self._waiting.keys.seconds(keys[:room]) - self._state.seen:
             self._host.propose((commands.SEEN, unseen.bounds))
         return keys
 

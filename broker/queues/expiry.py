@@ -23,9 +23,9 @@ class Expiry:
         self.timetable.restart(key for key, page in self._pages.items() if has_ttl or page.ttls)
 
     def watch(self, numbers: Ranges) -> None:
-        """These have begun to wait."""
+        """Those of these that are waiting have just begun to, or their `x-delay` has ended."""
         ttl_ms, pages = self._host.settings.message_ttl_ms, self._pages
-        for key, start, stop in split_by_page(numbers):
+        for key, start, stop in split_by_page(self._waiting.ageing(numbers)):
             if ttl_ms is not None or pages[key].ttls:
                 for _, _, deadline_ms in pages[key].deadlines(start, stop, ttl_ms):
                     self.timetable.schedule(key, deadline_ms)
@@ -35,8 +35,8 @@ class Expiry:
         """One slice of what is due. If more is, `on_due` follows at once."""
         expired, now_ms = Ranges(), self._host.wall_ms()
         ttl_ms = self._host.settings.message_ttl_ms
-        for key in self.timetable.take_due(now_ms):
-            for run in self._waiting.among(page_span(key)).runs():
+        for key in self.timetable.take_due():
+            for run in self._waiting.ageing(page_span(key)).runs():
                 for start, stop, deadline_ms in self._pages[key].deadlines(*run, ttl_ms):
                     if deadline_ms <= now_ms:
                         expired.add(start, stop)

@@ -42,7 +42,7 @@ class Keys:
 
     def seconds(self, keys: "array[int]") -> Ranges:
         """The messages that are second in these lines."""
-        lines = filter(None, map(self._lines.get, keys[:STEPS_PER_SLICE]))
+        lines = filter(None, map(self._lines.get, keys))
         return Ranges.of(sorted(_at(line, 1) for line in lines if len(line) > _NUMBER_BYTES))
 
     def on_gone(self, keys: "array[int]") -> None:

@@ -29,10 +29,6 @@ class Ready:
         """The lane that is served next."""
         return next(iter(self._lanes.values()))
 
-    @property
-    def lowest(self) -> int | None:
-        return min((lane.first for lane in self._lanes.values()), default=None)
-
     def add(self, numbers: Ranges) -> None:
         for priority, marked in self._state.priorities.items():
             if found := numbers & marked:

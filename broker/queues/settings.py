@@ -34,6 +34,11 @@ class QueueSettings:
     shows_delivery_count: bool = False
 
     @property
+    def drops_head(self) -> bool:
+        is_limited = self.length_max is not None or self.bytes_max is not None
+        return is_limited and self.overflow == "drop-head"
+
+    @property
     def dead_letters_overflow(self) -> bool:
         """Whether a message that is refused for want of room is dead-lettered too."""
         return self.overflow == "reject-publish-dlx" and self.dead_letter_exchange is not None

@@ -9,6 +9,11 @@ from typing import Any
 from broker.ranges import Ranges
 
 PAGE_BITS = 10
+# Work on a whole backlog is done this much at a time, so that the node keeps answering.
+PAGES_PER_SLICE = 16
+MESSAGES_PER_SLICE = PAGES_PER_SLICE << PAGE_BITS
+# A delayed message has to be fetched once it is due, and must not expire on the way.
+DELAYED_TTL_MS_MIN = 100
 _COLUMNS = "sizes", "offsets", "times", "ttls", "ttl_starts", "dues", "keys"
 
 
@@ -44,7 +49,8 @@ class Page:
                 if own >= 0 and (ttl is None or own < ttl):
                     ttl = own
             if ttl is not None:
-                yield start, end, since_ms + ttl
+                was_delayed = since_ms > self.times[at - 1]
+                yield start, end, since_ms + (max(ttl, DELAYED_TTL_MS_MIN) if was_delayed else ttl)
             start = end
 
 
@@ -100,6 +106,14 @@ class Table:
             page = self.pages[key]
             total += sum(page.sizes[start - page.start : stop - page.start])
         return total
+
+    def slices(self) -> list[Ranges]:
+        """Spans that cover every message now here, the lowest first."""
+        if not self.pages:
+            return []
+        pages = list(self.pages.values())
+        starts = [page.start for page in pages[::PAGES_PER_SLICE]]
+        return list(map(Ranges.span, starts, [*starts[1:], pages[-1].start + len(pages[-1].sizes)]))
 
     def ttl_start_ms(self, number: int) -> int:
         """When it arrived, or when its `x-delay` ends."""

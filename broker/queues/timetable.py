@@ -1,27 +1,34 @@
 """One deadline for each page of the table, the earliest in it, and one timer for them all."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from broker.queues.host import QueueHost, Timer
-from broker.queues.table import Table
+from broker.queues.table import PAGES_PER_SLICE, Table
 
-PAGES_PER_SLICE = 32
 # The timer is monotonic and deadlines are not, so look again now and then.
 _WAIT_S_MAX = 60.0
 
 
 class Timetable:
+    """A sweep takes the pages that were due when it began, in the queue's order."""
+
     def __init__(self, host: QueueHost, table: Table, on_due: Callable[[], None]) -> None:
         self._host, self._table, self._on_due = host, table, on_due
         self._heap: list[tuple[int, int]] = []
         self._due_ms: dict[int, int] = {}
+        self._sweep: list[int] = []
+        self.sweep_began_ms = 0
         self._timer: Timer | None = None
         self._timer_ms = 0
 
     @property
     def is_due(self) -> bool:
-        return bool(self._heap) and self._heap[0][0] <= self._host.wall_ms()
+        return bool(self._sweep or (self._heap and self._heap[0][0] <= self._host.wall_ms()))
+
+    @property
+    def is_sweeping(self) -> bool:
+        return bool(self._sweep)
 
     def restart(self, pages: Iterable[int]) -> None:
         """Make exactly these pages due."""
@@ -35,27 +42,33 @@ class Timetable:
             self._due_ms[key] = deadline_ms
             heapq.heappush(self._heap, (deadline_ms, key))
 
-    def take_due(self, now_ms: int) -> Iterator[int]:
-        """One slice of the pages that are due. Each stays off the timetable until scheduled."""
-        for _ in range(PAGES_PER_SLICE):
-            if not self._heap or self._heap[0][0] > now_ms:
-                return
-            due_ms, key = heapq.heappop(self._heap)
-            if self._due_ms.get(key) == due_ms:
-                del self._due_ms[key]
-                yield key
+    def take_due(self) -> list[int]:
+        """One slice of a sweep. Each page stays off the timetable until it is scheduled again."""
+        if not self._sweep:
+            self.sweep_began_ms = self._host.wall_ms()
+            while self._heap and self._heap[0][0] <= self.sweep_began_ms:
+                due_ms, key = heapq.heappop(self._heap)
+                if self._due_ms.get(key) == due_ms:
+                    del self._due_ms[key]
+                    self._sweep.append(key)
+            self._sweep.sort()
+        keys, self._sweep = self._sweep[:PAGES_PER_SLICE], self._sweep[PAGES_PER_SLICE:]
+        return keys
 
     def arm(self, pause_s: float = 0) -> None:
         pages = self._table.pages
         if len(self._heap) > 2 * len(pages) + 64:
             self._due_ms = {key: due for key, due in self._due_ms.items() if key in pages}
             self._heap = sorted((due, key) for key, due in self._due_ms.items())
-        if not self._heap or (self._timer and self._timer_ms <= self._heap[0][0]):
+        if not self._heap and not self._sweep:
+            return
+        next_ms = 0 if self._sweep else self._heap[0][0]
+        if self._timer and self._timer_ms <= next_ms:
             return
         if self._timer:
             self._timer.cancel()
-        self._timer_ms = self._heap[0][0]
-        delay_s = max((self._timer_ms - self._host.wall_ms()) / 1000, pause_s, 0.001)
+        self._timer_ms = next_ms
+        delay_s = max((next_ms - self._host.wall_ms()) / 1000, pause_s, 0.001)
         self._timer = self._host.later(min(delay_s, _WAIT_S_MAX), self._fire)
 
     def _fire(self) -> None:

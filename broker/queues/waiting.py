@@ -11,10 +11,16 @@ from broker.ranges import Ranges
 
 
 class Waiting:
-    def __init__(self, host: QueueHost, state: QueueState, wake: Callable[[], None]) -> None:
-        self._host, self._state, self._wake = host, state, wake
+    def __init__(
+        self,
+        host: QueueHost,
+        state: QueueState,
+        wake: Callable[[], None],
+        on_due: Callable[[Ranges], None],
+    ) -> None:
+        self._host, self._state, self._wake, self._on_due = host, state, wake, on_due
         self.ready = Ready(state, host.settings.priority_default)
-        self.keys, self.delays = Keys(state), Delays(host, state, self._on_due)
+        self.keys, self.delays = Keys(state), Delays(host, state, self._end_delay)
         self._parked = Ranges()  # Held by `keys`, by `delays` or by both.
         self._sorting_resumes = False
 
@@ -25,6 +31,18 @@ class Waiting:
     def due_count(self) -> int:
         """What listings call ready. A message behind its key waits only for consumers."""
         return len(self) - len(self.delays.pending)
+
+    @property
+    def lowest_due(self) -> int | None:
+        """The first whose body may soon be wanted."""
+        groups = *self.ready.lanes, self.keys.behind
+        return min((group.first for group in groups if group), default=None)
+
+    def inherit(self, numbers: Ranges) -> None:
+        """As `add`, for a new leader: those that are first of their key are known at once."""
+        self.add(numbers)
+        while self.keys.is_busy:
+            self._unpark(self.keys.work() - self.delays.pending)
 
     def add(self, numbers: Ranges, *, returning: bool = False) -> None:
         """One that is `returning` from a consumer is still the first of its key."""
@@ -44,6 +62,21 @@ class Waiting:
     def among(self, numbers: Ranges) -> Ranges:
         found = self.ready.among(numbers)
         return found | (numbers & self._parked) if self._parked else found
+
+    def ageing(self, numbers: Ranges) -> Ranges:
+        """As `among`, less those still in their `x-delay`, whose TTL has not begun."""
+        found = self.among(numbers)
+        if self.delays.pending:
+            found -= (found & self.delays.pending) - self._state.seen
+        return found
+
+    def between(self, start: int, stop: int, count: int) -> tuple[Ranges, int]:
+        """The lowest `count` with numbers in this span, and how many there are in it."""
+        groups = [group.between(start, stop) for group in (*self.ready.lanes, self._parked)]
+        lowest = Ranges()
+        for group in groups:
+            lowest = (lowest | group.head(count)).head(count)
+        return lowest, sum(map(len, groups))
 
     def head(self, count: int) -> Ranges:
         """The `count` that a limit drops first."""
@@ -69,9 +102,9 @@ class Waiting:
         self._sorting_resumes = False
         self._wake()
 
-    def _on_due(self, numbers: Ranges) -> None:
+    def _end_delay(self, numbers: Ranges) -> None:
         self._unpark(numbers - self.keys.behind)
-        self._wake()
+        self._on_due(numbers)
 
     def _unpark(self, numbers: Ranges) -> None:
         self._parked -= numbers

@@ -25,6 +25,7 @@ def test_ranges_behave_as_sets(left, right, start, stop):
     same(a - b, left - right)
     same(a.between(start, stop), left & span)
     same(a.head(start), sorted(left)[:start])
+    same(a.after(start), sorted(left)[start:])
     assert (start in a) == (start in left)
     a.add(start, stop)
     same(a, left | span)

@@ -8,19 +8,19 @@ from broker.node.operations.registry import operation
 from broker.node.session import Session
 from broker.protocol.errors import PreconditionFailed
 
+_POSITION_MAX = 1 << 62  # Past the end of any queue, and still fit to send to its leader.
+
 
 @operation("queue.peek")
 async def peek(session: Session, *, name: str, position: int = 0, count: int = 1) -> list[Peeked]:
-    """Fewer than `count` come if they are many or large. None means the end of the queue."""
+    """Fewer than `count` come if they are many or large. An empty list is the end of the queue."""
     await session.node.catalog_ready()
     session.require("read", "queue", name)
     if position < 0 or count < 1:
         raise PreconditionFailed("the position is at least 0, and the count at least 1")
-    queue = session.find_queue(name)
-    return [
-        Peeked(*fields)
-        for fields in await session.node.routes.call_leader(queue.id, "peek", position, count)
-    ]
+    queue_id, call = session.find_queue(name).id, session.node.routes.call_leader
+    found = await call(queue_id, "peek", min(position, _POSITION_MAX), min(count, MESSAGES_MAX))
+    return [Peeked(*fields) for fields in found]
 
 
 @operation("queue.redrive")
@@ -38,7 +38,8 @@ async def redrive(
     start, stop = map(int, cursor.split(":")) if cursor else (0, None)
     queue_id, call = session.find_queue(name).id, session.node.routes.call_leader
     # Chosen apart from the move, so that a move repeated after a failover takes no others.
-    found = Found(*await call(queue_id, "find_dead", start, stop, count or MESSAGES_MAX))
+    step = min(count or MESSAGES_MAX, MESSAGES_MAX)
+    found = Found(*await call(queue_id, "find_dead", start, stop, step))
     return {
         "moved": await call(queue_id, "redrive", found.redrivable),
         "skipped": found.skipped,
