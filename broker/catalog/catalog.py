@@ -19,12 +19,13 @@ from broker.catalog.definitions import (
     Permission,
     Policy,
     QueueDefinition,
+    QueueType,
     User,
     frozen,
 )
 from broker.catalog.names import quoted
 from broker.catalog.patterns import matches
-from broker.catalog.queue_rules import check_equivalent
+from broker.catalog.queue_rules import check_equivalent, converted, unconvertible
 from broker.catalog.vhost import VirtualHost
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
 from broker.queues.settings import QueueSettings
@@ -161,6 +162,11 @@ class Catalog:
                 result = self._declare_queue(replace(QueueDefinition.unpack(packed), id=index))
             case ("update_queue", queue_id, nodes, size, owner):
                 self._update_queue(queue_id, nodes=nodes, size=size, owner=owner)
+            case ("convert_queue", queue_id, queue_type, nodes):
+                self._convert_queue(index, queue_id, queue_type, nodes)
+            case ("finish_conversion", queue_id, conversion):
+                if queue_id in self.queues and self.queues[queue_id].conversion == conversion:
+                    self._update_queue(queue_id, conversion=0)
             case ("delete_queue", queue_id, owner):
                 self._delete_queue(queue_id, owner)
             case ("declare_exchange", vhost, packed):
@@ -247,6 +253,19 @@ class Catalog:
         if queue := self.queues.get(queue_id):
             given = {name: value for name, value in fields.items() if value is not None}
             self.queues[queue_id] = replace(queue, **given)
+            self._touch(queue_id)
+
+    def _convert_queue(
+        self, index: int, queue_id: int, queue_type: QueueType, nodes: tuple[str, ...]
+    ) -> None:
+        if (queue := self.queues.get(queue_id)) is None:
+            raise NotFound("that queue has been deleted")
+        wanted = converted(queue, queue_type, nodes)
+        policy = self.policy_of(wanted)
+        if queue_type == "classic" and policy and "ha-mode" in policy.definition:
+            raise unconvertible(queue, queue_type, f"policy {quoted(policy.name)} mirrors it")
+        if queue_type != queue.type:
+            self.queues[queue_id] = replace(wanted, conversion=index)
             self._touch(queue_id)
 
     def _delete_queue(self, queue_id: int, owner: tuple[Any, ...] | None) -> None:

@@ -44,6 +44,18 @@ def update_queue(
     return ("update_queue", id, nodes, size, owner)
 
 
+def convert_queue(id: int, type: str, nodes: Sequence[str]) -> Command:
+    """`nodes` are those that hold it now. A queue that has that type already is left as it is."""
+    if wanted := check_queue_type(type):
+        raise PreconditionFailed(f"invalid queue type: expected {wanted}, got {quoted(type)}")
+    return ("convert_queue", id, type, nodes)
+
+
+def finish_conversion(id: int, conversion: int) -> Command:
+    """Does nothing if a later conversion has begun."""
+    return ("finish_conversion", id, conversion)
+
+
 def delete_queue(id: int, owner: tuple[Any, ...] | None = None) -> Command:
     """With an owner, deletes the queue only if that is still its owner."""
     return ("delete_queue", id, owner)

@@ -25,7 +25,7 @@ class QueueDefinition:
     id: int  # The catalog index that created it.
     vhost: str
     name: str
-    # As declared. "mirrored" is classic, on all nodes while no `ha-mode` policy matches.
+    # As declared or converted. "mirrored" is classic, on all nodes while no `ha-mode` policy says.
     type: QueueType
     durable: bool
     auto_delete: bool
@@ -37,11 +37,19 @@ class QueueDefinition:
     # The nodes that should hold it, and how many there should be.
     nodes: tuple[str, ...] = ()
     size: int = 1
+    original_type: QueueType | None = None  # Set by its first conversion.
+    # The catalog index that set `type`, until its replicas have caught up with that. Otherwise 0.
+    conversion: int = 0
+
+    @property
+    def declared_type(self) -> QueueType:
+        return self.original_type or self.type
 
     def pack(self) -> Packed:
         declared = (self.id, self.vhost, self.name, self.type, self.durable, self.auto_delete)
         placed = frozen((self.owner, self.founders, self.nodes, self.size))
-        return (*declared, encode_table(self.arguments), *placed)
+        converted = self.original_type, self.conversion
+        return (*declared, encode_table(self.arguments), *placed, *converted)
 
     @classmethod
     def unpack(cls, packed: Packed) -> Self:

@@ -94,7 +94,7 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
     overflow: Any = (quorum and policy.get("overflow")) or chosen("overflow") or "drop-head"
     delivery_limit, backoff_ms = lower("delivery-limit"), tuple(chosen("retry-backoff") or ())
     priority_max, priority_default = arguments.get("x-max-priority", 0), 0
-    if quorum and not priority_max:
+    if queue.declared_type == "quorum" and not priority_max:  # So a conversion reorders nothing.
         priority_max, priority_default = QUORUM_PRIORITY_MAX, QUORUM_PRIORITY_DEFAULT
     return QueueSettings(
         message_ttl_ms=lower("message-ttl"),

@@ -1,6 +1,7 @@
-"""What makes a queue declaration valid, and when it agrees with a queue that exists."""
+"""What makes a queue's declaration or conversion valid, and when two declarations agree."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast, get_args
 
 from broker.catalog import names
@@ -58,7 +59,6 @@ def new_queue(
         if "x-queue-type" in arguments:
             raise PreconditionFailed(f"invalid property '{obstacle}' for {subject}")
         resolved = "classic"
-    size = arguments.get("x-quorum-initial-group-size", QUORUM_SIZE)
     return QueueDefinition(
         id=0,
         vhost=vhost,
@@ -67,8 +67,37 @@ def new_queue(
         durable=durable and not exclusive,
         auto_delete=auto_delete,
         arguments=arguments,
-        size=size if resolved == "quorum" else 1,
+        size=_quorum_size(arguments) if resolved == "quorum" else 1,
     )
+
+
+def converted(queue: QueueDefinition, type: QueueType, nodes: tuple[str, ...]) -> QueueDefinition:
+    """The same queue as another type. `nodes` hold it now. Raises PreconditionFailed."""
+    obstacles = {
+        "exclusive": queue.owner is not None,
+        "not durable": not queue.durable,
+        "auto-delete": queue.auto_delete and type == "quorum",
+    }
+    if obstacle := next((flag for flag, is_set in obstacles.items() if is_set), None):
+        raise unconvertible(queue, type, f"it is {obstacle}")
+    chosen = {"x-queue-type": type} if "x-queue-type" in queue.arguments else {}
+    return replace(
+        queue,
+        type=type,
+        original_type=queue.declared_type,
+        arguments=queue.arguments | chosen,
+        nodes=nodes,
+        size=_quorum_size(queue.arguments) if type == "quorum" else 1,
+    )
+
+
+def unconvertible(queue: QueueDefinition, type: str, reason: str) -> PreconditionFailed:
+    subject = names.describe("queue", queue.name, queue.vhost)
+    return PreconditionFailed(f"cannot convert {subject} to {type}: {reason}")
+
+
+def _quorum_size(arguments: Mapping[str, Any]) -> int:
+    return int(arguments.get("x-quorum-initial-group-size", QUORUM_SIZE))
 
 
 def check_equivalent(
@@ -80,9 +109,10 @@ def check_equivalent(
     subject = names.describe("queue", existing.name, existing.vhost)
     names.check_same(subject, "durable", wanted.durable, existing.durable)
     names.check_same(subject, "auto_delete", wanted.auto_delete, existing.auto_delete)
+    types = existing.type, existing.declared_type
     # A mirrored queue is a classic one, though not the other way round.
-    is_classic = (wanted.type, existing.type) == ("classic", "mirrored")
-    if (type_given or "x-queue-type" in wanted.arguments) and not is_classic:
+    fits = wanted.type in types or (wanted.type == "classic" and "mirrored" in types)
+    if (type_given or "x-queue-type" in wanted.arguments) and not fits:
         names.check_same(subject, "x-queue-type", wanted.type, existing.type)
     for key in _ARGUMENTS:
         names.check_same(subject, key, wanted.arguments.get(key), existing.arguments.get(key))

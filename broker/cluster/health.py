@@ -111,18 +111,22 @@ class Health:
 
     def holders(self, queue: QueueDefinition) -> list[str]:
         """The nodes that should have a copy, as far as is known without asking its leader."""
-        if queue.type == "quorum":
+        if queue.type == "quorum" and not queue.conversion:
             return list(queue.nodes)
         record = self._cluster.membership.record_of(queue)
-        return [record.master.node, *record.awaited]
+        recorded = [record.master.node, *record.awaited]
+        # Only its replicas know which rule a conversion has reached.
+        return list(dict.fromkeys([*recorded, *queue.nodes])) if queue.conversion else recorded
 
     def why_leaderless(self, queue: QueueDefinition) -> Unavailable:
         """QueueDown if only an operator or a node's return can help, so waiting is pointless."""
         cluster, label, holders = self._cluster, self._cluster.label(queue.id), self.holders(queue)
         if not cluster.in_service:
             return Unavailable("this node is out of service")
-        if queue.type == "quorum":
+        if queue.type == "quorum" or queue.conversion:
             cause = self._fenced(queue.id, holders) or f"waiting for {self._absent(holders)}"
+            if queue.conversion:
+                return Unavailable(f"{label} is being converted, and has no leader: {cause}")
             return Unavailable(
                 f"{label} has no leader, which takes a majority of its replicas: {cause}"
             )

@@ -57,6 +57,23 @@ class MirrorKeeper:
             return False
         return await self._keep(queue, record, leader)
 
+    async def claim(self, queue: QueueDefinition, leader: Leader) -> bool:
+        """Under the majority rule: whether the record names this leader alone. If not, ask for it.
+
+        Nobody keeps a quorum queue's record, so it may name copies that have long fallen behind.
+        """
+        cluster, record = self._cluster, self._cluster.membership.record_of(queue)
+        own = Copy(cluster.id, leader.replica.log.replica_id, True)
+        # Only a record of this term rules out an earlier leader's claim that is still on its way.
+        is_final = record.epoch >= leader.term or cluster.catalog.mirroring(queue.id) is None
+        if record.master == own and not record.mirrors and is_final:
+            return True
+        if record.epoch > leader.term:
+            leader.replica.step_down()
+        else:
+            await self._swap(MirrorRecord(record.version + 1, leader.term, own, ()))
+        return False
+
     # As master.
 
     async def _keep(self, queue: QueueDefinition, record: MirrorRecord, leader: Leader) -> bool:
@@ -64,7 +81,7 @@ class MirrorKeeper:
         responsive = [node for node in leader.feeds if not leader.is_stalled(node)]
         wanted = cluster.placement.mirror_nodes(queue, record, responsive)
         self._set_syncing(queue, record, leader)
-        mirrors = self._mirrors_to_record(record, leader, wanted)
+        mirrors = self._mirrors_to_record(record, leader, wanted, bool(queue.conversion))
         if mirrors != record.mirrors or leader.awaited != record.awaited:
             return await self._record_mirrors(record.with_mirrors(leader.term, mirrors), leader)
         if replica.upkeep.disk_stalled or cluster.id not in wanted:
@@ -73,14 +90,18 @@ class MirrorKeeper:
                 return False
         if not leader.roster_is_settled:
             return False
+        if cluster.catalog.mirroring(queue.id) is None:
+            # The record lists no mirror by now, so none can take over. They follow as learners.
+            members = replica.roster.members.items()
+            sole_voter = {n: Member(m.replica_id, votes=n == cluster.id) for n, m in members}
+            leader.change_roster(Roster(Rule.MAJORITY, sole_voter))
+            return False
         for node, feed in leader.feeds.items():
             if node not in record.awaited and (node not in wanted or feed.state is State.ABSENT):
                 leader.change_roster(replica.roster.without(node))
                 return False
-        if cluster.catalog.mirroring(queue.id) is None:
-            alone = {cluster.id: Member(replica.log.replica_id, votes=True)}
-            leader.change_roster(Roster(Rule.MAJORITY, alone))
-            return False
+        if {cluster.id, *(mirror.node for mirror in record.heirs(False))} == set(wanted):
+            self._hosted.steward.finish_conversion(queue)
         listed = {cluster.id, *record.awaited}
         joining = [node for node in wanted if node not in listed and cluster.reachable(node)]
         await self._hosted.steward.invite(leader, joining)
@@ -92,6 +113,7 @@ class MirrorKeeper:
             self.sync_order = None
         automatic = mirroring is not None and mirroring.automatic_sync
         syncing = automatic if self.sync_order is None else self.sync_order
+        syncing |= bool(queue.conversion)
         # A node cannot leave before its copy has been replaced.
         syncing |= not {cluster.id, *record.awaited} <= set(cluster.membership.staying())
         if syncing != leader.syncing:
@@ -99,7 +121,7 @@ class MirrorKeeper:
             leader.share_commit(force=True)
 
     def _mirrors_to_record(
-        self, record: MirrorRecord, leader: Leader, wanted: list[str]
+        self, record: MirrorRecord, leader: Leader, wanted: list[str], converting: bool
     ) -> tuple[Copy, ...]:
         mirrors = []
         complete = [self._cluster.id, *(mirror.node for mirror in record.heirs(False))]
@@ -118,7 +140,8 @@ class MirrorKeeper:
         if not leader.roster_is_settled:
             return tuple(mirrors)
         for node, feed in leader.feeds.items():
-            if node in record.awaited or node not in wanted:
+            stands_in = replacing and converting and feed.missing == 0  # It was a voter.
+            if node in record.awaited or not (node in wanted or stands_in):
                 continue
             if feed.is_current and feed.silent_s() < PROMPT_S:
                 # Waiting for it holds the commit index still, until it has caught up.
@@ -181,7 +204,9 @@ class MirrorKeeper:
             return
         if self._masterless is None or self._masterless[0] != record.epoch:
             self._masterless = record.epoch, now
-        line = [record.master, *heirs_of(record, cluster.catalog.mirroring(queue.id))]
+        heirs = heirs_of(record, cluster.catalog.mirroring(queue.id))
+        # Whatever the policy would risk, a conversion must not cost the backlog.
+        line = [record.master, *(h for h in heirs if h.synchronised or not queue.conversion)]
         ahead = 0
         for copy in line:
             if copy[:2] == (cluster.id, self._hosted.replica.log.replica_id):

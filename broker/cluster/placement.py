@@ -74,7 +74,7 @@ class Placement:
     def quorum_nodes(self, queue: QueueDefinition) -> list[str]:
         """Its nodes that are staying, and spare ones up to its size."""
         staying = self._cluster.membership.staying()
-        kept = [node for node in queue.nodes if node in staying]
+        kept = [node for node in queue.nodes if node in staying][: queue.size]
         return (
             kept + self._spare(kept)[: queue.size - len(kept)] if len(kept) < queue.size else kept
         )

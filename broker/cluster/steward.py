@@ -2,6 +2,9 @@
 
 Nothing here remembers a plan. Each step looks at the wanted nodes and the roster as they are, so
 any leader finishes what another began. A steward sleeps when there is nothing that it can do.
+
+A queue's commit rule changes only while its leader is both the sole voter and the only copy in the
+mirror record. Then no other replica can lead by either rule, whichever roster it has seen.
 """
 
 import asyncio
@@ -31,7 +34,7 @@ class Steward:
         self._hosted, self._cluster = hosted, hosted.cluster
         self.mirrors = MirrorKeeper(hosted)
         self._task: asyncio.Task[None] | None = None
-        self._woken = False
+        self._woken = self._finishing = False
 
     def wake(self) -> None:
         self._woken = True
@@ -69,11 +72,11 @@ class Steward:
         unanswered = leader is not None and self._probe_again(leader)
         if queue and replica.roster.rule is Rule.MIRROR:
             return await self.mirrors.step(queue) or unanswered
-        if leader is None:
-            return False
-        if queue and replica.roster.is_sole and self._was_replaced(queue, leader):
+        if queue and self._was_replaced(queue):
             logger.warning("%s was repaired without this copy, which goes", cluster.label(group))
             cluster.replicas.discard(group)
+            return False
+        if leader is None:
             return False
         if replica.upkeep.disk_stalled and await self.hand_over():
             return False
@@ -86,20 +89,70 @@ class Steward:
             if wanted and tuple(wanted) != queue.nodes:
                 await cluster.catalog_state.change(commands.update_queue(group, nodes=wanted))
                 return True
+            full_size = min(queue.size, len(cluster.membership.staying()))
+            if set(wanted) == set(replica.roster.voters) and len(wanted) == full_size:
+                self.finish_conversion(queue)
         else:
-            if cluster.catalog.mirroring(group):
-                leader.change_roster(Roster(Rule.MIRROR, replica.roster.members))
-            return False
+            return await self._lead_alone(queue, leader)
         return await self._adjust_voters(leader, wanted) or unanswered
 
-    def _was_replaced(self, queue: QueueDefinition, leader: Leader) -> bool:
-        """Whether `queue repair` gave up this only copy. It has no peer that could tell it."""
-        cluster = self._cluster
-        if queue.type == "quorum":
-            lead = cluster.directory.lead(queue.id)
-            return cluster.id not in queue.nodes and lead is not None and lead.term > leader.term
-        record = cluster.membership.record_of(queue)
-        return record.master.node != cluster.id and record.epoch > leader.term
+    def _was_replaced(self, queue: QueueDefinition) -> bool:
+        """Whether `queue repair` gave up this sole voter. It needs no peer that could tell it."""
+        cluster, roster, log = self._cluster, self._hosted.replica.roster, self._hosted.replica.log
+        if len(roster.voters) > 1 or not roster.has_voter(cluster.id, log.replica_id):
+            return False
+        # By its last entry, since its learners may have told it of its successor's term.
+        record, lead = cluster.membership.record_of(queue), cluster.directory.lead(queue.id)
+        if record.master.node != cluster.id and record.epoch > log.last_term:
+            return True
+        left_out = queue.type == "quorum" and cluster.id not in queue.nodes
+        return left_out and lead is not None and lead.term > log.last_term
+
+    async def _lead_alone(self, queue: QueueDefinition, leader: Leader) -> bool:
+        """Become a classic queue's only copy, or a mirrored queue's master."""
+        cluster, roster = self._cluster, leader.replica.roster
+        mirrored = cluster.catalog.mirroring(queue.id) is not None
+        staying = cluster.membership.staying()
+        if cluster.id not in staying:
+            heirs = [node for node in leader.successors() if node in staying]
+            if heirs and await self.hand_over(heirs[0]):
+                return False
+        if not await self.mirrors.claim(queue, leader):
+            return True
+        # The others stay as learners, so that a mirrored queue starts with complete copies.
+        for node, feed in leader.feeds.items():
+            demoted = roster.with_member(node, Member(feed.replica_id, votes=False))
+            if node in roster.voters and self._try_roster(leader, demoted):
+                return False
+        if len(roster.voters) > 1:
+            return True
+        if mirrored:
+            leader.change_roster(Roster(Rule.MIRROR, roster.members))
+        elif leader.feeds:
+            leader.change_roster(Roster(Rule.MAJORITY, {cluster.id: roster.members[cluster.id]}))
+        else:
+            self.finish_conversion(queue)
+        return False
+
+    def finish_conversion(self, queue: QueueDefinition) -> None:
+        """For a leader whose committed roster is what the queue's type calls for."""
+        if queue.conversion and not self._finishing:
+            self._finishing = True
+            # Apart from the steps, since its commit may wait for one that drops a mirror.
+            self._cluster.tasks.spawn(self._finish_conversion(queue))
+
+    async def _finish_conversion(self, queue: QueueDefinition) -> None:
+        try:
+            # Shows that it still leads, and syncs what a classic queue had only written.
+            await self._hosted.commit(b"")
+            finish = commands.finish_conversion(queue.id, queue.conversion)
+            await self._cluster.catalog_state.change(finish)
+            logger.info("%s is now a %s queue", self._cluster.label(queue.id), queue.type)
+        except BrokerError:
+            await asyncio.sleep(POLL_S)
+        finally:
+            self._finishing = False
+        self.wake()
 
     def _probe_again(self, leader: Leader) -> bool:
         """A node drops messages for a replica that it is still looking for. Ask it again."""

@@ -62,7 +62,6 @@ class QueueSubscription:
         self.queue_id, self.tag, self._own_terms = route.queue_id, tag, terms
         self.arguments, self._counters = arguments, self._node.monitor.counters
         settings = self._node.catalog.settings(self.queue_id)
-        self._keeps_deliveries = settings.keeps_deliveries
         self._cancels_on_failover = arguments.get("x-cancel-on-ha-failover") is True
         timeout_ms = arguments.get("x-consumer-timeout", settings.consumer_timeout_ms)
         self._overdue = AckTimeout(timeout_ms, self.end) if timeout_ms and sink else None
@@ -135,7 +134,9 @@ class QueueSubscription:
         self._buffered_bytes = self._written_bytes = 0
         if not self._own_terms.auto_ack:
             self._buffer.clear()
-        if failed_over and self.attached and not self._keeps_deliveries:
+        catalog, queue_id = self._node.catalog, self.queue_id
+        keeps = queue_id in catalog.queues and catalog.settings(queue_id).keeps_deliveries
+        if failed_over and self.attached and not keeps:
             self.held = Ranges()
             if self._cancels_on_failover:
                 self.end(Unavailable(f"{self._route.label} failed over"))

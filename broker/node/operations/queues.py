@@ -214,6 +214,7 @@ def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -
         "vhost": queue.vhost,
         "type": "quorum" if quorum else "classic",
         "mirrored": catalog.mirroring_of(queue) is not None,
+        "converting": bool(queue.conversion),
         "durable": queue.durable,
         "auto_delete": queue.auto_delete,
         "exclusive": queue.owner is not None,

@@ -1,4 +1,4 @@
-"""Managing where a queue's replicas are, and repairing them."""
+"""Managing where a queue's replicas are, changing its type, and repairing it."""
 
 import asyncio
 from collections import Counter
@@ -14,6 +14,7 @@ from broker.node.session import Session
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 
 POLL_S = 0.05
+CONVERSION_WAIT_S = 2.0
 
 
 async def _managed(session: Session, name: str) -> QueueDefinition:
@@ -81,6 +82,21 @@ async def remove_member(session: Session, *, name: str, node: str) -> None:
     await _until_shown(
         session, name, lambda q: node not in q["members"], "it is still being removed"
     )
+
+
+@operation("queue.convert")
+async def convert_queue(session: Session, *, name: str, type: str) -> None:
+    """Waits a moment for it to finish. If it takes longer, `queue.show` says `converting`."""
+    node, cluster = session.node, session.node.cluster
+    await node.catalog_ready()
+    session.require("configure", "queue", name)
+    queue = await _managed(session, name)
+    await node.change_catalog(commands.convert_queue(queue.id, type, cluster.health.holders(queue)))
+
+    def is_over() -> bool:
+        return queue.id not in node.catalog.queues or not node.catalog.queues[queue.id].conversion
+
+    await cluster.changed.until(is_over, CONVERSION_WAIT_S)
 
 
 @operation("queue.rebalance")

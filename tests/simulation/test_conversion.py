@@ -1,0 +1,424 @@
+"""A queue changes its type in place, whatever happens meanwhile."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from itertools import combinations, permutations
+from unittest.mock import patch
+
+import pytest
+
+from broker.client import AccessRefused, NotFound, PreconditionFailed
+from broker.replication.roster import Rule
+from tests.simulation.cluster import story
+from tests.simulation.invariants import group_of
+from tests.simulation.test_access_control import add_user, grant, log_in
+from tests.simulation.test_mirrors import mirror
+from tests.simulation.traffic import Traffic
+
+TYPES = "classic", "mirrored", "quorum"
+DIRECTIONS = pytest.mark.parametrize(("old", "new"), list(permutations(TYPES, 2)))
+
+
+async def convert(cluster, type, via=""):
+    await cluster.call("queue.convert", via=via, name="orders", type=type)
+
+
+async def converted(cluster, type, copies=3):
+    """Wait for the end, and require that the replicas are then what the type promises."""
+    shown = await cluster.until_shown("orders", converting=False, state="running")
+    assert ("mirrored" if shown["mirrored"] else shown["type"]) == type
+    replica = cluster.replica(shown["leader"], "orders")
+    roster = replica.roster
+    assert roster.rule is (Rule.MIRROR if type == "mirrored" else Rule.MAJORITY)
+    counted = len(replica.leader.awaited) + 1 if type == "mirrored" else len(roster.voters)
+    assert counted == len(roster.members) == (1 if type == "classic" else copies), shown
+    return shown
+
+
+def begin_converting(cluster, type):
+    """Asks again, as an operator would, if a fault takes the answer."""
+
+    async def ask():
+        await convert(cluster, type, via=cluster.names)
+        return True
+
+    return cluster.background(cluster.until(ask))
+
+
+@asynccontextmanager
+async def under_traffic(orders):
+    """A publisher and a slow consumer, on top of a backlog."""
+    await orders.confirm(40, size=2000)
+    client, reader = await orders.cluster.client(), orders.ledger.reader()
+
+    async def consume(messages):
+        async for message in messages:
+            reader.receive(message).settled = True
+            await message.ack()
+            await asyncio.sleep(0.2)
+
+    async with (
+        client.queue(orders.name).consume(prefetch=5) as messages,
+        orders.publishing(batch=2, every_s=0.3),
+    ):
+        consumer = orders.cluster.background(consume(messages))
+        yield
+        consumer.cancel()
+
+
+def leaders(cluster):
+    """By node. There is only the one queue."""
+    hosted = [(name, *pair) for name in cluster.running for pair in cluster[name].replicas.items()]
+    return {name: replica.leader for name, group, replica in hosted if group > 0 and replica.leader}
+
+
+async def steps_taken(cluster, count):
+    """Return just after the queue's rosters, record or definition have changed so many times."""
+
+    def shape():
+        up = [cluster[name] for name in cluster.running]
+        return [
+            [(it.replica.roster, it.roster_is_settled) for it in leaders(cluster).values()],
+            max(it.node.cluster.membership_state.index for it in up),
+            max(it.node.cluster.catalog_state.index for it in up),
+        ]
+
+    for _ in range(count):
+        before, deadline = shape(), cluster.loop.now + 0.3
+        while shape() == before:
+            if cluster.loop.now > deadline:
+                return
+            await asyncio.sleep(0.0005)
+
+
+def leader_now(cluster):
+    return next(iter(leaders(cluster)), "a")
+
+
+@DIRECTIONS
+@story()
+async def test_messages_bindings_and_consumers_go_on_undisturbed(cluster, old, new):
+    orders = await cluster.declare("orders", type=old, node="a")
+    client = await cluster.client("b")
+    await client.queue("orders").bind("amq.fanout")
+    async with under_traffic(orders), orders.publishing(via="c", every_s=0.002, batch=1):
+        await convert(cluster, new)
+        shown = await converted(cluster, new)
+    assert (shown["leader"], shown["term"], shown["consumers"]) == ("a", 1, 1)
+    await orders.drain()
+    assert orders.confirmed == len(orders.ledger.lines)
+    await client.exchange("amq.fanout").publish(b"still bound")
+    assert (await client.queue("orders").get()).body == b"still bound"
+    holders = [name for name in cluster.names if cluster.queue_files(name)]
+    assert holders == (["a"] if new == "classic" else list("abc"))
+
+
+async def cut_the_power(cluster, names):
+    cluster.power_cut(names)
+    for name in cluster.random.sample(names, len(names)):
+        await asyncio.sleep(cluster.random.choice((0, 0.5, 4)))
+        await cluster.start(name)
+
+
+async def isolate(cluster, names):
+    cluster.isolate(names)
+    await asyncio.sleep(cluster.random.choice((0.5, 4)))
+    cluster.heal()
+
+
+def a_follower(cluster):
+    return cluster.random.choice(cluster.others(leader_now(cluster)))
+
+
+FAULTS = {
+    "leader": lambda cluster: cut_the_power(cluster, leader_now(cluster)),
+    "follower": lambda cluster: cut_the_power(cluster, a_follower(cluster)),
+    "all": lambda cluster: cut_the_power(cluster, cluster.names),
+    "partition": lambda cluster: isolate(cluster, leader_now(cluster)),
+}
+STEPS_MAX = 12
+
+
+async def whole_again(cluster, type):
+    await cluster.ready()
+    copies = 1 if type == "classic" else len(cluster.names)
+    await cluster.until_shown(
+        "orders", lambda shown: len(shown["synchronised"]) == copies, converting=False
+    )
+    await converted(cluster, type, copies)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("types", list(combinations(TYPES, 2)), ids="-".join)
+@story()
+async def test_it_resumes_after_a_fault_at_any_step_there_and_back(cluster, types, fault):
+    types = cluster.random.sample(types, 2)
+    orders = await cluster.declare("orders", type=types[0], node="a")
+    async with under_traffic(orders):
+        for steps in range(cluster.random.randint(1, 3), STEPS_MAX, 3):
+            for type in reversed(types):
+                asking = begin_converting(cluster, type)
+                await steps_taken(cluster, steps)
+                await asyncio.sleep(cluster.random.uniform(0, 0.002))
+                await FAULTS[fault](cluster)
+                await asking
+                await whole_again(cluster, type)
+    await orders.drain()
+
+
+@pytest.mark.parametrize("joiners", ["", "de"], ids=["three", "five"])
+@story()
+async def test_it_can_be_turned_round_half_way_again_and_again(cluster, joiners):
+    for name in joiners:
+        await cluster.join(name)
+    random = cluster.random
+    orders = await cluster.declare("orders", type=random.choice(TYPES))
+    async with under_traffic(orders):
+        asked = []
+        for _ in range(16):
+            asked.append(begin_converting(cluster, random.choice(TYPES)))
+            await steps_taken(cluster, random.randint(1, STEPS_MAX))
+            if random.random() < 0.25:
+                await random.choice(list(FAULTS.values()))(cluster)
+        await asyncio.gather(*asked)
+        await convert(cluster, "quorum")
+        await whole_again(cluster, "quorum")
+    await orders.drain()
+
+
+@pytest.mark.parametrize(("old", "new"), list(permutations(TYPES[1:])))
+@story()
+async def test_a_replicated_queue_keeps_its_copies(cluster, old, new):
+    orders = await cluster.declare("orders", type=old, node="a")
+    await orders.confirm(50)
+    copies = [cluster.replica(name, "orders") for name in "abc"]
+    await convert(cluster, new)
+    await converted(cluster, new)
+    assert copies == [cluster.replica(name, "orders") for name in "abc"]
+    assert cluster.history("orders").snapshots_installed == 0
+    cluster.power_cut("a")
+    assert len(await orders.drain(via="bc")) == 50
+
+
+@DIRECTIONS
+@story()
+async def test_a_copy_that_missed_the_conversion_never_leads(cluster, old, new):
+    orders = await cluster.declare("orders", type=old, node="a")
+    cluster.power_cut("c")
+    await convert(cluster, new)
+    await orders.confirm(20, via="a")
+    # It has yet to get the replicas that its type calls for, unless that is one.
+    assert (await cluster.show("orders"))["converting"] == (new != "classic")
+    cluster.power_cut("ab")
+    await cluster.start("c")
+    await asyncio.sleep(10)
+    await cluster.start("b")
+    await asyncio.sleep(10)
+    await cluster.start("a")
+    await whole_again(cluster, new)
+    assert len(await orders.drain()) == 20
+
+
+@story()
+async def test_a_founder_that_was_down_from_the_start_founds_the_declared_type(cluster):
+    cluster.kill("c")
+    await cluster.call("queue.declare", name="orders", type="quorum", node="a")
+    await convert(cluster, "mirrored")
+    await (orders := Traffic(cluster, "orders")).confirm(10)
+    await cluster.start("c")
+    await whole_again(cluster, "mirrored")
+    cluster.power_cut("a")
+    assert len(await orders.drain(via="bc")) == 10
+
+
+@pytest.mark.parametrize("new", TYPES[1:])
+@story()
+async def test_a_copy_that_lacks_the_backlog_does_not_take_over(cluster, new):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(200, size=50_000)
+    for name in "bc":
+        cluster[name].disk.latency_s = (0.1, 0.1)
+    asking = begin_converting(cluster, new)
+    if new == "mirrored":
+        await cluster.until_shown("orders", lambda shown: shown["syncing"], converting=True)
+    else:
+        await cluster.until_shown("orders", members=list("abc"), synchronised=["a"])
+    cluster.power_cut("a")
+    await asyncio.sleep(15)
+    shown = await cluster.show("orders")
+    assert shown["converting"] and "being converted" in shown["reason"]
+    await cluster.start("a")
+    await asking
+    await whole_again(cluster, new)
+    assert len(await orders.drain()) == 200
+
+
+@story()
+async def test_a_mirror_that_dies_at_the_last_step_holds_nothing_up(cluster):
+    orders = await cluster.declare("orders", node="a")
+    steward = cluster.replica("a", "orders").host.steward
+    finish = steward.finish_conversion
+
+    def finish_without_c(queue):
+        if queue.conversion and cluster["c"].is_up:
+            cluster.power_cut("c")
+        finish(queue)
+
+    with patch.object(steward, "finish_conversion", finish_without_c):
+        await convert(cluster, "mirrored", via="a")
+        await cluster.until_shown("orders", via="a", converting=False, members=["a", "b"])
+    await orders.confirm(5, via="a")
+
+
+@story()
+async def test_a_sole_voter_that_was_given_up_does_not_overrule_its_successor(cluster):
+    orders = await cluster.declare("orders", type="mirrored", node="a")
+    await orders.confirm(10)
+    replica, asking = cluster.replica("a", "orders"), begin_converting(cluster, "quorum")
+    while not (replica.roster.rule is Rule.MAJORITY and replica.leader.roster_is_settled):
+        await asyncio.sleep(0.00001)
+    cluster.power_cut("a")
+    await asking
+    await cluster.call("queue.repair", name="orders", accept_loss=True)
+    await orders.confirm(5, via="b")
+    group = group_of(cluster.replica("b", "orders"))
+    with patch.object(cluster.invariants, "_require"):  # The old copy has a past of its own.
+        await cluster.start("a")
+        await whole_again(cluster, "quorum")
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain()) == 15
+
+
+@story()
+async def test_a_quorum_queue_takes_the_nodes_that_an_ha_policy_names(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(20)
+    await mirror(cluster, "nodes", ["b", "c"])
+    await convert(cluster, "mirrored")
+    assert sorted((await converted(cluster, "mirrored", 2))["synchronised"]) == ["b", "c"]
+    await convert(cluster, "quorum")
+    assert (await converted(cluster, "quorum"))["policy"] is None
+    assert len(await orders.drain()) == 20
+
+
+@story()
+async def test_it_keeps_to_the_declared_group_size(cluster):
+    await cluster.declare("orders", type="mirrored", arguments={"x-quorum-initial-group-size": 1})
+    await convert(cluster, "quorum")
+    await converted(cluster, "quorum", copies=1)
+
+
+@pytest.mark.parametrize("old", TYPES[:2])
+@story()
+async def test_a_quorum_queue_keeps_the_messages_that_were_transient(cluster, old):
+    orders = await cluster.declare("orders", type=old)
+    async with orders.publishing(every_s=0.001, batch=1, persistent=False):
+        await orders.confirm(10, persistent=False)
+        await convert(cluster, "quorum")
+    await converted(cluster, "quorum")
+    cluster.power_cut("abc")
+    await cluster.restart("abc")
+    assert len(await orders.drain()) == orders.confirmed
+
+
+@story()
+async def test_transient_messages_are_kept_if_the_leader_restarts_before_it_hears(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(10, persistent=False)
+    await cluster.stop("a")
+    await convert(cluster, "quorum")
+    await cluster.start("a")
+    await whole_again(cluster, "quorum")
+    assert len(await orders.drain()) == 10
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "order"), [("classic", "quorum", "09409"), ("quorum", "classic", "99400")]
+)
+@story()
+async def test_priorities_count_as_they_did(cluster, old, new, order):
+    queue = await (await cluster.client()).declare_queue("orders", type=old)
+    for priority in "094":
+        await queue.publish(priority.encode(), priority=int(priority))
+    await convert(cluster, new)
+    for priority in "09":
+        await queue.publish(priority.encode(), priority=int(priority))
+    async with queue.consume(idle=0.5) as messages:
+        assert b"".join([message.body async for message in messages]).decode() == order
+
+
+@story()
+async def test_a_consumer_from_before_keeps_its_deliveries_as_on_any_quorum_queue(cluster):
+    orders = await cluster.declare("orders", type="mirrored", node="a")
+    await orders.confirm(1)
+    queue = (await cluster.client("b")).queue("orders")
+    async with queue.consume(idle=5, arguments={"x-cancel-on-ha-failover": True}) as messages:
+        held = await anext(messages)
+        await convert(cluster, "quorum")
+        cluster.power_cut("a")
+        assert await anext(messages, None) is None
+        await held.ack()
+    await cluster.until_shown("orders", messages=0)
+
+
+@story()
+async def test_it_is_declared_and_exported_as_what_it_has_become(cluster):
+    await cluster.declare("orders", type="classic")
+    for _ in range(2):
+        await convert(cluster, "quorum")
+    assert (await converted(cluster, "quorum"))["arguments"] == {"x-queue-type": "quorum"}
+    for type in "classic", "quorum", None:
+        assert (await cluster.call("queue.declare", name="orders", type=type))["type"] == "quorum"
+    with pytest.raises(PreconditionFailed, match="x-queue-type"):
+        await cluster.call("queue.declare", name="orders", type="mirrored")
+    exported = await cluster.call("definitions.export")
+    assert exported["queues"][0]["arguments"] == {"x-queue-type": "quorum"}
+    await cluster.call("queue.delete", name="orders")
+    await cluster.call("definitions.import", document=json.dumps(exported).encode())
+    assert await cluster.call("definitions.export") == exported
+
+
+@story()
+async def test_what_cannot_be_converted_is_refused_with_the_reason(cluster):
+    client = await cluster.client()
+    await client.call("queue.declare", name="own", exclusive=True)
+    await client.call("queue.declare", name="passing", durable=False)
+    await client.call("queue.declare", name="brief", auto_delete=True)
+    await client.call("queue.declare", name="orders", type="quorum")
+    await mirror(cluster, "all")
+    before = cluster["a"].node.catalog.dump()
+    for name, type, reason in [
+        ("own", "mirrored", "it is exclusive"),
+        ("passing", "mirrored", "it is not durable"),
+        ("brief", "quorum", "it is auto-delete"),
+        ("brief", "classic", "policy 'ha' mirrors it"),
+        ("orders", "classic", "policy 'ha' mirrors it"),
+        ("orders", "stream", "expected one of classic, mirrored, quorum"),
+    ]:
+        with pytest.raises(PreconditionFailed, match=reason):
+            await client.call("queue.convert", name=name, type=type)
+    with pytest.raises(NotFound):
+        await client.call("queue.convert", name="missing", type="quorum")
+    assert cluster["a"].node.catalog.dump() == before
+
+
+@story()
+async def test_it_takes_an_administrator_who_may_configure_the_queue(cluster):
+    await cluster.declare("orders")
+    await add_user(cluster, configure="orders")
+
+    async def as_ann():
+        async with log_in() as ann:
+            await ann.call("queue.convert", name="orders", type="quorum")
+
+    with pytest.raises(AccessRefused, match="administrator"):
+        await as_ann()
+    await cluster.call("user.set_tags", name="ann", tags=["administrator"])
+    await grant(cluster, read=".*", write=".*")
+    with pytest.raises(AccessRefused, match="configure"):
+        await as_ann()
+    await converted(cluster, "classic")
+    await grant(cluster, configure="orders")
+    await as_ann()
+    await converted(cluster, "quorum")
