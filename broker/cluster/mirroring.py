@@ -28,7 +28,8 @@ CATCH_UP_POLL_S = 0.01
 
 def heirs_of(record: MirrorRecord, mirroring: Mirroring | None) -> list[Copy]:
     """The mirrors that the policy lets take over, in order."""
-    mirroring = mirroring or Mirroring("all")
+    if mirroring is None:
+        return record.heirs(unsynchronised_too=False)
     on_shutdown = mirroring.promote_unsynced_on_shutdown or not record.shut_down
     return record.heirs(mirroring.promote_unsynced_on_failure and on_shutdown)
 
@@ -65,7 +66,7 @@ class MirrorKeeper:
         cluster, record = self._cluster, self._cluster.membership.record_of(queue)
         own = Copy(cluster.id, leader.replica.log.replica_id, True)
         # Only a record of this term rules out an earlier leader's claim that is still on its way.
-        is_final = record.epoch >= leader.term or cluster.catalog.mirroring(queue.id) is None
+        is_final = record.epoch >= leader.term or cluster.placement.mirroring(queue) is None
         if record.master == own and not record.mirrors and is_final:
             return True
         if record.epoch > leader.term:
@@ -90,7 +91,7 @@ class MirrorKeeper:
                 return False
         if not leader.roster_is_settled:
             return False
-        if cluster.catalog.mirroring(queue.id) is None:
+        if cluster.placement.mirroring(queue) is None:
             # The record lists no mirror by now, so none can take over. They follow as learners.
             members = replica.roster.members.items()
             sole_voter = {n: Member(m.replica_id, votes=n == cluster.id) for n, m in members}

@@ -79,13 +79,21 @@ class Placement:
             kept + self._spare(kept)[: queue.size - len(kept)] if len(kept) < queue.size else kept
         )
 
+    def mirroring(self, queue: QueueDefinition) -> Mirroring | None:
+        """By its policy. Without one, it is mirrored just long enough to get off a leaving node."""
+        cluster = self._cluster
+        mirroring = cluster.catalog.mirroring(queue.id)
+        home = cluster.membership.record_of(queue).master.node
+        if mirroring or queue.owner is not None or home in cluster.membership.staying():
+            return mirroring
+        return Mirroring("exactly", count=1)
+
     def mirror_nodes(
         self, queue: QueueDefinition, record: MirrorRecord, joining: Sequence[str]
     ) -> list[str]:
         """Where its policy wants copies. Without the master, if that has to make way."""
         held = [mirror.node for mirror in record.heirs(unsynchronised_too=True)]
-        mirroring, master = self._cluster.catalog.mirroring(queue.id), record.master.node
-        return self._mirrored_on(mirroring, master, [*held, *joining])
+        return self._mirrored_on(self.mirroring(queue), record.master.node, [*held, *joining])
 
     def _mirrored_on(self, mirroring: Mirroring | None, master: str, held: list[str]) -> list[str]:
         if mirroring is None:

@@ -76,8 +76,9 @@ class Recovery:
         if (hosted := replicas.hosted.get(group)) is None:
             raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
         queue, shared, term = cluster.catalog.queues.get(group), cluster.shared.get(group), 0
-        # A queue that was converted to quorum may have a lost copy that still goes by the record.
-        if queue and (queue.type != "quorum" or queue.original_type):
+        # Only the record can stop a lost copy that needs no peer: a quorum queue's sole voter, or
+        # one from before its conversion.
+        if queue and (queue.type != "quorum" or queue.original_type or len(queue.nodes) == 1):
             record = cluster.membership.record_of(queue)
             own = Copy(cluster.id, hosted.replica.log.replica_id, True)
             # The epoch tells a lost copy, should it return, that it has been replaced.

@@ -111,7 +111,7 @@ class Steward:
     async def _lead_alone(self, queue: QueueDefinition, leader: Leader) -> bool:
         """Become a classic queue's only copy, or a mirrored queue's master."""
         cluster, roster = self._cluster, leader.replica.roster
-        mirrored = cluster.catalog.mirroring(queue.id) is not None
+        mirrored = cluster.placement.mirroring(queue) is not None
         staying = cluster.membership.staying()
         if cluster.id not in staying:
             heirs = [node for node in leader.successors() if node in staying]

@@ -17,6 +17,7 @@ from broker.protocol.errors import PreconditionFailed, Unavailable
 ELECTION_WAIT_S = 3.0
 DRAIN_WAIT_S = 20.0
 _NAMED_MAX = 5
+_POLL_S = 0.1
 
 
 def _serves(cluster: Cluster, node: str) -> bool | None:
@@ -88,17 +89,23 @@ async def set_node_type(session: Session, *, name: str, type: Literal["disc", "r
     await _until_catalog_moved(cluster)
 
 
+async def _voters(cluster: Cluster, group: int) -> list[str] | None:
+    """None unless the group has a leader, and its roster is committed."""
+    if (lead := cluster.directory.lead(group)) is None:
+        return None
+    voters: list[str] | None
+    voters = (await cluster.calls.call_each([lead.node], "voters", group)).get(lead.node)
+    return voters
+
+
 async def _until_catalog_moved(cluster: Cluster) -> None:
     """The caller may be about to switch off the old disc node, so wait for the new ones to vote."""
-    for _ in range(int(DRAIN_WAIT_S / 0.1)):
-        if lead := cluster.directory.lead(wire.CATALOG):
-            voters = (await cluster.calls.call_each([lead.node], "voters", wire.CATALOG)).get(
-                lead.node
-            )
-            wanted = [n for n in cluster.membership.staying("disc") if cluster.reachable(n)]
-            if voters and set(wanted) <= set(voters) <= set(cluster.membership.staying("disc")):
-                return
-        await asyncio.sleep(0.1)
+    for _ in range(int(DRAIN_WAIT_S / _POLL_S)):
+        voters = await _voters(cluster, wire.CATALOG)
+        wanted = [n for n in cluster.membership.staying("disc") if cluster.reachable(n)]
+        if voters and set(wanted) <= set(voters) <= set(cluster.membership.staying("disc")):
+            return
+        await asyncio.sleep(_POLL_S)
     raise Unavailable("the type is set, but the catalog is still moving to its new disc nodes")
 
 
@@ -150,6 +157,8 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
         )
     if resets:
         await cluster.calls.call(node, "expect_reset")
+    if not drains and not at_risk and not warnings:
+        return {"warnings": await _remove_absent(cluster, node)}
     if drains:
         for queue in at_risk:
             await cluster.catalog_state.change(commands.delete_queue(queue.id))
@@ -165,6 +174,34 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
         await cluster.membership_state.change(("remove", node))
         warnings += [await _recover(cluster, queue) for queue in at_risk]
     return {"warnings": warnings}
+
+
+async def _remove_absent(cluster: Cluster, node: str) -> list[str]:
+    """A removed node is turned away, so it must first be a vote that nobody needs. It may return
+    at any moment, and cast the very vote that commits its removal."""
+    await cluster.membership_state.change(("update", node, {"leaving": True}))
+    deadline = asyncio.get_running_loop().time() + DRAIN_WAIT_S
+    while node not in cluster.membership.removed:
+        if asyncio.get_running_loop().time() > deadline:
+            return ["the node is still needed: it leaves when it has returned, or if asked again"]
+        is_needed = await _may_vote(cluster, node)
+        if is_needed or _serves(cluster, node) or _at_risk(cluster, node, drains=False):
+            await asyncio.sleep(_POLL_S)
+            continue
+        try:
+            await cluster.membership_state.change(("remove", node), patient=False)
+            break
+        except Unavailable:
+            await asyncio.sleep(_POLL_S)
+    return []
+
+
+async def _may_vote(cluster: Cluster, node: str) -> bool:
+    for group in cluster.shared:
+        voters = await _voters(cluster, group)
+        if voters is None or node in voters:
+            return True
+    return False
 
 
 async def _restore_cluster_groups(cluster: Cluster, force: bool) -> list[str]:
