@@ -175,9 +175,10 @@ async def test_a_deleted_user_is_told_so(cluster):
             await anext(messages)
 
 
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
 @story(seeds=3, nodes=5)
-async def test_exactly_one_consumer_is_restored(cluster):
-    await cluster.declare("q", type="quorum", node="e")
+async def test_exactly_one_consumer_is_restored(cluster, kind):
+    await cluster.declare("q", type=kind, node="e")
     client, received = await cluster.client(), []
 
     async def consume():

@@ -49,9 +49,10 @@ async def test_a_consumer_keeps_its_deliveries_when_the_leader_dies(cluster):
 
 
 @pytest.mark.parametrize("fault", ["kill", "power_cut", "isolate"])
+@pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
 @story()
-async def test_what_a_lost_node_held_goes_to_other_consumers(cluster, fault):
-    orders = await cluster.declare("orders", type="quorum", node="a")
+async def test_what_a_lost_node_held_goes_to_other_consumers(cluster, fault, kind):
+    orders = await cluster.declare("orders", type=kind, node="a")
     await orders.confirm(10, via="a")
     queue, reader = (await cluster.client("b")).queue("orders"), orders.ledger.reader()
     for _ in range(5):
@@ -60,21 +61,22 @@ async def test_what_a_lost_node_held_goes_to_other_consumers(cluster, fault):
     assert len(await orders.drain(via="c")) == 10
 
 
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
 @story()
-async def test_a_failover_does_not_flag_a_whole_backlog(cluster):
-    orders = await cluster.declare("orders", type="quorum", node="a")
+async def test_a_failover_does_not_flag_a_whole_backlog(cluster, kind):
+    orders = await cluster.declare("orders", type=kind, node="a")
     await orders.confirm(1000, via="b")
     await orders.consume(10, via="b", prefetch=10)
     cluster.kill("a")
     assert sum(line.seen_fresh for line in await orders.drain(via="b")) > 900
 
 
-async def declare_with_limit(cluster, limit):
+async def declare_with_limit(cluster, kind, limit):
     await cluster.declare("graveyard", type="quorum")
     arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "graveyard"}
     if limit is not None:
         arguments["x-delivery-limit"] = limit
-    return await cluster.declare("orders", type="quorum", arguments=arguments)
+    return await cluster.declare("orders", type=kind, arguments=arguments)
 
 
 async def consume_and_die_on_poison(cluster, processed):
@@ -101,9 +103,10 @@ async def consume_and_die_on_poison(cluster, processed):
 GOOD = [b"%d" % number for number in range(99)]
 
 
+@pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
 @story()
-async def test_a_poison_message_takes_no_other_with_it(cluster):
-    await declare_with_limit(cluster, 20)
+async def test_a_poison_message_takes_no_other_with_it(cluster, kind):
+    await declare_with_limit(cluster, kind, 20)
     client, processed = await cluster.client(), set()
     await client.queue("orders").publish_many([b"poison", *GOOD])
     deaths = [await consume_and_die_on_poison(cluster, processed) for _ in range(25)]
@@ -113,18 +116,20 @@ async def test_a_poison_message_takes_no_other_with_it(cluster):
     assert (await client.queue("graveyard").get()).body == b"poison"
 
 
+@pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
 @story()
-async def test_without_a_limit_nothing_is_dropped(cluster):
-    await declare_with_limit(cluster, None)
+async def test_without_a_limit_nothing_is_dropped(cluster, kind):
+    await declare_with_limit(cluster, kind, None)
     await (await cluster.client()).queue("orders").publish_many([b"poison", *GOOD])
     for _ in range(25):
         assert await consume_and_die_on_poison(cluster, set())
     await cluster.until_shown("orders", messages_ready=100)
 
 
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
 @story()
-async def test_failovers_cost_no_delivery_attempts(cluster):
-    orders = await declare_with_limit(cluster, 1)
+async def test_failovers_cost_no_delivery_attempts(cluster, kind):
+    orders = await declare_with_limit(cluster, kind, 1)
     await orders.confirm(100)
     async with (await cluster.client()).queue("orders").consume(prefetch=100):
         for _ in range(25):
@@ -132,6 +137,7 @@ async def test_failovers_cost_no_delivery_attempts(cluster):
             cluster.kill(leader)
             await cluster.leader_of("orders", other_than=leader)
             await cluster.restart(leader)
+            await cluster.until_shown("orders", synchronised=list("abc"))
     assert len(await orders.drain()) == 100
     assert (await cluster.show("graveyard"))["messages"] == 0
 

@@ -120,8 +120,8 @@ def leave_zeros(disk, path):
     disk.write(path, disk.size(path), [bytes(4096)])
 
 
-async def two_queues(cluster):
-    queues = [await cluster.declare(name, type="quorum") for name in ("orders", "bills")]
+async def two_queues(cluster, kind):
+    queues = [await cluster.declare(name, type=kind) for name in ("orders", "bills")]
     for queue in queues:
         await queue.confirm(20, size=100)
     await asyncio.sleep(3)
@@ -129,9 +129,10 @@ async def two_queues(cluster):
 
 
 @pytest.mark.parametrize("leave", [leave_an_empty_segment, leave_half_a_record, leave_zeros])
+@EVERY_TYPE
 @story(nodes=1)
-async def test_an_unsynced_tail_is_trimmed(cluster, leave):
-    queues = await two_queues(cluster)
+async def test_an_unsynced_tail_is_trimmed(cluster, leave, kind):
+    queues = await two_queues(cluster, kind)
     cluster.kill("a")
     leave(cluster["a"].disk, newest_segment(cluster, "a", "orders"))
     await cluster.restart("a")
@@ -141,9 +142,10 @@ async def test_an_unsynced_tail_is_trimmed(cluster, leave):
     assert [len(await queue.drain()) for queue in queues] == [25, 25]
 
 
+@EVERY_TYPE
 @story(nodes=1)
-async def test_a_junk_header_fences_its_queue_alone(cluster):
-    orders, bills = await two_queues(cluster)
+async def test_a_junk_header_fences_its_queue_alone(cluster, kind):
+    orders, bills = await two_queues(cluster, kind)
     cluster.kill("a")
     path = newest_segment(cluster, "a", "orders")
     cluster["a"].disk.write(path, 0, [b"junk" * 4])
@@ -157,9 +159,10 @@ async def test_a_junk_header_fences_its_queue_alone(cluster):
     )
 
 
+@REPLICATED
 @story()
-async def test_a_replica_with_a_junk_header_is_rebuilt_from_its_peers(cluster):
-    queues = await two_queues(cluster)
+async def test_a_replica_with_a_junk_header_is_rebuilt_from_its_peers(cluster, kind):
+    queues = await two_queues(cluster, kind)
     cluster.kill("b")
     path = newest_segment(cluster, "b", "orders")
     cluster["b"].disk.write(path, 0, [b"junk" * 4])
@@ -195,10 +198,11 @@ def fill(disk):
     disk.capacity = disk.used_bytes() + 500_000
 
 
+@EVERY_TYPE
 @story(disk_free_bytes_min=1_000_000, **SMALL_FILES)
-async def test_a_full_disk_blocks_publishers_and_clears_by_itself(cluster):
-    orders = await cluster.declare("orders", type="quorum", node="a")
-    await cluster.declare("junk", type="quorum")
+async def test_a_full_disk_blocks_publishers_and_clears_by_itself(cluster, kind):
+    orders = await cluster.declare("orders", type=kind, node="a")
+    await cluster.declare("junk", type=kind)
     client = await cluster.client("a")
     await client.queue("junk").publish_many([b"x"] * 50)
     async with orders.publishing(via="a", every_s=0.5) as publisher:
@@ -209,7 +213,7 @@ async def test_a_full_disk_blocks_publishers_and_clears_by_itself(cluster):
         await cluster.restart("bc")
         confirmed = orders.confirmed
         with pytest.raises(Unavailable, match="low on disk"):
-            await client.declare_queue("more", type="quorum")
+            await client.declare_queue("more", type=kind)
         await orders.consume(50, via="b")
         assert await client.queue("junk").purge() == 50
         await asyncio.sleep(3)

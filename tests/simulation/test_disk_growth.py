@@ -45,9 +45,10 @@ async def test_an_unacked_message_does_not_pin_the_log(cluster, kind):
     assert (again.body, again.redelivered) == (b"held", True)
 
 
+@EVERY_TYPE
 @story(**SMALL_FILES)
-async def test_a_low_priority_message_does_not_pin_the_log(cluster):
-    await cluster.declare("orders", type="quorum", arguments={"x-max-priority": 5})
+async def test_a_low_priority_message_does_not_pin_the_log(cluster, kind):
+    await cluster.declare("orders", type=kind, arguments={"x-max-priority": 5})
     queue = (await cluster.client()).queue("orders")
     await queue.publish(b"humble", priority=0)
     await pass_fifty_segments(cluster, queue, priority=5)
@@ -55,15 +56,16 @@ async def test_a_low_priority_message_does_not_pin_the_log(cluster):
     assert (await cluster.until(queue.get)).body == b"humble"
 
 
+@EVERY_TYPE
 @story(**SMALL_FILES)
-async def test_a_dead_letter_with_nowhere_to_go_does_not_pin_the_log(cluster):
+async def test_a_dead_letter_with_nowhere_to_go_does_not_pin_the_log(cluster, kind):
     arguments = {
         "x-dead-letter-exchange": "",
         "x-dead-letter-routing-key": "graveyard",
         "x-dead-letter-strategy": "at-least-once",
         "x-overflow": "reject-publish",
     }
-    await cluster.declare("orders", type="quorum", arguments=arguments)
+    await cluster.declare("orders", type=kind, arguments=arguments)
     client = await cluster.client()
     queue = client.queue("orders")
     await queue.publish(b"rejected")

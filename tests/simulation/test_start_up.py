@@ -24,9 +24,10 @@ async def test_founders_start_in_any_order(cluster, order):
 
 
 @EVERY_ORDER
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
 @story()
-async def test_any_two_nodes_restore_service_after_a_full_stop(cluster, order):
-    orders = await cluster.declare("orders", type="quorum", node="a")
+async def test_any_two_nodes_restore_service_after_a_full_stop(cluster, order, kind):
+    orders = await cluster.declare("orders", type=kind, node="a")
     await orders.confirm(100)
     cluster.kill("abc")
     first, second, third = order
