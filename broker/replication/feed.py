@@ -81,13 +81,13 @@ class Feed:
         self._send([])
 
     def pump(self) -> None:
-        log = self._log
+        log, stop = self._log, self._leader.sendable_index + 1
         while (
             self.state is State.STREAMING
-            and self.next_index <= log.last_index
+            and self.next_index < stop
             and self._in_flight_bytes < WINDOW_BYTES
         ):
-            entries = log.cached(self.next_index, log.last_index + 1, APPEND_BYTES_MAX)
+            entries = log.cached(self.next_index, stop, APPEND_BYTES_MAX)
             if entries is None:
                 self._read()
             else:
@@ -114,7 +114,7 @@ class Feed:
         if self.next_index < self._log.first_index:
             send([])
         else:
-            stop = self._log.last_index + 1
+            stop = self._leader.sendable_index + 1
             self._log.read_entries(
                 self.next_index, stop, APPEND_BYTES_MAX, self._replica.host.guard(send)
             )

@@ -40,6 +40,14 @@ class Leader:
         term, which rules out an earlier leader's unfinished change."""
         return self.established and self.replica.rosters[-1][0] <= self.replica.commit_index
 
+    @property
+    def sendable_index(self) -> int:
+        """A roster with one voter goes out only once it is durable here. Were it lost here and
+        kept by the voter that it demotes, that one would neither stand nor vote for us."""
+        index, roster = self.replica.rosters[-1]
+        unsafe = index > self._log.durable_index and roster.rule is Rule.MAJORITY
+        return index - 1 if unsafe and len(roster.voters) == 1 else self._log.last_index
+
     def start(self) -> None:
         self._match_feeds_to_roster()
         self.propose(b"", self._establish)
@@ -125,6 +133,7 @@ class Leader:
         def finish(_: object) -> None:
             for feed in removed:
                 self._retire(feed.node, feed.replica_id)
+            self._pump()
             self._host.on_change()
 
         self.propose(roster.encode(), finish, kind=CONFIG)

@@ -142,6 +142,7 @@ STEPS_MAX = 12
 
 async def whole_again(cluster, type):
     await cluster.ready()
+    await cluster.until(lambda: len(leaders(cluster)) == 1, "one leader, and no more")
     copies = 1 if type == "classic" else len(cluster.names)
     await cluster.until_shown(
         "orders", lambda shown: len(shown["synchronised"]) == copies, converting=False
@@ -269,6 +270,31 @@ async def test_a_mirror_that_dies_at_the_last_step_holds_nothing_up(cluster):
         await convert(cluster, "mirrored", via="a")
         await cluster.until_shown("orders", via="a", converting=False, members=["a", "b"])
     await orders.confirm(5, via="a")
+
+
+@story()
+async def test_a_leader_that_loses_the_last_demotion_can_still_be_elected(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(10)
+    leader, stalled = leaders(cluster)["a"], asyncio.Event()
+    change_roster = leader.change_roster
+
+    def stall_at_the_last(roster):
+        if len(roster.voters) == 1:
+            cluster["a"].disk.stall()
+            stalled.set()
+        change_roster(roster)
+
+    with patch.object(leader, "change_roster", stall_at_the_last):
+        asking = begin_converting(cluster, "mirrored")
+        await stalled.wait()
+    await asyncio.sleep(0.5)
+    cluster.power_cut("a")
+    cluster["a"].disk.resume()
+    await cluster.start("a")
+    await asking
+    await whole_again(cluster, "mirrored")
+    assert len(await orders.drain()) == 10
 
 
 @story()
