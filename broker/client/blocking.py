@@ -15,7 +15,7 @@ from broker.client.bridge import Bridge
 from broker.client.browsing import Redrive
 from broker.client.client import TIMEOUT_S, ExchangeType
 from broker.client.link import Link
-from broker.client.message import Body, Origin, Properties, Received, Verdict, verdict_of_nack
+from broker.client.message import Body, Item, Origin, Properties, Received, Verdict, verdict_of_nack
 from broker.client.stream import WINDOW
 from broker.client.targets import PREFETCH, Arguments, QueueType
 from broker.client.url import DEFAULT_URL
@@ -144,7 +144,7 @@ class Queue(_Target):
         self._bridge.run(self._twin.publish(body, **properties))
 
     def publish_many(
-        self, bodies: Iterable[Body], *, window: int = WINDOW, **properties: Unpack[Properties]
+        self, bodies: Iterable[Item], *, window: int = WINDOW, **properties: Unpack[Properties]
     ) -> int:
         return self._bridge.stream(
             bodies, lambda source: self._twin.publish_many(source, window=window, **properties)
@@ -222,7 +222,7 @@ class Exchange(_Target):
 
     def publish_many(
         self,
-        bodies: Iterable[Body],
+        bodies: Iterable[Item],
         *,
         routing_key: str = "",
         mandatory: bool = False,

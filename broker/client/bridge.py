@@ -1,6 +1,7 @@
 """How the blocking client reaches the event loop that it runs in a thread of its own."""
 
 import asyncio
+import copy
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
@@ -9,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from broker.client.errors import ConnectionFailed, PublishError
-from broker.client.message import Body, Origin, Verdict, as_bytes
+from broker.client.message import Item, Origin, Verdict, as_bytes
 from broker.protocol.errors import BrokerError
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class Bridge:
             self._soon(self._pass_settles)
 
     def stream(
-        self, bodies: Iterable[Body], publish: Callable[[Any], Coroutine[Any, Any, int]]
+        self, bodies: Iterable[Item], publish: Callable[[Any], Coroutine[Any, Any, int]]
     ) -> int:
         """Run a `publish_many`, reading its input here, where it cannot hold up heartbeats."""
         if isinstance(bodies, list | tuple):
@@ -104,16 +105,16 @@ class _Pipe:
     def __init__(self, soon: Callable[[Callable[[], object]], None]) -> None:
         self.taken = 0
         self._soon = soon
-        self._bodies: list[bytes] = []
+        self._bodies: list[Item] = []
         self._bytes = 0
         self._ended = False
         self._room = threading.Condition()
         self._filled = asyncio.Event()
 
-    def fill(self, bodies: Iterable[Body]) -> None:
+    def fill(self, bodies: Iterable[Item]) -> None:
         try:
             for body in bodies:
-                if not self._put(as_bytes(body)):
+                if not self._put(*_frozen(body)):
                     return
         finally:
             self.end()
@@ -124,7 +125,7 @@ class _Pipe:
             self._ended = True
             self._room.notify()
 
-    async def drain(self) -> AsyncIterator[bytes]:
+    async def drain(self) -> AsyncIterator[Item]:
         ended = False
         while not ended:
             await self._filled.wait()
@@ -135,19 +136,27 @@ class _Pipe:
             for body in bodies:
                 yield body
 
-    def _put(self, body: bytes) -> bool:
+    def _put(self, body: Item, size: int) -> bool:
         """False once the other side has stopped reading."""
         with self._room:
             if not self._bodies:
                 self._soon(self._filled.set)
             self._bodies.append(body)
-            self._bytes += len(body)
+            self._bytes += size
             self.taken += 1
             while not self._ended and (
                 len(self._bodies) >= _PIPE_MESSAGES or self._bytes >= _PIPE_BYTES
             ):
                 self._room.wait()
             return not self._ended
+
+
+def _frozen(item: Item) -> tuple[Item, int]:
+    """A copy that the input cannot change before the loop reads it, and the size of its body."""
+    if not isinstance(item, tuple):
+        return (body := as_bytes(item)), len(body)
+    given, properties = item
+    return (body := as_bytes(given), copy.deepcopy(properties)), len(body)
 
 
 def _result(future: Future[T]) -> T:

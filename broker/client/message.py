@@ -38,6 +38,10 @@ class Properties(TypedDict, total=False):
     order_key: str | bytes | int | None  # Sent as the header `x-order-key`.
 
 
+# What `publish_many` reads: a body, alone or with properties that override the call's.
+Item = Body | tuple[Body, Properties]
+
+
 def encode_properties(properties: Properties) -> bytes:
     if not properties:
         return _PLAIN

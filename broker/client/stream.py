@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterable, Iterable, Sized
 
 from broker.client.errors import PublishError, PublishRefused, PublishUnknown
-from broker.client.message import Body, as_bytes
+from broker.client.message import Item, Properties, as_bytes, encode_properties
 from broker.client.publisher import Publisher
 from broker.protocol.message import Outcome
 from broker.ranges import Ranges
@@ -19,12 +19,18 @@ _TURN_BYTES = 512 * 1024
 
 class Stream:
     def __init__(
-        self, publisher: Publisher, route: bytes, properties: bytes, mandatory: bool, window: int
+        self,
+        publisher: Publisher,
+        route: bytes,
+        properties: Properties,
+        mandatory: bool,
+        window: int,
     ) -> None:
         if window < 1:
             raise ValueError("window must be at least 1")
         self._publisher = publisher
         self._route, self._properties, self._mandatory = route, properties, mandatory
+        self._encoded = encode_properties(properties)
         self._window = window
         self._taken = 0
         self._sizes: dict[int, int] = {}  # Of the messages in flight, by position.
@@ -34,7 +40,7 @@ class Stream:
         self._reason = ""
         self._resolved = asyncio.Event()
 
-    async def run(self, bodies: Iterable[Body] | AsyncIterable[Body]) -> int:
+    async def run(self, bodies: Iterable[Item] | AsyncIterable[Item]) -> int:
         try:
             await self._read(bodies)
         except Exception:
@@ -54,7 +60,7 @@ class Stream:
                 self._unknown.add(start, stop)
         self._resolved.set()
 
-    async def _read(self, bodies: Iterable[Body] | AsyncIterable[Body]) -> None:
+    async def _read(self, bodies: Iterable[Item] | AsyncIterable[Item]) -> None:
         if isinstance(bodies, AsyncIterable):
             async for body in bodies:
                 if self._add(body) and not await self._make_room():
@@ -64,17 +70,22 @@ class Stream:
                 if self._add(body) and not await self._make_room():
                     return
 
-    def _add(self, body: Body) -> bool:
+    def _add(self, body: Item) -> bool:
         """True if no more should be read before `_make_room`."""
+        encoded, own_bytes = self._encoded, 0
         if type(body) is not bytes:
+            if isinstance(body, tuple):
+                body, own = body
+                encoded = encode_properties(self._properties | own)
+                own_bytes = len(encoded)
             body = as_bytes(body)
-        position, size = self._taken, len(body)
+        position, size = self._taken, len(body) + own_bytes
         self._taken += 1
         if self._failed:
             # Sent after a failure, it would overtake the message that failed.
             self._failed.add(position, position + 1)
             return True
-        self._publisher.add((self._route, self._properties, body), self, position, self._mandatory)
+        self._publisher.add((self._route, encoded, body), self, position, self._mandatory)
         self._sizes[position] = size
         self._bytes += size
         self._turn_messages += 1

@@ -5,10 +5,12 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import Any, Literal, Unpack
 
 from broker.client.browsing import Redrive, Redriven, peek
+from broker.client.connection import Connection
 from broker.client.consumer import Consumer, get
 from broker.client.context import Context
 from broker.client.message import (
     Body,
+    Item,
     Message,
     PeekedMessage,
     Properties,
@@ -20,7 +22,7 @@ from broker.protocol.message import encode_route
 from broker.protocol.native import PREFETCH_MAX
 
 Arguments = Mapping[str, Any] | None
-Bodies = Iterable[Body] | AsyncIterable[Body]
+Bodies = Iterable[Item] | AsyncIterable[Item]
 QueueType = Literal["classic", "mirrored", "quorum"]
 PREFETCH = 100
 _CONVERSION_POLL_S = 0.1
@@ -83,10 +85,11 @@ class Queue(_Target):
     ) -> int:
         """Publish in order, with at most `window` unconfirmed. Returns how many, once confirmed.
 
+        In place of a body, `(body, {"message_id": ...})` gives one message properties of its own.
         At the first failure it stops reading, and raises PublishRefused or PublishUnknown.
         """
-        encoded = encode_properties(properties)
-        return await Stream(self._context.publisher, self._route, encoded, True, window).run(bodies)
+        stream = Stream(self._context.publisher, self._route, properties, True, window)
+        return await stream.run(bodies)
 
     def consume(
         self,
@@ -139,9 +142,15 @@ class Queue(_Target):
 
     async def convert(self, type: QueueType) -> None:
         """Change its type in place, and wait until that is complete. It goes on if cancelled."""
-        await self._context.call("queue.convert", name=self._name, type=type)
-        while (await self.show())["converting"]:
-            await asyncio.sleep(_CONVERSION_POLL_S)
+        queue = {"name": self._name}
+
+        # All on one connection, since another node may not have heard that it has begun.
+        async def attempt(connection: Connection) -> None:
+            await connection.request("call", "queue.convert", queue | {"type": type})
+            while (await connection.request("call", "queue.show", queue))["converting"]:
+                await asyncio.sleep(_CONVERSION_POLL_S)
+
+        await self._context.link.repeat(attempt)
 
     async def show(self) -> dict[str, Any]:
         """The queue's settings, replicas and counts, as `broker queue show --json` prints them."""
@@ -187,8 +196,8 @@ class Exchange(_Target):
         **properties: Unpack[Properties],
     ) -> int:
         """As `Queue.publish_many`."""
-        route, encoded = encode_route(self._name, routing_key), encode_properties(properties)
-        stream = Stream(self._context.publisher, route, encoded, bool(mandatory), window)
+        route = encode_route(self._name, routing_key)
+        stream = Stream(self._context.publisher, route, properties, bool(mandatory), window)
         return await stream.run(bodies)
 
     async def delete(self, *, if_unused: bool = False) -> None:

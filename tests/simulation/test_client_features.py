@@ -63,6 +63,21 @@ async def test_publish_keywords_become_headers_and_peek_tells_each_state(cluster
 
 
 @story(nodes=1)
+async def test_publish_many_takes_properties_for_each_message(cluster):
+    queue = await (await cluster.client()).declare_queue("q")
+    items = [(b"own", {"message_id": "1", "app_id": "other"}), b"plain", (bytearray(b"x"), {})]
+    assert await queue.publish_many(items, app_id="shared") == 3
+    with pytest.raises(ValueError, match="delay must be"):
+        await queue.publish_many([b"before", (b"bad", {"delay": -1}), b"after"])
+    assert [(each.body, each.message_id, each.app_id) for each in await queue.peek(9)] == [
+        (b"own", "1", "other"),
+        (b"plain", None, "shared"),
+        (b"x", None, "shared"),
+        (b"before", None, None),
+    ]
+
+
+@story(nodes=1)
 async def test_a_bad_delay_or_key_is_refused_before_it_is_sent(cluster):
     queue = await (await cluster.client()).declare_queue("q")
     for delay in (-1, 1.5, True, "5", TEN_YEARS_MS + 1):
@@ -148,3 +163,35 @@ async def test_only_a_redrive_without_a_count_is_repeated_on_a_new_connection(cl
         with pytest.raises(Unavailable, match="may or may not"):
             await redriving
     assert await drain(work, idle=5) == ([] if count else numbered(10))
+
+
+@story()
+async def test_convert_returns_once_it_is_complete(cluster):
+    client = await cluster.client()
+    queue = await client.declare_queue("q")
+    await queue.publish_many(bodies := numbered(100))
+    for type, copies in (("quorum", 3), ("classic", 1), ("mirrored", 3), ("mirrored", 3)):
+        await queue.convert(type)
+        shown = await queue.show()
+        assert ("mirrored" if shown["mirrored"] else shown["type"]) == type
+        assert (shown["converting"], len(shown["synchronised"])) == (False, copies)
+    assert await drain(queue) == bodies
+    with pytest.raises(PreconditionFailed, match="exclusive"):
+        await (await client.declare_queue(exclusive=True)).convert("quorum")
+
+
+@story()
+async def test_convert_waits_for_a_queue_that_is_down_even_if_its_own_node_fails(cluster):
+    await cluster.declare("q", node="c")
+    client = await cluster.client("ab")
+    await client.queue("q").publish(b"kept")
+    cluster.kill("c")
+    converting = asyncio.ensure_future(client.queue("q").convert("quorum"))
+    await asyncio.sleep(10)
+    await cluster.restart(client.node)
+    await asyncio.sleep(10)
+    assert not converting.done()
+    await cluster.start("c")
+    await converting
+    shown = await client.queue("q").show()
+    assert (shown["type"], shown["converting"], shown["messages"]) == ("quorum", False, 1)
