@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from broker.client import Message, ProtocolError, Queue, connect
+from broker.client import Message, PeekedMessage, ProtocolError, Queue, connect
 
 from .lines import Framing
 from .options import Seconds, ca_file_option, run_interruptibly, url_option
@@ -88,21 +88,24 @@ class _LineRenderer:
 
 
 def _as_json(message: Message) -> bytes:
+    return json.dumps(describe(message), default=as_text).encode() + b"\n"
+
+
+def describe(message: Message | PeekedMessage) -> dict[str, Any]:
     try:
         body = {"body": message.body.decode()}
     except UnicodeDecodeError:
         body = {"body_base64": base64.b64encode(message.body).decode()}
-    described = {
+    return {
         **body,
         "exchange": message.exchange,
         "routing_key": message.routing_key,
         "redelivered": message.redelivered,
         "headers": _headers_of(message),
     }
-    return json.dumps(described, default=as_text).encode() + b"\n"
 
 
-def _headers_of(message: Message) -> dict[str, Any]:
+def _headers_of(message: Message | PeekedMessage) -> dict[str, Any]:
     try:
         return message.headers
     except ProtocolError:  # One publisher's malformed headers must not block the queue.

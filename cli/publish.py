@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from broker.client import Client, Exchange, PublishError
+from broker.client import Client, Exchange, Properties, PublishError
 from broker.config import MESSAGE_BYTES_CEILING
+from broker.protocol.native import DELAY_MS_MAX
 
 from .lines import Framing, split_lines
 from .options import pairs_option, with_client
@@ -16,6 +17,12 @@ from .output import Report, counted, progress
 from .pipes import read_blocks
 
 _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
+
+
+def _short_text(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
+    if text is not None and not 0 < len(os.fsencode(text)) <= 255:
+        raise click.BadParameter("must be 1 to 255 bytes")
+    return text
 
 
 @click.command()
@@ -26,6 +33,21 @@ _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
 @click.option("--exchange", default="", metavar="X", help="Publish to X, with QUEUE as the key.")
 @pairs_option("--header", "headers", "A header for every message.")
 @click.option("--transient", is_flag=True, help="A classic queue need not keep it over a restart.")
+@click.option(
+    "--delay", type=click.IntRange(0, DELAY_MS_MAX), metavar="MS", help="Deliver no sooner."
+)
+@click.option(
+    "--order-key",
+    metavar="KEY",
+    callback=_short_text,
+    help="Messages with the same key are delivered one at a time, in order.",
+)
+@click.option(
+    "--message-id",
+    metavar="ID",
+    callback=_short_text,
+    help="A queue with x-dedup-window takes each id once. Not with --lines.",
+)
 @with_client
 async def publish(
     client: Client,
@@ -36,6 +58,9 @@ async def publish(
     exchange: str,
     headers: dict[str, Any],
     transient: bool,
+    delay: int | None,
+    order_key: str | None,
+    message_id: str | None,
 ) -> Report:
     """Publish BODY, a file, or each line of a file.
 
@@ -48,7 +73,12 @@ async def publish(
     """
     if [body, lines, file].count(None) != 2:
         raise click.UsageError("give one of BODY, --lines and --file")
-    sender = _Sender(client.exchange(exchange), queue, headers, persistent=not transient)
+    if lines is not None and message_id is not None:
+        raise click.UsageError("with --lines, one --message-id would make every line a duplicate")
+    properties = Properties(
+        persistent=not transient, delay=delay, order_key=order_key, message_id=message_id
+    )
+    sender = _Sender(client.exchange(exchange), queue, headers, properties)
     if lines is not None:
         with progress("Publishing", _size_of(lines)) as update:
             bytes_done = 0
@@ -64,12 +94,12 @@ async def publish(
 
 class _Sender:
     def __init__(
-        self, exchange: Exchange, key: str, headers: dict[str, Any], *, persistent: bool
+        self, exchange: Exchange, key: str, headers: dict[str, Any], properties: Properties
     ) -> None:
         self.confirmed = 0
         self._exchange = exchange
         self._headers = headers
-        self._options = {"routing_key": key, "mandatory": True, "persistent": persistent}
+        self._options = {"routing_key": key, "mandatory": True, **properties}
 
     async def send(self, body: bytes, framing: Framing | None = None) -> None:
         await self._exchange.publish(body, **self._options_for(framing))

@@ -5,12 +5,16 @@ from typing import Any
 
 import click
 
-from broker.client import Client
+from broker.client import BrokerError, Client, PeekedMessage, Redriven
+from broker.client.targets import QueueType
 
+from .consume import describe
 from .options import pairs_option, with_client
 from .output import Report, counted, progress, table
 
-_SYNC_POLL_S = 0.2
+_TYPES = click.Choice(["classic", "mirrored", "quorum"])
+_PREVIEW_CHARACTERS = 200
+_POLL_S = 0.2
 # A sync shows as under way only once a replica has reported, so one quiet poll proves nothing.
 _SYNC_QUIET_POLLS_MAX = 25
 
@@ -25,7 +29,7 @@ def queue() -> None:
 @click.option(
     "--type",
     "queue_type",
-    type=click.Choice(["classic", "mirrored", "quorum"]),
+    type=_TYPES,
     help="[default: the vhost's default type, or classic]",
 )
 @click.option("--node", metavar="NAME", help="The node that leads it.")
@@ -65,7 +69,8 @@ async def list_queues(client: Client) -> Report:
     and names the others.
     """
     queues = await client.call("queue.list")
-    header = ("NAME", "TYPE", "STATE", "LEADER", "READY", "UNACKED", "CONSUMERS", "REPLICAS")
+    counts = ("READY", "DELAYED", "UNACKED", "CONSUMERS")
+    header = ("NAME", "TYPE", "STATE", "LEADER", *counts, "REPLICAS")
     rows = [
         (
             each["name"],
@@ -73,6 +78,7 @@ async def list_queues(client: Client) -> Report:
             each["state"],
             each["leader"],
             each["messages_ready"],
+            each["messages_delayed"],
             each["messages_unacknowledged"],
             each["consumers"],
             _replicas(each),
@@ -96,9 +102,78 @@ async def show(client: Client, name: str) -> Report:
 
 @queue.command()
 @click.argument("name")
+@click.option("--count", type=click.IntRange(1), default=1, metavar="N", show_default=True)
+@click.option("--position", type=click.IntRange(0), default=0, metavar="N", help="Skip N first.")
+@with_client
+async def peek(client: Client, name: str, count: int, position: int) -> Report:
+    """Show the messages that no consumer holds, and leave them as they are.
+
+    The table has the start of each body. --json has whole bodies, and headers.
+    """
+    found = list(enumerate(await client.queue(name).peek(count, position), position))
+    data = [{"position": at, "state": each.state, **describe(each)} for at, each in found]
+    rows = [
+        (at, each.state, each.redelivered, len(each.body), _preview(each)) for at, each in found
+    ]
+    return Report(data, table([("POSITION", "STATE", "REDELIVERED", "BYTES", "BODY"), *rows]))
+
+
+@queue.command()
+@click.argument("name")
+@click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N.  [default: all]")
+@with_client
+async def redrive(client: Client, name: str, count: int | None) -> Report:
+    """Send dead letters back to the queues that they died in.
+
+    NAME is the queue that holds them now. An interruption loses and doubles nothing.
+    """
+    moved = 0
+    with progress(f"Redriving {name}") as update:
+
+        def on_step(so_far: Redriven) -> None:
+            nonlocal moved
+            moved, most = so_far.moved, so_far.moved + so_far.remaining
+            update(moved, f"{moved:,} sent back", min(count or most, most))
+
+        try:
+            result = await client.queue(name).redrive(count, progress=on_step)
+        except BrokerError as error:
+            if not moved:
+                raise
+            raise click.ClickException(f"stopped after at least {moved:,}: {error}") from error
+    text = f"Sent back {counted(result.moved, 'message')} from {name}"
+    if result.skipped:
+        text += f"; {result.skipped:,} had no queue to go back to"
+    return Report({"name": name, **result._asdict()}, [text])
+
+
+@queue.command()
+@click.argument("name")
+@click.option("--type", "queue_type", type=_TYPES, required=True)
+@with_client
+async def convert(client: Client, name: str, queue_type: QueueType) -> Report:
+    """Change a durable queue's type, keeping its messages, bindings and consumers.
+
+    The queue keeps serving meanwhile. Waits until it is done; after Ctrl-C the conversion goes on.
+    """
+    target = client.queue(name)
+    converting = asyncio.create_task(target.convert(queue_type))
+    try:
+        with progress(f"Converting {name}") as update:
+            while not (await asyncio.wait([converting], timeout=_POLL_S))[0]:
+                update(0, _copies(await target.show()))
+        await converting
+    finally:
+        converting.cancel()
+    shown = await target.show()
+    return Report(shown, [f"{name} is a {_type(shown)} queue on {', '.join(shown['members'])}"])
+
+
+@queue.command()
+@click.argument("name")
 @with_client
 async def purge(client: Client, name: str) -> Report:
-    """Drop a queue's ready messages. Unacked ones stay."""
+    """Drop a queue's ready and delayed messages. Unacked ones stay."""
     count = await client.call("queue.purge", name=name)
     text = f"Purged {counted(count, 'message')} from {name}"
     return Report({"name": name, "messages": count}, [text])
@@ -203,7 +278,21 @@ async def _follow_sync(client: Client, name: str) -> dict[str, Any]:
             left = sum(shown["syncing"].values())
             total = max(total, left)
             update(total - left, f"{counted(left, 'message')} to copy", total or None)
-            await asyncio.sleep(_SYNC_POLL_S)
+            await asyncio.sleep(_POLL_S)
+
+
+def _preview(message: PeekedMessage) -> str:
+    # No character has more than four bytes, so one that this splits is cut off below.
+    text = message.body[: 4 * _PREVIEW_CHARACTERS + 1].decode(errors="backslashreplace")
+    return text if len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + "..."
+
+
+def _copies(shown: dict[str, Any]) -> str:
+    if shown["state"] != "running":
+        return f"waiting: {shown['reason']}"
+    text = f"{len(shown['synchronised'])} of {len(shown['members'])} copies complete"
+    left = sum(shown["syncing"].values())
+    return f"{text}, {counted(left, 'message')} to copy" if left else text
 
 
 def _type(shown: dict[str, Any]) -> str:

@@ -239,7 +239,7 @@ def test_login_logout_and_theme(page, node):
     expect(page.get_by_role("alert")).not_to_be_empty()
     log_in(page, node)
     expect(page.locator(".node")).to_have_count(3)
-    expect(card(page, "Depth").locator("path.line")).to_have_count(2)
+    expect(card(page, "Depth").locator("path.line")).to_have_count(3)
 
     button(page, "Switch between light and dark").click()
     page.reload()

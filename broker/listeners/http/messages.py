@@ -1,4 +1,4 @@
-"""Publishing and getting messages as JSON."""
+"""Publishing, getting and peeking at messages as JSON."""
 
 from base64 import b64decode, b64encode
 from contextlib import suppress
@@ -8,10 +8,9 @@ from typing import Any
 from broker.catalog import names
 from broker.listeners.http.call import BODY_BYTES_MAX, Api, Call, Fields
 from broker.listeners.http.routing import exchange_in
-from broker.node.channel import Fetched
-from broker.node.operations.messages import get_some, publish_one
+from broker.node.operations.messages import FETCHED_BYTES_MAX, get_some, publish_one
 from broker.protocol.errors import PreconditionFailed
-from broker.protocol.message import Settlement, decode_route, encode_route
+from broker.protocol.message import Message, Settlement, decode_route, encode_route
 from broker.protocol.properties import Properties, encode_properties, split_properties
 from broker.protocol.tables import decode_table
 
@@ -62,14 +61,40 @@ async def get(call: Call) -> Any:
     fields = await call.fields()
     count = fields.number("count", low=1, high=GET_COUNT_MAX)
     how = _ACK_MODES[fields.choice("ackmode", *_ACK_MODES)]
-    as_text = fields.choice("encoding", "auto", "base64", default="auto") == "auto"
-    shown_bytes = fields.number("truncate", 1 << 40, low=0, high=1 << 40)
+    style = _style(fields)
     fetched = await get_some(call.in_vhost, call.path["name"], count, how)
-    return [_shown(each, as_text, shown_bytes) for each in fetched]
+    return [
+        _shown(delivery.messages[0], delivery.redelivered, *style) | {"message_count": remaining}
+        for _, delivery, remaining in fetched
+    ]
 
 
-def _shown(fetched: Fetched, as_text: bool, shown_bytes: int) -> dict[str, Any]:
-    route, encoded, body = fetched.delivery.messages[0]
+@api.route("POST", "queues/{vhost}/{name}/peek")
+async def peek(call: Call) -> Any:
+    fields = await call.fields()
+    position = fields.number("position", 0, low=0, high=1 << 40)
+    stop = position + fields.number("count", 1, low=1, high=GET_COUNT_MAX)
+    style, name = _style(fields), call.path["name"]
+    shown, room = [], FETCHED_BYTES_MAX
+    while position < stop and room > 0:
+        step = await call.perform("queue.peek", name=name, position=position, count=stop - position)
+        if not step:
+            break
+        for message, redelivered, state in step:
+            place = {"position": position, "state": state}
+            shown.append(_shown(message, redelivered, *style) | place)
+            position, room = position + 1, room - sum(map(len, message))
+    return shown
+
+
+def _style(fields: Fields) -> tuple[bool, int]:
+    """Whether a body may be shown as text, and how many of its bytes."""
+    as_text = fields.choice("encoding", "auto", "base64", default="auto") == "auto"
+    return as_text, fields.number("truncate", 1 << 40, low=0, high=1 << 40)
+
+
+def _shown(message: Message, redelivered: bool, as_text: bool, shown_bytes: int) -> dict[str, Any]:
+    route, encoded, body = message
     exchange, routing_key = decode_route(route)
     properties = split_properties(encoded)
     if "headers" in properties:
@@ -85,8 +110,7 @@ def _shown(fetched: Fetched, as_text: bool, shown_bytes: int) -> dict[str, Any]:
     return {
         "exchange": exchange,
         "routing_key": names.plain(routing_key),
-        "redelivered": fetched.delivery.redelivered,
-        "message_count": fetched.remaining,
+        "redelivered": redelivered,
         "properties": names.plain(properties),
         "payload_bytes": len(body),
         "payload": payload,

@@ -13,7 +13,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 
 from broker.listeners.http.call import NODE, Api, Call
-from broker.node.figures import feeds_of, head_age_ms, is_degraded, lag_of
+from broker.node.figures import DEPTHS, feeds_of, head_age_ms, is_degraded, lag_of
 from broker.node.led_queue import LedQueue
 from broker.node.meters import LATENCY_BOUNDS_S, Histogram
 from broker.node.node import Node
@@ -34,9 +34,10 @@ _TRAFFIC = {
 }
 # In the order of `_gauges_of`, each with the way that many queues come to one number.
 _QUEUE_GAUGES: tuple[tuple[str, str, Callable[[list[float]], float]], ...] = (
-    ("rabbitmq_queue_messages", "Ready and unacked messages", sum),
+    ("rabbitmq_queue_messages", "Ready, unacked and delayed messages", sum),
     ("rabbitmq_queue_messages_ready", "Messages waiting for a consumer", sum),
     ("rabbitmq_queue_messages_unacked", "Messages delivered and not yet settled", sum),
+    ("broker_queue_messages_delayed", "Messages waiting out a delay or a back-off", sum),
     ("rabbitmq_queue_messages_bytes", "Bytes in the bodies of queued messages", sum),
     ("rabbitmq_queue_consumers", "Consumers", sum),
     ("broker_queue_messages_lost", "Messages given up in a promotion or a repair", sum),
@@ -98,7 +99,7 @@ async def _led_queues(node: Node) -> AsyncIterator[tuple[LedQueue, dict[str, str
 
 def _gauges_of(led: LedQueue) -> tuple[float, ...]:
     return (
-        *led.readings()[:3],
+        *led.readings()[: len(DEPTHS)],
         led.state.queued_bytes,
         len(led.queue.consumers.subscribed) if led.queue else 0,
         led.state.lost,

@@ -70,6 +70,21 @@ async def act_on_queue(call: Call) -> None:
     await call.perform(f"queue.{action}", name=call.path["name"])
 
 
+@api.route("POST", "queues/{vhost}/{name}/redrive")
+async def redrive(call: Call) -> Any:
+    """One step, so that no request runs for long."""
+    fields = await call.fields()
+    count = None if fields.get("count") is None else fields.number("count", low=1, high=1 << 40)
+    cursor = None if fields.get("cursor") is None else fields.text("cursor")
+    return await call.perform("queue.redrive", name=call.path["name"], count=count, cursor=cursor)
+
+
+@api.route("POST", "queues/{vhost}/{name}/convert")
+async def convert(call: Call) -> None:
+    wanted = (await call.fields()).choice("type", "classic", "mirrored", "quorum")
+    await call.perform("queue.convert", name=call.path["name"], type=wanted)
+
+
 @api.route("POST", "queues/quorum/{vhost}/{name}/replicas/add")
 async def add_member(call: Call) -> None:
     node = (await call.fields()).text("node")

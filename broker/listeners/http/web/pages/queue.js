@@ -3,10 +3,12 @@ import { h, update } from "../dom.js";
 import { bytes, count, duration, plural } from "../format.js";
 import { bindButton, bindingsTable } from "../parts/bindings.js";
 import { trafficCharts } from "../parts/chart.js";
-import { confirm, formButton } from "../parts/forms.js";
-import { openGet, openPublish } from "../parts/messages.js";
+import * as fields from "../parts/fields.js";
+import { confirm, formButton, openForm } from "../parts/forms.js";
+import { openGet, openPeek, openPublish } from "../parts/messages.js";
+import { openRedrive } from "../parts/redrive.js";
 import { replicaPicture } from "../parts/replicas.js";
-import { countMissing, stateOf, typeChip, unsynchronised } from "../parts/safety.js";
+import { countMissing, stateOf, typeChip, typeOf, unsynchronised } from "../parts/safety.js";
 import { table } from "../parts/table.js";
 import {
   button,
@@ -20,6 +22,7 @@ import {
   tiles,
 } from "../parts/widgets.js";
 import { href } from "../routes.js";
+import { TYPES } from "./queues.js";
 
 const CONSUMER_COLUMNS = [
   {
@@ -56,6 +59,7 @@ export function queuePage(visit, vhost, queueName) {
         ),
       tiles(
         ["Ready", count(queue.messages_ready)],
+        ["Delayed", count(queue.messages_delayed)],
         ["Unacked", count(queue.messages_unacknowledged)],
         ["Size", bytes(queue.message_bytes)],
         ["Oldest message", duration(queue.head_message_age_ms)],
@@ -89,6 +93,7 @@ export function queuePage(visit, vhost, queueName) {
 const details = (queue) => [
   stateOf(queue),
   typeChip(queue),
+  queue.converting && chip("converting", "warn"),
   chip(queue.durable ? "durable" : "transient"),
   flags(queue, { auto_delete: "auto-delete", exclusive: "exclusive" }),
   h("span", "in vhost ", name(queue.vhost)),
@@ -109,11 +114,21 @@ function actions(visit, url, queue, messages) {
     notify(done);
     visit.refresh();
   };
+  const others = TYPES.filter(([type]) => type !== typeOf(queue));
+  const convert = () =>
+    openForm(visit, {
+      title: "Convert queue",
+      verb: "Convert",
+      about: "It keeps its messages, bindings and consumers, and serves meanwhile.",
+      fields: { type: fields.wide(fields.select("Type", others)) },
+      submit: (values) => post(`${url}/convert`, values).then(() => "Conversion started."),
+    });
+  const waiting = queue.leader && queue.messages_ready + queue.messages_delayed;
   const purge = () =>
     confirm(visit, {
       title: "Purge queue",
       subject: queue.name,
-      consequence: `Every ready message is dropped for good. There are ${count(queue.messages_ready)} now.`,
+      consequence: `Every ready or delayed message is dropped for good. There are ${count(waiting)} now.`,
       act: () => remove(`${url}/contents`),
       done: "Purged.",
     });
@@ -129,7 +144,10 @@ function actions(visit, url, queue, messages) {
   const behind = queue.mirrored && unsynchronised(queue).length > 0;
   return [
     button("Publish", () => openPublish(visit, target), "primary"),
+    button("Peek", () => openPeek(visit, target, messages)),
     button("Get messages", () => openGet(visit, target, messages)),
+    button("Redrive", () => openRedrive(visit, target)),
+    queue.durable && !queue.exclusive && button("Convert", convert),
     behind && !syncing && formButton("Sync", order("sync", "Copying to the mirrors."), ""),
     behind && syncing && formButton("Cancel sync", order("cancel_sync", "Sync cancelled."), ""),
     button("Purge", purge, "danger"),

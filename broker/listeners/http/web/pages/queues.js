@@ -19,11 +19,13 @@ export const QUEUE_OPTIONS = [
   "dead-letter-exchange",
   "dead-letter-routing-key",
   "delivery-limit",
+  "retry-backoff",
+  "dedup-window",
   "consumer-timeout",
 ];
 const DECLARED_OPTIONS = ["max-priority", "single-active-consumer", "quorum-initial-group-size"];
 
-const TYPES = [
+export const TYPES = [
   ["quorum", "Quorum: a majority holds each message"],
   ["mirrored", "Mirrored: every node holds each message"],
   ["classic", "Classic: one node holds each message"],
@@ -37,6 +39,7 @@ const COLUMNS = [
   { title: "State", sort: "state", cell: stateOf },
   { title: "Leader", sort: "leader", cell: placement },
   field("Ready", "messages_ready"),
+  field("Delayed", "messages_delayed"),
   field("Unacked", "messages_unacknowledged"),
   field("Consumers", "consumers"),
   rateColumn("In", "publish"),

@@ -100,7 +100,7 @@ class Chart {
 /** The pair of charts that the overview and each queue show. */
 export function trafficCharts() {
   const rates = new Chart("Rates", ["In", "Out", "Acked"], rate);
-  const depth = new Chart("Depth", ["Ready", "Unacked"], count);
+  const depth = new Chart("Depth", ["Ready", "Unacked", "Delayed"], count);
   return {
     element: h("div.columns", rates.element, depth.element),
     add(source, totals) {
@@ -108,7 +108,9 @@ export function trafficCharts() {
       rates.add(
         ["publish", "deliver_get", "ack"].map((key) => (known ? rateOf(source, key) : null)),
       );
-      depth.add([totals.messages_ready ?? null, totals.messages_unacknowledged ?? null]);
+      depth.add(
+        ["ready", "unacknowledged", "delayed"].map((key) => totals[`messages_${key}`] ?? null),
+      );
     },
   };
 }

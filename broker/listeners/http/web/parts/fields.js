@@ -16,9 +16,10 @@ function labelled(label, control, hint, read = () => control.value) {
 export const text = (label, { hint, ...attributes } = {}) =>
   labelled(label, h("input", { ...VERBATIM, ...attributes }), hint);
 
+/** One that is not `required` reads as undefined while it is empty. */
 export function integer(label, attributes) {
   const input = h("input", { type: "number", required: true, ...attributes });
-  return labelled(label, input, null, () => input.valueAsNumber);
+  return labelled(label, input, null, () => (input.value ? input.valueAsNumber : undefined));
 }
 
 export const textarea = (label) => labelled(label, h("textarea", { ...VERBATIM, rows: 5 }));

@@ -1,8 +1,8 @@
-// Publishing a message by hand, and getting some to read.
+// Publishing a message by hand, and getting or peeking at some to read.
 
 import { path, post } from "../api.js";
 import { h, update } from "../dom.js";
-import { bytes, plural } from "../format.js";
+import { bytes, count, plural } from "../format.js";
 import * as fields from "./fields.js";
 import { openForm } from "./forms.js";
 import { button, card, chip, exchangeLink, name, pairs } from "./widgets.js";
@@ -24,12 +24,18 @@ export function openPublish(visit, { vhost, exchange = "amq.default", queue }) {
       payload: fields.wide(fields.textarea("Body")),
       payload_encoding: fields.select("Encoding", ENCODINGS),
       content_type: fields.text("Content type", { placeholder: "optional" }),
+      delay: fields.integer("Delay (ms)", { min: 0, required: false, placeholder: "none" }),
+      order_key: fields.text("Order key", { placeholder: "optional" }),
+      message_id: fields.wide(fields.text("Message id", { placeholder: "optional" })),
       headers: fields.keyValues("Headers"),
       persistent: fields.checkbox("Persistent", true),
     },
-    async submit({ headers, content_type, persistent, ...message }) {
+    async submit({ headers, content_type, delay, order_key, message_id, persistent, ...message }) {
       const properties = { delivery_mode: persistent ? 2 : 1 };
       if (content_type) properties.content_type = content_type;
+      if (message_id) properties.message_id = message_id;
+      if (delay) headers["x-delay"] = delay;
+      if (order_key) headers["x-order-key"] = order_key;
       if (Object.keys(headers).length) properties.headers = headers;
       const url = path`exchanges/${vhost}/${exchange}/publish`;
       const { routed } = await post(url, { routing_key: queue, ...message, properties });
@@ -61,22 +67,45 @@ export function openGet(visit, { vhost, queue }, target) {
       const url = path`queues/${vhost}/${queue}/get`;
       const messages = await post(url, { ...values, encoding: "auto", truncate });
       if (!messages.length) return "The queue has no message ready.";
-      const list = h(
-        "ol.messages",
-        messages.map((each) => message(vhost, each, truncate)),
-      );
-      target.replaceChildren(
-        card(
-          "Messages",
-          list,
-          button("Hide", () => update(target)),
-        ),
-      );
-      target.scrollIntoView({ block: "nearest" });
+      show(target, vhost, messages, truncate);
       return `Got ${plural(messages.length, "message")}.`;
     },
   });
 }
+
+/** Shows what it sees in `target`. */
+export function openPeek(visit, { vhost, queue }, target) {
+  openForm(visit, {
+    title: "Peek",
+    about: "Reads the messages that no consumer holds, and leaves them as they are.",
+    fields: {
+      count: fields.integer("How many", { value: 10, min: 1, max: 100 }),
+      position: fields.integer("From position", { value: 0, min: 0 }),
+    },
+    async submit(values) {
+      const url = path`queues/${vhost}/${queue}/peek`;
+      const messages = await post(url, { ...values, truncate: SHOWN_BYTES_MAX });
+      if (!messages.length) {
+        update(target);
+        return `No message waits at position ${count(values.position)}.`;
+      }
+      show(target, vhost, messages, SHOWN_BYTES_MAX);
+      return `Peeked at ${plural(messages.length, "message")}.`;
+    },
+  });
+}
+
+function show(target, vhost, messages, truncate) {
+  const list = h(
+    "ol.messages",
+    messages.map((each) => message(vhost, each, truncate)),
+  );
+  const hide = button("Hide", () => update(target));
+  target.replaceChildren(card("Messages", list, hide));
+  target.scrollIntoView({ block: "nearest" });
+}
+
+const STATES = { ready: ["ready", "good"], behind: ["behind its key"], delayed: ["delayed"] };
 
 function message(vhost, got, truncate) {
   const { headers, ...properties } = got.properties;
@@ -86,8 +115,9 @@ function message(vhost, got, truncate) {
     "li",
     h(
       "div.details",
+      got.state && [h("strong", `#${count(got.position)}`), chip(...STATES[got.state])],
       h("span", "Exchange ", exchangeLink(vhost, got.exchange)),
-      h("span", "Key ", name(got.routing_key)),
+      h("span", "Routing key ", name(got.routing_key)),
       h("span", bytes(got.payload_bytes)),
       got.redelivered && chip("redelivered", "warn"),
       got.payload_encoding === "base64" && chip("shown in base64"),
