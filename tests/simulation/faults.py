@@ -79,6 +79,8 @@ class Faults:
             self._kinds += [self._random.choice((self._wipe, self._wipe, self._flip_bit))] * 2
         if any(queue.plan.may_lose for queue in queues):
             self._kinds += [operator.change_policy, self._kill]
+        if any(queue.plan.conversions for queue in queues):
+            self._kinds += [operator.convert] * max(1, len(self._kinds) // 3)
         self._flipped = False
         self._supervisor = cluster.background(self._supervise())
 
@@ -105,8 +107,7 @@ class Faults:
                 and len(memberships[0].staying()) == len(cluster.names)
             )
 
-        if self._operator.removal_in_doubt:
-            await asyncio.sleep(10)  # A removal whose answer was lost may yet take effect.
+        await asyncio.sleep(max(0, self._operator.in_doubt_until - cluster.loop.now))
         # A file whose sync failed is not used again in that run. Where no leader is left to
         # replace the replica, it takes a restart.
         if any(_has_failed_sync(cluster[name]) for name in cluster.running):

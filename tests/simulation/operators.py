@@ -1,6 +1,6 @@
 """What an operator might ask for at a bad moment. Any of it may be refused."""
 
-from broker.client import BrokerError
+from broker.client import BrokerError, Unavailable
 from tests.simulation.plans import mirror_policy
 
 
@@ -8,18 +8,17 @@ class Operator:
     def __init__(self, cluster, queues, any_node, a_while):
         self._cluster, self._random, self._queues = cluster, cluster.random, queues
         self._any_node, self._a_while = any_node, a_while
-        self.removal_in_doubt = False
+        self.in_doubt_until = 0.0  # A removal whose answer was lost may yet take effect.
 
     async def _ask(self, operation, **arguments):
-        """Returns whether it was granted."""
         self._cluster.note(f"ask for {operation} {arguments}")
         try:
             await self._cluster.call(operation, via=self._any_node() or "a", **arguments)
         except BrokerError as error:
             self._cluster.note(f"{operation}: {error}")
             assert error.code != "internal_error", error
-            return False
-        return True
+            if operation == "node.remove" and isinstance(error, Unavailable):
+                self.in_doubt_until = self._cluster.loop.now + 10
 
     async def rebalance(self):
         await self._ask("queue.rebalance")
@@ -35,7 +34,6 @@ class Operator:
         return True
 
     async def remove_node(self):
-        self.removal_in_doubt = True
         await self._ask("node.remove", name=self._random.choice(self._cluster.names))
 
     async def change_node_type(self):
@@ -45,18 +43,25 @@ class Operator:
     async def change_policy(self):
         random = self._random
         for queue in self._queues:
-            if queue.plan.type != "mirrored":
+            if queue.plan.type != "mirrored" and not queue.plan.conversions:
                 continue
-            if random.random() < 0.2:
+            if random.random() < 0.2 and not queue.plan.needs_policy:
                 await self._ask("policy.delete", name=queue.name)
                 continue
             await self._ask("policy.set", **mirror_policy(self._cluster, queue.name, queue.plan))
             await self._a_while()
             await self._ask(random.choice(("queue.sync", "queue.cancel_sync")), name=queue.name)
 
+    async def convert(self):
+        queue = self._random.choice([it for it in self._queues if it.plan.conversions])
+        kind = self._random.choice(queue.plan.conversions)
+        if kind == "classic":
+            await self._ask("policy.delete", name=queue.name)
+        await self._ask("queue.convert", name=queue.name, type=kind)
+
     async def change_member(self):
         for queue in self._queues:
-            if queue.plan.type == "quorum":
+            if queue.plan.type == "quorum" or queue.plan.conversions:
                 operation = self._random.choice(("queue.add_member", "queue.remove_member"))
                 node = self._random.choice(self._cluster.names)
                 await self._ask(operation, name=queue.name, node=node)

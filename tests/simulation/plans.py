@@ -24,6 +24,7 @@ class Plan:
     keys: int
     priorities: bool
     peeks: bool
+    conversions: tuple  # The types that an operator may ask for.
 
     @property
     def waits(self):
@@ -32,6 +33,11 @@ class Plan:
     @property
     def drops_unasked(self):
         return self.auto_acks or self.may_lose or (self.mortal and bool(self.limits))
+
+    @property
+    def needs_policy(self):
+        """Without one, the type "mirrored" promotes unsynchronised mirrors."""
+        return "mirrored" in self.conversions and not self.may_lose
 
     @property
     def marks_messages(self):
@@ -48,13 +54,17 @@ def draw_plan(random, loses_disks):
         limits = random.choice(({}, {"x-message-ttl": 300}, {"x-max-length": 10}))
     elif sometimes(0.15):
         limits = {"x-max-length": 30, "x-overflow": "reject-publish"}
+    may_lose, conversions = kind == "mirrored" and not loses_disks and sometimes(), ()
+    if not loses_disks and sometimes():
+        other = "classic" if kind == "classic" or sometimes(0.5) else "mirrored"
+        conversions = ("classic", "mirrored", "quorum") if may_lose else (other, "quorum")
     return Plan(
         type=kind,
         everywhere=loses_disks,
         limits=limits,
         mortal=mortal,
         redrives=mortal and sometimes(0.5),
-        may_lose=kind == "mirrored" and not loses_disks and sometimes(),
+        may_lose=may_lose,
         auto_acks=sometimes(0.1),
         dedup_window_ms=random.choice((1500, 36_000_000)) if sometimes() else None,
         backoff_ms=random.choice(((0,), (300,), (50, 200, 800))) if sometimes() else (),
@@ -62,6 +72,7 @@ def draw_plan(random, loses_disks):
         keys=random.choice((2, 20)) if sometimes() else 0,
         priorities=sometimes(),
         peeks=sometimes(),
+        conversions=conversions,
     )
 
 
@@ -102,7 +113,7 @@ async def declare_planned(cluster, plan, number):
         arguments["x-max-priority"] = PRIORITY_MAX
     if plan.type == "quorum" and random.random() < 0.4:
         arguments["x-quorum-initial-group-size"] = 3 if plan.everywhere else random.randint(1, 3)
-    if plan.type == "mirrored":
+    if plan.type == "mirrored" or plan.needs_policy:
         await cluster.call("policy.set", **mirror_policy(cluster, name, plan))
     kind, via = "quorum" if plan.type == "quorum" else "classic", random.choice(cluster.names)
     await cluster.declare(name, via=via, type=kind, arguments=arguments)

@@ -11,7 +11,7 @@ async def reckon(cluster, queues):
     await cluster.ready()
     may_lose = {queue.name for queue in queues if queue.plan.may_lose}
     for name in (shown["name"] for shown in await cluster.call("queue.list")):
-        shown = await cluster.until_shown(name, state="running")
+        shown = await cluster.until_shown(name, state="running", converting=False)
         assert name in may_lose or not shown["messages_lost"], f"{name} reports a loss"
     for queue in queues:
         if queue.plan.peeks or queue.plan.priorities:
