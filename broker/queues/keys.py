@@ -46,7 +46,7 @@ class Keys:
         return Ranges.of(sorted(_at(line, 1) for line in lines if len(line) > _NUMBER_BYTES))
 
     def on_gone(self, keys: "array[int]") -> None:
-        self._shortened += keys
+        self._shortened.extend(dict.fromkeys(keys))
 
     def work(self) -> Ranges:
         """One slice, while `is_busy`. Returns the messages that are no longer behind another."""

@@ -1,15 +1,35 @@
 """Random histories: a state restored from any checkpoint goes on exactly as the original."""
 
 import random
+from array import array
 
 import pytest
 
 from broker.queues import commands
-from broker.queues.state import Limit, QueueState
+from broker.queues.admission import Limit
+from broker.queues.columns import Columns
+from broker.queues.dedup import digest_of
+from broker.queues.state import QueueState
 from broker.ranges import Ranges
 from tests.unit.queues.driver import Driver
 
 MARKS = [{}, {}, {"transient": 1}, {"priority": 1}, {"priority": 2, "ttl": 5}, {"ttl": 0}]
+MARKS += [{"delayed": 1}, {"keyed": 1}, {"delayed": 1, "keyed": 1, "ttl": 7}]
+
+
+def key_of(number):
+    return number % 13 + 1
+
+
+def columns_for(draw, numbers):
+    """A message is first due at its own number, so that a misplaced value shows."""
+    ids = [digest_of(draw.choice([None, b"%d" % draw.randrange(150)])) for _ in numbers]
+    return Columns(
+        window_ms=8,
+        ids=draw.choice([b"", b"".join(ids)]),
+        dues=array("q", numbers).tobytes(),
+        keys=array("Q", map(key_of, numbers)).tobytes(),
+    )
 
 
 def enqueue(queue, draw, sizes):
@@ -37,10 +57,11 @@ def enqueue(queue, draw, sizes):
         marks=marks,
         limit=draw.choice([None, None, limit]),
         seen=draw.random() < 0.3,
+        columns=columns_for(draw, range(queue.next_number, queue.next_number + len(own))),
     )
 
 
-def other_command(queue, draw):
+def other_command(queue, draw, postponed):
     def some(pool):
         return Ranges.of(n for n in pool.head(draw.randrange(250)) if draw.random() < 0.9).bounds
 
@@ -54,8 +75,17 @@ def other_command(queue, draw):
         lambda: (commands.LOSE, some(live)),
         lambda: (commands.CONSUMERS, ["a"], ["a", len(queue.entries)], True),
         lambda: (commands.FORGET, [b"q"]),
+        lambda: (commands.POSTPONE, some(live), 1000 + len(queue.entries)),
+        lambda: (commands.FORGET_IDS, len(queue.entries) // 3 - draw.randrange(3)),
+        lambda: (commands.PERSIST,),
     ]
-    return queue.apply(*draw.choice(choices)())
+    kind, *fields = draw.choice(choices)()
+    if kind == commands.POSTPONE:
+        postponed.update(dict.fromkeys(Ranges(fields[0]), fields[1]))
+    return queue.apply(kind, *fields)
+
+
+UNSTORED = "freed_bytes", "_now", "_expired"
 
 
 def content(value):
@@ -65,28 +95,42 @@ def content(value):
     names = getattr(value, "__dict__", None) or getattr(value, "__slots__", None)
     if not names:
         return value
-    return {name: content(getattr(value, name)) for name in names if name != "freed_bytes"}
+    return {name: content(getattr(value, name)) for name in names if name not in UNSTORED}
 
 
-def check_consistent(state, sizes):
+def cell(state, column, number):
+    page = state.table.pages[number // 1024]
+    return getattr(page, column)[number - page.start]
+
+
+def check_consistent(state, sizes, postponed):
     assert state.live == state.queued | state.outbox.messages
     assert not state.queued & state.outbox.messages
     assert state.queued_bytes == sum(sizes[number] for number in state.queued)
-    for facts in state.seen, state.transient, *state.priorities.values(), *state.attempts.values():
+    flags = state.seen, state.transient, state.delayed, state.keyed
+    for facts in *flags, *state.priorities.values(), *state.attempts.values():
         assert not facts - state.queued
+    assert all(cell(state, "keys", number) == key_of(number) for number in state.keyed)
+    assert all(cell(state, "dues", n) == postponed.get(n, n) for n in state.delayed)
+    assert not (Ranges.of(postponed) & state.queued) - state.delayed
+    # A back-off does not move the start of a TTL.
+    assert all(state.table.ttl_start_ms(n) == n for n in state.delayed if n not in postponed)
+    assert all(state.table.ttl_start_ms(n) != postponed.get(n) for n in state.delayed)
     assert len(state.table.pages) == len({number // 1024 for number in state.live})
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_restored_state_goes_on_as_the_original(seed):
     queue, draw, sizes = Driver(), random.Random(seed), {}
-    frozen, results = [], []
+    frozen, results, postponed = [], [], {}
     for _ in range(150):
         encode, weigh = queue.state.freeze()
         frozen.append((encode, encode(), weigh, queue.state.live.copy()))
-        is_enqueue = draw.random() < 0.4
-        results.append(enqueue(queue, draw, sizes) if is_enqueue else other_command(queue, draw))
-        check_consistent(queue.state, sizes)
+        if draw.random() < 0.4:
+            results.append(enqueue(queue, draw, sizes))
+        else:
+            results.append(other_command(queue, draw, postponed))
+        check_consistent(queue.state, sizes, postponed)
     for at, (encode, encoded_at_once, weigh, live) in enumerate(frozen):
         # A checkpoint is written later, in a thread, so nothing that follows may reach into it.
         assert encode() == encoded_at_once
