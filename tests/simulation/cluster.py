@@ -100,7 +100,7 @@ class Cluster:
             "cluster_secret": "secret",
             "default_user": USER,
             "default_password": PASSWORD,
-            "memory_bytes_max": 1 << 50,  # The test's own memory must not raise an alarm.
+            "memory_bytes_max": 1 << 50,  # Spares reading the machine's own limits.
         }
         disk = SimulatedDisk(self.world.random_for(f"disk {name}"))
         self.machines[name] = Machine(name, disk, defaults | self._settings | settings)

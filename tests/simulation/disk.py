@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import errno
 import os
+from functools import lru_cache
 from posixpath import split
 
 SECTOR_BYTES = 512
@@ -19,6 +20,11 @@ class PowerCut(BaseException):
 
 def _error(code, path):
     return OSError(code, os.strerror(code), path)
+
+
+@lru_cache(maxsize=4096)
+def _names(path):
+    return tuple(filter(None, path.split("/")))
 
 
 def _put(content, offset, data):
@@ -253,7 +259,7 @@ class SimulatedDisk:
 
     def _find(self, path):
         node = self._root
-        for name in filter(None, path.split("/")):
+        for name in _names(path):
             node = node.content.get(name) if isinstance(node, _Directory) else None
             if node is None:
                 raise _error(errno.ENOENT, path)

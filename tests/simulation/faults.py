@@ -99,22 +99,23 @@ class Faults:
         cluster.note("the faults are over")
 
         def is_whole():
-            memberships = [cluster[name].node.cluster.membership for name in cluster.running]
-            return (
-                cluster.running == cluster.names
-                and not self._transitions
-                and all(it.nodes == memberships[0].nodes for it in memberships)
-                and len(memberships[0].staying()) == len(cluster.names)
-            )
+            if self._transitions or cluster.running != cluster.names:
+                return False
+            first, *others = (cluster[name].node.cluster.membership for name in cluster.names)
+            all_stay = len(first.staying()) == len(cluster.names)
+            return all_stay and all(it.nodes == first.nodes for it in others)
+
+        def needs_restart(name):
+            is_steady = name in cluster.running and name not in self._transitions
+            return is_steady and _has_failed_sync(cluster[name])
 
         await asyncio.sleep(max(0, self._operator.in_doubt_until - cluster.loop.now))
         # A file whose sync failed is not used again in that run. Where no leader is left to
         # replace the replica, it takes a restart.
-        if any(_has_failed_sync(cluster[name]) for name in cluster.running):
+        if any(map(needs_restart, cluster.names)):
             await asyncio.sleep(3)
-        for name in cluster.running:
-            if _has_failed_sync(cluster[name]) and name not in self._transitions:
-                await self._down_and_up(name, partial(cluster.stop, name))
+        for name in filter(needs_restart, cluster.names):
+            await self._down_and_up(name, partial(cluster.stop, name))
         await cluster.until(is_whole, "every node to be a running member")
 
     async def _supervise(self):

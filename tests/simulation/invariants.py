@@ -54,11 +54,16 @@ class Invariants:
 
     def watching(self):
         stack = ExitStack()
-        for name in ("lead", "send", "append", "truncate", "commit", "install", "force_sole"):
+        for name in ("lead", "append", "truncate", "commit", "install", "force_sole"):
             watched = self._watched(getattr(Replica, name), getattr(self, f"_before_{name}"))
             stack.enter_context(patch.object(Replica, name, watched))
         construct, apply_shared = Replica.__init__, SharedState._apply
-        close = QueueSubscription.close
+        close, send = QueueSubscription.close, Replica.send
+
+        def check_and_send(replica, node, kind, *fields):
+            if kind in (messages.VOTE, messages.VOTED):
+                self._before_vote(replica, self.histories[group_of(replica)], node, kind)
+            send(replica, node, kind, *fields)
 
         def construct_and_watch(replica, *arguments, **options):
             construct(replica, *arguments, **options)
@@ -75,6 +80,7 @@ class Invariants:
             self.desertions[subscription.queue_id] += bool(subscription.held)
             close(subscription, *arguments, **options)
 
+        stack.enter_context(patch.object(Replica, "send", check_and_send))
         stack.enter_context(patch.object(QueueSubscription, "close", count_and_close))
         stack.enter_context(patch.object(Replica, "__init__", construct_and_watch))
         stack.enter_context(patch.object(SharedState, "_apply", apply_and_compare))
@@ -110,12 +116,11 @@ class Invariants:
         holds = index < log.first_index or log.term_at(index) == history.committed[index]
         self._require(holds, replica, f"term {log.term}'s leader lacks committed entry {index}")
 
-    def _before_send(self, replica, history, node, kind, *fields):
-        if kind in (messages.VOTE, messages.VOTED):
-            log, own = replica.log, replica.host.node_id
-            candidate = own if kind == messages.VOTE else node
-            first = history.votes.setdefault((log.term, own, log.replica_id), candidate)
-            self._require(first == candidate, replica, f"voted twice in term {log.term}")
+    def _before_vote(self, replica, history, node, kind):
+        log, own = replica.log, replica.host.node_id
+        candidate = own if kind == messages.VOTE else node
+        first = history.votes.setdefault((log.term, own, log.replica_id), candidate)
+        self._require(first == candidate, replica, f"voted twice in term {log.term}")
 
     def _before_append(self, replica, history, entries, sync=True):
         previous_term = replica.log.last_term
@@ -170,8 +175,9 @@ class Invariants:
         def apply_and_compare(entry):
             history, key = self.histories[group_of(replica)], (entry.index, entry.term)
             committed = history.committed.get(entry.index, entry.term)
-            appended = history.entries.get(key, (None, _digest(entry)))[1]
-            same = (committed, appended) == (entry.term, _digest(entry))
+            digest = _digest(entry)
+            appended = history.entries.get(key, (None, digest))[1]
+            same = (committed, appended) == (entry.term, digest)
             self._require(same, replica, f"applies another entry {entry.index} than its peers")
             result = apply(entry)
             if entry.index % STATE_INTERVAL == 0:

@@ -7,6 +7,9 @@ from broker.client import PublishError, Unavailable
 from broker.protocol.message import Outcome
 from tests.simulation.plans import PRIORITY_MAX
 
+CALM_S = 0.5
+CALM_PAUSE_S_MAX = 4.0
+
 
 class Roles:
     def __init__(self, cluster, churns):
@@ -36,6 +39,7 @@ class Roles:
         """Wake everyone, so that the fault that follows meets work in flight."""
         self._stirred.set()
         self._stirred.clear()
+        self._cluster.note("stir the clients")
 
     async def stop(self):
         self._stopping = True
@@ -47,11 +51,19 @@ class Roles:
         while not self._stopping:
             with suppress(Unavailable):
                 await role(queue, client)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._random.uniform(0, 2 * pause_s)):
-                    await self._stirred.wait()
+            await self._pause(self._random.uniform(0, 2 * pause_s))
         with suppress(Unavailable):
             await client.close()
+
+    async def _pause(self, seconds):
+        """Longer while nothing is happening to the cluster, since that tests little."""
+        loop, journal = self._cluster.loop, self._cluster.world.journal
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._stirred.wait()
+                return
+        if loop.now - journal.written_at > CALM_S and not self._stopping:
+            await journal.wait_for("", within_s=self._random.uniform(0, CALM_PAUSE_S_MAX))
 
     async def _publish(self, queue, client):
         """Several batches in flight at once, so that a fault can fall between them."""

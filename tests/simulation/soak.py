@@ -16,7 +16,15 @@ def failure_of(seed):
         run_seed(seed)
     except Exception as error:
         return traceback.format_exception_only(error)[0].strip()
+    finally:
+        gc.collect()
     return None
+
+
+def _prepare_worker():
+    """One collection for each seed, and none that searches the imported modules."""
+    gc.freeze()
+    gc.disable()
 
 
 def _parser():
@@ -46,8 +54,7 @@ def main():
     if options.verbose:
         parser.error("--verbose needs --seed")
     seeds, failed = range(options.first, options.first + options.seeds), []
-    # Frozen, the imported modules are not searched for garbage after every run.
-    with ProcessPoolExecutor(options.jobs, initializer=gc.freeze) as pool:
+    with ProcessPoolExecutor(options.jobs, initializer=_prepare_worker) as pool:
         for done, cause in enumerate(pool.map(failure_of, seeds), 1):
             if cause:
                 failed.append(seeds[done - 1])

@@ -9,6 +9,8 @@ import re
 from contextlib import ExitStack, suppress
 from unittest.mock import patch
 
+import msgpack
+
 from tests.simulation.loop import SimulatedLoop, current_host
 from tests.simulation.network import Network
 
@@ -26,6 +28,7 @@ class Journal(logging.Handler):
         self.expected = []
         self._loop = loop
         self._echo = echo
+        self.written_at = 0.0
         self._written = asyncio.Event()
 
     def note(self, text):
@@ -34,6 +37,7 @@ class Journal(logging.Handler):
             self.lines.append(f"{self._loop.now:9.4f} {host.name if host else '-':6} {text}")
             if self._echo:
                 print(self.lines[-1])
+            self.written_at = self._loop.now
             self._written.set()
 
     async def wait_for(self, pattern, *, within_s):
@@ -92,6 +96,9 @@ class World:
         stack.enter_context(patch("os.urandom", entropy))
         stack.enter_context(patch("random._urandom", entropy))  # What `secrets` draws on.
         stack.enter_context(patch("hashlib.scrypt", _cheap_scrypt))
+        stack.enter_context(patch("broker.node.alarms.resident_bytes", lambda: 0))
+        # With one thread, one packer will do, and making one for each call is slow.
+        stack.enter_context(patch("msgpack.packb", msgpack.Packer().pack))
         stack.callback(random.setstate, random.getstate())
         random.seed(self.seed)
         root = logging.getLogger()
@@ -99,8 +106,9 @@ class World:
         stack.callback(root.setLevel, root.level)
         root.setLevel(self._log_level)
         # When the collector runs depends on what ran before, and finalisers can be seen.
-        stack.callback(gc.enable)
-        gc.disable()
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
 
 
 def _cheap_scrypt(password, *, salt, dklen=64, **cost):
