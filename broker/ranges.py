@@ -20,7 +20,10 @@ class Ranges:
 
     def __init__(self, bounds: Iterable[int] = ()) -> None:
         self.bounds = own = list(bounds)
-        self._count = sum(own[1::2]) - sum(own[::2]) if own else 0
+        if len(own) == 2:  # Nearly always. One run has a shortcut wherever that pays.
+            self._count = own[1] - own[0]
+        else:
+            self._count = sum(own[1::2]) - sum(own[::2]) if own else 0
 
     @classmethod
     def span(cls, start: int, stop: int) -> "Ranges":
@@ -71,9 +74,12 @@ class Ranges:
     def last(self) -> int:
         return self.bounds[-1] - 1
 
-    def runs(self) -> Iterator[tuple[int, int]]:
+    def runs(self) -> Iterable[tuple[int, int]]:
         """Each (start, stop), as of this call."""
-        return zip(self.bounds[::2], self.bounds[1::2], strict=True)
+        bounds = self.bounds
+        if len(bounds) == 2:
+            return ((bounds[0], bounds[1]),)
+        return zip(bounds[::2], bounds[1::2], strict=True) if bounds else ()
 
     def next_bound(self, number: int, limit: int) -> int:
         """Where membership next changes above `number`, or `limit` if that is sooner."""
@@ -100,8 +106,17 @@ class Ranges:
             self._paint(start, stop, 0)
 
     def remove(self, start: int, stop: int) -> None:
-        if start < stop and self.bounds:
+        bounds = self.bounds
+        if not bounds or stop <= bounds[0] or start >= stop:
+            return
+        if start > bounds[0] or stop > bounds[1]:
             self._paint(start, stop, 1)
+            return
+        self._count -= stop - bounds[0]
+        if stop == bounds[1]:
+            del bounds[:2]
+        else:
+            bounds[0] = stop
 
     def _paint(self, start: int, stop: int, parity: int) -> None:
         """Make [start, stop) all present (parity 0) or all absent (parity 1)."""
@@ -171,6 +186,8 @@ class Ranges:
         return Ranges([rest[1] - (totals[at] - count), *rest[1:]] if rest else ())
 
     def __and__(self, other: "Ranges") -> "Ranges":
+        if len(self.bounds) == 2:
+            return Ranges(other._clip(*self.bounds))
         small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
         common: list[int] = []
         for start, stop in small.runs():
@@ -178,7 +195,9 @@ class Ranges:
         return Ranges(common)
 
     def __ior__(self, other: "Ranges") -> "Ranges":
-        if len(other.bounds) > _FEW_BOUNDS:
+        if len(other.bounds) == 2:
+            self.add(*other.bounds)
+        elif len(other.bounds) > _FEW_BOUNDS:
             self._paint_all(other, 0)
         else:
             for start, stop in other.runs():
@@ -186,7 +205,11 @@ class Ranges:
         return self
 
     def __isub__(self, other: "Ranges") -> "Ranges":
-        if self.bounds:
+        if not self.bounds:
+            return self
+        if len(other.bounds) == 2:
+            self.remove(*other.bounds)
+        elif other.bounds:
             if len(other.bounds) > len(self.bounds):
                 other = other & self
             if len(other.bounds) > _FEW_BOUNDS:

@@ -18,7 +18,7 @@ from .output import plain
 
 logger = logging.getLogger("broker")
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _YOUNG_OBJECTS_MAX = 20_000
 _OPEN_FILES_WANTED = 65_536
 
@@ -58,7 +58,7 @@ def start(path: str | None, **flags: str | None) -> None:
     for name in unknown_variables(os.environ):
         logger.warning("%s is not a setting, and is ignored", name)
     _allow_more_open_files()
-    _share_one_heap()
+    _tune_the_heap()
     try:
         uvloop.run(_serve(config))
     except StorageError as error:
@@ -98,11 +98,14 @@ def _calm_the_collector() -> None:
     gc.set_threshold(_YOUNG_OBJECTS_MAX)
 
 
-def _share_one_heap() -> None:
-    """glibc gives each disk thread a heap of its own, and those fragment: a backlog then costs
-    100 bytes a message. The GIL already keeps threads from contending for a shared one."""
+def _tune_the_heap() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # glibc gives each disk thread a heap of its own, and those fragment: a backlog then costs
+        # 100 bytes a message. The GIL already keeps threads from contending for a shared one.
         mallopt(_M_ARENA_MAX, 1)
+        # Or each batch's buffers go back to the kernel, and the next batch faults them in again.
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 def _allow_more_open_files() -> None:

@@ -94,11 +94,10 @@ class Connection(asyncio.Protocol):
     async def request(self, kind: str, *fields: object) -> Any:
         """Raises the node's error, or ConnectionLost if its answer can no longer come."""
         id = self.new_id()
-        length, packed = encode_frame((kind, id, *fields))
-        if len(packed) > self.limits.frame_bytes_max:
+        length, *pieces = encode_frame((kind, id, *fields))
+        if (size := int.from_bytes(length)) > self.limits.frame_bytes_max:
             raise PreconditionFailed(
-                f"a request of {len(packed)} bytes is over the limit of "
-                f"{self.limits.frame_bytes_max}"
+                f"a request of {size} bytes is over the limit of {self.limits.frame_bytes_max}"
             )
         # The slot is freed by the answer, not by the caller, who may be cancelled before it.
         await self._slots.acquire()
@@ -106,7 +105,7 @@ class Connection(asyncio.Protocol):
             self._slots.release()
             raise self._lost()
         reply = self._replies[id] = self._loop.create_future()
-        self._write(length, packed)
+        self._write(length, *pieces)
         return await reply
 
     async def close(self) -> None:

@@ -1,7 +1,7 @@
 """What a node remembers about itself, in the document `node` of its data directory."""
 
 import asyncio
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from broker.storage.disk import Disk
@@ -40,5 +40,5 @@ class IdentityFile:
 
     async def _save(self, identity: Identity) -> None:
         async with self._lock:
-            fields = asdict(identity)
+            fields = vars(identity).copy()  # Its lists are replaced, never changed.
             await run_job(self._disk, lambda: save_document(self._disk, PATH, fields))

@@ -1,11 +1,12 @@
 """Length-prefixed msgpack frames, as clients and peers both send them."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgpack
 
+from broker.protocol.bulk import ends_in_bulk, pack_in_pieces
 from broker.protocol.errors import ProtocolError
 
 # The first eight bytes of a connection: who is calling, then the protocol version.
@@ -15,8 +16,11 @@ PEER_PREAMBLE = b"MBPEER\x00\x01"
 _LENGTH = struct.Struct(">I")
 
 
-def encode_frame(value: object) -> tuple[bytes, bytes]:
-    """The two pieces to write, kept apart so that a large frame is not copied again."""
+def encode_frame(value: object) -> Sequence[bytes]:
+    """The length, then the rest, in pieces so that a large frame is not copied again."""
+    if ends_in_bulk(value):
+        pieces = pack_in_pieces(value)
+        return _LENGTH.pack(sum(map(len, pieces))), *pieces
     packed: bytes = msgpack.packb(value)
     return _LENGTH.pack(len(packed)), packed
 

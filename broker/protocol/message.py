@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import msgpack
 
+from broker.protocol.bulk import ends_in_bulk, pack_in_pieces
+
 # (route, properties, body). The first two are in AMQP 0-9-1's encoding, so that they pass from
 # publisher to consumer untouched: the route is two short strings, exchange and routing key, and
 # the properties are a content header from its flags on.
@@ -58,6 +60,8 @@ def decode_route(route: bytes) -> tuple[str, str]:
 
 def pack_messages(messages: Sequence[Message]) -> bytes:
     """The payload of a log entry."""
+    if ends_in_bulk(messages):
+        return b"".join(pack_in_pieces(messages))
     payload: bytes = msgpack.packb(messages)
     return payload
 

@@ -127,7 +127,7 @@ class Feed:
             return
         fetch = self._leader.syncing or self._replica.roster.rule is Rule.MAJORITY
         self._replica.send(
-            self.node, messages.APPEND, previous, previous_term, commit_index, entries, fetch
+            self.node, messages.APPEND, previous, previous_term, commit_index, fetch, entries
         )
         self.next_index += len(entries)
         self._commit_sent = min(commit_index, self.next_index - 1)

@@ -26,8 +26,8 @@ class Follower:
         previous: int,
         previous_term: int,
         commit_index: int,
-        entries: Sequence[Sequence[Any]],
         fetch_bodies: bool,
+        entries: Sequence[Sequence[Any]],
     ) -> None:
         replica, log = self._replica, self._log
         # What lies below the start of this log is committed, so it matches every leader's.

@@ -167,7 +167,8 @@ class Leader:
             feed.on_accepted(*fields)
             if before != (feed.is_current, feed.missing == 0):
                 self._host.on_change()
-            self.advance_commit()
+            if feed.match_index > self.replica.commit_index:
+                self.advance_commit()
         elif kind == messages.REJECTED:
             feed.on_rejected(*fields)
         else:

@@ -7,7 +7,7 @@ here is a heartbeat or is repeated on a timer: each side starts afresh when a li
 from typing import Final
 
 # From the leader.
-APPEND: Final = 0  # previous index, its term, commit index, entries, whether to fetch bodies
+APPEND: Final = 0  # previous index, its term, commit index, whether to fetch bodies, entries
 SNAPSHOT: Final = 1  # index, its term, roster, total bytes, offset, piece
 RESIGN: Final = 2
 CAMPAIGN: Final = 3  # Take over now.

@@ -227,9 +227,10 @@ class Replica:
     def commit(self, index: int) -> None:
         if index > self.commit_index:
             self.commit_index = index
-            self._apply_next()
+            if self.leader or self.tuning.eager or self.upkeep.has_enough_to_apply:
+                self.apply_committed()
 
-    def _apply_next(self) -> None:
+    def apply_committed(self) -> None:
         if self._apply_waits or self.applied_index >= self.commit_index:
             return
         start = self.applied_index + 1
@@ -255,4 +256,4 @@ class Replica:
         self._apply_waits = False
         self.upkeep.on_applied()
         if self.applied_index < self.commit_index:
-            self.host.soon(self._apply_next)
+            self.host.soon(self.apply_committed)

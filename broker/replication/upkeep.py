@@ -2,11 +2,17 @@
 
 from typing import TYPE_CHECKING
 
+from broker.replication.host import Timer
+
 if TYPE_CHECKING:
     from broker.replication.replica import Replica
 
 TICK_S = 0.1
-IDLE_TICKS = 10
+IDLE_S = 1.0
+# Nobody waits for a follower to apply, and it does so far more cheaply in bursts than in between
+# an append and its fsync. It holds back this much at most, and for one tick.
+UNAPPLIED_BYTES_MAX = 256 << 10
+UNAPPLIED_ENTRIES_MAX = 32
 CHECKPOINT_ENTRIES = 20_000
 # An idle replica checkpoints for this share of the usual amount, to give disk space back.
 IDLE_CHECKPOINT_SHARE = 32
@@ -22,40 +28,58 @@ class Upkeep:
         # The lowest message that the leader expects to deliver; its body is worth caching.
         self.next_wanted: int | None = None
         self.disk_stalled = False
-        self._ticking = False
-        self._quiet_ticks = 0
+        self._timer: Timer | None = None
+        self._ticking = self._touched = False
+        self._bytes_at_apply = 0
         self._checkpointing = False
         self._state_bytes = 0
         self._freed_at_checkpoint = replica.machine.freed_bytes
         self._jobs_seen, self._disk_moved_at = 0, 0.0
 
+    @property
+    def has_enough_to_apply(self) -> bool:
+        replica = self._replica
+        return (
+            replica.commit_index - replica.applied_index >= UNAPPLIED_ENTRIES_MAX
+            or self._log.bytes_appended - self._bytes_at_apply >= UNAPPLIED_BYTES_MAX
+            or bool(replica.backfill.missing)  # Those that were settled are missing no more.
+        )
+
     def touch(self) -> None:
-        self._quiet_ticks = 0
+        self._touched = True
         if not self._ticking:
+            if self._timer:
+                self._timer.cancel()
             self._ticking, self._disk_moved_at = True, self._host.now()
-            self._host.later(TICK_S, self._tick)
+            self._timer = self._host.later(TICK_S, self._tick)
 
     def _tick(self) -> None:
         replica, log, now = self._replica, self._log, self._host.now()
         if not log.busy or log.jobs_done != self._jobs_seen:
             self._jobs_seen, self._disk_moved_at = log.jobs_done, now
         self.disk_stalled = now - self._disk_moved_at > DISK_STALL_S
-        self._quiet_ticks += 1
+        replica.apply_committed()
+        in_use, self._touched = self._touched or log.busy, False
         if leader := replica.leader:
             leader.share_commit()
-            if replica.commit_index < log.last_index:
-                self._quiet_ticks = 0
+            in_use |= replica.commit_index < log.last_index
             if self.disk_stalled or any(map(leader.is_stalled, leader.awaited)):
                 self._host.on_change()
-        if self._quiet_ticks < IDLE_TICKS or log.busy:
-            self._host.later(TICK_S, self._tick)
+        self._ticking = in_use
+        delay_s, step = (TICK_S, self._tick) if in_use else (IDLE_S, self._fall_asleep)
+        self._timer = self._host.later(delay_s, step)
+
+    def _fall_asleep(self) -> None:
+        replica, log = self._replica, self._log
+        if log.busy:
+            self.touch()
             return
-        self._ticking = False
         log.release(replica.applied_index, log.last_index + 1, _NO_NUMBER)
         self._checkpoint_if_due(idle=True)
         log.rest()
 
     def on_applied(self) -> None:
+        self._bytes_at_apply = self._log.bytes_appended
         self.release_cache()
         self._checkpoint_if_due(idle=False)
 

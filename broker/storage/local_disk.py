@@ -26,9 +26,10 @@ class LocalDisk:
     """Implements Disk. Raises DataDirectoryLocked if another node has the directory."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._root = Path(path).absolute()
-        missing = [each for each in (self._root, *self._root.parents) if not each.exists()]
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        root = Path(path).absolute()
+        self._root = f"{root}/"  # Joining with pathlib would cost more than most of the calls.
+        missing = [each for each in (root, *root.parents) if not each.exists()]
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
         for made in missing:
             _sync_directory(made.parent)
         self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
@@ -36,7 +37,7 @@ class LocalDisk:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(self._lock)
-            raise DataDirectoryLocked(str(self._root)) from None
+            raise DataDirectoryLocked(str(root)) from None
         self.on_sync: Callable[[float], None] = lambda _: None
         # Least recently used first. A descriptor in use is taken out, so no other thread closes it.
         self._idle_files: dict[str, int] = {}
@@ -78,7 +79,7 @@ class LocalDisk:
     def _borrow(self, path: str) -> int:
         with self._idle_files_guard:
             file = self._idle_files.pop(path, None)
-        return os.open(self._root / path, os.O_RDWR) if file is None else file
+        return os.open(self._root + path, os.O_RDWR) if file is None else file
 
     def _give_back(self, path: str, file: int) -> None:
         idle = self._idle_files
@@ -93,13 +94,14 @@ class LocalDisk:
     def release(self, path: str) -> None:
         idle, prefix = self._idle_files, path + "/"
         with self._idle_files_guard:
-            files = [idle.pop(key) for key in list(idle) if key == path or key.startswith(prefix)]
+            under = [path] if path in idle else [key for key in idle if key.startswith(prefix)]
+            files = [idle.pop(key) for key in under]
         for file in files:
             os.close(file)
 
     def create(self, path: str) -> None:
         self._give_back(
-            path, os.open(self._root / path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+            path, os.open(self._root + path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
         )
 
     def write(self, path: str, offset: int, buffers: Sequence[bytes]) -> None:
@@ -129,10 +131,10 @@ class LocalDisk:
             self._give_back(path, file)
 
     def size(self, path: str) -> int:
-        return (self._root / path).stat().st_size
+        return os.stat(self._root + path).st_size
 
     def truncate(self, path: str, size: int) -> None:
-        os.truncate(self._root / path, size)
+        os.truncate(self._root + path, size)
 
     def sync(self, path: str) -> None:
         file = self._borrow(path)
@@ -149,29 +151,30 @@ class LocalDisk:
             self._give_back(path, file)
 
     def exists(self, path: str) -> bool:
-        return (self._root / path).exists()
+        return Path(self._root + path).exists()
 
     def rename(self, path: str, new_path: str) -> None:
         self.release(path)
         self.release(new_path)
-        os.rename(self._root / path, self._root / new_path)
+        os.rename(self._root + path, self._root + new_path)
 
     def remove(self, path: str) -> None:
         self.release(path)
-        target = self._root / path
+        target = Path(self._root + path)
         if target.is_dir():
             shutil.rmtree(target)
         else:
             target.unlink(missing_ok=True)
 
     def make_directory(self, path: str) -> None:
-        (self._root / path).mkdir(mode=0o700, exist_ok=True)
+        with suppress(FileExistsError):
+            os.mkdir(self._root + path, 0o700)
 
     def list_directory(self, path: str) -> list[str]:
-        return sorted(os.listdir(self._root / path))
+        return sorted(os.listdir(self._root + path))
 
     def sync_directory(self, path: str) -> None:
-        _sync_directory(self._root / path)
+        _sync_directory(self._root + path)
 
 
 def _perform(
@@ -186,7 +189,7 @@ def _perform(
         loop.call_soon_threadsafe(done, *outcome)
 
 
-def _sync_directory(path: Path) -> None:
+def _sync_directory(path: Path | str) -> None:
     directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(directory)

@@ -54,7 +54,7 @@ class Log:
         self.last_index = self.durable_index = store.last_index
         self.checkpoint_index = recovered.checkpoint.index  # As last asked for.
         self.bytes_since_checkpoint = recovered.bytes_since_checkpoint
-        self.unwritten_bytes = 0
+        self.bytes_appended = 0
 
         # Where each term starts, from the entry before first_index on.
         self._term_starts, self._terms = [manifest.base_index], [manifest.base_term]
@@ -68,7 +68,7 @@ class Log:
         self._append_step: object = None
         self._batch: list[Record] = []
         # What the job in flight will have made durable.
-        self._job_index = self._job_term = self._job_bytes = 0
+        self._job_index = self._job_term = 0
 
     def take_recovered(self) -> tuple[Checkpoint, list[tuple[int, bytes]], Ranges]:
         """Once: the checkpoint, (index, command) of later CONFIG entries, and the numbers held."""
@@ -102,11 +102,9 @@ class Log:
 
     def _job_started(self) -> None:
         self._job_index, self._job_term = self.last_index, self.term
-        self._job_bytes = self.unwritten_bytes
         self._append_step, self._batch = None, []
 
     def _job_done(self) -> None:
-        self.unwritten_bytes -= self._job_bytes
         if self._store.is_reclaiming:
             self._writer.add(self._store.reclaim)
         if (self.durable_index, self.durable_term) != (self._job_index, self._job_term):
@@ -144,7 +142,7 @@ class Log:
             # then wait for a busy loop to hand it back.
             self._batch.append(record_of(entry))
             size = record_bytes(entry)
-            self.unwritten_bytes += size
+            self.bytes_appended += size
             self.bytes_since_checkpoint += size
 
     def truncate(self, from_index: int) -> None:

@@ -64,6 +64,12 @@ class Manifest:
         while self._obsolete:  # and only then may go what the old manifest needed.
             self.disk.remove(self._obsolete.pop())
 
+    def moved_to(self, path: str) -> None:
+        """Its directory, with every name in it synced, was renamed."""
+        for segment in self.segments:
+            segment.path = path + segment.path.removeprefix(self.path)
+        self.path, self._has_new_files = path, False
+
     def sync(self, segment: Segment) -> None:
         if segment.synced < segment.size:
             if self.durable:

@@ -55,13 +55,15 @@ class Store:
         manifest = Manifest(disk, draft, durable, replica_id, term, vote)
         checkpoint = Checkpoint(0, 0, config, b"")
         manifest.write_checkpoint(checkpoint)
+        manifest.log, manifest.tail_is_open = [tail := manifest.new_segment()], True
+        manifest.sync(tail)
         write_document(disk, f"{draft}/{MANIFEST}", manifest.dump(), durable=durable)
         if durable:
             disk.sync_directory(draft)
         disk.rename(draft, path)
         if durable:
             disk.sync_directory(dirname(path))
-        manifest.path = path
+        manifest.moved_to(path)
         return cls(manifest, Recovered(checkpoint), segment_bytes_max)
 
     @classmethod

@@ -1,6 +1,7 @@
 """Three nodes of either broker on loopback, behind the same few verbs."""
 
 import base64
+import compileall
 import json
 import os
 import signal
@@ -11,8 +12,9 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import broker
+import broker_cli
 from broker_cli.local_cluster import LocalCluster
-
 from tests.benchmarks.driver import Wire
 
 NODES = range(3)
@@ -73,6 +75,8 @@ class MiniBroker(Broker):
         self.http_ports = [node.http_port for node in nodes]
 
     def open(self):
+        for package in broker, broker_cli:  # As installing does, or each start would compile it.
+            compileall.compile_dir(package.__path__[0], quiet=1)
         self.cluster.found()
 
     def start(self, node):

@@ -9,7 +9,6 @@ import time
 from contextlib import closing, contextmanager
 
 from broker_cli.local_cluster import COMMAND
-
 from tests.benchmarks.brokers import NODES, MiniBroker, retry
 from tests.benchmarks.driver import Consumer, Publisher, command, drive
 

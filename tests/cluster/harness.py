@@ -8,9 +8,8 @@ import json
 import subprocess
 import time
 
-from broker_cli.local_cluster import COMMAND, LocalCluster, environment
-
 from broker.client import BrokerError
+from broker_cli.local_cluster import COMMAND, LocalCluster, environment
 
 TIMEOUT_S = 30
 

@@ -1,8 +1,8 @@
 """Real processes, killed and frozen."""
 
 import pytest
-from broker_cli.local_cluster import url_of
 
+from broker_cli.local_cluster import url_of
 from tests.cluster.harness import error_line, wait_until
 from tests.cluster.load import Load, assert_holds, publish, take
 

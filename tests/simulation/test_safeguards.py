@@ -69,8 +69,8 @@ async def an_old_entry_reaches_a_majority_and_is_overwritten(cluster):
         if replica in (a, b, c) and message[0] == messages.APPEND:
             if replica is not c or message[1] != 3:
                 return
-            old_entries = [entry for entry in message[6] if entry[1] < 3]
-            message = (*message[:6], old_entries, *message[7:])
+            old_entries = [entry for entry in message[-1] if entry[1] < 3]
+            message = (*message[:-1], old_entries)
         receive(replica, node, message)
 
     steps = [("a", lambda: a.leader.propose(b""))]

@@ -9,7 +9,7 @@ from broker.listeners.amqp.frames import HEARTBEAT, encode_frame
 log = logging.getLogger(__name__)
 
 # Reading stops while this much that was read is still being worked on,
-IN_FLIGHT_BYTES_MAX = 4 << 20
+IN_FLIGHT_BYTES_MAX = 8 << 20
 # or while this much in replies has piled up behind a socket that the client does not read.
 UNREAD_REPLY_BYTES_MAX = 4 << 20
 # What a message or a waiting method is taken to cost in memory beside its own bytes.

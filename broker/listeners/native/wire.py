@@ -30,11 +30,11 @@ class Wire:
     def send(self, *frame: object) -> None:
         if self.closed:
             return
-        length, packed = encode_frame(frame)
+        pieces = encode_frame(frame)
         if not self._pieces:
             self._loop.call_soon(self._write)
-        self._pieces += (length, packed)
-        self._bytes += len(packed)
+        self._pieces += pieces
+        self._bytes += int.from_bytes(pieces[0])
         self.backlog = 0 if self.writable.is_set() else self.backlog + 1
         if self._bytes >= _BATCH_BYTES:
             self._write()

@@ -39,11 +39,11 @@ def test_the_appends_of_one_turn_share_one_write_and_one_sync(replica, simulated
     for index in range(2, 1000):
         replica.log.append([entry(index)])
         replica.log.when_durable(lambda: answers.append(replica.log.durable_index))
-    assert replica.log.busy and replica.log.unwritten_bytes > 0
+    assert replica.log.busy
     replica.settle()
     assert (simulated.calls - calls, simulated.syncs - syncs) == (2, 1)
     assert answers == [999] * 998
-    assert not replica.log.busy and replica.log.unwritten_bytes == 0
+    assert not replica.log.busy
 
 
 def test_an_entry_appended_during_a_job_is_not_durable_with_it(replica):

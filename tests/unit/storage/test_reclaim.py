@@ -21,8 +21,7 @@ def fill(replica, count, size=2):
     return written
 
 
-def test_an_empty_queue_has_no_segment(replica):
-    assert replica.files(".segment") == []
+def test_an_emptied_queue_has_no_segment(replica):
     fill(replica, 40)
     replica.checkpoint(Ranges())
     assert replica.files(".segment") == []
@@ -112,9 +111,10 @@ def test_a_snapshot_stops_a_rewrite_that_would_drop_its_messages(simulated):
 
 
 def test_fetched_bodies_share_files_and_go_when_dead(replica):
+    (tail,) = replica.files(".segment")
     for first in range(100, 120):
         replica.ask(replica.log.add_bodies, [bodies(first, 1)])
-    assert len(replica.files(".segment")) == 1
+    assert len(set(replica.files(".segment")) - {tail}) == 1
     assert replica.open().held == Ranges.span(100, 120)
     replica.checkpoint(Ranges())
     assert replica.files(".segment") == []
