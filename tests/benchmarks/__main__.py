@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.benchmarks import workloads
+from tests.benchmarks import features, growth, workloads
 from tests.benchmarks.brokers import MiniBroker, RabbitMQ
 
 
@@ -32,31 +32,44 @@ def compare(brokers, work, rounds):
         print("|", " | ".join([figure, *map(shown, sides), *ratio]), "|", flush=True)
 
 
+# Each suite has fresh nodes: (RabbitMQ's version, or None for this broker alone; its work).
+SUITES = {
+    "against-4": ("4.2.5", [*workloads.REPEATED, *workloads.ONCE]),
+    "against-3": ("3.13.7", [workloads.mirrored]),  # Mirrored queues are gone from RabbitMQ 4.
+    "features": (None, features.WORK),
+    "growth": (None, growth.WORK),
+}
+BY_DEFAULT = "against-4", "against-3", "features"
+
+
+def run_suite(version, works, options):
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        brokers = [MiniBroker(directory / "mini")]
+        if version and not options.alone:
+            brokers.append(RabbitMQ(directory / "rabbit", options.installs.resolve(), version))
+        for broker in brokers:
+            stack.callback(broker.close)
+            broker.open()
+        labels = [broker.label for broker in brokers] + ["Ratio"] * (len(brokers) > 1)
+        print("\n| Work |", " | ".join(labels), "|", flush=True)
+        for work in works:
+            compare(brokers, work, 1 if work in (*workloads.ONCE, *growth.WORK) else options.rounds)
+
+
 def main():
-    every = [*workloads.REPEATED, *workloads.ONCE, workloads.mirrored]
+    names = [*SUITES, *(work.__name__ for _, works in SUITES.values() for work in works)]
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
-    parser.add_argument("work", nargs="*", help=", ".join(work.__name__ for work in every))
+    parser.add_argument("work", nargs="*", default=BY_DEFAULT, help=", ".join(names))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--alone", action="store_true", help="leave RabbitMQ out")
     parser.add_argument("--installs", type=Path, default=Path("build/rabbitmq"))
     options = parser.parse_args()
-    if unknown := set(options.work) - {work.__name__ for work in every}:
+    if unknown := set(options.work) - set(names):
         sys.exit(f"no such work: {', '.join(unknown)}")
-    chosen = [work for work in every if work.__name__ in options.work or not options.work]
-    for version in "4.2.5", "3.13.7":  # Mirrored queues are gone from RabbitMQ 4.
-        works = [work for work in chosen if (work is workloads.mirrored) == (version == "3.13.7")]
-        with ExitStack() as stack:
-            directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            brokers = [MiniBroker(directory / "mini")] * bool(works)
-            if works and not options.alone:
-                brokers.append(RabbitMQ(directory / "rabbit", options.installs.resolve(), version))
-            for broker in brokers:
-                stack.callback(broker.close)
-                broker.open()
-            if works:
-                print("\n| Work |", " | ".join(b.label for b in brokers), "| Ratio |", flush=True)
-            for work in works:
-                compare(brokers, work, 1 if work in workloads.ONCE else options.rounds)
+    for suite, (version, works) in SUITES.items():
+        if chosen := [work for work in works if {suite, work.__name__} & set(options.work)]:
+            run_suite(version, chosen, options)
 
 
 if __name__ == "__main__":

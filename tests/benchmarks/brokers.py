@@ -20,7 +20,7 @@ from tests.benchmarks.driver import Wire
 NODES = range(3)
 
 
-def retry(attempt, timeout_s=180):
+def retry(attempt, timeout_s=180, pause_s=0.02):
     deadline = time.monotonic() + timeout_s
     while True:
         try:
@@ -28,7 +28,7 @@ def retry(attempt, timeout_s=180):
         except (OSError, AssertionError):
             if time.monotonic() > deadline:
                 raise
-            time.sleep(0.02)
+            time.sleep(pause_s)
 
 
 def resident_bytes(pid):

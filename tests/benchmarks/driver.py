@@ -16,6 +16,7 @@ FRAME_BYTES = 128 << 10
 STALL_S = 60
 ACK_OR_NACK = struct.Struct(">IQB")
 SEQUENCE = struct.Struct(">Q")
+PERSISTENT, STAMP = struct.pack(">HB", 1 << 12, 2), b"<number>"
 BASIC_ACK, CLOSES = 60 << 16 | 80, (10 << 16 | 50, 20 << 16 | 40)
 
 
@@ -76,13 +77,19 @@ class Wire:
 
 
 class Publisher(Wire):
-    def __init__(self, port, queue, size, window):
+    """`properties` are a message's, encoded. A list of them is gone through round and round,
+    and STAMP in them stands for the message's number."""
+
+    def __init__(self, port, queue, size, window, properties=PERSISTENT, exchange=""):
         super().__init__(port)
         self.ask(command(85, 10, b"\0"))
         self.socket.setblocking(False)
-        persistent = struct.pack(">HHQHB", 60, 0, size, 1 << 12, 2)
-        body = framed(3, bytes(size))
-        self._head = command(60, 40, b"\0\0", "", queue, b"\0") + framed(2, persistent) + body[:7]
+        body, method = framed(3, bytes(size)), command(60, 40, b"\0\0", exchange, queue, b"\0")
+        self._is_uniform = properties is PERSISTENT
+        self._heads = [
+            method + framed(2, struct.pack(">HHQ", 60, 0, size) + each) + body[:7]
+            for each in ([properties] if self._is_uniform else properties)
+        ]
         self._tail = body[7 + SEQUENCE.size :]
         self.window, self.unsent = window, memoryview(b"")
         self.sent = self.confirmed = 0
@@ -95,9 +102,7 @@ class Publisher(Wire):
             stop = min(self.confirmed + self.window, limit)
             if stop <= self.sent:
                 return False
-            numbers = map(SEQUENCE.pack, range(self.sent, stop))
-            between = self._tail + self._head
-            self.unsent = memoryview(self._head + between.join(numbers) + self._tail)
+            self.unsent = memoryview(self._encode(range(self.sent, stop)))
             self.sent = stop
             if self.window == 1:
                 self._since = time.perf_counter()
@@ -106,6 +111,16 @@ class Publisher(Wire):
         except BlockingIOError:
             return True
         return bool(self.unsent)
+
+    def _encode(self, numbers):
+        heads, tail = self._heads, self._tail
+        if self._is_uniform:
+            return heads[0] + (tail + heads[0]).join(map(SEQUENCE.pack, numbers)) + tail
+        parts = []
+        for number in numbers:
+            packed = SEQUENCE.pack(number)
+            parts += (heads[number % len(heads)].replace(STAMP, packed), packed, tail)
+        return b"".join(parts)
 
     def on_readable(self):
         data = self.read()
@@ -128,8 +143,11 @@ class Publisher(Wire):
 
 
 class Consumer(Wire):
-    def __init__(self, port, queue, prefetch):
+    """Message n must follow message n - `lanes`."""
+
+    def __init__(self, port, queue, prefetch, lanes=1):
         super().__init__(port)
+        self._expected = list(range(lanes))
         self.ask(command(60, 10, struct.pack(">IHB", 0, prefetch, 0)))
         self.ask(command(60, 20, b"\0\0", queue, "bench", b"\0", {}))
         self.received = 0
@@ -137,19 +155,50 @@ class Consumer(Wire):
     def on_readable(self):
         data, at, count = self.read(), 0, self.received
         end, header, sequence = len(data), struct.Struct(">BHI").unpack_from, SEQUENCE.unpack_from
+        expected, lanes = self._expected, len(self._expected)
         while at + 7 <= end:
             kind, _, size = header(data, at)
             if at + size + 8 > end:
                 break
             if kind == 3:
-                if sequence(data, at + 7)[0] != count:
-                    raise AssertionError(f"message {count} did not come in its turn")
+                (number,) = sequence(data, at + 7)
+                if expected[number % lanes] != number:
+                    raise AssertionError(f"message {number} did not come in its turn")
+                expected[number % lanes] += lanes
                 count += 1
             at += size + 8
         self.rest = data[at:]
         if count > self.received:
             self.received = count
             self.socket.sendall(command(60, 80, SEQUENCE.pack(count), b"\x01"))
+
+
+class Retrier(Wire):
+    """Requeues each message the first time, and acks it the second."""
+
+    def __init__(self, port, queue, prefetch):
+        super().__init__(port)
+        self.ask(command(60, 10, struct.pack(">IHB", 0, prefetch, 0)))
+        self.ask(command(60, 20, b"\0\0", queue, "bench", b"\0", {}))
+        self.received = 0
+
+    def on_readable(self):
+        data, at, last_tags = self.read(), 0, []
+        while at + 7 <= len(data) and at + (
+            size := int.from_bytes(data[at + 3 : at + 7])
+        ) + 8 <= len(data):
+            if data[at] == 1:
+                tag, again = data[at + 17 : at + 25], data[at + 25]
+                self.received += again
+                if last_tags and last_tags[-1][1] == again:
+                    last_tags.pop()
+                last_tags.append((tag, again))
+            at += size + 8
+        self.rest = data[at:]
+        for tag, again in last_tags:
+            self.socket.sendall(
+                command(60, 80, tag, b"\1") if again else command(60, 120, tag, b"\3")
+            )
 
 
 @dataclass

@@ -18,13 +18,14 @@ _serial = itertools.count()
 
 
 @contextmanager
-def queues(broker, kind, count=1, *, spread=False, cleaner=0):
+def queues(broker, kind, count=1, *, spread=False, cleaner=0, arguments=None):
     """New queues, led by node 0 unless `spread`. They are deleted through node `cleaner`."""
     names = [f"{kind}-{next(_serial)}" for _ in range(count)]
     if kind == "mirrored":
         policy = {"pattern": "^mirrored-", "definition": {"ha-mode": "all"}}
         broker.api("policies/%2F/mirrored", "PUT", policy)
     arguments = {
+        **(arguments or {}),
         "x-queue-type": "quorum" if kind == "quorum" else "classic",
         "x-queue-leader-locator": "client-local",
     }
@@ -112,7 +113,7 @@ def frozen_leader(broker):
     return {"Pause when the leader freezes (s)": _pause_s(broker, *signals)}
 
 
-def _restart_s(broker, queue):
+def restart_s(broker, queue):
     def exists():
         with closing(broker.wire(2)) as wire:
             wire.ask(command(50, 10, b"\0\0", queue, b"\x01", {}))
@@ -126,7 +127,7 @@ def _restart_s(broker, queue):
 
 def start_up(broker):
     with queues(broker, "quorum") as (name,):
-        return {"Node start to serving (s)": _restart_s(broker, name)}
+        return {"Node start to serving (s)": restart_s(broker, name)}
 
 
 def backlog(broker):
@@ -135,7 +136,7 @@ def backlog(broker):
         return {
             "Largest node's memory, 1,000,000 queued (MiB)": max(map(broker.resident_bytes, NODES))
             / MIB,
-            "Node start with that backlog (s)": _restart_s(broker, name),
+            "Node start with that backlog (s)": restart_s(broker, name),
         }
 
 
