@@ -78,7 +78,7 @@ class Faults:
         if loses_disks:
             self._kinds += [self._random.choice((self._wipe, self._wipe, self._flip_bit))] * 2
         if any(queue.plan.may_lose for queue in queues):
-            self._kinds += [operator.change_policy, self._kill]
+            self._kinds += [self._kill_the_only_whole_copy] * max(1, len(self._kinds) // 3)
         if any(queue.plan.conversions for queue in queues):
             self._kinds += [operator.convert] * max(1, len(self._kinds) // 3)
         self._flipped = False
@@ -178,6 +178,13 @@ class Faults:
 
     async def _kill(self):
         await self._at_once(self._cluster.kill, self._victim())
+
+    async def _kill_the_only_whole_copy(self):
+        cluster, queue = self._cluster, await self._operator.renew_mirrors()
+        await cluster.world.journal.wait_for("mirrors are now", within_s=0.5)
+        free = [name for name in cluster.running if name not in self._transitions]
+        masters = [name for name in free if cluster[name].node.cluster.leads(queue.id)]
+        await self._at_once(cluster.kill, masters)
 
     async def _power_cut(self):
         await self._at_once(self._cluster.power_cut, self._victim())

@@ -1,5 +1,7 @@
 """What an operator might ask for at a bad moment. Any of it may be refused."""
 
+import asyncio
+
 from broker.client import BrokerError, Unavailable
 from tests.simulation.plans import mirror_policy
 
@@ -51,6 +53,15 @@ class Operator:
             await self._ask("policy.set", **mirror_policy(self._cluster, queue.name, queue.plan))
             await self._a_while()
             await self._ask(random.choice(("queue.sync", "queue.cancel_sync")), name=queue.name)
+
+    async def renew_mirrors(self):
+        """Give a queue new mirrors that lack its backlog, and return it."""
+        queue = self._random.choice([it for it in self._queues if it.plan.may_lose])
+        name = queue.name
+        for definition in {"ha-mode": "exactly", "ha-params": 1}, {"ha-mode": "all"}:
+            await asyncio.sleep(0.1)
+            await self._ask("policy.set", name=name, pattern=f"^{name}$", definition=definition)
+        return queue
 
     async def convert(self):
         queue = self._random.choice([it for it in self._queues if it.plan.conversions])

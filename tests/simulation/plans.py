@@ -94,7 +94,7 @@ def mirror_policy(cluster, name, plan):
 class PlannedQueue(Traffic):
     def __init__(self, cluster, name, plan, graveyard):
         super().__init__(cluster, name)
-        self.plan, self.graveyard = plan, graveyard
+        self.id, self.plan, self.graveyard = cluster.queue_id(name), plan, graveyard
         self.ledger = FeatureLedger(cluster, name, plan)
 
 
