@@ -81,8 +81,9 @@ class Backlog:
         return self.waiting.sort_by_key() and not self._returning
 
     def _dispatch(self) -> None:
-        settings = self._host.settings
-        if self.dispatcher.dispatch() and settings.drops_head and not self._dropping:
+        settings, finished = self._host.settings, self.dispatcher.dispatch()
+        self.waiting.delays.consumer_waits = not finished
+        if finished and settings.drops_head and not self._dropping:
             excess = excess_of(self.waiting, self._state, settings, self._elsewhere)
             self._dropping = len(excess) == MESSAGES_PER_SLICE
             self.remove(excess, "maxlen", self._drop_more if self._dropping else None)

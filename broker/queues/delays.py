@@ -11,6 +11,10 @@ from broker.ranges import Ranges
 # A page whose messages fall due one by one is read again for each. Resting in proportion keeps
 # that to a share of the core: among a million scattered times, a message is under a second late.
 REST_PER_PAGE_S = 0.0003
+# What falls due may go to the front, where it needs a commit and a read of its own. A trickle of
+# those would keep a consumer from the ones before, so a sweep waits up to this long for them.
+PATIENCE_MS = 500
+PATIENCE_POLL_S = 0.005
 
 
 class Delays:
@@ -24,6 +28,7 @@ class Delays:
         self._timetable = Timetable(host, state.table, self._release)
         self._released_ms = host.wall_ms()  # Nothing that is pending was due by then.
         self.pending = Ranges()
+        self.consumer_waits = False  # For the commit or the read of a ready message.
 
     def hold(self, numbers: Ranges) -> Ranges:
         """Keep those whose time has not come, and return them."""
@@ -43,6 +48,10 @@ class Delays:
 
     def _release(self) -> None:
         timetable, due, unfinished = self._timetable, list[int](), 0
+        is_soon = 0 <= self._host.wall_ms() - timetable.sweep_began_ms < PATIENCE_MS
+        if self.consumer_waits and is_soon and not timetable.is_sweeping:
+            timetable.arm(PATIENCE_POLL_S)
+            return
         keys, by_ms = timetable.take_due(), timetable.sweep_began_ms
         for key in keys:
             if pending := list(self.pending & page_span(key)):

@@ -90,6 +90,18 @@ async def test_a_delay_shorter_than_a_commit_keeps_its_order_too(cluster):
     assert await taking == b"".join(numbered(200))
 
 
+@story()
+async def test_a_trickle_of_due_messages_does_not_starve_a_consumer(cluster):
+    work = await declare(cluster, "quorum")
+    # Each falls due ahead of all that are ready, sooner than a commit takes.
+    await publish_each(work, [(b"", {"delay": 3000 - 2 * number}) for number in range(500)])
+    for name in "bc":
+        cluster.network.slow("a", name, delay_s=0.01)
+    async with work.consume(prefetch=500) as messages:
+        await anext(messages)
+        assert (await work.show())["messages_delayed"] > 400
+
+
 @every_type
 @story()
 async def test_a_ttl_starts_after_the_delay_and_runs_through_a_back_off(cluster, kind):
