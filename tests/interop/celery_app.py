@@ -8,11 +8,11 @@ from kombu import Exchange, Queue
 
 def make_app(url, queue_type):
     app = Celery("interop", broker=url, backend="rpc://", set_as_current=False)
-    if queue_type == "quorum":
+    if queue_type != "default":
         exchange = Exchange("tasks", type="topic")
         app.conf.update(
             task_queues=[
-                Queue("tasks", exchange, "tasks", queue_arguments={"x-queue-type": "quorum"})
+                Queue("tasks", exchange, "tasks", queue_arguments={"x-queue-type": queue_type})
             ],
             task_default_queue="tasks",
             task_default_exchange="tasks",

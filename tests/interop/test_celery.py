@@ -13,7 +13,7 @@ from tests.interop import celery_app
 from tests.interop.clients import TIMEOUT_S
 
 
-@pytest.fixture(scope="module", params=["default", "quorum"])
+@pytest.fixture(scope="module", params=["default", "mirrored", "quorum"])
 def app(request, ports, tmp_path_factory):
     caller_url, worker_url = (f"amqp://guest:guest@127.0.0.1:{port}//" for port in ports[:2])
     log = tmp_path_factory.mktemp("celery") / "worker.log"

@@ -58,6 +58,17 @@ async def test_a_low_priority_message_does_not_pin_the_log(cluster, kind):
 
 @EVERY_TYPE
 @story(**SMALL_FILES)
+async def test_a_delayed_message_does_not_pin_the_log(cluster, kind):
+    await cluster.declare("orders", type=kind)
+    queue = (await cluster.client()).queue("orders")
+    await queue.publish(b"later", delay=20_000)
+    await pass_fifty_segments(cluster, queue)
+    await restart_everything(cluster)
+    assert (await cluster.until(queue.get)).body == b"later"
+
+
+@EVERY_TYPE
+@story(**SMALL_FILES)
 async def test_a_dead_letter_with_nowhere_to_go_does_not_pin_the_log(cluster, kind):
     arguments = {
         "x-dead-letter-exchange": "",

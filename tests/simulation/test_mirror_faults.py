@@ -5,6 +5,12 @@ import asyncio
 import pytest
 
 from tests.simulation.cluster import story
+from tests.simulation.test_disk_faults import (
+    cut_a_segment_short,
+    damage_the_checkpoint,
+    flip_a_bit,
+    remove_a_segment,
+)
 from tests.simulation.test_mirrors import mirror
 
 CAREFUL = {"promote_on_failure": "when-synced", "sync_mode": "automatic"}
@@ -58,3 +64,45 @@ async def test_a_master_frozen_past_its_failover_confirms_nothing_by_itself(clus
         cluster.resume("a")
         await cluster.until_shown("orders", via="a", leader=heir, synchronised=list("abc"))
     await orders.drain()
+
+
+@pytest.mark.parametrize(
+    "damage", [flip_a_bit, cut_a_segment_short, remove_a_segment, damage_the_checkpoint]
+)
+@story(segment_bytes_max=20_000)
+async def test_a_damaged_mirror_is_not_promoted_and_is_rebuilt_from_its_master(cluster, damage):
+    await mirror(cluster, "nodes", ["a", "b"], **CAREFUL)
+    orders = await cluster.declare("orders", node="a")
+    for _ in range(20):
+        await orders.confirm(100, via="a", size=100)
+    cluster.kill("ab")
+    damage(cluster["b"].disk, cluster.queue_files("b"))
+    await cluster.start("b")
+    assert (await orders.publish(1, via="c")).confirmed == 0
+    assert cluster.logged(cluster.directory("orders"), on="b")
+    await cluster.start("a")
+    await cluster.until(lambda: any("damaged" in path for path in cluster.queue_files("b")))
+    await cluster.until_shown("orders", synchronised=["a", "b"])
+    cluster.kill("a")
+    assert len(await orders.drain(via="b")) == 2000
+
+
+@story(seeds=3)
+async def test_a_mirror_has_synced_what_it_acknowledged(cluster):
+    await mirror(cluster, "nodes", ["a", "b"], **CAREFUL)
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(100, via="a")
+    cluster.power_cut("ab")
+    await cluster.start("b")
+    assert len(await orders.drain(via="c")) == 100
+
+
+@story(seeds=3)
+async def test_a_new_master_does_not_auto_delete_before_consumers_have_claimed(cluster):
+    orders = await cluster.declare("orders", type="mirrored", node="a", auto_delete=True)
+    async with (await cluster.client("c")).queue("orders").consume() as messages:
+        cluster.network.slow("c", "b", delay_s=0.3)
+        cluster.kill("a")
+        await orders.confirm(1, via="b")
+        assert orders.ledger.reader().receive(await anext(messages))
+    await cluster.until(lambda: not cluster.queue_files("b"))
