@@ -131,7 +131,7 @@ class Health:
                 f"{label} has no leader, which takes a majority of its replicas: {cause}"
             )
         record, home = cluster.membership.record_of(queue), holders[0]
-        if heirs := heirs_of(record, cluster.catalog.mirroring(queue.id)):
+        if heirs := heirs_of(record, cluster.catalog.mirroring_of(queue)):
             if any(cluster.reachable(heir.node) for heir in heirs):
                 return Unavailable(f"{label} has no master yet: {self.why_no_membership()}")
             return Unavailable(f"{label} has no master: waiting for {self._absent(holders)}")

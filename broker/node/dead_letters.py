@@ -30,7 +30,7 @@ def way_back(led: "LedQueue", message: Message) -> tuple[Message, int] | None:
     """A dead letter as it was published, and the queue that it died in, if that is another and
     still exists."""
     catalog, death = led.node.catalog, last_death(message)
-    origin = death and catalog.find_queue(catalog.queues[led.id].vhost, death["queue"])
+    origin = death and catalog.find_queue(led.vhost, death["queue"])
     if death and origin and origin.id != led.id:
         return as_published(message, death), origin.id
     return None

@@ -51,7 +51,7 @@ class Leaders:
             led.receive(node, message)
 
     def _find(self, queue_id: int) -> LedQueue:
-        if queue_id not in self.led:
+        if queue_id not in self.led or queue_id not in self._node.catalog.queues:
             raise Unavailable(f"{self._cluster.label(queue_id)} is changing leader")
         return self.led[queue_id]
 

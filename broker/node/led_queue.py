@@ -42,6 +42,9 @@ class LedQueue:
         self._leader, self.term = self._replica.leader, self._replica.log.term
         self.state = cast(QueueState, self._replica.machine)
         self.settings = node.catalog.settings(self.id)
+        # Kept here, since the catalog forgets a deleted queue a moment before this stops.
+        definition = node.catalog.queues[self.id]
+        self.vhost, self._auto_delete = definition.vhost, definition.auto_delete
         self.wall_ms, self.reachable = node.wall_ms, self._cluster.reachable
         self.cached_bodies = self._replica.log.cached_bodies
         self.queue: QueueLeader | None = None
@@ -66,8 +69,7 @@ class LedQueue:
             self.propose((commands.SETTLE, dropped.bounds), lambda _: self.start())
         else:
             replica.has_followed = True
-            auto_delete = self.node.catalog.queues[self.id].auto_delete
-            self._serve(QueueLeader(self, state, self._cluster.label(self.id), auto_delete))
+            self._serve(QueueLeader(self, state, self._cluster.label(self.id), self._auto_delete))
 
     def _serve(self, queue: QueueLeader) -> None:
         if not queue.backlog.inherit():

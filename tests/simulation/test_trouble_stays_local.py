@@ -62,3 +62,14 @@ async def test_properties_that_no_amqp_consumer_could_take_are_refused(cluster):
     await queue.publish(b"fits", headers={"note": "x" * 131_000})
     with pytest.raises(PublishRefused, match="131052"):
         await queue.publish(b"does not", headers={"note": "x" * 131_072})
+
+
+@story()
+async def test_a_listing_survives_a_queue_that_is_deleted_while_it_waits(cluster):
+    await cluster.declare("brief", type="mirrored", node="a")
+    await cluster.declare("orders", type="classic", node="c")
+    lister = await cluster.client("b")
+    cluster.network.slow("b", "a", delay_s=0.3)
+    listing = cluster.background(lister.call("queue.list"))
+    await cluster.call("queue.delete", via="c", name="brief")
+    assert {it["name"]: it["state"] for it in await listing}["orders"] == "running"
