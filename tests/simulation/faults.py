@@ -25,6 +25,7 @@ def _is_fully_replicated(cluster):
     leaders = [replica.leader for replica in replicas if replica.leader]
     return (
         cluster.running == cluster.names
+        and not any(cluster[name].node.unready_reason() for name in cluster.names)
         and len(leaders) == len({it.host.group for it in replicas})
         and len(leaders) == len(cluster["a"].node.catalog.queues) + 2
         and all(map(_has_three_whole_copies, leaders))
