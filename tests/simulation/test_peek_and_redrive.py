@@ -152,12 +152,15 @@ async def test_those_bound_for_a_full_queue_get_there_in_the_end(cluster, kind, 
     )
     dead = await declare(cluster, kind, "dead")
     async with followed_by(cluster, upheaval, "dead"):
-        await reject(work, [b"a" * 2000])
+        await reject(work, [b"a"])
         await work.publish_many([b"1", b"2"])
         await cluster.until_shown("dead", messages=1)
         with pytest.raises(Unavailable, match="will go back by themselves"):
             await dead.redrive(1)
-    assert await bodies(work, idle=5) == b"12" + b"a" * 2000
+        for _ in range(3):  # Its retries keep it from the checkpoint of an idle queue.
+            await dead.publish(bytes(5000))
+            await (await dead.get()).ack()
+    assert await bodies(work, idle=5) == b"12a"
     await cluster.until_shown("dead", messages=0, messages_dead_lettering=0)
 
 
