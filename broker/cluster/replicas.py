@@ -39,7 +39,11 @@ class Replicas:
         self._busy: dict[int, asyncio.Event] = {}
         self._budget = CacheBudget(CACHE_BYTES_MAX)
         cluster.links.handlers[wire.REPLICATE] = self._receive
-        cluster.calls.handlers |= {"invite": self.invite, "voters": self._voters}
+        cluster.calls.handlers |= {
+            "invite": self.invite,
+            "voters": self._voters,
+            "relies_on": self._relies_on,
+        }
 
     async def scan(self) -> None:
         """Find the directories, at the start of a spell in service."""
@@ -223,6 +227,15 @@ class Replicas:
         """None unless this node leads the group, and its roster is committed."""
         leader = hosted.replica.leader if (hosted := self.hosted.get(group)) else None
         return leader.replica.roster.voters if leader and leader.roster_is_settled else None
+
+    async def _relies_on(self, node: str) -> bool:
+        """Whether a group led from here would have no majority in reach without that node."""
+        rosters = (it.replica.roster for it in self.hosted.values() if it.replica.leader)
+        return any(
+            sum(self._cluster.reachable(n) for n in roster.voters if n != node) < roster.majority
+            for roster in rosters
+            if node in roster.voters
+        )
 
     async def close_all(self) -> None:
         while self._busy or self.hosted:

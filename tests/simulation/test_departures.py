@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from broker.client import BrokerError
+from broker.catalog import commands
+from broker.client import BrokerError, PreconditionFailed
 from broker.cluster import wire
 from tests.simulation.cluster import story
 
@@ -76,4 +77,34 @@ async def test_a_queue_that_stops_being_mirrored_still_leaves_with_its_messages(
     await cluster.call("policy.delete", via="a", name="ha")
     await cluster.until(lambda: cluster["c"].exit_reason)
     await cluster.until_shown("orders", lambda it: len(it["members"]) == 1, state="running")
+    assert len(await orders.drain(via="a")) == 200
+
+
+@story(seeds=2)
+async def test_a_node_is_not_removed_while_it_still_votes_in_a_queue_that_dropped_it(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await cluster.call("queue.remove_member", name="orders", node="b")
+    await orders.confirm(10)
+    # The catalog drops c, but the queue loses its majority before its roster can follow.
+    cluster.kill("c")
+    dropped = commands.update_queue(cluster.queue_id("orders"), [cluster["a"].node.id], 1)
+    await cluster["a"].host.spawn(cluster["a"].node.change_catalog(dropped))
+    with pytest.raises(PreconditionFailed, match=r"'orders'.*--force"):
+        await cluster.call("node.remove", via="a", name="c")
+    await cluster.restart("c")
+    await cluster.call("node.remove", via="a", name="c")
+    assert len(await orders.drain(via="a")) == 10
+
+
+@story(seeds=2)
+async def test_a_node_is_not_removed_while_a_leader_that_reaches_it_needs_its_vote(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await cluster.call("queue.remove_member", name="orders", node="b")
+    await orders.confirm(200, size=1000)
+    cluster.cut("b", "c")
+    cluster.network.slow("a", "b", bytes_per_s=100_000)
+    await asyncio.sleep(3)
+    await cluster.call("node.remove", via="b", name="c")
+    cluster.heal()
+    await cluster.until(lambda: cluster["c"].exit_reason)
     assert len(await orders.drain(via="a")) == 200

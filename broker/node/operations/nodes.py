@@ -148,6 +148,7 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
     await cluster.changed.until(
         lambda: drains or not _at_risk(cluster, node, False), ELECTION_WAIT_S
     )
+    await cluster.changed.until(lambda: drains or force or not _obscure(cluster), ELECTION_WAIT_S)
     # It may have returned meanwhile, and be the very vote that these waits were for.
     drains = bool(_serves(cluster, node))
     if (at_risk := _at_risk(cluster, node, drains)) and not force:
@@ -155,10 +156,15 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
             f"node {quoted(name)} holds the last copy, or part of the majority, of "
             f"{_listed(at_risk)}: --force accepts losing messages there"
         )
+    if not drains and not force and (obscure := _obscure(cluster)):
+        raise PreconditionFailed(
+            f"node {quoted(name)} may hold part of the majority of {_listed(obscure)}, where "
+            "there is no leader to ask: --force accepts that it may then need `queue repair`"
+        )
     if resets:
         await cluster.calls.call(node, "expect_reset")
     if not drains and not at_risk and not warnings:
-        return {"warnings": await _remove_absent(cluster, node)}
+        return {"warnings": await _remove_absent(cluster, node, force)}
     if drains:
         for queue in at_risk:
             await cluster.catalog_state.change(commands.delete_queue(queue.id))
@@ -176,7 +182,7 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
     return {"warnings": warnings}
 
 
-async def _remove_absent(cluster: Cluster, node: str) -> list[str]:
+async def _remove_absent(cluster: Cluster, node: str, force: bool) -> list[str]:
     """A removed node is turned away, so it must first be a vote that nobody needs. It may return
     at any moment, and cast the very vote that commits its removal."""
     await cluster.membership_state.change(("update", node, {"leaving": True}))
@@ -184,7 +190,7 @@ async def _remove_absent(cluster: Cluster, node: str) -> list[str]:
     while node not in cluster.membership.removed:
         if asyncio.get_running_loop().time() > deadline:
             return ["the node is still needed: it leaves when it has returned, or if asked again"]
-        is_needed = await _may_vote(cluster, node)
+        is_needed = await _may_be_needed(cluster, node) or (_obscure(cluster) and not force)
         if is_needed or _serves(cluster, node) or _at_risk(cluster, node, drains=False):
             await asyncio.sleep(_POLL_S)
             continue
@@ -196,12 +202,20 @@ async def _remove_absent(cluster: Cluster, node: str) -> list[str]:
     return []
 
 
-async def _may_vote(cluster: Cluster, node: str) -> bool:
+async def _may_be_needed(cluster: Cluster, node: str) -> bool:
     for group in cluster.shared:
         voters = await _voters(cluster, group)
         if voters is None or node in voters:
             return True
-    return False
+    leaders = [each for each, led in cluster.directory.queue_counts.items() if led]
+    answers = await cluster.calls.call_each(leaders, "relies_on", node)
+    return any(answers.get(leader, True) for leader in leaders)
+
+
+def _obscure(cluster: Cluster) -> list[QueueDefinition]:
+    """The queues whose voters are unknown. The catalog says only which they should become."""
+    voting = [q for q in cluster.catalog.queues.values() if q.type == "quorum" or q.conversion]
+    return [queue for queue in voting if not cluster.directory.lead(queue.id)]
 
 
 async def _restore_cluster_groups(cluster: Cluster, force: bool) -> list[str]:
