@@ -23,6 +23,10 @@ def test_the_ledger_holds_and_service_resumes(seed):
     assert cluster.running == cluster.names
 
 
+def test_a_verbose_run_is_the_same_run():
+    assert run_seed(2, verbose=True).network.checksum == run_seed(2).network.checksum
+
+
 def test_a_seed_replays_whatever_the_hash_seed_and_whatever_ran_before():
     def replay(seeds, hash_seed):
         return subprocess.check_output(

@@ -31,12 +31,15 @@ class Journal(logging.Handler):
         self.written_at = 0.0
         self._written = asyncio.Event()
 
-    def note(self, text):
-        if not self._loop.is_closed():
-            host = current_host()
-            self.lines.append(f"{self._loop.now:9.4f} {host.name if host else '-':6} {text}")
-            if self._echo:
-                print(self.lines[-1])
+    def note(self, text, *, keep=True):
+        if self._loop.is_closed():
+            return
+        host = current_host()
+        line = f"{self._loop.now:9.4f} {host.name if host else '-':6} {text}"
+        if self._echo:
+            print(line)
+        if keep:
+            self.lines.append(line)
             self.written_at = self._loop.now
             self._written.set()
 
@@ -55,7 +58,8 @@ class Journal(logging.Handler):
         cause = record.exc_info[1] if record.exc_info else None
         if cause is not None:
             text += f" [{cause!r}]"
-        self.note(text)
+        # Runs react to what is kept, and must not change when they are made verbose.
+        self.note(text, keep=record.levelno > logging.DEBUG)
         if cause is None or record.levelno < logging.ERROR:
             return
         if not any(re.search(pattern, text) for pattern in self.expected):
