@@ -64,7 +64,7 @@ class Router:
                 self._check_user(traits.user_id)
             if traits.reply_to == _REPLY_TO:
                 changed = self._with_reply_address(changed or properties)
-            return Plan(queue_ids, marks_of(traits, headers), changed, reply_key)
+            return tuple.__new__(Plan, (queue_ids, marks_of(traits, headers), changed, reply_key))
         except ValueError as error:
             raise PreconditionFailed(str(error)) from None
 

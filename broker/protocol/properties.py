@@ -172,4 +172,5 @@ def inspect_properties(data: bytes) -> Traits:
         raise ValueError(_MALFORMED) from None
     if at != len(data) or flags & _UNKNOWN_FLAGS:
         raise ValueError(_MALFORMED)
-    return Traits(persistent, priority, expiration, user_id, reply_to, message_id, headers)
+    traits = persistent, priority, expiration, user_id, reply_to, message_id, headers
+    return tuple.__new__(Traits, traits)  # Its constructor would double the cost of all this.

@@ -14,6 +14,7 @@ from typing import Any
 NESTING_MAX = 32
 
 _LENGTH = struct.Struct(">I")
+_STRING = ord("S")
 _DECIMAL = struct.Struct(">Bi")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SECOND = timedelta(seconds=1)
@@ -52,7 +53,9 @@ def split_table(data: bytes) -> dict[bytes, bytes]:
     fields, at, end = {}, 0, len(data)
     while at < end:
         start = at + 1 + data[at]
-        stop = _field_end(data, start, end)
+        stop = start + 5 + int.from_bytes(data[start + 1 : start + 5])
+        if stop > end or data[start] != _STRING:  # Most are strings, and every publish comes here.
+            stop = _field_end(data, start, end)
         fields[data[at + 1 : start]] = data[start:stop]
         at = stop
     return fields

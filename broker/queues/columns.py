@@ -28,16 +28,20 @@ def read_columns(payload: bytes, marks: Marks, now_ms: int, window_ms: int) -> C
     keyed = any("keyed" in mark for _, mark in marks)
     if not (window_ms or delays or keyed):
         return None
-    traits = [inspect_properties(properties) for _, properties, _ in unpack_messages(payload)]
-    ids = b"".join([digest_of(each.message_id) for each in traits]) if window_ms else b""
+    properties = [each for _, each, _ in unpack_messages(payload)]
+    traits = {each: inspect_properties(each) for each in set(properties)}
+    ids = b"".join([digest_of(traits[each].message_id) for each in properties if window_ms])
     dues, keys, start = array("q"), bytearray(), 0
     for count, mark in marks if delays or keyed else ():
-        tables = [split_table(each.headers) for each in traits[start : start + count]]
-        start += count
+        run, start = properties[start : start + count], start + count
+        tables = {each: split_table(traits[each].headers) for each in set(run)}
         if "delayed" in mark:  # `now_ms` is rounded down, and a message is never early.
-            dues.extend([now_ms + 1 + delay_ms_of(table) for table in tables])
+            due_ms = {each: now_ms + 1 + delay_ms_of(table) for each, table in tables.items()}
+            dues.extend(map(due_ms.__getitem__, run))
         elif delays:
             dues.extend([0] * count)
-        if keyed:
-            keys += b"".join(map(key_of, tables)) if "keyed" in mark else _NO_KEY * count
+        if "keyed" in mark:
+            keys += b"".join([key_of(tables[each]) for each in run])
+        elif keyed:
+            keys += _NO_KEY * count
     return Columns(window_ms, ids, dues.tobytes(), bytes(keys))

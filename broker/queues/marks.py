@@ -41,15 +41,17 @@ def key_of(headers: Headers) -> bytes:
 
 
 def _key_text(headers: Headers) -> bytes:
-    key = decode_value(headers[ORDER_KEY])
-    if isinstance(key, bytes) and key:
-        return key
-    if type(key) is int or (isinstance(key, str) and key):
-        return str(key).encode(errors="surrogateescape")
+    field = headers[ORDER_KEY]
+    if field[0] in b"Sx" and (text := field[5:]):  # A string or bytes, after its tag and length.
+        return text
+    if type(key := decode_value(field)) is int:
+        return b"%d" % key
     raise ValueError(f"invalid x-order-key {key!a:.60}: expected a non-empty string or an integer")
 
 
 def _duration_ms(name: str, value: object) -> int:
+    if type(value) is int and 0 <= value <= DURATION_MS_MAX:
+        return value
     is_digits = isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 256
     number = int(str(value)) if is_digits else value
     if isinstance(number, float) and number.is_integer():  # JavaScript has no other numbers.
