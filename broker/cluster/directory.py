@@ -20,12 +20,16 @@ class Directory:
         self._id, self._links, self._on_change = node_id, links, on_change
         # A deposed leader may not know it yet, so several nodes can claim one group.
         self._claims: dict[int, dict[str, int]] = {}
+        # For each claimed group. An outranked claim does not count again when its successor goes.
+        self._latest_terms: dict[int, int] = {}
         self.queue_counts = Counter[str]()
         links.handlers |= {wire.LEADS: self._on_leads, wire.RESIGNS: self._withdraw}
 
     def lead(self, group: int) -> Lead | None:
-        claims = self._claims.get(group)
-        return Lead(*max(claims.items(), key=lambda claim: claim[1])) if claims else None
+        for node, term in self._claims.get(group, {}).items():
+            if term == self._latest_terms[group]:
+                return Lead(node, term)
+        return None
 
     def announce(self, group: int, term: int) -> None:
         self._links.broadcast((wire.LEADS, [(group, term)]))
@@ -50,6 +54,7 @@ class Directory:
             claims = self._claims.setdefault(group, {})
             self.queue_counts[node] += group > 0 and node not in claims
             claims[node] = term
+            self._latest_terms[group] = max(term, self._latest_terms.get(group, 0))
             self._on_change(group)
 
     def _withdraw(self, node: str, group: int) -> None:
@@ -57,5 +62,5 @@ class Directory:
         if claims.pop(node, None) is not None:
             self.queue_counts[node] -= group > 0
             if not claims:
-                del self._claims[group]
+                del self._claims[group], self._latest_terms[group]
             self._on_change(group)

@@ -122,3 +122,22 @@ async def test_an_auto_ack_get_that_is_answered_twice_does_not_lag_ever_after(cl
     assert await get() == b"3"
     await asyncio.sleep(1)
     assert (await queue.show())["messages"] == 1
+
+
+@story(seeds=2)
+async def test_a_node_does_not_go_back_to_a_leader_that_it_has_seen_replaced(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    async with (await cluster.client("c")).queue("orders").consume(idle=3) as messages:
+        await orders.confirm(1, via="a")
+        await (await anext(messages)).ack()
+        await cluster.until_shown("orders", messages=0)
+        cluster.cut("a", "c", one_way=True)  # It holds up a delivery, and a's resignation.
+        await orders.confirm(1, via="a")
+        cluster["a"].host.call(
+            cluster.replica("a", "orders").leader.hand_over, cluster["b"].node.id
+        )
+        assert (await anext(messages)).redelivered
+        cluster["b"].host.call(cluster.replica("b", "orders").step_down)
+        await asyncio.sleep(0.05)
+        cluster.heal()
+        assert all([message.redelivered async for message in messages])
