@@ -58,6 +58,15 @@ class Replica:
     def peers(self) -> list[str]:
         return [node for node in self.roster.members if node != self.host.node_id]
 
+    @property
+    def is_superseded(self) -> bool:
+        """Whether a learner has told this sole voter of a term that only a forced leader reaches.
+
+        It needs nobody's vote, so standing again would overrule that leader.
+        """
+        leapt = self.log.term - self.log.last_term >= FORCED_TERM_STEP
+        return leapt and len(self.roster.voters) == 1 and bool(self.peers)
+
     def send(self, node: str, kind: int, *fields: object) -> None:
         self.host.send(node, (kind, self.log.term, self.log.replica_id, *fields))
 

@@ -48,3 +48,30 @@ async def test_a_founder_that_could_not_make_its_replica_keeps_the_one_made_late
     await orders.confirm(10)
     await cluster.restart("a")
     assert len(await orders.drain()) == 10
+
+
+@story(seeds=2)
+async def test_a_sole_voter_that_was_given_up_may_hear_the_term_before_the_record(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(10)
+    with patch("broker.replication.leader.Leader.successors", return_value=[]):  # None gets a vote.
+        await cluster.call("queue.convert", name="orders", type="quorum")
+        feeds = cluster.replica("a", "orders").leader.feeds
+        await cluster.until(lambda: sum(feed.is_current for feed in feeds.values()) == 2)
+        cluster.isolate("a", drop=True)
+        await cluster.until(lambda: len(cluster.logged("lost the link", on="a")) == 2)
+    await cluster.until_shown("orders", via="b", leader=None)
+    await cluster.call("queue.repair", via="b", name="orders", accept_loss=True)
+    await orders.confirm(5, via="b")
+    heir = (await cluster.until_shown("orders", via="b", synchronised=["b", "c"]))["leader"]
+    group, follower = group_of(cluster.replica(heir, "orders")), cluster.others("a" + heir)
+    with patch.object(cluster.invariants, "_require"):  # The old copy has a past of its own.
+        cluster.heal()
+        cluster.cut("a", heir, drop=True)
+        cluster.network.slow("a", follower, delay_s=0.3)
+        cluster.network.slow(follower, "a", delay_s=0.3)
+        await cluster.until(lambda: cluster.logged("was repaired without this copy", on="a"))
+        cluster.heal()
+        await cluster.until_shown("orders", synchronised=list("abc"))
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain()) == 15
