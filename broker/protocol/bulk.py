@@ -20,7 +20,8 @@ def pack_in_pieces(value: object) -> list[bytes]:
     """Joined, they are the value in msgpack. Each large binary is a piece as it stands."""
     packer, pieces = msgpack.Packer(autoreset=False), list[bytes]()
     _pack(value, packer, pieces)
-    return [*pieces, packer.bytes()]
+    # asyncio's `writelines` never finishes with an empty last piece, and spins on it.
+    return [*pieces, rest] if (rest := packer.bytes()) else pieces
 
 
 def _pack(value: object, packer: msgpack.Packer, pieces: list[bytes]) -> None:

@@ -20,3 +20,7 @@ def test_a_frame_reads_back_however_it_was_packed(value):
 
 def test_a_large_payload_is_written_without_a_copy():
     assert sum(piece is LARGE for piece in encode_frame((3, [(1, LARGE), (2, LARGE)]))) == 2
+
+
+def test_no_piece_of_a_frame_is_empty():
+    assert all(encode_frame((3, [(1, LARGE), (2, LARGE)])))
