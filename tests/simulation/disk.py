@@ -167,6 +167,10 @@ class SimulatedDisk:
         """The next sync of a file fails with EIO and discards the bytes that it was to save."""
         self._fail_next_sync = True
 
+    @property
+    def is_failing(self):
+        return self._fail_next_sync or self.capacity < 1 << 40
+
     def stall(self):
         if self._stalled is None:
             self._stalled = []

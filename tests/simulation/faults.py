@@ -10,6 +10,8 @@ from string import ascii_lowercase
 from tests.simulation.cluster import address_of
 from tests.simulation.operators import Operator
 
+NOTICE_S = 1.5  # For a silent link to be closed.
+
 
 def _leads_a_queue(machine):
     return any(group > 0 and it.leader for group, it in machine.replicas.items())
@@ -20,12 +22,17 @@ def _has_failed_sync(machine):
     return any(getattr(error, "errno", None) == errno.EIO for error in fenced.values())
 
 
+def _has_a_sound_disk(machine):
+    return not machine.disk.is_failing and not machine.node.cluster.replicas.fenced
+
+
 def _is_fully_replicated(cluster):
     replicas = [it for name in cluster.running for it in cluster[name].replicas.values()]
     leaders = [replica.leader for replica in replicas if replica.leader]
     return (
         cluster.running == cluster.names
         and not any(cluster[name].node.unready_reason() for name in cluster.names)
+        and all(map(_has_a_sound_disk, cluster.machines.values()))
         and len(leaders) == len({it.host.group for it in replicas})
         and len(leaders) == len(cluster["a"].node.catalog.queues) + 2
         and all(map(_has_three_whole_copies, leaders))
@@ -83,6 +90,7 @@ class Faults:
         if any(queue.plan.conversions for queue in queues):
             self._kinds += [operator.convert] * max(1, len(self._kinds) // 3)
         self._flipped = False
+        self._loss_noticed_at = 0.0
         self._supervisor = cluster.background(self._supervise())
 
     async def inflict(self, count):
@@ -274,13 +282,20 @@ class Faults:
         await self._a_while()
         disk.latency_s = (0.0001, 0.002)
 
+    async def _until_loss_is_noticed(self):
+        """A leader that drops a fenced copy while it counts on a lost one has no majority left."""
+        while (wait_s := self._loss_noticed_at - self._cluster.loop.now) > 0:
+            await asyncio.sleep(wait_s)
+
     async def _fail_sync(self):
+        await self._until_loss_is_noticed()
         disk = self._any_disk("fail a sync on")
         disk.fail_next_sync()
         await asyncio.sleep(2)
         disk._fail_next_sync = False
 
     async def _fill_disk(self):
+        await self._until_loss_is_noticed()
         disk = self._any_disk("fill")
         disk.capacity = disk.used_bytes() + self._random.choice((0, 300, 5000))
         await self._a_while()
@@ -294,7 +309,7 @@ class Faults:
         """Only from full health, so that the lost disk holds no last copy and no deciding vote."""
         cluster = self._cluster
         if not self._transitions and _is_fully_replicated(cluster):
-            name = self._victim()
+            name, self._loss_noticed_at = self._victim(), cluster.loop.now + NOTICE_S
             await self._at_once(lambda _: (cluster.kill(name), self._erase(name)), name)
 
     async def _flip_bit(self):
@@ -312,7 +327,7 @@ class Faults:
             disk.flip_bit(path, random.randrange(disk.size(path)))
 
         if not self._flipped and not self._transitions and _is_fully_replicated(cluster):
-            self._flipped = True
+            self._flipped, self._loss_noticed_at = True, cluster.loop.now + NOTICE_S
             await self._at_once(damage, self._victim())
 
     async def _join(self):
