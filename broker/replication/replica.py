@@ -74,7 +74,7 @@ class Replica:
         kind, term, replica_id, *fields = message
         match kind:
             case messages.APPEND | messages.SNAPSHOT if term < self.log.term:
-                self.send(node, messages.REJECTED, 0, 0)
+                self._answer_stale_leader(node, term, replica_id)
             case messages.APPEND:
                 self._follow(node, term)
                 self.follower.on_append(*fields)
@@ -113,6 +113,17 @@ class Replica:
                 self.backfill.on_fetch(node, Ranges(fields[0]))
             case messages.BODIES:
                 self.backfill.on_bodies(node, fields[0])
+
+    def _answer_stale_leader(self, node: str, term: int, replica_id: int) -> None:
+        """One that a later term left out is retired, and not taught that term.
+
+        If a forced leader left it out, its old majority could elect it again, and overrule us.
+        """
+        applied_term = self.log.term_at(self.applied_index) or 0
+        if applied_term > term and not any(r.has(node, replica_id) for _, r in self.rosters):
+            self.send(node, messages.RETIRE, self.commit_index, replica_id)
+        else:
+            self.send(node, messages.REJECTED, 0, 0)
 
     def may_discard(self, term: int, commit_index: int) -> bool:
         """Whether to believe a leader whose committed roster lacks this replica.

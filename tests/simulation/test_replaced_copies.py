@@ -70,8 +70,33 @@ async def test_a_sole_voter_that_was_given_up_may_hear_the_term_before_the_recor
         cluster.cut("a", heir, drop=True)
         cluster.network.slow("a", follower, delay_s=0.3)
         cluster.network.slow(follower, "a", delay_s=0.3)
-        await cluster.until(lambda: cluster.logged("was repaired without this copy", on="a"))
+        await cluster.until(lambda: not cluster.queue_files("a"))
         cluster.heal()
         await cluster.until_shown("orders", synchronised=list("abc"))
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain()) == 15
+
+
+@story(seeds=2, nodes=5)
+async def test_a_majority_that_was_given_up_does_not_overrule_its_successor(cluster):
+    arguments = {"x-quorum-initial-group-size": 3}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    await orders.confirm(10)
+    heir, other = [name for name in (await cluster.settled("orders"))["members"] if name != "a"]
+    given_up = "a" + other
+    cluster.isolate(given_up, drop=True)
+    await cluster.until_shown("orders", via=heir, leader=None)
+    await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
+    for name in cluster.others(given_up + heir):
+        await cluster.call("queue.add_member", via=heir, name="orders", node=name)
+    for name in given_up:
+        await cluster.call("queue.remove_member", via=heir, name="orders", node=name)
+    await orders.confirm(5, via=heir)
+    group = group_of(cluster.replica(heir, "orders"))
+    with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
+        cluster.heal()
+        for name in given_up:  # They hear each other sooner than they hear the heir.
+            cluster.network.slow(heir, name, delay_s=0.05)
+        await cluster.until(lambda: not any(map(cluster.queue_files, given_up)))
     cluster.invariants.forgive(group)
     assert len(await orders.drain()) == 15
