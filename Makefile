@@ -22,7 +22,7 @@ lint: $(BIN)/broker
 	$(BIN)/lint-imports
 
 soak: $(BIN)/broker
-	$(BIN)/python -m tests.simulation.soak --seeds $(or $(SEEDS),1000) $(if $(JOBS),--jobs $(JOBS))
+	$(BIN)/python -m tests.simulator.soak --seeds $(or $(SEEDS),1000) $(if $(JOBS),--jobs $(JOBS))
 
 bench: $(BIN)/broker
 	$(BIN)/python -m tests.benchmarks $(WORK)

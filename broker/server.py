@@ -15,7 +15,7 @@ from broker.listeners.native.connection import NativeConnection
 from broker.node.node import Node
 from broker.storage.disk import Disk
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("broker.node")
 
 # Every client of a failed node arrives at once.
 _ACCEPT_BACKLOG = 1024

@@ -12,8 +12,7 @@ from typing import Any
 
 import click
 
-from broker.client import BrokerError, Consumer, Queue, connect
-from broker.client.targets import QueueType
+from broker.client import BrokerError, Consumer, Queue, QueueType, connect
 from broker.config import MESSAGE_BYTES_CEILING
 
 from .options import Seconds, ca_file_option, interrupt_on_termination, json_option, url_option

@@ -26,7 +26,7 @@ def _binding_parameters(command: Callable[..., None]) -> Callable[..., None]:
             show_default=True,
             help="What DESTINATION is.",
         ),
-        click.option("--key", "routing_key", default="", metavar="KEY", help="A key or pattern."),
+        click.option("--routing-key", default="", metavar="KEY", help="A key or pattern."),
         click.argument("destination"),
         click.argument("source"),
     ):
@@ -41,7 +41,7 @@ async def add(client: Client, **fields: Any) -> Report:
     """Route messages from the exchange SOURCE to DESTINATION.
 
     \b
-    broker binding add amq.topic orders --key 'order.#'
+    broker binding add amq.topic orders --routing-key 'order.#'
     """
     await client.call("binding.add", **fields)
     return Report(fields, [f"Bound {fields['destination']} to {fields['source']}"])

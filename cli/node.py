@@ -10,7 +10,7 @@ from .options import with_client
 from .output import Report, progress
 
 _force_option = click.option(
-    "--force", is_flag=True, help="Go ahead even if a last copy or a majority is destroyed."
+    "--force", is_flag=True, help="Go ahead even if a last replica or a majority is destroyed."
 )
 
 

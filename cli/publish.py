@@ -1,7 +1,7 @@
 """`broker publish`."""
 
-import asyncio
 import os
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,7 +9,7 @@ import click
 
 from broker.client import Client, Exchange, Properties, PublishError
 from broker.config import MESSAGE_BYTES_CEILING
-from broker.protocol.native import DELAY_MS_MAX
+from broker.protocol.message import DURATION_MS_MAX
 
 from .lines import Framing, split_lines
 from .options import pairs_option, with_client
@@ -34,7 +34,7 @@ def _short_text(_: click.Context, __: click.Parameter, text: str | None) -> str 
 @pairs_option("--header", "headers", "A header for every message.")
 @click.option("--transient", is_flag=True, help="A classic queue need not keep it over a restart.")
 @click.option(
-    "--delay", type=click.IntRange(0, DELAY_MS_MAX), metavar="MS", help="Deliver no sooner."
+    "--delay", type=click.IntRange(0, DURATION_MS_MAX), metavar="MS", help="Deliver no sooner."
 )
 @click.option(
     "--order-key",
@@ -99,35 +99,26 @@ class _Sender:
         self.confirmed = 0
         self._exchange = exchange
         self._headers = headers
-        self._options = {"routing_key": key, "mandatory": True, **properties}
+        self._options: dict[str, Any] = {"routing_key": key, "mandatory": True, **properties}
 
-    async def send(self, body: bytes, framing: Framing | None = None) -> None:
-        await self._exchange.publish(body, **self._options_for(framing))
+    async def send(self, body: bytes) -> None:
+        await self._exchange.publish(body, **self._options, **self._framed(None))
         self.confirmed += 1
 
     async def send_lines(self, lines: list[tuple[bytes, Framing]]) -> None:
-        first_line = self.confirmed + 1
-        framings = {framing for _, framing in lines}
-        if len(framings) == 1:
-            try:
-                self.confirmed += await self._exchange.publish_many(
-                    [body for body, _ in lines], **self._options_for(framings.pop())
-                )
-            except PublishError as error:
-                self.confirmed += len(lines) - len(error.positions)
-                raise self._failure(first_line + min(error.positions), error) from error
-            return
-        # Their headers differ, so each is a publish of its own. They still go out as one batch.
-        outcomes = await asyncio.gather(
-            *(self.send(*line) for line in lines), return_exceptions=True
-        )
-        for number, outcome in enumerate(outcomes, first_line):
-            if outcome is not None:
-                raise self._failure(number, outcome)
+        first_line, framings = self.confirmed + 1, Counter(framing for _, framing in lines)
+        ((usual, _),) = framings.most_common(1)
+        items = [body if each == usual else (body, self._framed(each)) for body, each in lines]
+        try:
+            self.confirmed += await self._exchange.publish_many(
+                items, **self._options, **self._framed(usual)
+            )
+        except PublishError as error:
+            self.confirmed += len(lines) - len(error.positions)
+            raise self._failure(first_line + min(error.positions), error) from error
 
-    def _options_for(self, framing: Framing | None) -> dict[str, Any]:
-        headers = self._headers | (framing.headers() if framing else {})
-        return {**self._options, "headers": headers or None}
+    def _framed(self, framing: Framing | None) -> Any:
+        return {"headers": self._headers | (framing.headers() if framing else {}) or None}
 
     def _failure(self, line: int, error: BaseException) -> click.ClickException:
         confirmed = counted(self.confirmed, "line")

@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-from broker.client import BrokerError, Client, PeekedMessage, Redriven
-from broker.client.targets import QueueType
+from broker.client import BrokerError, Client, PeekedMessage, QueueType, Redriven
 
 from .consume import describe
 from .options import pairs_option, with_client
@@ -65,7 +64,7 @@ async def declare(
 async def list_queues(client: Client) -> Report:
     """List queues with their leaders, replicas and counts.
 
-    REPLICAS counts the copies besides the leader's that are online and synchronised, as in +2,
+    REPLICAS counts the replicas besides the leader's that are online and synchronised, as in +2,
     and names the others.
     """
     queues = await client.call("queue.list")
@@ -110,7 +109,7 @@ async def peek(client: Client, name: str, count: int, position: int) -> Report:
 
     The table has the start of each body. --json has whole bodies, and headers.
     """
-    found = list(enumerate(await client.queue(name).peek(count, position), position))
+    found = list(enumerate(await client.queue(name).peek(count, position=position), position))
     data = [{"position": at, "state": each.state, **describe(each)} for at, each in found]
     rows = [
         (at, each.state, each.redelivered, len(each.body), _preview(each)) for at, each in found
@@ -290,7 +289,7 @@ def _preview(message: PeekedMessage) -> str:
 def _copies(shown: dict[str, Any]) -> str:
     if shown["state"] != "running":
         return f"waiting: {shown['reason']}"
-    text = f"{len(shown['synchronised'])} of {len(shown['members'])} copies complete"
+    text = f"{len(shown['synchronised'])} of {len(shown['members'])} replicas complete"
     left = sum(shown["syncing"].values())
     return f"{text}, {counted(left, 'message')} to copy" if left else text
 

@@ -16,7 +16,7 @@ from broker.config import Config, load_config, unknown_variables
 
 from .output import plain
 
-logger = logging.getLogger("broker")
+logger = logging.getLogger("broker.node")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _YOUNG_OBJECTS_MAX = 20_000

@@ -27,7 +27,7 @@ def _ask_unless_given(_: click.Context, __: click.Parameter, password: str | Non
 
 
 _password_argument = click.argument("password", required=False, callback=_ask_unless_given)
-_vhost_option = click.option("--vhost", default="/", show_default=True, help="Where it applies.")
+_vhost_option = click.option("--vhost", help="Where it applies. [default: the URL's]")
 
 
 @user.command()
@@ -98,7 +98,7 @@ async def set_permissions(client: Client, **fields: str) -> Report:
     \b
     broker user set-permissions shop '^orders' '.*' '.*' --vhost prod
     """
-    await client.call("permission.set", **fields)
+    fields["vhost"] = await client.call("permission.set", **fields)
     return Report(fields, [f"Set the permissions of {fields['user']} in {fields['vhost']}"])
 
 
@@ -108,7 +108,7 @@ async def set_permissions(client: Client, **fields: str) -> Report:
 @with_client
 async def clear_permissions(client: Client, **fields: str) -> Report:
     """Shut a user out of a vhost."""
-    await client.call("permission.clear", **fields)
+    fields["vhost"] = await client.call("permission.clear", **fields)
     return Report(fields, [f"Cleared the permissions of {fields['user']} in {fields['vhost']}"])
 
 

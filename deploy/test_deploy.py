@@ -12,10 +12,10 @@ from urllib.request import urlopen
 import pytest
 
 from broker.client.blocking import connect
-from tests.cluster.conftest import bytecode_cache, start_cluster  # noqa: F401
-from tests.cluster.harness import wait_until
-from tests.cluster.load import Load, assert_holds
 from tests.interop.clients import pika_connection
+from tests.processes.conftest import bytecode_cache, start_cluster  # noqa: F401
+from tests.processes.harness import wait_until
+from tests.processes.load import Load, assert_holds
 
 HERE = Path(__file__).parent
 PORTS = {7670: "port", 5672: "amqp_port", 15672: "http_port"}

@@ -16,6 +16,7 @@ from broker.catalog.definitions import (
     Binding,
     Exchange,
     Mirroring,
+    Owner,
     Permission,
     Policy,
     QueueDefinition,
@@ -161,7 +162,7 @@ class Catalog:
             case ("declare_queue", packed):
                 result = self._declare_queue(replace(QueueDefinition.unpack(packed), id=index))
             case ("update_queue", queue_id, nodes, size, owner):
-                self._update_queue(queue_id, nodes=nodes, size=size, owner=owner)
+                self._update_queue(queue_id, nodes=nodes, size=size, owner=owner and Owner(*owner))
             case ("convert_queue", queue_id, queue_type, nodes):
                 self._convert_queue(index, queue_id, queue_type, nodes)
             case ("finish_conversion", queue_id, conversion):
@@ -268,7 +269,7 @@ class Catalog:
             self.queues[queue_id] = replace(wanted, conversion=index)
             self._touch(queue_id)
 
-    def _delete_queue(self, queue_id: int, owner: tuple[Any, ...] | None) -> None:
+    def _delete_queue(self, queue_id: int, owner: Owner | None) -> None:
         queue = self.queues.get(queue_id)
         if queue is not None and owner in (None, queue.owner):
             self.vhosts[queue.vhost].delete_queue(queue.name)

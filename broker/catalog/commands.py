@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from broker.catalog.bundle import Bundle
-from broker.catalog.definitions import Binding, Exchange, Permission, Policy, QueueDefinition
+from broker.catalog.definitions import Binding, Exchange, Owner, Permission, Policy, QueueDefinition
 from broker.catalog.names import check_name, quoted
 from broker.catalog.patterns import check_pattern
 from broker.catalog.queue_rules import check_queue_type
@@ -38,7 +38,7 @@ def update_queue(
     id: int,
     nodes: Sequence[str] | None = None,
     size: int | None = None,
-    owner: tuple[Any, ...] | None = None,
+    owner: Owner | None = None,
 ) -> Command:
     """None leaves a field as it is. A queue that has gone is left gone."""
     return ("update_queue", id, nodes, size, owner)
@@ -56,7 +56,7 @@ def finish_conversion(id: int, conversion: int) -> Command:
     return ("finish_conversion", id, conversion)
 
 
-def delete_queue(id: int, owner: tuple[Any, ...] | None = None) -> Command:
+def delete_queue(id: int, owner: Owner | None = None) -> Command:
     """With an owner, deletes the queue only if that is still its owner."""
     return ("delete_queue", id, owner)
 

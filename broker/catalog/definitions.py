@@ -20,6 +20,15 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 
+class Owner(NamedTuple):
+    """The connection that a queue is exclusive to."""
+
+    client_id: bytes
+    node: str
+    boot: int
+    session: int
+
+
 @dataclass(frozen=True, slots=True)
 class QueueDefinition:
     id: int  # The catalog index that created it.
@@ -30,8 +39,7 @@ class QueueDefinition:
     durable: bool
     auto_delete: bool
     arguments: dict[str, Any]
-    # Set on an exclusive queue. Opaque here, except that owner[0] is the client's id.
-    owner: tuple[Any, ...] | None = None
+    owner: Owner | None = None  # Set on an exclusive queue, which is never durable.
     # (node id, boot) of the first replicas, leader first. Never changes.
     founders: tuple[tuple[str, int], ...] = ()
     # The nodes that should hold it, and how many there should be.
@@ -54,7 +62,7 @@ class QueueDefinition:
     @classmethod
     def unpack(cls, packed: Packed) -> Self:
         fields = list(frozen(packed))
-        fields[6] = decode_table(fields[6])
+        fields[6], fields[7] = decode_table(fields[6]), fields[7] and Owner(*fields[7])
         return cls(*fields)
 
 

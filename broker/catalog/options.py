@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import NAME_BYTES_MAX
-from broker.queues.settings import DURATION_MS_MAX, QueueSettings
+from broker.protocol.message import DURATION_MS_MAX
+from broker.queues.settings import QueueSettings
 
 # Says what a value should have been, or None if it is good.
 Check = Callable[[Any], str | None]
@@ -116,6 +117,7 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
         priority_max=priority_max,
         priority_default=priority_default,
         single_active_consumer=arguments.get("x-single-active-consumer", False),
+        refuses_get=quorum and arguments.get("x-single-active-consumer", False),
         consumer_timeout_ms=chosen("consumer-timeout"),
         persists_all=quorum,
         keeps_deliveries=quorum,

@@ -100,9 +100,7 @@ def _quorum_size(arguments: Mapping[str, Any]) -> int:
     return int(arguments.get("x-quorum-initial-group-size", QUORUM_SIZE))
 
 
-def check_equivalent(
-    existing: QueueDefinition, wanted: QueueDefinition, type_given: bool = False
-) -> None:
+def check_equivalent(existing: QueueDefinition, wanted: QueueDefinition) -> None:
     """Raises ResourceLocked or PreconditionFailed. With no type chosen, any type passes."""
     if _client_of(existing) != _client_of(wanted):
         raise locked(existing)
@@ -112,7 +110,7 @@ def check_equivalent(
     types = existing.type, existing.declared_type
     # A mirrored queue is a classic one, though not the other way round.
     fits = wanted.type in types or (wanted.type == "classic" and "mirrored" in types)
-    if (type_given or "x-queue-type" in wanted.arguments) and not fits:
+    if "x-queue-type" in wanted.arguments and not fits:
         names.check_same(subject, "x-queue-type", wanted.type, existing.type)
     for key in _ARGUMENTS:
         names.check_same(subject, key, wanted.arguments.get(key), existing.arguments.get(key))
@@ -127,7 +125,7 @@ def locked(queue: QueueDefinition) -> ResourceLocked:
 
 
 def _client_of(queue: QueueDefinition) -> object:
-    return None if queue.owner is None else queue.owner[0]
+    return None if queue.owner is None else queue.owner.client_id
 
 
 def _check_arguments(subject: str, arguments: Mapping[str, Any]) -> None:

@@ -4,11 +4,11 @@ Only the names in `__all__`, here and in `blocking`, are public.
 """
 
 from broker.client.browsing import Redriven
-from broker.client.client import Client, connect
+from broker.client.client import Client, ExchangeType, connect
 from broker.client.consumer import Consumer
 from broker.client.errors import ConnectionFailed, PublishError, PublishRefused, PublishUnknown
 from broker.client.message import Message, PeekedMessage, Properties
-from broker.client.targets import Exchange, Queue
+from broker.client.targets import Exchange, Queue, QueueType
 from broker.protocol.errors import (
     AccessRefused,
     BrokerError,
@@ -28,6 +28,7 @@ __all__ = [
     "ConnectionFailed",
     "Consumer",
     "Exchange",
+    "ExchangeType",
     "Message",
     "NotAllowed",
     "NotFound",
@@ -40,6 +41,7 @@ __all__ = [
     "PublishUnknown",
     "Queue",
     "QueueDown",
+    "QueueType",
     "Redriven",
     "ResourceLocked",
     "Unavailable",

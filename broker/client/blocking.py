@@ -15,7 +15,15 @@ from broker.client.bridge import Bridge
 from broker.client.browsing import Redrive
 from broker.client.client import TIMEOUT_S, ExchangeType
 from broker.client.link import Link
-from broker.client.message import Body, Item, Origin, Properties, Received, Verdict, verdict_of_nack
+from broker.client.message import (
+    Body,
+    Disposition,
+    Item,
+    Properties,
+    Received,
+    SettleTarget,
+    disposition_of_nack,
+)
 from broker.client.stream import WINDOW
 from broker.client.targets import PREFETCH, Arguments, QueueType
 from broker.client.url import DEFAULT_URL
@@ -30,10 +38,10 @@ class _Relay:
 
     __slots__ = ("_bridge", "_link", "_origin")
 
-    def __init__(self, bridge: Bridge, link: Link, origin: Origin) -> None:
+    def __init__(self, bridge: Bridge, link: Link, origin: SettleTarget) -> None:
         self._bridge, self._link, self._origin = bridge, link, origin
 
-    def settle(self, number: int, how: Verdict) -> None:
+    def settle(self, number: int, how: Disposition) -> None:
         self._link.check()
         self._bridge.settle(self._origin, number, how)
 
@@ -45,7 +53,7 @@ class Message(Received):
         self._settle(Settlement.ACK)
 
     def nack(self, *, requeue: bool = True, delay: int | None = None) -> None:
-        self._settle(verdict_of_nack(requeue, delay))
+        self._settle(disposition_of_nack(requeue, delay))
 
     @contextmanager
     def process(self, *, requeue: bool = True) -> Iterator[Self]:
@@ -176,8 +184,8 @@ class Queue(_Target):
             return None
         return _carry_over(message, self._bridge, self._twin._context.link)
 
-    def peek(self, count: int = 1, position: int = 0) -> list[aio.PeekedMessage]:
-        return self._bridge.run(self._twin.peek(count, position))
+    def peek(self, count: int = 1, *, position: int = 0) -> list[aio.PeekedMessage]:
+        return self._bridge.run(self._twin.peek(count, position=position))
 
     def redrive(
         self, count: int | None = None, *, progress: Callable[[aio.Redriven], object] | None = None

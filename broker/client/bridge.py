@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from broker.client.errors import ConnectionFailed, PublishError
-from broker.client.message import Item, Origin, Verdict, as_bytes
+from broker.client.message import Disposition, Item, SettleTarget, as_bytes
 from broker.protocol.errors import BrokerError
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Bridge:
         # Held while handing over work, so that none is handed to a loop that has stopped.
         self._lock = threading.Lock()
         self.closed = False
-        self._settles: deque[tuple[Origin, int, Verdict]] = deque()
+        self._settles: deque[tuple[SettleTarget, int, Disposition]] = deque()
         self._settling = False
         self._thread = threading.Thread(target=self._serve, name="broker-client", daemon=True)
         self._thread.start()
@@ -43,7 +43,7 @@ class Bridge:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return _result(self.start(work))
 
-    def settle(self, origin: Origin, number: int, how: Verdict) -> None:
+    def settle(self, origin: SettleTarget, number: int, how: Disposition) -> None:
         """Does not wait, and wakes the loop only for the first of a run."""
         self._settles.append((origin, number, how))
         if not self._settling:

@@ -25,7 +25,7 @@ from broker.protocol.errors import (
 )
 from broker.protocol.native import CLIENT_ID_BYTES
 
-log = logging.getLogger("broker.client")
+logger = logging.getLogger("broker.client")
 T = TypeVar("T")
 
 _PAUSE_MIN_S = 0.05
@@ -160,19 +160,19 @@ class Link:
                 await connection.ended.wait()
                 if isinstance(connection.error, ProtocolError):
                     raise connection.error
-                log.info("lost the connection to %s: %s", connection.address, connection.error)
+                logger.info("lost the connection to %s: %s", connection.address, connection.error)
                 self._reasons = {connection.address: str(connection.error)}
                 stable = connection.made_progress or self.loop.time() - connected_at > _STABLE_S
                 if patience is None or stable:
                     patience = Patience(self.timeout_s)
                 connection = await self._reconnect(patience)
-                log.info("reconnected to %s", connection.address)
+                logger.info("reconnected to %s", connection.address)
                 self._adopt(connection)
         except BrokerError as error:
-            log.warning("%s", error)
+            logger.warning("%s", error)
             self._fail(error)
         except Exception as error:
-            log.exception("reconnection failed")
+            logger.exception("reconnection failed")
             self._fail(ConnectionFailed(f"reconnection failed: {error!r}"))
 
     async def _reconnect(self, patience: Patience) -> Connection:
@@ -278,6 +278,6 @@ class Link:
 
 def _log_blocked(reason: str) -> None:
     if reason:
-        log.warning("the broker is holding publishes: %s", reason)
+        logger.warning("the broker is holding publishes: %s", reason)
     else:
-        log.info("the broker is taking publishes again")
+        logger.info("the broker is taking publishes again")

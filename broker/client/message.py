@@ -6,9 +6,8 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypedDict,
 
 from broker.protocol import properties as codec
 from broker.protocol.errors import BrokerError, ProtocolError
+from broker.protocol.message import DURATION_MS_MAX, Settlement, decode_route
 from broker.protocol.message import Message as Encoded
-from broker.protocol.message import Settlement, decode_route
-from broker.protocol.native import DELAY_MS_MAX
 
 Body = bytes | bytearray | memoryview
 T = TypeVar("T")
@@ -64,8 +63,8 @@ def encode_properties(properties: Properties) -> bytes:
 
 
 def _checked_delay(delay: object) -> int:
-    if type(delay) is not int or not 0 <= delay <= DELAY_MS_MAX:
-        raise ValueError(f"delay must be a whole number of milliseconds, 0 to {DELAY_MS_MAX}")
+    if type(delay) is not int or not 0 <= delay <= DURATION_MS_MAX:
+        raise ValueError(f"delay must be a whole number of milliseconds, 0 to {DURATION_MS_MAX}")
     return delay
 
 
@@ -82,10 +81,10 @@ class Postponement(NamedTuple):
     delay_ms: int
 
 
-Verdict = Settlement | Postponement
+Disposition = Settlement | Postponement
 
 
-def verdict_of_nack(requeue: bool, delay: int | None) -> Verdict:
+def disposition_of_nack(requeue: bool, delay: int | None) -> Disposition:
     if delay is None:
         return Settlement.REQUEUE if requeue else Settlement.REJECT
     if not requeue:
@@ -93,10 +92,10 @@ def verdict_of_nack(requeue: bool, delay: int | None) -> Verdict:
     return Postponement(_checked_delay(delay))
 
 
-class Origin(Protocol):
+class SettleTarget(Protocol):
     """Where a delivery is settled."""
 
-    def settle(self, number: int, how: Verdict) -> None: ...
+    def settle(self, number: int, how: Disposition) -> None: ...
 
 
 class _Property(Generic[T]):
@@ -116,7 +115,7 @@ class Received:
     __slots__ = ("_decoded", "_encoded", "_number", "_origin", "body", "redelivered")
 
     def __init__(
-        self, origin: Origin | None, number: int, encoded: Encoded, redelivered: bool
+        self, origin: SettleTarget | None, number: int, encoded: Encoded, redelivered: bool
     ) -> None:
         self.body = encoded[2]
         self.redelivered = redelivered
@@ -168,7 +167,7 @@ class Received:
                 raise ProtocolError(f"the publisher sent bad properties: {error}") from None
         return self._decoded
 
-    def _settle(self, how: Verdict) -> None:
+    def _settle(self, how: Disposition) -> None:
         origin = self._origin
         if origin is not None:
             origin.settle(self._number, how)
@@ -205,7 +204,7 @@ class Message(Received):
 
         It is ready again after `delay` milliseconds, or else after the queue's back-off.
         """
-        self._settle(verdict_of_nack(requeue, delay))
+        self._settle(disposition_of_nack(requeue, delay))
 
     @asynccontextmanager
     async def process(self, *, requeue: bool = True) -> AsyncIterator[Self]:

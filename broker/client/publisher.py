@@ -14,12 +14,16 @@ from broker.client.connection import Connection, Limits
 from broker.client.errors import PublishError, PublishRefused, PublishUnknown
 from broker.client.link import Link, Party
 from broker.protocol.errors import BrokerError
-from broker.protocol.message import PROPERTIES_BYTES_MAX, Message, Outcome, decode_route
+from broker.protocol.message import (
+    CLIENT_RESEND_S_MAX,
+    PROPERTIES_BYTES_MAX,
+    Message,
+    Outcome,
+    decode_route,
+)
 from broker.protocol.native import UNROUTABLE
 from broker.ranges import Ranges
 
-# Queues forget a producer in time, and would then take a resend for a new message.
-RESEND_AGE_MAX_S = 300.0
 # With their routes and framing, this many messages and bytes fit any node's smallest frame.
 _BATCH_MESSAGES = 1024
 _BATCH_BYTES = 256 * 1024
@@ -149,7 +153,7 @@ class Publisher(Party):
                 return
             self._waiting.popleft()
             now = self.link.loop.time()
-            if batch.sent_at is not None and now - batch.sent_at > RESEND_AGE_MAX_S:
+            if batch.sent_at is not None and now - batch.sent_at > CLIENT_RESEND_S_MAX:
                 self._abandon(batch.first, batch.stop, batch, "it is too old to resend safely")
             elif batch.size > min(limits.message_bytes_max, PROPERTIES_BYTES_MAX):
                 self._drop_oversized(batch, limits)

@@ -12,8 +12,8 @@ from contextlib import suppress
 from functools import partial
 
 from broker.client.connection import Connection
-from broker.client.link import Link, Party, log
-from broker.client.message import Postponement, Verdict
+from broker.client.link import Link, Party, logger
+from broker.client.message import Disposition, Postponement
 from broker.protocol.errors import AccessRefused, BrokerError, ResourceLocked
 from broker.protocol.message import Settlement
 from broker.ranges import Ranges
@@ -32,13 +32,13 @@ class Settles:
         self.id = connection.new_id()
         self.queue_id = 0
         self.auto_ack = auto_ack
-        self.pending: dict[Verdict, Ranges] = {}
+        self.pending: dict[Disposition, Ranges] = {}
         self._settler = settler
         self._count = 0
         # Credit goes back at half the prefetch, so the node refills while the rest is handled.
         self._count_max = prefetch // 2 or 1000
 
-    def settle(self, number: int, how: Verdict) -> None:
+    def settle(self, number: int, how: Disposition) -> None:
         numbers = self.pending.get(how)
         if numbers is None:
             self._settler.expect(self)
@@ -136,7 +136,7 @@ class Settler(Party):
         try:
             await connection.request("flush", queue_id)
         except (AccessRefused, ResourceLocked) as error:
-            log.warning("some acks were refused, so their messages may return: %s", error)
+            logger.warning("some acks were refused, so their messages may return: %s", error)
             self._forget(queue_id, acks, covered, writes)
             raise
         self._forget(queue_id, acks, covered, writes)

@@ -119,7 +119,7 @@ class Queue(_Target):
         """The next message, to be acked or nacked, or None if none is ready."""
         return await get(self._context, self._name)
 
-    async def peek(self, count: int = 1, position: int = 0) -> list[PeekedMessage]:
+    async def peek(self, count: int = 1, *, position: int = 0) -> list[PeekedMessage]:
         """Up to `count` of the messages that no consumer holds, after the first `position`.
 
         Their order, flags and delivery counts stay as they are.
@@ -161,7 +161,7 @@ class Queue(_Target):
         return int(await self._context.call("queue.purge", name=self._name))
 
     async def delete(self, *, if_unused: bool = False, if_empty: bool = False) -> int:
-        """Returns how many messages it held."""
+        """Returns how many ready and delayed messages went with it."""
         count = await self._context.call(
             "queue.delete", name=self._name, if_unused=if_unused, if_empty=if_empty
         )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from broker.client.connection import Connection
-from broker.client.link import Party, log
+from broker.client.link import Party, logger
 from broker.protocol.errors import BrokerError, NotFound, Unavailable
 
 Arguments = dict[str, Any]
@@ -77,7 +77,7 @@ class Topology(Party):
             except BrokerError as error:
                 if isinstance(error, NotFound) and self.may_repair(queue):
                     continue
-                log.warning("could not restore the exclusive queue %r: %s", queue, error)
+                logger.warning("could not restore the exclusive queue %r: %s", queue, error)
                 self._errors[queue] = error
             return
 

@@ -10,7 +10,7 @@ from broker.cluster.links import Links
 from broker.cluster.tasks import Tasks
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 
-logger = logging.getLogger("broker.calls")
+logger = logging.getLogger("broker.cluster")
 
 
 class Calls:

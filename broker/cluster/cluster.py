@@ -13,6 +13,7 @@ from broker.catalog.names import describe
 from broker.cluster import wire
 from broker.cluster.calls import Calls
 from broker.cluster.directory import Directory
+from broker.cluster.forcing import Forcing
 from broker.cluster.founding import Founding
 from broker.cluster.health import Health
 from broker.cluster.hosted import HostedReplica
@@ -23,7 +24,6 @@ from broker.cluster.membership import Membership
 from broker.cluster.peer import Peer
 from broker.cluster.placement import Placement
 from broker.cluster.queue_replicas import QueueReplicas
-from broker.cluster.recovery import Recovery
 from broker.cluster.replicas import Replicas
 from broker.cluster.shared_state import SharedState
 from broker.cluster.tasks import Signal, Tasks
@@ -84,7 +84,7 @@ class Cluster:
         self.replicas = Replicas(self)
         self.queue_replicas = QueueReplicas(self)
         self.placement, self.janitor = Placement(self), Janitor(self)
-        self.founding, self.recovery = Founding(self), Recovery(self)
+        self.founding, self.forcing = Founding(self), Forcing(self)
         self.links.handlers[wire.EXPELLED] = lambda _: events.on_expelled()
         self._identity_file = IdentityFile(disk)
         self._review_due = self._has_linked = self._started = False

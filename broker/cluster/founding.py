@@ -17,7 +17,7 @@ from broker.replication.roster import FOUNDER, Member, Roster, Rule
 if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
 
-logger = logging.getLogger("broker.founding")
+logger = logging.getLogger("broker.cluster")
 
 RETRY_S = 0.1
 

@@ -79,7 +79,7 @@ class Health:
             or not cluster.catalog.initialised
         ):
             return "catching up with the catalog"
-        return None if cluster.id in nodes else "catching up with the cluster's members"
+        return None if cluster.id in nodes else "catching up with the cluster's nodes"
 
     def _has_a_veto(self) -> bool:
         """Whether the catalog cannot change without this node."""
@@ -96,7 +96,7 @@ class Health:
         for node in nodes:
             if (report := self.report_of(node)) and group in report.fenced_by_group:
                 name = quoted(self._cluster.membership.name_of(node))
-                return f"its copy on node {name} is fenced: {report.fenced_by_group[group]}"
+                return f"its replica on node {name} is fenced: {report.fenced_by_group[group]}"
         return ""
 
     def why_no_catalog(self) -> str:

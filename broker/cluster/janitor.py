@@ -13,7 +13,7 @@ from broker.protocol.errors import BrokerError
 if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
 
-logger = logging.getLogger("broker.janitor")
+logger = logging.getLogger("broker.cluster")
 
 SWEEP_S = 0.5
 # Long enough that a node's clients keep their temporary queues through a brief partition.
@@ -71,7 +71,7 @@ class Janitor:
     async def _delete_orphans(self) -> None:
         cluster = self._cluster
         for queue in list(cluster.catalog.queues.values()):
-            if queue.durable and queue.owner is None:
+            if queue.durable:
                 continue
             if await self.is_orphan(queue, ORPHAN_GRACE_S):
                 logger.info("deleting %s, which went with its node", cluster.label(queue.id))
@@ -80,7 +80,7 @@ class Janitor:
                 self.wake()
 
     def _owner_is_away(self, queue: QueueDefinition) -> bool:
-        return queue.owner is not None and not self._cluster.reachable(queue.owner[1])
+        return queue.owner is not None and not self._cluster.reachable(queue.owner.node)
 
     async def is_orphan(self, queue: QueueDefinition, grace_s: float) -> bool:
         """Whether a temporary queue has lost its owner's node, or every copy."""
@@ -102,4 +102,4 @@ class Janitor:
 
     async def _lacks(self, group: int) -> bool:
         replicas = self._cluster.replicas
-        return replicas.is_settled(group) and group not in replicas.hosted
+        return replicas.is_accounted_for(group) and group not in replicas.hosted

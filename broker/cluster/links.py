@@ -16,7 +16,7 @@ from broker.cluster.wire import Hello
 from broker.config import Config, split_address
 from broker.protocol.errors import BrokerError, Unavailable
 
-logger = logging.getLogger("broker.links")
+logger = logging.getLogger("broker.cluster")
 
 TICKS_OF_SILENCE = 5
 # A peer that was up this recently may be dialling again, so nothing is failed on its account yet.

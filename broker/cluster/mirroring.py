@@ -17,7 +17,7 @@ from broker.replication.roster import Member, Roster, Rule
 if TYPE_CHECKING:
     from broker.cluster.hosted import HostedReplica
 
-logger = logging.getLogger("broker.mirroring")
+logger = logging.getLogger("broker.cluster")
 
 # How long a mirror defers to each reachable copy with a better claim, in case that one is lost.
 DEFERENCE_S = 3.0
@@ -89,7 +89,7 @@ class MirrorKeeper:
             heirs = [m.node for m in record.heirs(False) if m.node in wanted]
             if heirs and await self.hand_over(queue, leader, heirs[0]):
                 return False
-        if not leader.roster_is_settled:
+        if not leader.roster_is_committed:
             return False
         if cluster.placement.mirroring(queue) is None:
             # The record lists no mirror by now, so none can take over. They follow as learners.
@@ -138,7 +138,7 @@ class MirrorKeeper:
             if stays and not leader.is_stalled(mirror.node):
                 whole = mirror.synchronised if feed.missing is None else feed.missing == 0
                 mirrors.append(mirror._replace(synchronised=whole))
-        if not leader.roster_is_settled:
+        if not leader.roster_is_committed:
             return tuple(mirrors)
         for node, feed in leader.feeds.items():
             stands_in = replacing and converting and feed.missing == 0  # It was a voter.

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from broker.catalog.definitions import Mirroring, QueueDefinition
@@ -33,12 +34,21 @@ class Placement:
         return spare
 
     @contextmanager
-    def found(self, queue: QueueDefinition, leader_name: str | None) -> Iterator[list[str]]:
-        """A new queue's nodes, leader first. It counts as led until the block ends."""
-        nodes = self._founders(queue, self._first_leader(queue, leader_name))
+    def found(self, queue: QueueDefinition, leader_name: str | None) -> Iterator[QueueDefinition]:
+        """A new queue with its nodes, leader first. It counts as led until the block ends."""
+        cluster, nodes = (
+            self._cluster,
+            self._founders(queue, self._first_leader(queue, leader_name)),
+        )
+        reports = filter(None, map(cluster.health.report_of, nodes))
+        if queue.durable and any("disk" in report.alarms for report in reports):
+            raise Unavailable(
+                f"no durable queue can be made now: {cluster.health.blocked_reason()}"
+            )
+        founders = tuple((node, cluster.boot_of(node)) for node in nodes)
         self._declaring[nodes[0]] += 1
         try:
-            yield nodes
+            yield replace(queue, founders=founders, nodes=tuple(nodes))
         finally:
             self._declaring[nodes[0]] -= 1
 

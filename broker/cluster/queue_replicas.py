@@ -25,7 +25,7 @@ class QueueReplicas:
         # Queues are taken in order of id. Up to this one, each has been opened or founded.
         self._seen_through = 0
 
-    def is_settled(self, queue_id: int) -> bool:
+    def is_accounted_for(self, queue_id: int) -> bool:
         return queue_id in self._cluster.catalog.queues and queue_id <= self._seen_through
 
     async def stop(self) -> None:
@@ -47,7 +47,7 @@ class QueueReplicas:
     async def _work(self) -> None:
         try:
             while batch := self._next_batch():
-                await self._settle(batch)
+                await self._reconcile(batch)
         finally:
             self._worker = None
             self._cluster.changed.notify()
@@ -59,11 +59,11 @@ class QueueReplicas:
         self._pending.difference_update(batch)
         return batch
 
-    async def _settle(self, batch: list[int]) -> None:
+    async def _reconcile(self, batch: list[int]) -> None:
         cluster, identity = self._cluster, self._cluster.identity
         founded = [pair for pair in await asyncio.gather(*map(self._prepare, batch)) if pair]
         # The mark is durable before a founder takes part, so that none is ever made twice.
-        if durable := [queue.id for queue, _ in founded if queue.durable and queue.owner is None]:
+        if durable := [queue.id for queue, _ in founded if queue.durable]:
             identity.founded_through = max(identity.founded_through, *durable)
             await cluster.save_identity()
         for queue, store in founded:
@@ -106,7 +106,7 @@ class QueueReplicas:
         boot = dict(queue.founders).get(identity.id)
         if boot is None or queue.id <= self._seen_through:
             return False
-        if queue.durable and queue.owner is None:
+        if queue.durable:
             return queue.id > identity.founded_through
         return boot == identity.boot
 

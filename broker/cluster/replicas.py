@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from broker.cluster import wire
 from broker.cluster.hosted import HostedReplica
 from broker.protocol.errors import Unavailable
-from broker.queues.state import QueueState
+from broker.queues.replicated.state import QueueState
 from broker.replication import messages
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat, StorageError
@@ -21,7 +21,7 @@ from broker.storage.store import Store, list_replicas, remove_replica, set_aside
 if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
 
-logger = logging.getLogger("broker.replicas")
+logger = logging.getLogger("broker.cluster")
 
 DURABLE, TRANSIENT = "replicas", "transient"
 CACHE_BYTES_MAX = 48 << 20
@@ -78,12 +78,12 @@ class Replicas:
             return
         if hosted := self.hosted.get(group):
             hosted.run(hosted.replica.receive, node, message)
-        elif message[0] in (messages.APPEND, messages.SNAPSHOT) and self.is_settled(group):
+        elif message[0] in (messages.APPEND, messages.SNAPSHOT) and self.is_accounted_for(group):
             cluster.links.send(node, (wire.REPLICATE, group, (messages.ABSENT, 0, 0)))
 
-    def is_settled(self, group: int) -> bool:
+    def is_accounted_for(self, group: int) -> bool:
         """Whether a replica that is not running is truly absent, and not merely on its way."""
-        known = group < 0 or self._cluster.queue_replicas.is_settled(group)
+        known = group < 0 or self._cluster.queue_replicas.is_accounted_for(group)
         return known and self._cluster.in_service and group not in self._busy
 
     # The next four are for the holder of the group's turn.
@@ -93,7 +93,7 @@ class Replicas:
     ) -> Store:
         """Founders begin in term 1, having all voted for `leader`, which spares an election."""
         queue = self._cluster.catalog.queues.get(group)
-        durable = queue is None or (queue.durable and queue.owner is None)
+        durable = queue is None or (queue.durable)
         path = f"{DURABLE if durable else TRANSIENT}/{_NAMES.get(group, group)}"
 
         def job() -> Store:
@@ -202,7 +202,7 @@ class Replicas:
 
     async def invite(self, group: int, term: int, commit_index: int) -> int:
         """Make an empty replica under a new id, in place of any that the leader has left out."""
-        if not self.is_settled(group):
+        if not self.is_accounted_for(group):
             raise Unavailable("this node is not ready for that group")
         if isinstance(error := self.fenced.get(group), NewerFormat):
             raise Unavailable(str(error))
@@ -226,7 +226,7 @@ class Replicas:
     async def _voters(self, group: int) -> list[str] | None:
         """None unless this node leads the group, and its roster is committed."""
         leader = hosted.replica.leader if (hosted := self.hosted.get(group)) else None
-        return leader.replica.roster.voters if leader and leader.roster_is_settled else None
+        return leader.replica.roster.voters if leader and leader.roster_is_committed else None
 
     async def _relies_on(self, node: str) -> bool:
         """Whether a group led from here would have no majority in reach without that node."""

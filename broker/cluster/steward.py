@@ -23,7 +23,7 @@ from broker.replication.roster import Member, Roster, Rule
 if TYPE_CHECKING:
     from broker.cluster.hosted import HostedReplica
 
-logger = logging.getLogger("broker.steward")
+logger = logging.getLogger("broker.cluster")
 
 POLL_S = 0.25
 REPROBE_S = 1.0
@@ -73,14 +73,14 @@ class Steward:
         if queue and replica.roster.rule is Rule.MIRROR:
             return await self.mirrors.step(queue) or unanswered
         if queue and self._was_replaced(queue):
-            logger.warning("%s was repaired without this copy, which goes", cluster.label(group))
+            logger.warning("%s was repaired without this replica, which goes", cluster.label(group))
             cluster.replicas.discard(group)
             return False
         if leader is None:
             return False
         if replica.upkeep.disk_stalled and await self.hand_over():
             return False
-        if not leader.roster_is_settled:
+        if not leader.roster_is_committed:
             return unanswered
         if queue is None:
             wanted = cluster.membership.staying("disc" if group == wire.CATALOG else None)

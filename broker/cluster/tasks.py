@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-logger = logging.getLogger("broker")
+logger = logging.getLogger("broker.cluster")
 
 
 class Tasks:

@@ -18,16 +18,16 @@ from broker.cluster.identity import Identity, IdentityFile
 from broker.cluster.replicas import DURABLE, TRANSIENT
 from broker.cluster.tasks import Tasks
 from broker.config import DEFAULT_PORT, Config
-from broker.node.alarms import Alarms
-from broker.node.clients import Clients
-from broker.node.leaders import Leaders
-from broker.node.login import Sessions
-from broker.node.monitor import Monitor
-from broker.node.replies import Replies
-from broker.node.routes import Routes
+from broker.node.access.exclusive import ExclusiveQueues
+from broker.node.access.sessions import Sessions
+from broker.node.access.tickets import Tickets
+from broker.node.channels.replies import Replies
+from broker.node.forwarding.forwarders import Forwarders
+from broker.node.leading.led_queues import LedQueues
+from broker.node.monitoring.alarms import Alarms
+from broker.node.monitoring.connections import Clients
+from broker.node.monitoring.monitor import Monitor
 from broker.node.service import Service
-from broker.node.session import Session
-from broker.node.tickets import Tickets
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.storage.disk import Disk
 from broker.storage.jobs import run_job
@@ -57,7 +57,7 @@ class Node:
         self._wall_clock = wall_clock
         self.next_serial = itertools.count(1).__next__
         self.sessions = Sessions(self)
-        self.exclusive_queues: dict[int, dict[int, None]] = {}  # Queue ids, by session.
+        self.exclusive = ExclusiveQueues(self)
         self.takes_publishes = False
         self.blocked_reason: str | None = None
         self._tasks = Tasks()
@@ -137,7 +137,11 @@ class Node:
     def assemble(self, identity: Identity) -> None:
         self.cluster = Cluster(self.config, self._disk, self.random, identity, self)
         self.catalog = self.cluster.catalog
-        self.leaders, self.routes, self.replies = Leaders(self), Routes(self), Replies(self)
+        self.leaders, self.forwarders, self.replies = (
+            LedQueues(self),
+            Forwarders(self),
+            Replies(self),
+        )
         self.service, self.clients, self.tickets = Service(self), Clients(self), Tickets(self)
         self.cluster.calls.handlers |= {
             "resources": self.monitor.resources,
@@ -195,30 +199,13 @@ class Node:
         await self.insist(commands.initialise(self.config.default_user, password_hash))
         self._is_initialising = False
 
-    def owner_for(self, session: Session) -> tuple[bytes, str, int, int]:
-        """What marks a queue as exclusive to this session."""
-        return session.client_id, self.id, self.cluster.identity.boot, session.serial
-
-    async def finish_session(self, session: Session) -> None:
-        """Close it, and wait for its exclusive queues to go, so that their names are free."""
-        owned = list(self.exclusive_queues.get(session.serial, ()))
-        session.close()
-        for queue_id in owned:
-            if queue_id in self.catalog.queues:
-                await self.insist(commands.delete_queue(queue_id, self.owner_for(session)), tries=1)
-
-    def on_session_closed(self, session: Session) -> None:
-        for queue_id in self.exclusive_queues.pop(session.serial, ()):
-            if queue_id in self.catalog.queues:
-                self.spawn(self.insist(commands.delete_queue(queue_id, self.owner_for(session))))
-
     # What follows is `cluster.ClusterEvents`.
 
     def on_state_changed(self, queue_ids: list[int]) -> None:
         for queue_id in queue_ids:
             if queue_id not in self.catalog.queues:
                 self.leaders.stop(queue_id)
-                self.routes.on_deleted(queue_id)
+                self.forwarders.on_deleted(queue_id)
             elif led := self.leaders.led.get(queue_id):
                 led.on_definition_changed()
         self.sessions.review()
@@ -241,10 +228,10 @@ class Node:
             led.on_link(node, up)
 
     def on_leader_changed(self, queue_id: int) -> None:
-        self.routes.on_leader_changed(queue_id)
+        self.forwarders.on_leader_changed(queue_id)
 
     def on_leading(self, hosted: HostedReplica) -> None:
-        self.monitor.elections_won += hosted.replica.log.term > 1
+        self.monitor.takeovers += hosted.replica.log.term > 1
         self.leaders.start(hosted)
 
     def on_deposed(self, queue_id: int) -> None:

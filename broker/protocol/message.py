@@ -15,6 +15,13 @@ Message = tuple[bytes, bytes, bytes]
 
 # What fits in one AMQP content header frame, so that any consumer can take any message.
 PROPERTIES_BYTES_MAX = (128 << 10) - 20
+DURATION_MS_MAX = 315_360_000_000  # Ten years: the longest TTL, delay or window.
+
+# A queue forgets a silent producer, and would then take a resend for a new message. So the time
+# that a client goes on resending, plus that of its node, must stay below the first of these.
+PRODUCER_IDLE_S = 600.0
+CLIENT_RESEND_S_MAX = 300.0
+NODE_RESEND_S_MAX = 240.0
 
 
 class Outcome(IntEnum):

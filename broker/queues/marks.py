@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
+from broker.protocol.message import DURATION_MS_MAX
 from broker.protocol.properties import Traits
 from broker.protocol.tables import decode_value
-from broker.queues.settings import DURATION_MS_MAX, QueueSettings
+from broker.queues.settings import QueueSettings
 
 # Any of "transient", "priority" and "ttl", and "delayed" and "keyed", which only say that the
 # message has that header. So a batch with a thousand order keys is still one run.

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-DURATION_MS_MAX = 315_360_000_000  # Ten years.
-
 
 @dataclass(frozen=True, slots=True)
 class QueueSettings:
@@ -25,6 +23,7 @@ class QueueSettings:
     priority_max: int = 0
     priority_default: int = 0
     single_active_consumer: bool = False
+    refuses_get: bool = False
     consumer_timeout_ms: int | None = None
     # Whether every message is persistent, whatever its delivery mode.
     persists_all: bool = False

@@ -35,7 +35,7 @@ class Leader:
         return self.replica.leader is self
 
     @property
-    def roster_is_settled(self) -> bool:
+    def roster_is_committed(self) -> bool:
         """Whether the roster may change: one change at a time, and only after a commit in this
         term, which rules out an earlier leader's unfinished change."""
         return self.established and self.replica.rosters[-1][0] <= self.replica.commit_index
@@ -126,7 +126,7 @@ class Leader:
 
     def change_roster(self, roster: Roster) -> None:
         """The caller changes at most one voter, and never removes this replica."""
-        if not self.roster_is_settled:
+        if not self.roster_is_committed:
             raise RuntimeError("a roster change is already under way")
         removed = [f for f in self.feeds.values() if not roster.has(f.node, f.replica_id)]
 
@@ -180,7 +180,7 @@ class Leader:
             voters = self.replica.roster.voters
             left = len(voters) - sum(f.node in voters and not f.online for f in self.feeds.values())
             # If not even a removal could commit, a leader would only hide the need for a repair.
-            can_go_on = 2 * left > len(voters) - self.roster_is_settled
+            can_go_on = 2 * left > len(voters) - self.roster_is_committed
             if self.replica.roster.rule is Rule.MAJORITY and not can_go_on:
                 self.replica.step_down()
             else:
@@ -189,7 +189,7 @@ class Leader:
     def on_seek(self, node: str, replica_id: int) -> None:
         if self.replica.roster.has(node, replica_id):
             self.feeds[node].probe(self._log.last_index)
-        elif self.roster_is_settled:
+        elif self.roster_is_committed:
             self._retire(node, replica_id)
 
     def on_peer(self, node: str, up: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from broker.storage.disk import Disk
 from broker.storage.store import Store
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("broker.storage")
 
 
 @dataclass(slots=True)

@@ -33,7 +33,7 @@ groups:
         annotations:
           summary: "Queues with no leader: {{ $value }}. `broker queue show` gives the reason"
       - alert: BrokerLeadersFlapping
-        expr: changes(broker_elections_won_total[10m]) > 5
+        expr: changes(broker_leader_takeovers_total[10m]) > 5
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -113,7 +113,7 @@ groups:
   - name: broker-traffic
     rules:
       - alert: BrokerPublishesRefused
-        expr: sum by (job) (rate(broker_messages_refused_total[2m])) > 0
+        expr: sum by (job) (rate(broker_messages_unconfirmed_total[2m])) > 0
         for: 5m
         labels: { severity: warning }
         annotations:

@@ -1,6 +1,7 @@
 """Whether costs stay flat at ten times the size. Each figure is taken small, then large."""
 
 import asyncio
+import json
 import os
 import time
 
@@ -12,6 +13,7 @@ from tests.benchmarks.workloads import MIB, flow, queues, restart_s
 from tests.unit.queues.driver import Driver
 
 SMALL_BYTES = 100  # So that ten million fit on a small disk three times.
+SAMPLED, IMPORTED = 2000, 5000  # Bindings that are added singly, and in each import.
 
 
 def _largest_mib(broker):
@@ -73,12 +75,16 @@ def many_bindings(broker):
         client.declare_exchange("wide", type="topic")
         client.queue(name).bind("wide", routing_key="eu.*.new")
         for total in 10_000, 100_000:
-            bindings = (
+            wanted = [
                 {"source": "wide", "destination": other, "routing_key": f"eu.{number}.#"}
                 for number in range(bound, total)
-            )
-            seconds = _call_many(broker, "binding.add", bindings)
-            figures[f"{total:,} bindings: adding one (ms)"] = seconds / (total - bound) * 1000
+            ]
+            for start in range(SAMPLED, len(wanted), IMPORTED):
+                rows = [row | {"destination_type": "queue"} for row in wanted[start:][:IMPORTED]]
+                document = json.dumps({"bindings": rows}).encode()
+                client.call("definitions.import", document=document, vhost_only=True)
+            seconds = _call_many(broker, "binding.add", wanted[:SAMPLED])
+            figures[f"{total:,} bindings: adding one (ms)"] = seconds / SAMPLED * 1000
             consumer, bound = Consumer(broker.amqp_ports[0], name, 1000), total
             publisher = Publisher(broker.amqp_ports[0], "eu.x.new", 1024, 1000, exchange="wide")
             rate = drive([publisher], [consumer], seconds=3).per_second

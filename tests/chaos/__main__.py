@@ -14,7 +14,7 @@ from random import Random
 from broker.protocol.message import Outcome
 from tests.chaos.clients import Clients
 from tests.chaos.hosts import dropping, hosts, ip
-from tests.simulation.ledger import Ledger
+from tests.simulator.ledger import Ledger
 
 RECOVERY_S = 90
 MIRRORING = {"ha-mode": "all", "ha-sync-mode": "automatic", "ha-promote-on-failure": "when-synced"}

@@ -15,7 +15,7 @@ from pathlib import Path
 from broker.client import blocking, connect
 from tests.benchmarks.brokers import NODES, MiniBroker
 from tests.benchmarks.driver import Consumer, Publisher, Wire, drive
-from tests.cluster.harness import wait_until
+from tests.processes.harness import wait_until
 
 MIB = 1 << 20
 GROWTH_MIB_MAX = 250

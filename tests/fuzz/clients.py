@@ -13,7 +13,7 @@ from broker.protocol.message import encode_route
 from broker.protocol.properties import Properties, encode_properties
 from tests.fuzz.edits import Edits
 from tests.fuzz.node import AMQP_PORT, NATIVE_PORT, Line, beside_a_bystander
-from tests.simulation.cluster import PASSWORD, USER
+from tests.simulator.cluster import PASSWORD, USER
 
 ONLY_IN_TABLES = [Decimal("1.5"), datetime(9999, 1, 1, tzinfo=UTC)]
 ONLY_IN_MSGPACK = [msgpack.ExtType(1, b"?"), msgpack.Timestamp(2**62)]
@@ -47,7 +47,7 @@ PROPERTIES = {
 
 
 def native_frame(value):
-    packed = msgpack.packb(value, unicode_errors="surrogateescape")
+    packed = msgpack.Packer(unicode_errors="surrogateescape").pack(value)
     return len(packed).to_bytes(4) + packed
 
 
@@ -88,7 +88,7 @@ MESSAGING = [
     ["settle", 2, 1, _EVERY_NUMBER],
     ["heartbeat"],
     ["consume", 5, 3, "dead", {"auto_ack": True}],
-    _call("consumer.list"),
+    _call("channel.list"),
     ["cancel", 6, 2],
     ["acknowledge", 6, _EVERY_NUMBER],
     ["flush", 7, 0],

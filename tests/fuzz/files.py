@@ -9,7 +9,7 @@ from broker.storage.errors import Damaged
 from broker.storage.files import PREAMBLE
 from broker.storage.segment import RECORDS_START
 from tests.fuzz.edits import Edits
-from tests.simulation.disk import SimulatedDisk
+from tests.simulator.disk import SimulatedDisk
 from tests.unit.storage.harness import Replica, bodies, numbers_of
 
 

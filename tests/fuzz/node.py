@@ -5,7 +5,7 @@ import json
 from unittest.mock import patch
 
 from broker.client import connect
-from tests.simulation.cluster import PASSWORD, USER, simulate
+from tests.simulator.cluster import PASSWORD, USER, simulate
 
 NATIVE_PORT, AMQP_PORT = 7670, 5672
 # Long enough for the node to answer.

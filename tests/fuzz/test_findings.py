@@ -14,9 +14,9 @@ from broker.storage.files import PREAMBLE, save_document
 from broker.storage.records import record_bytes
 from broker.storage.segment import RECORDS_START
 from tests.fuzz.edits import DEEP
-from tests.simulation.cluster import story
-from tests.simulation.disk import SimulatedDisk
-from tests.simulation.test_native_protocol import HELLO, Raw, frame
+from tests.simulation.steps.raw import HELLO, Raw, frame
+from tests.simulator.cluster import story
+from tests.simulator.disk import SimulatedDisk
 from tests.unit.storage.harness import Replica, content, numbers_of, overwrite
 
 
@@ -87,4 +87,4 @@ async def test_a_client_cannot_leave_what_would_break_everybodys_listings(cluste
     for key in ("k", "x-priority"):
         answer = await raw.ask("consume", 1, 1, "q", {"arguments": {key: value}})
         assert answer[:3] == ["error", 1, "precondition_failed"]
-    assert await cluster.call("consumer.list") == []
+    assert (await cluster.show("q"))["consumers"] == 0

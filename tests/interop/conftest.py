@@ -5,13 +5,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.cluster.conftest import (  # noqa: F401
+from tests.interop.clients import Wire, pika_connection
+from tests.processes.conftest import (  # noqa: F401
     bytecode_cache,
     cluster,
     shared_cluster,
     start_cluster,
 )
-from tests.interop.clients import Wire, pika_connection
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from tests.cluster.harness import wait_until
 from tests.interop import celery_app
 from tests.interop.clients import TIMEOUT_S
+from tests.processes.harness import wait_until
 
 
 @pytest.fixture(scope="module", params=["default", "mirrored", "quorum"])

@@ -10,8 +10,8 @@ import trustme
 from pika.exceptions import ChannelClosedByBroker, ConnectionClosedByBroker
 
 from broker.listeners.amqp.frames import PROTOCOL_HEADER
-from tests.cluster.harness import wait_until
 from tests.interop.clients import Inbox, Wire, pika_connection, pump_until
+from tests.processes.harness import wait_until
 
 
 @pytest.mark.parametrize("queue_type", ["quorum", "mirrored"])

@@ -12,8 +12,8 @@ from pika.exceptions import (
 )
 
 from broker.listeners.amqp.methods import encode_method
-from tests.cluster.harness import wait_until
 from tests.interop.clients import PERSISTENT, QUORUM, Inbox, publish_frames, pump_until, ready_count
+from tests.processes.harness import wait_until
 
 
 @pytest.fixture(params=["classic", "quorum"])

@@ -9,8 +9,8 @@ from broker.listeners.amqp import frames
 from broker.listeners.amqp.frames import BODY, HEADER, HEARTBEAT, METHOD, encode_frame
 from broker.listeners.amqp.methods import encode_method
 from broker.protocol.message import encode_route
-from tests.cluster.harness import wait_until
 from tests.interop.clients import FRAME_MAX, QUORUM, Inbox, Wire, publish_frames, ready_count
+from tests.processes.harness import wait_until
 
 PUBLISH = encode_method(1, "basic.publish", route=encode_route("", "nowhere"))
 

@@ -1,4 +1,4 @@
-"""A fixed set of seeds. `python -m tests.simulation.soak` runs as many more as you like."""
+"""A fixed set of seeds. `python -m tests.simulator.soak` runs as many more as you like."""
 
 import os
 import subprocess
@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation.workload import run_seed
+from tests.simulator.workload import run_seed
 
 FINGERPRINT = """
-from tests.simulation.workload import run_seed
+from tests.simulator.workload import run_seed
 for seed in {seeds}:
     cluster = run_seed(seed)
 print(cluster.network.checksum, cluster.loop.now, *cluster.world.journal.lines, sep="\\n")

@@ -10,14 +10,14 @@ import pytest
 
 from broker.cluster.membership import Membership
 from broker.cluster.wire import MEMBERSHIP
-from broker.queues import intake
-from broker.queues.producers import Producers
+from broker.queues.leader import intake
+from broker.queues.replicated.producers import Producers
 from broker.replication import messages
 from broker.replication.leader import Leader
 from broker.replication.replica import Replica
 from broker.storage.store import Store
 from broker.storage.writer import Writer
-from tests.simulation.cluster import simulate
+from tests.simulator.cluster import simulate
 
 
 def rewritten(method, old, new):

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.cluster.conftest import bytecode_cache, shared_cluster, start_cluster  # noqa: F401
-from tests.cluster.harness import TIMEOUT_S
+from tests.processes.conftest import bytecode_cache, shared_cluster, start_cluster  # noqa: F401
+from tests.processes.harness import TIMEOUT_S
 
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None

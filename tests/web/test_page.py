@@ -5,16 +5,23 @@ import pytest
 from playwright.sync_api import Error, expect
 
 from broker.client.blocking import connect
-from tests.cluster.harness import wait_until
 from tests.interop.clients import pika_connection
 from tests.web.conftest import CHROMIUM
+from tests.web.steps import (
+    MARKUP,
+    assert_shown_as_text,
+    button,
+    card,
+    fill_in,
+    go,
+    log_in,
+    tile,
+)
 
 pytestmark = pytest.mark.skipif(
     not CHROMIUM, reason="the web page is not tested: install chromium, and put it on PATH"
 )
 
-MARKUP = "<img src=x onerror=alert(1)><i>\"'&amp;/%#?"
-CHOICES = ("Vhost", "Type", "Leader's node", "From exchange", "Afterwards", "Full permissions in")
 # A form of plain text whose one field, with its "=", reads as JSON.
 POST_FORM = """action => {
     const form = document.body.appendChild(document.createElement("form"));
@@ -22,59 +29,6 @@ POST_FORM = """action => {
     Object.assign(field, { name: '{"routing_key": "web-kept", "payload": "', value: '"}' });
     Object.assign(form, { action, method: "POST", enctype: "text/plain" }).submit();
 }"""
-
-
-@pytest.fixture
-def node(shared_cluster):
-    return shared_cluster.nodes[0]
-
-
-def log_in(page, node, user="guest", password="guest", at=""):
-    page.goto(f"{node.http_url}/#/{at}")
-    page.get_by_label("User").fill(user)
-    page.get_by_label("Password").fill(password)
-    page.keyboard.press("Enter")
-    expect(button(page, "Log out")).to_be_visible()
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def go(page, link):
-    page.get_by_role("link", name=link, exact=True).click()
-
-
-def card(page, title):
-    return page.get_by_role("region", name=title, exact=True)
-
-
-def tile(page, label):
-    return page.locator(".tiles > div", has=page.get_by_text(label, exact=True)).locator("dd")
-
-
-def fill_in(page, opener, fields=None, *, refusal=None, within=None):
-    """Open a form, fill its fields by their labels, and send it."""
-    button(within or page, opener).click()
-    dialog = page.get_by_role("dialog")
-    for label, value in (fields or {}).items():
-        field = dialog.get_by_label(label, exact=True).first
-        if value is True:
-            field.check()
-        elif label in CHOICES:
-            field.select_option(value)
-        else:
-            field.fill(value)
-    dialog.get_by_role("button").last.click()
-    if refusal:
-        expect(dialog.get_by_role("alert")).to_contain_text(refusal)
-        page.keyboard.press("Escape")
-    expect(dialog).to_have_count(0)
-
-
-def assert_shown_as_text(within, times=1):
-    wait_until(lambda: within.inner_text().count(MARKUP) >= times, f"the markup, {times} times")
-    expect(within.locator("img, i")).to_have_count(0)
 
 
 def test_the_leader_moves_when_its_node_dies_and_the_message_stays(page, start_cluster):

@@ -4,10 +4,10 @@ import pytest
 from playwright.sync_api import expect
 
 from broker.client.blocking import connect
-from broker.node.browsing import MESSAGES_MAX
-from tests.cluster.test_recipes import with_dead_letters
+from broker.node.leading.browsing import MESSAGES_MAX
+from tests.processes.dead_letters import with_dead_letters
 from tests.web.conftest import CHROMIUM
-from tests.web.test_page import MARKUP, assert_shown_as_text, card, fill_in, go, log_in, tile
+from tests.web.steps import MARKUP, assert_shown_as_text, card, fill_in, go, log_in, tile
 
 pytestmark = pytest.mark.skipif(
     not CHROMIUM, reason="the web page is not tested: install chromium, and put it on PATH"

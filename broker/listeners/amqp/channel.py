@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 from broker.listeners.amqp.consuming import Consuming
 from broker.listeners.amqp.content import Content
 from broker.listeners.amqp.errors import AmqpError, Reply
-from broker.listeners.amqp.link import ITEM_BYTES
 from broker.listeners.amqp.methods import Method, encode_close, encode_method
 from broker.listeners.amqp.publishing import Publishing
+from broker.listeners.amqp.socket_io import ITEM_BYTES
 from broker.listeners.amqp.topology import Topology
 from broker.listeners.amqp.transaction import Transaction
-from broker.node.channel import Channel
-from broker.node.session import Session
+from broker.node.access.session import Session
+from broker.node.channels.channel import Channel
 from broker.protocol.message import Message
 
 if TYPE_CHECKING:
     from broker.listeners.amqp.connection import AmqpConnection
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger("broker.amqp")
 
 
 class AmqpChannel:
@@ -33,7 +33,7 @@ class AmqpChannel:
         self.connection = connection
         self.session = session
         self.number = number
-        self.link = connection.link
+        self.socket = connection.socket
         self.frame_max = connection.frame_max
         self.open = True
         self.content: Content | None = None
@@ -91,7 +91,7 @@ class AmqpChannel:
         if not self.open:
             # The broker has sent channel.close, and drops everything up to the answer.
             if name == "channel.close":
-                self.link.send(encode_method(self.number, "channel.close-ok"))
+                self.socket.send(encode_method(self.number, "channel.close-ok"))
             elif name == "channel.close-ok":
                 self.connection.forget(self)
         elif self.content:
@@ -100,7 +100,7 @@ class AmqpChannel:
             if fields["immediate"]:
                 raise AmqpError(Reply.NOT_IMPLEMENTED, "immediate=true")
             size_max = self.session.node.config.message_bytes_max
-            self.content = Content(self.link, fields["route"], fields["mandatory"], size_max)
+            self.content = Content(self.socket, fields["route"], fields["mandatory"], size_max)
         elif name == "basic.ack":
             span = (fields["tag"], fields["tag"] + 1, fields["multiple"])
             self.submit(Method(name, {"spans": [span]}), size)
@@ -170,7 +170,7 @@ class AmqpChannel:
 
     def send(self, frames: bytes) -> None:
         if self.open:
-            self.link.send(frames)
+            self.socket.send(frames)
 
     def reply(self, name: str, /, **fields: Any) -> None:
         """Answer the running method, unless it asked for no answer."""
@@ -180,12 +180,12 @@ class AmqpChannel:
     def update_charge(self) -> None:
         size = self._waiting_bytes + self.publishing.in_flight_bytes if self.open else 0
         change, self._charged_bytes = size - self._charged_bytes, size
-        self.link.charge(change)
+        self.socket.charge(change)
 
     def update_flow(self) -> None:
         if not self.open:
             return
-        if self.link.writable.is_set() and not self._finishing:
+        if self.socket.writable.is_set() and not self._finishing:
             self.core.resume_deliveries()
         else:
             self.core.pause_deliveries()
@@ -216,11 +216,11 @@ class AmqpChannel:
         error = AmqpError.of(cause)
         if not self.open:
             if error.__cause__:
-                log.error("%s: failure on a closed channel", self.link, exc_info=cause)
+                logger.error("%s: failure on a closed channel", self.socket, exc_info=cause)
         elif error.closes_connection:
             self.connection.fail(error, method_name)
         else:
-            log.info("%s: closing channel %d: %r", self.link, self.number, str(error))
+            logger.info("%s: closing channel %d: %r", self.socket, self.number, str(error))
             self.send(encode_close(self.number, error, method_name))
             if self._client_closed:  # Its own close was waiting, and is still owed an answer.
                 self.send(encode_method(self.number, "channel.close-ok"))
@@ -245,7 +245,7 @@ class AmqpChannel:
         await self.core.finish()
         if self.open:
             self.release()
-            self.link.send(encode_method(self.number, "channel.close-ok"))
+            self.socket.send(encode_method(self.number, "channel.close-ok"))
             self.connection.forget(self)
 
     # Modes

@@ -8,12 +8,12 @@ from typing import Any, cast
 from broker.listeners.amqp import frames, handshake
 from broker.listeners.amqp.channel import AmqpChannel
 from broker.listeners.amqp.errors import AmqpError, Reply
-from broker.listeners.amqp.link import Link
 from broker.listeners.amqp.methods import Method, decode_method, encode_close, encode_method
+from broker.listeners.amqp.socket_io import AmqpSocket
+from broker.node.access.session import Session
 from broker.node.node import Node
-from broker.node.session import Session
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger("broker.amqp")
 
 CLOSE_TIMEOUT_S = 3.0
 # Unfinished messages and open transactions may hold this much, or two of the largest messages.
@@ -41,7 +41,7 @@ class State(Enum):
 class AmqpConnection(asyncio.Protocol):
     """Receives the node's SessionEvents too."""
 
-    link: Link
+    socket: AmqpSocket
 
     def __init__(self, node: Node) -> None:
         self.frame_max = handshake.HANDSHAKE_FRAME_BYTES_MAX
@@ -65,22 +65,22 @@ class AmqpConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         config = self._node.config
         held_bytes_max = max(HELD_BYTES_MAX, 2 * config.message_bytes_max)
-        self.link = Link(cast(asyncio.Transport, transport), held_bytes_max)
-        self.link.abort_after(config.handshake_timeout_s)
+        self.socket = AmqpSocket(cast(asyncio.Transport, transport), held_bytes_max)
+        self.socket.abort_after(config.handshake_timeout_s)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.link.on_lost()
+        self.socket.on_lost()
         # A client need not wait for close-ok: what it sent before its close still counts.
         if self._state is not State.FINISHING:
             self._release()
         self._state = State.CLOSED
 
     def pause_writing(self) -> None:
-        self.link.writable.clear()
+        self.socket.writable.clear()
         self._update_flow()
 
     def resume_writing(self) -> None:
-        self.link.on_drained()
+        self.socket.on_drained()
         self._update_flow()
 
     def _update_flow(self) -> None:
@@ -90,7 +90,7 @@ class AmqpConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._state is State.CLOSED:
             return
-        self.link.on_heard()
+        self.socket.on_heard()
         if len(self._partial) + len(data) < self._needed:
             self._partial += data
             return
@@ -110,9 +110,9 @@ class AmqpConnection(asyncio.Protocol):
     def _read_header(self, data: bytes) -> int:
         if data.startswith(frames.PROTOCOL_HEADER):
             self._state = State.START_OK
-            self.link.send(handshake.encode_start())
+            self.socket.send(handshake.encode_start())
             return len(frames.PROTOCOL_HEADER)
-        self.link.send(frames.PROTOCOL_HEADER)
+        self.socket.send(frames.PROTOCOL_HEADER)
         self._hang_up()
         return len(data)
 
@@ -200,7 +200,7 @@ class AmqpConnection(asyncio.Protocol):
                     f" negotiated channel_max ({self._channel_max})",
                 )
             self._channels[number] = AmqpChannel(self, self._session, number)
-            self.link.send(encode_method(number, "channel.open-ok"))
+            self.socket.send(encode_method(number, "channel.open-ok"))
 
     def forget(self, channel: AmqpChannel) -> None:
         del self._channels[channel.number]
@@ -218,7 +218,7 @@ class AmqpConnection(asyncio.Protocol):
                     channel.stop_deliveries()
                 self._node.spawn(self._finish())
             case _, "connection.close":
-                self.link.send(encode_method(0, "connection.close-ok"))
+                self.socket.send(encode_method(0, "connection.close-ok"))
                 self._hang_up()
             case State.CLOSING, "connection.close-ok":
                 self._hang_up()
@@ -231,7 +231,7 @@ class AmqpConnection(asyncio.Protocol):
             case State.OPEN, "connection.open":
                 self._open(**fields)
             case State.RUNNING, "connection.update-secret":
-                self.link.send(encode_method(0, "connection.update-secret-ok"))
+                self.socket.send(encode_method(0, "connection.update-secret-ok"))
             case State.RUNNING, _:
                 raise AmqpError(Reply.CHANNEL_ERROR, f"unexpected method '{name}' on channel 0")
             case _:
@@ -239,13 +239,13 @@ class AmqpConnection(asyncio.Protocol):
 
     async def _log_in(self, user: str, password: str) -> None:
         try:
-            sessions, host = self._node.sessions, self.link.peer[0]
+            sessions, host = self._node.sessions, self.socket.peer[0]
             self._user = await sessions.authenticate(user, password, peer_host=host)
         except Exception as error:
             self.fail(error)
         if self._state is State.LOGGING_IN:
             self._state = State.TUNE_OK
-            self.link.send(handshake.encode_tune(self._channel_max))
+            self.socket.send(handshake.encode_tune(self._channel_max))
 
     def _tune(self, channel_max: int, frame_max: int, heartbeat_s: int) -> None:
         self._channel_max = handshake.check_tuned("channel_max", channel_max, 1, self._channel_max)
@@ -262,7 +262,7 @@ class AmqpConnection(asyncio.Protocol):
             vhost,
             events=self,
             protocol="AMQP 0-9-1",
-            peer=self.link.peer,
+            peer=self.socket.peer,
             client_properties=self._client,
         )
         self._session.negotiated = {
@@ -271,25 +271,25 @@ class AmqpConnection(asyncio.Protocol):
             "timeout": self._heartbeat_s,
         }
         self._state = State.RUNNING
-        self.link.start_heartbeats(self._heartbeat_s)
-        self.link.send(encode_method(0, "connection.open-ok"))
+        self.socket.start_heartbeats(self._heartbeat_s)
+        self.socket.send(encode_method(0, "connection.open-ok"))
 
     # Alarms
 
     def on_publish(self) -> None:
         """An alarm blocks a connection only once it publishes, so that consumers can clear it."""
         reason = self._node.blocked_reason
-        if reason is not None and not self.link.blocked:
-            self.link.set_blocked(True)
+        if reason is not None and not self.socket.blocked:
+            self.socket.set_blocked(True)
             if self.understands("connection.blocked"):
                 text = reason.encode(errors="replace")[:255].decode(errors="ignore")
-                self.link.send(encode_method(0, "connection.blocked", reason=text))
+                self.socket.send(encode_method(0, "connection.blocked", reason=text))
 
     def on_blocked(self, reason: str | None) -> None:
-        if reason is None and self.link.blocked:
-            self.link.set_blocked(False)
+        if reason is None and self.socket.blocked:
+            self.socket.set_blocked(False)
             if self.understands("connection.blocked"):
-                self.link.send(encode_method(0, "connection.unblocked"))
+                self.socket.send(encode_method(0, "connection.unblocked"))
 
     # Closing
 
@@ -302,31 +302,31 @@ class AmqpConnection(asyncio.Protocol):
             self._release()
             return
         level = logging.INFO if error.reply == Reply.CONNECTION_FORCED else logging.WARNING
-        log.log(level, "closing %s: %r", self.link, str(error), exc_info=error.__cause__)
+        logger.log(level, "closing %s: %r", self.socket, str(error), exc_info=error.__cause__)
         self._state = State.CLOSING
         self._release()
         if error.reply == Reply.ACCESS_REFUSED and not self.understands(_TOLD_OF_BAD_LOGIN):
             self._hang_up()
             return
-        self.link.send(encode_close(0, error, method_name))
-        self.link.flush()
-        self.link.set_blocked(False)
-        self.link.abort_after(CLOSE_TIMEOUT_S)
+        self.socket.send(encode_close(0, error, method_name))
+        self.socket.flush()
+        self.socket.set_blocked(False)
+        self.socket.abort_after(CLOSE_TIMEOUT_S)
 
     async def _finish(self) -> None:
         for channel in list(self._channels.values()):
             await channel.finish()
         if self._session:
-            await self._node.finish_session(self._session)
+            await self._node.exclusive.finish_session(self._session)
         self._release()
         if self._state is State.FINISHING:
-            self.link.send(encode_method(0, "connection.close-ok"))
+            self.socket.send(encode_method(0, "connection.close-ok"))
             self._hang_up()
 
     def _hang_up(self) -> None:
         self._state = State.CLOSED
-        self.link.close()
-        self.link.abort_after(CLOSE_TIMEOUT_S)  # The client may never read what is left.
+        self.socket.close()
+        self.socket.abort_after(CLOSE_TIMEOUT_S)  # The client may never read what is left.
 
     def _release(self) -> None:
         channels, self._channels = list(self._channels.values()), {}

@@ -7,7 +7,7 @@ from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import TagSpan, encode_content, encode_deliveries
 from broker.listeners.amqp.methods import Method, encode_method
 from broker.listeners.amqp.tags import DeliveryTags
-from broker.node.subscription import Subscription
+from broker.node.channels.subscription import Subscription
 from broker.protocol.errors import BrokerError
 from broker.protocol.message import Delivery, Settlement
 from broker.ranges import Ranges
@@ -74,7 +74,7 @@ class Consuming:
 
     async def get(self, queue: str, auto_ack: bool) -> None:
         channel = self._channel
-        await channel.link.writable.wait()
+        await channel.socket.writable.wait()
         if not channel.open:
             return
         fetched = await channel.core.get(channel.topology.queue_name(queue), auto_ack=auto_ack)
@@ -125,7 +125,7 @@ class Consuming:
             delivery.messages,
             channel.frame_max,
         )
-        channel.link.write(frames)
+        channel.socket.write(frames)
 
     def on_cancelled(self, subscription: Subscription, error: BrokerError) -> None:
         # In its turn: a client that deletes the queue itself expects delete-ok first.

@@ -2,16 +2,18 @@
 
 from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import BASIC_CONTENT, CONTENT_START, HEADER
-from broker.listeners.amqp.link import ITEM_BYTES, Link
+from broker.listeners.amqp.socket_io import ITEM_BYTES, AmqpSocket
 from broker.protocol.message import Message
 
 
 class Content:
     """The frames that follow one basic.publish."""
 
-    def __init__(self, link: Link, route: bytes, mandatory: bool, body_bytes_max: int) -> None:
+    def __init__(
+        self, socket: AmqpSocket, route: bytes, mandatory: bool, body_bytes_max: int
+    ) -> None:
         self.mandatory = mandatory
-        self._link = link
+        self._link = socket
         self._route = route
         self._body_bytes_max = body_bytes_max
         self._properties: bytes | None = None

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from broker.listeners.amqp.errors import AmqpError, Reply
-from broker.listeners.amqp.link import ITEM_BYTES
+from broker.listeners.amqp.socket_io import ITEM_BYTES
 from broker.protocol.message import Message, Settlement
 from broker.ranges import Ranges
 
@@ -25,7 +25,7 @@ class Transaction:
         size = sum(sum(map(len, message)) + ITEM_BYTES for message in messages)
         self._published.append((messages, mandatory))
         self._held_bytes += size
-        self._channel.link.hold(size)
+        self._channel.socket.hold(size)
 
     async def commit(self) -> None:
         channel = self._channel
@@ -50,5 +50,5 @@ class Transaction:
         self._channel.reply("tx.rollback-ok")
 
     def clear(self) -> None:
-        self._channel.link.hold(-self._held_bytes)
+        self._channel.socket.hold(-self._held_bytes)
         self.settled, self._published, self._held_bytes = defaultdict(Ranges), [], 0

@@ -14,7 +14,7 @@ from broker.listeners.http.call import (
     read_fields,
     reply,
 )
-from broker.node.tickets import LIFETIME_S
+from broker.node.access.tickets import LIFETIME_S
 
 api = Api()
 

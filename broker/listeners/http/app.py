@@ -20,6 +20,7 @@ from broker.listeners.http import (
 from broker.listeners.http.call import NODE, NotAuthenticated, reply
 from broker.listeners.http.page import add_page
 from broker.node.node import Node
+from broker.node.operations.messages import InDoubt, Refused
 from broker.protocol import errors
 
 logger = logging.getLogger("broker.http")
@@ -30,6 +31,8 @@ _STATUSES = (
     (NotAuthenticated, 401, "not_authenticated"),
     (errors.AccessRefused, 401, "not_authorised"),
     (errors.NotFound, 404, "not_found"),
+    (Refused, 503, "publish_refused"),
+    (InDoubt, 503, "publish_unknown"),
     (errors.Unavailable, 503, "unavailable"),
     (errors.BrokerError, 400, "bad_request"),
 )

@@ -8,10 +8,10 @@ from typing import Any
 from aiohttp import BasicAuth, web
 
 from broker.catalog.names import quoted
+from broker.node.access.session import Session
+from broker.node.access.visit import enter, visible_vhosts, visit
 from broker.node.node import Node
 from broker.node.operations import perform
-from broker.node.session import Session
-from broker.node.visit import enter, visible_vhosts, visit
 from broker.protocol.documents import read_json
 from broker.protocol.errors import AccessRefused, BrokerError, PreconditionFailed
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from broker.catalog.patterns import matcher
 from broker.listeners.http.call import Fields
-from broker.node.figures import field_at
+from broker.node.leading.figures import field_at
 from broker.protocol.errors import NotFound, PreconditionFailed
 
 T = TypeVar("T")

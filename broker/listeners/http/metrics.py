@@ -13,11 +13,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 
 from broker.listeners.http.call import NODE, Api, Call
-from broker.node.figures import DEPTHS, feeds_of, head_age_ms, is_degraded, lag_of
-from broker.node.led_queue import LedQueue
+from broker.node.leading.figures import DEPTHS, feeds_of, head_age_ms, is_degraded, lag_of
+from broker.node.leading.led_queue import LedQueue
 from broker.node.meters import LATENCY_BOUNDS_S, Histogram
 from broker.node.node import Node
-from broker.node.operations.surveys import SLICE
+from broker.node.operations.describing import SLICE
 
 api = Api()
 
@@ -25,7 +25,7 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _TRAFFIC = {
     "publish": ("rabbitmq_global_messages_received", "Messages published through this node"),
     "confirm": ("rabbitmq_global_messages_confirmed", "Publishes that ended confirmed"),
-    "refuse": ("broker_messages_refused", "Publishes that ended refused or unknown"),
+    "refuse": ("broker_messages_unconfirmed", "Publishes that ended refused or unknown"),
     "drop_unroutable": ("rabbitmq_global_messages_unroutable_dropped", "Unroutable, dropped"),
     "return_unroutable": ("rabbitmq_global_messages_unroutable_returned", "Unroutable, returned"),
     "deliver_get": ("rabbitmq_global_messages_delivered", "Deliveries to this node's clients"),
@@ -139,7 +139,7 @@ def _of_node(node: Node, resources: dict[str, Any]) -> Iterator[Metric]:
     for counter, (name, text) in _TRAFFIC.items():
         yield _family(name, text, [({}, getattr(monitor.counters, counter))], "counter")
     won = "Times that it took over a queue, by election, promotion, hand-over or restart"
-    yield _family("broker_elections_won", won, [({}, monitor.elections_won)], "counter")
+    yield _family("broker_leader_takeovers", won, [({}, monitor.takeovers)], "counter")
     yield _histogram("broker_fsync_seconds", "Time of each fdatasync", monitor.fsync)
     yield _histogram("broker_commit_seconds", "Time to commit a batch of messages", monitor.commit)
     yield _histogram("broker_event_loop_lag_seconds", "How late timers fire", monitor.loop_lag)

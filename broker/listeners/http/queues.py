@@ -7,8 +7,9 @@ from aiohttp import web
 
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Listing, with_columns
+from broker.node.operations.describing import describe_many
 from broker.node.operations.queues import find_any_queue
-from broker.node.operations.surveys import column, describe_many, queues_in, unhealthy
+from broker.node.operations.surveys import column, queues_in, unhealthy
 
 api = Api()
 

@@ -14,17 +14,17 @@ from typing import Any, cast
 from broker import __version__
 from broker.listeners.native.consuming import Consuming, Reply, Work
 from broker.listeners.native.publishing import CREDIT_BYTES, CREDIT_MESSAGES, Publishing
-from broker.listeners.native.wire import Wire
-from broker.node.channel import Channel
+from broker.listeners.native.socket_io import NativeSocket
+from broker.node.access.session import Session
+from broker.node.channels.channel import Channel
 from broker.node.node import Node
 from broker.node.operations import perform
-from broker.node.session import Session
 from broker.protocol import native
 from broker.protocol.errors import BrokerError, ProtocolError, Unavailable
 from broker.protocol.frames import CLIENT_PREAMBLE, PEER_PREAMBLE, FrameReader
 from broker.protocol.native import option
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger("broker.native")
 
 REQUESTS_MAX = 256
 SILENT_HEARTBEATS_MAX = 20
@@ -49,7 +49,7 @@ class NativeConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._wire = Wire(self._transport)
+        self._socket = NativeSocket(self._transport)
         host, port, *_ = transport.get_extra_info("peername") or ("", 0)
         self._peer = (host, port)
         timeout_s = self._node.config.handshake_timeout_s
@@ -59,16 +59,16 @@ class NativeConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._silent_heartbeats = 0
-        if self._wire.closed or self._leaving:
+        if self._socket.closed or self._leaving:
             return
         try:
             if self._preamble is not None:
                 data = self._read_preamble(self._preamble + data)
             for frame in self._reader.feed(data):
                 self._dispatch(frame)
-                if self._wire.closed or self._leaving:
+                if self._socket.closed or self._leaving:
                     return
-            if self._wire.backlog > _BACKLOG_FRAMES_MAX:
+            if self._socket.backlog > _BACKLOG_FRAMES_MAX:
                 raise ProtocolError("the client keeps sending but does not read")
         except Exception as error:
             self._fail(error)
@@ -77,24 +77,24 @@ class NativeConnection(asyncio.Protocol):
         self._close()
 
     def pause_writing(self) -> None:
-        if not self._wire.closed:
-            self._wire.writable.clear()
+        if not self._socket.closed:
+            self._socket.writable.clear()
             for channel in self._channels():
                 channel.pause_deliveries()
 
     def resume_writing(self) -> None:
-        self._wire.writable.set()
+        self._socket.writable.set()
         for channel in self._channels():
             # Resuming one channel may fill the socket again.
-            if self._wire.writable.is_set():
+            if self._socket.writable.is_set():
                 channel.resume_deliveries()
 
     def on_closed(self, reason: str) -> None:
-        self._wire.send("closing", Unavailable.code, reason)
+        self._socket.send("closing", Unavailable.code, reason)
         self._close()
 
     def on_blocked(self, reason: str | None) -> None:
-        self._wire.send("blocked", reason or "")
+        self._socket.send("blocked", reason or "")
 
     def _read_preamble(self, data: bytes) -> bytes:
         """Returns what follows a client's preamble."""
@@ -196,7 +196,7 @@ class NativeConnection(asyncio.Protocol):
     ) -> None:
         node = self._node
         user = await node.sessions.authenticate(user, password, peer_host=self._peer[0])
-        if self._wire.closed:
+        if self._socket.closed:
             return
         self._session = node.sessions.open(
             user,
@@ -211,7 +211,7 @@ class NativeConnection(asyncio.Protocol):
             self._open_channels(self._session)
         self._login_deadline.cancel()
         self._reader.frame_bytes_max = node.config.message_bytes_max + native.FRAME_OVERHEAD_BYTES
-        self._wire.widen()
+        self._socket.widen()
         welcome = {
             "node": node.name,
             "version": __version__,
@@ -222,7 +222,7 @@ class NativeConnection(asyncio.Protocol):
             "credit_messages": CREDIT_MESSAGES,
             "requests_max": REQUESTS_MAX,
         }
-        self._wire.send("welcome", welcome)
+        self._socket.send("welcome", welcome)
         if node.blocked_reason:
             self.on_blocked(node.blocked_reason)
 
@@ -238,17 +238,17 @@ class NativeConnection(asyncio.Protocol):
             async with asyncio.timeout(self._node.config.operation_timeout_s):
                 for channel in self._channels():
                     await channel.finish()
-        await self._node.finish_session(session)
+        await self._node.exclusive.finish_session(session)
         self._close()
 
     def _open_channels(self, session: Session) -> tuple[Publishing, Consuming]:
         """Only on first use, so that a node out of service can still be administered."""
         if self._messaging is None:
             publishing = Publishing(
-                session, self._wire, epoch=self._epoch, resent_below=self._resent_below
+                session, self._socket, epoch=self._epoch, resent_below=self._resent_below
             )
-            self._messaging = publishing, Consuming(session, self._wire, publishing.channel)
-            if not self._wire.writable.is_set():
+            self._messaging = publishing, Consuming(session, self._socket, publishing.channel)
+            if not self._socket.writable.is_set():
                 self.pause_writing()
         return self._messaging
 
@@ -275,14 +275,14 @@ class NativeConnection(asyncio.Protocol):
     async def _answer(self, id: int, work: Work) -> None:
         """Once begun, the work runs to its end even if the client leaves."""
         try:
-            await self._wire.writable.wait()
-            if not self._wire.closed:
-                await work(lambda value: self._wire.send("reply", id, value))
+            await self._socket.writable.wait()
+            if not self._socket.closed:
+                await work(lambda value: self._socket.send("reply", id, value))
         except BrokerError as error:
-            self._wire.send("error", id, error.code, _encodable(str(error)))
+            self._socket.send("error", id, error.code, _encodable(str(error)))
         except Exception:
-            log.exception("a request from %s:%s failed", *self._peer)
-            self._wire.send("error", id, BrokerError.code, _INTERNAL_ERROR)
+            logger.exception("a request from %s:%s failed", *self._peer)
+            self._socket.send("error", id, BrokerError.code, _INTERNAL_ERROR)
         finally:
             self._requests -= 1
 
@@ -296,22 +296,22 @@ class NativeConnection(asyncio.Protocol):
             silence_s = SILENT_HEARTBEATS_MAX * native.HEARTBEAT_S
             self._fail(Unavailable(f"nothing came from the client for {silence_s:g} s"))
         else:
-            self._wire.send("heartbeat", self._is_ready())
+            self._socket.send("heartbeat", self._is_ready())
             self._heartbeat = self._loop.call_later(native.HEARTBEAT_S, self._beat)
 
     def _fail(self, error: Exception) -> None:
         if not isinstance(error, BrokerError):
-            log.error("the connection from %s:%s failed", *self._peer, exc_info=error)
+            logger.error("the connection from %s:%s failed", *self._peer, exc_info=error)
             error = BrokerError(_INTERNAL_ERROR)
         level = logging.DEBUG if isinstance(error, Unavailable) else logging.INFO
-        log.log(level, "closing the connection from %s:%s: %r", *self._peer, str(error))
-        self._wire.send("closing", error.code, _encodable(str(error)))
+        logger.log(level, "closing the connection from %s:%s: %r", *self._peer, str(error))
+        self._socket.send("closing", error.code, _encodable(str(error)))
         self._close(linger=True)
 
     def _close(self, *, linger: bool = False) -> None:
-        if self._wire.closed:
+        if self._socket.closed:
             return
-        self._wire.close(linger=linger)
+        self._socket.close(linger=linger)
         self._login_deadline.cancel()
         if self._heartbeat is not None:
             self._heartbeat.cancel()

@@ -4,30 +4,31 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from broker.listeners.native.wire import Wire
-from broker.node.channel import Channel
-from broker.node.session import Session
-from broker.node.subscription import Subscription
+from broker.listeners.native.socket_io import NativeSocket
+from broker.node.access.session import Session
+from broker.node.channels.channel import Channel
+from broker.node.channels.replies import REPLY_TO
+from broker.node.channels.subscription import Subscription
 from broker.protocol.errors import BrokerError, NotAllowed, ProtocolError
-from broker.protocol.message import Delivery, Message, Outcome, Settlement
-from broker.protocol.native import DELAY_MS_MAX, PREFETCH_MAX, option, ranges_of
+from broker.protocol.message import DURATION_MS_MAX, Delivery, Message, Outcome, Settlement
+from broker.protocol.native import PREFETCH_MAX, option, ranges_of
 from broker.ranges import Ranges
-
-_DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
 
 # A checked request, to be run in a task. It is given the function that sends its reply.
 Reply = Callable[[object], None]
 Work = Callable[[Reply], Coroutine[Any, Any, None]]
 
 
-class _Feed:
+class _Sink:
     """One subscription's way to the client. It is kept until it has ended and holds nothing."""
 
-    def __init__(self, id: int, wire: Wire, feeds: dict[int, "_Feed"], *, consumes: bool) -> None:
-        if id in feeds:
+    def __init__(
+        self, id: int, socket: NativeSocket, sinks: dict[int, "_Sink"], *, consumes: bool
+    ) -> None:
+        if id in sinks:
             raise ProtocolError(f"subscription {id} is in use")
-        feeds[id] = self
-        self._id, self._wire, self._feeds = id, wire, feeds
+        sinks[id] = self
+        self._id, self._socket, self._sinks = id, socket, sinks
         self._held = Ranges()
         self.consumes = consumes
         self.subscription: Subscription | None = None
@@ -37,10 +38,10 @@ class _Feed:
     def on_delivery(self, subscription: Subscription, delivery: Delivery) -> None:
         first, messages, redelivered = delivery
         self._held.add(first, first + len(messages))
-        self._wire.send("deliver", self._id, subscription.queue_id, first, redelivered, messages)
+        self._socket.send("deliver", self._id, subscription.queue_id, first, redelivered, messages)
 
     def on_cancelled(self, subscription: Subscription, error: BrokerError) -> None:
-        self._wire.send("cancelled", self._id, error.code, str(error))
+        self._socket.send("cancelled", self._id, error.code, str(error))
         self.end()
 
     def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
@@ -53,18 +54,18 @@ class _Feed:
     def end(self) -> None:
         self.ended = True
         self.opened.set()
-        if not self._held and self._feeds.get(self._id) is self:
-            del self._feeds[self._id]
+        if not self._held and self._sinks.get(self._id) is self:
+            del self._sinks[self._id]
 
 
 class Consuming:
     """Has a channel of its own, so that settles never wait for publishes held by an alarm."""
 
-    def __init__(self, session: Session, wire: Wire, publishing_channel: Channel) -> None:
-        self._wire = wire
+    def __init__(self, session: Session, socket: NativeSocket, publishing_channel: Channel) -> None:
+        self._socket = socket
         self._consumers_max = session.node.config.channels_max
         self._publishing_channel = publishing_channel
-        self._feeds: dict[int, _Feed] = {}
+        self._sinks: dict[int, _Sink] = {}
         self._one_get_at_a_time = asyncio.Lock()
         self._refusals: dict[int, BrokerError] = {}
         self.channel = Channel(session, _NoPublishes())
@@ -76,18 +77,18 @@ class Consuming:
         arguments = option(options, "arguments", dict, {})
         if prefetch > PREFETCH_MAX:
             raise ProtocolError(f"prefetch is at most {PREFETCH_MAX}")
-        consumers = sum(feed.consumes and not feed.ended for feed in self._feeds.values())
-        feed = _Feed(id, self._wire, self._feeds, consumes=True)
+        consumers = sum(sink.consumes and not sink.ended for sink in self._sinks.values())
+        sink = _Sink(id, self._socket, self._sinks, consumes=True)
         # Direct replies come back to the channel that published the request.
-        channel = self._publishing_channel if queue == _DIRECT_REPLY_TO else self.channel
+        channel = self._publishing_channel if queue == REPLY_TO else self.channel
 
         async def work(reply: Reply) -> None:
             try:
                 if consumers >= self._consumers_max:
                     raise NotAllowed(f"a connection has at most {self._consumers_max} consumers")
-                feed.subscription = await channel.consume(
+                sink.subscription = await channel.consume(
                     queue,
-                    feed,
+                    sink,
                     tag=f"native-{id}",
                     prefetch=prefetch,
                     auto_ack=auto_ack,
@@ -95,39 +96,39 @@ class Consuming:
                     arguments=arguments,
                 )
             except BaseException:
-                feed.end()
+                sink.end()
                 raise
             reply(None)
-            feed.subscription.start()
-            feed.opened.set()
+            sink.subscription.start()
+            sink.opened.set()
 
         return work
 
     def get(self, id: int, queue: str) -> Work:
-        feed = _Feed(id, self._wire, self._feeds, consumes=False)
+        sink = _Sink(id, self._socket, self._sinks, consumes=False)
 
         async def work(reply: Reply) -> None:
             try:
                 async with self._one_get_at_a_time:
                     fetched = await self.channel.get(queue, auto_ack=False)
                 if fetched is not None:
-                    feed.subscription = fetched.subscription
-                    feed.on_delivery(fetched.subscription, fetched.delivery)
+                    sink.subscription = fetched.subscription
+                    sink.on_delivery(fetched.subscription, fetched.delivery)
             finally:
-                feed.end()
+                sink.end()
             reply(None)
 
         return work
 
     def cancel(self, id: int) -> Work:
-        feed = self._feeds.get(id)
+        sink = self._sinks.get(id)
 
         async def work(reply: Reply) -> None:
-            if feed is not None:
-                await feed.opened.wait()
-                if feed.subscription is not None and not feed.ended:
-                    await feed.subscription.cancel()
-                    feed.end()
+            if sink is not None:
+                await sink.opened.wait()
+                if sink.subscription is not None and not sink.ended:
+                    await sink.subscription.cancel()
+                    sink.end()
             reply(None)
 
         return work
@@ -136,15 +137,15 @@ class Consuming:
         if how > max(Settlement):
             raise ProtocolError(f"a settlement is from 0 to {max(Settlement).value}")
         numbers = ranges_of(bounds)
-        if numbers and (feed := self._feeds.get(id)):
-            feed.settle(numbers, Settlement(how))
+        if numbers and (sink := self._sinks.get(id)):
+            sink.settle(numbers, Settlement(how))
 
     def postpone(self, id: int, delay_ms: int, bounds: tuple[Any, ...]) -> None:
-        if delay_ms > DELAY_MS_MAX:
-            raise ProtocolError(f"a delay is at most {DELAY_MS_MAX} ms")
+        if delay_ms > DURATION_MS_MAX:
+            raise ProtocolError(f"a delay is at most {DURATION_MS_MAX} ms")
         numbers = ranges_of(bounds)
-        if numbers and (feed := self._feeds.get(id)):
-            feed.settle(numbers, Settlement.REQUEUE, delay_ms)
+        if numbers and (sink := self._sinks.get(id)):
+            sink.settle(numbers, Settlement.REQUEUE, delay_ms)
 
     def acknowledge(self, queue_id: int, bounds: tuple[Any, ...]) -> None:
         if numbers := ranges_of(bounds):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from broker.listeners.native.wire import Wire
-from broker.node.channel import Channel
-from broker.node.session import Session
+from broker.listeners.native.socket_io import NativeSocket
+from broker.node.access.session import Session
+from broker.node.channels.channel import Channel
 from broker.protocol.errors import BrokerError, ProtocolError
 from broker.protocol.message import Message, Outcome
 from broker.protocol.native import NUMBER_LIMIT, UNROUTABLE, check_messages
@@ -19,8 +19,10 @@ CREDIT_MESSAGES = 65536
 class Publishing:
     """Raises Unavailable if the node is out of service."""
 
-    def __init__(self, session: Session, wire: Wire, *, epoch: int, resent_below: int) -> None:
-        self._wire = wire
+    def __init__(
+        self, session: Session, socket: NativeSocket, *, epoch: int, resent_below: int
+    ) -> None:
+        self._socket = socket
         self._resent_below = resent_below
         self._next_number = 1
         self._unresolved = 0
@@ -76,4 +78,4 @@ class Publishing:
     def _report(self, numbers: Ranges, outcome: Outcome, reason: str) -> None:
         if numbers:
             self._unresolved -= len(numbers)
-            self._wire.send("resolved", numbers.bounds, outcome, reason)
+            self._socket.send("resolved", numbers.bounds, outcome, reason)

@@ -13,6 +13,7 @@ from broker.node.operations import (
     overview,
     policies,
     queues,
+    removal,
     replicas,
 )
 from broker.node.operations.registry import perform
@@ -28,5 +29,6 @@ __all__ = [
     "perform",
     "policies",
     "queues",
+    "removal",
     "replicas",
 ]

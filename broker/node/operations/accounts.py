@@ -6,12 +6,13 @@ A password is hashed on the node that receives it, and goes no further.
 from collections.abc import Sequence
 from typing import Any
 
-from broker.catalog import commands
+from broker.catalog import commands, names, passwords
+from broker.catalog.bundle import Bundle
 from broker.catalog.catalog import Catalog
 from broker.catalog.definitions import Permission
-from broker.catalog.passwords import password_bytes
+from broker.catalog.rabbitmq_import import tags_from
+from broker.node.access.session import Session
 from broker.node.operations.registry import operation
-from broker.node.session import Session
 from broker.protocol.errors import PreconditionFailed
 
 PASSWORD_BYTES_MAX = 1024
@@ -48,6 +49,35 @@ async def add_user(session: Session, *, name: str, password: str, tags: Sequence
     await session.node.change_catalog(commands.add_user(name, password_hash, tags))
 
 
+@operation("user.put")
+async def put_user(
+    session: Session,
+    *,
+    name: str,
+    tags: Sequence[str] | str | None = None,
+    password: str | None = None,
+    password_hash: str | None = None,
+    hashing_algorithm: str = "",
+) -> None:
+    """Add or change a user in one step. What is not given stays as it is."""
+    await administer(session)
+    names.check_name("user", name)
+    stored = None
+    if password is not None and password_hash is not None:
+        raise PreconditionFailed("give password or password_hash, not both")
+    if password is not None:
+        stored = await hashed(session, password)
+    elif password_hash is not None:
+        stored = passwords.from_rabbitmq(password_hash, hashing_algorithm)
+    if existing := session.node.catalog.users.get(name):
+        stored = existing.password_hash if stored is None else stored
+        tags = existing.tags if tags is None else tags
+    if stored is None:
+        raise PreconditionFailed("a new user needs password or password_hash")
+    bundle = Bundle(users={name: (stored, tags_from(tags or ()))})
+    await session.node.change_catalog(commands.merge(bundle))
+
+
 @operation("user.delete")
 async def delete_user(session: Session, *, name: str) -> None:
     (await administer(session)).user(name)
@@ -76,21 +106,25 @@ async def list_users(session: Session) -> list[dict[str, Any]]:
 
 @operation("permission.set")
 async def set_permission(
-    session: Session, *, user: str, vhost: str, configure: str, write: str, read: str
-) -> None:
-    catalog = await administer(session)
-    catalog.user(user)
-    catalog.vhost(vhost)
-    permission = Permission(configure, write, read)
+    session: Session, *, user: str, configure: str, write: str, read: str, vhost: str | None = None
+) -> str:
+    """This and the next return the vhost, which by default is the session's."""
+    vhost, permission = await _vhost_for(session, user, vhost), Permission(configure, write, read)
     await session.node.change_catalog(commands.set_permission(user, vhost, permission))
+    return vhost
 
 
 @operation("permission.clear")
-async def clear_permission(session: Session, *, user: str, vhost: str) -> None:
+async def clear_permission(session: Session, *, user: str, vhost: str | None = None) -> str:
+    vhost = await _vhost_for(session, user, vhost)
+    await session.node.change_catalog(commands.clear_permission(user, vhost))
+    return vhost
+
+
+async def _vhost_for(session: Session, user: str, vhost: str | None) -> str:
     catalog = await administer(session)
     catalog.user(user)
-    catalog.vhost(vhost)
-    await session.node.change_catalog(commands.clear_permission(user, vhost))
+    return catalog.vhost(session.vhost if vhost is None else vhost).name
 
 
 @operation("permission.list")
@@ -111,6 +145,6 @@ async def administer(session: Session) -> Catalog:
 
 
 async def hashed(session: Session, password: str) -> str:
-    if not 0 < len(password_bytes(password)) <= PASSWORD_BYTES_MAX:
+    if not 0 < len(passwords.password_bytes(password)) <= PASSWORD_BYTES_MAX:
         raise PreconditionFailed(f"a password must be 1 to {PASSWORD_BYTES_MAX} bytes")
     return await session.node.sessions.hash_password(password)

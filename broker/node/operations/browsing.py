@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from broker.node.browsing import MESSAGES_MAX, Found, Peeked
+from broker.node.access.session import Session
+from broker.node.leading.browsing import MESSAGES_MAX, Found, Peeked
 from broker.node.operations.registry import operation
-from broker.node.session import Session
 from broker.protocol.errors import PreconditionFailed
 
 _POSITION_MAX = 1 << 62  # Past the end of any queue, and still fit to send to its leader.
@@ -18,7 +18,7 @@ async def peek(session: Session, *, name: str, position: int = 0, count: int = 1
     session.require("read", "queue", name)
     if position < 0 or count < 1:
         raise PreconditionFailed("the position is at least 0, and the count at least 1")
-    queue_id, call = session.find_queue(name).id, session.node.routes.call_leader
+    queue_id, call = session.find_queue(name).id, session.node.forwarders.call_leader
     found = await call(queue_id, "peek", min(position, _POSITION_MAX), min(count, MESSAGES_MAX))
     return [Peeked(*fields) for fields in found]
 
@@ -36,7 +36,7 @@ async def redrive(
     if cursor is not None and not re.fullmatch(r"[0-9]{1,19}:[0-9]{1,19}", cursor):
         raise PreconditionFailed("that cursor is not one that a redrive returned")
     start, stop = map(int, cursor.split(":")) if cursor else (0, None)
-    queue_id, call = session.find_queue(name).id, session.node.routes.call_leader
+    queue_id, call = session.find_queue(name).id, session.node.forwarders.call_leader
     # Chosen apart from the move, so that a move repeated after a failover takes no others.
     step = min(count or MESSAGES_MAX, MESSAGES_MAX)
     found = Found(*await call(queue_id, "find_dead", start, stop, step))

@@ -6,10 +6,10 @@ from operator import itemgetter
 from typing import Any
 
 from broker.catalog.names import quoted
-from broker.node.monitor import ASK_TIMEOUT_S
+from broker.node.access.session import Session
+from broker.node.monitoring.monitor import ASK_TIMEOUT_S
 from broker.node.node import Node
 from broker.node.operations.registry import operation
-from broker.node.session import Session
 from broker.protocol.errors import NotFound
 
 logger = logging.getLogger("broker.node")
@@ -50,12 +50,6 @@ async def close_connection(
     if not any(closed.values()):
         raise NotFound(f"no connection {quoted(name)}")
     logger.info("user %s closed the connection %s", quoted(session.user), quoted(name))
-
-
-@operation("consumer.list")
-async def list_consumers(session: Session) -> list[dict[str, Any]]:
-    session.require_tag("management")
-    return await describe_consumers(session.node, [session.vhost])
 
 
 async def describe_consumers(

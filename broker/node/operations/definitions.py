@@ -2,20 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
-from broker.catalog import commands, names, passwords
+from broker.catalog import commands, names
 from broker.catalog.bundle import Bundle
-from broker.node.definitions_export import export_cluster, export_vhost
-from broker.node.definitions_import import Reader, tags_from
+from broker.catalog.rabbitmq_export import export_cluster, export_vhost
+from broker.catalog.rabbitmq_import import DefinitionsReader
+from broker.node.access.session import Session
 from broker.node.node import Node
 from broker.node.operations.accounts import administer, hashed
 from broker.node.operations.overview import RABBITMQ_VERSION, product
 from broker.node.operations.registry import operation
-from broker.node.session import Session
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX, read_json
 from broker.protocol.errors import PreconditionFailed
 
@@ -46,7 +45,7 @@ async def import_definitions(
     sections = read_json(document)
     if sum(len(rows) for rows in sections.values() if isinstance(rows, list)) > ENTRIES_MAX:
         raise PreconditionFailed(f"one import takes at most {ENTRIES_MAX} entries: split the file")
-    reader = Reader(catalog, session.vhost if vhost_only else None)
+    reader = DefinitionsReader(catalog, session.vhost if vhost_only else None)
     for count, _ in enumerate(reader.read(sections)):
         if count % _ENTRIES_PER_TURN == 0:
             await asyncio.sleep(0)
@@ -68,35 +67,5 @@ async def _commit(node: Node, bundle: Bundle) -> None:
             if count % _ENTRIES_PER_TURN == 0:
                 await asyncio.sleep(0)
             if node.catalog.find_queue(*key) is None:
-                nodes = placed.enter_context(cluster.placement.found(queue, None))
-                founders = tuple((each, cluster.boot_of(each)) for each in nodes)
-                bundle.queues[key] = replace(queue, founders=founders, nodes=tuple(nodes))
+                bundle.queues[key] = placed.enter_context(cluster.placement.found(queue, None))
         await cluster.catalog_state.change(commands.merge(bundle), len(bundle.queues))
-
-
-@operation("user.put")
-async def put_user(
-    session: Session,
-    *,
-    name: str,
-    tags: Sequence[str] | str | None = None,
-    password: str | None = None,
-    password_hash: str | None = None,
-    hashing_algorithm: str = "",
-) -> None:
-    """Add or change a user in one step. What is not given stays as it is."""
-    await administer(session)
-    names.check_name("user", name)
-    stored = None
-    if password is not None and password_hash is not None:
-        raise PreconditionFailed("give password or password_hash, not both")
-    if password is not None:
-        stored = await hashed(session, password)
-    elif password_hash is not None:
-        stored = passwords.from_rabbitmq(password_hash, hashing_algorithm)
-    if existing := session.node.catalog.users.get(name):
-        stored = existing.password_hash if stored is None else stored
-        tags = existing.tags if tags is None else tags
-    if stored is None:
-        raise PreconditionFailed("a new user needs password or password_hash")
-    await _commit(session.node, Bundle(users={name: (stored, tags_from(tags or ()))}))

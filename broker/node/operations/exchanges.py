@@ -10,8 +10,8 @@ from broker.catalog import commands, exchange_rules, names
 from broker.catalog.definitions import Binding
 from broker.catalog.policy_rules import choose_policy
 from broker.catalog.vhost import VirtualHost
+from broker.node.access.session import Session
 from broker.node.operations.registry import operation
-from broker.node.session import Session
 
 
 @operation("exchange.declare")

@@ -4,14 +4,22 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from broker.node.channel import Channel, Fetched
-from broker.node.session import Session
+from broker.node.access.session import Session
+from broker.node.channels.channel import Channel, Fetched
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.protocol.message import Message, Outcome, Settlement
 from broker.ranges import Ranges
 
 # One get stops at the message that takes its bodies past this.
 FETCHED_BYTES_MAX = 16 << 20
+
+
+class Refused(Unavailable):
+    """The message is not stored."""
+
+
+class InDoubt(Unavailable):
+    """It may be, so a retry may double it."""
 
 
 class _Receipt:
@@ -22,9 +30,9 @@ class _Receipt:
 
     def on_resolved(self, numbers: Ranges, outcome: Outcome, reason: str) -> None:
         if outcome is Outcome.REFUSED:
-            self.error = Unavailable(f"the message was refused: {reason}")
+            self.error = Refused(f"the message was refused: {reason}")
         elif outcome is Outcome.UNKNOWN:
-            self.error = Unavailable(f"the message may or may not be stored: {reason}")
+            self.error = InDoubt(f"the message may or may not be stored: {reason}")
         self.ended.set()
 
     def on_returned(self, number: int, message: Message) -> None:
@@ -49,14 +57,14 @@ async def publish_one(session: Session, message: Message) -> bool:
     node, receipt = session.node, _Receipt()
     await node.catalog_ready()
     if node.blocked_reason:
-        raise Unavailable(f"the message was refused: {node.blocked_reason}")
+        raise Refused(f"the message was refused: {node.blocked_reason}")
     with _channel(session, receipt) as channel:
         channel.publish(1, [message], mandatory=True)
         try:
             async with asyncio.timeout(2 * node.config.publish_timeout_s):
                 await receipt.ended.wait()
         except TimeoutError:
-            raise Unavailable("the message may or may not be stored: no answer came") from None
+            raise InDoubt("the message may or may not be stored: no answer came") from None
     if receipt.error:
         raise receipt.error
     return receipt.routed

@@ -1,26 +1,22 @@
-"""The cluster's status, and changing its members."""
+"""The cluster's status, and each node's service and type."""
 
 import asyncio
-from functools import partial
 from typing import Any, Literal
 
 from broker import __version__
 from broker.catalog import commands
-from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.cluster import wire
 from broker.cluster.cluster import Cluster
+from broker.node.access.session import Session
 from broker.node.operations.registry import operation
-from broker.node.session import Session
 from broker.protocol.errors import PreconditionFailed, Unavailable
 
-ELECTION_WAIT_S = 3.0
 DRAIN_WAIT_S = 20.0
-_NAMED_MAX = 5
-_POLL_S = 0.1
+POLL_S = 0.1
 
 
-def _serves(cluster: Cluster, node: str) -> bool | None:
+def serves(cluster: Cluster, node: str) -> bool | None:
     """None if it is out of reach."""
     if node == cluster.id:
         return cluster.in_service
@@ -35,8 +31,8 @@ async def status(session: Session) -> dict[str, Any]:
             "name": record.name,
             "type": record.type,
             "address": record.address,
-            "running": _serves(cluster, node) is not None,
-            "in_service": bool(_serves(cluster, node)),
+            "running": serves(cluster, node) is not None,
+            "in_service": bool(serves(cluster, node)),
             "leaving": record.leaving,
             "alarms": list(report.alarms) if (report := cluster.health.report_of(node)) else [],
             "leaders": cluster.directory.queue_counts[node],
@@ -54,17 +50,17 @@ async def status(session: Session) -> dict[str, Any]:
     }
 
 
-def _managed(session: Session, name: str) -> tuple[Cluster, str]:
+def managed_node(session: Session, name: str) -> tuple[Cluster, str]:
     session.require_tag("administrator")
     return session.node.cluster, session.node.cluster.membership.find(name)
 
 
 async def _set_service(session: Session, name: str, wanted: bool) -> None:
-    cluster, node = _managed(session, name)
-    if not await cluster.changed.until(lambda: _serves(cluster, node) is not None, 1):
+    cluster, node = managed_node(session, name)
+    if not await cluster.changed.until(lambda: serves(cluster, node) is not None, 1):
         raise Unavailable(f"node {quoted(name)} is not running")
     await cluster.calls.call(node, "serve", wanted)
-    if not await cluster.changed.until(lambda: _serves(cluster, node) is wanted, DRAIN_WAIT_S):
+    if not await cluster.changed.until(lambda: serves(cluster, node) is wanted, DRAIN_WAIT_S):
         raise Unavailable(f"node {quoted(name)} is still {'starting' if wanted else 'stopping'}")
 
 
@@ -80,7 +76,7 @@ async def start_node(session: Session, *, name: str) -> None:
 
 @operation("node.set_type")
 async def set_node_type(session: Session, *, name: str, type: Literal["disc", "ram"]) -> None:
-    cluster, node = _managed(session, name)
+    cluster, node = managed_node(session, name)
     await cluster.catalog_state.change(commands.noop())  # The change needs the disc nodes.
     disc_nodes = {*cluster.membership.staying("disc"), node} - ({node} if type == "ram" else set())
     if disc_nodes and sum(map(cluster.reachable, disc_nodes)) <= len(disc_nodes) // 2:
@@ -89,7 +85,7 @@ async def set_node_type(session: Session, *, name: str, type: Literal["disc", "r
     await _until_catalog_moved(cluster)
 
 
-async def _voters(cluster: Cluster, group: int) -> list[str] | None:
+async def voters_of(cluster: Cluster, group: int) -> list[str] | None:
     """None unless the group has a leader, and its roster is committed."""
     if (lead := cluster.directory.lead(group)) is None:
         return None
@@ -100,163 +96,10 @@ async def _voters(cluster: Cluster, group: int) -> list[str] | None:
 
 async def _until_catalog_moved(cluster: Cluster) -> None:
     """The caller may be about to switch off the old disc node, so wait for the new ones to vote."""
-    for _ in range(int(DRAIN_WAIT_S / _POLL_S)):
-        voters = await _voters(cluster, wire.CATALOG)
+    for _ in range(int(DRAIN_WAIT_S / POLL_S)):
+        voters = await voters_of(cluster, wire.CATALOG)
         wanted = [n for n in cluster.membership.staying("disc") if cluster.reachable(n)]
         if voters and set(wanted) <= set(voters) <= set(cluster.membership.staying("disc")):
             return
-        await asyncio.sleep(_POLL_S)
+        await asyncio.sleep(POLL_S)
     raise Unavailable("the type is set, but the catalog is still moving to its new disc nodes")
-
-
-@operation("node.reset")
-async def reset_node(session: Session, *, name: str, force: bool = False) -> dict[str, Any]:
-    """Remove a running node, which then erases its data and becomes a cluster of one."""
-    cluster, node = _managed(session, name)
-    if _serves(cluster, node) is None:
-        raise Unavailable(f"node {quoted(name)} is not running: remove it, and erase its directory")
-    if len(cluster.membership.nodes) > 1:
-        return await _remove(cluster, node, force, resets=True)
-    if cluster.catalog.queues and not force:
-        raise PreconditionFailed("this is the only node, so every queue would be lost: use --force")
-    await cluster.calls.call(node, "expect_reset")
-    cluster.events.on_expelled()
-    return {"warnings": []}
-
-
-@operation("node.remove")
-async def remove_node(session: Session, *, name: str, force: bool = False) -> dict[str, Any]:
-    return await _remove(*_managed(session, name), force, resets=False)
-
-
-async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dict[str, Any]:
-    name, drains = cluster.membership.name_of(node), bool(_serves(cluster, node))
-    if len(cluster.membership.nodes) == 1 or (
-        drains and cluster.membership.staying("disc") == [node]
-    ):
-        raise PreconditionFailed(
-            f"node {quoted(name)} is the last disc node: make another one first"
-        )
-    if not cluster.in_service:
-        raise Unavailable("this node is out of service: ask another one")
-    warnings = await _restore_cluster_groups(cluster, force and not drains)
-    if cluster.membership.staying("disc") == [node]:
-        raise PreconditionFailed(
-            f"node {quoted(name)} is the last disc node: make another one first"
-        )
-    await cluster.changed.until(lambda: not cluster.health.unready_reason(), ELECTION_WAIT_S)
-    await cluster.changed.until(
-        lambda: drains or not _at_risk(cluster, node, False), ELECTION_WAIT_S
-    )
-    await cluster.changed.until(lambda: drains or force or not _obscure(cluster), ELECTION_WAIT_S)
-    # It may have returned meanwhile, and be the very vote that these waits were for.
-    drains = bool(_serves(cluster, node))
-    if (at_risk := _at_risk(cluster, node, drains)) and not force:
-        raise PreconditionFailed(
-            f"node {quoted(name)} holds the last copy, or part of the majority, of "
-            f"{_listed(at_risk)}: --force accepts losing messages there"
-        )
-    if not drains and not force and (obscure := _obscure(cluster)):
-        raise PreconditionFailed(
-            f"node {quoted(name)} may hold part of the majority of {_listed(obscure)}, where "
-            "there is no leader to ask: --force accepts that it may then need `queue repair`"
-        )
-    if resets:
-        await cluster.calls.call(node, "expect_reset")
-    if not drains and not at_risk and not warnings:
-        return {"warnings": await _remove_absent(cluster, node, force)}
-    if drains:
-        for queue in at_risk:
-            await cluster.catalog_state.change(commands.delete_queue(queue.id))
-        await cluster.membership_state.change(("update", node, {"leaving": True}))
-        gone = await cluster.changed.until(
-            lambda: node in cluster.membership.removed or not cluster.links.peers, DRAIN_WAIT_S
-        )
-        warnings += [f"deleted {_listed(at_risk)}, which had no other copy"] * bool(at_risk)
-        warnings += ["the node is still handing over its replicas, and leaves when done"] * (
-            not gone
-        )
-    else:
-        await cluster.membership_state.change(("remove", node))
-        warnings += [await _recover(cluster, queue) for queue in at_risk]
-    return {"warnings": warnings}
-
-
-async def _remove_absent(cluster: Cluster, node: str, force: bool) -> list[str]:
-    """A removed node is turned away, so it must first be a vote that nobody needs. It may return
-    at any moment, and cast the very vote that commits its removal."""
-    await cluster.membership_state.change(("update", node, {"leaving": True}))
-    deadline = asyncio.get_running_loop().time() + DRAIN_WAIT_S
-    while node not in cluster.membership.removed:
-        if asyncio.get_running_loop().time() > deadline:
-            return ["the node is still needed: it leaves when it has returned, or if asked again"]
-        is_needed = await _may_be_needed(cluster, node) or (_obscure(cluster) and not force)
-        if is_needed or _serves(cluster, node) or _at_risk(cluster, node, drains=False):
-            await asyncio.sleep(_POLL_S)
-            continue
-        try:
-            await cluster.membership_state.change(("remove", node), patient=False)
-            break
-        except Unavailable:
-            await asyncio.sleep(_POLL_S)
-    return []
-
-
-async def _may_be_needed(cluster: Cluster, node: str) -> bool:
-    for group in cluster.shared:
-        voters = await _voters(cluster, group)
-        if voters is None or node in voters:
-            return True
-    leaders = [each for each, led in cluster.directory.queue_counts.items() if led]
-    answers = await cluster.calls.call_each(leaders, "relies_on", node)
-    return any(answers.get(leader, True) for leader in leaders)
-
-
-def _obscure(cluster: Cluster) -> list[QueueDefinition]:
-    """The queues whose voters are unknown. The catalog says only which they should become."""
-    voting = [q for q in cluster.catalog.queues.values() if q.type == "quorum" or q.conversion]
-    return [queue for queue in voting if not cluster.directory.lead(queue.id)]
-
-
-async def _restore_cluster_groups(cluster: Cluster, force: bool) -> list[str]:
-    warnings, health = [], cluster.health
-    for group, why in (
-        (wire.MEMBERSHIP, health.why_no_membership),
-        (wire.CATALOG, health.why_no_catalog),
-    ):
-        if await cluster.changed.until(partial(cluster.directory.lead, group), ELECTION_WAIT_S):
-            continue
-        if not force:
-            raise Unavailable(f"{why()}; if they are lost for good, --force goes on without them")
-        await cluster.recovery.force_best(group)
-        warnings.append(
-            f"{cluster.label(group)} had lost its majority, and its latest changes may be lost. "
-            "Never start the lost nodes together again: they would form a second cluster"
-        )
-    return warnings
-
-
-def _at_risk(cluster: Cluster, node: str, drains: bool) -> list[QueueDefinition]:
-    """The durable queues that cannot simply carry on without that node."""
-    held = [q for q in cluster.catalog.queues.values() if node in cluster.health.holders(q)]
-    if drains:
-        plain = [q for q in held if q.type != "quorum" and not cluster.catalog.mirroring(q.id)]
-        return [queue for queue in plain if queue.owner is None]
-    return [queue for queue in held if queue.durable and not cluster.directory.lead(queue.id)]
-
-
-async def _recover(cluster: Cluster, queue: QueueDefinition) -> str:
-    label = cluster.label(queue.id)
-    if best := await cluster.recovery.force_best(queue.id):
-        name = quoted(cluster.membership.name_of(best))
-        return f"{label} goes on from its copy on {name}: messages that it lacked are lost"
-    if any(holder in cluster.membership.nodes for holder in cluster.health.holders(queue)):
-        return f"{label} stays down until another of its nodes returns or is removed"
-    await cluster.catalog_state.change(commands.delete_queue(queue.id))
-    return f"deleted {label}, which had no other copy"
-
-
-def _listed(queues: list[QueueDefinition]) -> str:
-    shown = ", ".join(quoted(queue.name) for queue in queues[:_NAMED_MAX])
-    more = f" and {len(queues) - _NAMED_MAX} more" * (len(queues) > _NAMED_MAX)
-    return f"queue{'s' * (len(queues) > 1)} {shown}{more}"

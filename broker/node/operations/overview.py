@@ -8,13 +8,13 @@ from typing import Any
 
 from broker import __version__
 from broker.catalog.matchers import MATCHERS
-from broker.node.figures import DEPTHS, with_rates
+from broker.node.access.session import Session
+from broker.node.access.visit import visible_vhosts
+from broker.node.leading.figures import DEPTHS, with_rates
 from broker.node.meters import Counters
 from broker.node.operations.clients import own_unless
 from broker.node.operations.nodes import status
 from broker.node.operations.registry import operation
-from broker.node.session import Session
-from broker.node.visit import visible_vhosts
 
 # Tools choose their requests by this. It is the last RabbitMQ that had mirrored queues.
 RABBITMQ_VERSION = "3.13.0"

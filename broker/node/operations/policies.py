@@ -4,8 +4,8 @@ from typing import Any
 
 from broker.catalog import commands, names
 from broker.catalog.policy_rules import new_policy
+from broker.node.access.session import Session
 from broker.node.operations.registry import operation
-from broker.node.session import Session
 
 
 @operation("policy.set")

@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from broker.catalog.names import quoted
-from broker.node.session import Session
+from broker.node.access.session import Session
 from broker.protocol.errors import PreconditionFailed
 
 _Function = TypeVar("_Function", bound=Callable[..., Awaitable[Any]])

@@ -8,9 +8,10 @@ from typing import Any
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
-from broker.node.operations.queues import describe_queues, find_any_queue
+from broker.node.access.session import Session
+from broker.node.operations.describing import describe_queues
+from broker.node.operations.queues import find_any_queue
 from broker.node.operations.registry import operation
-from broker.node.session import Session
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 
 POLL_S = 0.05
@@ -39,12 +40,12 @@ async def _until_shown(
 
 @operation("queue.sync")
 async def sync_queue(session: Session, *, name: str) -> None:
-    await session.node.routes.call_leader((await _managed(session, name)).id, "sync", True)
+    await session.node.forwarders.call_leader((await _managed(session, name)).id, "sync", True)
 
 
 @operation("queue.cancel_sync")
 async def cancel_sync(session: Session, *, name: str) -> None:
-    await session.node.routes.call_leader((await _managed(session, name)).id, "sync", False)
+    await session.node.forwarders.call_leader((await _managed(session, name)).id, "sync", False)
 
 
 async def _quorum_queue(session: Session, name: str) -> QueueDefinition:
@@ -52,7 +53,7 @@ async def _quorum_queue(session: Session, name: str) -> QueueDefinition:
     if queue.type != "quorum":
         label = session.node.cluster.label(queue.id)
         raise PreconditionFailed(f"{label} is not a quorum queue: a policy places its mirrors")
-    await session.node.routes.call_leader(queue.id, "count", False)
+    await session.node.forwarders.call_leader(queue.id, "count", False)
     return find_any_queue(session, name)
 
 
@@ -117,10 +118,12 @@ async def rebalance(session: Session) -> list[dict[str, str]]:
             continue
         try:
             heir = cluster.membership.find(target)
-            if await node.routes.call_leader(queue.id, "hand_over", heir):
-                await node.routes.call_leader(queue.id, "count", False)
+            if await node.forwarders.call_leader(queue.id, "hand_over", heir):
+                await node.forwarders.call_leader(queue.id, "count", False)
                 led.update({source: -1, target: 1})
-                moves.append({"name": queue.name, "from": source, "to": target})
+                moves.append(
+                    {"vhost": queue.vhost, "name": queue.name, "from": source, "to": target}
+                )
         except BrokerError:
             continue  # It was deleted or lost its leader meanwhile. The rest can still move.
     return moves
@@ -137,9 +140,9 @@ async def repair(session: Session, *, name: str, accept_loss: bool = False) -> d
         if not accept_loss:
             raise PreconditionFailed(
                 f"{cluster.health.why_leaderless(queue)}; "
-                "--accept-loss goes on from the best copy in reach, and may lose messages"
+                "--accept-loss goes on from the best replica in reach, and may lose messages"
             )
-        home = await cluster.recovery.force_best(queue.id)
+        home = await cluster.forcing.force_best(queue.id)
         if home is None:
             home = (holders or [cluster.id])[0]
             await cluster.calls.call(home, "force", queue.id)

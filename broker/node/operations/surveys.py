@@ -1,18 +1,15 @@
 """Questions about many queues at once, which cost less than describing each."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 from broker.catalog.definitions import QueueDefinition
-from broker.node.figures import DEPTHS
+from broker.node.access.session import Session
+from broker.node.access.visit import enter
+from broker.node.leading.figures import DEPTHS
 from broker.node.node import Node
-from broker.node.operations.queues import describe_queues
-from broker.node.session import Session
-from broker.node.visit import enter
+from broker.node.operations.describing import describe_many
 
-# Described at one go. Between slices the node goes on with its other work.
-SLICE = 250
 _FIGURES = (*DEPTHS, "message", "consumers", "head_message_age_ms")
 
 
@@ -24,14 +21,6 @@ def queues_in(session: Session, vhosts: Sequence[str]) -> list[QueueDefinition]:
         for vhost in vhosts
         for _, queue_id in sorted(catalog.vhost(enter(session, vhost).vhost).queue_ids.items())
     ]
-
-
-async def describe_many(node: Node, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    for start in range(0, len(queues), SLICE):
-        rows += await describe_queues(node, queues[start : start + SLICE])
-        await asyncio.sleep(0)
-    return rows
 
 
 async def unhealthy(node: Node, queues: Sequence[QueueDefinition]) -> list[QueueDefinition]:

@@ -6,6 +6,7 @@ import msgpack
 
 from broker.catalog import commands
 from broker.catalog.catalog import Catalog
+from broker.catalog.definitions import Owner
 from broker.catalog.exchange_rules import new_binding, new_exchange
 from broker.catalog.policy_rules import new_policy
 from broker.catalog.queue_rules import new_queue
@@ -14,6 +15,10 @@ from broker.protocol.tables import encode_table
 
 def through_msgpack(value, use_list=False):
     return msgpack.unpackb(msgpack.packb(value), use_list=use_list)
+
+
+def owner_named(client_id, session=1):
+    return Owner(client_id, "node", 1, session)
 
 
 def definition(name="q", arguments=None, *, vhost="/", owner=None, **given):

@@ -5,7 +5,7 @@ from broker.catalog.definitions import Mirroring
 from broker.catalog.policy_rules import new_policy
 from broker.protocol.errors import PreconditionFailed
 from broker.queues.settings import QueueSettings
-from tests.unit.catalog.driver import definition
+from tests.unit.catalog.driver import definition, owner_named
 
 LIMIT = {"max-length": 1}
 ALL = {"ha-mode": "all"}
@@ -171,7 +171,7 @@ def test_ha_keys_mirror_all_but_exclusive_and_quorum_queues(driver, rules, mirro
     assert mirroring_of(definition(durable=False)) == mirroring
     assert mirroring_of(definition(type="mirrored")) == mirroring
     assert mirroring_of(definition(type="quorum")) is None
-    assert mirroring_of(definition(type="mirrored", owner=(b"me",))) is None
+    assert mirroring_of(definition(type="mirrored", owner=owner_named(b"me"))) is None
 
 
 def test_a_queue_declared_mirrored_stays_so_under_an_unrelated_policy(driver):
@@ -187,4 +187,4 @@ def test_the_leader_locator_comes_from_an_argument_or_else_a_policy(driver):
     driver.policy({"queue-master-locator": "min-masters"})
     assert locator_of(definition()) == "balanced"
     assert locator_of(definition("q", {"x-queue-leader-locator": "client-local"})) == "client-local"
-    assert locator_of(definition(owner=(b"me",))) == "client-local"
+    assert locator_of(definition(owner=owner_named(b"me"))) == "client-local"

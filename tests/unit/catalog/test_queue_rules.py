@@ -2,8 +2,8 @@ import pytest
 
 from broker.catalog import commands
 from broker.protocol.errors import AccessRefused, PreconditionFailed, ResourceLocked
-from broker.queues.settings import DURATION_MS_MAX
-from tests.unit.catalog.driver import definition
+from broker.protocol.message import DURATION_MS_MAX
+from tests.unit.catalog.driver import definition, owner_named
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_different_redeclaration_is_refused(driver, first, second, text):
         ({"default_type": "quorum"}, {"type": "quorum"}),
         ({"type": "mirrored"}, {"type": "classic"}),
         ({"arguments": {"colour": "red"}}, {"arguments": {"x-unknown": 1}}),
-        ({"owner": (b"me", "node 1")}, {"owner": (b"me", "node 2")}),
+        ({"owner": owner_named(b"me", 1)}, {"owner": owner_named(b"me", 2)}),
     ],
 )
 def test_an_equivalent_redeclaration_finds_the_same_queue(driver, first, second):
@@ -130,7 +130,14 @@ def test_an_equivalent_redeclaration_finds_the_same_queue(driver, first, second)
     assert driver.apply(commands.declare_queue(definition(**second))) == (queue_id, False)
 
 
-@pytest.mark.parametrize("owners", [((b"me",), (b"you",)), ((b"me",), None), (None, (b"me",))])
+@pytest.mark.parametrize(
+    "owners",
+    [
+        (owner_named(b"me"), owner_named(b"you")),
+        (owner_named(b"me"), None),
+        (None, owner_named(b"me")),
+    ],
+)
 def test_exclusivity_must_agree(driver, owners):
     driver.queue(owner=owners[0])
     with pytest.raises(ResourceLocked, match="cannot obtain exclusive access to locked queue 'q'"):

@@ -9,7 +9,7 @@ from broker.catalog import commands
 from broker.catalog.exchange_rules import check_deletable, new_binding
 from broker.protocol.errors import AccessRefused, NotFound, PreconditionFailed
 from tests.unit.catalog.driver import Driver
-from tests.unit.test_tables import seeded
+from tests.unit.seeded import seeded
 
 
 def test_the_default_exchange_routes_by_queue_name(driver):

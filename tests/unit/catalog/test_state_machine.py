@@ -13,7 +13,7 @@ from broker.catalog.matchers import MATCHERS
 from broker.catalog.policy_rules import new_policy
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
 from broker.protocol.tables import encode_table
-from tests.unit.catalog.driver import Driver, definition, through_msgpack
+from tests.unit.catalog.driver import Driver, definition, owner_named, through_msgpack
 
 EVERYTHING = Permission(".*", ".*", ".*")
 NAMES = ["a", "b", "c"]
@@ -25,7 +25,7 @@ def random_command(chance, catalog):
     """Any command that an operation can build, over few enough names that they collide."""
     pick, flip = chance.choice, lambda: chance.random() < 0.5
     vhost, name, user = pick(["/"] * 6 + ["v"]), pick(NAMES), pick(["admin", "u"])
-    queue_id, owner = pick([0, *catalog.queues]), pick([None, None, (b"me", ["n", 1])])
+    queue_id, owner = pick([0, *catalog.queues]), pick([None, None, owner_named(b"me")])
     alternate = pick([{}, {"alternate-exchange": pick(["", *NAMES])}])
     exchange = new_exchange(
         vhost, name, type=pick(list(MATCHERS)), auto_delete=flip(), arguments=alternate
@@ -119,11 +119,11 @@ def test_a_queue_is_named_by_its_index_and_updated_field_by_field(driver):
 
 
 def test_an_earlier_owner_cannot_delete_a_queue_that_has_a_new_one(driver):
-    queue_id = driver.queue(owner=(b"me", 1))
-    driver.apply(commands.update_queue(queue_id, owner=(b"me", 2)))
-    driver.apply(commands.delete_queue(queue_id, owner=(b"me", 1)))
+    queue_id = driver.queue(owner=owner_named(b"me", 1))
+    driver.apply(commands.update_queue(queue_id, owner=owner_named(b"me", 2)))
+    driver.apply(commands.delete_queue(queue_id, owner=owner_named(b"me", 1)))
     assert queue_id in driver.catalog.queues
-    driver.apply(commands.delete_queue(queue_id, owner=(b"me", 2)))
+    driver.apply(commands.delete_queue(queue_id, owner=owner_named(b"me", 2)))
     assert queue_id not in driver.catalog.queues
 
 

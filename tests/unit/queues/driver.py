@@ -2,8 +2,8 @@
 
 import msgpack
 
-from broker.queues import commands
-from broker.queues.state import QueueState
+from broker.queues.replicated import commands
+from broker.queues.replicated.state import QueueState
 from broker.storage.entry import COMMAND, Entry
 
 

@@ -1,7 +1,7 @@
 import random
 
-from broker.queues import dedup
-from broker.queues.dedup import DIGEST_BYTES, RecentIds, digest_of
+from broker.queues.replicated import dedup
+from broker.queues.replicated.dedup import DIGEST_BYTES, RecentIds, digest_of
 
 WINDOW_MS = 1000
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from broker.queues import commands
-from broker.queues.state import Limit
+from broker.queues.replicated import commands
+from broker.queues.replicated.state import Limit
 from tests.unit.queues.driver import Driver
 
 LATER = (0, 2)

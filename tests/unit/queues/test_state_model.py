@@ -5,11 +5,11 @@ from array import array
 
 import pytest
 
-from broker.queues import commands
-from broker.queues.admission import Limit
-from broker.queues.columns import Columns
-from broker.queues.dedup import digest_of
-from broker.queues.state import QueueState
+from broker.queues.replicated import commands
+from broker.queues.replicated.admission import Limit
+from broker.queues.replicated.columns import Columns
+from broker.queues.replicated.dedup import digest_of
+from broker.queues.replicated.state import QueueState
 from broker.ranges import Ranges
 from tests.unit.queues.driver import Driver
 

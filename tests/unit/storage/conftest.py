@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from broker.storage.local_disk import LocalDisk
-from tests.simulation.disk import SimulatedDisk
+from tests.simulator.disk import SimulatedDisk
 from tests.unit.storage.harness import Replica
 
 

@@ -8,7 +8,7 @@ import pytest
 from broker.storage.errors import Damaged
 from broker.storage.files import load_document, save_document
 from broker.storage.store import list_replicas, remove_replica, set_aside
-from tests.simulation.disk import PowerCut, SimulatedDisk
+from tests.simulator.disk import PowerCut, SimulatedDisk
 from tests.unit.storage.harness import PATH, Replica, content, flip
 
 

@@ -12,7 +12,7 @@ from broker.storage.jobs import run_job
 from broker.storage.local_disk import OPEN_FILES_MAX, LocalDisk
 from broker.storage.log import CacheBudget, Log
 from broker.storage.store import Store, remove_replica
-from tests.simulation.disk import SimulatedDisk
+from tests.simulator.disk import SimulatedDisk
 from tests.unit.storage.harness import EVERYTHING, content, entry
 
 

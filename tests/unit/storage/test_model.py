@@ -11,7 +11,7 @@ import pytest
 
 from broker.ranges import Ranges
 from broker.storage.entry import CONFIG, Checkpoint, Entry
-from tests.simulation.disk import PowerCut, SimulatedDisk
+from tests.simulator.disk import PowerCut, SimulatedDisk
 from tests.unit.storage.harness import EVERYTHING, Replica, bodies
 
 SEEDS_PER_TEST = 25

@@ -9,7 +9,7 @@ from broker.storage.errors import Damaged, NewerFormat
 from broker.storage.files import FORMAT_VERSION, preamble
 from broker.storage.records import encode_header, record_bytes, record_of
 from broker.storage.segment import RECORDS_START
-from tests.simulation.disk import SimulatedDisk
+from tests.simulator.disk import SimulatedDisk
 from tests.unit.storage.harness import PATH, Replica, entry, flip, numbers_of, overwrite
 
 

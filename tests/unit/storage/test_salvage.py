@@ -7,7 +7,7 @@ import pytest
 
 from broker.storage.entry import GAP, Checkpoint, Entry
 from broker.storage.errors import Damaged
-from tests.simulation.disk import PowerCut, SimulatedDisk
+from tests.simulator.disk import PowerCut, SimulatedDisk
 from tests.unit.storage.harness import PATH, Replica, content, flip, numbers_of, overwrite
 
 

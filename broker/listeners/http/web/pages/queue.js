@@ -55,7 +55,7 @@ export function queuePage(visit, vhost, queueName) {
       lost > 0 &&
         h(
           "p.problem",
-          `${plural(lost, "message was", "messages were")} lost: no copy that survived had them.`,
+          `${plural(lost, "message was", "messages were")} lost: no replica that survived had them.`,
         ),
       tiles(
         ["Ready", count(queue.messages_ready)],

@@ -52,7 +52,7 @@ export function placement(queue) {
 export function verdict(queue, nodes) {
   if (queue.state !== "running") return ["bad", "Not serving"];
   if (queue.members.length === 1) {
-    return [queue.missing ? "warn" : "idle", "One copy: it stops if its node does"];
+    return [queue.missing ? "warn" : "idle", "One replica: it stops if its node does"];
   }
   const majority = (size) => Math.floor(size / 2) + 1;
   const needed = queue.type === "quorum" ? majority(queue.members.length) : 1;

@@ -1,0 +1,223 @@
+"""Reads RabbitMQ's definitions JSON. What is wrong is an error; what is unsupported, a warning."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from broker.catalog import commands, names, passwords
+from broker.catalog.bundle import Bundle
+from broker.catalog.catalog import Catalog
+from broker.catalog.definitions import Permission
+from broker.catalog.exchange_rules import check_equivalent_exchange, new_binding, new_exchange
+from broker.catalog.matchers import MATCHERS
+from broker.catalog.names import describe, quoted
+from broker.catalog.policy_rules import POLICY_KEYS, new_policy
+from broker.catalog.queue_rules import check_equivalent, new_queue
+from broker.protocol.errors import BrokerError, PreconditionFailed
+
+T = TypeVar("T")
+Row = dict[str, Any]
+
+_TYPE_NAMES = {str: "a string", bool: "true or false", int: "an integer", dict: "an object"}
+# RabbitMQ's own bookkeeping, which nobody chose.
+_BOOKKEEPING = ("internal_cluster_id", "imported_definition_hash_value")
+_CLUSTER_WIDE = ("vhosts", "users", "permissions")
+
+
+def _field(row: Row, name: str, kind: type[T], default: T | None = None) -> T:
+    value = row.get(name)
+    if value is None or (kind is dict and value == []):  # Erlang's empty object.
+        value = default
+    if type(value) is not kind:
+        raise PreconditionFailed(f"'{name}' must be {_TYPE_NAMES[kind]}")
+    return value
+
+
+def tags_from(value: object) -> tuple[str, ...]:
+    """A list, or as older tools write it, one string with commas."""
+    if isinstance(value, str):
+        value = [tag.strip() for tag in value.split(",") if tag.strip()]
+    if not isinstance(value, list | tuple) or not all(isinstance(tag, str) for tag in value):
+        raise PreconditionFailed("'tags' must be a list of strings")
+    return commands.checked_tags(value)
+
+
+class DefinitionsReader:
+    def __init__(self, catalog: Catalog, into_vhost: str | None) -> None:
+        self._catalog, self._into_vhost = catalog, into_vhost
+        self.bundle = Bundle()
+        self.warnings: list[str] = []
+        self.passwords: dict[str, str] = {}  # Those given in clear, for the caller to hash.
+        self._skipped: set[tuple[str, str, str]] = set()
+
+    def read(self, document: Row) -> Iterator[None]:
+        """Yields after each entry, so that the caller can let other work in."""
+        sections: dict[str, Callable[[Row], None]] = {
+            "vhosts": self._vhost,
+            "users": self._user,
+            "permissions": self._permission,
+            "topic_permissions": self._topic_permission,
+            "parameters": self._parameter,
+            "global_parameters": self._global_parameter,
+            "policies": self._policy,
+            "broker_policies": self._policy,
+            "exchanges": self._exchange,
+            "queues": self._queue,
+            "bindings": self._binding,
+        }
+        if not any(section in document for section in sections):
+            raise PreconditionFailed("these are not definitions: it has no queues, users or vhosts")
+        for section, rows in document.items():
+            wanted = section in sections and not (self._into_vhost and section in _CLUSTER_WIDE)
+            if not wanted and rows and isinstance(rows, list):
+                self.warnings.append(f"skipped the section {quoted(section)}")
+        for section, read_row in sections.items():
+            if not (self._into_vhost and section in _CLUSTER_WIDE):
+                yield from _read_section(section, document.get(section, []), read_row)
+
+    def _vhost_of(self, row: Row) -> str:
+        return self._into_vhost or _field(row, "vhost", str)
+
+    def _vhost(self, row: Row) -> None:
+        name, facts = _field(row, "name", str), _field(row, "metadata", dict, {}) | row
+        queue_type = _field(facts, "default_queue_type", str, "undefined")
+        if queue_type == "stream":
+            self.warnings.append(f"vhost {quoted(name)} cannot default to streams")
+        chosen = None if queue_type in ("undefined", "stream") else queue_type
+        chosen = _field(row, "broker_default_queue_type", str, "") or chosen
+        commands.add_vhost(name, chosen, "")
+        if facts.get("tags") or facts.get("description") not in (None, "", "Default virtual host"):
+            self.warnings.append(f"vhost {quoted(name)} keeps no description or tags")
+        _add(self.bundle.vhosts, name, chosen)
+
+    def _user(self, row: Row) -> None:
+        names.check_name("user", name := _field(row, "name", str))
+        stored = passwords.from_rabbitmq(
+            _field(row, "password_hash", str, ""), _field(row, "hashing_algorithm", str, "")
+        ) or passwords.checked_own(_field(row, "broker_password_hash", str, ""))
+        if password := _field(row, "password", str, ""):
+            self.passwords[name] = password
+        elif not stored:
+            self.warnings.append(f"user {quoted(name)} has no password, and cannot log in")
+        if row.get("limits"):
+            self.warnings.append(f"skipped the limits of user {quoted(name)}")
+        _add(self.bundle.users, name, (stored, tags_from(row.get("tags") or ())))
+
+    def _permission(self, row: Row) -> None:
+        vhost, user = self._vhost_of(row), _field(row, "user", str)
+        permission = Permission(*(_field(row, access, str) for access in Permission._fields))
+        commands.set_permission(user, vhost, permission)
+        _add(self.bundle.permissions, (vhost, user), permission)
+
+    def _topic_permission(self, row: Row) -> None:
+        exchange = describe("exchange", _field(row, "exchange", str), self._vhost_of(row))
+        self.warnings.append(
+            f"skipped a topic permission: user {quoted(row.get('user'))} "
+            f"may use any routing key on {exchange}"
+        )
+
+    def _parameter(self, row: Row) -> None:
+        kind = f"the {quoted(row.get('component'))} parameter"
+        self.warnings.append(
+            f"skipped {describe(kind, _field(row, 'name', str), self._vhost_of(row))}"
+        )
+
+    def _global_parameter(self, row: Row) -> None:
+        if (name := _field(row, "name", str)) not in _BOOKKEEPING and row.get("value"):
+            self.warnings.append(f"skipped the global parameter {quoted(name)}")
+
+    def _policy(self, row: Row) -> None:
+        vhost, name = self._vhost_of(row), _field(row, "name", str)
+        given = _field(row, "definition", dict) | _field(row, "broker_definition", dict, {})
+        known = {key: value for key, value in given.items() if key in POLICY_KEYS}
+        subject, apply_to = describe("policy", name, vhost), _field(row, "apply-to", str, "all")
+        if apply_to == "streams" or (given and not known):
+            self.warnings.append(f"skipped {subject}: it sets nothing that is supported")
+            return
+        self.warnings += [
+            f"skipped {quoted(key)} of {subject}" for key in given if key not in known
+        ]
+        pattern, priority = _field(row, "pattern", str), _field(row, "priority", int, 0)
+        policy = new_policy(name, pattern, known, priority, apply_to)
+        _add(self.bundle.policies, (vhost, name), policy)
+
+    def _skip(self, kind: str, name: str, vhost: str, why: str) -> None:
+        self._skipped.add((vhost, kind, name))
+        self.warnings.append(f"skipped {describe(kind, name, vhost)} and its bindings: {why}")
+
+    def _note_difference(self, check: Callable[[], None]) -> None:
+        try:
+            check()
+        except BrokerError as error:
+            self.warnings.append(f"kept what exists: {error}")
+
+    def _exchange(self, row: Row) -> None:
+        vhost, name, kind = self._vhost_of(row), _field(row, "name", str), _field(row, "type", str)
+        if not name or name.startswith(names.RESERVED_PREFIX):
+            return  # Every vhost has these.
+        if kind.startswith("x-") and kind not in MATCHERS:
+            self._skip("exchange", name, vhost, f"the type {quoted(kind)} is not supported")
+            return
+        exchange = new_exchange(
+            vhost,
+            name,
+            type=kind,
+            durable=_field(row, "durable", bool, True),
+            auto_delete=_field(row, "auto_delete", bool, False),
+            internal=_field(row, "internal", bool, False),
+            arguments=_field(row, "arguments", dict, {}),
+        )
+        names.check_unreserved("exchange", exchange.name)
+        if existing := self._catalog.find_exchange(vhost, exchange.name):
+            self._note_difference(partial(check_equivalent_exchange, vhost, existing, exchange))
+        _add(self.bundle.exchanges, (vhost, exchange.name), exchange)
+
+    def _queue(self, row: Row) -> None:
+        vhost, name = self._vhost_of(row), _field(row, "name", str)
+        arguments = _field(row, "arguments", dict, {}) | _field(row, "broker_arguments", dict, {})
+        kind = arguments.get("x-queue-type", row.get("type"))
+        if kind == "stream" or name.startswith(names.RESERVED_PREFIX):
+            why = "streams are not supported" if kind == "stream" else "its name is reserved"
+            self._skip("queue", name, vhost, why)
+            return
+        host = self._catalog.vhosts.get(vhost)
+        default_type = host.default_queue_type if host else "classic"
+        queue = new_queue(
+            vhost,
+            name,
+            type=kind,
+            durable=_field(row, "durable", bool, True),
+            exclusive=False,
+            auto_delete=_field(row, "auto_delete", bool, False),
+            server_named=False,
+            arguments=arguments,
+            default_type=self.bundle.vhosts.get(vhost) or default_type,
+        )
+        if existing := self._catalog.find_queue(vhost, queue.name):
+            self._note_difference(partial(check_equivalent, existing, queue))
+        _add(self.bundle.queues, (vhost, queue.name), queue)
+
+    def _binding(self, row: Row) -> None:
+        vhost, source = self._vhost_of(row), _field(row, "source", str)
+        kind, name = _field(row, "destination_type", str), _field(row, "destination", str)
+        if source and self._skipped.isdisjoint([(vhost, "exchange", source), (vhost, kind, name)]):
+            key, arguments = _field(row, "routing_key", str, ""), _field(row, "arguments", dict, {})
+            self.bundle.bindings[vhost, new_binding(source, name, kind, key, arguments)] = None
+
+
+def _read_section(section: str, rows: object, read_row: Callable[[Row], None]) -> Iterator[None]:
+    if not isinstance(rows, list):
+        raise PreconditionFailed(f"'{section}' must be a list")
+    for position, row in enumerate(rows):
+        try:
+            if not isinstance(row, dict):
+                raise PreconditionFailed("expected an object")
+            read_row(row)
+        except BrokerError as error:
+            raise PreconditionFailed(f"{section}[{position}]: {error}") from None
+        yield
+
+
+def _add(table: dict[Any, T], key: object, value: T) -> None:
+    if table.setdefault(key, value) != value:
+        raise PreconditionFailed("an earlier entry has the same name, and differs")

@@ -1,0 +1,144 @@
+"""A connection's socket: batched writes, heartbeats, and when to stop reading."""
+
+import asyncio
+import logging
+
+from broker.listeners.amqp.errors import AmqpError, Reply
+from broker.listeners.amqp.frames import HEARTBEAT, encode_frame
+
+logger = logging.getLogger("broker.amqp")
+
+# Reading stops while this much that was read is still being worked on,
+IN_FLIGHT_BYTES_MAX = 8 << 20
+# or while this much in replies has piled up behind a socket that the client does not read.
+UNREAD_REPLY_BYTES_MAX = 4 << 20
+# What a message or a waiting method is taken to cost in memory beside its own bytes.
+ITEM_BYTES = 200
+
+_WRITE_BYTES = 64 << 10
+_SILENT_TICKS_MAX = 4  # A tick is half a heartbeat interval.
+
+
+class AmqpSocket:
+    def __init__(self, transport: asyncio.Transport, held_bytes_max: int) -> None:
+        self.peer: tuple[str, int] = (transport.get_extra_info("peername") or ("", 0))[:2]
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._output: list[bytes] = []
+        self._output_bytes = 0
+        self._in_flight_bytes = 0
+        self._unread_reply_bytes = 0
+        self._held_bytes = 0
+        self._held_bytes_max = held_bytes_max
+        self._blocked = False
+        self._reading = True
+        self._timer: asyncio.TimerHandle | None = None
+        self._wrote = False
+        self._silent_ticks = 0
+
+    def __str__(self) -> str:
+        return f"AMQP connection from {self.peer[0]}:{self.peer[1]}"
+
+    def send(self, data: bytes) -> None:
+        """Send a reply, which unlike a delivery only the client's own requests can hold back."""
+        if not self.writable.is_set():
+            self._unread_reply_bytes += len(data)
+            self._throttle()
+        self.write(data)
+
+    def write(self, data: bytes) -> None:
+        """Small pieces wait for the end of the loop's turn, to share a system call."""
+        self._output.append(data)
+        self._output_bytes += len(data)
+        if self._output_bytes >= _WRITE_BYTES:
+            self.flush()
+        elif len(self._output) == 1:
+            self._loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        output, self._output, self._output_bytes = self._output, [], 0
+        if output and not self._transport.is_closing():
+            self._wrote = True
+            self._transport.write(b"".join(output))
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def on_drained(self) -> None:
+        self.writable.set()
+        self._unread_reply_bytes = 0
+        self._throttle()
+
+    def on_heard(self) -> None:
+        self._silent_ticks = 0
+
+    def on_lost(self) -> None:
+        self.stop_timer()
+        self.writable.set()
+
+    def charge(self, size: int) -> None:
+        """Count bytes that the broker will finish with by itself. Negative when it has."""
+        self._in_flight_bytes += size
+        self._throttle()
+
+    def hold(self, size: int) -> None:
+        """Count bytes that only more input can free, so that not reading is no remedy."""
+        self._held_bytes += size
+        if size > 0 and self._held_bytes > self._held_bytes_max:
+            raise AmqpError(
+                Reply.RESOURCE_ERROR,
+                f"unfinished messages and open transactions exceed {self._held_bytes_max} bytes",
+            )
+
+    @property
+    def blocked(self) -> bool:
+        """Whether a resource alarm keeps the socket from being read."""
+        return self._blocked
+
+    def set_blocked(self, blocked: bool) -> None:
+        self._blocked = blocked
+        self._throttle()
+
+    def _throttle(self) -> None:
+        reading = not (
+            self._blocked
+            or self._in_flight_bytes > IN_FLIGHT_BYTES_MAX
+            or self._unread_reply_bytes > UNREAD_REPLY_BYTES_MAX
+        )
+        if reading != self._reading and not self._transport.is_closing():
+            self._reading = reading
+            if reading:
+                self._transport.resume_reading()
+            else:
+                self._transport.pause_reading()
+
+    # One timer serves in turn as the handshake's deadline, the heartbeat and the close's deadline.
+
+    def abort_after(self, seconds: float) -> None:
+        self.stop_timer()
+        self._timer = self._loop.call_later(seconds, self._transport.abort)
+
+    def start_heartbeats(self, interval_s: int) -> None:
+        self.stop_timer()
+        if interval_s:
+            self._timer = self._loop.call_later(interval_s / 2, self._tick, interval_s)
+
+    def stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _tick(self, interval_s: int) -> None:
+        # A client that is not being read cannot be blamed for silence.
+        self._silent_ticks = self._silent_ticks + 1 if self._reading else 0
+        if self._silent_ticks > _SILENT_TICKS_MAX:
+            logger.warning("%s missed its heartbeats (every %d s)", self, interval_s)
+            self._transport.abort()
+            return
+        if not self._wrote:
+            self.write(encode_frame(HEARTBEAT, 0, b""))
+            self.flush()
+        self._wrote = False
+        self.start_heartbeats(interval_s)

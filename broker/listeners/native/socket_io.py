@@ -1,0 +1,54 @@
+"""The sending side of a native connection."""
+
+import asyncio
+
+from broker.protocol.frames import encode_frame
+
+_BATCH_BYTES = 256 * 1024
+_BUFFER_BYTES = 1024 * 1024
+# How long a closing connection stays open, so that the client can read why.
+_LINGER_S = 1.0
+
+
+class NativeSocket:
+    """Gathers the frames of one loop turn into one write."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._pieces: list[bytes] = []
+        self._bytes = 0
+        self.closed = False
+        self.writable = asyncio.Event()
+        self.writable.set()
+        # Frames sent since the socket filled up: the measure of a client that does not read.
+        self.backlog = 0
+
+    def widen(self) -> None:
+        self._transport.set_write_buffer_limits(_BUFFER_BYTES)
+
+    def send(self, *frame: object) -> None:
+        if self.closed:
+            return
+        pieces = encode_frame(frame)
+        if not self._pieces:
+            self._loop.call_soon(self._write)
+        self._pieces += pieces
+        self._bytes += int.from_bytes(pieces[0])
+        self.backlog = 0 if self.writable.is_set() else self.backlog + 1
+        if self._bytes >= _BATCH_BYTES:
+            self._write()
+
+    def close(self, *, linger: bool) -> None:
+        """Closing a socket that is still receiving resets it, which can discard the last frame."""
+        self._write()
+        self.closed = True
+        self.writable.set()
+        if not linger:
+            self._transport.close()
+        self._loop.call_later(_LINGER_S, self._transport.abort)
+
+    def _write(self) -> None:
+        pieces, self._pieces, self._bytes = self._pieces, [], 0
+        if pieces and not self._transport.is_closing():
+            self._transport.write(b"".join(pieces))

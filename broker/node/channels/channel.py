@@ -1,0 +1,258 @@
+"""A client's ordered stream of publishes and its consumers, whatever the protocol."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from broker.catalog.definitions import QueueDefinition
+from broker.catalog.names import checked_table, describe, quoted
+from broker.cluster.tasks import Signal
+from broker.node.access.session import Session
+from broker.node.channels.publisher import ChannelEvents, Publisher
+from broker.node.channels.replies import REPLY_TO, ReplySubscription
+from broker.node.channels.subscription import (
+    ConsumerEvents,
+    Fetched,
+    QueueSubscription,
+    Subscription,
+)
+from broker.node.forwarding.forwarder import Settle
+from broker.protocol.errors import BrokerError, PreconditionFailed, ResourceLocked, Unavailable
+from broker.protocol.message import Message, Settlement
+from broker.queues.wire import Terms
+from broker.ranges import Ranges
+
+__all__ = ["Channel", "ChannelEvents", "Fetched"]
+
+_UNLIMITED = 1 << 30
+
+
+class Channel:
+    def __init__(
+        self,
+        session: Session,
+        events: ChannelEvents,
+        *,
+        producer: bytes | None = None,
+        epoch: int = 0,
+        resent_below: int = 0,
+    ) -> None:
+        """A native client gives its own producer id, how often it has reconnected, and the number
+        below which it may have sent messages before."""
+        self.session, self.node = session, session.node
+        if not self.node.in_service:
+            raise Unavailable("this node is out of service")
+        self.progress = Signal()
+        self.subscriptions: dict[QueueSubscription, None] = {}
+        self.shared_prefetch = 0
+        self._publisher = Publisher(
+            session, events, self.progress.notify, producer, epoch, resent_below
+        )
+        self._getters: dict[tuple[int, bool], QueueSubscription] = {}
+        self._settles: dict[int, int] = {}  # Queue ids, by serial, oldest first.
+        self._early_acks: dict[int, Ranges] = {}  # For queues that the catalog may yet learn of.
+        self._paused = self._closed = False
+        # For listings. A protocol that numbers its channels puts its own number here.
+        self.number = len(session.channels) + 1
+        session.channels[self] = None
+
+    # Publishing.
+
+    def publish(
+        self,
+        first: int,
+        messages: list[Message],
+        *,
+        mandatory: bool = False,
+        lowest_unresolved: int | None = None,
+    ) -> None:
+        """Numbers rise from call to call. It never raises, and events may fire from inside it."""
+        if lowest_unresolved is not None:
+            self._publisher.sender.lowest_unresolved = lowest_unresolved
+        self._publisher.publish(first, messages, mandatory)
+
+    @property
+    def unresolved_bytes(self) -> int:
+        return self._publisher.sender.unresolved_bytes + self._publisher.held_bytes
+
+    async def flush(self, queue_id: int | None = None) -> None:
+        """Wait until earlier publishes are resolved, and earlier settles committed, in that queue
+        or in all. Raises Unavailable if they cannot be."""
+        if queue_id is not None and queue_id in self._early_acks:
+            await self.node.catalog_ready()
+            if numbers := self._early_acks.pop(queue_id, None):
+                self.acknowledge(queue_id, numbers)
+        earlier = list(self._settles.items())
+        await self._flush_publishes()
+        for serial, settled_in in earlier:
+            if queue_id in (None, settled_in):
+                await self.wait(partial(self._is_committed, serial), settled_in)
+
+    async def catch_up(self) -> None:
+        """Wait until running queues show what this channel did. One that is down is passed over."""
+        await self._flush_publishes()
+        for queue_id in dict.fromkeys(self._settles.values()):
+            if self.node.cluster.directory.lead(queue_id):
+                with suppress(Unavailable):
+                    await self.flush(queue_id)
+
+    def _is_committed(self, serial: int) -> bool:
+        return serial not in self._settles
+
+    async def _flush_publishes(self) -> None:
+        unresolved = self._publisher.unresolved
+        last = unresolved.last if unresolved else 0
+        await self.progress.until(lambda: not unresolved or unresolved.first > last or self._closed)
+
+    async def wait(self, condition: Callable[[], object], queue_id: int) -> None:
+        """For an answer from that queue's leader. Raises Unavailable, with the likely cause."""
+        cluster = self.node.cluster
+        if not await self.progress.until(condition, self.node.config.operation_timeout_s):
+            queue = cluster.catalog.queues.get(queue_id)
+            if queue and not cluster.directory.lead(queue_id):
+                raise cluster.health.why_leaderless(queue)
+            raise Unavailable(f"{cluster.label(queue_id)} did not answer in time")
+
+    # Consuming.
+
+    async def _readable(self, name: str) -> QueueDefinition:
+        await self.node.catalog_ready()
+        if self._closed:
+            raise Unavailable("the channel is closed")
+        self.session.require("read", "queue", name)
+        return self.session.find_queue(name)
+
+    async def consume(
+        self,
+        queue: str,
+        sink: ConsumerEvents,
+        *,
+        tag: str,
+        prefetch: int = 0,
+        auto_ack: bool = False,
+        exclusive: bool = False,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Subscription:
+        if queue == REPLY_TO:
+            return self._consume_replies(sink, tag, auto_ack)
+        arguments = _checked_arguments(arguments or {})
+        forwarder = self.node.forwarders.to((await self._readable(queue)).id)
+        priority = arguments.get("x-priority", 0)
+        terms = Terms(self.node.next_serial(), True, prefetch, auto_ack, exclusive, priority)
+        subscription = QueueSubscription(self, forwarder, sink, tag, terms, arguments)
+        await subscription.attach()
+        return subscription
+
+    async def get(self, queue: str, *, auto_ack: bool) -> Fetched | None:
+        await self._flush_publishes()  # Its settles reach that queue ahead of it anyway.
+        definition = await self._readable(queue)
+        if self.node.catalog.settings(definition.id).refuses_get:
+            label = describe("queue", definition.name, definition.vhost)
+            raise ResourceLocked(f"cannot get from {label}: it has a single active consumer")
+        self._getters = {key: g for key, g in self._getters.items() if g in self.subscriptions}
+        if (getter := self._getters.get((definition.id, auto_ack))) is None:
+            terms = Terms(self.node.next_serial(), False, 0, auto_ack, False, 0)
+            getter = QueueSubscription(
+                self, self.node.forwarders.to(definition.id), None, "", terms, {}
+            )
+            await getter.attach()
+            self._getters[definition.id, auto_ack] = getter
+        return await getter.pull()
+
+    def acknowledge(self, queue_id: int, numbers: Ranges) -> None:
+        """Acks for deliveries that came over an earlier connection."""
+        queue = self.node.catalog.queues.get(queue_id)
+        if queue is None and self.node.unready_reason():
+            early = self._early_acks.setdefault(queue_id, Ranges())
+            early |= numbers
+        elif queue and queue.vhost == self.session.vhost:
+            self.session.require("read", "queue", self.session.find_queue(queue.name).name)
+            done = self.expect_settle(queue_id)
+            self.node.forwarders.to(queue_id).settle(Settle(0, Settlement.ACK, numbers, done))
+
+    def expect_settle(self, queue_id: int) -> Callable[[], None]:
+        """Returns what to call once it is committed."""
+        self._settles[serial := self.node.next_serial()] = queue_id
+
+        def done() -> None:
+            del self._settles[serial]
+            self.progress.notify()
+
+        return done
+
+    def _consume_replies(self, sink: ConsumerEvents, tag: str, auto_ack: bool) -> Subscription:
+        if not auto_ack:
+            raise PreconditionFailed("reply consumer cannot acknowledge")
+        if self._publisher.router.reply_address:
+            raise PreconditionFailed("reply consumer already set")
+        subscription = ReplySubscription(self, sink, tag)
+        self._publisher.router.reply_address = subscription.address
+        return subscription
+
+    def stop_replies(self) -> None:
+        self.node.replies.waiting.pop(self._publisher.router.reply_address or "", None)
+        self._publisher.router.reply_address = None
+
+    # Flow of deliveries.
+
+    def room(self, counted: bool) -> int:
+        """How many more may go to the client now. `counted` ones share the channel's prefetch."""
+        if self._paused:
+            return 0
+        if not counted or not self.shared_prefetch:
+            return _UNLIMITED
+        return self.shared_prefetch - sum(len(s.held) for s in self.subscriptions if s.pushes)
+
+    def drain(self) -> None:
+        for subscription in list(self.subscriptions):
+            subscription.drain()
+
+    def set_shared_prefetch(self, count: int) -> None:
+        self.shared_prefetch = count
+        for subscription in self.subscriptions:
+            subscription.send_credit()
+        self.drain()
+
+    def pause_deliveries(self) -> None:
+        self._paused = True
+
+    def resume_deliveries(self) -> None:
+        self._paused = False
+        self.drain()
+
+    async def finish(self) -> None:
+        """Close, and wait until the client would find the effects: its publishes stored, what it
+        held requeued, and the auto-delete queues that only it used gone. Never raises."""
+        with suppress(BrokerError):
+            await self.flush()
+            for subscription in list(self.subscriptions):
+                queue = self.node.catalog.queues.get(subscription.queue_id)
+                if subscription.pushes and queue and queue.auto_delete:
+                    await subscription.cancel()
+            self.close()
+            await self.flush()
+        self.close()
+
+    def close(self, *, clean: bool = True) -> None:
+        """Requeues what is unacked. Publishes already taken still go on, unless a native client
+        left uncleanly: it sends them again itself."""
+        if self._closed:
+            return
+        self._closed = True
+        del self.session.channels[self]
+        self.stop_replies()
+        for subscription in list(self.subscriptions):
+            subscription.error = Unavailable("the channel is closed")
+            subscription.close(counts=self.node.in_service)
+        self._publisher.close(clean)
+
+
+def _checked_arguments(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    arguments = checked_table(arguments)
+    for key, lowest in ("x-priority", -(1 << 31)), ("x-consumer-timeout", 1):
+        if key in arguments and not (
+            type(arguments[key]) is int and lowest <= arguments[key] < 1 << 53
+        ):
+            raise PreconditionFailed(f"invalid arg '{key}' for consumer: {quoted(arguments[key])}")
+    return arguments

@@ -1,0 +1,192 @@
+"""A channel's publishing side. Every message ends as confirmed, refused, unknown or invalid."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple, Protocol
+
+from broker.node.access.session import Session
+from broker.node.channels.router import Plan, Router
+from broker.node.forwarding.sender import Sender, weight_of
+from broker.protocol.errors import BrokerError, PreconditionFailed
+from broker.protocol.message import Message, Outcome
+from broker.ranges import Ranges
+
+HOLD_POLL_S = 0.05
+_envelope, _body = itemgetter(0, 1), itemgetter(2)
+
+
+class ChannelEvents(Protocol):
+    def on_resolved(self, numbers: Ranges, outcome: Outcome, reason: str) -> None:
+        """Once for each number, in any order, except those given to `on_invalid`."""
+
+    def on_returned(self, number: int, message: Message) -> None:
+        """It was mandatory and had no route. Its confirm follows."""
+
+    def on_invalid(self, numbers: Ranges, error: BrokerError) -> None:
+        """Not published. Closing the channel from here drops the messages after them too."""
+
+
+class Held(NamedTuple):
+    first: int
+    messages: list[Message]
+    mandatory: bool
+    since: float
+
+
+class Publisher:
+    def __init__(
+        self,
+        session: Session,
+        events: ChannelEvents,
+        on_progress: Callable[[], None],
+        producer: bytes | None,
+        epoch: int,
+        resent_below: int,
+    ) -> None:
+        self._session, self._node, self._on_progress = session, session.node, on_progress
+        self._events: ChannelEvents | None = events
+        self._may_move = producer is not None  # Whether its client resends through other nodes.
+        self._counters = self._node.monitor.counters
+        self.router = Router(session)
+        self.sender = Sender(
+            self._node,
+            self._resolve,
+            producer=session.user.encode() + b" " + (producer or self._node.random.randbytes(12)),
+            epoch=epoch,
+            resent_below=resent_below,
+        )
+        self.unresolved = Ranges()
+        self.held_bytes = 0
+        self._held: deque[Held] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._retires = self._discards = self._reporting_invalid = False
+
+    def publish(self, first: int, messages: list[Message], mandatory: bool) -> None:
+        if not messages or self._events is None:
+            return
+        self.unresolved.add(first, first + len(messages))
+        self._counters.publish += len(messages)
+        if self._held or not self._node.takes_publishes:
+            if not self._held:
+                self._loop.call_later(HOLD_POLL_S, self._release)
+            self._held.append(Held(first, messages, mandatory, self._loop.time()))
+            self.held_bytes += weight_of(messages)
+        else:
+            self._route(first, messages, mandatory)
+
+    def _release(self) -> None:
+        """Publishes wait out an alarm for as long as it takes, but an unready node only so long."""
+        node, now = self._node, self._loop.time()
+        while self._held:
+            first, messages, mandatory, since = self._held[0]
+            late = now - since > node.config.publish_timeout_s
+            resent = first < self.sender.resent_below
+            unready = node.unready_reason()
+            if not node.takes_publishes and not (late and (unready or resent)):
+                self._loop.call_later(HOLD_POLL_S, self._release)
+                return
+            self._held.popleft()
+            self.held_bytes -= weight_of(messages)
+            if node.takes_publishes:
+                self._route(first, messages, mandatory)
+            else:
+                self._fail(
+                    Ranges.span(first, first + len(messages)), str(unready or node.blocked_reason)
+                )
+
+    def _fail(self, numbers: Ranges, reason: str) -> None:
+        """These were not sent from here, but a resend may have been sent from elsewhere."""
+        doubtful = numbers.between(0, self.sender.resent_below)
+        for part, outcome in (doubtful, Outcome.UNKNOWN), (numbers - doubtful, Outcome.REFUSED):
+            if part:
+                self._resolve(part, outcome, reason)
+
+    def _route(self, first: int, messages: list[Message], mandatory: bool) -> None:
+        for plan, run in self._runs(messages):
+            if self._discards:
+                self._resolve(Ranges.span(first, first + len(run)), Outcome.REFUSED, "")
+            elif isinstance(plan, BrokerError):
+                self._reject(Ranges.span(first, first + len(run)), plan)
+            else:
+                self._send(first, run, plan, mandatory)
+            first += len(run)
+
+    def _runs(self, messages: list[Message]) -> Iterator[tuple[Plan | BrokerError, list[Message]]]:
+        """Consecutive messages with one plan. Equal envelopes are planned once, in C's time."""
+        limit = self._node.config.message_bytes_max
+        any_too_large = max(map(len, map(_body, messages))) > limit
+        plan: Plan | BrokerError | None = None
+        run: list[Message] = []
+        for _, group in groupby(messages, (lambda _: object()) if any_too_large else _envelope):
+            alike = list(group)
+            route, properties, body = alike[0]
+            try:
+                if len(body) > limit:
+                    raise PreconditionFailed(
+                        f"message size {len(body)} is larger than configured max size {limit}"
+                    )
+                own: Plan | BrokerError = self.router.plan(route, properties)
+            except BrokerError as error:
+                own = error
+            if plan is not None and own != plan:
+                yield plan, run
+                run = []
+            plan = own
+            run += alike
+        if plan is not None:
+            yield plan, run
+
+    def _send(self, first: int, run: list[Message], plan: Plan, mandatory: bool) -> None:
+        if plan.properties is not None:
+            run = [(route, plan.properties, body) for route, _, body in run]
+        if plan.queue_ids:
+            self.sender.send(first, run, plan.queue_ids, plan.mark, mandatory)
+            return
+        if plan.reply_key is not None:
+            self._node.replies.send(self._session.vhost, plan.reply_key, run)
+        elif not mandatory:
+            self._counters.drop_unroutable += len(run)
+        else:
+            self._counters.return_unroutable += len(run)
+            for number, message in enumerate(run, first):
+                if self._events:
+                    self._events.on_returned(number, message)
+        self._resolve(Ranges.span(first, first + len(run)), Outcome.CONFIRMED, "")
+
+    def _reject(self, numbers: Ranges, error: BrokerError) -> None:
+        if resent := numbers.between(0, self.sender.resent_below):
+            self._fail(resent, str(error))
+        self.unresolved -= numbers
+        if self._events and (numbers := numbers - resent):
+            self._reporting_invalid = True
+            self._events.on_invalid(numbers, error)
+            self._reporting_invalid = False
+        self._note_progress()
+
+    def _resolve(self, numbers: Ranges, outcome: Outcome, reason: str) -> None:
+        self.unresolved -= numbers
+        if outcome is Outcome.CONFIRMED:
+            self._counters.confirm += len(numbers)
+        else:
+            self._counters.refuse += len(numbers)
+        if self._events:
+            self._events.on_resolved(numbers, outcome, reason)
+        self._note_progress()
+
+    def _note_progress(self) -> None:
+        self._on_progress()
+        if self._retires and not self.unresolved:
+            self.sender.retire()
+
+    def close(self, clean: bool) -> None:
+        self._events, self._discards = None, self._reporting_invalid
+        if self._may_move and not clean:
+            self._held.clear()  # Its client sends them again, through whichever node it finds.
+            self.sender.abandon()
+            return
+        # After a reconnect, the node that the client left may still be sending old copies.
+        self._retires = self.sender.epoch == 0
+        self._note_progress()

@@ -1,0 +1,1 @@
+"""From the client's node to a queue's leader: batches, and repeating them after a failover."""

@@ -1,0 +1,163 @@
+"""A producer's routed messages: gathers a batch for each queue, and merges their answers."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+from broker.node.forwarding.chain import Batch, Chain, Verdict
+from broker.protocol.message import Message, Outcome, pack_messages
+from broker.queues import wire
+from broker.queues.marks import Mark
+from broker.ranges import Ranges
+
+if TYPE_CHECKING:
+    from broker.node.node import Node
+
+BATCH_BYTES_MAX = 1 << 20
+_NO_NUMBER = 1 << 64
+_properties, _body = itemgetter(1), itemgetter(2)
+
+
+def weight_of(messages: Sequence[Message]) -> int:
+    return sum(map(len, map(_body, messages))) + sum(map(len, map(_properties, messages)))
+
+
+class Run:
+    """Consecutive messages that go to the same queues."""
+
+    __slots__ = ("awaited", "homes", "refused", "size_bytes", "start", "stop", "unknown")
+
+    def __init__(
+        self, start: int, stop: int, size_bytes: int, queues: int, mandatory: bool
+    ) -> None:
+        self.start, self.stop, self.size_bytes, self.awaited = start, stop, size_bytes, queues
+        # It is refused if this many of its queues turn out to be deleted.
+        self.homes = queues if mandatory else queues + 1
+        self.refused: Ranges | None = None
+        self.unknown: Ranges | None = None
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self.messages: list[Message] = []
+        self.marks: list[tuple[int, Mark]] = []
+        self.size_bytes = 0
+
+
+class Sender:
+    def __init__(
+        self,
+        node: "Node",
+        on_resolved: Callable[[Ranges, Outcome, str], None],
+        *,
+        producer: bytes,
+        epoch: int = 0,
+        resent_below: int = 0,
+    ) -> None:
+        self._node, self._on_resolved = node, on_resolved
+        self.producer, self.epoch, self.resent_below = producer, epoch, resent_below
+        # A native client's: it may not have heard what this node has, and may ask again.
+        self.lowest_unresolved = _NO_NUMBER
+        self.unresolved_bytes = 0
+        self._loop = asyncio.get_running_loop()
+        self._drafts: dict[int, Draft] = {}
+        self._chains: dict[int, Chain] = {}
+        self._chains_pruned_at = 0
+
+    def send(
+        self,
+        first: int,
+        messages: Sequence[Message],
+        queue_ids: Sequence[int],
+        mark: Mark,
+        mandatory: bool = False,
+    ) -> None:
+        run = Run(first, first + len(messages), weight_of(messages), len(queue_ids), mandatory)
+        self.unresolved_bytes += run.size_bytes
+        if not self._drafts:
+            self._loop.call_soon(self._flush)
+        for queue_id in queue_ids:
+            draft = self._drafts.get(queue_id) or self._drafts.setdefault(queue_id, Draft())
+            draft.runs.append(run)
+            draft.messages += messages
+            draft.size_bytes += run.size_bytes
+            if draft.marks and draft.marks[-1][1] == mark:
+                draft.marks[-1] = draft.marks[-1][0] + len(messages), mark
+            else:
+                draft.marks.append((len(messages), mark))
+            if draft.size_bytes >= BATCH_BYTES_MAX:
+                self._post(queue_id, self._drafts.pop(queue_id))
+
+    def _flush(self) -> None:
+        while self._drafts:
+            queue_id = next(iter(self._drafts))
+            self._post(queue_id, self._drafts.pop(queue_id))
+
+    def _post(self, queue_id: int, draft: Draft) -> None:
+        numbers = Ranges()
+        for run in draft.runs:
+            numbers.add(run.start, run.stop)
+        sizes, payload = list(map(len, map(_body, draft.messages))), pack_messages(draft.messages)
+        done = partial(self._on_verdict, draft.runs)
+        self._chain(queue_id).add(
+            Batch(numbers, sizes, draft.marks, payload, done, self._loop.time())
+        )
+
+    def _chain(self, queue_id: int) -> Chain:
+        if queue_id not in self._chains:
+            # A server that answers a stream of temporary queues must not remember them all.
+            if len(self._chains) > 2 * self._chains_pruned_at + 64:
+                queues = self._node.catalog.queues
+                self._chains = {q: chain for q, chain in self._chains.items() if q in queues}
+                self._chains_pruned_at = len(self._chains)
+            self._chains[queue_id] = Chain(self._node.forwarders.to(queue_id), self)
+        return self._chains[queue_id]
+
+    def _on_verdict(self, runs: list[Run], verdict: Verdict) -> None:
+        finished, refused, unknown = Ranges(), Ranges(), Ranges()
+        for run in runs:
+            if verdict.queue_is_gone:  # As if it had been deleted just before the publish.
+                run.homes -= 1
+                if not run.homes:
+                    run.refused = Ranges.span(run.start, run.stop)
+            elif verdict.refused or verdict.unknown:
+                run.refused = verdict.refused.between(run.start, run.stop) | (
+                    run.refused or Ranges()
+                )
+                run.unknown = verdict.unknown.between(run.start, run.stop) | (
+                    run.unknown or Ranges()
+                )
+            run.awaited -= 1
+            if not run.awaited:
+                self.unresolved_bytes -= run.size_bytes
+                finished.add(run.start, run.stop)
+                if run.refused or run.unknown:
+                    refused |= run.refused or Ranges()
+                    unknown |= run.unknown or Ranges()
+        if refused or unknown:
+            reason = verdict.reason or "one of the queues that it was routed to did not take it"
+            finished -= refused | unknown
+            for numbers, outcome in (
+                (refused - unknown, Outcome.REFUSED),
+                (unknown, Outcome.UNKNOWN),
+            ):
+                if numbers:
+                    self._on_resolved(numbers, outcome, reason)
+        if finished:
+            self._on_resolved(finished, Outcome.CONFIRMED, "")
+
+    def abandon(self) -> None:
+        """Stop trying, and report nothing more."""
+        self._on_resolved = lambda *_: None
+        self._drafts.clear()
+        for chain in self._chains.values():
+            chain.forwarder.drop(chain, "")
+
+    def retire(self) -> None:
+        """Let the queues forget this producer. Only if no copy of a batch can still arrive."""
+        for chain in self._chains.values():
+            chain.forwarder.send(wire.FORGET, self.producer)
+        self._chains.clear()

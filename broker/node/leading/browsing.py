@@ -1,0 +1,87 @@
+"""Peek and redrive, at the queue's leader. Each call is safe to repeat with the next leader."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from broker.node.leading.dead_letters import way_back
+from broker.node.leading.led_queue import LedQueue
+from broker.protocol.errors import Unavailable
+from broker.protocol.message import Message
+from broker.queues.replicated.outbox import REDRIVE
+from broker.ranges import Ranges
+
+# One call stops at this many, or at the message that takes it past this much.
+MESSAGES_MAX = 2000
+PEEK_BYTES_MAX = 1 << 20
+ARRIVAL_POLL_S = 0.005
+ARRIVAL_WAIT_S = 1.0
+
+
+class Peeked(NamedTuple):
+    message: Message
+    redelivered: bool
+    state: str
+
+
+class Found(NamedTuple):
+    redrivable: Sequence[int]
+    skipped: int
+    # The numbers that are still to be looked at, and how many waiting messages have them.
+    start: int
+    stop: int
+    remaining: int
+
+
+async def peek(led: LedQueue, position: int, count: int) -> list[Peeked]:
+    backlog, groups = led.claimed_backlog(), []
+    for state, numbers in backlog.waiting.in_order():
+        if position < len(numbers):
+            groups.append((state, wanted := numbers.after(position).head(count)))
+            if not (count := count - len(wanted)):
+                break
+        position = max(0, position - len(numbers))
+    peeked, room = list[Peeked](), PEEK_BYTES_MAX
+    for state, wanted in groups:
+        while wanted and (found := await led.read(wanted)):
+            for number, message in found.items():
+                peeked.append(Peeked(message, number in backlog.dispatcher.redelivered, state))
+                if (room := room - sum(map(len, message))) <= 0:
+                    return peeked
+            wanted.remove(0, max(found) + 1)
+    return peeked
+
+
+async def find_dead(led: LedQueue, start: int, stop: int | None, count: int) -> Found:
+    """Up to `count` waiting messages, numbered from `start`, that have a queue to go back to.
+    What arrives after the first call is left alone, or one that died again would come round."""
+    waiting = led.claimed_backlog().waiting
+    if stop is None:
+        stop = led.state.queued.last + 1 if led.state.queued else 0
+    found = await led.read(waiting.between(start, stop, MESSAGES_MAX)[0])
+    redrivable, skipped = Ranges(), 0
+    for number, message in found.items():
+        if len(redrivable) == count:
+            break
+        start = number + 1
+        if way_back(led, message):
+            redrivable.add(number, number + 1)
+        else:
+            skipped += 1
+    return Found(redrivable.bounds, skipped, start, stop, waiting.between(start, stop, 0)[1])
+
+
+async def redrive(led: LedQueue, bounds: Sequence[int]) -> int:
+    """Returns how many of these have left. From the commit on they arrive whoever leads."""
+    backlog, numbers = led.claimed_backlog(), Ranges(bounds)
+    led.run(backlog.remove, backlog.waiting.among(numbers), REDRIVE)
+    await led.hosted.commit(b"")
+    deadline = led.hosted.now() + ARRIVAL_WAIT_S
+    while stuck := numbers & led.state.outbox.messages:
+        if led.hosted.now() > deadline:
+            raise Unavailable(
+                f"{len(stuck)} messages are waiting for a queue that is full or down, "
+                "and will go back by themselves"
+            )
+        await asyncio.sleep(ARRIVAL_POLL_S)
+    return len(numbers - led.state.queued)

@@ -1,0 +1,142 @@
+"""The queues that this node leads, and the calls that other nodes make on them."""
+
+from collections.abc import Sequence
+from operator import add
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from broker.cluster import wire
+from broker.cluster.hosted import HostedReplica
+from broker.node.leading import browsing
+from broker.node.leading.figures import DEPTHS, field_at, figures_of, is_degraded, lag_of
+from broker.node.leading.led_queue import LedQueue
+from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.replication.roster import Rule
+
+if TYPE_CHECKING:
+    from broker.node.node import Node
+
+
+class Counts(NamedTuple):
+    ready: int
+    delayed: int
+    consumers: int
+
+
+class LedQueues:
+    def __init__(self, node: "Node") -> None:
+        self._node, self._cluster = node, node.cluster
+        self.led: dict[int, LedQueue] = {}
+        self._cluster.links.handlers[wire.TO_LEADER] = self._receive
+        self._cluster.calls.handlers |= {
+            "count": self._count,
+            "describe": self._describe,
+            "column": self._column,
+            "healthy": self._healthy,
+            "depths": self._depths,
+            "active": self._active,
+            "condemn": self._condemn,
+            "purge": self._purge,
+            "peek": lambda queue_id, *rest: browsing.peek(self._find(queue_id), *rest),
+            "find_dead": lambda queue_id, *rest: browsing.find_dead(self._find(queue_id), *rest),
+            "redrive": lambda queue_id, *rest: browsing.redrive(self._find(queue_id), *rest),
+            "sync": self._sync,
+            "hand_over": self._hand_over,
+        }
+
+    def start(self, hosted: HostedReplica) -> None:
+        if hosted.group in self._node.catalog.queues:
+            led = self.led[hosted.group] = LedQueue(self._node, hosted)
+            led.start()
+
+    def stop(self, queue_id: int) -> None:
+        if led := self.led.pop(queue_id, None):
+            led.stop()
+
+    def _receive(self, node: str, queue_id: int, term: int, message: Sequence[Any]) -> None:
+        if (led := self.led.get(queue_id)) and led.term == term:
+            led.receive(node, message)
+
+    def _find(self, queue_id: int) -> LedQueue:
+        if queue_id not in self.led or queue_id not in self._node.catalog.queues:
+            raise Unavailable(f"{self._cluster.label(queue_id)} is changing leader")
+        return self.led[queue_id]
+
+    async def _count(self, queue_id: int, renews_lease: bool) -> Counts:
+        queue = self._find(queue_id).serving()
+        if renews_lease:
+            queue.note_use()
+        waiting = queue.backlog.waiting
+        return Counts(
+            waiting.due_count, len(waiting.delays.pending), len(queue.consumers.subscribed)
+        )
+
+    async def _condemn(self, queue_id: int, if_unused: bool, if_empty: bool) -> int:
+        return self._find(queue_id).serving().condemn(if_unused, if_empty)
+
+    async def _purge(self, queue_id: int) -> int:
+        return await self._find(queue_id).purge()
+
+    async def _sync(self, queue_id: int, on: bool) -> None:
+        hosted = self._find(queue_id).hosted
+        if hosted.replica.roster.rule is not Rule.MIRROR and not self._node.catalog.mirroring(
+            queue_id
+        ):
+            raise PreconditionFailed(f"{self._cluster.label(queue_id)} is not mirrored")
+        hosted.steward.mirrors.sync_order = on
+        hosted.steward.wake()
+
+    async def _hand_over(self, queue_id: int, node: str) -> bool:
+        return await self._find(queue_id).hosted.steward.hand_over(node)
+
+    async def _describe(self, queue_ids: Sequence[int]) -> list[tuple[int, dict[str, Any]]]:
+        led = (self.led[queue_id] for queue_id in queue_ids if queue_id in self.led)
+        known = self._node.catalog.queues
+        return [(q.id, self._replicas(q) | figures_of(q)) for q in led if q.id in known]
+
+    async def _column(self, field: str) -> list[tuple[int, Any]]:
+        return [(led.id, field_at(figures_of(led), field)) for led in self.led.values()]
+
+    async def _healthy(self) -> list[int]:
+        return [led.id for led in self.led.values() if not is_degraded(led)]
+
+    async def _depths(self) -> list[tuple[str, list[int]]]:
+        """Summed for each vhost."""
+        sums: dict[str, list[int]] = {}
+        for led in self.led.values():
+            if led.state.queued and (queue := self._node.catalog.queues.get(led.id)):
+                before = sums.get(queue.vhost, [0] * len(DEPTHS))
+                sums[queue.vhost] = list(map(add, before, led.readings()))
+        return list(sums.items())
+
+    async def _active(self, queue_ids: Sequence[int]) -> list[tuple[int, str, int]]:
+        """The single active consumer of each of these queues that has one."""
+        queues = [(each, self.led[each].queue) for each in queue_ids if each in self.led]
+        return [(each, *q.consumers.active) for each, q in queues if q and q.consumers.active]
+
+    def _replicas(self, led: LedQueue) -> dict[str, Any]:
+        cluster, replica = self._cluster, led.hosted.replica
+        assert replica.leader is not None
+        feeds, name_of = replica.leader.feeds, cluster.membership.name_of
+        if replica.roster.rule is Rule.MIRROR:
+            record = cluster.membership.record_of(cluster.catalog.queues[led.id])
+            others = list(record.awaited)
+            whole = [mirror.node for mirror in record.mirrors if mirror.synchronised]
+        else:
+            others = list(feeds)
+            whole = replica.leader.successors()
+        online = [node for node in others if node in feeds and feeds[node].online]
+        fetching = replica.leader.syncing or replica.roster.rule is Rule.MAJORITY
+        return {
+            "term": led.term,
+            "lags": [0, *(lag_of(led, feeds.get(node)) for node in others)],
+            "members": [name_of(node) for node in (cluster.id, *others)],
+            "online": [name_of(node) for node in (cluster.id, *online)],
+            "synchronised": [
+                name_of(n) for n in (cluster.id, *online) if n in (cluster.id, *whole)
+            ],
+            "syncing": {
+                name_of(node): feeds[node].missing
+                for node in online
+                if fetching and feeds[node].missing
+            },
+        }

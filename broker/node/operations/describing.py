@@ -1,0 +1,97 @@
+"""A queue as `queue show` and the HTTP API present it."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from broker.catalog import names
+from broker.catalog.definitions import QueueDefinition
+from broker.node.leading.figures import DEPTHS
+from broker.node.node import Node
+
+DESCRIBE_TIMEOUT_S = 2.0
+# Described at one go. Between slices the node goes on with its other work.
+SLICE = 250
+
+
+async def describe_many(node: Node, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for start in range(0, len(queues), SLICE):
+        rows += await describe_queues(node, queues[start : start + SLICE])
+        await asyncio.sleep(0)
+    return rows
+
+
+async def describe_queues(node: Node, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
+    """One call to each leading node. A queue whose leader does not answer shows as down."""
+    cluster = node.cluster
+    by_leader: dict[str, list[int]] = {}
+    for queue in queues:
+        if lead := cluster.directory.lead(queue.id):
+            by_leader.setdefault(lead.node, []).append(queue.id)
+    live: dict[int, dict[str, Any]] = {}
+
+    async def ask(leader: str, ids: list[int]) -> None:
+        answers = await cluster.calls.call_each(
+            [leader], "describe", ids, timeout_s=DESCRIBE_TIMEOUT_S
+        )
+        live.update(answers.get(leader, ()))
+
+    await asyncio.gather(*(ask(*pair) for pair in by_leader.items()))
+    return [_describe(node, queue, live.get(queue.id)) for queue in queues]
+
+
+def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -> dict[str, Any]:
+    cluster, catalog = node.cluster, node.catalog
+    holders, name_of = cluster.health.holders(queue), cluster.membership.name_of
+    online = [holder for holder in holders if cluster.reachable(holder)]
+    policy, quorum = catalog.policy_of(queue), queue.type == "quorum"
+    shown: dict[str, Any] = {
+        "name": queue.name,
+        "vhost": queue.vhost,
+        "type": "quorum" if quorum else "classic",
+        "mirrored": catalog.mirroring_of(queue) is not None,
+        "converting": bool(queue.conversion),
+        "durable": queue.durable,
+        "auto_delete": queue.auto_delete,
+        "exclusive": queue.owner is not None,
+        "arguments": names.plain(queue.arguments),
+        "policy": policy.name if policy else None,
+        "effective_policy_definition": names.plain(catalog.effective_definition(queue)),
+        "state": "running" if live else "minority" if quorum and online else "down",
+        "reason": None if live else str(cluster.health.why_leaderless(queue)),
+        "members": [name_of(holder) for holder in holders],
+        "online": [name_of(holder) for holder in online],
+        "synchronised": [],
+        "syncing": {},
+        "message_stats": {},
+        "head_message_age_ms": None,
+    }
+    counts = (
+        *DEPTHS,
+        "consumers",
+        "term",
+        "message_bytes",
+        "messages_lost",
+        "messages_dead_lettering",
+    )
+    shown |= dict.fromkeys(counts) | (live or {})
+    shown["leader"] = shown["members"][0] if live else None
+    shown["node"] = shown["members"][0]
+    lags = shown.pop("lags", [None] * len(shown["members"]))
+    shown["replicas"] = [
+        {
+            "node": name,
+            "leader": name == shown["leader"],
+            "online": name in shown["online"],
+            "synchronised": name in shown["synchronised"],
+            "lag": lag,
+            # A follower that has answered this leader, and still does, is in its term.
+            "term": shown["term"] if lag is not None and name in shown["online"] else None,
+        }
+        for name, lag in zip(shown["members"], lags, strict=True)
+    ]
+    if not quorum:
+        shown["slave_nodes"] = list(shown["members"][1:])
+        shown["synchronised_slave_nodes"] = list(shown["synchronised"][1:])
+    return shown

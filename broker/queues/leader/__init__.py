@@ -1,0 +1,1 @@
+"""What only a queue's leader knows and decides. The next leader works it out again."""

@@ -1,0 +1,213 @@
+"""The leader's decisions about which messages stay: settling, requeueing, expiry and limits.
+
+Only the leader knows which messages consumers hold, so it decides, and logs explicit ranges.
+"""
+
+from collections.abc import Callable, Iterator
+
+from broker.queues.leader.consumers import Consumers
+from broker.queues.leader.dispatcher import Dispatcher
+from broker.queues.leader.expiry import Expiry
+from broker.queues.leader.host import QueueHost, Timer
+from broker.queues.leader.overflow import excess_of
+from broker.queues.leader.waiting import Waiting
+from broker.queues.replicated import commands
+from broker.queues.replicated.admission import Limit
+from broker.queues.replicated.outbox import REDRIVE
+from broker.queues.replicated.state import QueueState
+from broker.queues.replicated.table import MESSAGES_PER_SLICE
+from broker.ranges import Ranges
+
+Done = Callable[[], object]
+
+ACK_WAIT_S = 0.005
+
+
+class Backlog:
+    """A queued message is waiting, held by a consumer, returning, or leaving."""
+
+    def __init__(self, host: QueueHost, state: QueueState, consumers: Consumers) -> None:
+        self._host, self._state, self._consumers = host, state, consumers
+        self.waiting = Waiting(host, state, self.advance, self._on_due)
+        self.dispatcher = Dispatcher(host, state, self.waiting, consumers, self.advance)
+        self.expiry = Expiry(host, state, self.waiting, self.advance)
+        self._uninherited = state.table.slices()
+        # While consumers have yet to claim what they hold, `waiting` overstates: decide nothing.
+        self.frozen = True
+        self._returning, self._postponing, self._leaving = Ranges(), Ranges(), Ranges()
+        self._dropping = False  # Whether a full slice of overflow awaits its commit.
+        self._acked = Ranges()  # Leaving, and not yet logged.
+        self._on_acked: list[Done] = []
+        self._ack_timer: Timer | None = None
+
+    def inherit(self) -> bool:
+        """Take in a slice of what earlier leaders left. Use nothing else until it returns True."""
+        if self._uninherited:
+            span = self._uninherited.pop(0)
+            self.waiting.inherit(self._state.queued & span)
+            # No earlier leader can have delivered what is still behind its key.
+            self.dispatcher.redelivered -= self.waiting.keys.behind & span
+        if not self._uninherited:
+            self.expiry.rescan()
+        return not self._uninherited
+
+    def advance(self) -> None:
+        """Do whatever has become possible."""
+        if self._prepare():
+            self._dispatch()
+
+    def add(self, numbers: Ranges) -> None:
+        # Dispatch comes before their expiry: a TTL of 0 means "now or never".
+        may_dispatch = self._prepare()
+        self.waiting.add(numbers)
+        if may_dispatch and self.waiting.sort_by_key():
+            self._dispatch()
+        if self.waiting:
+            self.expiry.watch(numbers)
+
+    def _on_due(self, numbers: Ranges) -> None:
+        self.expiry.watch(numbers)
+        self.advance()
+
+    def _prepare(self) -> bool:
+        """Returns whether it is safe to dispatch."""
+        if self.frozen:
+            return False
+        if self.expiry.timetable.is_due:
+            self.remove(self.expiry.take_expired(), "expired")
+            if self.expiry.timetable.is_due:
+                return False
+        # Returning messages go out ahead of newer ones.
+        return self.waiting.sort_by_key() and not self._returning
+
+    def _dispatch(self) -> None:
+        settings, finished = self._host.settings, self.dispatcher.dispatch()
+        self.waiting.delays.consumer_waits = not finished
+        if finished and settings.drops_head and not self._dropping:
+            excess = excess_of(self.waiting, self._state, settings, self._elsewhere)
+            self._dropping = len(excess) == MESSAGES_PER_SLICE
+            self.remove(excess, "maxlen", self._drop_more if self._dropping else None)
+
+    def _drop_more(self) -> None:
+        self._dropping = False
+        self.advance()
+
+    def remove(self, numbers: Ranges, reason: str | None = None, done: Done | None = None) -> None:
+        """Settle these messages. With a reason, dead-letter them if the queue does that."""
+        if not numbers and not done:
+            return
+
+        def finish(_: object) -> None:
+            self._leaving -= numbers
+            self.dispatcher.redelivered -= numbers
+            if self._state.outbox.parcels:
+                self._host.on_dead_letters()
+            if keys:
+                self.waiting.keys.on_gone(keys)
+                self.advance()
+            if done:
+                done()
+
+        self.waiting.remove(numbers)
+        self._leaving |= numbers
+        keys = self.dispatcher.prepare_successors(numbers)
+        if reason == REDRIVE or (reason and self._host.settings.dead_letter_exchange is not None):
+            command = commands.DEAD_LETTER, numbers.bounds, reason, self._host.wall_ms()
+            self._host.propose(command, finish)
+        else:
+            self._host.propose((commands.SETTLE, numbers.bounds), finish)
+
+    def ack(self, numbers: Ranges, done: Done) -> None:
+        """Unless a key waits for its commit, an ack can share the next publish's fsync."""
+        self.waiting.remove(numbers)
+        self._leaving |= numbers
+        self._acked |= numbers
+        self._on_acked.append(done)
+        wait_s = 0 if self.waiting.keys.behind else ACK_WAIT_S
+        self._ack_timer = self._ack_timer or self._host.later(wait_s, self.log_acks)
+
+    def log_acks(self) -> None:
+        if self._ack_timer is None:
+            return
+        self._ack_timer.cancel()
+        acked, waiting = self._acked, self._on_acked
+        self._acked, self._on_acked, self._ack_timer = Ranges(), [], None
+        self.remove(acked, done=lambda: [done() for done in waiting])
+
+    def release(self, numbers: Ranges) -> None:
+        """Have delivered messages wait again, at no cost in attempts."""
+        numbers = (numbers & self._state.queued) - self._leaving
+        self.dispatcher.redelivered |= numbers
+        self.waiting.add(numbers, returning=True)
+        self.expiry.watch(numbers)
+
+    def requeue(self, numbers: Ranges, delay_ms: int | None, done: Done) -> None:
+        """They use an attempt, then wait for `delay_ms`, or else as the queue's back-off says."""
+        limit, spent = self._host.settings.delivery_limit, Ranges()
+        if limit is not None:
+            spent = numbers.copy() if limit == 0 else spent
+            for used, group in self._state.attempts.items():
+                if used >= limit:
+                    spent |= numbers & group
+        self.remove(spent, "delivery_limit")
+        self._take_back(numbers - spent, delay_ms, done, counts=True)
+
+    def postpone(self, numbers: Ranges, delay_ms: int | None, done: Done) -> None:
+        """For a requeue that an earlier leader may have logged: the wait, without the attempt."""
+        numbers = self.waiting.ready.among(numbers)
+        self.waiting.remove(numbers)
+        self._take_back(numbers, delay_ms, done, counts=False)
+
+    def _take_back(self, numbers: Ranges, delay_ms: int | None, done: Done, counts: bool) -> None:
+        def finish(_: object) -> None:
+            self._returning -= numbers
+            self._postponing -= numbers
+            self.release(numbers)
+            self.advance()
+            done()
+
+        now_ms = self._host.wall_ms() + 1  # It is rounded down, and a retry is never early.
+        for group, wait_ms in self._waits(numbers, delay_ms):
+            if group and wait_ms:
+                self._postponing |= group
+                self._host.propose((commands.POSTPONE, group.bounds, now_ms + wait_ms))
+        self._returning |= numbers - self._postponing
+        self._host.propose((commands.RETURN, numbers.bounds if counts else ()), finish)
+
+    def _waits(self, numbers: Ranges, delay_ms: int | None) -> Iterator[tuple[Ranges, int]]:
+        steps_ms = self._host.settings.backoff_ms if delay_ms is None else (delay_ms,)
+        if steps_ms:
+            for used, group in self._state.attempts.items():
+                yield numbers & group, steps_ms[min(used, len(steps_ms) - 1)]
+                numbers = numbers - group
+            yield numbers, steps_ms[0]
+
+    @property
+    def limit(self) -> Limit | None:
+        """For a queue that refuses publishes when full. Limits count waiting messages only."""
+        settings = self._host.settings
+        count, size = settings.length_max, settings.bytes_max
+        if settings.overflow == "drop-head" or (count is None and size is None):
+            return None
+        out = (self._out() & self._state.queued) - self._leaving
+        return Limit(
+            None if count is None else count + len(out),
+            None if size is None else size + self._state.table.weigh(out),
+            settings.dead_letters_overflow,
+        )
+
+    @property
+    def oldest(self) -> int | None:
+        """Of the messages that are ready or unacked."""
+        groups = [*self.waiting.ready.lanes, self._out() & self._state.queued]
+        return min((group.first for group in groups if group), default=None)
+
+    def _out(self) -> Ranges:
+        """What consumers hold or are returning."""
+        out = self._returning | self._postponing
+        for consumer in self._consumers.by_key.values():
+            out |= consumer.held
+        return out
+
+    def _elsewhere(self) -> Ranges:
+        return (self._out() | self._leaving | self.dispatcher.settling) & self._state.queued

@@ -1,0 +1,193 @@
+"""Hands ready messages to consumers, a run at a time."""
+
+from array import array
+from collections.abc import Callable, Sequence
+
+from broker.protocol.message import Delivery, Message
+from broker.protocol.properties import with_headers
+from broker.queues import wire
+from broker.queues.leader.consumers import Consumer, Consumers
+from broker.queues.leader.host import QueueHost
+from broker.queues.leader.reader import BodyReader
+from broker.queues.leader.waiting import Waiting
+from broker.queues.replicated import commands
+from broker.queues.replicated.state import QueueState
+from broker.ranges import Ranges
+
+HORIZON_MIN = 16
+RUNS_PER_SLICE = 1024
+
+
+class Shipment:
+    """What one pass has for one consumer."""
+
+    def __init__(self) -> None:
+        self.deliveries: list[Delivery] = []
+        self.numbers = Ranges()
+        self.size_bytes = 0
+
+
+class Dispatcher:
+    """A message goes to an acking consumer only once the log says that it may have been seen, so
+    that the next leader knows to flag it. That horizon is kept a little ahead of dispatch."""
+
+    def __init__(
+        self,
+        host: QueueHost,
+        state: QueueState,
+        waiting: Waiting,
+        consumers: Consumers,
+        wake: Callable[[], None],
+    ) -> None:
+        self._host, self._state, self._consumers, self._wake = host, state, consumers, wake
+        self._waiting, self._ready = waiting, waiting.ready
+        self._reader = BodyReader(host, state.live, wake)
+        self.redelivered = state.seen.copy()
+        self.pulling: list[Consumer] = []
+        self.settling = Ranges()  # Taken for auto-ack consumers, and waiting for the commit.
+        self.delivered_count = 0
+        self._horizon_pending = False
+
+    @property
+    def horizon(self) -> int:
+        """How many of the next messages to mark as seen."""
+        if self._consumers.subscribed:
+            return 2 * self._consumers.appetite + HORIZON_MIN
+        return HORIZON_MIN if self.pulling else 0
+
+    def dispatch(self) -> bool:
+        """Returns False if a consumer has room, and is waiting for the disk or the horizon."""
+        finished = self._serve_pulls() and self._serve_subscribers()
+        if self._ready:
+            self._extend_horizon()
+        wanted = self._waiting.lowest_due if self._consumers.by_key else None
+        if wanted is None:
+            self._reader.release()
+        self._host.keep_cached_from(wanted)
+        return finished
+
+    def forget_pulls(self, node: str) -> None:
+        self.pulling = [consumer for consumer in self.pulling if consumer.node != node]
+
+    def _serve_pulls(self) -> bool:
+        while self.pulling:
+            consumer, shipment = self.pulling[0], Shipment()
+            if self._consumers.by_key.get(consumer.key) is consumer:
+                if self._ready and not self._take(consumer, 1, shipment):
+                    return False
+                self._ship(consumer, shipment)
+            del self.pulling[0]
+        return True
+
+    def _serve_subscribers(self) -> bool:
+        shipments: dict[Consumer, Shipment] = {}
+        finished, runs = True, 0
+        while finished and self._ready and (able := self._consumers.with_room()):
+            # Shares shrink with the backlog, down to one each, so a short queue is dealt evenly.
+            waiting = len(self._ready)
+            share = waiting if len(able) == 1 else max(1, waiting // (4 * len(able)))
+            for consumer in able:
+                if not self._ready:
+                    break
+                shipment = shipments.get(consumer) or Shipment()
+                if not self._take(consumer, min(share, consumer.room), shipment):
+                    finished = False
+                    break
+                shipments[consumer] = shipment
+                self._consumers.note_served(consumer)
+            runs += len(able)
+            if runs > RUNS_PER_SLICE:
+                finished = False
+                self._host.later(0, self._wake)
+        for consumer, shipment in shipments.items():
+            self._ship(consumer, shipment)
+        return finished
+
+    def _take(self, consumer: Consumer, count: int, shipment: Shipment) -> bool:
+        """Move one run of like messages from the front to the consumer, if it is at hand."""
+        state, lane, settings = self._state, self._ready.front, self._host.settings
+        first = lane.first
+        stop = self.redelivered.next_bound(first, min(lane.bounds[1], first + count))
+        if not consumer.terms.auto_ack:
+            if first not in state.seen or consumer.node not in state.consumer_nodes:
+                return False
+            stop = state.seen.next_bound(first, stop)
+        attempts = 0
+        for used, group in state.attempts.items():
+            stop = group.next_bound(first, stop)
+            if first in group:
+                attempts = used
+        if attempts and attempts == settings.delivery_limit:
+            stop, consumer.suspect = first + 1, first
+        messages = self._reader.take(lane, stop - first)
+        if not messages:
+            return False
+        messages = messages[: max(1, consumer.window_bytes // self._reader.bytes_each)]
+        redelivered = first in self.redelivered
+        if redelivered and settings.shows_delivery_count:
+            messages = _with_delivery_count(messages, attempts)
+        run = Ranges((first, first + len(messages)))
+        self._ready.remove(run)
+        if consumer.terms.auto_ack:
+            consumer.unreleased += len(messages) if consumer.prefetch else 0
+            shipment.numbers |= run
+        else:
+            consumer.held |= run
+        size_bytes = len(messages) * self._reader.bytes_each
+        consumer.window_bytes -= size_bytes
+        shipment.size_bytes += size_bytes
+        shipment.deliveries.append(Delivery(first, messages, redelivered))
+        self.delivered_count += len(messages)
+        return True
+
+    def _ship(self, consumer: Consumer, shipment: Shipment) -> None:
+        def send(_: object = None) -> None:
+            self.redelivered -= shipment.numbers
+            self.settling -= shipment.numbers
+            self._host.send(
+                consumer.node,
+                wire.DELIVER,
+                consumer.terms.id,
+                shipment.deliveries,
+                shipment.size_bytes,
+                self._waiting.due_count,
+            )
+            if keys:
+                self._waiting.keys.on_gone(keys)
+                self._wake()
+
+        keys = self.prepare_successors(shipment.numbers)
+        if shipment.numbers:  # Auto-ack: gone for good before it leaves, so at most once.
+            self.settling |= shipment.numbers
+            self._host.propose((commands.SETTLE, shipment.numbers.bounds), send)
+        else:
+            send()
+
+    def prepare_successors(self, leaving: Ranges) -> "array[int] | None":
+        """Returns the keys of messages whose removal is about to be logged. The horizon takes in
+        what follows them now, so that a key moves on with each commit and not with every other.
+        With plenty ready there is no hurry, and a failover would flag them all."""
+        if not self._state.keyed:
+            return None
+        keys = self._waiting.keys.of(leaving)
+        room = max(0, self.horizon - len(self._ready))
+        if unseen := self._waiting.keys.seconds(keys[:room]) - self._state.seen:
+            self._host.propose((commands.SEEN, unseen.bounds))
+        return keys
+
+    def _extend_horizon(self) -> None:
+        horizon, seen = self.horizon, self._state.seen
+        if self._horizon_pending or not horizon or not self._ready.head(horizon // 2) - seen:
+            return
+
+        def done(_: object) -> None:
+            self._horizon_pending = False
+            self._wake()
+
+        self._horizon_pending = True
+        self._host.propose((commands.SEEN, (self._ready.head(horizon) - seen).bounds), done)
+
+
+def _with_delivery_count(messages: Sequence[Message], count: int) -> Sequence[Message]:
+    header = {"x-delivery-count": count}
+    return [(route, with_headers(properties, header), body) for route, properties, body in messages]

@@ -1,0 +1,239 @@
+"""A queue as its leader serves it for one term: what other nodes ask of it, and who is attached."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed, Unavailable
+from broker.protocol.message import Settlement
+from broker.queues import wire
+from broker.queues.leader.backlog import Backlog
+from broker.queues.leader.consumers import Consumer, Consumers
+from broker.queues.leader.host import QueueHost, Timer
+from broker.queues.leader.intake import Intake
+from broker.queues.replicated import commands
+from broker.queues.replicated.state import QueueState
+from broker.queues.wire import Terms
+from broker.ranges import Ranges
+
+# How long a node may be out of reach before what its consumers hold goes to others. It hears
+# nothing from this leader meanwhile, so its consumers are suspended well before that.
+EVICTION_S = 2.0
+
+
+class QueueLeader:
+    def __init__(self, host: QueueHost, state: QueueState, label: str, auto_delete: bool) -> None:
+        self._host, self._state, self._label, self._auto_delete = host, state, label, auto_delete
+        settings = host.settings
+        self.consumers = Consumers(label, settings.single_active_consumer, state.active_consumer)
+        self.backlog = Backlog(host, state, self.consumers)
+        self.intake = Intake(host, state, self._on_enqueued)
+        self.acked_count = 0
+        self.abandoned = False
+        self._had_consumers: bool = state.had_consumers
+        self._logged = state.consumer_nodes, state.active_consumer, state.had_consumers
+        # Nodes that had consumers under the last leader, and have not yet claimed them.
+        self._awaited = dict.fromkeys(state.consumer_nodes)
+        self._deferred: dict[str, list[Sequence[Any]]] = {}  # Each node's, from an ATTACH on.
+        self._repeated_requeues: list[tuple[str, Sequence[Any]]] = []
+        self._evictions: dict[str, Timer] = {}
+        self._unused_timer: Timer | None = None
+
+    def start(self) -> None:
+        for node in list(self._awaited):
+            if self._host.reachable(node) or self._host.settings.keeps_deliveries:
+                self.on_peer(node, self._host.reachable(node))
+            else:
+                del self._awaited[node]
+        self._on_consumers_changed()
+
+    def on_settings_changed(self) -> None:
+        self.backlog.expiry.rescan()
+        self.note_use()
+        self.backlog.advance()
+
+    def receive(self, node: str, message: Sequence[Any]) -> None:
+        kind, *fields = message
+        if kind == wire.PUBLISH:
+            if not self.abandoned:  # Otherwise it stays with its sender, which sees the queue go.
+                self._publish(node, fields)
+        elif kind == wire.FORGET:
+            self.intake.forget(*fields)
+        elif kind == wire.CLAIM:
+            self._claim(node, *fields)
+        elif self._awaited and (kind == wire.ATTACH or node in self._deferred):
+            # Newcomers wait for those with a prior claim, to exclusive use for one.
+            self._deferred.setdefault(node, []).append(message)
+        elif kind == wire.ATTACH:
+            self._attach(node, Terms(*fields[0]), Ranges())
+            self._on_consumers_changed()
+        elif kind == wire.SETTLE:
+            self._settle(node, *fields)
+        elif kind == wire.POSTPONE:
+            self._repeated_requeues.append((node, fields))
+        elif consumer := self.consumers.by_key.get((node, fields[0])):
+            self._on_consumer_message(consumer, kind, fields[1:])
+        elif kind == wire.DETACH:
+            self._host.send(node, wire.DETACHED, fields[0], self.abandoned)
+
+    def _on_consumer_message(self, consumer: Consumer, kind: int, fields: Sequence[int]) -> None:
+        if kind == wire.CREDIT:
+            written_bytes, released, consumer.prefetch = fields
+            consumer.window_bytes += written_bytes
+            consumer.unreleased = max(0, consumer.unreleased - released)
+            self.backlog.advance()
+        elif kind == wire.GET:
+            self.backlog.dispatcher.pulling.append(consumer)
+            self.note_use()
+            self.backlog.advance()
+        elif kind == wire.CLOSE:
+            self._drop(consumer)
+            self._on_consumers_changed()
+        else:
+            self.consumers.unsubscribe(consumer)
+            self._on_consumers_changed()
+            reply = consumer.node, wire.DETACHED, consumer.terms.id, self.abandoned
+            if consumer.terms.auto_ack:  # Its last deliveries are waiting for their commit.
+                self.backlog.remove(Ranges(), done=lambda: self._host.send(*reply))
+            else:
+                self._host.send(*reply)
+
+    def _publish(self, node: str, batch: Sequence[Any]) -> None:
+        self.backlog.log_acks()
+        ahead = len(self.backlog.waiting.ready) + self.intake.uncommitted_count + len(batch[2])
+        self.intake.publish(
+            node, batch, self.backlog.limit, ahead <= self.backlog.dispatcher.horizon
+        )
+
+    def _on_enqueued(self, numbers: Ranges) -> None:
+        self.backlog.add(numbers)
+        if self._state.outbox.parcels:
+            self._host.on_dead_letters()
+
+    def _settle(
+        self,
+        node: str,
+        serial: int,
+        consumer_id: int,
+        how: int,
+        bounds: list[int],
+        delay_ms: int | None,
+    ) -> None:
+        def done() -> None:
+            self._host.send(node, wire.SETTLED, serial)
+
+        numbers, own = Ranges(bounds), Ranges()
+        if consumer := self.consumers.by_key.get((node, consumer_id)):
+            own = numbers & consumer.held
+            consumer.held -= own
+        # An ack stands whoever holds the message by now: the work was done. A reject stands unless
+        # another consumer has it. The rest need the holder.
+        if how == Settlement.ACK:
+            self.acked_count += len(numbers)
+            self.backlog.ack(numbers & self._state.seen, done)
+        elif how == Settlement.REJECT:
+            rejected = numbers & self._state.seen
+            for other in self.consumers.by_key.values() if own != numbers else ():
+                rejected -= other.held
+            self.backlog.remove(rejected, "rejected", done)
+        elif how == Settlement.REQUEUE:
+            self.backlog.requeue(own, delay_ms, done)
+        else:
+            self.backlog.release(own)
+            done()
+        self.backlog.advance()
+
+    # Consumers coming and going.
+
+    def _attach(self, node: str, terms: Terms, claimed: Ranges) -> None:
+        try:
+            if self.abandoned:
+                raise NotFound(f"no {self._label}")
+            consumer = self.consumers.add(node, terms)
+        except BrokerError as error:
+            self._host.send(node, wire.ATTACHED, terms.id, (error.code, str(error)), claimed.bounds)
+            return
+        self._had_consumers |= terms.subscribed
+        consumer.held = self.backlog.waiting.among(claimed)
+        self.backlog.waiting.remove(consumer.held)
+        self._host.send(node, wire.ATTACHED, terms.id, None, (claimed - consumer.held).bounds)
+
+    def _drop(self, consumer: Consumer) -> None:
+        self.consumers.remove(consumer)
+        self.backlog.release(consumer.held)
+
+    def _forget_node(self, node: str) -> None:
+        for consumer in [c for c in self.consumers.by_key.values() if c.node == node]:
+            self._drop(consumer)
+        self._deferred.pop(node, None)
+        self._awaited.pop(node, None)
+        if timer := self._evictions.pop(node, None):
+            timer.cancel()
+
+    def _claim(self, node: str, claims: Sequence[Any]) -> None:
+        self._forget_node(node)
+        for terms, held in claims:
+            self._attach(node, Terms(*terms), Ranges(held))
+        self._on_consumers_changed()
+
+    def on_peer(self, node: str, up: bool) -> None:
+        # A node asks again, over its next link, for whatever was unanswered.
+        self._deferred.pop(node, None)
+        self.backlog.dispatcher.forget_pulls(node)
+        if node not in self._awaited and node not in self.consumers.nodes:
+            return
+        if up:
+            self._host.send(node, wire.RECALL)
+        else:  # Whatever is sent to it now is lost, so send nothing until it claims again.
+            for consumer in self.consumers.by_key.values():
+                if consumer.node == node:
+                    consumer.window_bytes = 0
+        if node not in self._evictions:
+            self._evictions[node] = self._host.later(EVICTION_S, lambda: self._claim(node, ()))
+
+    def _on_consumers_changed(self) -> None:
+        if self._awaited:
+            return
+        self.backlog.frozen = False
+        while self._repeated_requeues:  # Only now is it known that no consumer has them again.
+            node, (serial, bounds, delay_ms) = self._repeated_requeues.pop()
+            done = partial(self._host.send, node, wire.SETTLED, serial)
+            self.backlog.postpone(Ranges(bounds), delay_ms, done)
+        deferred, self._deferred = self._deferred, {}
+        for node, messages in deferred.items():
+            for message in messages:
+                self.receive(node, message)
+        self.consumers.with_room()  # Settles who is active.
+        facts = self.consumers.nodes, self.consumers.active, self._had_consumers
+        if facts != self._logged:
+            self._logged = facts
+            self._host.propose((commands.CONSUMERS, *facts), lambda _: self.backlog.advance())
+        if self._auto_delete and self._had_consumers and not self.consumers.subscribed:
+            self._abandon()
+        self.note_use()
+        self.backlog.advance()
+
+    def note_use(self) -> None:
+        """Restart the `x-expires` clock, which runs while nobody is subscribed."""
+        if self._unused_timer:
+            self._unused_timer.cancel()
+        expires_ms = self._host.settings.expires_ms
+        if expires_ms is not None and not self.consumers.subscribed and not self._awaited:
+            self._unused_timer = self._host.later(expires_ms / 1000, self._abandon)
+
+    def condemn(self, if_unused: bool, if_empty: bool) -> int:
+        """Check a conditional delete, and take nothing more. Returns the waiting messages."""
+        if self._awaited:
+            raise Unavailable(f"{self._label} is waiting for its consumers")
+        if if_unused and self.consumers.subscribed:
+            raise PreconditionFailed(f"{self._label} in use")
+        on_their_way = self.intake.uncommitted_count or self._state.outbox.parcels
+        if if_empty and (self.backlog.waiting or on_their_way):
+            raise PreconditionFailed(f"{self._label} not empty")
+        self._abandon()
+        return len(self.backlog.waiting)
+
+    def _abandon(self) -> None:
+        if not self.abandoned:
+            self.abandoned = True
+            self._host.on_abandoned()

@@ -1,0 +1,64 @@
+"""The messages waiting for a consumer, in the order that they will go out."""
+
+from collections.abc import Iterable
+
+from broker.queues.replicated.state import QueueState
+from broker.ranges import Ranges
+
+
+class Ready:
+    """A lane for each priority. Within one the oldest goes first, so a returned message goes
+    back to its place."""
+
+    def __init__(self, state: QueueState, default_priority: int) -> None:
+        self._state, self._default = state, default_priority
+        self._lanes: dict[int, Ranges] = {}  # Highest priority first; none is empty.
+
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._lanes.values()))
+
+    @property
+    def lanes(self) -> Iterable[Ranges]:
+        return self._lanes.values()
+
+    @property
+    def front(self) -> Ranges:
+        """The lane that is served next."""
+        return next(iter(self._lanes.values()))
+
+    def add(self, numbers: Ranges) -> None:
+        for priority, marked in self._state.priorities.items():
+            if found := numbers & marked:
+                self._add_to_lane(priority, found)
+                numbers = numbers - found
+        if numbers:
+            self._add_to_lane(self._default, numbers)
+
+    def _add_to_lane(self, priority: int, numbers: Ranges) -> None:
+        if priority in self._lanes:
+            self._lanes[priority] |= numbers
+        else:
+            self._lanes[priority] = numbers.copy()
+            self._lanes = dict(sorted(self._lanes.items(), reverse=True))
+
+    def remove(self, numbers: Ranges) -> None:
+        for priority, lane in list(self._lanes.items()):
+            lane -= numbers
+            if not lane:
+                del self._lanes[priority]
+
+    def head(self, count: int) -> Ranges:
+        """The next `count` to go out."""
+        head = Ranges()
+        for lane in self._lanes.values():
+            head |= lane.head(count - len(head))
+        return head
+
+    def among(self, numbers: Ranges) -> Ranges:
+        found = Ranges()
+        for lane in self._lanes.values():
+            found |= lane & numbers
+        return found

@@ -1,0 +1,47 @@
+"""What differs from message to message in a batch. The leader reads it out of the properties and
+logs it beside them, so that no replica has to read a message."""
+
+from array import array
+from typing import NamedTuple
+
+from broker.protocol.message import unpack_messages
+from broker.protocol.properties import inspect_properties
+from broker.protocol.tables import split_table
+from broker.queues.marks import Marks, delay_ms_of, key_of
+from broker.queues.replicated.dedup import digest_of
+
+_NO_KEY = bytes(8)
+
+
+class Columns(NamedTuple):
+    """Each has a value for every message of the batch, or is empty."""
+
+    window_ms: int = 0
+    ids: bytes = b""  # Digests, as in dedup.py.
+    dues: bytes = b""  # 64-bit times.
+    keys: bytes = b""  # 64-bit hashes.
+
+
+def read_columns(payload: bytes, marks: Marks, now_ms: int, window_ms: int) -> Columns | None:
+    """None for the usual batch, which needs none."""
+    delays = any("delayed" in mark for _, mark in marks)
+    keyed = any("keyed" in mark for _, mark in marks)
+    if not (window_ms or delays or keyed):
+        return None
+    properties = [each for _, each, _ in unpack_messages(payload)]
+    traits = {each: inspect_properties(each) for each in set(properties)}
+    ids = b"".join([digest_of(traits[each].message_id) for each in properties if window_ms])
+    dues, keys, start = array("q"), bytearray(), 0
+    for count, mark in marks if delays or keyed else ():
+        run, start = properties[start : start + count], start + count
+        tables = {each: split_table(traits[each].headers) for each in set(run)}
+        if "delayed" in mark:  # `now_ms` is rounded down, and a message is never early.
+            due_ms = {each: now_ms + 1 + delay_ms_of(table) for each, table in tables.items()}
+            dues.extend(map(due_ms.__getitem__, run))
+        elif delays:
+            dues.extend([0] * count)
+        if "keyed" in mark:
+            keys += b"".join([key_of(tables[each]) for each in run])
+        elif keyed:
+            keys += _NO_KEY * count
+    return Columns(window_ms, ids, dues.tobytes(), bytes(keys))

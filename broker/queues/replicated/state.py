@@ -1,0 +1,254 @@
+"""The replicated state of one queue, the same for every type: which messages it holds, and the
+few facts about them that must outlive a leader. Bodies stay in the log."""
+
+import zlib
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import msgpack
+
+from broker.queues.marks import Marks
+from broker.queues.replicated import commands
+from broker.queues.replicated.admission import NO_LIMIT, Limit, screen
+from broker.queues.replicated.columns import Columns
+from broker.queues.replicated.dedup import DIGEST_BYTES, RecentIds
+from broker.queues.replicated.outbox import Outbox
+from broker.queues.replicated.producers import Origin, Producers
+from broker.queues.replicated.table import Table
+from broker.ranges import Ranges
+from broker.storage.entry import GAP, Entry
+
+# A larger jump in message numbers is a new term, and says nothing of what a gap held.
+_GAP_MESSAGES_MAX = 1 << 31
+# The sets of queued messages that have a mark of the same name.
+_FLAGS = "transient", "delayed", "keyed"
+
+
+class Enqueued(NamedTuple):
+    added: Ranges  # In the queue's numbers.
+    refused: Ranges  # In the producer's.
+
+
+class QueueState:
+    def __init__(self) -> None:
+        self.freed_bytes = 0
+        self._restore({})
+
+    def _restore(self, dump: Mapping[str, Any]) -> None:
+        self.queued = Ranges(dump.get("queued", ()))  # Ready or unacked.
+        self.queued_bytes: int = dump.get("queued_bytes", 0)
+        self.outbox = Outbox(*dump.get("outbox", ()))
+        self.live = self.queued | self.outbox.messages
+        self.seen = Ranges(dump.get("seen", ()))
+        self.transient, self.delayed, self.keyed = (Ranges(dump.get(flag, ())) for flag in _FLAGS)
+        self.recent_ids = RecentIds(*dump.get("recent_ids", ()))
+        self.priorities = {level: Ranges(b) for level, b in dump.get("priorities", ())}
+        self.attempts = {count: Ranges(b) for count, b in dump.get("attempts", ())}
+        self.table = Table.load(dump.get("table", ()))
+        self.producers = Producers(dump.get("producers", ()))
+        self.consumer_nodes, self.active_consumer, self.had_consumers = dump.get(
+            "consumers", ((), None, False)
+        )
+        self.lost: int = dump.get("lost", 0)
+        # From a salvaged log's first gap until the loss is logged, broken chains are no fault.
+        self.has_gaps: bool = dump.get("has_gaps", False)
+        self._next_number: int = dump.get("next_number", 0)
+
+    def load(self, state: bytes) -> None:
+        self.freed_bytes += self.queued_bytes
+        packed, recent_ids = msgpack.unpackb(state)
+        dump = msgpack.unpackb(zlib.decompress(packed), use_list=False)
+        self._restore(dump | {"recent_ids": recent_ids})
+
+    def freeze(self) -> tuple[Callable[[], bytes], Callable[[Ranges], int]]:
+        table, recent_ids = self.table.frozen(), self.recent_ids.dump()
+        dump = {
+            "queued": self.queued.bounds[:],
+            "queued_bytes": self.queued_bytes,
+            "outbox": self.outbox.dump(),
+            "seen": self.seen.bounds[:],
+            **{flag: getattr(self, flag).bounds[:] for flag in _FLAGS},
+            "priorities": [(level, r.bounds[:]) for level, r in self.priorities.items()],
+            "attempts": [(count, r.bounds[:]) for count, r in self.attempts.items()],
+            "producers": self.producers.dump(),
+            "consumers": (self.consumer_nodes, self.active_consumer, self.had_consumers),
+            "lost": self.lost,
+            "has_gaps": self.has_gaps,
+            "next_number": self._next_number,
+        }
+
+        def encode() -> bytes:
+            packed = zlib.compress(msgpack.packb(dump | {"table": table.dump()}), 1)
+            state: bytes = msgpack.packb((packed, recent_ids))  # Digests do not compress.
+            return state
+
+        return encode, table.weigh
+
+    def apply(self, entry: Entry) -> Any:
+        if entry.kind == GAP:
+            self.has_gaps = True
+            return None
+        if entry.size:
+            if self.has_gaps and 0 < entry.first - self._next_number < _GAP_MESSAGES_MAX:
+                self.lost += entry.first - self._next_number
+            self._next_number = entry.first + entry.size
+        kind, *fields = msgpack.unpackb(entry.command, use_list=False)
+        match kind:
+            case commands.ENQUEUE:
+                return self._enqueue(entry.first, *fields)
+            case commands.SETTLE:
+                self._free(*self._dequeue(Ranges(fields[0])))
+            case commands.RETURN:
+                self._count_attempt(Ranges(fields[0]) & self.queued)
+            case commands.SEEN:
+                self.seen |= Ranges(fields[0]) & self.queued
+            case commands.DEAD_LETTER:
+                self.outbox.add(self._dequeue(Ranges(fields[0]))[0], *fields[1:])
+            case commands.MOVED:
+                self._leave_outbox(Ranges(fields[0]))
+                for parcel in self.outbox.take(Ranges(fields[1])):
+                    again = Ranges.span(parcel.start, parcel.stop)
+                    self.outbox.add(again, parcel.reason, parcel.time_ms)
+            case commands.LOSE:
+                lost = Ranges(fields[0]) & self.live
+                self.lost, self.has_gaps = self.lost + len(lost), False
+                self._free(*self._dequeue(lost))
+                self._leave_outbox(lost)
+            case commands.CONSUMERS:
+                self.consumer_nodes, self.active_consumer, self.had_consumers = fields
+            case commands.FORGET:
+                for producer in fields[0]:
+                    self.producers.by_id.pop(producer, None)
+            case commands.POSTPONE:
+                postponed = Ranges(fields[0]) & self.queued
+                self.delayed |= postponed
+                self.table.put("dues", postponed, lambda a, b: repeat(fields[1], b - a))
+            case commands.FORGET_IDS:
+                if self.recent_ids.latest_ms < fields[0]:
+                    self.recent_ids = RecentIds()
+            case commands.PERSIST:
+                self.transient = Ranges()
+            case _:
+                raise ValueError(f"entry {entry.index} is of unknown kind {kind}")
+        return None
+
+    def _enqueue(
+        self,
+        first: int,
+        time_ms: int,
+        origin: Sequence[Any],
+        number_bounds: Sequence[int],
+        sizes: Sequence[int],
+        marks: Marks,
+        limit_fields: Sequence[Any] | None,
+        seen: bool,
+        column_fields: Sequence[Any] | None,
+    ) -> Enqueued | None:
+        numbers = Ranges(number_bounds)
+        producer = self.producers.admit(Origin(*origin), numbers.last, self.has_gaps)
+        if producer is None:
+            return None
+        # A resend starts with the numbers that already have their answer.
+        new = numbers.between(producer.highest + 1, numbers.last + 1)
+        producer.highest = max(producer.highest, numbers.last)
+        skipped = len(numbers) - len(new)
+        added, dead = Ranges.span(first + skipped, first + len(numbers)), Ranges()
+        limit = Limit(*limit_fields) if limit_fields else NO_LIMIT
+        columns = Columns(*column_fields) if column_fields else None
+        ids = columns.ids[skipped * DIGEST_BYTES :] if columns else b""
+        if limit_fields or ids:
+            if columns and ids:
+                self.recent_ids.advance(time_ms, columns.window_ms)
+            room = limit.room(len(self.queued), self.queued_bytes)
+            repeats, excess = screen(sizes[skipped:], ids, self.recent_ids, room)
+            added -= (repeats | excess).shifted(first + skipped)
+            if excess:
+                new = Ranges.of(number for at, number in enumerate(new) if at not in excess)
+                dead = excess.shifted(first + skipped) if limit.dead_letters else dead
+        producer.accepted |= new
+        self._record(first, sizes, marks, time_ms, added, dead)
+        if columns:
+            self._record_columns(first, columns, added)
+        if seen:
+            self.seen |= added - self.delayed if self.delayed else added
+        return Enqueued(added, numbers - producer.accepted)
+
+    def _record(
+        self,
+        first: int,
+        sizes: Sequence[int],
+        marks: Marks,
+        time_ms: int,
+        added: Ranges,
+        dead: Ranges,
+    ) -> None:
+        kept, run_start = added | dead if dead else added, first
+        for count, mark in marks:
+            for start, stop in kept.between(run_start, run_start + count).runs():
+                self.table.add(start, sizes[start - first : stop - first], time_ms, mark.get("ttl"))
+            if mark and (marked := added.between(run_start, run_start + count)):
+                for flag in mark.keys() & _FLAGS:
+                    flagged = getattr(self, flag)
+                    flagged |= marked
+                if "priority" in mark:
+                    _join(self.priorities, mark["priority"], marked)
+            run_start += count
+        self.queued |= added
+        self.live |= kept
+        for start, stop in added.runs():
+            self.queued_bytes += sum(sizes[start - first : stop - first])
+        if dead:
+            self.outbox.add(dead, "maxlen", time_ms)
+
+    def _record_columns(self, first: int, columns: Columns, added: Ranges) -> None:
+        dues, keys = array("q", columns.dues), array("Q", columns.keys)
+        for column in "dues", "ttl_starts":
+            self.table.put(column, added & self.delayed, lambda a, b: dues[a - first : b - first])
+        self.table.put("keys", added & self.keyed, lambda a, b: keys[a - first : b - first])
+
+    def _dequeue(self, numbers: Ranges) -> tuple[Ranges, int]:
+        """Returns those of the messages that were queued, and their bytes."""
+        numbers &= self.queued
+        body_bytes = self.table.weigh(numbers)
+        self.queued -= numbers
+        self.queued_bytes -= body_bytes
+        self.seen -= numbers
+        self.transient -= numbers
+        self.delayed -= numbers
+        self.keyed -= numbers
+        _leave(self.priorities, numbers)
+        _leave(self.attempts, numbers)
+        return numbers, body_bytes
+
+    def _free(self, numbers: Ranges, body_bytes: int) -> None:
+        self.live -= numbers
+        self.freed_bytes += body_bytes
+        self.table.drop_dead_pages(numbers, self.live)
+
+    def _leave_outbox(self, numbers: Ranges) -> None:
+        numbers &= self.outbox.messages
+        self.outbox.take(numbers)
+        self._free(numbers, self.table.weigh(numbers))
+
+    def _count_attempt(self, numbers: Ranges) -> None:
+        before = [(count, numbers & group) for count, group in self.attempts.items()]
+        _leave(self.attempts, numbers)
+        for count, group in before:
+            _join(self.attempts, count + 1, group)
+            numbers -= group
+        _join(self.attempts, 1, numbers)
+
+
+def _join(groups: dict[int, Ranges], key: int, numbers: Ranges) -> None:
+    if numbers:
+        group = groups.setdefault(key, Ranges())
+        group |= numbers
+
+
+def _leave(groups: dict[int, Ranges], numbers: Ranges) -> None:
+    for key, group in list(groups.items()):
+        group -= numbers
+        if not group:
+            del groups[key]

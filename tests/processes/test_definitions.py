@@ -1,0 +1,46 @@
+"""Definitions through the command and the API, on real nodes."""
+
+import json
+import stat
+
+from tests.processes.api import Api
+from tests.processes.harness import error_line
+from tests.unit.catalog.exports import PASSWORD, rabbitmq_export
+
+
+def test_an_import_works_at_once_survives_a_restart_and_round_trips(start_cluster, tmp_path):
+    cluster, file = start_cluster(http=True), tmp_path / "definitions.json"
+    api = Api(cluster.nodes[1])
+    api.add_user("native", "management", "/")
+    api.do("PUT", "queues/%2F/copied", {"type": "mirrored"})
+    api.do("PUT", "policies/%2F/ha", {"pattern": "^ha", "definition": {"ha-mode": "all"}})
+    # As Windows PowerShell saves it.
+    text = json.dumps(rabbitmq_export(), indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    file.write_bytes(text.encode("utf-16"))
+    assert b"Warning: skipped a topic permission" in cluster.output("definitions", "import", file)
+
+    clerk = Api(cluster.nodes[2], "clerk", PASSWORD)
+    published = clerk.publish("shop", "sale.eu", "m", "sales", properties={"delivery_mode": 2})
+    assert published.json == {"routed": True}
+    api.do("PUT", "queues/%2F/later")
+    cluster.restart(*cluster.nodes)
+    for queue in "zamówienia", "receipts":
+        assert [message["payload"] for message in clerk.take("shop", queue)] == ["m"]
+
+    cluster.output("definitions", "export", file)
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    exported = json.loads(file.read_bytes())
+    assert exported == api.get("definitions")
+    other = Api(start_cluster(nodes=1, http=True).nodes[0])
+    assert other.do("POST", "definitions", exported)["warnings"] == []
+    assert other.get("definitions") == exported
+    assert Api(other.node, "native", "secret").get("queues/%2F/copied")["mirrored"] is True
+
+
+def test_an_invalid_file_changes_nothing(shared_cluster, tmp_path):
+    document, file = rabbitmq_export(), tmp_path / "definitions.json"
+    document["bindings"][-1]["destination"] = "misspelt"
+    file.write_text(json.dumps(document))
+    assert "queue 'misspelt'" in error_line(shared_cluster.run("definitions", "import", file))
+    api = Api(shared_cluster.nodes[0])
+    assert api.status("GET", "vhosts/shop") == api.status("GET", "users/clerk") == 404

@@ -1,0 +1,84 @@
+"""`publish` and `consume` at the ends of real pipes."""
+
+import signal
+import subprocess
+
+import pytest
+
+from broker.client.blocking import connect
+from tests.processes.harness import error_line, spawn_broker
+
+FILES = {
+    "日志": "第一行\n\n\n  spaces \t\nlast\n".encode(),
+    "windows": b"\xef\xbb\xbfone\r\n\r\ntwo\r\nno newline",
+    "mixed": b"unix\nwindows\r\nold mac\rlatin \xe9\xff\x00\n\xef\xbb\xbfnot first\r\r\n\r",
+    "utf-16": "one\r\ntwo\r\n".encode("utf-16"),
+    "long": b"x" * 700_000 + b"\r\n" + b"".join(b"%d\r\n" % n for n in range(3000)),
+}
+
+
+@pytest.fixture
+def queue(shared_cluster, request):
+    return shared_cluster.call("queue.declare", name=request.node.name, type="quorum")["name"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_comes_out_byte_for_byte(shared_cluster, name):
+    shared_cluster.call("queue.declare", name=name, type="quorum")
+    count = shared_cluster.json("publish", name, "--lines", "-", stdin=FILES[name])["confirmed"]
+    assert shared_cluster.output("consume", name, "--count", count) == FILES[name]
+    assert shared_cluster.call("queue.show", name=name)["messages"] == 0
+
+
+def test_other_consumers_see_clean_bodies(shared_cluster, queue, tmp_path):
+    (tmp_path / "in.txt").write_bytes(FILES["windows"])
+    shared_cluster.output("publish", queue, "--lines", tmp_path / "in.txt")
+    with connect(shared_cluster.url) as client:
+        bodies = [client.queue(queue).get().body for _ in range(4)]
+    assert bodies == [b"one", b"", b"two", b"no newline"]
+
+
+def test_bodies_stay_on_lines_of_their_own(shared_cluster, queue):
+    shared_cluster.output("publish", queue, "--lines", "-", stdin=b"unended")
+    shared_cluster.output("publish", queue, "--file", "-", stdin=b"whole\nfile")
+    shared_cluster.output("publish", queue, "")
+    assert shared_cluster.output("consume", queue, "--count", 2) == b"unended\nwhole\nfile\n"
+    assert shared_cluster.output("consume", queue, "--idle", 0.5) == b"\n"
+
+
+def test_lines_flow_as_they_arrive_and_a_signal_ends_both_commands(shared_cluster, queue):
+    url = ("--url", shared_cluster.url)
+    with (
+        spawn_broker("publish", queue, "--lines", "-", *url, bufsize=0) as publisher,
+        spawn_broker("consume", queue, *url) as consumer,
+    ):
+        try:
+            publisher.stdin.write(b"first\nsec")
+            assert consumer.stdout.readline() == b"first\n"
+            publisher.stdin.write(b"ond\n")
+            assert consumer.stdout.readline() == b"second\n"
+        finally:
+            publisher.send_signal(signal.SIGINT)
+            consumer.send_signal(signal.SIGTERM)
+        assert (publisher.wait(30), consumer.wait(30)) == (130, 130)
+    shared_cluster.wait_queue(queue, messages=0, consumers=0)
+
+
+def test_what_a_closed_pipe_did_not_take_stays_in_the_queue(shared_cluster, queue):
+    big = b"x" * 2_000_000  # More than a pipe holds.
+    shared_cluster.output("publish", queue, "--lines", "-", stdin=b"small\n%b\nafter\n" % big)
+    with spawn_broker("consume", queue, "--idle", 10, "--url", shared_cluster.url) as consumer:
+        assert consumer.stdout.readline() == b"small\n"
+        consumer.stdout.close()
+        result = subprocess.CompletedProcess((), consumer.wait(30), b"", consumer.stderr.read())
+    assert "Broken pipe" in error_line(result)
+    assert shared_cluster.output("consume", queue, "--count", 2) == big + b"\nafter\n"
+
+
+@pytest.mark.parametrize("text", [b"1\n2\n3\n4\n", b"1\r\n2\n3\r\n4"], ids=["uniform", "mixed"])
+def test_a_refusal_names_the_line(shared_cluster, request, text):
+    name = request.node.name
+    limit = {"x-max-length": 2, "x-overflow": "reject-publish"}
+    shared_cluster.call("queue.declare", name=name, arguments=limit)
+    refused = shared_cluster.run("publish", name, "--lines", "-", stdin=text)
+    assert "line 3, with 2 lines confirmed" in error_line(refused)

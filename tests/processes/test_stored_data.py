@@ -1,0 +1,157 @@
+"""Data that format version 1 wrote must open, whole, in every later version.
+
+`data/format-1.tar.gz` is never rewritten. A new format gets an archive of its own beside it, made
+by `python -m tests.processes.test_stored_data ARCHIVE`.
+"""
+
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from broker.client.blocking import connect
+from broker.protocol.message import DURATION_MS_MAX
+from broker.storage.files import FORMAT_VERSION
+from tests.processes.harness import Cluster
+
+ARCHIVES = sorted(Path(__file__).with_name("data").glob("format-*.tar.gz"))
+TYPES = "classic", "mirrored", "quorum"
+# The longest there is. Ten years after an archive was made, its windows and delays run out.
+YEARS_MS = DURATION_MS_MAX
+SMALL_FILES = {"segment_bytes_max": 2000, "checkpoint_bytes": 8000}
+
+
+def numbered(numbers):
+    return [b"%d" % number * 20 for number in numbers]
+
+
+def fill(client, kind):
+    """Leaves messages 100 to 199, the first returned once, and one that is urgent."""
+    arguments = {"x-max-priority": 5, "x-delivery-limit": 9, "x-dead-letter-exchange": "nowhere"}
+    arguments |= {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+    queue = client.declare_queue(kind, type=kind, node="node1", arguments=arguments)
+    queue.bind("news", routing_key=f"{kind}.#")
+    for start in range(0, 200, 10):
+        queue.publish_many(numbered(range(start, start + 10)))
+    for _ in range(99):
+        queue.get().ack()
+    queue.get().nack(requeue=False)
+    queue.get().nack(requeue=True)
+    queue.publish(b"urgent", priority=5, headers={"région": "eu"})
+
+
+def fill_features(client, name, kind):
+    """Leaves ids in the window, two messages of a key, and two whose wait is over."""
+    arguments = {"x-dedup-window": YEARS_MS, "x-retry-backoff": [1], "x-dead-letter-exchange": "-"}
+    queue = client.declare_queue(name, type=kind, node="node1", arguments=arguments)
+    queue.publish(b"consumed", message_id="old")
+    queue.get().ack()
+    queue.publish(b"rejected")
+    queue.get().nack(requeue=False)
+    queue.publish(b"backed off", message_id="waiting")
+    queue.get().nack()
+    queue.publish(b"delayed", delay=1)
+    queue.publish_many([b"first", b"second"], order_key="k")
+    return queue
+
+
+def fill_waits(client):
+    queue = client.declare_queue("distant", type="quorum", node="node1")
+    queue.publish(b"backed off")
+    queue.get().nack(delay=YEARS_MS)
+    queue.publish(b"delayed", delay=YEARS_MS)
+
+
+def write_archive(archive):
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Cluster(Path(directory), **SMALL_FILES) as cluster,
+    ):
+        for node_type in "disc", "disc", "ram":
+            cluster.add(node_type=node_type)
+        cluster.found()
+        cluster.nodes[2].kill()  # So that it returns by snapshot, and fetches bodies.
+        with connect(cluster.nodes[0].url) as client:
+            client.declare_exchange("news", type="topic")
+            client.call("user.add", name="ada", password="lovelace", tags=["monitoring"])
+            client.call("policy.set", name="caps", pattern=".", definition={"max-length": 1000})
+            for kind in TYPES:
+                fill(client, kind)
+            fill_features(client, "checkpointed", "quorum")
+            fill_waits(client)
+            client.declare_queue("brief", type="quorum").publish(b"expires", expiration=20_000)
+        cluster.restart(cluster.nodes[2])
+        for kind in TYPES[1:]:
+            cluster.wait_replicas(kind, 3)
+        for name in "checkpointed", "distant":
+            cluster.wait_replicas(name, 3)
+        with connect(cluster.nodes[0].url) as client:
+            converted = fill_features(client, "converted", "classic")
+            converted.publish(b"transient", persistent=False)
+            converted.convert("quorum")
+            fill_features(client, "logged", "quorum")
+            stale = {"x-dedup-window": 1}
+            forgetful = client.declare_queue("stale", type="quorum", node="node2", arguments=stale)
+            forgetful.publish(b"forgotten", message_id="old")
+            cluster.wait_replicas("stale", 3)
+        cluster.nodes[1].kill()  # The next leader logs that the window is to be emptied.
+        cluster.wait_queue("stale", lambda shown: shown["leader"] != "node2", messages=1)
+        cluster.call("queue.purge", name="stale")
+        for node in cluster.nodes:
+            node.kill()
+        with tarfile.open(archive, "w:gz") as tar:
+            for node in cluster.nodes:
+                tar.add(node.data_dir, node.name)
+
+
+def check_features(cluster, name):
+    cluster.wait_replicas(name, 3)
+    with connect(cluster.url) as client:
+        queue = client.queue(name)
+        assert queue.show()["type"] == "quorum"
+        for message_id in "old", "waiting", "new":
+            queue.publish(message_id.encode(), message_id=message_id)
+        peeked = [(message.body, message.state) for message in queue.peek(10)]
+        ready = [b"backed off", b"delayed", b"first", *[b"transient"] * (name == "converted")]
+        assert peeked == [*((body, "ready") for body in [*ready, b"new"]), (b"second", "behind")]
+        assert queue.get().headers["x-delivery-count"] == 1
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_it_opens_whole(archive, tmp_path):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    with Cluster(tmp_path) as cluster:
+        for _ in range(3):
+            cluster.add()
+        cluster.found()
+        status = cluster.call("status")
+        assert [node["type"] for node in status["nodes"]] == ["disc", "disc", "ram"]
+        assert {user["name"] for user in cluster.call("user.list")} == {"ada", "guest"}
+        cluster.wait_queue("brief", messages=0)
+        for kind in TYPES:
+            cluster.wait_replicas(kind, 1 if kind == "classic" else 3)
+            cluster.wait_queue(kind, messages=101, messages_dead_lettering=1, policy="caps")
+            with connect(cluster.url) as client:
+                client.exchange("news").publish(b"new", routing_key=f"{kind}.today")
+                urgent, returned, *rest = (client.queue(kind).get() for _ in range(102))
+            assert (urgent.body, urgent.headers["région"]) == (b"urgent", "eu")
+            assert returned.redelivered and returned.headers["x-delivery-count"] == 1
+            bodies = [message.body for message in (returned, *rest)]
+            assert bodies == [*numbered(range(100, 200)), b"new"]
+        for name in "checkpointed", "converted", "logged":
+            check_features(cluster, name)
+        cluster.wait_queue("stale", messages=0)
+        cluster.wait_queue("distant", messages=2, messages_delayed=2)
+
+
+def test_there_is_an_archive_for_each_format():
+    assert [path.name for path in ARCHIVES] == [
+        f"format-{version}.tar.gz" for version in range(1, FORMAT_VERSION + 1)
+    ]
+
+
+if __name__ == "__main__":
+    write_archive(sys.argv[1])

@@ -1,0 +1,110 @@
+"""A node that is removed takes nothing with it, whatever happens while it goes."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from broker.catalog import commands
+from broker.client import BrokerError, PreconditionFailed
+from broker.cluster import wire
+from tests.simulator.cluster import story
+
+
+def leader_of_membership(cluster):
+    return next(name for name in cluster.names if cluster[name].node.cluster.leads(wire.MEMBERSHIP))
+
+
+def is_leaving(cluster, name, *, seen_from):
+    records = cluster[seen_from].node.cluster.membership.nodes.values()
+    return any(it.name == name and it.leaving for it in records)
+
+
+async def ask_to_remove(cluster, name, *, via):
+    with suppress(BrokerError):
+        await cluster.call("node.remove", via=via, name=name)
+
+
+@story(seeds=3)
+async def test_a_node_that_casts_the_vote_for_its_own_removal_stays_while_it_is_needed(cluster):
+    leader = leader_of_membership(cluster)
+    dying, leaving = cluster.others(leader)
+    orders = await cluster.declare("orders", type="quorum", node=leader)
+    cluster.isolate(leaving)
+    await asyncio.sleep(3)
+    cluster[dying].disk.stall()
+    cluster[leaving].disk.stall()
+    cluster.background(ask_to_remove(cluster, leaving, via=leader))
+    await asyncio.sleep(0.1)
+    cluster.heal()
+    await cluster.ready(leaving)
+    cluster.kill(dying)
+    await asyncio.sleep(0.1)
+    cluster[leaving].disk.resume()
+    await asyncio.sleep(5)
+    await orders.confirm(1, via=leader)
+    cluster[dying].disk.resume()
+    await cluster.start(dying)
+    await cluster.until(lambda: cluster[leaving].exit_reason)
+    assert len(await orders.drain(via=dying)) == 1
+
+
+@story(nodes=4, seeds=3)
+async def test_a_removal_is_finished_though_every_node_dies_half_way(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="d")
+    await orders.confirm(100)
+    cluster.background(ask_to_remove(cluster, "d", via="a"))
+    await cluster.until(lambda: is_leaving(cluster, "d", seen_from="b"))
+    cluster.cut(["client"], "a")  # So that it cannot ask again.
+    cluster.power_cut("abcd")
+    await cluster.start("abcd")
+    await cluster.until(lambda: cluster["d"].exit_reason)
+    await cluster.until_shown("orders", via="b", synchronised=list("abc"))
+    assert len(await orders.drain(via="b")) == 100
+
+
+@pytest.mark.parametrize("durable", [True, False])
+@story(seeds=2)
+async def test_a_queue_that_stops_being_mirrored_still_leaves_with_its_messages(cluster, durable):
+    definition = {"ha-mode": "exactly", "ha-params": 1}
+    await cluster.call("policy.set", name="ha", pattern="^orders$", definition=definition)
+    orders = await cluster.declare("orders", type="classic", node="c", durable=durable)
+    await orders.confirm(200, size=1000)
+    for name in "ab":
+        cluster.network.slow("c", name, bytes_per_s=100_000)
+    cluster.background(ask_to_remove(cluster, "c", via="a"))
+    await cluster.until(lambda: is_leaving(cluster, "c", seen_from="a"))
+    await cluster.call("policy.delete", via="a", name="ha")
+    await cluster.until(lambda: cluster["c"].exit_reason)
+    await cluster.until_shown("orders", lambda it: len(it["members"]) == 1, state="running")
+    assert len(await orders.drain(via="a")) == 200
+
+
+@story(seeds=2)
+async def test_a_node_is_not_removed_while_it_still_votes_in_a_queue_that_dropped_it(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await cluster.call("queue.remove_member", name="orders", node="b")
+    await orders.confirm(10)
+    # The catalog drops c, but the queue loses its majority before its roster can follow.
+    cluster.kill("c")
+    dropped = commands.update_queue(cluster.queue_id("orders"), [cluster["a"].node.id], 1)
+    await cluster["a"].host.spawn(cluster["a"].node.change_catalog(dropped))
+    with pytest.raises(PreconditionFailed, match=r"'orders'.*--force"):
+        await cluster.call("node.remove", via="a", name="c")
+    await cluster.restart("c")
+    await cluster.call("node.remove", via="a", name="c")
+    assert len(await orders.drain(via="a")) == 10
+
+
+@story(seeds=2)
+async def test_a_node_is_not_removed_while_a_leader_that_reaches_it_needs_its_vote(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await cluster.call("queue.remove_member", name="orders", node="b")
+    await orders.confirm(200, size=1000)
+    cluster.cut("b", "c")
+    cluster.network.slow("a", "b", bytes_per_s=100_000)
+    await asyncio.sleep(3)
+    await cluster.call("node.remove", via="b", name="c")
+    cluster.heal()
+    await cluster.until(lambda: cluster["c"].exit_reason)
+    assert len(await orders.drain(via="a")) == 200

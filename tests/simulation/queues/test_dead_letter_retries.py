@@ -1,0 +1,65 @@
+"""A dead letter that has to be sent again must not pile up where it has already arrived."""
+
+import asyncio
+
+from broker.node.forwarding import forwarder as route
+from broker.node.forwarding import sender
+from tests.simulator.cluster import story
+
+EXPIRES_AT_ONCE = {"x-message-ttl": 0, "x-dead-letter-exchange": "dead"}
+
+
+async def declare(cluster, **targets):
+    """`work` on a, which dead-letters everything to each of the targets on c."""
+    client = await cluster.client("b")
+    await client.declare_exchange("dead", type="fanout")
+    for name, arguments in targets.items():
+        await (await client.declare_queue(name, node="c", arguments=arguments)).bind("dead")
+    work = await client.declare_queue("work", type="quorum", node="a", arguments=EXPIRES_AT_ONCE)
+    return client, work
+
+
+@story()
+async def test_a_full_target_does_not_multiply_a_letter_in_the_others(cluster):
+    client, work = await declare(
+        cluster, roomy={}, full={"x-max-length": 1, "x-overflow": "reject-publish"}
+    )
+    await work.publish_many([b"1", b"2"])
+    await asyncio.sleep(30)
+    assert (await cluster.show("roomy"))["messages"] == 2
+    await (await client.queue("full").get()).ack()
+    await cluster.until_shown("work", messages_dead_lettering=0)
+    assert (await client.queue("full").get()).body == b"2"
+    assert (await cluster.show("roomy"))["messages"] == 2
+
+
+@story()
+async def test_a_target_that_dead_letters_its_overflow_has_dealt_with_the_letter(cluster):
+    passes_on = {
+        "x-max-length": 0,
+        "x-overflow": "reject-publish-dlx",
+        "x-dead-letter-exchange": "",
+        "x-dead-letter-routing-key": "last",
+    }
+    client, work = await declare(cluster, full=passes_on)
+    await client.declare_queue("last")
+    await work.publish(b"1")
+    await asyncio.sleep(30)
+    assert (await cluster.show("last"))["messages"] == 1
+    assert (await cluster.show("work"))["messages_dead_lettering"] == 0
+
+
+@story()
+async def test_a_round_that_went_in_several_batches_is_recognised_whole(cluster, monkeypatch):
+    monkeypatch.setattr(route, "WINDOW_BYTES", 1)  # As when other publishers fill it.
+    monkeypatch.setattr(sender, "BATCH_BYTES_MAX", 1)
+    client, work = await declare(cluster, quick={})
+    slow = await client.declare_queue("slow", node="b")
+    await slow.bind("dead")
+    cluster["b"].disk.stall()
+    await work.publish_many([b"1", b"2", b"3"])
+    await cluster.until_shown("quick", messages=3)
+    cluster.kill("a")
+    cluster["b"].disk.resume()
+    await cluster.until_shown("work", state="running", messages_dead_lettering=0)
+    assert (await cluster.show("quick"))["messages"] == 3

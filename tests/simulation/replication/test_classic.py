@@ -1,0 +1,160 @@
+"""Classic queues: one copy, on one node, usable through any."""
+
+import asyncio
+
+import pytest
+
+from broker.client import BrokerError, NotFound, PublishRefused, ResourceLocked
+from tests.simulator.cluster import story
+
+
+async def names_listed(cluster, via):
+    return [queue["name"] for queue in await cluster.call("queue.list", via=via)]
+
+
+async def until_gone(cluster, name, via):
+    async def is_gone():
+        return name not in await names_listed(cluster, via)
+
+    await cluster.until(is_gone)
+
+
+@story()
+async def test_it_lives_on_its_clients_node_and_every_node_forwards_to_it(cluster):
+    orders = await cluster.declare("orders", via="b")
+    for via in "abc":
+        shown = await cluster.show("orders", via=via)
+        assert (shown["type"], shown["leader"], shown["members"]) == ("classic", "b", ["b"])
+        await orders.confirm(10, via=via)
+    assert not cluster.queue_files("a") and not cluster.queue_files("c")
+    assert len(await orders.drain(via="c")) == 30
+
+
+@story(seeds=3)
+async def test_while_its_node_is_down_a_durable_queue_fails_at_once_and_keeps_its_name(cluster):
+    orders = await cluster.declare("orders", node="a")
+    other = await cluster.declare("other", node="b")
+    await orders.confirm(50, via="b")
+    cluster.power_cut("a")
+    shown = await cluster.until_shown("orders", lambda q: "'a'" in str(q["reason"]), via="b")
+    assert (shown["state"], shown["leader"], shown["online"]) == ("down", None, [])
+
+    client, began = await cluster.client("b"), cluster.loop.time()
+    tally = await orders.publish(5, via="b")
+    assert tally.refused == 5 and "home node 'a'" in tally.reason
+    for attempt in client.declare_queue("orders"), client.queue("orders").get():
+        with pytest.raises(BrokerError, match="home node 'a' of durable queue 'orders'"):
+            await attempt
+    assert cluster.loop.time() - began < 1
+    await other.confirm(5, via="c")
+
+    await cluster.start("a")
+    assert len(await orders.drain(via="b")) == 50
+
+
+@story()
+async def test_its_consumers_on_other_nodes_are_told_when_its_node_dies(cluster):
+    await cluster.declare("orders", node="a")
+    with pytest.raises(BrokerError, match="home node 'a'"):
+        async with (await cluster.client("b", timeout=5)).queue("orders").consume() as messages:
+            cluster.kill("a")
+            await asyncio.wait_for(anext(messages), 60)
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+@story()
+async def test_a_non_durable_queue_goes_with_its_node(cluster, comes_back):
+    scratch = await cluster.declare("scratch", node="a", durable=False)
+    await scratch.confirm(5)
+    cluster.kill("a")
+    if comes_back:
+        await cluster.start("a")
+    await until_gone(cluster, "scratch", "b")
+    await cluster.declare("scratch", via="b", durable=False)
+    await cluster.until_shown("scratch", via="c", leader="b", messages=0)
+
+
+@story()
+async def test_a_lost_non_durable_queues_name_is_free_before_it_is_swept(cluster):
+    await cluster.declare("scratch", node="a", durable=False)
+    cluster.kill("a")
+    await cluster.declare("scratch", via="b", durable=False)
+    assert await cluster.leader_of("scratch", via="b") == "b"
+
+
+@pytest.mark.parametrize("stop", ["kill", "power_cut", "stop"])
+@story(nodes=1, seeds=2)
+async def test_transient_messages_do_not_outlive_a_restart(cluster, stop):
+    queue = await (await cluster.client()).declare_queue("mixed")
+    for number in range(10):
+        await queue.publish(b"%d" % number, persistent=number % 2 == 0)
+    await cluster.stop("a") if stop == "stop" else getattr(cluster, stop)("a")
+    await cluster.restart("a")
+    async with queue.consume(idle=2) as messages:
+        assert [m.body async for m in messages] == [b"0", b"2", b"4", b"6", b"8"]
+
+
+@story(nodes=1)
+async def test_transient_messages_cost_no_fsync(cluster):
+    queue = await (await cluster.client()).declare_queue("events")
+    await queue.publish(b"first")
+    before = cluster["a"].disk.syncs
+    for _ in range(20):
+        await queue.publish(b"event", persistent=False)
+    assert cluster["a"].disk.syncs - before < 5  # The catalog may checkpoint meanwhile.
+
+
+@story()
+async def test_an_exclusive_queue_is_its_connections_alone_and_goes_with_it(cluster):
+    owner, stranger = await cluster.client("a"), await cluster.client("b")
+    replies = await owner.declare_queue(exclusive=True)
+    assert replies.name.startswith("amq.gen-")
+    await stranger.queue(replies.name).publish(b"answer")
+    with pytest.raises(ResourceLocked):
+        await stranger.queue(replies.name).get()
+    assert (await replies.get()).body == b"answer"
+    await owner.close()
+    await until_gone(cluster, replies.name, "b")
+    with pytest.raises(PublishRefused):
+        await stranger.queue(replies.name).publish(b"late")
+
+
+@story()
+async def test_an_auto_delete_queue_goes_with_its_last_consumer_and_not_before(cluster):
+    first, second = await cluster.client("a"), await cluster.client("b")
+    queue = await first.declare_queue("chat", auto_delete=True)
+    await asyncio.sleep(30)
+    async with second.queue("chat").consume():
+        async with queue.consume():
+            pass
+        assert await names_listed(cluster, "c") == ["chat"]
+    with pytest.raises(NotFound):
+        await queue.show()
+
+
+@story()
+async def test_an_auto_delete_queue_goes_when_its_consumers_node_dies(cluster):
+    await cluster.declare("chat", node="a", auto_delete=True)
+    await (await cluster.client("b")).queue("chat").consume().__aenter__()
+    cluster.kill("b")
+    await until_gone(cluster, "chat", "a")
+
+
+@story(nodes=1)
+async def test_a_damaged_only_copy_waits_for_a_repair_that_accepts_the_loss(cluster):
+    orders = await cluster.declare("orders")
+    for _ in range(10):
+        await orders.confirm(10, size=1000)
+    await cluster.stop("a")
+    disk = cluster["a"].disk
+    (segment,) = [path for path in cluster.queue_files("a") if path.endswith(".segment")]
+    disk.flip_bit(segment, disk.size(segment) // 2)
+    await cluster.restart("a")
+    shown = await cluster.until_shown("orders", lambda q: "fenced" in str(q["reason"]))
+    assert segment in shown["reason"]
+    with pytest.raises(BrokerError, match="--accept-loss"):
+        await cluster.call("queue.repair", name="orders")
+    repaired = await cluster.call("queue.repair", name="orders", accept_loss=True)
+    assert repaired == {"messages": 90, "messages_lost": 10}
+    await orders.confirm(5)
+    assert len(await orders.consume()) == 95

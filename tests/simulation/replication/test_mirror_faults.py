@@ -1,0 +1,108 @@
+"""Faults that strike a mirrored queue in the middle of a sync, a move or a failover."""
+
+import asyncio
+
+import pytest
+
+from tests.simulation.steps.damage import (
+    cut_a_segment_short,
+    damage_the_checkpoint,
+    flip_a_bit,
+    remove_a_segment,
+)
+from tests.simulation.steps.mirrors import mirror
+from tests.simulator.cluster import story
+
+CAREFUL = {"promote_on_failure": "when-synced", "sync_mode": "automatic"}
+
+
+async def halfway_through_a_sync(cluster, nodes):
+    """Master a holds a backlog, part of which has reached the first other node named."""
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(300, size=50_000)
+    newcomers = [name for name in nodes if name != "a"]
+    for name in newcomers:
+        cluster[name].disk.latency_s = (0.1, 0.1)
+    await mirror(cluster, "nodes", list(nodes), **CAREFUL)
+    await cluster.until_shown("orders", lambda q: 0 < q["syncing"].get(newcomers[0], 0) < 250)
+    return orders
+
+
+@pytest.mark.parametrize("nodes", ["ab", "bc"])
+@story()
+async def test_if_the_master_dies_during_a_sync_the_queue_waits_and_says_why(cluster, nodes):
+    orders = await halfway_through_a_sync(cluster, nodes)
+    cluster.power_cut("a")
+    await asyncio.sleep(20)
+    shown = await cluster.show("orders", via="b")
+    assert shown["state"] == "down" and "no unsynchronised mirror" in shown["reason"]
+    await cluster.start("a")
+    await cluster.until_shown("orders", members=list(nodes), synchronised=list(nodes))
+    assert len(await orders.drain()) == 300
+
+
+@story()
+async def test_a_mirror_that_dies_during_a_sync_completes_it_on_its_return(cluster):
+    orders = await halfway_through_a_sync(cluster, "ab")
+    async with orders.publishing(via="a", every_s=0.5):
+        cluster.power_cut("b")
+        await asyncio.sleep(5)
+        await cluster.start("b")
+        await cluster.until_shown("orders", via="a", synchronised=["a", "b"])
+    cluster.power_cut("a")
+    assert len(await orders.drain(via="b")) == orders.confirmed > 300
+
+
+@story(seeds=3)
+async def test_a_master_frozen_past_its_failover_confirms_nothing_by_itself(cluster):
+    orders = await cluster.declare("orders", type="mirrored", node="a")
+    async with orders.publishing(via="a"), orders.publishing(via="b"):
+        await asyncio.sleep(0.5)
+        cluster.pause("a")
+        heir = await cluster.leader_of("orders", via="b", other_than="a")
+        await asyncio.sleep(1)
+        cluster.resume("a")
+        await cluster.until_shown("orders", via="a", leader=heir, synchronised=list("abc"))
+    await orders.drain()
+
+
+@pytest.mark.parametrize(
+    "damage", [flip_a_bit, cut_a_segment_short, remove_a_segment, damage_the_checkpoint]
+)
+@story(segment_bytes_max=20_000)
+async def test_a_damaged_mirror_is_not_promoted_and_is_rebuilt_from_its_master(cluster, damage):
+    await mirror(cluster, "nodes", ["a", "b"], **CAREFUL)
+    orders = await cluster.declare("orders", node="a")
+    for _ in range(20):
+        await orders.confirm(100, via="a", size=100)
+    cluster.kill("ab")
+    damage(cluster["b"].disk, cluster.queue_files("b"))
+    await cluster.start("b")
+    assert (await orders.publish(1, via="c")).confirmed == 0
+    assert cluster.logged(cluster.directory("orders"), on="b")
+    await cluster.start("a")
+    await cluster.until(lambda: any("damaged" in path for path in cluster.queue_files("b")))
+    await cluster.until_shown("orders", synchronised=["a", "b"])
+    cluster.kill("a")
+    assert len(await orders.drain(via="b")) == 2000
+
+
+@story(seeds=3)
+async def test_a_mirror_has_synced_what_it_acknowledged(cluster):
+    await mirror(cluster, "nodes", ["a", "b"], **CAREFUL)
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(100, via="a")
+    cluster.power_cut("ab")
+    await cluster.start("b")
+    assert len(await orders.drain(via="c")) == 100
+
+
+@story(seeds=3)
+async def test_a_new_master_does_not_auto_delete_before_consumers_have_claimed(cluster):
+    orders = await cluster.declare("orders", type="mirrored", node="a", auto_delete=True)
+    async with (await cluster.client("c")).queue("orders").consume() as messages:
+        cluster.network.slow("c", "b", delay_s=0.3)
+        cluster.kill("a")
+        await orders.confirm(1, via="b")
+        assert orders.ledger.reader().receive(await anext(messages))
+    await cluster.until(lambda: not cluster.queue_files("b"))

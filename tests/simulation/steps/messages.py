@@ -1,0 +1,19 @@
+"""Making messages, counting them and taking them out."""
+
+
+def numbered(count, size=0):
+    return [(b"%d" % number).ljust(size) for number in range(count)]
+
+
+async def drain(queue, idle=1):
+    bodies = []
+    async with queue.consume(idle=idle) as messages:
+        async for message in messages:
+            bodies.append(message.body)
+            await message.ack()
+    return bodies
+
+
+async def counts(queue):
+    shown = await queue.show()
+    return shown["messages_ready"], shown["messages_unacknowledged"]
