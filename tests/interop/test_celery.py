@@ -12,23 +12,29 @@ from tests.interop import celery_app
 from tests.interop.clients import TIMEOUT_S
 from tests.processes.harness import wait_until
 
+# The type that the app asks for, and the vhost's default.
+SETUPS = [(kind, "classic") for kind in ("default", "mirrored", "quorum")] + [("default", "quorum")]
 
-@pytest.fixture(scope="module", params=["default", "mirrored", "quorum"])
-def app(request, ports, tmp_path_factory):
-    caller_url, worker_url = (f"amqp://guest:guest@127.0.0.1:{port}//" for port in ports[:2])
+
+@pytest.fixture(scope="module", params=SETUPS, ids="-in-".join)
+def app(request, shared_cluster, tmp_path_factory):
+    queue_type, vhost_default = request.param
+    vhost = f"celery-{queue_type}-{vhost_default}"
+    shared_cluster.call("vhost.add", name=vhost, default_queue_type=vhost_default)
+    caller_url, worker_url = (node.amqp_url + vhost for node in shared_cluster.nodes[:2])
     log = tmp_path_factory.mktemp("celery") / "worker.log"
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("CELERY_")}
     with log.open("wb") as output:
         worker = subprocess.Popen(
             [sys.executable, "-P", celery_app.__file__],
-            env=inherited | {"INTEROP_URL": worker_url, "INTEROP_QUEUE_TYPE": request.param},
+            env=inherited | {"INTEROP_URL": worker_url, "INTEROP_QUEUE_TYPE": queue_type},
             stdout=output,
             stderr=output,
             start_new_session=True,
         )
     try:
         wait_until(lambda: " ready." in log.read_text(), "the worker to start", 2 * TIMEOUT_S)
-        with celery_app.make_app(caller_url, request.param) as caller:
+        with celery_app.make_app(caller_url, queue_type) as caller:
             yield caller
     finally:
         os.killpg(worker.pid, signal.SIGKILL)

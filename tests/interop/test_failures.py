@@ -23,9 +23,9 @@ async def test_a_failover_is_only_a_pause(cluster, queue_type):
 
     async def on_message(message):
         received.append((int(message.body), message.redelivered))
-        await message.ack()
-        if len(received) == count // 3:
+        if len(received) == count // 3:  # Before any await, at which other deliveries run.
             leader.kill()
+        await message.ack()
         if int(message.body) == count - 1:
             all_arrived.set()
 

@@ -1,15 +1,5 @@
 """A queue with dead letters in it."""
 
-import pytest
-
-from broker.client.blocking import connect
-
-
-@pytest.fixture
-def client(shared_cluster):
-    with connect(shared_cluster.url) as client:
-        yield client
-
 
 def with_dead_letters(cluster, client, name, count):
     """The queue `name`, empty, and `name-dead` with its dead letters and one other message."""

@@ -108,7 +108,7 @@ def test_vhosts_users_and_permissions(shared_cluster):
     assert "password" in error_line(attempt("queue", "list", url=url))
     run("user", "delete", "ann")
     run("vhost", "delete", "shop")
-    assert [each["name"] for each in shared_cluster.call("vhost.list")] == ["/"]
+    assert "shop" not in rows(run("vhost", "list"))
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_a_refused_publish_is_an_error(api, vhost):
     arguments = {"x-max-length": 1, "x-overflow": "reject-publish"}
     api.do("PUT", f"queues/{vhost}/q", {"arguments": arguments})
     assert [api.publish(vhost, "q", "m").status for _ in range(2)] == [200, 503]
-    assert api.publish(vhost, "q", "m").body["error"] == "publish_refused"
+    assert api.publish(vhost, "q", "m").json["error"] == "publish_refused"
     assert api.publish(vhost, "q", "m", exchange="missing").status == 404
 
 

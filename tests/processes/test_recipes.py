@@ -5,12 +5,19 @@ import threading
 import pytest
 
 from broker.client import Redriven
+from broker.client.blocking import connect
 from tests.processes.api import Api, path
 from tests.processes.dead_letters import with_dead_letters
 from tests.processes.harness import error_line
 from tests.processes.metrics import scrape
 
 HOUR_MS = 3_600_000
+
+
+@pytest.fixture
+def client(shared_cluster):
+    with connect(shared_cluster.url) as client:
+        yield client
 
 
 @pytest.fixture

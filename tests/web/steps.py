@@ -1,17 +1,11 @@
 """Using the page as a person would."""
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.processes.harness import wait_until
 
 MARKUP = "<img src=x onerror=alert(1)><i>\"'&amp;/%#?"
 CHOICES = ("Vhost", "Type", "Leader's node", "From exchange", "Afterwards", "Full permissions in")
-
-
-@pytest.fixture
-def node(shared_cluster):
-    return shared_cluster.nodes[0]
 
 
 def log_in(page, node, user="guest", password="guest", at=""):

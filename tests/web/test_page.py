@@ -31,6 +31,11 @@ POST_FORM = """action => {
 }"""
 
 
+@pytest.fixture
+def node(shared_cluster):
+    return shared_cluster.nodes[0]
+
+
 def test_the_leader_moves_when_its_node_dies_and_the_message_stays(page, start_cluster):
     cluster = start_cluster(http=True)
     cluster.call("queue.declare", name="audit", type="mirrored", node="node1")
