@@ -8,6 +8,7 @@ import logging
 import os
 import resource
 import signal
+import sys
 from datetime import UTC, datetime
 
 import click
@@ -19,6 +20,8 @@ from .output import plain
 logger = logging.getLogger("broker.node")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+# A disk thread needs the GIL between its write and its fsync, and by default would wait 5 ms.
+_GIL_TURN_S = 0.0005
 _YOUNG_OBJECTS_MAX = 20_000
 _OPEN_FILES_WANTED = 65_536
 
@@ -59,6 +62,7 @@ def start(path: str | None, **flags: str | None) -> None:
         logger.warning("%s is not a setting, and is ignored", name)
     _allow_more_open_files()
     _tune_the_heap()
+    sys.setswitchinterval(_GIL_TURN_S)
     try:
         uvloop.run(_serve(config))
     except StorageError as error:

@@ -36,7 +36,16 @@ class Owner(Protocol):
 
 
 class Batch:
-    __slots__ = ("first", "mandatory", "messages", "owner", "position", "sent_at", "size")
+    __slots__ = (
+        "first",
+        "has_large",
+        "mandatory",
+        "messages",
+        "owner",
+        "position",
+        "sent_at",
+        "size",
+    )
 
     def __init__(self, first: int, owner: Owner, position: int, mandatory: bool) -> None:
         self.first = first
@@ -45,6 +54,7 @@ class Batch:
         self.mandatory = mandatory
         self.messages: list[Message] = []
         self.size = 0
+        self.has_large = False  # Whether any message is larger than properties may be.
         self.sent_at: float | None = None  # When it was first sent.
 
     @property
@@ -111,6 +121,8 @@ class Publisher(Party):
                 self.link.loop.call_soon(self._end_turn)
         batch.messages.append(message)
         batch.size += size
+        if size > PROPERTIES_BYTES_MAX:
+            batch.has_large = True
 
     def needs_messaging(self) -> bool:
         return not self.idle.is_set()
@@ -155,7 +167,7 @@ class Publisher(Party):
             now = self.link.loop.time()
             if batch.sent_at is not None and now - batch.sent_at > CLIENT_RESEND_S_MAX:
                 self._abandon(batch.first, batch.stop, batch, "it is too old to resend safely")
-            elif batch.size > min(limits.message_bytes_max, PROPERTIES_BYTES_MAX):
+            elif batch.has_large or batch.size > limits.message_bytes_max:
                 self._drop_oversized(batch, limits)
             if numbers := self._unresolved.between(batch.first, batch.stop):
                 self._transmit(connection, batch, numbers)

@@ -13,7 +13,7 @@ WINDOW = 10_000
 # Bounds memory when messages are large, whatever the window.
 _WINDOW_BYTES = 32 * 1024 * 1024
 # Reading the input stops this often, so that the loop can send what has been read.
-_TURN_MESSAGES = 512
+_TURN_MESSAGES = 250
 _TURN_BYTES = 512 * 1024
 
 
@@ -35,7 +35,8 @@ class Stream:
         self._taken = 0
         self._sizes: dict[int, int] = {}  # Of the messages in flight, by position.
         self._bytes = 0
-        self._turn_messages = self._turn_bytes = 0
+        # The turn is over at this many messages in flight, or bytes.
+        self._pause_count, self._pause_bytes = min(window, _TURN_MESSAGES), _TURN_BYTES
         self._failed, self._unknown = Ranges(), Ranges()
         self._reason = ""
         self._resolved = asyncio.Event()
@@ -81,28 +82,23 @@ class Stream:
             body = as_bytes(body)
         position, size = self._taken, len(body) + own_bytes
         self._taken += 1
-        if self._failed:
+        if self._failed.bounds:
             # Sent after a failure, it would overtake the message that failed.
             self._failed.add(position, position + 1)
             return True
         self._publisher.add((self._route, encoded, body), self, position, self._mandatory)
         self._sizes[position] = size
         self._bytes += size
-        self._turn_messages += 1
-        self._turn_bytes += size
-        return (
-            len(self._sizes) >= self._window
-            or self._turn_messages >= _TURN_MESSAGES
-            or self._turn_bytes >= _TURN_BYTES
-        )
+        return len(self._sizes) >= self._pause_count or self._bytes >= self._pause_bytes
 
     async def _make_room(self) -> bool:
         """False if a message has failed."""
-        self._turn_messages = self._turn_bytes = 0
         await asyncio.sleep(0)
         while len(self._sizes) >= self._window or self._bytes >= _WINDOW_BYTES:
             self._resolved.clear()
             await self._resolved.wait()
+        self._pause_count = min(self._window, len(self._sizes) + _TURN_MESSAGES)
+        self._pause_bytes = self._bytes + _TURN_BYTES
         return not self._failed
 
     async def _finish(self, total: int) -> None:

@@ -27,8 +27,9 @@ def queues(broker, kind, count=1, *, spread=False, cleaner=0, arguments=None):
     arguments = {
         **(arguments or {}),
         "x-queue-type": "quorum" if kind == "quorum" else "classic",
-        "x-queue-leader-locator": "client-local",
     }
+    if kind != "mirrored" or isinstance(broker, MiniBroker):  # RabbitMQ 3 does so by default.
+        arguments["x-queue-leader-locator"] = "client-local"
     for node in NODES:
         with closing(broker.wire(node)) as wire:
             for name in names[node::3] if spread else names * (node == 0):

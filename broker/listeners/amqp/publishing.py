@@ -6,6 +6,7 @@ from broker.listeners.amqp.errors import Reply
 from broker.listeners.amqp.frames import ACK, NACK, encode_confirms, encode_content
 from broker.listeners.amqp.methods import encode_method
 from broker.listeners.amqp.socket_io import ITEM_BYTES
+from broker.node.channels.publisher import URGENT_CONFIRMS
 from broker.protocol.errors import BrokerError
 from broker.protocol.message import Message, Outcome
 from broker.ranges import Ranges
@@ -53,6 +54,8 @@ class Publishing:
             self.failures += 1
         if self._offset is not None:
             self._confirm(numbers, ACK if outcome == Outcome.CONFIRMED else NACK, self._offset)
+            if len(numbers) >= URGENT_CONFIRMS:
+                self._channel.socket.flush()
         self._channel.update_charge()
 
     def on_returned(self, number: int, message: Message) -> None:

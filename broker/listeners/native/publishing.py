@@ -5,6 +5,7 @@ from typing import Any
 from broker.listeners.native.socket_io import NativeSocket
 from broker.node.access.session import Session
 from broker.node.channels.channel import Channel
+from broker.node.channels.publisher import URGENT_CONFIRMS
 from broker.protocol.errors import BrokerError, ProtocolError
 from broker.protocol.message import Message, Outcome
 from broker.protocol.native import NUMBER_LIMIT, UNROUTABLE, check_messages
@@ -79,3 +80,5 @@ class Publishing:
         if numbers:
             self._unresolved -= len(numbers)
             self._socket.send("resolved", numbers.bounds, outcome, reason)
+            if len(numbers) >= URGENT_CONFIRMS:
+                self._socket.flush()

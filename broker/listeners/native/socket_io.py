@@ -32,23 +32,23 @@ class NativeSocket:
             return
         pieces = encode_frame(frame)
         if not self._pieces:
-            self._loop.call_soon(self._write)
+            self._loop.call_soon(self.flush)
         self._pieces += pieces
         self._bytes += int.from_bytes(pieces[0])
         self.backlog = 0 if self.writable.is_set() else self.backlog + 1
         if self._bytes >= _BATCH_BYTES:
-            self._write()
+            self.flush()
 
     def close(self, *, linger: bool) -> None:
         """Closing a socket that is still receiving resets it, which can discard the last frame."""
-        self._write()
+        self.flush()
         self.closed = True
         self.writable.set()
         if not linger:
             self._transport.close()
         self._loop.call_later(_LINGER_S, self._transport.abort)
 
-    def _write(self) -> None:
+    def flush(self) -> None:
         pieces, self._pieces, self._bytes = self._pieces, [], 0
         if pieces and not self._transport.is_closing():
-            self._transport.write(b"".join(pieces))
+            self._transport.writelines(pieces)

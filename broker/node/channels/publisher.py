@@ -15,6 +15,9 @@ from broker.protocol.message import Message, Outcome
 from broker.ranges import Ranges
 
 HOLD_POLL_S = 0.05
+# A listener writes this many confirms out at once, so that the publisher can refill its window
+# while the same messages are encoded for a consumer.
+URGENT_CONFIRMS = 32
 _envelope, _body = itemgetter(0, 1), itemgetter(2)
 
 

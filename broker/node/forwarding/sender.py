@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from broker.node.node import Node
 
 BATCH_BYTES_MAX = 1 << 20
+# More would save little, and a window that moves as one batch keeps one process busy at a time.
+BATCH_MESSAGES_ENOUGH = 192
 _NO_NUMBER = 1 << 64
 _properties, _body = itemgetter(1), itemgetter(2)
 
@@ -88,7 +90,7 @@ class Sender:
                 draft.marks[-1] = draft.marks[-1][0] + len(messages), mark
             else:
                 draft.marks.append((len(messages), mark))
-            if draft.size_bytes >= BATCH_BYTES_MAX:
+            if draft.size_bytes >= BATCH_BYTES_MAX or len(draft.messages) >= BATCH_MESSAGES_ENOUGH:
                 self._post(queue_id, self._drafts.pop(queue_id))
 
     def _flush(self) -> None:
