@@ -68,8 +68,11 @@ def main():
     if unknown := set(options.work) - set(names):
         sys.exit(f"no such work: {', '.join(unknown)}")
     for suite, (version, works) in SUITES.items():
-        if chosen := [work for work in works if {suite, work.__name__} & set(options.work)]:
-            run_suite(version, chosen, options)
+        chosen = [work for work in works if {suite, work.__name__} & set(options.work)]
+        # Growth reports memory, which must not include an earlier work's.
+        for together in [[work] for work in chosen] if suite == "growth" else [chosen]:
+            if together:
+                run_suite(version, together, options)
 
 
 if __name__ == "__main__":

@@ -118,18 +118,20 @@ def _failover_s(broker, total):
         checks = broker.api("queues?columns=state", node=1)
         assert [each["state"] for each in checks].count("running") == total
 
+    def all_linked():
+        assert all(node["running"] for node in broker.api("nodes"))
+
     broker.kill(0)
     began = time.perf_counter()
     time.sleep(0.3)
     retry(all_led, pause_s=0.3)
     seconds = time.perf_counter() - began
     broker.start(0)
-    retry(lambda: broker.wire(0).close())
+    retry(all_linked, pause_s=0.3)
     return seconds
 
 
 def many_idle_queues(broker):
-    """It leaves its queues behind, so it comes last."""
     figures, made = {}, 0
     for total in 1000, 10_000:
         leaders = ["node1"] if total == 1000 else ["node1", "node2", "node3"]
