@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 REPORT: Final = 0  # See `Report`. It is the heartbeat.
-CALL: Final = 1  # serial, name, arguments
+CALL: Final = 1  # serial, name, arguments. Each key of `Calls.handlers` is part of this format.
 REPLY: Final = 2  # serial, None or (error code, text), result
 REPLICATE: Final = 3  # group, a message of replication/messages.py
 LEADS: Final = 4  # (group, term) of each

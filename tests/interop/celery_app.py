@@ -1,6 +1,7 @@
 """The application that test_celery.py runs a stock worker for."""
 
 import os
+import sys
 
 from celery import Celery
 from kombu import Exchange, Queue
@@ -30,4 +31,5 @@ def make_app(url, queue_type):
 
 if __name__ == "__main__":
     worker_app = make_app(os.environ["INTEROP_URL"], os.environ["INTEROP_QUEUE_TYPE"])
+    worker_app.conf.broker_heartbeat = int(sys.argv[1])
     worker_app.worker_main(["worker", "--concurrency=1", "--task-events", "--loglevel=INFO"])

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -16,17 +17,16 @@ from tests.processes.harness import wait_until
 SETUPS = [(kind, "classic") for kind in ("default", "mirrored", "quorum")] + [("default", "quorum")]
 
 
-@pytest.fixture(scope="module", params=SETUPS, ids="-in-".join)
-def app(request, shared_cluster, tmp_path_factory):
-    queue_type, vhost_default = request.param
-    vhost = f"celery-{queue_type}-{vhost_default}"
+@contextmanager
+def running(shared_cluster, directory, queue_type, vhost_default, heartbeat_s=120):
+    vhost = directory.name
     shared_cluster.call("vhost.add", name=vhost, default_queue_type=vhost_default)
     caller_url, worker_url = (node.amqp_url + vhost for node in shared_cluster.nodes[:2])
-    log = tmp_path_factory.mktemp("celery") / "worker.log"
+    log = directory / "worker.log"
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("CELERY_")}
     with log.open("wb") as output:
         worker = subprocess.Popen(
-            [sys.executable, "-P", celery_app.__file__],
+            [sys.executable, "-P", celery_app.__file__, str(heartbeat_s)],
             env=inherited | {"INTEROP_URL": worker_url, "INTEROP_QUEUE_TYPE": queue_type},
             stdout=output,
             stderr=output,
@@ -41,6 +41,21 @@ def app(request, shared_cluster, tmp_path_factory):
         worker.wait()
         print(log.read_text())
     assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture(scope="module", params=SETUPS, ids="-in-".join)
+def app(request, shared_cluster, tmp_path_factory):
+    with running(shared_cluster, tmp_path_factory.mktemp("celery"), *request.param) as caller:
+        yield caller
+
+
+def test_a_countdown_outlasts_the_heartbeat_timeout_three_times(shared_cluster, tmp_path):
+    """The worker holds the task unacked meanwhile. A lost connection would log a traceback."""
+    with running(shared_cluster, tmp_path, "default", "classic", heartbeat_s=2) as app:
+        result = app.tasks["add"].apply_async((2, 2), countdown=3 * 4)
+        connections = shared_cluster.call("connection.list")
+        assert 2 in [each["timeout"] for each in connections if each["vhost"] == tmp_path.name]
+        assert result.get(TIMEOUT_S) == 4
 
 
 def test_tasks_return_their_results(app):
