@@ -6,6 +6,7 @@ import pytest
 
 from broker.client import AccessRefused, BrokerError, NotFound, PublishRefused
 from tests.simulator.cluster import story
+from tests.simulator.upheavals import bodies, letters, take_all
 
 every_type = pytest.mark.parametrize("kind", ["classic", "mirrored", "quorum"])
 replicated = pytest.mark.parametrize("kind", ["mirrored", "quorum"])
@@ -18,23 +19,6 @@ async def declare(cluster, kind, **options):
     arguments = {"x-" + key.replace("_", "-"): value for key, value in options.items()}
     work = await client.declare_queue("work", type=kind, node="a", arguments=arguments)
     return work, await client.declare_queue("dead", type=kind, node="c")
-
-
-async def take_all(queue, idle=1):
-    taken = []
-    async with queue.consume(idle=idle) as messages:
-        async for message in messages:
-            taken.append(message)
-            await message.ack()
-    return taken
-
-
-async def bodies(queue, idle=1):
-    return b"".join(message.body for message in await take_all(queue, idle))
-
-
-def letters(text):
-    return [bytes([letter]) for letter in text]
 
 
 @every_type
