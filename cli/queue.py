@@ -45,7 +45,7 @@ async def declare(
 ) -> Report:
     """Create a queue, or check that it exists as described.
 
-    A classic queue lives on one node, a mirrored one is copied to every node (or as a policy
+    A classic queue lives on one node, a mirrored one has a replica on every node (or as a policy
     says), and a quorum queue confirms once a majority of its replicas has a message on disk.
     """
     declared = await client.call(
@@ -160,7 +160,7 @@ async def convert(client: Client, name: str, queue_type: QueueType) -> Report:
     try:
         with progress(f"Converting {name}") as update:
             while not (await asyncio.wait([converting], timeout=_POLL_S))[0]:
-                update(0, _copies(await target.show()))
+                update(0, _conversion_progress(await target.show()))
         await converting
     finally:
         converting.cancel()
@@ -251,7 +251,7 @@ async def rebalance(client: Client) -> Report:
 @click.option("--accept-loss", is_flag=True, help="Keep what is readable and give up the rest.")
 @with_client
 async def repair(client: Client, name: str, accept_loss: bool) -> Report:
-    """Bring back a queue that has no healthy copy."""
+    """Bring back a queue that has no healthy replica."""
     with progress(f"Repairing {name}"):
         result = await client.call("queue.repair", name=name, accept_loss=accept_loss)
     kept = counted(result["messages"], "message")
@@ -286,7 +286,7 @@ def _preview(message: PeekedMessage) -> str:
     return text if len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + "..."
 
 
-def _copies(shown: dict[str, Any]) -> str:
+def _conversion_progress(shown: dict[str, Any]) -> str:
     if shown["state"] != "running":
         return f"waiting: {shown['reason']}"
     text = f"{len(shown['synchronised'])} of {len(shown['members'])} replicas complete"

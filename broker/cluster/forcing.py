@@ -1,4 +1,4 @@
-"""An operator's last resorts, when a group has lost its majority or its only copy for good."""
+"""An operator's last resorts, when a group has lost its majority or its only replica for good."""
 
 import logging
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class Forcing:
         return {node: standings[node] for node in nodes if standings.get(node)}
 
     async def force_best(self, group: int) -> str | None:
-        """Make the best surviving copy the whole group. Returns its node, if there is one."""
+        """Make the best surviving replica the whole group. Returns its node, if there is one."""
         survivors = await self.survivors(group)
         best = max(survivors, key=lambda node: tuple(survivors[node]), default=None)
         if best is not None:
@@ -76,12 +76,12 @@ class Forcing:
         if (hosted := replicas.hosted.get(group)) is None:
             raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
         queue, shared, term = cluster.catalog.queues.get(group), cluster.shared.get(group), 0
-        # Only the record can stop a lost copy that needs no peer: a quorum queue's sole voter, or
-        # one from before its conversion.
+        # Only the record can stop a lost replica that needs no peer: a quorum queue's sole voter,
+        # or one from before its conversion.
         if queue and (queue.type != "quorum" or queue.original_type or len(queue.nodes) == 1):
             record = cluster.membership.record_of(queue)
             own = Copy(cluster.id, hosted.replica.log.replica_id, True)
-            # The epoch tells a lost copy, should it return, that it has been replaced.
+            # The epoch tells a lost replica, should it return, that it has been replaced.
             outranked = max(record.epoch, hosted.replica.log.term) + FORCED_TERM_STEP
             alone = record.promoting(own, outranked, lambda _: False)
             if not await cluster.membership_state.change(("swap_record", group, alone)):

@@ -30,7 +30,7 @@ class Health:
         fenced = [(group, str(error)) for group, error in cluster.replicas.fenced.items()]
         # Directories, since after a restart they hold data before any replica runs.
         paths = cluster.replicas.paths
-        # A copy that a failed write fenced is whole, and counts: it may be the last.
+        # A replica that a failed write fenced is whole, and counts: it may be the last.
         ruined = [g for g, e in cluster.replicas.fenced.items() if not isinstance(e, OSError)]
         replica_count = len(paths) - sum(group in paths for group in ruined)
         return Report(states, self.alarms, replica_count, fenced[:_FENCED_REPORTED_MAX])
@@ -110,7 +110,7 @@ class Health:
         return f"this needs a majority of the nodes: {cause}"
 
     def holders(self, queue: QueueDefinition) -> list[str]:
-        """The nodes that should have a copy, as far as is known without asking its leader."""
+        """The nodes that should have a replica, as far as is known without asking its leader."""
         if queue.type == "quorum" and not queue.conversion:
             return list(queue.nodes)
         record = self._cluster.membership.record_of(queue)

@@ -56,7 +56,7 @@ class Janitor:
         cluster = self._cluster
         for node in [n for n, record in cluster.membership.nodes.items() if record.leaving]:
             report = cluster.health.report_of(node)
-            # One that is out of reach may be restarting, with the only copy of something.
+            # One that is out of reach may be restarting, with the only replica of a queue.
             if report and cluster.reachable(node) and not report.replica_count:
                 await cluster.membership_state.change(("remove", node))
             else:
@@ -83,7 +83,7 @@ class Janitor:
         return queue.owner is not None and not self._cluster.reachable(queue.owner.node)
 
     async def is_orphan(self, queue: QueueDefinition, grace_s: float) -> bool:
-        """Whether a temporary queue has lost its owner's node, or every copy."""
+        """Whether a temporary queue has lost its owner's node, or every replica."""
         cluster = self._cluster
         if queue.owner is not None:
             _, node, boot, _ = queue.owner

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("broker.cluster")
 
-# How long a mirror defers to each reachable copy with a better claim, in case that one is lost.
+# How long a mirror defers to each reachable replica with a better claim, in case that is lost.
 DEFERENCE_S = 3.0
 # A mirror that owes an answer for longer than this is not worth waiting for again yet.
 PROMPT_S = 0.5
@@ -61,7 +61,7 @@ class MirrorKeeper:
     async def claim(self, queue: QueueDefinition, leader: Leader) -> bool:
         """Under the majority rule: whether the record names this leader alone. If not, ask for it.
 
-        Nobody keeps a quorum queue's record, so it may name copies that have long fallen behind.
+        Nobody keeps a quorum queue's record, so it may name replicas that fell behind long ago.
         """
         cluster, record = self._cluster, self._cluster.membership.record_of(queue)
         own = Copy(cluster.id, leader.replica.log.replica_id, True)
@@ -115,7 +115,7 @@ class MirrorKeeper:
         automatic = mirroring is not None and mirroring.automatic_sync
         syncing = automatic if self.sync_order is None else self.sync_order
         syncing |= bool(queue.conversion)
-        # A node cannot leave before its copy has been replaced.
+        # A node cannot leave before its replica has been replaced.
         syncing |= not {cluster.id, *record.awaited} <= set(cluster.membership.staying())
         if syncing != leader.syncing:
             leader.syncing = syncing
@@ -126,7 +126,7 @@ class MirrorKeeper:
     ) -> tuple[Copy, ...]:
         mirrors = []
         complete = [self._cluster.id, *(mirror.node for mirror in record.heirs(False))]
-        # A complete copy that is no longer wanted stays while its replacements fetch the backlog.
+        # A complete replica that is no longer wanted stays while new ones fetch the backlog.
         replacing = leader.syncing and any(
             node not in complete and self._cluster.reachable(node) for node in wanted
         )
@@ -226,7 +226,7 @@ class MirrorKeeper:
             replica.log.term,
             lambda copy: copy != record.master and cluster.reachable(copy.node),
         )
-        # Tried once: after an outage, a copy with a better claim may be back in reach.
+        # Tried once: after an outage, a replica with a better claim may be back in reach.
         if await self._swap(promoted, patient=False):
             self._masterless = None
             self._hosted.run(replica.lead_epoch, promoted.epoch, promoted.awaited)

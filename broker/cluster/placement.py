@@ -101,7 +101,7 @@ class Placement:
     def mirror_nodes(
         self, queue: QueueDefinition, record: MirrorRecord, joining: Sequence[str]
     ) -> list[str]:
-        """Where its policy wants copies. Without the master, if that has to make way."""
+        """Where its policy wants replicas. Without the master, if that has to make way."""
         held = [mirror.node for mirror in record.heirs(unsynchronised_too=True)]
         return self._mirrored_on(self.mirroring(queue), record.master.node, [*held, *joining])
 

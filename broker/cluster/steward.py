@@ -3,8 +3,8 @@
 Nothing here remembers a plan. Each step looks at the wanted nodes and the roster as they are, so
 any leader finishes what another began. A steward sleeps when there is nothing that it can do.
 
-A queue's commit rule changes only while its leader is both the sole voter and the only copy in the
-mirror record. Then no other replica can lead by either rule, whichever roster it has seen.
+A queue's commit rule changes only while its leader is both the sole voter and the only replica in
+the mirror record. Then no other replica can lead by either rule, whichever roster it has seen.
 """
 
 import asyncio
@@ -109,7 +109,7 @@ class Steward:
         return left_out and lead is not None and lead.term > log.last_term
 
     async def _lead_alone(self, queue: QueueDefinition, leader: Leader) -> bool:
-        """Become a classic queue's only copy, or a mirrored queue's master."""
+        """Become a classic queue's only replica, or a mirrored queue's master."""
         cluster, roster = self._cluster, leader.replica.roster
         mirrored = cluster.placement.mirroring(queue) is not None
         staying = cluster.membership.staying()
@@ -119,7 +119,7 @@ class Steward:
                 return False
         if not await self.mirrors.claim(queue, leader):
             return True
-        # The others stay as learners, so that a mirrored queue starts with complete copies.
+        # The others stay as learners, so that a mirrored queue starts with complete replicas.
         for node, feed in leader.feeds.items():
             demoted = roster.with_member(node, Member(feed.replica_id, votes=False))
             if node in roster.voters and self._try_roster(leader, demoted):

@@ -55,7 +55,7 @@ class LedQueue:
         self._monitor, self.meter = node.monitor, Meter(self.readings)
 
     def start(self) -> None:
-        """First log what this copy cannot serve, then serve the rest."""
+        """First log what this replica cannot serve, then serve the rest."""
         replica, state = self._replica, self.state
         alone_or_master = replica.roster.rule is Rule.MIRROR or replica.roster.is_sole
         if alone_or_master and (self.missing or state.has_gaps):
@@ -64,7 +64,7 @@ class LedQueue:
             self.propose((commands.LOSE, self.missing.bounds), lambda _: self.start())
         elif state.transient and self.settings.persists_all:  # It has become a quorum queue.
             self.propose((commands.PERSIST,), lambda _: self.start())
-        elif state.transient and not replica.has_followed:  # Every copy has been restarted.
+        elif state.transient and not replica.has_followed:  # Every replica has restarted.
             dropped = state.transient.head(MESSAGES_PER_SLICE)
             self.propose((commands.SETTLE, dropped.bounds), lambda _: self.start())
         else:

@@ -62,7 +62,7 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
     drains = bool(serves(cluster, node))
     if (at_risk := _at_risk(cluster, node, drains)) and not force:
         raise PreconditionFailed(
-            f"node {quoted(name)} holds the last copy, or part of the majority, of "
+            f"node {quoted(name)} holds the last replica, or part of the majority, of "
             f"{_listed(at_risk)}: --force accepts losing messages there"
         )
     if not drains and not force and (obscure := _obscure(cluster)):
@@ -81,7 +81,7 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
         gone = await cluster.changed.until(
             lambda: node in cluster.membership.removed or not cluster.links.peers, DRAIN_WAIT_S
         )
-        warnings += [f"deleted {_listed(at_risk)}, which had no other copy"] * bool(at_risk)
+        warnings += [f"deleted {_listed(at_risk)}, which had no other replica"] * bool(at_risk)
         warnings += ["the node is still handing over its replicas, and leaves when done"] * (
             not gone
         )
@@ -158,11 +158,11 @@ async def _recover(cluster: Cluster, queue: QueueDefinition) -> str:
     label = cluster.label(queue.id)
     if best := await cluster.forcing.force_best(queue.id):
         name = quoted(cluster.membership.name_of(best))
-        return f"{label} goes on from its copy on {name}: messages that it lacked are lost"
+        return f"{label} goes on from its replica on {name}: messages that it lacked are lost"
     if any(holder in cluster.membership.nodes for holder in cluster.health.holders(queue)):
         return f"{label} stays down until another of its nodes returns or is removed"
     await cluster.catalog_state.change(commands.delete_queue(queue.id))
-    return f"deleted {label}, which had no other copy"
+    return f"deleted {label}, which had no other replica"
 
 
 def _listed(queues: list[QueueDefinition]) -> str:

@@ -31,16 +31,16 @@ export function stateOf(queue) {
   return isDegraded(queue) ? status("warn", "degraded") : status("good", "running");
 }
 
-/** The leader, then `+2` for two more whole copies online, and badges for those that are not. */
+/** The leader, then `+2` for two more whole replicas online, and badges for those that are not. */
 export function placement(queue) {
-  const copies = whole(queue).filter((node) => node !== queue.leader);
+  const replicas = whole(queue).filter((node) => node !== queue.leader);
   const [away, behind] = [offline(queue), unsynchronised(queue)];
   const badge = (nodes, text, tone, meaning) =>
     nodes.length > 0 && chip(text, tone, `${meaning}: ${nodes.join(", ")}`);
   return h(
     "span.placement",
     queue.leader ? name(queue.leader) : muted("none"),
-    badge(copies, `+${copies.length}`, "good", "Synchronised"),
+    badge(replicas, `+${replicas.length}`, "good", "Synchronised"),
     badge(behind, `${behind.length} unsynced`, "warn", "Unsynchronised"),
     badge(away, `${away.length} offline`, "bad", "Offline"),
     queue.missing > 0 &&
@@ -56,7 +56,7 @@ export function verdict(queue, nodes) {
   }
   const majority = (size) => Math.floor(size / 2) + 1;
   const needed = queue.type === "quorum" ? majority(queue.members.length) : 1;
-  // Promoting a mirror takes a majority of the cluster's nodes, wherever the copies are.
+  // Promoting a mirror takes a majority of the cluster's nodes, wherever the replicas are.
   const spareNodes = nodes.filter(isUp).length - majority(nodes.length);
   const spare = Math.min(whole(queue).length - needed, spareNodes);
   if (spare < 1) return ["warn", "At risk: no node to spare"];
