@@ -13,6 +13,7 @@ import pytest
 
 from broker.client.blocking import connect
 from tests.interop.clients import pika_connection
+from tests.processes.api import Api
 from tests.processes.conftest import bytecode_cache, start_cluster  # noqa: F401
 from tests.processes.harness import wait_until
 from tests.processes.load import Load, assert_holds
@@ -69,7 +70,8 @@ def test_haproxy_carries_all_three_protocols_past_a_killed_node(cluster, proxy):
     cluster.call("queue.declare", name="orders", type="quorum")
     cluster.wait_replicas("orders", 3)
     with Load(proxy.url, "orders") as load:
-        (publisher,) = [each for each in cluster.call("connection.list") if each["channels"]]
+        connections = Api(cluster.nodes[0]).get("connections")
+        (publisher,) = [each for each in connections if each["channels"]]
         victim = cluster.node(publisher["node"])
         victim.kill()
         load.wait_progress()

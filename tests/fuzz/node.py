@@ -5,6 +5,8 @@ import json
 from unittest.mock import patch
 
 from broker.client import connect
+from broker.node.access.visit import visit
+from broker.node.operations import perform
 from tests.simulator.cluster import PASSWORD, USER, simulate
 
 NATIVE_PORT, AMQP_PORT = 7670, 5672
@@ -65,8 +67,9 @@ def beside_a_bystander(talk, *, trusted):
             await queue.publish(b"before")
 
             async def look():
-                for listing in ("connection.list", "channel.list", "definitions.export"):
-                    json.dumps(await bystander.call(listing))
+                json.dumps(await bystander.call("definitions.export"))
+                for listing in ("connection.list", "channel.list"):
+                    json.dumps(await perform(visit(node, USER, ("", 0)), listing, {}))
 
             sessions, version = list(node.sessions), node.catalog.version
             with patch.object(node.sessions, "open", wraps=node.sessions.open) as logins:

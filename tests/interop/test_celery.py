@@ -11,6 +11,7 @@ import pytest
 
 from tests.interop import celery_app
 from tests.interop.clients import TIMEOUT_S
+from tests.processes.api import Api
 from tests.processes.harness import wait_until
 
 # The type that the app asks for, and the vhost's default.
@@ -53,7 +54,7 @@ def test_a_countdown_outlasts_the_heartbeat_timeout_three_times(shared_cluster, 
     """The worker holds the task unacked meanwhile. A lost connection would log a traceback."""
     with running(shared_cluster, tmp_path, "default", "classic", heartbeat_s=2) as app:
         result = app.tasks["add"].apply_async((2, 2), countdown=3 * 4)
-        connections = shared_cluster.call("connection.list")
+        connections = Api(shared_cluster.nodes[0]).get("connections")
         assert 2 in [each["timeout"] for each in connections if each["vhost"] == tmp_path.name]
         assert result.get(TIMEOUT_S) == 4
 

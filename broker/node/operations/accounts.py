@@ -49,7 +49,7 @@ async def add_user(session: Session, *, name: str, password: str, tags: Sequence
     await session.node.change_catalog(commands.add_user(name, password_hash, tags))
 
 
-@operation("user.put")
+@operation("user.put", http_only=True)
 async def put_user(
     session: Session,
     *,

@@ -28,17 +28,17 @@ async def _gathered(node: Node, call: str, *arguments: object) -> list[dict[str,
     return [row for _, rows in sorted(answers.items(), key=itemgetter(0)) for row in rows]
 
 
-@operation("connection.list")
+@operation("connection.list", http_only=True)
 async def list_connections(session: Session) -> list[dict[str, Any]]:
     return await _gathered(session.node, "connections", own_unless(session, "monitoring"))
 
 
-@operation("channel.list")
+@operation("channel.list", http_only=True)
 async def list_channels(session: Session) -> list[dict[str, Any]]:
     return await _gathered(session.node, "channels", own_unless(session, "monitoring"))
 
 
-@operation("connection.close")
+@operation("connection.close", http_only=True)
 async def close_connection(
     session: Session, *, name: str, reason: str = "closed by an operator"
 ) -> None:

@@ -32,7 +32,7 @@ def cluster_name(session: Session) -> str:
     return f"broker-{session.node.cluster.identity.cluster_id}"
 
 
-@operation("overview")
+@operation("overview", http_only=True)
 async def overview(session: Session) -> dict[str, Any]:
     """Without the monitoring tag: the user's own vhosts and connections, and no traffic."""
     node, user, vhosts = session.node, own_unless(session, "monitoring"), visible_vhosts(session)
@@ -86,7 +86,7 @@ def _summed(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return sums
 
 
-@operation("node.list")
+@operation("node.list", http_only=True)
 async def list_nodes(session: Session) -> list[dict[str, Any]]:
     """Without the monitoring tag, only what `status` tells every user."""
     session.require_tag("management")

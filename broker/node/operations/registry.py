@@ -19,17 +19,20 @@ _Function = TypeVar("_Function", bound=Callable[..., Awaitable[Any]])
 class _Operation(NamedTuple):
     function: Callable[..., Awaitable[Any]]
     parameters: Mapping[str, inspect.Parameter]
+    http_only: bool
 
 
 # Filled while the package is imported, and constant from then on.
 _OPERATIONS: dict[str, _Operation] = {}
 
 
-def operation(name: str) -> Callable[[_Function], _Function]:
+def operation(name: str, *, http_only: bool = False) -> Callable[[_Function], _Function]:
+    """Unless `http_only`, native clients can call it, so its name and arguments are public."""
+
     def register(function: _Function) -> _Function:
         assert name not in _OPERATIONS, name
         _session, *parameters = inspect.signature(function, eval_str=True).parameters.items()
-        _OPERATIONS[name] = _Operation(function, dict(parameters))
+        _OPERATIONS[name] = _Operation(function, dict(parameters), http_only)
         return function
 
     return register
@@ -37,9 +40,10 @@ def operation(name: str) -> Callable[[_Function], _Function]:
 
 async def perform(session: Session, name: str, arguments: Mapping[str, Any]) -> Any:
     """Run an operation. An error here names arguments, never their values: some are secrets."""
-    if name not in _OPERATIONS:
+    found = _OPERATIONS.get(name)
+    if found is None or (found.http_only and session.protocol != "HTTP"):
         raise PreconditionFailed(f"unknown operation {quoted(name)}")
-    function, parameters = _OPERATIONS[name]
+    function, parameters, _ = found
     for key, value in arguments.items():
         if key not in parameters:
             raise PreconditionFailed(f"{name} takes no argument {quoted(key)}")
