@@ -199,8 +199,7 @@ class Backlog:
     @property
     def oldest(self) -> int | None:
         """Of the messages that are ready or unacked."""
-        groups = [*self.waiting.ready.lanes, self._out() & self._state.queued]
-        return min((group.first for group in groups if group), default=None)
+        return self.waiting.ready.lowest_with(self._out() & self._state.queued)
 
     def _out(self) -> Ranges:
         """What consumers hold or are returning."""

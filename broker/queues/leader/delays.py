@@ -36,11 +36,12 @@ class Delays:
         for key, start, stop in split_by_page(numbers & self._state.delayed):
             page = self._state.table.pages[key]
             dues = page.dues[start - page.start : stop - page.start]
-            if min(dues) > by_ms:
+            later = [ms for ms in dues if ms > by_ms]
+            if len(later) == len(dues):
                 held.add(start, stop)
-            else:
+            elif later:
                 held |= Ranges.of(n for n, ms in enumerate(dues, start) if ms > by_ms)
-            if later := [ms for ms in dues if ms > by_ms]:
+            if later:
                 self._timetable.schedule(key, min(later))
         self.pending |= held
         self._timetable.arm()

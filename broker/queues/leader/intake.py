@@ -60,12 +60,15 @@ class Intake:
         is_forwarded = origin.producer.startswith(QUEUE_AS_PRODUCER)
         now_ms, window_ms = host.wall_ms(), 0 if is_forwarded else host.settings.dedup_window_ms
         columns = read_columns(payload, marks, now_ms, window_ms or 0)
+        # What can leave on the strength of this entry alone is synced, even if it is transient.
+        # After a power cut a resend would be taken as new, and a dead letter's number used again.
+        may_leave = seen or (limit is not None and limit.dead_letters)
         host.propose(
             (commands.ENQUEUE, now_ms, origin, numbers, sizes, marks, limit, seen, columns),
             answer,
             payload=payload,
             size=len(sizes),
-            sync=not all("transient" in mark for _, mark in marks),
+            sync=may_leave or not all("transient" in mark for _, mark in marks),
         )
 
     def forget(self, producer: bytes) -> None:

@@ -29,6 +29,10 @@ class Ready:
         """The lane that is served next."""
         return next(iter(self._lanes.values()))
 
+    def lowest_with(self, others: Ranges) -> int | None:
+        """The lowest number here or among the others."""
+        return min((group.first for group in (*self.lanes, others) if group), default=None)
+
     def add(self, numbers: Ranges) -> None:
         for priority, marked in self._state.priorities.items():
             if found := numbers & marked:

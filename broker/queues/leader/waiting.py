@@ -35,8 +35,7 @@ class Waiting:
     @property
     def lowest_due(self) -> int | None:
         """The first whose body may soon be wanted."""
-        groups = *self.ready.lanes, self.keys.behind
-        return min((group.first for group in groups if group), default=None)
+        return self.ready.lowest_with(self.keys.behind)
 
     def inherit(self, numbers: Ranges) -> None:
         """As `add`, for a new leader: those that are first of their key are known at once."""

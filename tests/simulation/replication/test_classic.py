@@ -104,6 +104,49 @@ async def test_transient_messages_cost_no_fsync(cluster):
     assert cluster["a"].disk.syncs - before < 5  # The catalog may checkpoint meanwhile.
 
 
+@story(seeds=6)
+async def test_a_delivered_transient_message_is_not_doubled_by_a_resend(cluster):
+    await cluster.declare("events", node="a")
+    sent = (await cluster.client("a")).queue("events")
+    async with (await cluster.client("b")).queue("events").consume(idle=10) as messages:
+        await sent.publish(b"first")
+        await (await anext(messages)).ack()
+        await asyncio.sleep(1)
+        cluster.cut("a", ["client"], one_way=True, drop=True)  # The confirm is lost.
+        publishing = cluster.background(sent.publish(b"once", persistent=False))
+        message = await anext(messages)
+        cluster.power_cut("a")
+        await message.ack()
+        cluster.heal()
+        await cluster.restart("a")
+        await publishing
+        assert [message.body async for message in messages] == []
+
+
+@story(seeds=6)
+async def test_a_dead_letter_is_not_mistaken_for_a_transient_one_before_a_power_cut(cluster):
+    always_full = {
+        "x-max-length": 0,
+        "x-overflow": "reject-publish-dlx",
+        "x-dead-letter-exchange": "",
+        "x-dead-letter-routing-key": "overflow",
+    }
+    await cluster.declare("overflow", node="b")
+    await cluster.declare("events", node="a", arguments=always_full)
+    events = (await cluster.client("a")).queue("events")
+    async with (await cluster.client("b")).queue("overflow").consume(idle=10) as messages:
+        cluster.cut("b", "a", one_way=True, drop=True)  # Its answer would be logged, and synced.
+        with pytest.raises(PublishRefused):
+            await events.publish(b"transient", persistent=False)
+        await (await anext(messages)).ack()
+        cluster.power_cut("a")
+        cluster.heal()
+        await cluster.restart("a")
+        with pytest.raises(PublishRefused):
+            await events.publish(b"persistent")
+        assert [message.body async for message in messages] == [b"persistent"]
+
+
 @story()
 async def test_an_exclusive_queue_is_its_connections_alone_and_goes_with_it(cluster):
     owner, stranger = await cluster.client("a"), await cluster.client("b")
