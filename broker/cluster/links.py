@@ -52,9 +52,10 @@ class Links:
         self._lost_at: dict[str, float] = {}
         self._to_self: list[Sequence[Any]] = []
         self._stopped = False
+        self._ticked_at, self._doubtful_until = self._loop.time(), 0.0
 
     def start(self) -> None:
-        self._in_touch_since = self._loop.time()
+        self._in_touch_since = self._ticked_at = self._loop.time()
         self._tasks.spawn(self._watch())
 
     def stop(self) -> None:
@@ -83,6 +84,17 @@ class Links:
         if node == self._id or (node in self.peers and self.peers[node].hello.in_service):
             return 0
         return self._loop.time() - max(self._lost_at.get(node, 0), self._in_touch_since)
+
+    def may_be_stale(self) -> bool:
+        """Whether this node stood still for so long that peers may have dropped it unnoticed."""
+        now = self._loop.time()
+        stood_still = now - self._ticked_at > self._config.peer_silence_s
+        return bool(self.peers) and (stood_still or now < self._doubtful_until)
+
+    def unaware_for_s(self, node: str) -> float:
+        """How much longer a peer whose link was lost may still believe that it is up."""
+        lag_s = 3 * self._config.peer_silence_s / TICKS_OF_SILENCE
+        return self._lost_at[node] + lag_s - self._loop.time() if node in self._lost_at else 0
 
     # Sending and receiving.
 
@@ -168,7 +180,12 @@ class Links:
         self._events.on_link(peer.hello.id, False)
 
     async def _watch(self) -> None:
+        silence_s = self._config.peer_silence_s
         while True:
+            now = self._loop.time()
+            if now - self._ticked_at > silence_s:  # It stood still: dead links have yet to show.
+                self._doubtful_until = now + silence_s * (1 + 2 / TICKS_OF_SILENCE)
+            self._ticked_at = now
             # Silence is counted in ticks, so that this node's own pause is not held against peers.
             for peer in list(self.peers.values()):
                 peer.silent_ticks += 1
@@ -176,7 +193,7 @@ class Links:
                     peer.close()
             self._events.on_tick()
             self.dial_missing()
-            await asyncio.sleep(self._config.peer_silence_s / TICKS_OF_SILENCE)
+            await asyncio.sleep(silence_s / TICKS_OF_SILENCE)
 
     def dial_missing(self) -> None:
         linked = {peer.hello.address for peer in self.peers.values()} | self._own_addresses

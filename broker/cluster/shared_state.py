@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import msgpack
 
+from broker.cluster import wire
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 from broker.ranges import Ranges
 from broker.storage.entry import Entry
@@ -50,6 +51,7 @@ class SharedState:
         cluster.calls.handlers |= {
             f"propose {group}": self._propose,
             f"learn {group}": self._learn,
+            f"relay {group}": self._relay,
             f"since {group}": self._since,
         }
 
@@ -138,10 +140,19 @@ class SharedState:
             for _ in range(spare_indexes):
                 hosted.run(leader.propose, b"")
         index, (previous, failure, result) = await hosted.commit(command)
-        peers = list(cluster.links.peers)
-        arguments = cluster.id, previous, index, command
-        await cluster.calls.call_each(peers, f"learn {self.group}", *arguments, timeout_s=3)
+        change = previous, index, command
+        told = await self._relay(list(cluster.links.peers), *change)
+        missed = [node for node in cluster.membership.nodes if node not in (cluster.id, *told)]
+        if missed and self.group == wire.CATALOG:
+            # Each may be routing still: through its other links, or until it finds them dead.
+            await cluster.calls.call_each(told, f"relay {self.group}", missed, *change, timeout_s=1)
+            await asyncio.sleep(max(map(cluster.links.unaware_for_s, missed)))
         return failure, result
+
+    async def _relay(self, nodes: Sequence[str], *change: object) -> list[str]:
+        """Returns those of the nodes that now have the change."""
+        cluster, name = self._cluster, f"learn {self.group}"
+        return list(await cluster.calls.call_each(nodes, name, cluster.id, *change, timeout_s=3))
 
     # Learning from peers.
 

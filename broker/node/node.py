@@ -58,7 +58,7 @@ class Node:
         self.next_serial = itertools.count(1).__next__
         self.sessions = Sessions(self)
         self.exclusive = ExclusiveQueues(self)
-        self.takes_publishes = False
+        self._is_open = False
         self.blocked_reason: str | None = None
         self._tasks = Tasks()
         self._is_initialising = self._was_ready = False
@@ -172,6 +172,10 @@ class Node:
 
     # The catalog.
 
+    @property
+    def takes_publishes(self) -> bool:
+        return self._is_open and not self.cluster.links.may_be_stale()
+
     def unready_reason(self) -> str | None:
         return self.cluster.health.unready_reason()
 
@@ -210,7 +214,7 @@ class Node:
                 led.on_definition_changed()
         self.sessions.review()
         blocked, ready = self.cluster.health.blocked_reason(), self.unready_reason() is None
-        self.takes_publishes = ready and blocked is None
+        self._is_open = ready and blocked is None
         if blocked != self.blocked_reason:
             was_blocked, self.blocked_reason = self.blocked_reason, blocked
             if (blocked is None) != (was_blocked is None):

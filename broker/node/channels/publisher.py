@@ -87,8 +87,8 @@ class Publisher:
             first, messages, mandatory, since = self._held[0]
             late = now - since > node.config.publish_timeout_s
             resent = first < self.sender.resent_below
-            unready = node.unready_reason()
-            if not node.takes_publishes and not (late and (unready or resent)):
+            hindrance = node.unready_reason() or (node.blocked_reason if resent else None)
+            if not node.takes_publishes and not (late and hindrance):
                 self._loop.call_later(HOLD_POLL_S, self._release)
                 return
             self._held.popleft()
@@ -96,9 +96,7 @@ class Publisher:
             if node.takes_publishes:
                 self._route(first, messages, mandatory)
             else:
-                self._fail(
-                    Ranges.span(first, first + len(messages)), str(unready or node.blocked_reason)
-                )
+                self._fail(Ranges.span(first, first + len(messages)), str(hindrance))
 
     def _fail(self, numbers: Ranges, reason: str) -> None:
         """These were not sent from here, but a resend may have been sent from elsewhere."""

@@ -66,7 +66,8 @@ class DeadLetterMover:
 
     def _start_round(self) -> None:
         led, self._busy = self._led, False
-        if led.node.unready_reason() or led.id not in led.node.catalog.queues:
+        may_misroute = led.node.unready_reason() or led.node.cluster.links.may_be_stale()
+        if may_misroute or led.id not in led.node.catalog.queues:
             self._resume_in(RETRY_S)
             return
         letters = self._read()

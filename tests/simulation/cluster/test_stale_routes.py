@@ -1,0 +1,59 @@
+"""A node that has missed a binding must not confirm, as unroutable, what that binding would take."""
+
+import asyncio
+
+from broker.cluster import wire
+from tests.simulator.cluster import story
+
+
+async def prepare(cluster):
+    """The catalog's leader, a node that follows it, an unbound queue, and that node's exchange."""
+    leader = next(n for n in cluster.names if cluster[n].node.cluster.leads(wire.CATALOG))
+    third, late = cluster.others(leader)
+    client = await cluster.client(third)
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node=third)
+    news = (await cluster.client(late)).exchange("news")
+    await news.publish(b"before the binding")
+    return leader, late, inbox, news
+
+
+async def check_that_a_confirm_is_true(cluster, publishing, inbox):
+    await asyncio.sleep(2)
+    cluster.heal()
+    await publishing
+    assert (await inbox.show())["messages"] == 1
+
+
+@story(seeds=6)
+async def test_a_node_that_was_frozen_routes_by_the_bindings_made_meanwhile(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    cluster.pause(late)
+    await asyncio.sleep(2)
+    await inbox.bind("news")
+    publishing = cluster.background(news.publish(b"headline"))
+    await asyncio.sleep(0.1)
+    cluster.resume(late)
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=6)
+async def test_a_node_that_has_yet_to_notice_a_partition_does_not_route_by_old_bindings(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    await asyncio.sleep(cluster.random.random())
+    cluster.isolate(late)
+    await inbox.bind("news")
+    await check_that_a_confirm_is_true(
+        cluster, cluster.background(news.publish(b"headline")), inbox
+    )
+
+
+@story(seeds=6)
+async def test_a_binding_reaches_a_node_that_is_cut_off_from_the_catalogs_leader_alone(cluster):
+    leader, late, inbox, news = await prepare(cluster)
+    cluster.cut(leader, late)
+    await asyncio.sleep(3)
+    await inbox.bind("news")
+    await check_that_a_confirm_is_true(
+        cluster, cluster.background(news.publish(b"headline")), inbox
+    )
