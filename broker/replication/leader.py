@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Any
 from broker.replication import messages
 from broker.replication.feed import Feed, State
 from broker.replication.roster import Roster, Rule
-from broker.storage.entry import COMMAND, CONFIG, Entry
+from broker.storage.entry import COMMAND, CONFIG, NUMBER_BITS, Entry
 
 if TYPE_CHECKING:
     from broker.replication.replica import Replica
 
-# A message number is its term and then a count, so no two leaders ever use the same one.
-NUMBER_BITS = 40
 _NUMBERS_IN_RESERVE = 1 << 32
 STALL_S = 4.0
 

@@ -6,6 +6,9 @@ COMMAND = 0
 CONFIG = 1
 GAP = 2  # Stands in for an entry that a salvage could not read.
 
+# A message number is its term and then a count, so no two leaders ever use the same one.
+NUMBER_BITS = 40
+
 
 class Entry(NamedTuple):
     """One step of a replicated log.

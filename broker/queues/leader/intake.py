@@ -61,7 +61,7 @@ class Intake:
         now_ms, window_ms = host.wall_ms(), 0 if is_forwarded else host.settings.dedup_window_ms
         columns = read_columns(payload, marks, now_ms, window_ms or 0)
         # What can leave on the strength of this entry alone is synced, even if it is transient.
-        # After a power cut a resend would be taken as new, and a dead letter's number used again.
+        # Otherwise a resend after a power cut would be taken as new, and leave twice.
         may_leave = seen or (limit is not None and limit.dead_letters)
         host.propose(
             (commands.ENQUEUE, now_ms, origin, numbers, sizes, marks, limit, seen, columns),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from broker.ranges import Ranges
+from broker.storage.entry import NUMBER_BITS
 
 # In place of a reason for dying: these go back to the queues that they died in.
 REDRIVE = "redrive"
@@ -32,6 +33,11 @@ class Outbox:
         self.messages = Ranges()
         for parcel in self.parcels:
             self.messages.add(parcel.start, parcel.stop)
+
+    def enter_term(self, term: int) -> None:
+        """A leader that goes on from an older state, after a repair or an unsynchronised promotion,
+        must not use a number again: its target would drop that dead letter as a repeat."""
+        self._next_number = max(self._next_number, term << NUMBER_BITS)
 
     def add(self, messages: Ranges, reason: str, time_ms: int) -> None:
         self.messages |= messages

@@ -94,6 +94,7 @@ class QueueState:
             if self.has_gaps and 0 < entry.first - self._next_number < _GAP_MESSAGES_MAX:
                 self.lost += entry.first - self._next_number
             self._next_number = entry.first + entry.size
+        self.outbox.enter_term(entry.term)
         kind, *fields = msgpack.unpackb(entry.command, use_list=False)
         match kind:
             case commands.ENQUEUE:

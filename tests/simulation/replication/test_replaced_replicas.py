@@ -100,3 +100,19 @@ async def test_a_majority_that_was_given_up_does_not_overrule_its_successor(clus
         await cluster.until(lambda: not any(map(cluster.queue_files, given_up)))
     cluster.invariants.forgive(group)
     assert len(await orders.drain()) == 15
+
+
+@story(seeds=2)
+async def test_a_repaired_queues_dead_letters_are_not_taken_for_repeats_of_earlier_ones(cluster):
+    dying = {"x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    await cluster.declare("dead", node="b")
+    await cluster.declare("orders", node="a", arguments=dying)
+    client = await cluster.client("b")
+    async with client.queue("dead").consume(auto_ack=True, idle=10) as messages:
+        await client.queue("orders").publish(b"before")
+        assert (await anext(messages)).body == b"before"
+        cluster.kill("a")
+        await cluster.until(lambda: cluster.logged("lost the link", on="b"))
+        await cluster.call("queue.repair", via="b", name="orders", accept_loss=True)
+        await client.queue("orders").publish(b"after")
+        assert [message.body async for message in messages] == [b"after"]
