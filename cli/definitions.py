@@ -2,9 +2,10 @@
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
@@ -62,8 +63,15 @@ def _save(path: Path, text: str) -> None:
         raise click.ClickException(f"cannot write {path}: {error.strerror}") from error
 
 
+class _Input(click.File):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "-" and sys.stdin is None:
+            self.fail("standard input is closed", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 @definitions.command("import")
-@click.argument("file", type=click.File("rb"))
+@click.argument("file", type=_Input("rb"))
 @_vhost_only
 @with_client
 async def import_(client: Client, file: BinaryIO, vhost_only: bool) -> Report:

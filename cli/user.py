@@ -19,6 +19,8 @@ def _ask_unless_given(_: click.Context, __: click.Parameter, password: str | Non
     """An argument shows in `ps` and in the shell's history, so there are two other ways."""
     if password is not None:
         return password
+    if sys.stdin is None:
+        raise click.BadParameter("give it as an argument, since standard input is closed")
     if sys.stdin.isatty():
         return str(click.prompt("Password", hide_input=True, confirmation_prompt=True, err=True))
     if password := sys.stdin.buffer.readline().decode("utf-8-sig").rstrip("\r\n"):

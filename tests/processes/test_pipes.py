@@ -1,12 +1,13 @@
 """`publish` and `consume` at the ends of real pipes."""
 
+import os
 import signal
 import subprocess
 
 import pytest
 
 from broker.client.blocking import connect
-from tests.processes.harness import error_line, spawn_broker
+from tests.processes.harness import error_line, run_broker, spawn_broker
 
 FILES = {
     "日志": "第一行\n\n\n  spaces \t\nlast\n".encode(),
@@ -73,6 +74,14 @@ def test_what_a_closed_pipe_did_not_take_stays_in_the_queue(shared_cluster, queu
         result = subprocess.CompletedProcess((), consumer.wait(30), b"", consumer.stderr.read())
     assert "Broken pipe" in error_line(result)
     assert shared_cluster.output("consume", queue, "--count", 2) == big + b"\nafter\n"
+
+
+@pytest.mark.parametrize("command", ["publish q --lines -", "user add ann", "definitions import -"])
+def test_a_closed_standard_input_is_one_line_of_error(shared_cluster, command):
+    result = run_broker(
+        *command.split(), "--url", shared_cluster.url, preexec_fn=lambda: os.close(0)
+    )
+    assert "standard input is closed" in error_line(result)
 
 
 @pytest.mark.parametrize("text", [b"1\n2\n3\n4\n", b"1\r\n2\n3\r\n4"], ids=["uniform", "mixed"])
