@@ -15,7 +15,14 @@ import click
 from broker.client import BrokerError, Consumer, Queue, QueueType, connect
 from broker.config import MESSAGE_BYTES_CEILING
 
-from .options import Seconds, ca_file_option, interrupt_on_termination, json_option, url_option
+from .options import (
+    QUEUE_TYPES,
+    Seconds,
+    ca_file_option,
+    interrupt_on_termination,
+    json_option,
+    url_option,
+)
 from .output import Report, progress
 
 _NUMBER = struct.Struct(">Q")
@@ -29,7 +36,7 @@ _PROGRESS_INTERVAL_S = 0.5
 @click.option(
     "--type",
     "queue_type",
-    type=click.Choice(["classic", "mirrored", "quorum"]),
+    type=QUEUE_TYPES,
     default="quorum",
     show_default=True,
     help="The type of queue.",

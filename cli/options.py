@@ -17,6 +17,8 @@ from .output import Report
 
 T = TypeVar("T")
 
+QUEUE_TYPES = click.Choice(["classic", "mirrored", "quorum"])
+
 url_option = click.option(
     "--url",
     envvar="BROKER_URL",

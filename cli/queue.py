@@ -8,10 +8,9 @@ import click
 from broker.client import BrokerError, Client, PeekedMessage, QueueType, Redriven
 
 from .consume import describe
-from .options import pairs_option, with_client
+from .options import QUEUE_TYPES, pairs_option, with_client
 from .output import Report, counted, progress, table
 
-_TYPES = click.Choice(["classic", "mirrored", "quorum"])
 _PREVIEW_CHARACTERS = 200
 _POLL_S = 0.2
 # A sync shows as under way only once a replica has reported, so one quiet poll proves nothing.
@@ -28,7 +27,7 @@ def queue() -> None:
 @click.option(
     "--type",
     "queue_type",
-    type=_TYPES,
+    type=QUEUE_TYPES,
     help="[default: the vhost's default type, or classic]",
 )
 @click.option("--node", metavar="NAME", help="The node that leads it.")
@@ -148,7 +147,7 @@ async def redrive(client: Client, name: str, count: int | None) -> Report:
 
 @queue.command()
 @click.argument("name")
-@click.option("--type", "queue_type", type=_TYPES, required=True)
+@click.option("--type", "queue_type", type=QUEUE_TYPES, required=True)
 @with_client
 async def convert(client: Client, name: str, queue_type: QueueType) -> Report:
     """Change a durable queue's type, keeping its messages, bindings and consumers.

@@ -4,7 +4,7 @@ import click
 
 from broker.client import Client
 
-from .options import with_client
+from .options import QUEUE_TYPES, with_client
 from .output import Report, listing
 
 
@@ -17,7 +17,7 @@ def vhost() -> None:
 @click.argument("name")
 @click.option(
     "--default-queue-type",
-    type=click.Choice(["classic", "mirrored", "quorum"]),
+    type=QUEUE_TYPES,
     help="For queues declared without a type. [default: classic]",
 )
 @with_client

@@ -21,6 +21,10 @@ class NodeRecord(NamedTuple):
     leaving: bool = False
 
 
+def last_disc_node(name: str) -> PreconditionFailed:
+    return PreconditionFailed(f"node {quoted(name)} is the last disc node: make another one first")
+
+
 class Membership:
     def __init__(self) -> None:
         self.nodes: dict[str, NodeRecord] = {}
@@ -97,9 +101,7 @@ class Membership:
             raise NotFound("that node is no longer in the cluster")
         record = self.nodes[node]._replace(**changes)
         if (record.leaving or record.type != "disc") and self.staying("disc") == [node]:
-            raise PreconditionFailed(
-                f"node {quoted(record.name)} is the last disc node: make another one first"
-            )
+            raise last_disc_node(record.name)
         self.nodes[node] = record
 
     def dump(self) -> Any:

@@ -9,6 +9,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.cluster import wire
 from broker.cluster.cluster import Cluster
+from broker.cluster.membership import last_disc_node
 from broker.node.access.session import Session
 from broker.node.operations.nodes import DRAIN_WAIT_S, POLL_S, managed_node, serves, voters_of
 from broker.node.operations.registry import operation
@@ -43,16 +44,12 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
     if len(cluster.membership.nodes) == 1 or (
         drains and cluster.membership.staying("disc") == [node]
     ):
-        raise PreconditionFailed(
-            f"node {quoted(name)} is the last disc node: make another one first"
-        )
+        raise last_disc_node(name)
     if not cluster.in_service:
         raise Unavailable("this node is out of service: ask another one")
     warnings = await _restore_cluster_groups(cluster, force and not drains)
     if cluster.membership.staying("disc") == [node]:
-        raise PreconditionFailed(
-            f"node {quoted(name)} is the last disc node: make another one first"
-        )
+        raise last_disc_node(name)
     await cluster.changed.until(lambda: not cluster.health.unready_reason(), ELECTION_WAIT_S)
     await cluster.changed.until(
         lambda: drains or not _at_risk(cluster, node, False), ELECTION_WAIT_S
