@@ -1,6 +1,8 @@
 """What a node remembers about itself, in the document `node` of its data directory."""
 
 import asyncio
+import errno
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +10,10 @@ from broker.storage.disk import Disk
 from broker.storage.files import load_document, save_document
 from broker.storage.jobs import run_job
 
+logger = logging.getLogger("broker.cluster")
+
 PATH = "node"
+RETRY_S = 1.0
 
 
 @dataclass
@@ -28,17 +33,28 @@ class Identity:
 class IdentityFile:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._lock = asyncio.Lock()
+        self._turn, self._lock = asyncio.Lock(), asyncio.Lock()
 
     async def load(self) -> Identity | None:
         fields = await run_job(self._disk, lambda: load_document(self._disk, PATH, ("id", "name")))
         return None if fields is None else Identity(**fields)
 
     async def save(self, identity: Identity) -> None:
-        # Shielded: a cancelled save must keep the lock until its job is over.
-        await asyncio.shield(self._save(identity))
+        """Waits out a full disk. Saves land in the order that they were asked for."""
+        fields = vars(identity).copy()  # Its lists are replaced, never changed.
+        async with self._turn:
+            # Shielded: a cancelled save must keep the file's lock until its job is over.
+            if not await asyncio.shield(self._fits(fields)):
+                logger.warning("the disk is full: waiting for room to write %r", PATH)
+                while not await asyncio.shield(self._fits(fields)):
+                    await asyncio.sleep(RETRY_S)
 
-    async def _save(self, identity: Identity) -> None:
+    async def _fits(self, fields: dict[str, Any]) -> bool:
         async with self._lock:
-            fields = vars(identity).copy()  # Its lists are replaced, never changed.
-            await run_job(self._disk, lambda: save_document(self._disk, PATH, fields))
+            try:
+                await run_job(self._disk, lambda: save_document(self._disk, PATH, fields))
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                return False
+            return True

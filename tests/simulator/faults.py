@@ -134,7 +134,7 @@ class Faults:
             await asyncio.sleep(0.5)
             for name, machine in list(cluster.machines.items()):
                 if not machine.is_up and name not in self._transitions:
-                    assert re.search("was removed|cannot write", machine.exit_reason)
+                    assert re.search(r"was removed|cannot write.*Errno 5\]", machine.exit_reason)
                     self._transitions[name] = None
                     await self._start(name)
                     del self._transitions[name]

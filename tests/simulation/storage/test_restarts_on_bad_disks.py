@@ -124,3 +124,27 @@ async def test_a_classic_queues_restart_reads_only_what_follows_the_checkpoint(c
     await cluster.settled("orders")
     assert disk.bytes_read - read_before < disk.used_bytes() / 5
     assert len(await orders.drain()) == 2000
+
+
+@pytest.mark.parametrize("full", ["a", "abc"])
+@EVERY_TYPE
+@story(**SMALL_FILES)
+async def test_a_restart_with_no_byte_left_does_no_lasting_damage(cluster, kind, full):
+    orders = await cluster.declare("orders", type=kind, node="a")
+    await orders.confirm(50, size=500)
+    for name in full:
+        cluster[name].disk.capacity = cluster[name].disk.used_bytes()
+    doubtful = cluster.background(orders.publish(5, via="a", size=500))
+    await asyncio.sleep(2)
+    cluster.kill(full)
+    await cluster.start(full)
+    await asyncio.sleep(10)
+    assert cluster.running == "abc"
+    assert cluster.logged("the disk is full", on="a")
+    free(cluster)
+    await cluster.ready()
+    await cluster.settled("orders")
+    await doubtful
+    await orders.confirm(5, via="a")
+    await (await cluster.declare("more", type=kind)).confirm(5)
+    await orders.drain()
