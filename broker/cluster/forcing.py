@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
 from broker.protocol.errors import PreconditionFailed, Unavailable
-from broker.replication.mirrors import Copy
+from broker.replication.mirrors import RecordedReplica
 from broker.replication.replica import FORCED_TERM_STEP
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat
@@ -80,7 +80,7 @@ class Forcing:
         # or one from before its conversion.
         if queue and (queue.type != "quorum" or queue.original_type or len(queue.nodes) == 1):
             record = cluster.membership.record_of(queue)
-            own = Copy(cluster.id, hosted.replica.log.replica_id, True)
+            own = RecordedReplica(cluster.id, hosted.replica.log.replica_id, True)
             # The epoch tells a lost replica, should it return, that it has been replaced.
             outranked = max(record.epoch, hosted.replica.log.term) + FORCED_TERM_STEP
             alone = record.promoting(own, outranked, lambda _: False)

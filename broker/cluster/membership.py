@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
-from broker.replication.mirrors import Copy, MirrorRecord
+from broker.replication.mirrors import MirrorRecord, RecordedReplica
 from broker.replication.roster import FOUNDER
 
 
@@ -52,7 +52,7 @@ class Membership:
         """Until its first change, a queue's record is implied by its founders."""
         if stored := self.mirrors.get(queue.id):
             return stored
-        master, *mirrors = (Copy(node, FOUNDER, True) for node, _ in queue.founders)
+        master, *mirrors = (RecordedReplica(node, FOUNDER, True) for node, _ in queue.founders)
         return MirrorRecord(0, 1, master, tuple(mirrors))
 
     def take_changed_queues(self) -> list[int]:

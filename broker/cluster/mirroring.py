@@ -11,7 +11,7 @@ from broker.catalog.definitions import Mirroring, QueueDefinition
 from broker.cluster import wire
 from broker.replication.feed import State
 from broker.replication.leader import Leader
-from broker.replication.mirrors import Copy, MirrorRecord
+from broker.replication.mirrors import MirrorRecord, RecordedReplica
 from broker.replication.roster import Member, Roster, Rule
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ PROMPT_S = 0.5
 CATCH_UP_POLL_S = 0.01
 
 
-def heirs_of(record: MirrorRecord, mirroring: Mirroring | None) -> list[Copy]:
+def heirs_of(record: MirrorRecord, mirroring: Mirroring | None) -> list[RecordedReplica]:
     """The mirrors that the policy lets take over, in order."""
     if mirroring is None:
         return record.heirs(unsynchronised_too=False)
@@ -64,7 +64,7 @@ class MirrorKeeper:
         Nobody keeps a quorum queue's record, so it may name replicas that fell behind long ago.
         """
         cluster, record = self._cluster, self._cluster.membership.record_of(queue)
-        own = Copy(cluster.id, leader.replica.log.replica_id, True)
+        own = RecordedReplica(cluster.id, leader.replica.log.replica_id, True)
         # Only a record of this term rules out an earlier leader's claim that is still on its way.
         is_final = record.epoch >= leader.term or cluster.placement.mirroring(queue) is None
         if record.master == own and not record.mirrors and is_final:
@@ -123,7 +123,7 @@ class MirrorKeeper:
 
     def _mirrors_to_record(
         self, record: MirrorRecord, leader: Leader, wanted: list[str], converting: bool
-    ) -> tuple[Copy, ...]:
+    ) -> tuple[RecordedReplica, ...]:
         mirrors = []
         complete = [self._cluster.id, *(mirror.node for mirror in record.heirs(False))]
         # A complete replica that is no longer wanted stays while new ones fetch the backlog.
@@ -148,7 +148,7 @@ class MirrorKeeper:
                 # Waiting for it holds the commit index still, until it has caught up.
                 leader.awaited.setdefault(node, feed.replica_id)
                 if feed.match_index >= leader.replica.commit_index:
-                    mirrors.append(Copy(node, feed.replica_id, feed.missing == 0))
+                    mirrors.append(RecordedReplica(node, feed.replica_id, feed.missing == 0))
         return tuple(mirrors)
 
     async def _record_mirrors(self, record: MirrorRecord, leader: Leader) -> bool:
@@ -209,22 +209,22 @@ class MirrorKeeper:
         # Whatever the policy would risk, a conversion must not cost the backlog.
         line = [record.master, *(h for h in heirs if h.synchronised or not queue.conversion)]
         ahead = 0
-        for copy in line:
-            if copy[:2] == (cluster.id, self._hosted.replica.log.replica_id):
+        for heir in line:
+            if heir[:2] == (cluster.id, self._hosted.replica.log.replica_id):
                 # Links return one by one, and the master's may be the last.
-                hasty = not copy.synchronised and cluster.links.in_touch_for_s() < DEFERENCE_S
+                hasty = not heir.synchronised and cluster.links.in_touch_for_s() < DEFERENCE_S
                 if now - self._masterless[1] >= ahead * DEFERENCE_S and not hasty:
-                    await self.take_over(record, copy)
+                    await self.take_over(record, heir)
                 return
             # After its own start, a node gives links a moment to come up.
-            ahead += cluster.reachable(copy.node) or cluster.links.is_awaited(copy.node)
+            ahead += cluster.reachable(heir.node) or cluster.links.is_awaited(heir.node)
 
-    async def take_over(self, record: MirrorRecord, own: Copy) -> None:
+    async def take_over(self, record: MirrorRecord, own: RecordedReplica) -> None:
         cluster, replica = self._cluster, self._hosted.replica
         promoted = record.promoting(
             own,
             replica.log.term,
-            lambda copy: copy != record.master and cluster.reachable(copy.node),
+            lambda other: other != record.master and cluster.reachable(other.node),
         )
         # Tried once: after an outage, a replica with a better claim may be back in reach.
         if await self._swap(promoted, patient=False):

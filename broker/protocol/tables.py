@@ -33,6 +33,7 @@ def decode_table(data: bytes) -> dict[str, Any]:
 
 
 def encode_table(table: Mapping[str, Any]) -> bytes:
+    """Integers take 64 bits, and a time with no zone is UTC."""
     return _encode_table(table, 1)
 
 
@@ -41,11 +42,6 @@ def decode_value(field: bytes) -> Any:
     if _field_end(field, 0, len(field)) != len(field):
         raise ValueError("a field has bytes after its value")
     return _decode_field(field, 0, len(field), 1)
-
-
-def encode_value(value: object) -> bytes:
-    """A tag and its value. Integers take 64 bits, and a time with no zone is UTC."""
-    return _encode_field(value, 1)
 
 
 def split_table(data: bytes) -> dict[bytes, bytes]:

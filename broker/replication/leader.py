@@ -73,7 +73,7 @@ class Leader:
         self._next_number += size
         if on_applied:
             self._on_applied[index] = on_applied
-        # Skipping the fsync is safe only where no other copy could outlive the entry.
+        # Skipping the fsync is safe only where no other replica could outlive the entry.
         sync = sync or not self.replica.roster.is_sole
         self.replica.append([Entry(index, self.term, kind, first, size, command, payload)], sync)
         self.replica.upkeep.touch()

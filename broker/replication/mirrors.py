@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 
-class Copy(NamedTuple):
+class RecordedReplica(NamedTuple):
     node: str
     replica_id: int
     synchronised: bool
@@ -19,28 +19,31 @@ class Copy(NamedTuple):
 class MirrorRecord(NamedTuple):
     version: int
     epoch: int
-    master: Copy
-    mirrors: tuple[Copy, ...]  # Oldest first.
+    master: RecordedReplica
+    mirrors: tuple[RecordedReplica, ...]  # Oldest first.
     shut_down: bool = False  # The master left in good order, with nobody synchronised.
 
     @classmethod
     def decode(cls, fields: Sequence[Any]) -> "MirrorRecord":
         version, epoch, master, mirrors, shut_down = fields
-        return cls(version, epoch, Copy(*master), tuple(Copy(*m) for m in mirrors), shut_down)
+        master, *mirrors = (RecordedReplica(*each) for each in (master, *mirrors))
+        return cls(version, epoch, master, tuple(mirrors), shut_down)
 
     @property
     def awaited(self) -> dict[str, int]:
         return {mirror.node: mirror.replica_id for mirror in self.mirrors}
 
-    def heirs(self, unsynchronised_too: bool) -> list[Copy]:
+    def heirs(self, unsynchronised_too: bool) -> list[RecordedReplica]:
         """The mirrors that may be promoted, in order."""
         ranked = sorted(self.mirrors, key=lambda mirror: not mirror.synchronised)
         return [mirror for mirror in ranked if mirror.synchronised or unsynchronised_too]
 
-    def with_mirrors(self, epoch: int, mirrors: Sequence[Copy]) -> "MirrorRecord":
+    def with_mirrors(self, epoch: int, mirrors: Sequence[RecordedReplica]) -> "MirrorRecord":
         return MirrorRecord(self.version + 1, epoch, self.master, tuple(mirrors))
 
-    def promoting(self, heir: Copy, term: int, stays: Callable[[Copy], bool]) -> "MirrorRecord":
+    def promoting(
+        self, heir: RecordedReplica, term: int, stays: Callable[[RecordedReplica], bool]
+    ) -> "MirrorRecord":
         """`heir` is master in a new epoch. The master that it replaces is the youngest mirror."""
-        others = (c for c in (*self.mirrors, self.master) if c.node != heir.node and stays(c))
+        others = (r for r in (*self.mirrors, self.master) if r.node != heir.node and stays(r))
         return MirrorRecord(self.version + 1, max(self.epoch, term) + 1, heir, tuple(others))

@@ -1,4 +1,4 @@
-"""Rebuilding a damaged replica from whatever can still be read, for when no healthy copy exists.
+"""Rebuilding a damaged replica from whatever can still be read, for when no healthy one exists.
 
 The old files are only read until one commit replaces the manifest, so a salvage that is
 interrupted can be run again.

@@ -13,7 +13,6 @@ from broker.protocol.tables import (
     decode_table,
     decode_value,
     encode_table,
-    encode_value,
     join_table,
     split_table,
 )
@@ -114,10 +113,10 @@ def test_nesting_is_limited_in_both_directions():
     value = []
     for _ in range(NESTING_MAX - 2):
         value = [value]
-    field = encode_value(value)
+    field = split_table(encode_table({"v": value}))[b"v"]
     assert decode_value(field) == value
     with pytest.raises(ValueError, match="nested"):
-        encode_value([value])
+        encode_table({"v": [value]})
     with pytest.raises(ValueError, match="nested"):
         decode_value(b"A" + len(field).to_bytes(4) + field)
 
