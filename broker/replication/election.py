@@ -48,7 +48,7 @@ class Election:
     def _may_stand(self) -> bool:
         roster = self._replica.roster
         votes = roster.has_voter(self._host.node_id, self._log.replica_id)
-        return roster.rule is Rule.MAJORITY and votes and not self._replica.is_superseded
+        return roster.rule is Rule.MAJORITY and votes
 
     def _is_majority(self, nodes: set[str]) -> bool:
         return len(nodes) >= self._replica.roster.majority

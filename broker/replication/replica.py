@@ -58,15 +58,6 @@ class Replica:
     def peers(self) -> list[str]:
         return [node for node in self.roster.members if node != self.host.node_id]
 
-    @property
-    def is_superseded(self) -> bool:
-        """Whether a learner has told this sole voter of a term that only a forced leader reaches.
-
-        It needs nobody's vote, so standing again would overrule that leader.
-        """
-        leapt = self.log.term - self.log.last_term >= FORCED_TERM_STEP
-        return leapt and len(self.roster.voters) == 1 and bool(self.peers)
-
     def send(self, node: str, kind: int, *fields: object) -> None:
         self.host.send(node, (kind, self.log.term, self.log.replica_id, *fields))
 
@@ -81,6 +72,8 @@ class Replica:
             case messages.SNAPSHOT:
                 self._follow(node, term)
                 self.follower.on_snapshot(*fields)
+            case messages.REJECTED | messages.PRE_VOTED if self._is_parted(node, term, replica_id):
+                pass
             case messages.ACCEPTED | messages.REJECTED | messages.SNAPSHOT_MORE:
                 self._observe(term)
                 if self.leader and term == self.log.term:
@@ -115,15 +108,21 @@ class Replica:
                 self.backfill.on_bodies(node, fields[0])
 
     def _answer_stale_leader(self, node: str, term: int, replica_id: int) -> None:
-        """One that a later term left out is retired, and not taught that term.
-
-        If a forced leader left it out, its old majority could elect it again, and overrule us.
-        """
+        """One that a later term left out is retired, and not taught that term."""
         applied_term = self.log.term_at(self.applied_index) or 0
         if applied_term > term and not any(r.has(node, replica_id) for _, r in self.rosters):
             self.send(node, messages.RETIRE, self.commit_index, replica_id)
-        else:
+        elif not self._is_parted(node, term, replica_id):
             self.send(node, messages.REJECTED, 0, 0)
+
+    def _is_parted(self, node: str, term: int, replica_id: int) -> bool:
+        """Whether a forced leader's leap lies between this replica and one that its roster lacks.
+
+        The later term must not cross: with it, those that were given up would elect a leader of
+        their own, and overrule the forced one. Half a step, as they may have held elections since.
+        """
+        leapt = abs(term - self.log.term) >= FORCED_TERM_STEP // 2
+        return leapt and not self.roster.has(node, replica_id)
 
     def may_discard(self, term: int, commit_index: int) -> bool:
         """Whether to believe a leader whose committed roster lacks this replica.

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from broker.client import BrokerError
+from tests.simulation.steps.replicas import confirm_everywhere
 from tests.simulator.cluster import story
 from tests.simulator.invariants import group_of
 from tests.simulator.traffic import Traffic
@@ -59,7 +60,7 @@ async def test_a_sole_voter_that_was_given_up_may_hear_the_term_before_the_recor
         feeds = cluster.replica("a", "orders").leader.feeds
         await cluster.until(lambda: sum(feed.is_current for feed in feeds.values()) == 2)
         cluster.isolate("a", drop=True)
-        await cluster.until(lambda: len(cluster.logged("lost the link", on="a")) == 2)
+        await cluster.until(lambda: not any(feed.online for feed in feeds.values()))
     await cluster.until_shown("orders", via="b", leader=None)
     await cluster.call("queue.repair", via="b", name="orders", accept_loss=True)
     await orders.confirm(5, via="b")
@@ -81,7 +82,7 @@ async def test_a_sole_voter_that_was_given_up_may_hear_the_term_before_the_recor
 async def test_a_majority_that_was_given_up_does_not_overrule_its_successor(cluster):
     arguments = {"x-quorum-initial-group-size": 3}
     orders = await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
-    await orders.confirm(10)
+    await confirm_everywhere(cluster, orders, 10)
     heir, other = [name for name in (await cluster.settled("orders"))["members"] if name != "a"]
     given_up = "a" + other
     cluster.isolate(given_up, drop=True)

@@ -1,0 +1,163 @@
+"""What `queue repair --accept-loss` brings back, and that those it gave up cannot undo it."""
+
+import asyncio
+from unittest.mock import patch
+
+import pytest
+
+from broker.client import PreconditionFailed
+from broker.replication.follower import Follower
+from broker.replication.replica import FORCED_TERM_STEP, Replica
+from tests.simulation.steps.replicas import confirm_everywhere
+from tests.simulator.cluster import story
+from tests.simulator.invariants import group_of
+
+
+async def lose_the_majority(cluster):
+    """Cut off a, which goes on leading, and one follower. Returns the traffic and who is where."""
+    arguments = {"x-quorum-initial-group-size": 3}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    await confirm_everywhere(cluster, orders, 10)
+    heir, other = [name for name in (await cluster.settled("orders"))["members"] if name != "a"]
+    cluster.isolate("a" + other, drop=True)
+    await cluster.until_shown("orders", via=heir, leader=None)
+    return orders, heir, "a" + other
+
+
+async def until_a_stale_leader_is_heard(cluster):
+    heard, answer = asyncio.Event(), Replica._answer_stale_leader
+
+    def answer_and_tell(replica, *message):
+        answer(replica, *message)
+        if replica.host.group > 0:
+            heard.set()
+
+    with patch.object(Replica, "_answer_stale_leader", answer_and_tell):
+        await asyncio.wait_for(heard.wait(), 30)
+    await asyncio.sleep(0.05)  # Time for an answer to arrive, but not for an election.
+
+
+def new_replicas_stop_short_of_the_repair():
+    on_append = Follower.on_append
+
+    def take_old_entries(follower, *fields):
+        *head, entries = fields
+        if follower._replica.host.group < 0:
+            on_append(follower, *fields)
+        elif follower._log.last_index == 0:
+            on_append(follower, *head, [each for each in entries if each[1] < FORCED_TERM_STEP])
+
+    return patch.object(Follower, "on_append", take_old_entries)
+
+
+@story(seeds=2, nodes=5)
+async def test_a_majority_that_returns_before_the_first_commit_does_not_overrule_it(cluster):
+    orders, heir, given_up = await lose_the_majority(cluster)
+    group = group_of(cluster.replica(heir, "orders"))
+    cluster[heir].disk.stall()
+    repair = cluster.background(
+        cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
+    )
+    await cluster.until(lambda: cluster.logged("forcing", on=heir))
+    with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
+        cluster.heal()
+        await until_a_stale_leader_is_heard(cluster)
+        cluster.isolate(given_up, drop=True)
+        cluster[heir].disk.resume()
+        await repair
+        await orders.confirm(5, via=heir)
+        await asyncio.sleep(3)  # Time for an election.
+        cluster.heal()
+        await cluster.ready()
+        await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 3)
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain()) == 15
+
+
+@story(seeds=2, nodes=5)
+async def test_a_majority_that_returns_while_its_successor_restarts_does_not_overrule_it(cluster):
+    orders, heir, given_up = await lose_the_majority(cluster)
+    group, newcomers = group_of(cluster.replica(heir, "orders")), cluster.others(given_up + heir)
+    await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
+    for name in newcomers:
+        await cluster.call("queue.add_member", via=heir, name="orders", node=name)
+    await cluster.until(lambda: len(cluster.replica(heir, "orders").roster.voters) == 3)
+    await orders.confirm(5, via=heir)
+    cluster.kill(heir + newcomers)
+    with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
+        cluster.heal()
+        await cluster.start(heir)
+        await until_a_stale_leader_is_heard(cluster)
+        await asyncio.sleep(3)  # Time for an election.
+        await cluster.start(newcomers)
+        await cluster.until_shown("orders", synchronised=list("abcde"))
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain()) == 15
+
+
+@story(seeds=2, nodes=7)
+async def test_a_majority_that_meets_a_new_replica_first_does_not_overrule_its_leader(cluster):
+    arguments = {"x-quorum-initial-group-size": 4}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    fifth = cluster.others((await cluster.show("orders"))["members"])[0]
+    await cluster.call("queue.add_member", name="orders", node=fifth)  # Logs the old roster.
+    await cluster.until(lambda: len(cluster.replica("a", "orders").roster.voters) == 5)
+    await confirm_everywhere(cluster, orders, 10)
+    members = [name for name in (await cluster.settled("orders"))["members"] if name != "a"]
+    given_up, survivors = "a" + "".join(members[:2]), "".join(members[2:])
+    group = group_of(cluster.replica("a", "orders"))
+    cluster.isolate(given_up, drop=True)
+    await cluster.until_shown("orders", via=survivors, leader=None)
+    with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
+        with new_replicas_stop_short_of_the_repair():
+            await cluster.call("queue.repair", via=survivors, name="orders", accept_loss=True)
+            heir = await cluster.leader_of("orders", via=survivors)
+            await cluster.until(lambda: cluster.replica(heir, "orders").peers)
+            await orders.confirm(5, via=heir)
+            cluster.heal()
+            cluster.cut(given_up, heir, drop=True)
+            await until_a_stale_leader_is_heard(cluster)
+            cluster.isolate(given_up, drop=True)
+        cluster.network.break_links(*survivors)  # Only a new link makes up for lost entries.
+        await asyncio.sleep(3)  # Time for an election.
+        cluster.heal()
+        await cluster.ready()
+        await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 5)
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain()) == 15
+
+
+@story(seeds=2, nodes=5)
+async def test_a_survivor_whose_repair_was_cut_short_rejoins_the_majority(cluster):
+    orders, heir, _ = await lose_the_majority(cluster)
+    log = cluster.replica(heir, "orders").log
+    log.set_vote(log.term + FORCED_TERM_STEP, None)  # The leap is saved before the roster.
+    await cluster.until(lambda: log.durable_term == log.term)
+    await cluster.restart(heir)
+    cluster.heal()
+    await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 3)
+    assert len(await orders.drain()) == 10
+
+
+@story(seeds=2)
+async def test_a_failed_write_beside_a_lost_disk_is_repaired_without_loss(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(10, via="a")
+    await asyncio.sleep(3)
+    cluster.power_cut("c")
+    cluster.wipe("c")
+    cluster["b"].disk.fail_next_sync()
+    doubtful = cluster.background(orders.publish(1, via="a"))
+    await cluster.until(lambda: len(cluster.replica("a", "orders").roster.voters) == 2)
+    await cluster.start("c")
+    await cluster.ready()
+    await cluster.until_shown("orders", via="a", leader=None)
+    with pytest.raises(PreconditionFailed, match="--accept-loss"):
+        await cluster.call("queue.repair", via="b", name="orders")
+    repaired = await cluster.call("queue.repair", via="b", name="orders", accept_loss=True)
+    assert (repaired["messages"], repaired["messages_lost"]) == (11, 0)
+    await doubtful
+    await cluster.until_shown("orders", synchronised=list("abc"))
+    await orders.confirm(5)
+    cluster.kill("a")
+    assert len(await orders.drain(via="b")) == 16
