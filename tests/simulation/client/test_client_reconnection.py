@@ -14,15 +14,10 @@ from broker.client import (
     Unavailable,
     connect,
 )
-from tests.simulation.steps.messages import counts, drain, numbered
+from tests.simulation.steps.messages import counts, drain, numbered, take
 from tests.simulator.cluster import story
 
 CLIENT = ["client"]
-
-
-async def take(messages, count):
-    async with asyncio.timeout(60):
-        return [await anext(messages) for _ in range(count)]
 
 
 async def paced(bodies, at_midpoint=None):
@@ -175,11 +170,11 @@ async def test_a_deleted_user_is_told_so(cluster):
             await anext(messages)
 
 
-@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
+@pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
 @story(seeds=3, nodes=5)
 async def test_exactly_one_consumer_is_restored(cluster, kind):
     await cluster.declare("q", type=kind, node="e")
-    client, received = await cluster.client(), []
+    client, received = await cluster.client("abcd"), []
 
     async def consume():
         async with client.queue("q").consume(exclusive=True) as messages:

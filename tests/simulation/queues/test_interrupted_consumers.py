@@ -1,20 +1,12 @@
 """Consumers whose queue restarts, changes its leader or is replaced, on every type."""
 
-import asyncio
-import gc
-
 import pytest
 
 from broker.client import NotFound
-from tests.simulation.steps.messages import counts, numbered
+from tests.simulation.steps.messages import counts, numbered, take
 from tests.simulator.cluster import story
 
 EVERY_TYPE = pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
-
-
-async def take(messages, count):
-    async with asyncio.timeout(60):
-        return [await anext(messages) for _ in range(count)]
 
 
 @story(seeds=2)
@@ -75,34 +67,6 @@ async def test_a_stale_ack_settles_its_own_message_and_no_other(cluster, kind, f
             await message.ack()
     assert {message.body for message in new} >= set(numbered(30)[10:])
     assert await counts(queue) == (0, 0)
-
-
-@story(seeds=2, nodes=5)
-async def test_exactly_one_consumer_of_a_classic_queue_is_restored(cluster):
-    await cluster.declare("q", node="e")
-    client, received = await cluster.client("abcd"), []
-
-    async def consume():
-        async with client.queue("q").consume(exclusive=True) as messages:
-            async for message in messages:
-                received.append(message.body)
-                await message.ack()
-
-    async def check(body):
-        await client.queue("q").publish(body)
-        await cluster.until(lambda: body in received)
-        await cluster.until_shown("q", via="e", consumers=1, messages=0)
-
-    cluster.background(consume())
-    await check(b"0")
-    gc.collect(0)
-    cluster.kill("a")
-    await asyncio.sleep(cluster.random.uniform(0, 0.005))
-    cluster.kill("b")
-    await check(b"1")
-    cluster.cut(["client"], client.node)
-    await check(b"2")
-    assert received == numbered(3)
 
 
 async def replace_the_queue(cluster, kind):

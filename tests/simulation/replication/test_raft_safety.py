@@ -8,6 +8,7 @@ from broker.client import BrokerError
 from tests.simulator.cluster import story
 
 SMALL_FILES = {"segment_bytes_max": 20_000, "checkpoint_bytes": 50_000}
+REPLICATED = pytest.mark.parametrize("kind", ["quorum", "mirrored"])
 
 
 async def remove_member(cluster, node):
@@ -47,11 +48,13 @@ async def test_two_removals_at_once_take_effect_one_at_a_time(cluster):
     await orders.drain()
 
 
+@pytest.mark.parametrize("drop", [False, True])
+@REPLICATED
 @story(seeds=3)
-async def test_a_deposed_leader_confirms_only_what_was_committed(cluster):
-    orders = await cluster.declare("orders", type="quorum", node="a")
+async def test_a_deposed_leader_confirms_only_what_was_committed(cluster, kind, drop):
+    orders = await cluster.declare("orders", type=kind, node="a")
     await orders.confirm(1, via="a")
-    cluster.isolate("a")
+    cluster.isolate("a", drop=drop)
     doubtful = cluster.background(orders.publish(100, via="a"))
     await orders.confirm(200, via="b")
     assert not doubtful.done()
@@ -86,9 +89,10 @@ async def test_a_wiped_node_does_not_vote(cluster):
     assert len(await orders.drain(via="b")) >= 1000
 
 
+@REPLICATED
 @story(seeds=2, **SMALL_FILES)
-async def test_a_follower_far_behind_catches_up_in_a_few_snapshots(cluster):
-    orders = await cluster.declare("orders", type="quorum", node="a")
+async def test_a_follower_far_behind_catches_up_in_a_few_snapshots(cluster, kind):
+    orders = await cluster.declare("orders", type=kind, node="a")
     await orders.confirm(1, via="a")
     cluster.isolate("a")
     doubtful = cluster.background(orders.publish(20, via="a"))
@@ -107,9 +111,10 @@ async def test_a_follower_far_behind_catches_up_in_a_few_snapshots(cluster):
     await orders.drain(via="b")
 
 
+@REPLICATED
 @story(seeds=2)
-async def test_a_returning_node_does_not_unseat_a_healthy_leader(cluster):
-    orders = await cluster.declare("orders", type="quorum", node="a")
+async def test_a_returning_node_does_not_unseat_a_healthy_leader(cluster, kind):
+    orders = await cluster.declare("orders", type=kind, node="a")
     term = (await cluster.show("orders"))["term"]
     async with orders.publishing(via="b", every_s=1):
         cluster.isolate("c")
@@ -122,7 +127,7 @@ async def test_a_returning_node_does_not_unseat_a_healthy_leader(cluster):
     assert (shown["leader"], shown["term"]) == ("a", term)
     cluster.kill("ca")
     await cluster.start("c")
-    async with asyncio.timeout(3):
+    async with asyncio.timeout(3 if kind == "quorum" else 5):
         await orders.confirm(1, via="b")
     await orders.drain(via="c")
 

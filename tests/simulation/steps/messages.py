@@ -1,5 +1,7 @@
 """Making messages, counting them and taking them out."""
 
+import asyncio
+
 
 def numbered(count, size=0):
     return [(b"%d" % number).ljust(size) for number in range(count)]
@@ -17,3 +19,8 @@ async def drain(queue, idle=1):
 async def counts(queue):
     shown = await queue.show()
     return shown["messages_ready"], shown["messages_unacknowledged"]
+
+
+async def take(messages, count):
+    async with asyncio.timeout(60):
+        return [await anext(messages) for _ in range(count)]

@@ -73,9 +73,10 @@ async def test_a_dead_letter_with_nowhere_to_go_does_not_pin_the_log(cluster, ki
     assert (await cluster.until(graveyard.get)).body == b"rejected"
 
 
+@pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
 @story(nodes=1, **SMALL_FILES)
-async def test_a_restart_reads_only_what_follows_the_checkpoint(cluster):
-    orders = await cluster.declare("orders", type="quorum")
+async def test_a_restart_reads_only_what_follows_the_checkpoint(cluster, kind):
+    orders = await cluster.declare("orders", type=kind)
     for _ in range(100):
         await orders.confirm(20, size=1000)
     cluster.kill("a")

@@ -111,21 +111,6 @@ async def test_a_damaged_mirror_and_a_stale_one_wait_for_their_master(cluster, d
     assert len(await orders.drain(via="b")) >= 600
 
 
-@pytest.mark.parametrize("kind", ["mirrored", "classic"])
-@story(nodes=1, **SMALL_FILES)
-async def test_a_classic_queues_restart_reads_only_what_follows_the_checkpoint(cluster, kind):
-    orders = await cluster.declare("orders", type=kind)
-    for _ in range(100):
-        await orders.confirm(20, size=1000)
-    cluster.kill("a")
-    disk = cluster["a"].disk
-    read_before = disk.bytes_read
-    await cluster.restart("a")
-    await cluster.settled("orders")
-    assert disk.bytes_read - read_before < disk.used_bytes() / 5
-    assert len(await orders.drain()) == 2000
-
-
 @pytest.mark.parametrize("full", ["a", "abc"])
 @EVERY_TYPE
 @story(**SMALL_FILES)
