@@ -53,10 +53,12 @@ class Forcing:
             return known_index, True, not missing, log.last_term, log.last_index
         return (known_index, False) if shared or group in self._replicas.paths else None
 
-    async def _reopen(self, group: int) -> None:
+    async def _reopen(self, group: int, damaged_too: bool) -> None:
         """Try a fenced replica again: its fault may have been a full or failing disk."""
         async with self._replicas.turn(group):
-            if group in self._replicas.fenced and group in self._replicas.paths:
+            error = self._replicas.fenced.get(group)
+            worth_trying = error is not None and (damaged_too or isinstance(error, OSError))
+            if worth_trying and group in self._replicas.paths:
                 await self._replicas.open(group)
 
     async def _force(self, group: int) -> None:
@@ -76,13 +78,14 @@ class Forcing:
         if (hosted := replicas.hosted.get(group)) is None:
             raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
         queue, shared, term = cluster.catalog.queues.get(group), cluster.shared.get(group), 0
-        # Only the record can stop a lost replica that needs no peer: a quorum queue's sole voter,
-        # or one from before its conversion.
-        if queue and (queue.type != "quorum" or queue.original_type or len(queue.nodes) == 1):
+        # Only the record can stop a lost replica that needs no peer, and only it knows of an
+        # earlier repair that this one missed.
+        if queue:
             record = cluster.membership.record_of(queue)
             own = RecordedReplica(cluster.id, hosted.replica.log.replica_id, True)
             # The epoch tells a lost replica, should it return, that it has been replaced.
-            outranked = max(record.epoch, hosted.replica.log.term) + FORCED_TERM_STEP
+            # Two steps, since an earlier repair's heir leads one step past its own epoch.
+            outranked = max(record.epoch, hosted.replica.log.term) + 2 * FORCED_TERM_STEP
             alone = record.promoting(own, outranked, lambda _: False)
             if not await cluster.membership_state.change(("swap_record", group, alone)):
                 raise Unavailable("the queue changed meanwhile: try again")

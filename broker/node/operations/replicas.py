@@ -134,8 +134,9 @@ async def repair(session: Session, *, name: str, accept_loss: bool = False) -> d
     """Bring back a queue that has no leader and will not get one by itself."""
     queue, cluster = await _managed(session, name), session.node.cluster
     holders = [node for node in cluster.health.holders(queue) if cluster.reachable(node)]
-    if not cluster.directory.lead(queue.id) and not accept_loss:
-        await cluster.calls.call_each(holders, "reopen", queue.id)
+    if not cluster.directory.lead(queue.id):
+        # A replica that only failed a write may be the best. A damaged one is left to salvage.
+        await cluster.calls.call_each(holders, "reopen", queue.id, not accept_loss)
     if not await cluster.changed.until(lambda: cluster.directory.lead(queue.id), 2):
         if not accept_loss:
             raise PreconditionFailed(

@@ -11,6 +11,7 @@ from broker.replication.replica import FORCED_TERM_STEP, Replica
 from tests.simulation.steps.replicas import confirm_everywhere
 from tests.simulator.cluster import story
 from tests.simulator.invariants import group_of
+from tests.simulator.traffic import Traffic
 
 
 async def lose_the_majority(cluster):
@@ -161,3 +162,66 @@ async def test_a_failed_write_beside_a_lost_disk_is_repaired_without_loss(cluste
     await orders.confirm(5)
     cluster.kill("a")
     assert len(await orders.drain(via="b")) == 16
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@story(seeds=2, nodes=5)
+async def test_a_second_repair_outranks_the_first(cluster, restarts):
+    arguments = {"x-quorum-initial-group-size": 3}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    await confirm_everywhere(cluster, orders, 10)
+    first, second = [name for name in (await cluster.show("orders"))["members"] if name != "a"]
+    group = group_of(cluster.replica("a", "orders"))
+    cluster.kill("a" + second)
+    await cluster.until_shown("orders", via=first, leader=None)
+    await cluster.call("queue.repair", via=first, name="orders", accept_loss=True)
+    if restarts:
+        cluster.kill(first)
+    else:
+        cluster.isolate(first, drop=True)
+    with patch.object(cluster.invariants, "_require"):  # The old copy has a past of its own.
+        await cluster.restart(second)
+        await cluster.until_shown("orders", via=second, leader=None)
+        await cluster.call("queue.repair", via=second, name="orders", accept_loss=True)
+        await orders.confirm(5, via=second)
+        if restarts:
+            await cluster.start(first)
+        cluster.heal()
+        await cluster.until_shown("orders", via=second, synchronised=[first, second])
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain(via=second)) == 15
+
+
+@story(seeds=2)
+async def test_a_repair_prefers_a_replica_that_only_failed_a_write_to_one_that_lags(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    cluster.kill("b")
+    await orders.confirm(10, via="a")
+    await asyncio.sleep(3)
+    cluster["a"].disk.fail_next_sync()
+    await orders.publish(1, via="a")
+    cluster.kill("c")
+    cluster.wipe("c")
+    await cluster.start("bc")
+    await cluster.ready()
+    await cluster.call("queue.repair", via="b", name="orders", accept_loss=True)
+    assert len(await orders.drain()) >= 10
+
+
+@story(seeds=2, nodes=5)
+async def test_a_second_repair_of_a_classic_queue_retires_the_first_heir(cluster):
+    await cluster.declare("orders", node="a")
+    group = group_of(cluster.replica("a", "orders"))
+    for lost, heir in ("ab", "bc"):
+        cluster.kill(lost)
+        await cluster.until_shown("orders", via=heir, leader=None)
+        await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
+    orders = Traffic(cluster, "orders")
+    await orders.confirm(5, via="c")
+    cluster.kill("c")
+    with patch.object(cluster.invariants, "_require"):  # The old copy has a past of its own.
+        await cluster.restart("b")
+        await cluster.until(lambda: not cluster.queue_files("b"))
+        await cluster.restart("c")
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain()) == 5
