@@ -237,6 +237,28 @@ async def test_a_leader_whose_disk_stalls_hands_over(cluster, kind):
     await orders.drain()
 
 
+@pytest.mark.parametrize("via", ["a", "b"])
+@pytest.mark.parametrize("ending", ["recovery", "power cut"])
+@story()
+async def test_a_classic_queue_confirms_nothing_while_its_disk_stalls(cluster, ending, via):
+    orders = await cluster.declare("orders", type="classic", node="a")
+    await orders.confirm(10, via=via)
+    cluster["a"].disk.stall()
+    async with asyncio.timeout(20):
+        assert (await orders.publish(10, via=via)).confirmed == 0
+    waiting = cluster.background(orders.publish(10, via=via))
+    await asyncio.sleep(5)
+    assert not waiting.done()
+    if ending == "power cut":
+        cluster.power_cut("a")
+    cluster["a"].disk.resume()
+    if ending == "power cut":
+        await cluster.restart("a")
+    async with asyncio.timeout(5):
+        assert (await waiting).confirmed == 10
+    await orders.drain()
+
+
 @REPLICATED
 @story()
 async def test_a_frozen_follower_costs_bounded_buffers(cluster, kind):

@@ -1,0 +1,106 @@
+"""Filling a new replica: what it may cost, how it stops, and what it may do meanwhile."""
+
+import asyncio
+
+import pytest
+
+from broker.replication.feed import APPEND_BYTES_MAX, WINDOW_BYTES
+from tests.simulation.steps.mirrors import mirror
+from tests.simulator.cluster import story
+
+MIB = 1 << 20
+COUNT, SIZE = 600, 50_000
+PIECE_BYTES_MAX = 3 * MIB  # A tenth of the backlog.
+
+
+async def begin_a_sync(cluster):
+    """Master a holds a backlog, and starts to copy it to b."""
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(COUNT, size=SIZE)
+    await mirror(cluster, "nodes", ["a", "b"])
+    await cluster.until_shown("orders", members=["a", "b"], synchronised=["a"])
+    cluster["b"].disk.latency_s = (0.1, 0.1)
+    await cluster.call("queue.sync", name="orders")
+    return orders
+
+
+def lacking(cluster, name):
+    return len(cluster.replica(name, "orders").backfill.missing)
+
+
+@pytest.mark.parametrize("bottleneck", ["disk", "link"])
+@story()
+async def test_a_sync_reads_only_a_piece_ahead_of_what_the_mirror_has_stored(cluster, bottleneck):
+    """What one disk has given and the other has not taken is in memory, wherever it waits."""
+    source, target = cluster["a"].disk, cluster["b"].disk
+    orders = await begin_a_sync(cluster)
+    if bottleneck == "link":
+        target.latency_s = (0.001, 0.001)
+        cluster.network.slow("a", "b", bytes_per_s=8 * MIB)
+    in_flight = []
+    async with orders.publishing(via="a", every_s=0.2), asyncio.timeout(60):
+        while lacking(cluster, "b"):
+            in_flight.append(source.bytes_read - target.used_bytes())
+            await asyncio.sleep(0.01)
+    assert source.bytes_read > 9 * PIECE_BYTES_MAX, "the backlog did not come from the disk"
+    assert SIZE < max(in_flight) < PIECE_BYTES_MAX
+    await cluster.settled("orders")
+
+
+@story()
+async def test_a_cancelled_sync_ends_with_the_piece_that_is_on_its_way(cluster):
+    await begin_a_sync(cluster)
+    await cluster.until(lambda: lacking(cluster, "b") < COUNT * 2 // 3)
+    async with asyncio.timeout(1):
+        await cluster.call("queue.cancel_sync", name="orders")
+        at_cancel = lacking(cluster, "b")
+        await cluster.until_shown("orders", syncing={})
+    await asyncio.sleep(1)
+    at_rest = lacking(cluster, "b")
+    assert (at_cancel - at_rest) * SIZE < PIECE_BYTES_MAX
+    await asyncio.sleep(20)
+    assert lacking(cluster, "b") == at_rest > 0
+
+
+@pytest.mark.parametrize("fault", ["kill", "power_cut"])
+@story()
+async def test_exactly_two_waits_for_a_master_that_died_while_filling_its_mirror(cluster, fault):
+    """The spare node must not become a way to start again from nothing."""
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(300, size=SIZE)
+    for name in "bc":
+        cluster[name].disk.latency_s = (0.1, 0.1)
+    await mirror(cluster, "exactly", 2, promote_on_failure="when-synced", sync_mode="automatic")
+    await cluster.until_shown("orders", lambda q: any(0 < n < 250 for n in q["syncing"].values()))
+    getattr(cluster, fault)("a")
+    await asyncio.sleep(20)
+    assert (await orders.publish(1, via="b")).refused == 1
+    for name in "bc":
+        shown = await cluster.show("orders", via=name)
+        assert shown["state"] == "down" and "no unsynchronised mirror" in shown["reason"]
+    await cluster.start("a")
+    await cluster.until_shown("orders", lambda q: len(q["synchronised"]) == 2, leader="a")
+    cluster.kill("a")
+    assert len(await orders.drain(via="b")) == 300
+
+
+@story(seeds=2)
+async def test_a_wiped_node_refills_as_a_learner_until_the_last_window_is_on_its_way(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(COUNT, size=SIZE)
+    cluster.kill("b")
+    cluster.wipe("b")
+    cluster.network.slow("a", "b", bytes_per_s=8 * MIB)
+    await cluster.start("b")
+    leader, disk = cluster.replica("a", "orders"), cluster["b"].disk
+    backlog_bytes = sum(map(len, orders.ledger.lines))
+    stored_as_learner = []
+    async with asyncio.timeout(60):
+        while (newcomer := cluster["b"].node.cluster.id) not in leader.roster.voters:
+            if newcomer in leader.roster.members:
+                stored_as_learner.append(disk.used_bytes())
+            await asyncio.sleep(0.01)
+    assert min(stored_as_learner) < MIB
+    assert max(stored_as_learner) > backlog_bytes - WINDOW_BYTES - 2 * APPEND_BYTES_MAX > 15 * MIB
+    cluster.kill("a")
+    assert len(await orders.drain(via="b")) == COUNT
