@@ -1,0 +1,79 @@
+"""A join touches both of the cluster's groups, and finishes whichever side crashes half way."""
+
+import asyncio
+
+import pytest
+
+from broker.cluster.wire import CATALOG, MEMBERSHIP
+from tests.simulator.cluster import address_of, story
+
+GROUPS = CATALOG, MEMBERSHIP
+
+
+def seats(machine, joiner):
+    """The joiner's place in each roster that has one for it."""
+    rosters = [machine.replicas[group].roster for group in GROUPS if group in machine.replicas]
+    return [it.members[joiner.node.id] for it in rosters if joiner.node.id in it.members]
+
+
+def has_identity(machine):
+    return machine.server and hasattr(machine.node, "cluster")
+
+
+STAGES = {
+    "recorded": lambda a, joiner: joiner.node.id in a.node.cluster.membership.nodes,
+    "answered": lambda a, joiner: joiner.node.cluster.identity.cluster_id,
+    "learning": seats,
+    "voting": lambda a, joiner: any(seat.votes for seat in seats(a, joiner)),
+}
+
+
+async def join_through_a_power_cut(cluster, stage, victims):
+    """Node z joins through a. Returns a queue that has messages from before."""
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5)
+    cluster.add_machine("z", join=address_of("a"))
+    starting = cluster.background(cluster.start("z"))
+    joiner = cluster["z"]
+    async with asyncio.timeout(10):
+        while not (has_identity(joiner) and STAGES[stage](cluster["a"], joiner)):
+            await asyncio.sleep(0.0001)  # Finer than a step of the disk or the network.
+    assert [seat.votes for seat in seats(cluster["a"], joiner)] != [True, True]
+    node_id = joiner.node.id
+    cluster.power_cut(victims)
+    await starting
+    await asyncio.sleep(2)
+    await cluster.start(victims)
+    await cluster.ready()
+
+    def votes_in_both_groups(machine):
+        return [seat.votes for seat in seats(machine, joiner)] == [True, True]
+
+    await cluster.until(lambda: all(map(votes_in_both_groups, cluster.machines.values())))
+    assert joiner.node.id == node_id
+    for machine in cluster.machines.values():
+        records = machine.node.cluster.membership.nodes.values()
+        assert sorted(record.name for record in records) == list(cluster.names)
+    await cluster.until_shown("orders", synchronised=list(cluster.names))
+    return orders
+
+
+@pytest.mark.parametrize("victims", ["a", "z", "az"])
+@pytest.mark.parametrize("stage", STAGES)
+@story(nodes=1)
+async def test_a_lone_node_gains_a_second(cluster, stage, victims):
+    orders = await join_through_a_power_cut(cluster, stage, victims)
+    await cluster.call("vhost.add", via="z", name="later")
+    assert len(await orders.drain(via="z")) == 5
+
+
+@pytest.mark.parametrize("victims", ["a", "z"])
+@pytest.mark.parametrize("stage", ["recorded", "learning"])
+@story(nodes=2)
+async def test_the_joiner_then_counts_towards_every_majority(cluster, stage, victims):
+    orders = await join_through_a_power_cut(cluster, stage, victims)
+    queue = cluster.replica("b", "orders")
+    await cluster.until(lambda: len(queue.roster.voters) == 3)
+    cluster.kill("a")
+    await cluster.call("vhost.add", via="z", name="later")
+    assert len(await orders.drain(via="z")) == 5

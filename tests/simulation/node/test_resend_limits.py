@@ -1,0 +1,67 @@
+"""A queue forgets a silent producer, so every resend must end before it does."""
+
+import asyncio
+
+from broker.node.forwarding import chain
+from broker.node.forwarding.forwarder import WATCH_S
+from broker.protocol.message import CLIENT_RESEND_S_MAX, NODE_RESEND_S_MAX, PRODUCER_IDLE_S
+from broker.queues.leader import intake
+from tests.simulator.cluster import story
+
+IDLE_S = 10
+
+
+def test_the_last_resend_comes_before_its_producer_is_forgotten():
+    assert CLIENT_RESEND_S_MAX + NODE_RESEND_S_MAX + WATCH_S < PRODUCER_IDLE_S
+
+
+@story(nodes=1)
+async def test_the_sweep_forgets_an_idle_producer_and_spares_an_active_one(cluster, monkeypatch):
+    monkeypatch.setattr(intake, "PRODUCER_IDLE_S", IDLE_S)
+    orders = await cluster.declare("orders", type="quorum")
+    producers = cluster.replica("a", "orders").machine.producers
+
+    async def keep_active(seconds):
+        for _ in range(seconds):
+            await asyncio.sleep(1)
+            await orders.confirm(1)
+
+    await orders.confirm(1)
+    ((active, record),) = producers.by_id.items()
+    await keep_active(IDLE_S - 2)  # The idle one's last word comes just before a sweep.
+    idle = await cluster.client()
+    await orders.confirm(1, client=idle)
+    await keep_active(IDLE_S - 1)
+    assert len(producers.by_id) == 2
+    await keep_active(IDLE_S + 2)
+    assert list(producers.by_id) == [active]
+    assert producers.by_id[active] is record
+    await orders.confirm(1, client=idle)
+    await orders.drain()
+
+
+@story(publish_timeout_s=60)
+async def test_a_node_stops_resending_an_old_batch_and_calls_it_unknown(cluster, monkeypatch):
+    monkeypatch.setattr(chain, "NODE_RESEND_S_MAX", 5)
+    orders = await cluster.declare("orders", type="classic", node="a")
+    await orders.confirm(1, via="b")
+    log = cluster.replica("a", "orders").log
+    cluster["a"].disk.stall()
+    publishing, before = cluster.background(orders.publish(1, via="b")), log.last_index
+
+    async def break_the_link_twice():
+        for _ in range(2):
+            await asyncio.sleep(1)
+            cluster.network.break_links("a", "b")
+        await asyncio.sleep(2)
+
+    await break_the_link_twice()
+    assert log.last_index >= before + 3  # Each copy is logged.
+    assert not publishing.done()
+    async with asyncio.timeout(2):
+        assert (await publishing).unknown == 1
+    given_up_at = log.last_index
+    await break_the_link_twice()
+    assert log.last_index == given_up_at
+    cluster["a"].disk.resume()
+    assert len(await orders.drain()) == 2

@@ -1,0 +1,58 @@
+"""A voter that has the queue's state from a snapshot, and not yet its bodies."""
+
+import asyncio
+
+import pytest
+
+from broker.replication.backfill import Backfill
+from tests.simulator.cluster import story
+from tests.simulator.loop import current_host
+from tests.simulator.upheavals import SHORT_LOG
+
+
+@pytest.fixture
+def withholding(monkeypatch):
+    """The nodes that leave a request for bodies unanswered."""
+    names, on_fetch = set(), Backfill.on_fetch
+
+    def answer_unless_withholding(backfill, node, wanted):
+        if current_host().name not in names:
+            on_fetch(backfill, node, wanted)
+
+    monkeypatch.setattr(Backfill, "on_fetch", answer_unless_withholding)
+    return names
+
+
+async def with_bodies_missing_on_c(cluster, withholding):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    cluster.kill("c")
+    for _ in range(10):
+        await orders.confirm(2, via="a", size=500)
+    await asyncio.sleep(3)  # An idle replica checkpoints.
+    withholding.update("ab")
+    await cluster.restart("c")
+    await cluster.until(lambda: cluster.history("orders").snapshots_installed)
+    assert cluster.replica("c", "orders").backfill.missing
+    return orders
+
+
+@story(**SHORT_LOG)
+async def test_it_may_lead_and_fetches_them_from_a_follower(cluster, withholding):
+    orders = await with_bodies_missing_on_c(cluster, withholding)
+    cluster.kill("b")
+    await orders.confirm(1, via="a")  # Now b is behind, and cannot be elected.
+    cluster.kill("a")
+    await cluster.start("b")
+    replica = cluster.replica("c", "orders")
+    await cluster.until(lambda: replica.leader and replica.leader.established)
+    assert replica.backfill.missing
+    withholding.clear()
+    assert len(await orders.drain(via="c")) == 21
+
+
+@story(**SHORT_LOG)
+async def test_it_turns_to_another_follower_when_the_leader_sends_none(cluster, withholding):
+    await with_bodies_missing_on_c(cluster, withholding)
+    withholding.remove("b")
+    await cluster.until_shown("orders", leader="a", synchronised=list("abc"))
+    assert not cluster.replica("c", "orders").backfill.missing
