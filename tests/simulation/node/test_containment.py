@@ -47,7 +47,7 @@ async def test_queue_churn_leaves_nothing_behind(cluster):
             "files": [cluster.queue_files(name) for name in "abc"],
             "records": [len(node.cluster.membership.mirrors) for node in nodes],
             "leaders": [len(node.cluster.directory._claims) for node in nodes],
-            "tasks": [len(n._tasks._running) + len(n.cluster.tasks._running) for n in nodes],
+            "tasks": [list(cluster.loop.tasks.values()).count(cluster[n].host) for n in "abc"],
         }
 
     async def churn(worker):

@@ -24,6 +24,8 @@ async def test_no_unacked_message_is_left_without_an_owner(cluster, kind):
         held += [message async for message in messages]
         assert len({message.body for message in held}) == 40
         await cluster.until_shown("orders", messages_unacknowledged=40)
+        by_node = await cluster["c"].node.monitor.ask_all("channels", None)
+        assert sum(it["messages_unacknowledged"] for rows in by_node.values() for it in rows) == 40
         for message in held:
             reader.receive(message).settled = True
             await message.ack()

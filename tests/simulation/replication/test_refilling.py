@@ -13,14 +13,13 @@ COUNT, SIZE = 600, 50_000
 PIECE_BYTES_MAX = 3 * MIB  # A tenth of the backlog.
 
 
-async def begin_a_sync(cluster):
-    """Master a holds a backlog, and starts to copy it to b."""
+async def with_an_empty_mirror(cluster):
+    """Master a holds a backlog, which its mirror b, on a slow disk, lacks."""
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(COUNT, size=SIZE)
     await mirror(cluster, "nodes", ["a", "b"])
     await cluster.until_shown("orders", members=["a", "b"], synchronised=["a"])
     cluster["b"].disk.latency_s = (0.1, 0.1)
-    await cluster.call("queue.sync", name="orders")
     return orders
 
 
@@ -30,26 +29,32 @@ def lacking(cluster, name):
 
 @pytest.mark.parametrize("bottleneck", ["disk", "link"])
 @story()
-async def test_a_sync_reads_only_a_piece_ahead_of_what_the_mirror_has_stored(cluster, bottleneck):
-    """What one disk has given and the other has not taken is in memory, wherever it waits."""
-    source, target = cluster["a"].disk, cluster["b"].disk
-    orders = await begin_a_sync(cluster)
+async def test_a_sync_sends_only_a_piece_ahead_of_what_the_mirror_has_stored(cluster, bottleneck):
+    network, disk = cluster.network, cluster["b"].disk
+
+    def sent_and_not_stored():
+        buffered = sum(end.get_write_buffer_size() for end in network.sockets)
+        return network.bytes_sent + buffered - disk.used_bytes()
+
+    orders = await with_an_empty_mirror(cluster)
     if bottleneck == "link":
-        target.latency_s = (0.001, 0.001)
-        cluster.network.slow("a", "b", bytes_per_s=8 * MIB)
-    in_flight = []
+        disk.latency_s = (0.001, 0.001)
+        network.slow("a", "b", bytes_per_s=8 * MIB)
+    before, in_flight = sent_and_not_stored(), []
+    await cluster.call("queue.sync", name="orders")
     async with orders.publishing(via="a", every_s=0.2), asyncio.timeout(60):
         while lacking(cluster, "b"):
-            in_flight.append(source.bytes_read - target.used_bytes())
+            in_flight.append(sent_and_not_stored() - before)
             await asyncio.sleep(0.01)
-    assert source.bytes_read > 9 * PIECE_BYTES_MAX, "the backlog did not come from the disk"
+    assert disk.used_bytes() > 9 * PIECE_BYTES_MAX
     assert SIZE < max(in_flight) < PIECE_BYTES_MAX
     await cluster.settled("orders")
 
 
 @story()
 async def test_a_cancelled_sync_ends_with_the_piece_that_is_on_its_way(cluster):
-    await begin_a_sync(cluster)
+    await with_an_empty_mirror(cluster)
+    await cluster.call("queue.sync", name="orders")
     await cluster.until(lambda: lacking(cluster, "b") < COUNT * 2 // 3)
     async with asyncio.timeout(1):
         await cluster.call("queue.cancel_sync", name="orders")
