@@ -32,6 +32,7 @@ P = ParamSpec("P")
 logger = logging.getLogger("broker.queues")
 
 READ_BYTES_MAX = 1 << 20
+DELETE_RETRY_S = 1.0
 
 
 class LedQueue:
@@ -226,7 +227,18 @@ class LedQueue:
         self._mover.wake()
 
     def on_abandoned(self) -> None:
-        self.node.spawn(self.node.insist(catalog_commands.delete_queue(self.id)))
+        self.node.spawn(self._delete())
+
+    async def _delete(self) -> None:
+        """Each try follows a commit, which shows that this is still the leader. One that is cut off
+        sees no consumers, while its successor serves them. The next leader decides afresh."""
+        while not self._stopped:
+            try:
+                await self.hosted.commit(b"")
+                await self.node.change_catalog(catalog_commands.delete_queue(self.id))
+                return
+            except Unavailable:
+                await asyncio.sleep(DELETE_RETRY_S)
 
 
 class _Timer:

@@ -74,7 +74,7 @@ class QueueLeader:
         elif consumer := self.consumers.by_key.get((node, fields[0])):
             self._on_consumer_message(consumer, kind, fields[1:])
         elif kind == wire.DETACH:
-            self._host.send(node, wire.DETACHED, fields[0], self.abandoned)
+            self._answer_detach(node, fields[0], auto_ack=False)
 
     def _on_consumer_message(self, consumer: Consumer, kind: int, fields: Sequence[int]) -> None:
         if kind == wire.CREDIT:
@@ -92,11 +92,16 @@ class QueueLeader:
         else:
             self.consumers.unsubscribe(consumer)
             self._on_consumers_changed()
-            reply = consumer.node, wire.DETACHED, consumer.terms.id, self.abandoned
-            if consumer.terms.auto_ack:  # Its last deliveries are waiting for their commit.
-                self.backlog.remove(Ranges(), done=lambda: self._host.send(*reply))
-            else:
-                self._host.send(*reply)
+            self._answer_detach(consumer.node, consumer.terms.id, consumer.terms.auto_ack)
+
+    def _answer_detach(self, node: str, consumer_id: int, auto_ack: bool) -> None:
+        """After a commit, if its last deliveries wait for one, or if its node will delete the
+        queue on this leader's word."""
+        reply = partial(self._host.send, node, wire.DETACHED, consumer_id, self.abandoned)
+        if auto_ack or self.abandoned:
+            self.backlog.remove(Ranges(), done=reply)
+        else:
+            reply()
 
     def _publish(self, node: str, batch: Sequence[Any]) -> None:
         self.backlog.log_acks()

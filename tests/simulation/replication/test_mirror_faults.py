@@ -1,6 +1,7 @@
 """Faults that strike a mirrored queue in the middle of a sync, a move or a failover."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -95,6 +96,41 @@ async def test_a_mirror_has_synced_what_it_acknowledged(cluster):
     cluster.power_cut("ab")
     await cluster.start("b")
     assert len(await orders.drain(via="c")) == 100
+
+
+@story(seeds=2)
+@pytest.mark.parametrize("lifetime", [{"auto_delete": True}, {"arguments": {"x-expires": 3000}}])
+async def test_a_master_that_was_cut_off_does_not_delete_a_queue_that_is_in_use(cluster, lifetime):
+    client = await cluster.client("b")
+    orders = await client.declare_queue("orders", type="mirrored", node="a", **lifetime)
+    async with orders.consume():
+        await cluster.settled("orders", via="b")
+        cluster.isolate("a")
+        await cluster.leader_of("orders", via="b", other_than="a")
+        await orders.publish(b"1")
+        await asyncio.sleep(20)
+        cluster.heal()
+        await asyncio.sleep(20)
+        assert (await orders.show())["messages"] == 1
+
+
+@story(seeds=2)
+async def test_a_cancel_at_a_master_that_was_cut_off_does_not_delete_a_queue_in_use(cluster):
+    client = await cluster.client("b")
+    orders = await client.declare_queue("orders", type="mirrored", node="a", auto_delete=True)
+    async with orders.consume(), AsyncExitStack() as on_a:
+        await on_a.enter_async_context((await cluster.client("a")).queue("orders").consume())
+        await cluster.settled("orders", via="b")
+        cluster.cut("a", "bc")
+        await cluster.leader_of("orders", via="b", other_than="a")
+        await orders.publish(b"1")
+        await asyncio.sleep(5)
+        leaving = cluster.background(on_a.aclose())
+        await asyncio.sleep(0.1)
+        cluster.heal()
+        await leaving
+        await asyncio.sleep(20)
+        assert (await orders.show())["messages"] == 1
 
 
 @story(seeds=3)
