@@ -127,8 +127,9 @@ class DeadLetterMover:
         headers = split_table(traits.headers)
         headers.pop(DELAY, None)  # It has had its delay.
         sender = self._senders.get(target) or self._open_sender(target)
-        mark, mandatory = marks_of(traits, headers), parcel.reason == REDRIVE
-        sender.send(parcel.first_number, [message], [target], mark, mandatory)
+        # A mandatory one is refused, and so routed again, if its target is deleted meanwhile.
+        mandatory = parcel.reason == REDRIVE or self._led.settings.keeps_unroutable_dead_letters
+        sender.send(parcel.first_number, [message], [target], marks_of(traits, headers), mandatory)
 
     def _open_sender(self, target: int) -> Sender:
         led, settings = self._led, self._led.node.catalog.settings(target)

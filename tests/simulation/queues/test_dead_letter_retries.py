@@ -34,6 +34,22 @@ async def test_a_full_target_does_not_multiply_a_letter_in_the_others(cluster):
 
 
 @story()
+async def test_an_at_least_once_letter_outlives_a_target_that_is_deleted_on_its_way(cluster):
+    client, _ = await declare(cluster, doomed={})
+    keeps = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+    careful = await client.declare_queue("careful", node="a", arguments=EXPIRES_AT_ONCE | keeps)
+    cluster["c"].disk.stall()
+    await careful.publish(b"1")
+    await asyncio.sleep(0.5)
+    await client.queue("doomed").delete()
+    cluster["c"].disk.resume()
+    heir = await client.declare_queue("heir")
+    await heir.bind("dead")
+    await cluster.until_shown("careful", messages_dead_lettering=0)
+    assert (await heir.show())["messages"] == 1
+
+
+@story()
 async def test_a_target_that_dead_letters_its_overflow_has_dealt_with_the_letter(cluster):
     passes_on = {
         "x-max-length": 0,
