@@ -132,12 +132,9 @@ class DeadLetterMover:
         sender.send(parcel.first_number, [message], [target], marks_of(traits, headers), mandatory)
 
     def _open_sender(self, target: int) -> Sender:
-        led, settings = self._led, self._led.node.catalog.settings(target)
+        led = self._led
 
         def on_resolved(numbers: Ranges, outcome: Outcome, _: str) -> None:
-            is_full = outcome is Outcome.REFUSED and target in led.node.catalog.queues
-            if is_full and settings.dead_letters_overflow:
-                outcome = Outcome.CONFIRMED  # They are that queue's dead letters now.
             led.run(self._on_resolved, target, numbers, outcome)
 
         sender = self._senders[target] = Sender(

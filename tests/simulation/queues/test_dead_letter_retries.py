@@ -66,6 +66,27 @@ async def test_a_target_that_dead_letters_its_overflow_has_dealt_with_the_letter
 
 
 @story()
+async def test_a_letter_that_is_rerouted_behind_a_later_one_is_not_taken_for_overflow(cluster):
+    client = await cluster.client("b")
+    await client.declare_exchange("dead", type="direct")
+    roomy = {"x-overflow": "reject-publish-dlx", "x-dead-letter-exchange": "amq.fanout"}
+    old = await client.declare_queue("old", node="c")
+    new = await client.declare_queue("new", node="b", arguments=roomy | {"x-max-length": 100})
+    work = await client.declare_queue("work", node="a", arguments=EXPIRES_AT_ONCE)
+    await old.bind("dead", routing_key="first")
+    await new.bind("dead", routing_key="second")
+    await work.bind("amq.topic", routing_key="#")
+    cluster.kill("c")
+    for key in "first", "second":
+        await client.exchange("amq.topic").publish(key.encode(), routing_key=key)
+    await cluster.until_shown("new", via="b", messages=1)
+    await new.bind("dead", routing_key="first")
+    await old.unbind("dead", routing_key="first")
+    await cluster.until_shown("work", via="b", messages_dead_lettering=0)
+    assert (await new.show())["messages"] == 2
+
+
+@story()
 async def test_a_round_that_went_in_several_batches_is_recognised_whole(cluster, monkeypatch):
     monkeypatch.setattr(route, "WINDOW_BYTES", 1)  # As when other publishers fill it.
     monkeypatch.setattr(sender, "BATCH_BYTES_MAX", 1)
