@@ -197,6 +197,9 @@ class LedQueue:
         self._timers[timer] = asyncio.get_running_loop().call_later(delay_s, fire)
         return timer
 
+    def queue_exists(self, queue_id: int) -> bool:
+        return queue_id in self.node.catalog.queues
+
     def send(self, node: str, *message: object) -> None:
         self._monitor.busy[self] = None
         self._cluster.links.send(node, (wire.FROM_LEADER, self.id, self.term, message))

@@ -74,10 +74,16 @@ class Intake:
     def forget(self, producer: bytes) -> None:
         self._host.propose((commands.FORGET, [producer]), sync=False)
 
+    def _gives_up(self, producer: bytes) -> bool:
+        """A client resends only for so long. A queue does whenever it runs again."""
+        source = producer.removeprefix(QUEUE_AS_PRODUCER)
+        return source == producer or not self._host.queue_exists(int(source))
+
     def _sweep(self) -> None:
         if self._idle:
             self._host.propose((commands.FORGET, list(self._idle)))
-        self._idle = {p: None for p in self._state.producers.by_id if p not in self._idle}
+        producers = filter(self._gives_up, self._state.producers.by_id)
+        self._idle = {p: None for p in producers if p not in self._idle}
         expired_ms = self._host.wall_ms() - (self._host.settings.dedup_window_ms or 0)
         if self._state.recent_ids and self._state.recent_ids.latest_ms < expired_ms:
             self._host.propose((commands.FORGET_IDS, expired_ms))

@@ -100,3 +100,20 @@ async def test_a_round_that_went_in_several_batches_is_recognised_whole(cluster,
     cluster["b"].disk.resume()
     await cluster.until_shown("work", state="running", messages_dead_lettering=0)
     assert (await cluster.show("quick"))["messages"] == 3
+
+
+@story()
+async def test_a_letter_is_recognised_however_long_its_queue_was_down(cluster, monkeypatch):
+    monkeypatch.setattr("broker.queues.leader.intake.PRODUCER_IDLE_S", 10)
+    client, _ = await declare(cluster, target={})
+    lone = await client.declare_queue("lone", node="a", arguments=EXPIRES_AT_ONCE)
+    cluster["c"].disk.stall()
+    await lone.publish(b"1")
+    await asyncio.sleep(0.5)
+    cluster.kill("a")
+    cluster["c"].disk.resume()
+    await cluster.until_shown("target", via="b", messages=1)
+    await asyncio.sleep(30)
+    await cluster.start("a")
+    await cluster.until_shown("lone", state="running", messages_dead_lettering=0)
+    assert (await cluster.show("target"))["messages"] == 1
