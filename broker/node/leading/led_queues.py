@@ -71,7 +71,10 @@ class LedQueues:
         )
 
     async def _condemn(self, queue_id: int, if_unused: bool, if_empty: bool) -> int:
-        return self._find(queue_id).serving().condemn(if_unused, if_empty)
+        led = self._find(queue_id)
+        waiting = led.serving().condemn(if_unused, if_empty)
+        await led.hosted.commit(b"")  # A leader that has been replaced must not vouch for it.
+        return waiting
 
     async def _purge(self, queue_id: int) -> int:
         return await self._find(queue_id).purge()

@@ -1,4 +1,4 @@
-"""A node that has missed a binding must not confirm, as unroutable, what that binding would take."""
+"""A node that has missed a binding must not confirm, as unroutable, what it would take."""
 
 import asyncio
 

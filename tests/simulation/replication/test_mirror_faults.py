@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from broker.client import Unavailable
 from tests.simulation.steps.damage import (
     cut_a_segment_short,
     damage_the_checkpoint,
@@ -131,6 +132,18 @@ async def test_a_cancel_at_a_master_that_was_cut_off_does_not_delete_a_queue_in_
         await leaving
         await asyncio.sleep(20)
         assert (await orders.show())["messages"] == 1
+
+
+@story(seeds=2)
+async def test_a_master_that_was_cut_off_does_not_vouch_that_its_queue_is_empty(cluster):
+    orders = await cluster.declare("orders", type="mirrored", node="a")
+    cluster.isolate("a")
+    await orders.confirm(1, via="b")
+    forwarders, if_unused, if_empty = cluster["a"].node.forwarders, False, True
+    with pytest.raises(Unavailable):
+        await forwarders.call_leader(cluster.queue_id("orders"), "condemn", if_unused, if_empty)
+    cluster.heal()
+    assert len(await orders.drain()) == 1
 
 
 @story(seeds=3)
