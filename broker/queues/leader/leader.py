@@ -36,6 +36,7 @@ class QueueLeader:
         self._awaited = dict.fromkeys(state.consumer_nodes)
         self._deferred: dict[str, list[Sequence[Any]]] = {}  # Each node's, from an ATTACH on.
         self._repeated_requeues: list[tuple[str, Sequence[Any]]] = []
+        self._early_rejects: list[tuple[str, Sequence[Any]]] = []
         self._evictions: dict[str, Timer] = {}
         self._unused_timer: Timer | None = None
 
@@ -59,6 +60,8 @@ class QueueLeader:
                 self._publish(node, fields)
         elif kind == wire.FORGET:
             self.intake.forget(*fields)
+        elif kind == wire.CLAIM and self._was_evicted(node, *fields):
+            self._deferred[node] = [message]  # It may have only what no rightful holder claims.
         elif kind == wire.CLAIM:
             self._claim(node, *fields)
         elif self._awaited and (kind == wire.ATTACH or node in self._deferred):
@@ -67,6 +70,9 @@ class QueueLeader:
         elif kind == wire.ATTACH:
             self._attach(node, Terms(*fields[0]), Ranges())
             self._on_consumers_changed()
+        elif kind == wire.SETTLE and self._awaited and fields[2] == Settlement.REJECT:
+            # It may be an evicted holder's, ahead of the claim of the consumer that has it now.
+            self._early_rejects.append((node, fields))
         elif kind == wire.SETTLE:
             self._settle(node, *fields)
         elif kind == wire.POSTPONE:
@@ -175,6 +181,10 @@ class QueueLeader:
         if timer := self._evictions.pop(node, None):
             timer.cancel()
 
+    def _was_evicted(self, node: str, claims: Sequence[Any]) -> bool:
+        """While claims are awaited: whether it has consumers that the last leader gave up on."""
+        return bool(self._awaited and claims) and node not in self._state.consumer_nodes
+
     def _claim(self, node: str, claims: Sequence[Any]) -> None:
         self._forget_node(node)
         for terms, held in claims:
@@ -199,6 +209,9 @@ class QueueLeader:
     def _on_consumers_changed(self) -> None:
         if self._awaited:
             return
+        while self._early_rejects:  # While still frozen, so that none of them is handed out.
+            node, fields = self._early_rejects.pop(0)
+            self._settle(node, *fields)
         self.backlog.frozen = False
         while self._repeated_requeues:  # Only now is it known that no consumer has them again.
             node, (serial, bounds, delay_ms) = self._repeated_requeues.pop()

@@ -40,6 +40,25 @@ async def test_a_nack_from_an_evicted_holder_is_ignored(cluster, requeue, healed
     assert again.headers["x-delivery-count"] == 1
 
 
+@pytest.mark.parametrize("requeue", [True, False])
+@pytest.mark.parametrize("claims_first", [True, False])
+@story(nodes=5)
+async def test_the_next_leader_ignores_an_evicted_holder_too(cluster, requeue, claims_first):
+    stale, _ = await held_by_an_evicted_node_and_another(cluster)
+    if not claims_first:
+        await stale.nack(requeue=requeue)
+    await asyncio.sleep(0.1)
+    for name in "bde":  # What b says arrives ahead of the holder's claim.
+        cluster.network.slow("c", name, delay_s=0.5)
+    cluster.kill("a")
+    await cluster.leader_of("work", via="c", other_than="a")
+    await asyncio.sleep(3)
+    if claims_first:
+        await stale.nack(requeue=requeue)
+        await asyncio.sleep(1)
+    assert await counts((await cluster.client("c")).queue("work")) == (0, 1)
+
+
 @replicated
 @story(nodes=5)
 async def test_an_exclusive_consumer_keeps_its_claim_against_a_newcomer(cluster, kind):
