@@ -62,7 +62,11 @@ class LedQueues:
         return self.led[queue_id]
 
     async def _count(self, queue_id: int, renews_lease: bool) -> Counts:
-        queue = self._find(queue_id).serving()
+        led = self._find(queue_id)
+        if led.queue and led.queue.abandoned:
+            # A declare deletes a queue that is called gone, which only its real leader may do.
+            await led.hosted.commit(b"")
+        queue = led.serving()
         if renews_lease:
             queue.note_use()
         waiting = queue.backlog.waiting

@@ -116,6 +116,30 @@ async def test_a_master_that_was_cut_off_does_not_delete_a_queue_that_is_in_use(
 
 
 @story(seeds=2)
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
+async def test_a_declare_at_a_leader_that_stood_still_does_not_replace_a_queue_in_use(
+    cluster, kind
+):
+    options = {"type": kind, "arguments": {"x-expires": 3000}}
+    on_a, on_b = await cluster.client("a"), await cluster.client("b")
+    orders = await on_b.declare_queue("orders", node="a", **options)
+    await cluster.settled("orders", via="b")
+    cluster.pause("a")
+    cluster.isolate("a", drop=True)
+    await cluster.leader_of("orders", via="b", other_than="a")
+    async with orders.consume():
+        await orders.publish(b"1")
+        await asyncio.sleep(2)
+        declaring = cluster.background(on_a.declare_queue("orders", **options))
+        await asyncio.sleep(0.01)
+        cluster.resume("a")
+        await asyncio.sleep(0.1)
+        cluster.heal()
+        await declaring
+        assert (await orders.show())["messages"] == 1
+
+
+@story(seeds=2)
 async def test_a_cancel_at_a_master_that_was_cut_off_does_not_delete_a_queue_in_use(cluster):
     client = await cluster.client("b")
     orders = await client.declare_queue("orders", type="mirrored", node="a", auto_delete=True)
