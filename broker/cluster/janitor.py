@@ -24,7 +24,7 @@ class Janitor:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster = cluster
         self._due = False
-        cluster.calls.handlers["lacks"] = self._lacks
+        cluster.calls.handlers |= {"lacks": self._lacks, "reaches": self._reaches}
 
     def wake(self) -> None:
         if not self._due:
@@ -75,7 +75,9 @@ class Janitor:
                 continue
             if await self.is_orphan(queue, ORPHAN_GRACE_S):
                 logger.info("deleting %s, which went with its node", cluster.label(queue.id))
-                await cluster.catalog_state.change(commands.delete_queue(queue.id, queue.owner))
+                # Tried once: a leader that was frozen or cut off has judged by old links.
+                command = commands.delete_queue(queue.id, queue.owner)
+                await cluster.catalog_state.change(command, patient=False)
             elif not cluster.directory.lead(queue.id) or self._owner_is_away(queue):
                 self.wake()
 
@@ -87,18 +89,35 @@ class Janitor:
         cluster = self._cluster
         if queue.owner is not None:
             _, node, boot, _ = queue.owner
-            if cluster.links.gone_for_s(node) > grace_s or cluster.boot_of(node) > boot:
+            if cluster.boot_of(node) > boot or await self._is_away(node, grace_s):
                 return True
         if cluster.directory.lead(queue.id):
             return False
         for node in cluster.health.holders(queue):
-            if cluster.links.gone_for_s(node) <= grace_s:
+            if not await self._is_away(node, grace_s):
                 lacks = False
                 with suppress(BrokerError):
                     lacks = await cluster.calls.call(node, "lacks", queue.id)
                 if not lacks:
                     return False
         return True
+
+    async def _is_away(self, node: str, grace_s: float) -> bool:
+        if self._cluster.links.gone_for_s(node) <= grace_s:
+            return False
+        return not await self.is_cut_off_from(node) and not self._cluster.reachable(node)
+
+    async def is_cut_off_from(self, node: str) -> bool:
+        """Whether that node is out of reach from here, though it may be serving others."""
+        cluster = self._cluster
+        if cluster.reachable(node):
+            return False
+        peers = [peer for peer in cluster.links.peers if cluster.reachable(peer)]
+        answers = await cluster.calls.call_each(peers, "reaches", node)
+        return any(answers.get(peer, True) for peer in peers)
+
+    async def _reaches(self, node: str) -> bool:
+        return self._cluster.reachable(node)
 
     async def _lacks(self, group: int) -> bool:
         replicas = self._cluster.replicas

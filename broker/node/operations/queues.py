@@ -78,7 +78,7 @@ async def _declare(session: Session, wanted: QueueDefinition, leader: str | None
             try:
                 return await _counted(node, existing)
             except (NotFound, QueueDown) as error:
-                if isinstance(error, QueueDown) and existing.durable:
+                if isinstance(error, QueueDown) and await _outlasts_outage(node, existing):
                     raise
                 await node.change_catalog(commands.delete_queue(existing.id))
     with node.cluster.placement.found(wanted, leader) as placed:
@@ -95,6 +95,13 @@ async def _is_on_its_way_out(node: Node, queue: QueueDefinition) -> bool:
     if queue.owner and node.exclusive.is_from_here(queue.owner):
         return not node.exclusive.is_connected(queue.owner)
     return await node.cluster.janitor.is_orphan(queue, grace_s=0.5)
+
+
+async def _outlasts_outage(node: Node, queue: QueueDefinition) -> bool:
+    """Whether a queue that is down must be kept. An exclusive one follows its client instead."""
+    if queue.durable or queue.owner:
+        return queue.durable
+    return await node.cluster.janitor.is_cut_off_from(node.cluster.health.holders(queue)[0])
 
 
 async def _counted(node: Node, queue: QueueDefinition) -> dict[str, Any]:

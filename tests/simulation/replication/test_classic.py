@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import BrokerError, NotFound, PublishRefused, ResourceLocked
+from broker.cluster import wire
 from tests.simulator.cluster import story
 
 
@@ -80,6 +81,29 @@ async def test_a_lost_non_durable_queues_name_is_free_before_it_is_swept(cluster
     cluster.kill("a")
     await cluster.declare("scratch", via="b", durable=False)
     assert await cluster.leader_of("scratch", via="b") == "b"
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "frozen", "declared"])
+@pytest.mark.parametrize("lifetime", [{"durable": False}, {"exclusive": True}])
+@story(seeds=2)
+async def test_a_temporary_queue_outlasts_one_broken_link(cluster, lifetime, meanwhile):
+    judge = next(name for name in "abc" if cluster[name].node.cluster.leads(wire.CATALOG))
+    home = cluster.others(judge)[0]
+    scratch = await (await cluster.client(home)).declare_queue("scratch", **lifetime)
+    await scratch.publish(b"1")
+    cluster.cut(judge, home)
+    await asyncio.sleep(2)
+    if meanwhile == "frozen":
+        cluster.pause(judge)
+    elif meanwhile == "declared":
+        with pytest.raises(BrokerError, match=r"inaccessible|exclusive"):
+            await cluster.call("queue.declare", via=judge, name="scratch", **lifetime)
+    await asyncio.sleep(10)
+    cluster.heal()
+    if meanwhile == "frozen":
+        cluster.resume(judge)
+    await asyncio.sleep(10)
+    assert (await scratch.show())["messages"] == 1
 
 
 @pytest.mark.parametrize("stop", ["kill", "power_cut", "stop"])
