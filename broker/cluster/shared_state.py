@@ -102,12 +102,18 @@ class SharedState:
     # Changing it.
 
     async def change(
-        self, command: Sequence[Any], spare_indexes: int = 0, *, patient: bool = True
+        self,
+        command: Sequence[Any],
+        spare_indexes: int = 0,
+        *,
+        patient: bool = True,
+        check: Callable[[], None] = lambda: None,
     ) -> Any:
         """The command's result, once every reachable node has applied it. It may be repeated.
 
         `spare_indexes` empty entries go just before it, for a command that needs that many ids.
-        Unless `patient`, it neither waits for a leader nor tries again.
+        Unless `patient`, it neither waits for a leader nor tries again. `check` comes before each
+        try, and raises if the change is no longer wanted.
         """
         cluster, loop = self._cluster, asyncio.get_running_loop()
         deadline = loop.time() + cluster.config.operation_timeout_s
@@ -117,6 +123,7 @@ class SharedState:
             await cluster.changed.until(lambda: cluster.directory.lead(self.group), wait_s)
             if (lead := cluster.directory.lead(self.group)) is None:
                 break
+            check()
             try:
                 failure, result = await cluster.calls.call(
                     lead.node, f"propose {self.group}", encoded, spare_indexes

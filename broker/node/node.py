@@ -183,8 +183,10 @@ class Node:
         if not await self.cluster.changed.until(lambda: not self.unready_reason(), READY_WAIT_S):
             raise Unavailable(self.unready_reason() or "this node is not ready")
 
-    async def change_catalog(self, command: Sequence[Any]) -> Any:
-        result = await self.cluster.catalog_state.change(command)
+    async def change_catalog(
+        self, command: Sequence[Any], check: Callable[[], None] = lambda: None
+    ) -> Any:
+        result = await self.cluster.catalog_state.change(command, check=check)
         await asyncio.sleep(0)  # Lets this node act on the change before the caller goes on.
         return result
 

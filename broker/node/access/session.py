@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 from broker.catalog import names
 from broker.catalog.definitions import Access, QueueDefinition
 from broker.catalog.queue_rules import locked
-from broker.protocol.errors import AccessRefused
+from broker.protocol.errors import AccessRefused, Unavailable
 
 if TYPE_CHECKING:
     from broker.node.channels.channel import Channel
@@ -74,6 +74,12 @@ class Session:
         if self.vhost and (vhost is None or vhost.id != self._vhost_id):
             return f"vhost {names.quoted(self.vhost)} is deleted"
         return None
+
+    def require_open(self) -> None:
+        """Before each try at destroying something. A client that has left may have done it through
+        another node, and gone on to make what a late try would destroy."""
+        if self.closed:
+            raise Unavailable("the connection has closed")
 
     def require(self, permission: Access, kind: Kind, name: str) -> None:
         name = _checked_name(kind, name)

@@ -1,7 +1,7 @@
 """The forwarders that this node has to queues, and calls on their leaders."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
@@ -46,11 +46,14 @@ class Forwarders:
         if forwarder := self._forwarders.pop(queue_id, None):
             forwarder.on_deleted()
 
-    async def call_leader(self, queue_id: int, name: str, *arguments: object) -> Any:
+    async def call_leader(
+        self, queue_id: int, name: str, *arguments: object, check: Callable[[], None] = lambda: None
+    ) -> Any:
         """Waits out a change of leader. Raises NotFound, QueueDown, or Unavailable in the end."""
         cluster, loop = self._cluster, asyncio.get_running_loop()
         label, deadline = cluster.label(queue_id), loop.time() + cluster.config.operation_timeout_s
         while queue := cluster.catalog.queues.get(queue_id):
+            check()
             try:
                 if (lead := cluster.directory.lead(queue_id)) is None:
                     raise cluster.health.why_leaderless(queue)

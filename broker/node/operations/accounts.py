@@ -27,7 +27,7 @@ async def add_vhost(session: Session, *, name: str, default_queue_type: str | No
 @operation("vhost.delete")
 async def delete_vhost(session: Session, *, name: str) -> None:
     (await administer(session)).vhost(name)
-    await session.node.change_catalog(commands.delete_vhost(name))
+    await session.node.change_catalog(commands.delete_vhost(name), session.require_open)
 
 
 @operation("vhost.list")

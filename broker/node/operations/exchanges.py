@@ -58,7 +58,9 @@ async def delete_exchange(session: Session, *, name: str, if_unused: bool = Fals
     exchange_rules.check_deletable(session.vhost, name)
     await session.node.catalog_ready()
     session.require("configure", "exchange", name)
-    await session.node.change_catalog(commands.delete_exchange(session.vhost, name, if_unused))
+    await session.node.change_catalog(
+        commands.delete_exchange(session.vhost, name, if_unused), session.require_open
+    )
 
 
 @operation("exchange.list")
@@ -115,7 +117,7 @@ async def unbind(
         source, destination, destination_type, routing_key, arguments
     )
     await _vhost_to_bind_in(session, binding)
-    await session.node.change_catalog(commands.unbind(session.vhost, binding))
+    await session.node.change_catalog(commands.unbind(session.vhost, binding), session.require_open)
 
 
 @operation("binding.list")

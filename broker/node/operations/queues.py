@@ -120,7 +120,8 @@ async def delete_queue(
     try:
         queue, messages = session.find_queue(name), 0
         if if_unused or if_empty:
-            await node.change_catalog(commands.noop())  # Condemn only what can then be deleted.
+            # Condemn only what can then be deleted.
+            await node.change_catalog(commands.noop(), session.require_open)
             messages = await node.forwarders.call_leader(queue.id, "condemn", if_unused, if_empty)
         # One that cannot answer can still be deleted: that is the way out for a lost queue.
         elif node.cluster.directory.lead(queue.id):
@@ -128,7 +129,7 @@ async def delete_queue(
             messages = counts.ready + counts.delayed
     except NotFound:
         return 0
-    await node.change_catalog(commands.delete_queue(queue.id))
+    await node.change_catalog(commands.delete_queue(queue.id), session.require_open)
     return messages
 
 
@@ -136,7 +137,8 @@ async def delete_queue(
 async def purge_queue(session: Session, *, name: str) -> int:
     await session.node.catalog_ready()
     session.require("read", "queue", name)
-    return int(await session.node.forwarders.call_leader(session.find_queue(name).id, "purge"))
+    queue, forwarders = session.find_queue(name), session.node.forwarders
+    return int(await forwarders.call_leader(queue.id, "purge", check=session.require_open))
 
 
 def find_any_queue(session: Session, name: str) -> QueueDefinition:

@@ -1,7 +1,11 @@
 """A node that has missed a binding must not confirm, as unroutable, what it would take."""
 
 import asyncio
+from functools import partial
 
+import pytest
+
+from broker.client import Unavailable
 from broker.cluster import wire
 from tests.simulator.cluster import story
 
@@ -57,3 +61,26 @@ async def test_a_binding_reaches_a_node_that_is_cut_off_from_the_catalogs_leader
     await check_that_a_confirm_is_true(
         cluster, cluster.background(news.publish(b"headline")), inbox
     )
+
+
+@pytest.mark.parametrize("verb", ["unbind", "purge", "delete"])
+@story(seeds=3)
+async def test_a_node_that_was_frozen_destroys_nothing_for_a_client_that_left(cluster, verb):
+    await cluster.declare("orders", type="quorum", node="b")
+    client = await cluster.client()
+    (frozen,) = (name for name in cluster.names if list(cluster[name].node.sessions))
+    orders = client.queue("orders")
+    await orders.bind("amq.direct")
+    destroy = partial(getattr(orders, verb), *["amq.direct"] * (verb == "unbind"))
+    cluster.pause(frozen)
+    try:
+        await destroy()
+    except Unavailable:  # The client repeats only an unbind by itself.
+        await destroy()
+    await client.declare_queue("orders", type="quorum")
+    await orders.bind("amq.direct")
+    await orders.publish(b"1")
+    cluster.resume(frozen)
+    await asyncio.sleep(15)
+    await client.exchange("amq.direct").publish(b"2")
+    assert (await orders.show())["messages"] == 2
