@@ -30,6 +30,8 @@ class _Sink:
         sinks[id] = self
         self._id, self._socket, self._sinks = id, socket, sinks
         self._held = Ranges()
+        # Delivered again while held. The client may hand back one delivery and still ack the other.
+        self._doubled = Ranges()
         self.consumes = consumes
         self.subscription: Subscription | None = None
         self.opened = asyncio.Event()
@@ -37,6 +39,8 @@ class _Sink:
 
     def on_delivery(self, subscription: Subscription, delivery: Delivery) -> None:
         first, messages, redelivered = delivery
+        if redelivered:
+            self._doubled |= self._held.between(first, first + len(messages))
         self._held.add(first, first + len(messages))
         self._socket.send("deliver", self._id, subscription.queue_id, first, redelivered, messages)
 
@@ -45,6 +49,8 @@ class _Sink:
         self.end()
 
     def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
+        if self._doubled and how is Settlement.ACK:
+            self._doubled -= numbers
         self._held -= numbers
         if self.subscription is not None:
             self.subscription.settle(numbers, how, delay_ms)
@@ -54,7 +60,7 @@ class _Sink:
     def end(self) -> None:
         self.ended = True
         self.opened.set()
-        if not self._held and self._sinks.get(self._id) is self:
+        if not self._held and not self._doubled and self._sinks.get(self._id) is self:
             del self._sinks[self._id]
 
 

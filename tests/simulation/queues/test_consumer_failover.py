@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import Unavailable
+from tests.simulation.steps.messages import counts, take
 from tests.simulator.cluster import story
 
 
@@ -159,3 +160,17 @@ async def test_an_ack_is_not_dropped_by_a_node_that_has_yet_to_hear_of_its_queue
     assert client.node == "c"
     cluster.heal()
     await cluster.until_shown("orders", via="b", messages=0)
+
+
+@story()
+async def test_an_ack_counts_after_the_second_delivery_of_its_message_was_handed_back(cluster):
+    await cluster.declare("q", type="mirrored", node="a")
+    client = await cluster.client("b")
+    await client.queue("q").publish(b"1")
+    async with client.queue("q").consume() as messages:
+        (message,) = await take(messages, 1)
+        cluster.kill("a")
+        await cluster.leader_of("q", via="b", other_than="a")
+        await cluster.until_shown("q", via="b", messages_unacknowledged=1)
+    await message.ack()
+    assert await counts(client.queue("q")) == (0, 0)
