@@ -1,5 +1,6 @@
 """A consumer, on the node that its client is connected to."""
 
+import asyncio
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -268,6 +269,9 @@ class QueueSubscription:
         self.close(counts=not isinstance(error, Unavailable))
         if notify and self._sink:
             self._sink.on_cancelled(self, error)
+        # What it held leaves room for the others, once a claim under way has cleared their buffers.
+        if self._channel.shared_prefetch:
+            asyncio.get_running_loop().call_soon(self._channel.drain)
 
     def close(self, counts: bool = True) -> None:
         """`counts` is whether what it holds has used a delivery attempt."""

@@ -141,3 +141,28 @@ async def test_a_node_does_not_go_back_to_a_leader_that_it_has_seen_replaced(clu
         await asyncio.sleep(0.05)
         cluster.heal()
         assert all([message.redelivered async for message in messages])
+
+
+@story()
+async def test_a_consumer_that_times_out_gives_up_its_share_of_the_channels_prefetch(cluster):
+    client, machine, received = await cluster.client("b"), cluster["b"], []
+    for name in "slow", "other":
+        await (await client.declare_queue(name, node="a")).publish(name.encode())
+
+    class Sink:
+        def on_delivery(self, subscription, delivery):
+            received.append(subscription.tag)
+
+        def on_cancelled(self, subscription, error):
+            received.append("cancelled")
+
+    async def consume():
+        channel = Channel(next(iter(machine.node.sessions)), None)
+        channel.set_shared_prefetch(1)
+        for name, arguments in ("slow", {"x-consumer-timeout": 1000}), ("other", {}):
+            (await channel.consume(name, Sink(), tag=name, arguments=arguments)).start()
+            await cluster.until(lambda: received)
+
+    await machine.host.spawn(consume())
+    await cluster.until(lambda: len(received) == 3)
+    assert received == ["slow", "cancelled", "other"]
