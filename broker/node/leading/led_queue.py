@@ -151,11 +151,11 @@ class LedQueue:
             raise Unavailable(f"{self._cluster.label(self.id)} is waiting for its consumers")
         return backlog
 
-    async def purge(self) -> int:
+    async def purge(self, stop: int) -> int:
         """From the back, so that no slice frees a key whose next message is yet to go."""
         backlog, count = self.claimed_backlog(), 0
         for span in reversed(self.state.table.slices() or [Ranges()]):
-            numbers = backlog.waiting.among(span)
+            numbers = backlog.waiting.among(span.between(0, stop))
             self.run(backlog.remove, numbers)
             await self.hosted.commit(b"")
             count += len(numbers)

@@ -35,6 +35,7 @@ class LedQueues:
             "depths": self._depths,
             "active": self._active,
             "condemn": self._condemn,
+            "end": self._end,
             "purge": self._purge,
             "peek": lambda queue_id, *rest: browsing.peek(self._find(queue_id), *rest),
             "find_dead": lambda queue_id, *rest: browsing.find_dead(self._find(queue_id), *rest),
@@ -80,8 +81,14 @@ class LedQueues:
         await led.hosted.commit(b"")  # A leader that has been replaced must not vouch for it.
         return waiting
 
-    async def _purge(self, queue_id: int) -> int:
-        return await self._find(queue_id).purge()
+    async def _end(self, queue_id: int) -> int:
+        """A number above all that the queue holds, and at most that of its next message."""
+        led = self._find(queue_id)
+        await led.hosted.commit(b"")  # A leader that has been replaced would name too low a one.
+        return led.state.queued.last + 1 if led.state.queued else 0
+
+    async def _purge(self, queue_id: int, stop: int) -> int:
+        return await self._find(queue_id).purge(stop)
 
     async def _sync(self, queue_id: int, on: bool) -> None:
         hosted = self._find(queue_id).hosted

@@ -138,7 +138,9 @@ async def purge_queue(session: Session, *, name: str) -> int:
     await session.node.catalog_ready()
     session.require("read", "queue", name)
     queue, forwarders = session.find_queue(name), session.node.forwarders
-    return int(await forwarders.call_leader(queue.id, "purge", check=session.require_open))
+    # A call whose answer is lost is repeated, and must not then take what has arrived since.
+    stop = await forwarders.call_leader(queue.id, "end", check=session.require_open)
+    return int(await forwarders.call_leader(queue.id, "purge", stop))
 
 
 def find_any_queue(session: Session, name: str) -> QueueDefinition:

@@ -1,9 +1,11 @@
 """Consumers whose queue restarts, changes its leader or is replaced, on every type."""
 
+import asyncio
+
 import pytest
 
 from broker.client import NotFound
-from tests.simulation.steps.messages import counts, numbered, take
+from tests.simulation.steps.messages import counts, drain, numbered, take
 from tests.simulator.cluster import story
 
 EVERY_TYPE = pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
@@ -108,3 +110,22 @@ async def test_a_consumer_whose_queue_was_replaced_in_its_absence_takes_the_new_
         await old.ack()
         assert await counts(queue) == (0, 1)
         assert (await queue.show())["consumers"] == 1
+
+
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
+@story()
+async def test_a_purge_that_is_repeated_spares_what_was_confirmed_since(cluster, kind):
+    await cluster.declare("q", type=kind, node="a")
+    queue, bystander = [(await cluster.client(name)).queue("q") for name in "bc"]
+    await queue.publish(b"old")
+    led = cluster["a"].node.leaders.led[cluster.queue_id("q")]
+    purging = cluster.background(queue.purge())
+    while led.queue.backlog.waiting:
+        await asyncio.sleep(0.00005)
+    cluster.cut("a", "b", one_way=True, drop=True)  # The answer is lost.
+    await cluster.until(lambda: not cluster.replica("c", "q").machine.queued)
+    await bystander.publish(b"new")
+    await cluster.until(lambda: cluster.logged("lost the link", on="b"))
+    cluster.heal()
+    await purging
+    assert await drain(bystander) == [b"new"]
