@@ -62,12 +62,15 @@ class LedQueues:
             raise Unavailable(f"{self._cluster.label(queue_id)} is changing leader")
         return self.led[queue_id]
 
-    async def _count(self, queue_id: int, renews_lease: bool) -> Counts:
+    async def _find_or_confirm_gone(self, queue_id: int) -> LedQueue:
+        """Callers act on being told that a queue is gone, so only its real leader may say it."""
         led = self._find(queue_id)
         if led.queue and led.queue.abandoned:
-            # A declare deletes a queue that is called gone, which only its real leader may do.
             await led.hosted.commit(b"")
-        queue = led.serving()
+        return led
+
+    async def _count(self, queue_id: int, renews_lease: bool) -> Counts:
+        queue = (await self._find_or_confirm_gone(queue_id)).serving()
         if renews_lease:
             queue.note_use()
         waiting = queue.backlog.waiting
@@ -76,7 +79,7 @@ class LedQueues:
         )
 
     async def _condemn(self, queue_id: int, if_unused: bool, if_empty: bool) -> int:
-        led = self._find(queue_id)
+        led = await self._find_or_confirm_gone(queue_id)
         waiting = led.serving().condemn(if_unused, if_empty)
         await led.hosted.commit(b"")  # A leader that has been replaced must not vouch for it.
         return waiting
