@@ -29,6 +29,10 @@ class Identity:
     founded_through: int = 0
     was_reset: bool = False
 
+    @property
+    def is_reset_and_alone(self) -> bool:
+        return self.was_reset and len(self.addresses) <= 1
+
 
 class IdentityFile:
     def __init__(self, disk: Disk) -> None:

@@ -109,7 +109,7 @@ class Node:
                 "the data directory has queues, but its file `node` is missing"
             )
         seeks_cluster = self.config.join or self.config.peers
-        if identity is None or (identity.was_reset and seeks_cluster and not has_queues):
+        if identity is None or (identity.is_reset_and_alone and seeks_cluster and not has_queues):
             host, port = socket.gethostname(), self.config.port
             default_name = f"broker@{host}" + f"-{port}" * (port != DEFAULT_PORT)
             identity = await self.erase(

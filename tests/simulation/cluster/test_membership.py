@@ -231,6 +231,21 @@ async def test_a_reset_node_is_empty_and_alone_and_can_join_again(cluster):
     assert len(await orders.drain(via="a")) == 10
 
 
+@story()
+async def test_a_reset_node_that_another_has_joined_keeps_its_new_cluster(cluster):
+    await cluster.call("node.reset", name="c", via="a")
+
+    async def is_alone():
+        return list(await members(cluster, "c")) == ["c"]
+
+    await cluster.until(is_alone)
+    await cluster.join("d", via="c")
+    await cluster.call("vhost.add", name="shop", via="c")
+    await cluster.restart("c")
+    assert list(await members(cluster, "c")) == ["c", "d"]
+    assert "shop" in [vhost["name"] for vhost in await cluster.call("vhost.list", via="c")]
+
+
 @pytest.mark.parametrize("restarted", [False, True])
 @story(seeds=2)
 async def test_a_lone_survivor_recovers_from_a_lost_majority_only_by_force(cluster, restarted):
