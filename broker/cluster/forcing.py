@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from broker.catalog.definitions import QueueDefinition
 from broker.cluster import wire
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.replication.mirrors import RecordedReplica
@@ -20,6 +21,10 @@ logger = logging.getLogger("broker.cluster")
 # Past any index that the lost nodes reached, so that no queue id is used twice and a node that was
 # further ahead takes this state in place of its own.
 FORCED_INDEX_STEP = 1_000_000
+
+
+def _may_lead_alone(queue: QueueDefinition) -> bool:
+    return queue.type != "quorum" or bool(queue.original_type) or len(queue.nodes) == 1
 
 
 class Forcing:
@@ -79,8 +84,9 @@ class Forcing:
             raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
         queue, shared, term = cluster.catalog.queues.get(group), cluster.shared.get(group), 0
         # Only the record can stop a lost replica that needs no peer, and only it knows of an
-        # earlier repair that this one missed.
-        if queue:
+        # earlier repair that this one missed. The survivor of two nodes cannot change it, and goes
+        # on without if every lost replica needs a peer.
+        if queue and (cluster.directory.lead(wire.MEMBERSHIP) or _may_lead_alone(queue)):
             record = cluster.membership.record_of(queue)
             own = RecordedReplica(cluster.id, hosted.replica.log.replica_id, True)
             # The epoch tells a lost replica, should it return, that it has been replaced.

@@ -225,3 +225,16 @@ async def test_a_second_repair_of_a_classic_queue_retires_the_first_heir(cluster
         await cluster.restart("c")
     cluster.invariants.forgive(group)
     assert len(await orders.drain()) == 5
+
+
+@story(nodes=2)
+async def test_the_survivor_of_two_nodes_repairs_a_quorum_queue(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await confirm_everywhere(cluster, orders, 10)
+    cluster.kill("b")
+    await cluster.until_shown("orders", via="a", leader=None)
+    await cluster.call("queue.repair", via="a", name="orders", accept_loss=True)
+    await orders.confirm(5, via="a")
+    await cluster.start("b")
+    await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 2)
+    assert len(await orders.drain()) == 15
