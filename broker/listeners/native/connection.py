@@ -292,9 +292,12 @@ class NativeConnection(asyncio.Protocol):
     def _beat(self) -> None:
         # Counting beats instead of seconds means that our own stall is not blamed on the client.
         self._silent_heartbeats += 1
+        silence_s = SILENT_HEARTBEATS_MAX * native.HEARTBEAT_S
         if self._silent_heartbeats > SILENT_HEARTBEATS_MAX:
-            silence_s = SILENT_HEARTBEATS_MAX * native.HEARTBEAT_S
             self._fail(Unavailable(f"nothing came from the client for {silence_s:g} s"))
+        elif self._heartbeat and self._loop.time() - self._heartbeat.when() > silence_s:
+            # What lay unread may have been resent elsewhere, longer ago than a queue remembers.
+            self._fail(Unavailable(f"the node stood still for over {silence_s:g} s"))
         else:
             self._socket.send("heartbeat", self._is_ready())
             self._heartbeat = self._loop.call_later(native.HEARTBEAT_S, self._beat)

@@ -65,3 +65,22 @@ async def test_a_node_stops_resending_an_old_batch_and_calls_it_unknown(cluster,
     assert log.last_index == given_up_at
     cluster["a"].disk.resume()
     assert len(await orders.drain()) == 2
+
+
+@story(seeds=2)
+async def test_a_node_that_was_long_frozen_does_not_send_what_it_finds_unread(cluster, monkeypatch):
+    monkeypatch.setattr(intake, "PRODUCER_IDLE_S", 3 * IDLE_S)
+    orders = await cluster.declare("orders", type="quorum", node="b")
+    client = await cluster.client()
+    (frozen,) = (name for name in cluster.names if list(cluster[name].node.sessions))
+    cluster.pause(frozen)
+    publishing = cluster.background(orders.confirm(5, client=client))
+    await asyncio.sleep(0.1)
+    cluster.cut(["client"], frozen, drop=True)  # So it never hears that the client has left.
+    await publishing
+    producers = cluster.replica(cluster.others(frozen)[0], "orders").machine.producers
+    await cluster.until(lambda: producers.by_id)
+    await cluster.until(lambda: not producers.by_id, within_s=10 * IDLE_S)
+    cluster.resume(frozen)
+    await asyncio.sleep(5)
+    assert len(await orders.drain(via=cluster.others(frozen))) == 5
