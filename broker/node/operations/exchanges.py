@@ -99,8 +99,9 @@ async def bind(
         source, destination, destination_type, routing_key, arguments
     )
     vhost = await _vhost_to_bind_in(session, binding)
-    if binding not in vhost.bindings:
-        await session.node.change_catalog(commands.bind(session.vhost, binding))
+    node = session.node
+    if binding not in vhost.bindings or node.cluster.links.may_be_stale():
+        await node.change_catalog(commands.bind(session.vhost, binding), session.require_open)
 
 
 @operation("binding.remove")

@@ -63,6 +63,21 @@ async def test_a_binding_reaches_a_node_that_is_cut_off_from_the_catalogs_leader
     )
 
 
+@story(seeds=6)
+async def test_a_node_that_was_frozen_does_not_take_a_removed_binding_for_present(cluster):
+    await cluster.declare("orders", type="quorum", node="b")
+    here, there = await cluster.client("a"), await cluster.client("b")
+    await here.queue("orders").bind("amq.direct")
+    cluster.pause("a")
+    await there.queue("orders").unbind("amq.direct")
+    binding = cluster.background(here.queue("orders").bind("amq.direct"))
+    await asyncio.sleep(0.05)
+    cluster.resume("a")
+    await binding
+    await here.exchange("amq.direct").publish(b"1")
+    assert (await there.queue("orders").show())["messages"] == 1
+
+
 @pytest.mark.parametrize("verb", ["unbind", "purge", "delete"])
 @story(seeds=3)
 async def test_a_node_that_was_frozen_destroys_nothing_for_a_client_that_left(cluster, verb):
