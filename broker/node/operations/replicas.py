@@ -65,7 +65,8 @@ async def add_member(session: Session, *, name: str, node: str) -> None:
         raise Unavailable(f"node {quoted(node)} is down or leaving")
     nodes = list(dict.fromkeys([*queue.nodes, new]))
     size = max(queue.size, len(nodes))
-    await session.node.change_catalog(commands.update_queue(queue.id, nodes=nodes, size=size))
+    command = commands.update_queue(queue.id, nodes=nodes, size=size)
+    await session.node.change_catalog(command, session.require_open)
     await _until_shown(session, name, lambda q: node in q["members"], "it is still being added")
 
 
@@ -79,7 +80,8 @@ async def remove_member(session: Session, *, name: str, node: str) -> None:
         left = "no majority of its members up" if nodes else "no member"
         raise PreconditionFailed(f"that would leave {cluster.label(queue.id)} with {left}")
     if leaving in queue.nodes:
-        await session.node.change_catalog(commands.update_queue(queue.id, nodes, len(nodes)))
+        command = commands.update_queue(queue.id, nodes, len(nodes))
+        await session.node.change_catalog(command, session.require_open)
     await _until_shown(
         session, name, lambda q: node not in q["members"], "it is still being removed"
     )
@@ -92,7 +94,8 @@ async def convert_queue(session: Session, *, name: str, type: str) -> None:
     await node.catalog_ready()
     session.require("configure", "queue", name)
     queue = await _managed(session, name)
-    await node.change_catalog(commands.convert_queue(queue.id, type, cluster.health.holders(queue)))
+    command = commands.convert_queue(queue.id, type, cluster.health.holders(queue))
+    await node.change_catalog(command, session.require_open)
 
     def is_over() -> bool:
         return queue.id not in node.catalog.queues or not node.catalog.queues[queue.id].conversion

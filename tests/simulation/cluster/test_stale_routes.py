@@ -99,3 +99,32 @@ async def test_a_node_that_was_frozen_destroys_nothing_for_a_client_that_left(cl
     await asyncio.sleep(15)
     await client.exchange("amq.direct").publish(b"2")
     assert (await orders.show())["messages"] == 2
+
+
+ORDERS_AND_REVERSALS = {
+    "convert": (
+        ("queue.convert", {"name": "orders", "type": "classic"}),
+        ("queue.convert", {"name": "orders", "type": "quorum"}),
+    ),
+    "member": (
+        ("queue.remove_member", {"name": "orders", "node": "d"}),
+        ("queue.add_member", {"name": "orders", "node": "d"}),
+    ),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS_AND_REVERSALS)
+@story(nodes=5, seeds=3)
+async def test_a_node_that_was_frozen_takes_no_replica_away_for_a_client_that_left(cluster, order):
+    await cluster.declare("orders", type="quorum", node="c")
+    client = await cluster.client("ab")
+    (frozen,) = (name for name in "ab" if list(cluster[name].node.sessions))
+    cluster.pause(frozen)
+    for operation, arguments in ORDERS_AND_REVERSALS[order]:
+        try:
+            await client.call(operation, **arguments)
+        except Unavailable:
+            await client.call(operation, **arguments)
+    cluster.resume(frozen)
+    await asyncio.sleep(15)
+    await cluster.until_shown("orders", type="quorum", synchronised=list("abcde"))
