@@ -11,7 +11,6 @@ from broker.catalog.bundle import Bundle
 from broker.catalog.rabbitmq_export import export_cluster, export_vhost
 from broker.catalog.rabbitmq_import import DefinitionsReader
 from broker.node.access.session import Session
-from broker.node.node import Node
 from broker.node.operations.accounts import administer, hashed
 from broker.node.operations.overview import RABBITMQ_VERSION, product
 from broker.node.operations.registry import operation
@@ -39,7 +38,7 @@ async def import_definitions(
     session: Session, *, document: bytes, vhost_only: bool = False
 ) -> dict[str, Any]:
     """Merges a JSON file into the catalog. After any error but Unavailable nothing has changed."""
-    node, catalog = session.node, await administer(session)
+    catalog = await administer(session)
     if len(document) > DEFINITIONS_BYTES_MAX:
         raise PreconditionFailed(f"definitions are at most {DEFINITIONS_BYTES_MAX} bytes")
     sections = read_json(document)
@@ -54,13 +53,13 @@ async def import_definitions(
         bundle.users[user] = await hashed(session, password), bundle.users[user][1]
     imported = {table.name: len(getattr(bundle, table.name)) for table in fields(bundle)}
     bundle.check(await administer(session))
-    await _commit(node, bundle)
+    await _commit(session, bundle)
     logger.info("user %s imported definitions: %s", names.quoted(session.user), imported)
     return {"imported": imported, "warnings": reader.warnings}
 
 
-async def _commit(node: Node, bundle: Bundle) -> None:
-    cluster = node.cluster
+async def _commit(session: Session, bundle: Bundle) -> None:
+    node, cluster = session.node, session.node.cluster
     wanted, bundle.queues = bundle.queues, {}
     with ExitStack() as placed:
         for count, (key, queue) in enumerate(wanted.items()):
@@ -68,4 +67,5 @@ async def _commit(node: Node, bundle: Bundle) -> None:
                 await asyncio.sleep(0)
             if node.catalog.find_queue(*key) is None:
                 bundle.queues[key] = placed.enter_context(cluster.placement.found(queue, None))
-        await cluster.catalog_state.change(commands.merge(bundle), len(bundle.queues))
+        command = commands.merge(bundle)
+        await cluster.catalog_state.change(command, len(bundle.queues), check=session.require_open)
