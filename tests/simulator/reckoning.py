@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from broker.cluster.peer import HANDSHAKE_TIMEOUT_S
 from tests.simulator.plans import PRIORITY_MAX
 
 PEEK_COUNT = 40
@@ -9,6 +10,8 @@ PEEK_COUNT = 40
 
 async def reckon(cluster, queues):
     await cluster.ready()
+    # A majority makes a node ready, while a dial from before the end may have yet to time out.
+    await cluster.until(lambda: _all_are_linked(cluster), within_s=2 * HANDSHAKE_TIMEOUT_S)
     may_lose = {queue.name for queue in queues if queue.plan.may_lose}
     for name in (shown["name"] for shown in await cluster.call("queue.list")):
         shown = await cluster.until_shown(name, state="running", converting=False)
@@ -28,6 +31,11 @@ async def reckon(cluster, queues):
     await cluster.until(
         lambda: not _stray_directories(cluster), lambda: _stray_directories(cluster)
     )
+
+
+def _all_are_linked(cluster):
+    nodes = [cluster[name].node.cluster for name in cluster.running]
+    return all(node.reachable(other.id) for node in nodes for other in nodes)
 
 
 async def _peek_and_empty(cluster, queue):
