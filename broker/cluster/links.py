@@ -41,7 +41,10 @@ class Links:
     def __init__(self, node_id: str, config: Config, events: LinkEvents) -> None:
         self._id, self._config, self._events = node_id, config, events
         self.peers: dict[str, Peer] = {}
-        self.handlers: dict[int, Callable[..., None]] = {}  # Each takes the sender, then fields.
+        self.handlers: dict[int, Callable[..., None]] = {  # Each takes the sender, then fields.
+            wire.PING: lambda node, serial: self.send(node, (wire.PONG, serial)),
+            wire.PONG: self._trust_again,
+        }
         self.dial_errors: dict[str, str] = {}
         self._loop = asyncio.get_running_loop()
         self._tls = config.peer_tls()
@@ -52,7 +55,8 @@ class Links:
         self._lost_at: dict[str, float] = {}
         self._to_self: list[Sequence[Any]] = []
         self._stopped = False
-        self._ticked_at, self._doubtful_until = self._loop.time(), 0.0
+        self._ticked_at, self._standstills = self._loop.time(), 0
+        self._doubted: set[str] = set()  # Neither proved alive nor lost since the last standstill.
 
     def start(self) -> None:
         self._in_touch_since = self._ticked_at = self._loop.time()
@@ -87,9 +91,19 @@ class Links:
 
     def may_be_stale(self) -> bool:
         """Whether this node stood still for so long that peers may have dropped it unnoticed."""
-        now = self._loop.time()
-        stood_still = now - self._ticked_at > self._config.peer_silence_s
-        return bool(self.peers) and (stood_still or now < self._doubtful_until)
+        return bool(self._doubted or (self.peers and self._has_stood_still()))
+
+    def _has_stood_still(self) -> bool:
+        return self._loop.time() - self._ticked_at > self._config.peer_silence_s
+
+    def _trust_again(self, node: str, standstill: int) -> None:
+        """A turn later, when what came before on that link, or its loss, has been acted on."""
+
+        def trust() -> None:
+            if standstill == self._standstills:
+                self._doubted.discard(node)
+
+        self._loop.call_soon(trust)
 
     def unaware_for_s(self, node: str) -> float:
         """How much longer a peer whose link was lost may still believe that it is up."""
@@ -178,14 +192,15 @@ class Links:
             self._lost_at[peer.hello.id] = self._loop.time()
         logger.info("lost the link to node %r", peer.hello.name)
         self._events.on_link(peer.hello.id, False)
+        self._trust_again(peer.hello.id, self._standstills)
 
     async def _watch(self) -> None:
-        silence_s = self._config.peer_silence_s
         while True:
-            now = self._loop.time()
-            if now - self._ticked_at > silence_s:  # It stood still: dead links have yet to show.
-                self._doubtful_until = now + silence_s * (1 + 2 / TICKS_OF_SILENCE)
-            self._ticked_at = now
+            if self._has_stood_still():
+                self._standstills += 1
+                self._doubted = set(self.peers)
+                self.broadcast((wire.PING, self._standstills))
+            self._ticked_at = self._loop.time()
             # Silence is counted in ticks, so that this node's own pause is not held against peers.
             for peer in list(self.peers.values()):
                 peer.silent_ticks += 1
@@ -193,7 +208,7 @@ class Links:
                     peer.close()
             self._events.on_tick()
             self.dial_missing()
-            await asyncio.sleep(silence_s / TICKS_OF_SILENCE)
+            await asyncio.sleep(self._config.peer_silence_s / TICKS_OF_SILENCE)
 
     def dial_missing(self) -> None:
         linked = {peer.hello.address for peer in self.peers.values()} | self._own_addresses

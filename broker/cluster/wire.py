@@ -14,6 +14,8 @@ FROM_LEADER: Final = 7  # queue id, term, a message of queues/wire.py
 DIRECT_REPLY: Final = 8  # vhost, reply address, messages
 ADMISSION: Final = 9  # None or (error code, text). The answer to a node that asks to join.
 EXPELLED: Final = 10  # The receiver has been removed from the cluster.
+PING: Final = 11  # serial
+PONG: Final = 12  # The serial of the PING that it answers.
 
 # A queue's group is its id. These are the other two.
 CATALOG: Final = -1

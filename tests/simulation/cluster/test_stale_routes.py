@@ -128,3 +128,17 @@ async def test_a_node_that_was_frozen_takes_no_replica_away_for_a_client_that_le
     cluster.resume(frozen)
     await asyncio.sleep(15)
     await cluster.until_shown("orders", type="quorum", synchronised=list("abcde"))
+
+
+@pytest.mark.parametrize("frozen_s", [0.95, 1.5], ids=["links kept", "links lost"])
+@story(seeds=3)
+async def test_a_node_that_keeps_freezing_takes_publishes_in_between(cluster, frozen_s):
+    await cluster.declare("orders", type="classic", node="a")
+    orders = (await cluster.client("a")).queue("orders")
+    for _ in range(3):
+        cluster.pause("a")
+        await asyncio.sleep(frozen_s)
+        publishing = cluster.background(orders.publish(b"1"))
+        cluster.resume("a")
+        await cluster.until(publishing.done, within_s=1)
+        await asyncio.sleep(0.1)
