@@ -66,7 +66,7 @@ class DeadLetterMover:
 
     def _start_round(self) -> None:
         led, self._busy = self._led, False
-        may_misroute = led.node.unready_reason() or led.node.cluster.links.may_be_stale()
+        may_misroute = led.node.unready_reason() or led.may_be_stale()
         if may_misroute or led.id not in led.node.catalog.queues:
             self._resume_in(RETRY_S)
             return

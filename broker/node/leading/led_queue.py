@@ -197,6 +197,9 @@ class LedQueue:
         self._timers[timer] = asyncio.get_running_loop().call_later(delay_s, fire)
         return timer
 
+    def may_be_stale(self) -> bool:
+        return self._cluster.links.may_be_stale()
+
     def queue_exists(self, queue_id: int) -> bool:
         return queue_id in self.node.catalog.queues
 

@@ -9,6 +9,7 @@ from broker.queues import wire
 from broker.queues.leader.consumers import Consumer, Consumers
 from broker.queues.leader.host import QueueHost
 from broker.queues.leader.reader import BodyReader
+from broker.queues.leader.tenure import Tenure
 from broker.queues.leader.waiting import Waiting
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import QueueState
@@ -42,6 +43,7 @@ class Dispatcher:
         self._host, self._state, self._consumers, self._wake = host, state, consumers, wake
         self._waiting, self._ready = waiting, waiting.ready
         self._reader = BodyReader(host, state.live, wake)
+        self.tenure = Tenure(host, wake)
         self.redelivered = state.seen.copy()
         self.pulling: list[Consumer] = []
         self.settling = Ranges()  # Taken for auto-ack consumers, and waiting for the commit.
@@ -109,7 +111,8 @@ class Dispatcher:
         first = lane.first
         stop = self.redelivered.next_bound(first, min(lane.bounds[1], first + count))
         if not consumer.terms.auto_ack:
-            if first not in state.seen or consumer.node not in state.consumer_nodes:
+            is_logged = first in state.seen and consumer.node in state.consumer_nodes
+            if not is_logged or not self.tenure.confirm():
                 return False
             stop = state.seen.next_bound(first, stop)
         attempts = 0

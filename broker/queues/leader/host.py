@@ -28,6 +28,9 @@ class QueueHost(Protocol):
 
     def reachable(self, node: str) -> bool: ...
 
+    def may_be_stale(self) -> bool:
+        """Whether the node has stood still, and has yet to learn what became of its links."""
+
     def queue_exists(self, queue_id: int) -> bool: ...
 
     def send(self, node: str, *message: object) -> None: ...

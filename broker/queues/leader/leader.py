@@ -195,6 +195,8 @@ class QueueLeader:
         # A node asks again, over its next link, for whatever was unanswered.
         self._deferred.pop(node, None)
         self.backlog.dispatcher.forget_pulls(node)
+        if not up:
+            self.backlog.dispatcher.tenure.doubt()
         if node not in self._awaited and node not in self.consumers.nodes:
             return
         if up:
