@@ -36,6 +36,8 @@ class LinkEvents(Protocol):
 
     def on_tick(self) -> None: ...
 
+    def on_state_changed(self) -> None: ...
+
 
 class Links:
     def __init__(self, node_id: str, config: Config, events: LinkEvents) -> None:
@@ -100,8 +102,9 @@ class Links:
         """A turn later, when what came before on that link, or its loss, has been acted on."""
 
         def trust() -> None:
-            if standstill == self._standstills:
-                self._doubted.discard(node)
+            if standstill == self._standstills and node in self._doubted:
+                self._doubted.remove(node)
+                self._events.on_state_changed()
 
         self._loop.call_soon(trust)
 
@@ -149,8 +152,11 @@ class Links:
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                 await self._loop.create_connection(lambda: peer, host, port, ssl=self._tls)
-        except OSError as error:
-            raise Unavailable(error.strerror or "no answer") from error
+        except BaseException as error:
+            peer.connection_lost(None)  # uvloop may have closed it without telling the protocol.
+            if isinstance(error, OSError):
+                raise Unavailable(error.strerror or "no answer") from error
+            raise
         try:
             await peer.closed.wait()
         finally:

@@ -50,6 +50,7 @@ class Peer(asyncio.Protocol):
         self._reader = FrameReader(HANDSHAKE_FRAME_BYTES_MAX)
         self._nonce, self._nonces = secrets.token_bytes(_NONCE_BYTES), b""
         self._unsent: list[bytes] = []
+        self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -92,7 +93,7 @@ class Peer(asyncio.Protocol):
                     self.send(self._greeting())
                 self.opened = self._reader.trusted = True
                 self._reader.frame_bytes_max = FRAME_BYTES_MAX
-                self._deadline.cancel()
+                self._lift_deadline()
                 self._on_open(self)
             case _:
                 raise ProtocolError("that is not a peer handshake")
@@ -113,7 +114,7 @@ class Peer(asyncio.Protocol):
 
     def _flush(self) -> None:
         unsent, self._unsent = self._unsent, []
-        if unsent and not self._transport.is_closing():
+        if unsent and not self.closed.is_set() and not self._transport.is_closing():
             self._transport.writelines(unsent)
 
     def close(self, flush: bool = False) -> None:
@@ -129,5 +130,9 @@ class Peer(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.closed.is_set():
             self.closed.set()
-            self._deadline.cancel()
+            self._lift_deadline()
             self.on_close()
+
+    def _lift_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
