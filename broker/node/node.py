@@ -180,7 +180,12 @@ class Node:
         return self.cluster.health.unready_reason()
 
     async def catalog_ready(self) -> None:
-        if not await self.cluster.changed.until(lambda: not self.unready_reason(), READY_WAIT_S):
+        """Wait until this node's copy has every change that any client has been told of."""
+
+        def is_current() -> bool:
+            return not self.unready_reason() and not self.cluster.links.may_be_stale()
+
+        if not await self.cluster.changed.until(is_current, READY_WAIT_S):
             raise Unavailable(self.unready_reason() or "this node is not ready")
 
     async def change_catalog(

@@ -1,6 +1,6 @@
 """A logged-in connection, whatever its protocol. Every permission is checked here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
 from broker.catalog import names
@@ -76,10 +76,13 @@ class Session:
         return None
 
     def require_open(self) -> None:
-        """Before each try at destroying something. A client that has left may have done it through
-        another node, and gone on to make what a late try would destroy."""
+        """Before each try at a change. A client that has left may have made it through another
+        node, and gone on to do what a late try would undo."""
         if self.closed:
             raise Unavailable("the connection has closed")
+
+    async def change_catalog(self, command: Sequence[Any]) -> Any:
+        return await self.node.change_catalog(command, self.require_open)
 
     def require(self, permission: Access, kind: Kind, name: str) -> None:
         name = _checked_name(kind, name)

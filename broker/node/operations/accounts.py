@@ -21,13 +21,13 @@ PASSWORD_BYTES_MAX = 1024
 @operation("vhost.add")
 async def add_vhost(session: Session, *, name: str, default_queue_type: str | None = None) -> None:
     await administer(session)
-    await session.node.change_catalog(commands.add_vhost(name, default_queue_type, session.user))
+    await session.change_catalog(commands.add_vhost(name, default_queue_type, session.user))
 
 
 @operation("vhost.delete")
 async def delete_vhost(session: Session, *, name: str) -> None:
     (await administer(session)).vhost(name)
-    await session.node.change_catalog(commands.delete_vhost(name), session.require_open)
+    await session.change_catalog(commands.delete_vhost(name))
 
 
 @operation("vhost.list")
@@ -46,7 +46,7 @@ async def list_vhosts(session: Session) -> list[dict[str, Any]]:
 async def add_user(session: Session, *, name: str, password: str, tags: Sequence[str] = ()) -> None:
     await administer(session)
     password_hash = await hashed(session, password)
-    await session.node.change_catalog(commands.add_user(name, password_hash, tags))
+    await session.change_catalog(commands.add_user(name, password_hash, tags))
 
 
 @operation("user.put", http_only=True)
@@ -75,26 +75,26 @@ async def put_user(
     if stored is None:
         raise PreconditionFailed("a new user needs password or password_hash")
     bundle = Bundle(users={name: (stored, tags_from(tags or ()))})
-    await session.node.change_catalog(commands.merge(bundle))
+    await session.change_catalog(commands.merge(bundle))
 
 
 @operation("user.delete")
 async def delete_user(session: Session, *, name: str) -> None:
     (await administer(session)).user(name)
-    await session.node.change_catalog(commands.delete_user(name))
+    await session.change_catalog(commands.delete_user(name))
 
 
 @operation("user.set_password")
 async def set_password(session: Session, *, name: str, password: str) -> None:
     (await administer(session)).user(name)
     password_hash = await hashed(session, password)
-    await session.node.change_catalog(commands.set_password(name, password_hash))
+    await session.change_catalog(commands.set_password(name, password_hash))
 
 
 @operation("user.set_tags")
 async def set_tags(session: Session, *, name: str, tags: Sequence[str]) -> None:
     (await administer(session)).user(name)
-    await session.node.change_catalog(commands.set_tags(name, tags))
+    await session.change_catalog(commands.set_tags(name, tags))
 
 
 @operation("user.list")
@@ -110,14 +110,14 @@ async def set_permission(
 ) -> str:
     """This and the next return the vhost, which by default is the session's."""
     vhost, permission = await _vhost_for(session, user, vhost), Permission(configure, write, read)
-    await session.node.change_catalog(commands.set_permission(user, vhost, permission))
+    await session.change_catalog(commands.set_permission(user, vhost, permission))
     return vhost
 
 
 @operation("permission.clear")
 async def clear_permission(session: Session, *, user: str, vhost: str | None = None) -> str:
     vhost = await _vhost_for(session, user, vhost)
-    await session.node.change_catalog(commands.clear_permission(user, vhost))
+    await session.change_catalog(commands.clear_permission(user, vhost))
     return vhost
 
 

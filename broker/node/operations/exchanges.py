@@ -49,7 +49,7 @@ async def declare_exchange(
     if (alternate := wanted.arguments.get("alternate-exchange")) is not None:
         session.require("read", "exchange", name)
         session.require("write", "exchange", alternate)
-    await session.node.change_catalog(commands.declare_exchange(session.vhost, wanted))
+    await session.change_catalog(commands.declare_exchange(session.vhost, wanted))
 
 
 @operation("exchange.delete")
@@ -58,9 +58,7 @@ async def delete_exchange(session: Session, *, name: str, if_unused: bool = Fals
     exchange_rules.check_deletable(session.vhost, name)
     await session.node.catalog_ready()
     session.require("configure", "exchange", name)
-    await session.node.change_catalog(
-        commands.delete_exchange(session.vhost, name, if_unused), session.require_open
-    )
+    await session.change_catalog(commands.delete_exchange(session.vhost, name, if_unused))
 
 
 @operation("exchange.list")
@@ -99,9 +97,8 @@ async def bind(
         source, destination, destination_type, routing_key, arguments
     )
     vhost = await _vhost_to_bind_in(session, binding)
-    node = session.node
-    if binding not in vhost.bindings or node.cluster.links.may_be_stale():
-        await node.change_catalog(commands.bind(session.vhost, binding), session.require_open)
+    if binding not in vhost.bindings:
+        await session.change_catalog(commands.bind(session.vhost, binding))
 
 
 @operation("binding.remove")
@@ -118,7 +115,7 @@ async def unbind(
         source, destination, destination_type, routing_key, arguments
     )
     await _vhost_to_bind_in(session, binding)
-    await session.node.change_catalog(commands.unbind(session.vhost, binding), session.require_open)
+    await session.change_catalog(commands.unbind(session.vhost, binding))
 
 
 @operation("binding.list")

@@ -21,9 +21,7 @@ async def set_policy(
     await session.node.catalog_ready()
     session.require_tag("policymaker")
     policy = new_policy(name, pattern, definition, priority, apply_to)
-    await session.node.change_catalog(
-        commands.set_policy(session.vhost, policy), session.require_open
-    )
+    await session.change_catalog(commands.set_policy(session.vhost, policy))
 
 
 @operation("policy.delete")
@@ -32,9 +30,7 @@ async def delete_policy(session: Session, *, name: str) -> None:
     session.require_tag("policymaker")
     if name not in session.node.catalog.vhost(session.vhost).policies:
         raise names.not_found("policy", name, session.vhost)
-    await session.node.change_catalog(
-        commands.delete_policy(session.vhost, name), session.require_open
-    )
+    await session.change_catalog(commands.delete_policy(session.vhost, name))
 
 
 @operation("policy.list")

@@ -99,8 +99,10 @@ async def _is_on_its_way_out(node: Node, queue: QueueDefinition) -> bool:
 
 async def _outlasts_outage(node: Node, queue: QueueDefinition) -> bool:
     """Whether a queue that is down must be kept. An exclusive one follows its client instead."""
-    if queue.durable or queue.owner:
-        return queue.durable
+    if queue.durable:
+        return True
+    if queue.owner:
+        return False
     return await node.cluster.janitor.is_cut_off_from(node.cluster.health.holders(queue)[0])
 
 
@@ -121,7 +123,7 @@ async def delete_queue(
         queue, messages = session.find_queue(name), 0
         if if_unused or if_empty:
             # Condemn only what can then be deleted.
-            await node.change_catalog(commands.noop(), session.require_open)
+            await session.change_catalog(commands.noop())
             messages = await node.forwarders.call_leader(queue.id, "condemn", if_unused, if_empty)
         # One that cannot answer can still be deleted: that is the way out for a lost queue.
         elif node.cluster.directory.lead(queue.id):
@@ -129,7 +131,7 @@ async def delete_queue(
             messages = counts.ready + counts.delayed
     except NotFound:
         return 0
-    await node.change_catalog(commands.delete_queue(queue.id), session.require_open)
+    await session.change_catalog(commands.delete_queue(queue.id))
     return messages
 
 

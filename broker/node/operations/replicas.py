@@ -66,7 +66,7 @@ async def add_member(session: Session, *, name: str, node: str) -> None:
     nodes = list(dict.fromkeys([*queue.nodes, new]))
     size = max(queue.size, len(nodes))
     command = commands.update_queue(queue.id, nodes=nodes, size=size)
-    await session.node.change_catalog(command, session.require_open)
+    await session.change_catalog(command)
     await _until_shown(session, name, lambda q: node in q["members"], "it is still being added")
 
 
@@ -81,7 +81,7 @@ async def remove_member(session: Session, *, name: str, node: str) -> None:
         raise PreconditionFailed(f"that would leave {cluster.label(queue.id)} with {left}")
     if leaving in queue.nodes:
         command = commands.update_queue(queue.id, nodes, len(nodes))
-        await session.node.change_catalog(command, session.require_open)
+        await session.change_catalog(command)
     await _until_shown(
         session, name, lambda q: node not in q["members"], "it is still being removed"
     )
@@ -95,7 +95,7 @@ async def convert_queue(session: Session, *, name: str, type: str) -> None:
     session.require("configure", "queue", name)
     queue = await _managed(session, name)
     command = commands.convert_queue(queue.id, type, cluster.health.holders(queue))
-    await node.change_catalog(command, session.require_open)
+    await session.change_catalog(command)
 
     def is_over() -> bool:
         return queue.id not in node.catalog.queues or not node.catalog.queues[queue.id].conversion
@@ -151,6 +151,7 @@ async def repair(session: Session, *, name: str, accept_loss: bool = False) -> d
             home = (holders or [cluster.id])[0]
             await cluster.calls.call(home, "force", queue.id)
         if queue.type == "quorum" and home not in queue.nodes:
+            # It follows from the forcing, so it is due even if the caller has left.
             await session.node.change_catalog(commands.update_queue(queue.id, [home]))
     shown = await _until_shown(session, name, lambda q: q["messages"] is not None, "it is starting")
     return {"messages": shown["messages"], "messages_lost": shown["messages_lost"]}

@@ -78,6 +78,19 @@ async def test_a_node_that_was_frozen_does_not_take_a_removed_binding_for_presen
     assert (await there.queue("orders").show())["messages"] == 1
 
 
+@story(seeds=6)
+async def test_a_node_that_was_frozen_does_not_take_a_deleted_exchange_for_present(cluster):
+    here, there = await cluster.client("a"), await cluster.client("b")
+    await here.declare_exchange("news")
+    cluster.pause("a")
+    await there.call("exchange.delete", name="news")
+    declaring = cluster.background(here.declare_exchange("news"))
+    await asyncio.sleep(0.05)
+    cluster.resume("a")
+    await declaring
+    assert "news" in [exchange["name"] for exchange in await there.call("exchange.list")]
+
+
 @pytest.mark.parametrize("verb", ["unbind", "purge", "delete"])
 @story(seeds=3)
 async def test_a_node_that_was_frozen_destroys_nothing_for_a_client_that_left(cluster, verb):
@@ -128,6 +141,43 @@ async def test_a_node_that_was_frozen_takes_no_replica_away_for_a_client_that_le
     cluster.resume(frozen)
     await asyncio.sleep(15)
     await cluster.until_shown("orders", type="quorum", synchronised=list("abcde"))
+
+
+GRANT = {"user": "ada", "configure": ".*", "write": ".*", "read": ".*"}
+POLICY = {"name": "short", "pattern": ".*", "definition": {"max-length": 1}}
+# The operations that make and remove each, then their arguments.
+CHANGES = {
+    "exchange": ("exchange.declare", "exchange.delete", {"name": "news"}, {"name": "news"}),
+    "vhost": ("vhost.add", "vhost.delete", {"name": "shop"}, {"name": "shop"}),
+    "policy": ("policy.set", "policy.delete", POLICY, {"name": "short"}),
+    "permission": ("permission.set", "permission.clear", GRANT, {"user": "ada"}),
+}
+
+
+@pytest.mark.parametrize("undone", ["making", "removal"])
+@pytest.mark.parametrize("kind", CHANGES)
+@story(seeds=2)
+async def test_a_node_that_was_frozen_repeats_no_change_that_was_since_undone(
+    cluster, kind, undone
+):
+    make, remove, making, removing = CHANGES[kind]
+    steps = [(make, making), (remove, removing)]
+    client, watcher = await cluster.client("ab"), await cluster.client("c")
+    await client.call("user.add", name="ada", password="secret")
+    if undone == "removal":
+        await client.call(make, **making)
+        steps.reverse()
+    (frozen,) = (name for name in "ab" if list(cluster[name].node.sessions))
+    cluster.pause(frozen)
+    for operation, arguments in steps:
+        try:
+            await client.call(operation, **arguments)
+        except Unavailable:
+            await client.call(operation, **arguments)
+    wanted = await watcher.call(f"{kind}.list")
+    cluster.resume(frozen)
+    await asyncio.sleep(15)
+    assert await watcher.call(f"{kind}.list") == wanted
 
 
 @pytest.mark.parametrize("frozen_s", [0.95, 1.5], ids=["links kept", "links lost"])
