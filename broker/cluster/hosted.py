@@ -63,6 +63,11 @@ class HostedReplica:
         finally:
             del self._commits[future]
 
+    async def barrier(self) -> None:
+        """Returns once all that was proposed before is committed and synced. That proves that this
+        replica still leads, which one that is cut off cannot otherwise know."""
+        await self.commit(b"")
+
     # What follows is `replication.host.Host`.
 
     def now(self) -> float:

@@ -37,7 +37,8 @@ class Identity:
 class IdentityFile:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._turn, self._lock = asyncio.Lock(), asyncio.Lock()
+        self._turn = asyncio.Lock()  # Held by a save, across its retries.
+        self._writing = asyncio.Lock()  # Held by a write, which outlasts a cancelled save.
 
     async def load(self) -> Identity | None:
         fields = await run_job(self._disk, lambda: load_document(self._disk, PATH, ("id", "name")))
@@ -47,14 +48,13 @@ class IdentityFile:
         """Waits out a full disk. Saves land in the order that they were asked for."""
         fields = vars(identity).copy()  # Its lists are replaced, never changed.
         async with self._turn:
-            # Shielded: a cancelled save must keep the file's lock until its job is over.
             if not await asyncio.shield(self._fits(fields)):
                 logger.warning("the disk is full: waiting for room to write %r", PATH)
                 while not await asyncio.shield(self._fits(fields)):
                     await asyncio.sleep(RETRY_S)
 
     async def _fits(self, fields: dict[str, Any]) -> bool:
-        async with self._lock:
+        async with self._writing:
             try:
                 await run_job(self._disk, lambda: save_document(self._disk, PATH, fields))
             except OSError as error:

@@ -143,8 +143,7 @@ class Steward:
 
     async def _finish_conversion(self, queue: QueueDefinition) -> None:
         try:
-            # Shows that it still leads, and syncs what a classic queue had only written.
-            await self._hosted.commit(b"")
+            await self._hosted.barrier()  # A classic queue may have only written its last entries.
             finish = commands.finish_conversion(queue.id, queue.conversion)
             await self._cluster.catalog_state.change(finish)
             logger.info("%s is now a %s queue", self._cluster.label(queue.id), queue.type)

@@ -75,7 +75,7 @@ async def redrive(led: LedQueue, bounds: Sequence[int]) -> int:
     """Returns how many of these have left. From the commit on they arrive whoever leads."""
     backlog, numbers = led.claimed_backlog(), Ranges(bounds)
     led.run(backlog.remove, backlog.waiting.among(numbers), REDRIVE)
-    await led.hosted.commit(b"")
+    await led.hosted.barrier()
     deadline = led.hosted.now() + ARRIVAL_WAIT_S
     while stuck := numbers & led.state.outbox.messages:
         if led.hosted.now() > deadline:

@@ -13,7 +13,7 @@ from broker.queues.leader.reader import BodyReader
 from broker.queues.marks import DELAY, marks_of
 from broker.queues.replicated import commands
 from broker.queues.replicated.outbox import REDRIVE, Parcel
-from broker.queues.replicated.producers import QUEUE_AS_PRODUCER
+from broker.queues.replicated.producers import queue_as_producer
 from broker.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -133,14 +133,10 @@ class DeadLetterMover:
 
     def _open_sender(self, target: int) -> Sender:
         led = self._led
-
-        def on_resolved(numbers: Ranges, outcome: Outcome, _: str) -> None:
-            led.run(self._on_resolved, target, numbers, outcome)
-
         sender = self._senders[target] = Sender(
             led.node,
-            on_resolved,
-            producer=QUEUE_AS_PRODUCER + b"%d" % led.id,
+            lambda numbers, outcome, _: led.run(self._on_resolved, target, numbers, outcome),
+            producer=queue_as_producer(led.id),
             epoch=led.term,
             resent_below=1 << 63,
         )

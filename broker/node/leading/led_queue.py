@@ -157,7 +157,7 @@ class LedQueue:
         for span in reversed(self.state.table.slices() or [Ranges()]):
             numbers = backlog.waiting.among(span.between(0, stop))
             self.run(backlog.remove, numbers)
-            await self.hosted.commit(b"")
+            await self.hosted.barrier()
             count += len(numbers)
         return count
 
@@ -236,11 +236,11 @@ class LedQueue:
         self.node.spawn(self._delete())
 
     async def _delete(self) -> None:
-        """Each try follows a commit, which shows that this is still the leader. One that is cut off
-        sees no consumers, while its successor serves them. The next leader decides afresh."""
+        """Each try follows a barrier: a leader that is cut off sees no consumers, while its
+        successor serves them. The next leader decides afresh."""
         while not self._stopped:
             try:
-                await self.hosted.commit(b"")
+                await self.hosted.barrier()
                 await self.node.change_catalog(catalog_commands.delete_queue(self.id))
                 return
             except Unavailable:

@@ -66,7 +66,7 @@ class LedQueues:
         """Callers act on being told that a queue is gone, so only its real leader may say it."""
         led = self._find(queue_id)
         if led.queue and led.queue.abandoned:
-            await led.hosted.commit(b"")
+            await led.hosted.barrier()
         return led
 
     async def _count(self, queue_id: int, renews_lease: bool) -> Counts:
@@ -81,13 +81,13 @@ class LedQueues:
     async def _condemn(self, queue_id: int, if_unused: bool, if_empty: bool) -> int:
         led = await self._find_or_confirm_gone(queue_id)
         waiting = led.serving().condemn(if_unused, if_empty)
-        await led.hosted.commit(b"")  # A leader that has been replaced must not vouch for it.
+        await led.hosted.barrier()  # A leader that has been replaced must not vouch for it.
         return waiting
 
     async def _end(self, queue_id: int) -> int:
         """A number above all that the queue holds, and at most that of its next message."""
         led = self._find(queue_id)
-        await led.hosted.commit(b"")  # A leader that has been replaced would name too low a one.
+        await led.hosted.barrier()  # A leader that has been replaced would name too low a one.
         return led.state.queued.last + 1 if led.state.queued else 0
 
     async def _purge(self, queue_id: int, stop: int) -> int:

@@ -10,7 +10,7 @@ from broker.queues.marks import as_queue_reads
 from broker.queues.replicated import commands
 from broker.queues.replicated.admission import Limit
 from broker.queues.replicated.columns import read_columns
-from broker.queues.replicated.producers import QUEUE_AS_PRODUCER, Origin
+from broker.queues.replicated.producers import Origin, source_queue
 from broker.queues.replicated.state import Enqueued, QueueState
 from broker.ranges import Ranges
 
@@ -57,7 +57,7 @@ class Intake:
         self._uncommitted_bytes += payload_bytes
         marks = [(count, as_queue_reads(mark, host.settings)) for count, mark in marks]
         # A dead letter that comes round again is the same message, and no duplicate of it.
-        is_forwarded = origin.producer.startswith(QUEUE_AS_PRODUCER)
+        is_forwarded = source_queue(origin.producer) is not None
         now_ms, window_ms = host.wall_ms(), 0 if is_forwarded else host.settings.dedup_window_ms
         columns = read_columns(payload, marks, now_ms, window_ms or 0)
         # What can leave on the strength of this entry alone is synced, even if it is transient.
@@ -76,8 +76,8 @@ class Intake:
 
     def _gives_up(self, producer: bytes) -> bool:
         """A client resends only for so long. A queue does whenever it runs again."""
-        source = producer.removeprefix(QUEUE_AS_PRODUCER)
-        return source == producer or not self._host.queue_exists(int(source))
+        source = source_queue(producer)
+        return source is None or not self._host.queue_exists(source)
 
     def _sweep(self) -> None:
         if self._idle:

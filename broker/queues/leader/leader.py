@@ -34,9 +34,10 @@ class QueueLeader:
         self._logged = state.consumer_nodes, state.active_consumer, state.had_consumers
         # Nodes that had consumers under the last leader, and have not yet claimed them.
         self._awaited = dict.fromkeys(state.consumer_nodes)
-        self._deferred: dict[str, list[Sequence[Any]]] = {}  # Each node's, from an ATTACH on.
-        self._repeated_requeues: list[tuple[str, Sequence[Any]]] = []
+        # What must wait for their claims. `_thaw` takes these in this order.
         self._early_rejects: list[tuple[str, Sequence[Any]]] = []
+        self._repeated_requeues: list[tuple[str, Sequence[Any]]] = []
+        self._deferred: dict[str, list[Sequence[Any]]] = {}  # Each node's, from an ATTACH on.
         self._evictions: dict[str, Timer] = {}
         self._unused_timer: Timer | None = None
 
@@ -208,9 +209,8 @@ class QueueLeader:
         if node not in self._evictions:
             self._evictions[node] = self._host.later(EVICTION_S, lambda: self._claim(node, ()))
 
-    def _on_consumers_changed(self) -> None:
-        if self._awaited:
-            return
+    def _thaw(self) -> None:
+        """Every claim is in, so it is known which messages consumers hold."""
         while self._early_rejects:  # While still frozen, so that none of them is handed out.
             node, fields = self._early_rejects.pop(0)
             self._settle(node, *fields)
@@ -223,6 +223,11 @@ class QueueLeader:
         for node, messages in deferred.items():
             for message in messages:
                 self.receive(node, message)
+
+    def _on_consumers_changed(self) -> None:
+        if self._awaited:
+            return
+        self._thaw()
         self.consumers.with_room()  # Settles who is active.
         facts = self.consumers.nodes, self.consumers.active, self._had_consumers
         if facts != self._logged:

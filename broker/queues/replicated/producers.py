@@ -14,7 +14,16 @@ from broker.ranges import Ranges
 # The client's connection (or, for a queue's dead letters, its term), then the node's attempt.
 Epoch = tuple[int, int]
 # A client's producer id starts with its user's name, which is UTF-8 and so never starts like this.
-QUEUE_AS_PRODUCER = b"\xff"
+_QUEUE_PREFIX = b"\xff"
+
+
+def queue_as_producer(queue_id: int) -> bytes:
+    return _QUEUE_PREFIX + b"%d" % queue_id
+
+
+def source_queue(producer: bytes) -> int | None:
+    """The queue whose dead letters this producer sends, or None if it is a client."""
+    return int(producer[1:]) if producer.startswith(_QUEUE_PREFIX) else None
 
 
 class Origin(NamedTuple):

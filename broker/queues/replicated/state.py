@@ -15,7 +15,7 @@ from broker.queues.replicated.admission import NO_LIMIT, Limit, screen
 from broker.queues.replicated.columns import Columns
 from broker.queues.replicated.dedup import DIGEST_BYTES, RecentIds
 from broker.queues.replicated.outbox import Outbox
-from broker.queues.replicated.producers import QUEUE_AS_PRODUCER, Origin, Producers
+from broker.queues.replicated.producers import Origin, Producers, source_queue
 from broker.queues.replicated.table import Table
 from broker.ranges import Ranges
 from broker.storage.entry import GAP, Entry
@@ -168,7 +168,7 @@ class QueueState:
             if limit.dead_letters:
                 dead = excess.shifted(first + skipped)
             # Another queue would send again what is refused, though it is a dead letter here now.
-            if excess and not (dead and origin[0].startswith(QUEUE_AS_PRODUCER)):
+            if excess and (not dead or source_queue(origin[0]) is None):
                 new = Ranges.of(number for at, number in enumerate(new) if at not in excess)
         producer.accepted |= new
         self._record(first, sizes, marks, time_ms, added, dead)
