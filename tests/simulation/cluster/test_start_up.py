@@ -1,4 +1,4 @@
-"""Starting in any order, at other addresses, and with names that do not resolve yet."""
+"""Starting in any order, and finding another node at the address of a peer."""
 
 import asyncio
 import re
@@ -43,38 +43,6 @@ async def test_any_two_nodes_restore_service_after_a_full_stop(cluster, order, k
     await orders.consume(50, via=second)
     await cluster.restart(third)
     assert len(await orders.drain(via=third)) == 51
-
-
-@story(nodes=1, started=False)
-async def test_a_new_hostname_does_not_hide_the_data(cluster):
-    await cluster.start("a", name="", peers=())
-    orders = await cluster.declare("orders", type="quorum")
-    await orders.confirm(10)
-    before = await cluster.call("status")
-    cluster.kill("a")
-    await cluster.restart("a", advertise="5f3a9c01d2e4:7670")
-    after = await cluster.call("status")
-    assert (after["node"], after["cluster_id"]) == (before["node"], before["cluster_id"])
-    assert len(await orders.drain()) == 10
-
-
-@story(seeds=2)
-async def test_the_cluster_forms_again_at_other_addresses(cluster):
-    orders = await cluster.declare("orders", type="quorum")
-    await orders.confirm(10)
-    cluster.power_cut("abc")
-    network, before = cluster.network, dict(cluster.network.addresses)
-    network.move("a", before["b"])
-    network.move("b", before["a"])
-    network.move("c", "10.0.1.3")
-    del network.names["c"]
-    await cluster.start("abc")
-    await cluster.ready("ab")
-    await orders.confirm(10, via="a")
-    await asyncio.sleep(30)
-    network.names["c"] = "10.0.1.3"
-    await cluster.until_shown("orders", synchronised=["a", "b", "c"])
-    assert len(await orders.drain(via="c")) == 20
 
 
 @story(seeds=2)

@@ -11,12 +11,20 @@ from tests.simulation.steps.damage import (
     flip_a_bit,
     remove_a_segment,
 )
+from tests.simulation.steps.disks import (
+    EVERY_TYPE,
+    REPLICATED,
+    SMALL_FILES,
+    fill,
+    free,
+    leave_an_empty_segment,
+    leave_half_a_record,
+    leave_zeros,
+    newest_segment,
+    two_queues,
+)
 from tests.simulator.cluster import story
 from tests.simulator.traffic import Traffic
-
-EVERY_TYPE = pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
-REPLICATED = pytest.mark.parametrize("kind", ["quorum", "mirrored"])
-SMALL_FILES = {"segment_bytes_max": 20_000, "checkpoint_bytes": 100_000}
 
 
 @EVERY_TYPE
@@ -81,33 +89,6 @@ async def test_damage_on_a_minority_does_not_destroy_the_good_copy(cluster, dama
     assert len([path for path in cluster.queue_files("b") if "damaged" in path]) == kept
     cluster.kill("a")
     assert len(await orders.drain(via="b")) >= 2000
-
-
-def newest_segment(cluster, name, queue):
-    prefix = cluster.directory(queue) + "/"
-    files = cluster.queue_files(name)
-    return [path for path in files if path.startswith(prefix) and path.endswith(".segment")][-1]
-
-
-def leave_an_empty_segment(disk, path):
-    directory, _, name = path.rpartition("/")
-    disk.create(f"{directory}/{int(name.split('.')[0]) + 1:010}.segment")
-
-
-def leave_half_a_record(disk, path):
-    disk.write(path, disk.size(path), [disk.read(path, disk.size(path) - 200, 100)])
-
-
-def leave_zeros(disk, path):
-    disk.write(path, disk.size(path), [bytes(4096)])
-
-
-async def two_queues(cluster, kind):
-    queues = [await cluster.declare(name, type=kind) for name in ("orders", "bills")]
-    for queue in queues:
-        await queue.confirm(20, size=100)
-    await asyncio.sleep(3)
-    return queues
 
 
 @pytest.mark.parametrize("leave", [leave_an_empty_segment, leave_half_a_record, leave_zeros])
@@ -175,11 +156,6 @@ async def test_a_failed_sync_is_never_counted_as_durable(cluster, kind):
     await orders.drain()
 
 
-def fill(disk):
-    """Leave less than the node's minimum, and enough for acks."""
-    disk.capacity = disk.used_bytes() + 500_000
-
-
 @EVERY_TYPE
 @story(disk_free_bytes_min=1_000_000, **SMALL_FILES)
 async def test_a_full_disk_blocks_publishers_and_clears_by_itself(cluster, kind):
@@ -217,8 +193,7 @@ async def test_a_disk_with_no_byte_left_does_no_lasting_damage(cluster, kind, fu
             cluster[name].disk.capacity = cluster[name].disk.used_bytes() + 100
         await orders.publish(5, via="a", size=500)
         await asyncio.sleep(5)
-        for name in full:
-            cluster[name].disk.capacity = 1 << 40
+        free(cluster)
         await cluster.settled("orders")
     await orders.confirm(5, via="a")
     await orders.drain()

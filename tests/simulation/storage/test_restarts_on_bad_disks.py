@@ -11,10 +11,12 @@ from tests.simulation.steps.damage import (
     flip_a_bit,
     remove_a_segment,
 )
-from tests.simulation.storage.test_disk_faults import (
+from tests.simulation.steps.disks import (
     EVERY_TYPE,
+    REPLICATED,
     SMALL_FILES,
     fill,
+    free,
     leave_an_empty_segment,
     leave_half_a_record,
     leave_zeros,
@@ -22,11 +24,6 @@ from tests.simulation.storage.test_disk_faults import (
     two_queues,
 )
 from tests.simulator.cluster import story
-
-
-def free(cluster):
-    for name in cluster.names:
-        cluster[name].disk.capacity = 1 << 40
 
 
 @pytest.mark.parametrize("full", ["a", "abc"])
@@ -73,7 +70,7 @@ async def test_a_declare_that_meets_no_byte_left_leaves_no_half_made_queue(clust
 
 
 @pytest.mark.parametrize("leave", [leave_an_empty_segment, leave_half_a_record, leave_zeros])
-@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
+@REPLICATED
 @story()
 async def test_a_followers_unsynced_tail_is_trimmed_and_not_taken_for_damage(cluster, leave, kind):
     queues = await two_queues(cluster, kind)
