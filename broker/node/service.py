@@ -63,8 +63,8 @@ class Service:
             else:
                 await self._leave("the node was taken out of service")
 
-    async def _expect_reset(self) -> None:
-        self._resets_when_removed = True
+    async def _expect_reset(self, wanted: bool) -> None:
+        self._resets_when_removed = wanted
 
     def on_expelled(self) -> None:
         if self._expelled:

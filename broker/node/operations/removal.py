@@ -29,7 +29,7 @@ async def reset_node(session: Session, *, name: str, force: bool = False) -> dic
         return await _remove(cluster, node, force, resets=True)
     if cluster.catalog.queues and not force:
         raise PreconditionFailed("this is the only node, so every queue would be lost: use --force")
-    await cluster.calls.call(node, "expect_reset")
+    await cluster.calls.call(node, "expect_reset", True)
     cluster.events.on_expelled()
     return {"warnings": []}
 
@@ -67,8 +67,8 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
             f"node {quoted(name)} may hold part of the majority of {_listed(obscure)}, where "
             "there is no leader to ask: --force accepts that it may then need `queue repair`"
         )
-    if resets:
-        await cluster.calls.call(node, "expect_reset")
+    if resets or drains:  # A removal overrules a reset that did not go through.
+        await cluster.calls.call(node, "expect_reset", resets)
     if not drains and not at_risk and not warnings:
         return {"warnings": await _remove_absent(cluster, node, force)}
     if drains:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from broker.catalog import commands
-from broker.client import BrokerError, PreconditionFailed
+from broker.client import BrokerError, PreconditionFailed, Unavailable
 from broker.cluster import wire
 from tests.simulator.cluster import story
 
@@ -108,3 +108,17 @@ async def test_a_node_is_not_removed_while_a_leader_that_reaches_it_needs_its_vo
     cluster.heal()
     await cluster.until(lambda: cluster["c"].exit_reason)
     assert len(await orders.drain(via="a")) == 200
+
+
+@story()
+async def test_a_reset_that_failed_does_not_make_a_later_removal_erase_the_node(cluster):
+    async def fail(*_):
+        raise Unavailable("membership has no leader")
+
+    identity = cluster["c"].node.id
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Unavailable):
+        patch.setattr(cluster["a"].node.cluster.membership_state, "change", fail)
+        await cluster.call("node.reset", name="c", via="a")
+    await cluster.call("node.remove", name="c", via="a")
+    await cluster.until(lambda: "c" not in cluster.running)
+    assert identity.encode() in cluster["c"].disk.read("node", 0, cluster["c"].disk.size("node"))
