@@ -183,7 +183,9 @@ class Steward:
                 return False
         if cluster.id not in wanted and (heirs := [n for n in leader.successors() if n in wanted]):
             await self.hand_over(heirs[0])
-        return any(node not in wanted for node in roster.members)
+        # Whatever held a removal back, such as bodies that the leader lacks, may pass in silence.
+        any_lost = any(feed.state is State.ABSENT for feed in leader.feeds.values())
+        return any_lost or any(node not in wanted for node in roster.members)
 
     def _try_roster(self, leader: Leader, roster: Roster) -> bool:
         """A roster applies at once, so take it only if its majority is up and has every body."""

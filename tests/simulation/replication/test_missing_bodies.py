@@ -56,3 +56,24 @@ async def test_it_turns_to_another_follower_when_the_leader_sends_none(cluster, 
     withholding.remove("b")
     await cluster.until_shown("orders", leader="a", synchronised=list("abc"))
     assert not cluster.replica("c", "orders").backfill.missing
+
+
+@story(**SHORT_LOG)
+async def test_once_it_has_them_it_replaces_a_voter_that_was_fenced(cluster, withholding):
+    orders = await with_bodies_missing_on_c(cluster, withholding)
+    cluster.kill("b")
+    await orders.confirm(1, via="a")
+    cluster.kill("a")
+    await cluster.start("b")
+    replica = cluster.replica("c", "orders")
+    await cluster.until(lambda: replica.leader and replica.leader.established)
+    await cluster.start("a")
+    await cluster.until(lambda: len(replica.leader.successors()) == 2)
+    cluster["a"].disk.fail_next_sync()
+    await orders.confirm(1, via="c")
+    await cluster.until(lambda: cluster.logged("fenced", on="a"))
+    await asyncio.sleep(5)
+    assert replica.backfill.missing
+    withholding.clear()
+    await cluster.until_shown("orders", synchronised=list("abc"))
+    assert len(await orders.drain()) == 22
