@@ -85,10 +85,10 @@ class MirrorKeeper:
         mirrors = self._mirrors_to_record(record, leader, wanted, bool(queue.conversion))
         if mirrors != record.mirrors or leader.awaited != record.awaited:
             return await self._record_mirrors(record.with_mirrors(leader.term, mirrors), leader)
-        if replica.upkeep.disk_stalled or cluster.id not in wanted:
-            heirs = [m.node for m in record.heirs(False) if m.node in wanted]
-            if heirs and await self.hand_over(queue, leader, heirs[0]):
-                return False
+        heirs = [mirror.node for mirror in record.heirs(False) if mirror.node in wanted]
+        if heirs and (replica.upkeep.disk_stalled or cluster.id not in wanted):
+            # If this fails the record has changed, and the next step must read it again.
+            return not await self.hand_over(queue, leader, heirs[0])
         if not leader.roster_is_committed:
             return False
         if cluster.placement.mirroring(queue) is None:
