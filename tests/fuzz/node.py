@@ -69,7 +69,9 @@ def beside_a_bystander(talk, *, trusted):
             async def look():
                 json.dumps(await bystander.call("definitions.export"))
                 for listing in ("connection.list", "channel.list"):
-                    json.dumps(await perform(visit(node, USER, ("", 0)), listing, {}))
+                    json.dumps(
+                        await perform(visit(node, USER, ("", 0), lambda: False), listing, {})
+                    )
 
             sessions, version = list(node.sessions), node.catalog.version
             with patch.object(node.sessions, "open", wraps=node.sessions.open) as logins:

@@ -100,7 +100,8 @@ class Call:
     def __init__(self, request: web.Request, user: str) -> None:
         self.request, self.node, self.path = request, request.app[NODE], request.match_info
         self.query = Fields(request.query)
-        self.session = visit(self.node, user, (request.remote or "", 0))
+        peer = request.remote or "", 0
+        self.session = visit(self.node, user, peer, has_left=lambda: request.transport is None)
 
     @property
     def in_vhost(self) -> Session:

@@ -1,6 +1,6 @@
 """A logged-in connection, whatever its protocol. Every permission is checked here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
 from broker.catalog import names
@@ -46,6 +46,7 @@ class Session:
         protocol: str,
         peer: tuple[str, int],
         client_properties: dict[str, Any],
+        has_left: Callable[[], bool] = lambda: False,
     ) -> None:
         self.node = node
         self.user = user
@@ -60,6 +61,7 @@ class Session:
         self.negotiated: dict[str, int] = {}  # The limits of its protocol, for listings.
         self.channels: dict[Channel, None] = {}  # Each adds and removes itself.
         self.closed = False
+        self.has_left = has_left  # For a visit, which nobody closes.
         self._user_id = node.catalog.user(user).id
         self._vhost_id = node.catalog.vhost(vhost).id if vhost else None
         self._verdicts: dict[tuple[Access, str], bool] = {}
@@ -78,7 +80,7 @@ class Session:
     def require_open(self) -> None:
         """Before each try at a change. A client that has left may have made it through another
         node, and gone on to do what a late try would undo."""
-        if self.closed:
+        if self.closed or self.has_left():
             raise Unavailable("the connection has closed")
 
     async def change_catalog(self, command: Sequence[Any]) -> Any:

@@ -1,5 +1,6 @@
 """A session that lasts for one management request. It is no connection, and may have no vhost."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from broker.catalog.names import quoted
@@ -18,7 +19,9 @@ class _Unheard:
         """A request that publishes looks for an alarm first."""
 
 
-def visit(node: "Node", user: str, peer: tuple[str, int], vhost: str = "") -> Session:
+def visit(
+    node: "Node", user: str, peer: tuple[str, int], has_left: Callable[[], bool], vhost: str = ""
+) -> Session:
     """For an authenticated user, who must have the management tag."""
     session = Session(
         node,
@@ -30,6 +33,7 @@ def visit(node: "Node", user: str, peer: tuple[str, int], vhost: str = "") -> Se
         protocol="HTTP",
         peer=peer,
         client_properties={},
+        has_left=has_left,
     )
     session.require_tag("management")
     return session
@@ -41,7 +45,7 @@ def enter(session: Session, vhost: str, *, to_change: bool = False) -> Session:
         raise AccessRefused(
             f"access to vhost {quoted(vhost)} refused for user {quoted(session.user)}"
         )
-    return visit(session.node, session.user, session.peer, vhost)
+    return visit(session.node, session.user, session.peer, session.has_left, vhost)
 
 
 def visible_vhosts(session: Session) -> list[str]:

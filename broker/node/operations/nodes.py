@@ -50,13 +50,18 @@ async def status(session: Session) -> dict[str, Any]:
     }
 
 
-def managed_node(session: Session, name: str) -> tuple[Cluster, str]:
+async def managed_node(session: Session, name: str) -> tuple[Cluster, str]:
+    """It does not wait for the catalog, since changing nodes may be what brings that back."""
+    cluster = session.node.cluster
+    # A node that has just stood still has yet to read whether this client is still there.
+    await cluster.changed.until(lambda: not cluster.links.may_be_stale(), DRAIN_WAIT_S)
+    session.require_open()
     session.require_tag("administrator")
-    return session.node.cluster, session.node.cluster.membership.find(name)
+    return cluster, cluster.membership.find(name)
 
 
 async def _set_service(session: Session, name: str, wanted: bool) -> None:
-    cluster, node = managed_node(session, name)
+    cluster, node = await managed_node(session, name)
     if not await cluster.changed.until(lambda: serves(cluster, node) is not None, 1):
         raise Unavailable(f"node {quoted(name)} is not running")
     await cluster.calls.call(node, "serve", wanted)
@@ -76,7 +81,7 @@ async def start_node(session: Session, *, name: str) -> None:
 
 @operation("node.set_type")
 async def set_node_type(session: Session, *, name: str, type: Literal["disc", "ram"]) -> None:
-    cluster, node = managed_node(session, name)
+    cluster, node = await managed_node(session, name)
     await cluster.catalog_state.change(commands.noop())  # The change needs the disc nodes.
     disc_nodes = {*cluster.membership.staying("disc"), node} - ({node} if type == "ram" else set())
     if disc_nodes and sum(map(cluster.reachable, disc_nodes)) <= len(disc_nodes) // 2:

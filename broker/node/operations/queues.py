@@ -81,8 +81,10 @@ async def _declare(session: Session, wanted: QueueDefinition, leader: str | None
                 if isinstance(error, QueueDown) and await _outlasts_outage(node, existing):
                     raise
                 await node.change_catalog(commands.delete_queue(existing.id))
+    # An exclusive queue is seen through, since only its id lets it go with a client that has left.
+    declarer = node if wanted.owner else session
     with node.cluster.placement.found(wanted, leader) as placed:
-        queue_id, created = await node.change_catalog(commands.declare_queue(placed))
+        queue_id, created = await declarer.change_catalog(commands.declare_queue(placed))
         if wanted.owner and not created:  # Its client's previous connection got there first.
             return await _declare(session, wanted, leader)
         node.exclusive.adopt(session, placed := replace(placed, id=queue_id))

@@ -22,7 +22,7 @@ _NAMED_MAX = 5
 @operation("node.reset")
 async def reset_node(session: Session, *, name: str, force: bool = False) -> dict[str, Any]:
     """Remove a running node, which then erases its data and becomes a cluster of one."""
-    cluster, node = managed_node(session, name)
+    cluster, node = await managed_node(session, name)
     if serves(cluster, node) is None:
         raise Unavailable(f"node {quoted(name)} is not running: remove it, and erase its directory")
     if len(cluster.membership.nodes) > 1:
@@ -36,7 +36,7 @@ async def reset_node(session: Session, *, name: str, force: bool = False) -> dic
 
 @operation("node.remove")
 async def remove_node(session: Session, *, name: str, force: bool = False) -> dict[str, Any]:
-    return await _remove(*managed_node(session, name), force, resets=False)
+    return await _remove(*await managed_node(session, name), force, resets=False)
 
 
 async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dict[str, Any]:

@@ -20,6 +20,7 @@ CONVERSION_WAIT_S = 2.0
 
 async def _managed(session: Session, name: str) -> QueueDefinition:
     await session.node.catalog_ready()
+    session.require_open()
     session.require_tag("administrator")
     return find_any_queue(session, name)
 

@@ -1,13 +1,15 @@
 """A node that has missed a binding must not confirm, as unroutable, what it would take."""
 
 import asyncio
+from base64 import b64encode
 from functools import partial
 
 import pytest
 
 from broker.client import Unavailable
 from broker.cluster import wire
-from tests.simulator.cluster import story
+from tests.simulation.steps.raw import Raw, frame
+from tests.simulator.cluster import PASSWORD, USER, story
 
 
 async def prepare(cluster):
@@ -178,6 +180,58 @@ async def test_a_node_that_was_frozen_repeats_no_change_that_was_since_undone(
     cluster.resume(frozen)
     await asyncio.sleep(15)
     assert await watcher.call(f"{kind}.list") == wanted
+
+
+@story(seeds=3)
+async def test_a_node_that_was_frozen_does_not_bring_back_a_deleted_queue(cluster):
+    client, watcher = await cluster.client("ab"), await cluster.client("c")
+    (frozen,) = (name for name in "ab" if list(cluster[name].node.sessions))
+    cluster.pause(frozen)
+    await client.declare_queue("orders", type="quorum")
+    await client.queue("orders").delete()
+    cluster.resume(frozen)
+    await asyncio.sleep(15)
+    assert await watcher.call("queue.list") == []
+
+
+@story(seeds=3)
+async def test_a_node_that_was_frozen_changes_no_node_for_a_client_that_left(cluster):
+    raw = await Raw.open(login=True)
+    cluster.pause("a")
+    await asyncio.sleep(3)
+    raw.transport.write(frame("call", 1, "node.set_type", {"name": "c", "type": "ram"}))
+    raw.transport.close()
+    await asyncio.sleep(1)
+    cluster.resume("a")
+    await asyncio.sleep(15)
+    nodes = (await cluster.call("status", via="b"))["nodes"]
+    assert [node["type"] for node in nodes] == ["disc"] * 3
+
+
+@pytest.mark.parametrize("path", ["orders", "orders/contents"], ids=["delete", "purge"])
+@pytest.mark.parametrize("client_leaves", [True, False])
+@story(seeds=2, http_port=15672)
+async def test_a_node_that_was_frozen_destroys_only_for_an_http_client_that_waited(
+    cluster, path, client_leaves
+):
+    orders = await cluster.declare("orders", type="quorum", node="b")
+    reader, writer = await asyncio.open_connection("a", 15672)
+    await asyncio.sleep(0.1)
+    cluster.pause("a")
+    login = b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+    head = f"DELETE /api/queues/%2F/{path} HTTP/1.1\r\nHost: a\r\nAuthorization: Basic {login}"
+    writer.write(f"{head}\r\n\r\n".encode())
+    if client_leaves:
+        writer.close()
+    await orders.confirm(1, via="b")
+    await asyncio.sleep(5)
+    cluster.resume("a")
+    await asyncio.sleep(15)
+    if client_leaves:
+        assert len(await orders.drain(via="b")) == 1
+    else:
+        assert b" 204 " in await reader.readline()
+        writer.close()
 
 
 @pytest.mark.parametrize("frozen_s", [0.95, 1.5], ids=["links kept", "links lost"])
