@@ -4,7 +4,9 @@ The old files are only read until one commit replaces the manifest, so a salvage
 interrupted can be run again.
 """
 
+import errno
 from collections.abc import Iterator
+from typing import Any, cast
 
 from broker.storage.disk import Disk
 from broker.storage.entry import GAP, Bodies, Checkpoint, Entry
@@ -20,9 +22,35 @@ from broker.storage.records import (
 )
 from broker.storage.segment import RECORDS_START, Segment
 
+_BLOCK_BYTES = 4096
+
+
+class _PastBadBlocks:
+    """A disk on which an unreadable block reads as filler, for the checksums to reject."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._disk, name)
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        try:
+            return self._disk.read(path, offset, size)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+        stop = min(offset + size, self._disk.size(path))
+        if size <= _BLOCK_BYTES:
+            # Plain zeros might be right, and the file would then be kept as healthy.
+            return (b"UNREAD! " * size)[: max(stop - offset, 0)]
+        starts = range(offset, stop, _BLOCK_BYTES)
+        return b"".join(self.read(path, at, min(_BLOCK_BYTES, stop - at)) for at in starts)
+
 
 def rebuild(disk: Disk, path: str, segment_bytes_max: int) -> None:
     """Leave a replica that opens. Raises NewerFormat, having changed no file."""
+    disk = cast(Disk, _PastBadBlocks(disk))
     damaged: list[str] = []
     try:
         old = Manifest.load(disk, path)
@@ -36,11 +64,14 @@ def rebuild(disk: Disk, path: str, segment_bytes_max: int) -> None:
         old.replica_id = saved["replica_id"]
     except Damaged as error:
         damaged.append(error.path)
-        checkpoint = Checkpoint(old.base_index, old.base_term, b"", b"")
+        # One entry early, so that the log starts with a gap: its producers' chains are unknown.
+        checkpoint = Checkpoint(max(old.base_index - 1, 0), old.base_term, b"", b"")
+        # No state names their messages now, so the next checkpoint will delete them.
+        damaged += [segment.path for segment in old.archives]
     healthy = [segment for segment in old.segments if _is_healthy(disk, segment)]
     broken = [segment for segment in old.segments if segment not in healthy]
 
-    for each in damaged + [segment.path for segment in broken]:
+    for each in dict.fromkeys(damaged + [segment.path for segment in broken]):
         _keep_copy(disk, each)
     new = Manifest(disk, path, old.durable, old.replica_id, old.term, old.vote, old.next_serial)
     new.base_index, new.base_term = checkpoint.index, checkpoint.term

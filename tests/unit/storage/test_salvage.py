@@ -63,8 +63,8 @@ def test_a_lost_checkpoint_leaves_empty_state_and_every_body(replica, disk):
     later = replica.write(3)
     (path,) = replica.files(".checkpoint")
     flip(disk, path, 40)
-    assert replica.salvage().recovered == Checkpoint(20, 1, b"", b"")
-    assert replica.entries() == later
+    assert replica.salvage().recovered == Checkpoint(19, 1, b"", b"")
+    assert replica.entries() == [empty(20), *later]
     assert replica.held == numbers_of(written + later)
     assert disk.exists(f"{path}.damaged-1")
 
