@@ -5,6 +5,7 @@ import errno
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from posixpath import dirname
 from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
@@ -28,6 +29,10 @@ CACHE_BYTES_MAX = 48 << 20
 ROOM_POLL_S = 1.0
 INVITATION_S = 30.0
 _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
+
+
+def _is_lack_of_room(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno == errno.ENOSPC
 
 
 class Replicas:
@@ -97,6 +102,10 @@ class Replicas:
         path = f"{DURABLE if durable else TRANSIENT}/{_NAMES.get(group, group)}"
 
         def job() -> Store:
+            if self._disk.exists(path):  # Left by an erase or a create that failed.
+                # While this sync fails, so would the create, and each try would leave one more.
+                self._disk.sync_directory(dirname(path))
+                set_aside(self._disk, path)
             return Store.create(
                 self._disk,
                 path,
@@ -188,20 +197,27 @@ class Replicas:
             exc_info=None if expected else error,
         )
         self._cluster.on_state_changed()
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        if _is_lack_of_room(error):
             self._cluster.tasks.spawn(self._reopen_with_room(group, error))
 
-    async def _reopen_with_room(self, group: int, error: OSError) -> None:
-        """A full disk damages nothing: recovery trims the write that did not fit."""
+    async def _reopen_with_room(self, group: int, error: BaseException) -> None:
         while self.fenced.get(group) is error and group in self.paths:
             await asyncio.sleep(ROOM_POLL_S)
             if self._cluster.in_service and "disk" not in self._cluster.health.alarms:
-                async with self.turn(group):
-                    if self.fenced.get(group) is error and self._cluster.in_service:
-                        await self.open(group)
+                await self._reopen_after_full_disk(group)
+
+    async def _reopen_after_full_disk(self, group: int) -> None:
+        """A full disk damages nothing: recovery trims the write that did not fit."""
+        async with self.turn(group):
+            is_whole = group in self.paths and _is_lack_of_room(self.fenced.get(group))
+            if is_whole and self._cluster.in_service:
+                await self.open(group)
 
     async def invite(self, group: int, term: int, commit_index: int) -> int:
         """Make an empty replica under a new id, in place of any that the leader has left out."""
+        if _is_lack_of_room(self.fenced.get(group)):
+            # Set aside as damaged, it would hold for ever the very space that the disk lacks.
+            await self._reopen_after_full_disk(group)
         if not self.is_accounted_for(group):
             raise Unavailable("this node is not ready for that group")
         if isinstance(error := self.fenced.get(group), NewerFormat):
