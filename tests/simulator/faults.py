@@ -11,6 +11,7 @@ from tests.simulator.cluster import address_of
 from tests.simulator.operators import Operator
 
 NOTICE_S = 1.5  # For a silent link to be closed.
+STUCK_S = 60
 
 
 def _leads_a_queue(machine):
@@ -100,6 +101,9 @@ class Faults:
             self._stir()
             await asyncio.sleep(random.uniform(0, 0.015))
             repairs.append(self._cluster.background(random.choice(self._kinds)()))
+        _, stuck = await asyncio.wait(repairs, timeout=STUCK_S)
+        if stuck:  # A node cannot join, and so takes no orders, until the catalog is back.
+            await self._restart_where_a_sync_failed()
         await asyncio.gather(*repairs)
 
     async def end(self):
@@ -114,18 +118,23 @@ class Faults:
             all_stay = len(first.staying()) == len(cluster.names)
             return all_stay and all(it.nodes == first.nodes for it in others)
 
+        await asyncio.sleep(max(0, self._operator.in_doubt_until - cluster.loop.now))
+        await self._restart_where_a_sync_failed()
+        await cluster.until(is_whole, "every node to be a running member")
+
+    async def _restart_where_a_sync_failed(self):
+        """A file whose sync failed is not used again in that run. Where no leader is left to
+        replace the replica, it takes a restart."""
+        cluster = self._cluster
+
         def needs_restart(name):
             is_steady = name in cluster.running and name not in self._transitions
             return is_steady and _has_failed_sync(cluster[name])
 
-        await asyncio.sleep(max(0, self._operator.in_doubt_until - cluster.loop.now))
-        # A file whose sync failed is not used again in that run. Where no leader is left to
-        # replace the replica, it takes a restart.
         if any(map(needs_restart, cluster.names)):
             await asyncio.sleep(3)
         for name in filter(needs_restart, cluster.names):
             await self._down_and_up(name, partial(cluster.stop, name))
-        await cluster.until(is_whole, "every node to be a running member")
 
     async def _supervise(self):
         """Restart a node that exits for good reason, as its operator would."""
