@@ -205,23 +205,3 @@ async def test_an_auto_delete_queue_goes_when_its_consumers_node_dies(cluster):
     await (await cluster.client("b")).queue("chat").consume().__aenter__()
     cluster.kill("b")
     await until_gone(cluster, "chat", "a")
-
-
-@story(nodes=1)
-async def test_a_damaged_only_copy_waits_for_a_repair_that_accepts_the_loss(cluster):
-    orders = await cluster.declare("orders")
-    for _ in range(10):
-        await orders.confirm(10, size=1000)
-    await cluster.stop("a")
-    disk = cluster["a"].disk
-    (segment,) = [path for path in cluster.queue_files("a") if path.endswith(".segment")]
-    disk.flip_bit(segment, disk.size(segment) // 2)
-    await cluster.restart("a")
-    shown = await cluster.until_shown("orders", lambda q: "fenced" in str(q["reason"]))
-    assert segment in shown["reason"]
-    with pytest.raises(BrokerError, match="--accept-loss"):
-        await cluster.call("queue.repair", name="orders")
-    repaired = await cluster.call("queue.repair", name="orders", accept_loss=True)
-    assert repaired == {"messages": 90, "messages_lost": 10}
-    await orders.confirm(5)
-    assert len(await orders.consume()) == 95

@@ -36,8 +36,7 @@ async def with_bodies_missing_on_c(cluster, withholding):
     return orders
 
 
-@story(**SHORT_LOG)
-async def test_it_may_lead_and_fetches_them_from_a_follower(cluster, withholding):
+async def led_by_c_without_bodies(cluster, withholding):
     orders = await with_bodies_missing_on_c(cluster, withholding)
     cluster.kill("b")
     await orders.confirm(1, via="a")  # Now b is behind, and cannot be elected.
@@ -45,6 +44,12 @@ async def test_it_may_lead_and_fetches_them_from_a_follower(cluster, withholding
     await cluster.start("b")
     replica = cluster.replica("c", "orders")
     await cluster.until(lambda: replica.leader and replica.leader.established)
+    return orders, replica
+
+
+@story(**SHORT_LOG)
+async def test_it_may_lead_and_fetches_them_from_a_follower(cluster, withholding):
+    orders, replica = await led_by_c_without_bodies(cluster, withholding)
     assert replica.backfill.missing
     withholding.clear()
     assert len(await orders.drain(via="c")) == 21
@@ -60,13 +65,7 @@ async def test_it_turns_to_another_follower_when_the_leader_sends_none(cluster, 
 
 @story(**SHORT_LOG)
 async def test_once_it_has_them_it_replaces_a_voter_that_was_fenced(cluster, withholding):
-    orders = await with_bodies_missing_on_c(cluster, withholding)
-    cluster.kill("b")
-    await orders.confirm(1, via="a")
-    cluster.kill("a")
-    await cluster.start("b")
-    replica = cluster.replica("c", "orders")
-    await cluster.until(lambda: replica.leader and replica.leader.established)
+    orders, replica = await led_by_c_without_bodies(cluster, withholding)
     await cluster.start("a")
     await cluster.until(lambda: len(replica.leader.successors()) == 2)
     cluster["a"].disk.fail_next_sync()

@@ -4,9 +4,20 @@ import asyncio
 import errno
 from unittest.mock import patch
 
+import pytest
+
+from broker.client import BrokerError
 from tests.simulation.steps.damage import damage_the_checkpoint
 from tests.simulation.steps.disks import SMALL_FILES, newest_segment
 from tests.simulator.cluster import story
+
+
+async def stopped_with_a_hundred_messages(cluster):
+    orders = await cluster.declare("orders")
+    for _ in range(10):
+        await orders.confirm(10, size=1000)
+    await cluster.stop("a")
+    return orders
 
 
 async def with_ten_messages_after_a_bad_checkpoint(cluster):
@@ -25,7 +36,7 @@ async def with_ten_messages_after_a_bad_checkpoint(cluster):
 
 async def restart_fenced(cluster):
     await cluster.restart("a")
-    await cluster.until_shown("orders", lambda shown: "fenced" in str(shown["reason"]))
+    return await cluster.until_shown("orders", lambda shown: "fenced" in str(shown["reason"]))
 
 
 def contents(cluster, kind):
@@ -33,6 +44,22 @@ def contents(cluster, kind):
     return [
         disk.read(path, 0, disk.size(path)) for path in cluster.queue_files("a") if kind in path
     ]
+
+
+@story(nodes=1)
+async def test_a_damaged_only_copy_waits_for_a_repair_that_accepts_the_loss(cluster):
+    orders = await stopped_with_a_hundred_messages(cluster)
+    disk = cluster["a"].disk
+    (segment,) = [path for path in cluster.queue_files("a") if path.endswith(".segment")]
+    disk.flip_bit(segment, disk.size(segment) // 2)
+    shown = await restart_fenced(cluster)
+    assert segment in shown["reason"]
+    with pytest.raises(BrokerError, match="--accept-loss"):
+        await cluster.call("queue.repair", name="orders")
+    repaired = await cluster.call("queue.repair", name="orders", accept_loss=True)
+    assert repaired == {"messages": 90, "messages_lost": 10}
+    await orders.confirm(5)
+    assert len(await orders.consume()) == 95
 
 
 @story(nodes=1, **SMALL_FILES)
@@ -55,10 +82,7 @@ async def test_the_bodies_below_a_lost_checkpoint_are_copied_aside(cluster):
 
 @story(nodes=1)
 async def test_an_unreadable_sector_costs_only_the_records_in_it(cluster):
-    orders = await cluster.declare("orders")
-    for _ in range(10):
-        await orders.confirm(10, size=1000)
-    await cluster.stop("a")
+    await stopped_with_a_hundred_messages(cluster)
     disk, bad = cluster["a"].disk, newest_segment(cluster, "a", "orders")
     sector, read = disk.size(bad) // 2 // 512 * 512, disk.read
 
