@@ -71,8 +71,8 @@ class Mirroring:
     mode: Literal["all", "exactly", "nodes"]
     count: int = 0  # Under "exactly": replicas, the master included.
     names: tuple[str, ...] = ()  # Under "nodes".
-    automatic_sync: bool = False
-    promote_unsynced_on_failure: bool = True
+    automatic_sync: bool = True
+    promote_unsynced_on_failure: bool = False
     promote_unsynced_on_shutdown: bool = False
 
 

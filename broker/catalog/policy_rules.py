@@ -9,9 +9,8 @@ from broker.catalog.options import QUEUE_OPTIONS, Check, integer, one_of, short_
 from broker.catalog.patterns import check_pattern, matches
 from broker.protocol.errors import PreconditionFailed
 
-# The rule of a queue that was declared mirrored, while no policy gives it another. A sync never
-# blocks the queue, so there is no reason to wait to be asked for one.
-DECLARED_MIRRORING: Mapping[str, Any] = {"ha-mode": "all", "ha-sync-mode": "automatic"}
+# The rule of a queue that was declared mirrored, while no policy gives it another.
+DECLARED_MIRRORING: Mapping[str, Any] = {"ha-mode": "all"}
 
 
 def _node_names(value: Any) -> str | None:
@@ -104,17 +103,19 @@ def effective_definition(queue: QueueDefinition, policy: Policy | None) -> dict[
 
 
 def mirroring_from(definition: Mapping[str, Any]) -> Mirroring | None:
+    """The defaults lose nothing, unlike RabbitMQ's. There a sync blocks the queue; here it does
+    not, so there is no reason to wait to be asked for one."""
     mode = definition.get("ha-mode")
     if mode is None:
         return None
-    on_failure = definition.get("ha-promote-on-failure", "always") == "always"
-    on_shutdown = definition.get("ha-promote-on-shutdown", "when-synced") == "always"
+    on_failure = definition.get("ha-promote-on-failure")
+    on_shutdown = definition.get("ha-promote-on-shutdown")
     return Mirroring(
         mode,
         count=definition["ha-params"] if mode == "exactly" else 0,
         names=tuple(dict.fromkeys(definition["ha-params"])) if mode == "nodes" else (),
-        automatic_sync=definition.get("ha-sync-mode") == "automatic",
-        promote_unsynced_on_failure=on_failure,
-        # Whoever will not risk messages after a crash will not for an orderly stop either.
-        promote_unsynced_on_shutdown=on_shutdown and on_failure,
+        automatic_sync=definition.get("ha-sync-mode") != "manual",
+        promote_unsynced_on_failure=on_failure == "always",
+        # Whoever rules out a loss after a crash does not want one after an orderly stop either.
+        promote_unsynced_on_shutdown=on_shutdown == "always" and on_failure != "when-synced",
     )

@@ -30,8 +30,9 @@ def heirs_of(record: MirrorRecord, mirroring: Mirroring | None) -> list[Recorded
     """The mirrors that the policy lets take over, in order."""
     if mirroring is None:
         return record.heirs(unsynchronised_too=False)
-    on_shutdown = mirroring.promote_unsynced_on_shutdown or not record.shut_down
-    return record.heirs(mirroring.promote_unsynced_on_failure and on_shutdown)
+    if record.shut_down:
+        return record.heirs(mirroring.promote_unsynced_on_shutdown)
+    return record.heirs(mirroring.promote_unsynced_on_failure)
 
 
 class MirrorKeeper:

@@ -70,7 +70,8 @@ def test_a_policy_mirrors_a_queue_and_sync_fills_the_mirrors(shared_cluster):
     run = shared_cluster.output
     shared_cluster.call("queue.declare", name="synced", type="classic")
     run("publish", "synced", "old")
-    run("policy", "set", "ha", "^synced$", '{"ha-mode": "all"}', "--priority", 3)
+    manual = '{"ha-mode": "all", "ha-sync-mode": "manual"}'
+    run("policy", "set", "ha", "^synced$", manual, "--priority", 3)
     assert rows(run("policy", "list"))["ha"][:3] == ["^synced$", "all", "3"]
     shared_cluster.wait_queue("synced", lambda shown: len(shown["online"]) == 3)
     listed = rows(run("queue", "list"))["synced"]

@@ -118,7 +118,8 @@ def test_a_policy_mirrors_a_queue_and_an_action_syncs_it(api, vhost):
     queue = f"queues/{vhost}/q"
     api.do("PUT", queue)
     api.publish(vhost, "q", "older than its mirrors")
-    policy = {"pattern": "^q", "definition": {"ha-mode": "all"}, "priority": "3"}
+    manual = {"ha-mode": "all", "ha-sync-mode": "manual"}
+    policy = {"pattern": "^q", "definition": manual, "priority": "3"}
     assert [api.status("PUT", f"policies/{vhost}/ha", policy) for _ in range(2)] == [201, 204]
     assert api.get(f"policies/{vhost}/ha")["priority"] == 3
     wait_until(lambda: len(api.get(queue)["slave_nodes"]) == 2)

@@ -11,7 +11,8 @@ def test_ctrl_c_cancels_a_sync_and_another_completes_it(start_cluster):
     master, mirror = cluster.nodes
     master.call("queue.declare", name="orders")
     publish(master.url, "orders", range(1000))
-    master.call("policy.set", name="ha", pattern="", definition={"ha-mode": "all"})
+    manual = {"ha-mode": "all", "ha-sync-mode": "manual"}
+    master.call("policy.set", name="ha", pattern="", definition=manual)
     cluster.wait_queue("orders", lambda shown: mirror.name in shown["online"])
 
     mirror.freeze()  # So that the sync cannot end by itself.

@@ -118,7 +118,8 @@ def test_markup_in_every_name_and_body_stays_text(page, node):
 def test_a_mirror_is_synchronised_and_its_queue_purged_and_deleted(page, node):
     with connect(node.url) as client:
         client.declare_queue("web-audit").publish_many([b"entry"] * 3)
-    node.call("policy.set", name="web", pattern="^web-audit$", definition={"ha-mode": "all"})
+    manual = {"ha-mode": "all", "ha-sync-mode": "manual"}
+    node.call("policy.set", name="web", pattern="^web-audit$", definition=manual)
     log_in(page, node, at="queues/%2F/web-audit")
     expect(page.get_by_text("unsynchronised", exact=True)).to_have_count(2)
     button(page, "Sync").click()

@@ -13,7 +13,7 @@ from tests.simulator.cluster import story
 @pytest.mark.parametrize("outage_s", [2, 8])
 @story(seeds=4)
 async def test_a_blackout_of_the_network_promotes_no_unsynchronised_mirror(cluster, outage_s):
-    orders = await with_unsynchronised_mirrors(cluster)
+    orders = await with_unsynchronised_mirrors(cluster, promote_on_failure="always")
     cluster.isolate("a")
     cluster.isolate("b")
     await asyncio.sleep(outage_s)
@@ -26,7 +26,7 @@ async def test_a_blackout_of_the_network_promotes_no_unsynchronised_mirror(clust
 async def test_an_unsynchronised_mirror_gives_the_masters_link_time_to_return(cluster):
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(100)
-    await mirror(cluster, "all")
+    await mirror(cluster, "all", sync_mode="manual", promote_on_failure="always")
     await cluster.until_shown("orders", members=list("abcde"), synchronised=["a"])
     for name in "abcd":
         cluster.isolate(name, drop=True)
@@ -54,7 +54,7 @@ async def test_a_move_keeps_the_old_mirror_until_a_new_one_is_complete(cluster):
 
 @story()
 async def test_a_leaving_mirror_is_copied_before_it_goes(cluster):
-    await mirror(cluster, "exactly", 2)
+    await mirror(cluster, "exactly", 2, sync_mode="manual")
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(50)
     (leaving,) = (await cluster.show("orders"))["slave_nodes"]

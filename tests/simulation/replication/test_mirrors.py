@@ -76,7 +76,7 @@ async def test_a_sync_copies_the_backlog(cluster, how):
 async def test_a_sync_shows_progress_can_be_cancelled_and_never_blocks_the_queue(cluster):
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(600, size=50_000)
-    await mirror(cluster, "nodes", ["a", "b"])
+    await mirror(cluster, "nodes", ["a", "b"], sync_mode="manual")
     await cluster.until_shown("orders", members=["a", "b"], synchronised=["a"])
     cluster["b"].disk.latency_s = (0.1, 0.1)
     async with orders.publishing(via="a"):
@@ -124,7 +124,7 @@ async def test_a_returning_mirror_catches_up_from_its_own_log_and_is_then_the_yo
 async def test_a_synchronised_mirror_is_promoted_before_an_older_one_that_is_not(cluster):
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(20)
-    await mirror(cluster, "nodes", ["a", "b"])
+    await mirror(cluster, "nodes", ["a", "b"], sync_mode="manual")
     await cluster.until_shown("orders", members=["a", "b"])
     cluster.replica("b", "orders").backfill.resume = lambda: None
     await mirror(cluster, "all", sync_mode="automatic")
@@ -176,7 +176,7 @@ async def test_a_consumer_that_asked_to_be_is_cancelled_by_a_failover(cluster):
 
 @story(seeds=2)
 async def test_always_promotes_an_unsynchronised_mirror_and_reports_the_loss(cluster):
-    orders = await with_unsynchronised_mirrors(cluster)
+    orders = await with_unsynchronised_mirrors(cluster, promote_on_failure="always")
     cluster.kill("a")
     await cluster.until_shown("orders", state="running", messages=10, messages_lost=100)
     assert cluster.logged("has lost 100 messages")
@@ -187,7 +187,12 @@ async def test_always_promotes_an_unsynchronised_mirror_and_reports_the_loss(clu
 
 @pytest.mark.parametrize(
     ("stop", "keys"),
-    [("kill", {"promote_on_failure": "when-synced"}), ("stop", {})],
+    [
+        ("kill", {}),
+        ("kill", {"promote_on_failure": "when-synced"}),
+        ("kill", {"promote_on_shutdown": "always"}),
+        ("stop", {"promote_on_failure": "always"}),
+    ],
 )
 @story(seeds=2)
 async def test_when_synced_waits_for_the_master_and_says_so(cluster, stop, keys):
@@ -213,7 +218,7 @@ async def test_a_queue_moves_to_other_nodes_under_live_traffic(cluster):
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(50)
     async with orders.publishing():
-        await mirror(cluster, "nodes", ["c", "d"])
+        await mirror(cluster, "nodes", ["c", "d"], sync_mode="manual")
         await cluster.until_shown("orders", members=list("acd"), leader="a")
         await asyncio.sleep(5)
         await cluster.until_shown("orders", members=list("acd"), leader="a", synchronised=["a"])

@@ -17,7 +17,7 @@ async def with_an_empty_mirror(cluster):
     """Master a holds a backlog, which its mirror b, on a slow disk, lacks."""
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(COUNT, size=SIZE)
-    await mirror(cluster, "nodes", ["a", "b"])
+    await mirror(cluster, "nodes", ["a", "b"], sync_mode="manual")
     await cluster.until_shown("orders", members=["a", "b"], synchronised=["a"])
     cluster["b"].disk.latency_s = (0.1, 0.1)
     return orders

@@ -12,7 +12,7 @@ async def with_unsynchronised_mirrors(cluster, **keys):
     """Master a holds 100 messages that its mirrors lack, and all hold 10 more."""
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(100)
-    await mirror(cluster, "all", **keys)
+    await mirror(cluster, "all", sync_mode="manual", **keys)
     await cluster.until_shown("orders", members=list("abc"), synchronised=["a"])
     await orders.confirm(10)
     return orders

@@ -151,10 +151,14 @@ def test_at_least_once_needs_an_exchange_and_an_overflow_that_refuses(driver):
 @pytest.mark.parametrize(
     ("rules", "mirroring"),
     [
-        (ALL, Mirroring("all", 0, (), False, True, False)),
+        (ALL, Mirroring("all", 0, (), True, False, False)),
         ({"ha-mode": "exactly", "ha-params": 2}, Mirroring("exactly", count=2)),
         ({"ha-mode": "nodes", "ha-params": ("b", "a", "b")}, Mirroring("nodes", names=("b", "a"))),
-        (ALL | {"ha-sync-mode": "automatic"}, Mirroring("all", automatic_sync=True)),
+        (ALL | {"ha-sync-mode": "manual"}, Mirroring("all", automatic_sync=False)),
+        (
+            ALL | {"ha-promote-on-failure": "always"},
+            Mirroring("all", promote_unsynced_on_failure=True),
+        ),
         (
             ALL | {"ha-promote-on-shutdown": "always"},
             Mirroring("all", promote_unsynced_on_shutdown=True),
