@@ -1,12 +1,12 @@
 """What a node remembers about itself, in the document `node` of its data directory."""
 
 import asyncio
-import errno
 import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 from broker.storage.disk import Disk
+from broker.storage.errors import is_shortage
 from broker.storage.files import load_document, save_document
 from broker.storage.jobs import run_job
 
@@ -45,20 +45,21 @@ class IdentityFile:
         return None if fields is None else Identity(**fields)
 
     async def save(self, identity: Identity) -> None:
-        """Waits out a full disk. Saves land in the order that they were asked for."""
+        """Waits out a shortage. Saves land in the order that they were asked for."""
         fields = vars(identity).copy()  # Its lists are replaced, never changed.
         async with self._turn:
-            if not await asyncio.shield(self._fits(fields)):
-                logger.warning("the disk is full: waiting for room to write %r", PATH)
-                while not await asyncio.shield(self._fits(fields)):
+            if shortage := await asyncio.shield(self._try_to_write(fields)):
+                logger.warning("waiting to write %r: %s", PATH, shortage.strerror)
+                while await asyncio.shield(self._try_to_write(fields)):
                     await asyncio.sleep(RETRY_S)
 
-    async def _fits(self, fields: dict[str, Any]) -> bool:
+    async def _try_to_write(self, fields: dict[str, Any]) -> OSError | None:
+        """Returns the shortage that prevented it, if any."""
         async with self._writing:
             try:
                 await run_job(self._disk, lambda: save_document(self._disk, PATH, fields))
             except OSError as error:
-                if error.errno != errno.ENOSPC:
+                if not is_shortage(error):
                     raise
-                return False
-            return True
+                return error
+            return None

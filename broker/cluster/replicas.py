@@ -1,7 +1,6 @@
 """The replicas that this node hosts: opening, creating, fencing and deleting them."""
 
 import asyncio
-import errno
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -14,7 +13,7 @@ from broker.protocol.errors import Unavailable
 from broker.queues.replicated.state import QueueState
 from broker.replication import messages
 from broker.replication.roster import FOUNDER, Roster
-from broker.storage.errors import NewerFormat, StorageError
+from broker.storage.errors import NewerFormat, StorageError, is_shortage
 from broker.storage.jobs import run_job
 from broker.storage.log import CacheBudget, Log
 from broker.storage.store import Store, list_replicas, remove_replica, set_aside
@@ -29,10 +28,6 @@ CACHE_BYTES_MAX = 48 << 20
 ROOM_POLL_S = 1.0
 INVITATION_S = 30.0
 _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
-
-
-def _is_lack_of_room(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno == errno.ENOSPC
 
 
 class Replicas:
@@ -197,7 +192,7 @@ class Replicas:
             exc_info=None if expected else error,
         )
         self._cluster.on_state_changed()
-        if _is_lack_of_room(error):
+        if is_shortage(error):
             self._cluster.tasks.spawn(self._reopen_with_room(group, error))
 
     async def _reopen_with_room(self, group: int, error: BaseException) -> None:
@@ -209,13 +204,13 @@ class Replicas:
     async def _reopen_after_full_disk(self, group: int) -> None:
         """A full disk damages nothing: recovery trims the write that did not fit."""
         async with self.turn(group):
-            is_whole = group in self.paths and _is_lack_of_room(self.fenced.get(group))
+            is_whole = group in self.paths and is_shortage(self.fenced.get(group))
             if is_whole and self._cluster.in_service:
                 await self.open(group)
 
     async def invite(self, group: int, term: int, commit_index: int) -> int:
         """Make an empty replica under a new id, in place of any that the leader has left out."""
-        if _is_lack_of_room(self.fenced.get(group)):
+        if is_shortage(self.fenced.get(group)):
             # Set aside as damaged, it would hold for ever the very space that the disk lacks.
             await self._reopen_after_full_disk(group)
         if not self.is_accounted_for(group):

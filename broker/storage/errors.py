@@ -1,5 +1,14 @@
 """What can be wrong with a data directory. Failures of the disk itself stay OSError."""
 
+import errno
+
+_SHORTAGES = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether the system lacked space, descriptors or memory. That passes, and damages nothing."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
+
 
 class StorageError(Exception):
     """The data directory, or a file in it, cannot be used."""

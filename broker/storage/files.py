@@ -14,7 +14,9 @@ import msgpack
 from broker.storage.disk import Disk
 from broker.storage.errors import Damaged, NewerFormat
 
-FORMAT_VERSION = 1
+# Every file is written in this format. A node saves its identity before it writes to any replica,
+# and reads it before anything else, so an older broker refuses the directory as a whole.
+FORMAT_VERSION = 2
 DOCUMENT_MAGIC = b"MBROKDOC"
 UNFINISHED = ".new"
 
@@ -27,8 +29,8 @@ def preamble(magic: bytes, version: int = FORMAT_VERSION) -> bytes:
     return PREAMBLE.pack(magic, version, crc32(magic + version.to_bytes(4, "little")))
 
 
-def check_preamble(path: str, data: bytes, magic: bytes) -> None:
-    """Raises Damaged or NewerFormat."""
+def check_preamble(path: str, data: bytes, magic: bytes) -> int:
+    """Returns the file's format version. Raises Damaged or NewerFormat."""
     if len(data) < PREAMBLE.size:
         raise Damaged(path, "it ends inside its header")
     _, version, _ = PREAMBLE.unpack_from(data)
@@ -36,6 +38,7 @@ def check_preamble(path: str, data: bytes, magic: bytes) -> None:
         raise Damaged(path, "its header is not valid")
     if version > FORMAT_VERSION:
         raise NewerFormat(path, version, FORMAT_VERSION)
+    return int(version)
 
 
 def read_file(disk: Disk, path: str) -> bytes:

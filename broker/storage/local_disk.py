@@ -19,6 +19,9 @@ _Work = tuple[asyncio.AbstractEventLoop, Callable[[], Any], Callable[..., None]]
 
 WRITER_THREADS = 8
 OPEN_FILES_MAX = 128
+# The most that a disk ever has open: its lock, the idle files, and four for each thread, which is
+# what deleting a tree of replicas takes. Whoever accepts sockets must leave this many unused.
+DESCRIPTORS_MAX = 1 + OPEN_FILES_MAX + 4 * WRITER_THREADS
 BUFFERS_PER_WRITE_MAX = 1024  # IOV_MAX
 
 

@@ -9,7 +9,7 @@ from broker.ranges import Ranges
 from broker.storage.disk import Disk
 from broker.storage.entry import Bodies, Entry
 from broker.storage.errors import Damaged
-from broker.storage.files import PREAMBLE, check_preamble, preamble
+from broker.storage.files import FORMAT_VERSION, PREAMBLE, check_preamble, preamble
 from broker.storage.records import (
     BODIES,
     HEADER_BYTES,
@@ -40,6 +40,7 @@ class Segment:
         self.serial = serial
         self.marker = marker
         self.synced = synced  # The file is durable up to this offset.
+        self.is_old_format = False
         self._forget_records()
 
     def _forget_records(self) -> None:
@@ -106,7 +107,7 @@ class Segment:
         except FileNotFoundError:
             raise Damaged(self.path, "it is missing") from None
         head = self._disk.read(self.path, 0, RECORDS_START)
-        check_preamble(self.path, head, SEGMENT_MAGIC)
+        self.is_old_format = check_preamble(self.path, head, SEGMENT_MAGIC) < FORMAT_VERSION
         if head[PREAMBLE.size :] != self.marker:
             raise Damaged(self.path, "its header is not the one that the manifest names")
         if length < self.synced:

@@ -118,7 +118,8 @@ class Store:
         size_max = self._segment_bytes_max
         while records:
             tail = self.manifest.tail
-            if tail is None or tail.size >= size_max:
+            # An older broker would misread new records in a file that has its format number.
+            if tail is None or tail.size >= size_max or tail.is_old_format:
                 tail = self._open_tail()
             self._has_grown = True
             records = records[tail.append(records, size_max) :]

@@ -13,7 +13,7 @@ import pytest
 
 from broker.client.blocking import connect
 from broker.protocol.message import DURATION_MS_MAX
-from broker.storage.files import FORMAT_VERSION
+from broker.storage.files import DOCUMENT_MAGIC, FORMAT_VERSION, preamble
 from tests.processes.harness import Cluster
 
 ARCHIVES = sorted(Path(__file__).with_name("data").glob("format-*.tar.gz"))
@@ -145,6 +145,9 @@ def test_it_opens_whole(archive, tmp_path):
             check_features(cluster, name)
         cluster.wait_queue("stale", messages=0)
         cluster.wait_queue("distant", messages=2, messages_delayed=2)
+        # An older broker reads this file first, and so refuses the directory untouched.
+        for node in cluster.nodes:
+            assert (node.data_dir / "node").read_bytes().startswith(preamble(DOCUMENT_MAGIC))
 
 
 def test_there_is_an_archive_for_each_format():

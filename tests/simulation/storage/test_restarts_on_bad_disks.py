@@ -122,7 +122,7 @@ async def test_a_restart_with_no_byte_left_does_no_lasting_damage(cluster, kind,
     await cluster.start(full)
     await asyncio.sleep(10)
     assert cluster.running == "abc"
-    assert cluster.logged("the disk is full", on="a")
+    assert cluster.logged("No space left on device", on="a")
     free(cluster)
     await cluster.ready()
     await cluster.settled("orders")

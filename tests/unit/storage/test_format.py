@@ -3,8 +3,12 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from broker.ranges import Ranges
+from broker.storage import files
 from broker.storage.entry import CONFIG, Checkpoint, Entry
+from broker.storage.errors import NewerFormat
 from tests.unit.storage.harness import PATH, Replica, entry, numbers_of
 
 
@@ -16,3 +20,19 @@ def test_format_1_opens(local, tmp_path):
     assert replica.entries() == [entry(3, term=2), Entry(4, 2, CONFIG, 0, 0, b"members", b"")]
     held = numbers_of([entry(1), entry(2), entry(3, term=2)]) | Ranges.span(5, 7)
     assert replica.held == replica.readable(held) == held
+
+
+def test_a_format_1_file_takes_no_new_record(local, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "data" / PATH)
+    replica = Replica(local).open()
+    before, entries = replica.contents(), replica.entries()
+    entries += replica.write(1, term=2)
+    after = replica.contents()
+    assert [path for path in before if before[path] != after[path]] == [f"{PATH}/manifest"]
+    assert Replica(local).open().entries() == entries
+
+    monkeypatch.setattr(files, "FORMAT_VERSION", 1)
+    for opener in Replica(local).open, Replica(local).salvage:
+        with pytest.raises(NewerFormat):
+            opener()
+    assert replica.contents() == after
