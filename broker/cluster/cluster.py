@@ -190,6 +190,12 @@ class Cluster:
         flags = () if self.identity.was_reset else (*self.config.peers, self.config.join)
         return filter(None, [*known, *self.identity.addresses, *flags])
 
+    def address_of_members(self) -> dict[str, str]:
+        return {node: record.address for node, record in self.membership.nodes.items()}
+
+    def was_removed(self, node: str) -> bool:
+        return node in self.membership.removed
+
     def vet(self, peer: Peer) -> bool:
         hello, own = peer.hello, self.identity.cluster_id
         if self._started and hello.joining:

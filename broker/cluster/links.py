@@ -2,14 +2,17 @@
 
 A link is ordered and reliable while it is up. It goes down when it closes or falls silent, and
 since it is then closed for good, both ends always learn that something may have been lost.
+A lost link does not show that its peer is gone: absences.py says what does.
 """
 
 import asyncio
+import errno
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from broker.cluster import wire
+from broker.cluster.absences import Absences
 from broker.cluster.peer import HANDSHAKE_TIMEOUT_S, Peer
 from broker.cluster.tasks import Tasks
 from broker.cluster.wire import Hello
@@ -23,11 +26,19 @@ TICKS_OF_SILENCE = 5
 DOWN_GRACE_S = 0.5
 
 
+class PortRefused(Unavailable):
+    """The machine answered, and no process listens on that port."""
+
+
 class LinkEvents(Protocol):
     def introduce(self) -> Hello: ...
 
     def addresses(self) -> Iterable[str]:
         """Where members may be."""
+
+    def address_of_members(self) -> Mapping[str, str]: ...
+
+    def was_removed(self, node: str) -> bool: ...
 
     def vet(self, peer: Peer) -> bool:
         """Whether it is a member. If not, the peer is now the callee's to close."""
@@ -43,9 +54,12 @@ class Links:
     def __init__(self, node_id: str, config: Config, events: LinkEvents) -> None:
         self._id, self._config, self._events = node_id, config, events
         self.peers: dict[str, Peer] = {}
+        self._absences = Absences()
+        self._gone: set[str] = set()  # As of the last tick, to notice a change.
         self.handlers: dict[int, Callable[..., None]] = {  # Each takes the sender, then fields.
             wire.PING: lambda node, serial: self.send(node, (wire.PONG, serial)),
             wire.PONG: self._trust_again,
+            wire.GOODBYE: self._absences.on_departure,
         }
         self.dial_errors: dict[str, str] = {}
         self._loop = asyncio.get_running_loop()
@@ -72,7 +86,27 @@ class Links:
     def reset(self) -> None:
         """Close every link. Peers dial again, and get a new hello."""
         for peer in list(self.peers.values()):
+            if peer.own_hello.in_service and not self._events.introduce().in_service:
+                peer.send((wire.GOODBYE,))
             peer.close(flush=True)
+
+    def is_gone(self, node: str) -> bool:
+        """Whether a peer is known to be gone. Whatever cannot be undone must wait for this."""
+        if node == self._id:
+            return False
+        if self._events.was_removed(node):
+            return True
+        if self._has_stood_still():  # What this node knows is from before its own pause.
+            return False
+        if peer := self.peers.get(node):
+            return not peer.hello.in_service
+        return self._absences.is_gone(node, self._events.address_of_members().get(node, ""))
+
+    def has_ended(self, node: str, boot: int) -> bool:
+        """Whether that boot of a node, which may be this one, is over, with all its clients."""
+        if node == self._id:
+            return self._events.introduce().boot > boot
+        return self._absences.has_restarted(node, boot) or self.is_gone(node)
 
     def is_long_gone(self, node: str) -> bool:
         return self.gone_for_s(node) > DOWN_GRACE_S
@@ -155,7 +189,8 @@ class Links:
         except BaseException as error:
             peer.connection_lost(None)  # uvloop may have closed it without telling the protocol.
             if isinstance(error, OSError):
-                raise Unavailable(error.strerror or "no answer") from error
+                kind = PortRefused if _is_refusal(error) else Unavailable
+                raise kind(error.strerror or "no answer") from error
             raise
         try:
             await peer.closed.wait()
@@ -167,6 +202,8 @@ class Links:
 
     def _consider(self, peer: Peer) -> None:
         node = peer.hello.id
+        if peer.dialled:
+            self._absences.on_dial_answered(peer.dialled, node)
         if node == self._id or self._stopped:
             self._own_addresses.add(peer.dialled)
             peer.close(flush=True)
@@ -186,6 +223,7 @@ class Links:
         if not self.peers and not old:
             self._in_touch_since = self._loop.time()
         self.peers[node] = peer
+        self._absences.on_linked(node, peer.hello.address, peer.hello.boot)
         self.dial_errors.pop(peer.dialled, None)
         peer.on_message = lambda message: self._receive(node, message)
         peer.on_close = lambda: self._lose(peer)
@@ -196,13 +234,17 @@ class Links:
         del self.peers[peer.hello.id]
         if peer.hello.in_service:
             self._lost_at[peer.hello.id] = self._loop.time()
+            # Only a dial can tell a death from a pause, and the next tick may be far off.
+            self._loop.call_later(DOWN_GRACE_S / 2, self.dial_missing)
         logger.info("lost the link to node %r", peer.hello.name)
         self._events.on_link(peer.hello.id, False)
         self._trust_again(peer.hello.id, self._standstills)
 
     async def _watch(self) -> None:
+        tick_s = self._config.peer_silence_s / TICKS_OF_SILENCE
         while True:
             if self._has_stood_still():
+                self._absences.forget()
                 self._standstills += 1
                 self._doubted = set(self.peers)
                 self.broadcast((wire.PING, self._standstills))
@@ -212,9 +254,18 @@ class Links:
                 peer.silent_ticks += 1
                 if peer.silent_ticks > TICKS_OF_SILENCE:
                     peer.close()
+            self._review_absences(tick_s)
             self._events.on_tick()
             self.dial_missing()
-            await asyncio.sleep(self._config.peer_silence_s / TICKS_OF_SILENCE)
+            await asyncio.sleep(tick_s)
+
+    def _review_absences(self, tick_s: float) -> None:
+        members = self._events.address_of_members()
+        others = {node: address for node, address in members.items() if node != self._id}
+        self._absences.count_silence(tick_s, others, self.peers)
+        if (gone := set(filter(self.is_gone, others))) != self._gone:
+            self._gone = gone
+            self._events.on_state_changed()
 
     def dial_missing(self) -> None:
         linked = {peer.hello.address for peer in self.peers.values()} | self._own_addresses
@@ -224,17 +275,27 @@ class Links:
                 self._tasks.spawn(self._keep(address))
 
     async def _keep(self, address: str) -> None:
+        standstills = self._standstills
         try:
             peer = await self.dial(address, self._events.introduce, self._consider)
             # A second address of a linked node: leave it alone while that link lasts.
             if other := self.peers.get(peer.hello.id):
                 await other.closed.wait()
         except BrokerError as error:
+            if isinstance(error, PortRefused) and standstills == self._standstills:
+                self._absences.on_dial_answered(address, None)
+            else:
+                self._absences.on_dial_unanswered(address)
             if self.dial_errors.get(address) != str(error):
                 logger.info("cannot reach %s: %s", address, error)
             self.dial_errors[address] = str(error)
         finally:
             self._dialling.discard(address)
+
+
+def _is_refusal(error: OSError) -> bool:
+    # For a name with several addresses, the loop joins their errors into one text.
+    return f"[Errno {errno.ECONNREFUSED}]" in str(error)
 
 
 def turn_away(peer: Peer, expelled: bool = False) -> None:

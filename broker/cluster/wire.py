@@ -16,6 +16,7 @@ ADMISSION: Final = 9  # None or (error code, text). The answer to a node that as
 EXPELLED: Final = 10  # The receiver has been removed from the cluster.
 PING: Final = 11  # serial
 PONG: Final = 12  # The serial of the PING that it answers.
+GOODBYE: Final = 13  # The sender is leaving service, so its boot is over.
 
 # A queue's group is its id. These are the other two.
 CATALOG: Final = -1
