@@ -38,13 +38,13 @@ ca_file_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class Seconds(click.ParamType[float]):
+class Seconds(click.types.FloatParamType):
     name = "seconds"
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        seconds: float = click.FLOAT.convert(value, param, ctx)
+        seconds: float = super().convert(value, param, ctx)
         if not 0 < seconds < math.inf:
             self.fail("must be a number of seconds above 0", param, ctx)
         return seconds
