@@ -24,6 +24,7 @@ from broker.catalog.definitions import (
     User,
     frozen,
 )
+from broker.catalog.logouts import Logouts
 from broker.catalog.names import quoted
 from broker.catalog.patterns import matches
 from broker.catalog.queue_rules import check_equivalent, converted, unconvertible
@@ -31,6 +32,7 @@ from broker.catalog.vhost import VirtualHost
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
 from broker.queues.settings import QueueSettings
 
+GUEST = "guest"
 _EVERYTHING = Permission(".*", ".*", ".*")
 
 
@@ -44,6 +46,7 @@ class Catalog:
         self.queues: dict[int, QueueDefinition] = {}
         self.vhosts: dict[str, VirtualHost] = {}
         self.users: dict[str, User] = {}
+        self.logouts = Logouts()
         self._changed_queues: dict[int, None] = {}
         self._settings: dict[int, QueueSettings] = {}
         self._mirroring: dict[int, Mirroring | None] = {}
@@ -127,6 +130,7 @@ class Catalog:
         return {
             "initialised": self.initialised,
             "users": list(self.users.values()),
+            "logouts": self.logouts.pack(),
             "vhosts": [vhost.dump() for vhost in self.vhosts.values()],
             "queues": [queue.pack() for queue in self.queues.values()],
         }
@@ -140,6 +144,7 @@ class Catalog:
             self._touch(queue_id)
         self.initialised = state["initialised"]
         self.users = {row[1]: User(*frozen(row)) for row in state["users"]}
+        self.logouts = Logouts(state.get("logouts", ()))
         self.vhosts = {
             vhost["name"]: VirtualHost.load(vhost, queue_ids[vhost["name"]])
             for vhost in state["vhosts"]
@@ -159,6 +164,8 @@ class Catalog:
                 return None
             case ("initialise", user, password_hash):
                 self._initialise(index, user, password_hash)
+            case ("replace_guest", guest_hash, user, password_hash):
+                self._replace_guest(index, guest_hash, user, password_hash)
             case ("declare_queue", packed):
                 result = self._declare_queue(replace(QueueDefinition.unpack(packed), id=index))
             case ("update_queue", queue_id, nodes, size, owner):
@@ -194,6 +201,9 @@ class Catalog:
             case ("set_password", name, password_hash):
                 self.users[name] = self.user(name)._replace(password_hash=password_hash)
                 self.revocations += 1
+            case ("log_out", user, login_id):
+                if user in self.users:
+                    self.logouts.add(index, user, login_id)
             case ("set_tags", name, tags):
                 self._set_tags(name, tags)
             case ("set_permission", user, vhost, patterns):
@@ -218,6 +228,22 @@ class Catalog:
             self.users[user] = User(index, user, password_hash, ("administrator",))
             self._add_vhost(index, "/", None, user)
             self.initialised = True
+
+    def _replace_guest(self, index: int, guest_hash: str, name: str, password_hash: str) -> None:
+        guest = self.users.get(GUEST)
+        if guest is None or guest.password_hash != guest_hash:
+            return
+        if name == GUEST:
+            # The new id ends the sessions that the old password opened.
+            self.users[GUEST] = guest._replace(id=index, password_hash=password_hash)
+            self.revocations += 1
+            return
+        if name not in self.users:  # One that an operator has added stays as it is.
+            self.users[name] = User(index, name, password_hash, ("administrator",))
+            for vhost in self.vhosts.values():
+                if GUEST in vhost.permissions or vhost.name == "/":
+                    vhost.permissions[name] = _EVERYTHING
+        self._delete_user(GUEST)
 
     def _merge(self, index: int, bundle: Bundle) -> None:
         bundle.check(self)  # Nothing below can fail.
@@ -307,6 +333,7 @@ class Catalog:
     def _delete_user(self, name: str) -> None:
         self._keep_a_way_in(lambda user, _: user == name)
         self.users.pop(name, None)
+        self.logouts.forget_user(name)
         self.revocations += 1
         for vhost in self.vhosts.values():
             vhost.permissions.pop(name, None)

@@ -29,6 +29,12 @@ def initialise(user: str, password_hash: str) -> Command:
     return ("initialise", user, password_hash)
 
 
+def replace_guest(guest_hash: str, user: str, password_hash: str) -> Command:
+    """Put this user in the place of `guest`, unless that one's hash has changed meanwhile."""
+    check_name("user", user)
+    return ("replace_guest", guest_hash, user, password_hash)
+
+
 def declare_queue(definition: QueueDefinition) -> Command:
     """Results in (id, created). The definition's own id is ignored."""
     return ("declare_queue", definition.pack())
@@ -110,6 +116,10 @@ def delete_user(name: str) -> Command:
 
 def set_password(name: str, password_hash: str) -> Command:
     return ("set_password", name, password_hash)
+
+
+def log_out(user: str, login_id: bytes) -> Command:
+    return ("log_out", user, login_id)
 
 
 def set_tags(name: str, tags: Sequence[str]) -> Command:
