@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from broker import __version__
 from broker.node.leading.figures import DEPTHS, depth_rates, is_degraded
 from broker.node.meters import SAMPLE_S, Counters, Histogram, Meter
-from broker.node.monitoring.alarms import memory_bytes_max, resident_bytes
+from broker.node.monitoring.memory import memory_bytes_max, resident_bytes
 
 if TYPE_CHECKING:
     from broker.node.leading.led_queue import LedQueue
