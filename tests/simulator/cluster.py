@@ -22,6 +22,7 @@ import pytest
 from broker.client import BrokerError, ConnectionFailed, connect
 from broker.config import DEFAULT_PORT, Config
 from broker.server import Server
+from tests.simulator.amqp import AMQP_PORT, AmqpClient
 from tests.simulator.disk import SimulatedDisk
 from tests.simulator.invariants import Invariants
 from tests.simulator.traffic import Traffic
@@ -68,6 +69,7 @@ class Cluster:
         self.random = world.random_for("story")
         self.invariants = Invariants(self.loop)
         self.machines = {}
+        self.clones = {}  # Machines too, but not among `names`, so no client uses them unasked.
         self.clients = []
         self.clock_offsets_s = [0.0]  # Every one that any machine has had.
         self._settings = settings
@@ -76,7 +78,7 @@ class Cluster:
             self.add_machine(name, peers=tuple(map(address_of, founders)))
 
     def __getitem__(self, name):
-        return self.machines[name]
+        return self.clones.get(name) or self.machines[name]
 
     @property
     def names(self):
@@ -91,11 +93,11 @@ class Cluster:
 
     # Processes.
 
-    def add_machine(self, name, **settings):
+    def add_machine(self, name, /, **settings):
         defaults = {
             "name": name,
             "advertise": address_of(name),
-            "amqp_port": 0,
+            "amqp_port": AMQP_PORT,
             "http_port": 0,
             "cluster_secret": "secret",
             "default_user": USER,
@@ -185,6 +187,23 @@ class Cluster:
             self.note(f"wipe {name}")
             self[name].disk.wipe()
 
+    def copy_directory(self, name):
+        """A snapshot of the data directory, whether or not its node is running."""
+        self.note(f"copy the directory of {name}")
+        return self[name].disk.copy()
+
+    def restore_directory(self, name, image):
+        assert not self[name].is_up, f"{name} is running"
+        self.note(f"restore a copy of a directory on {name}")
+        self[name].disk.restore(image)
+
+    def clone(self, name, twin, **settings):
+        """Add the machine `twin`, with this one's settings and a copy of its directory, and an
+        address of its own. It is yet to be started."""
+        self.add_machine(twin, **self[name].settings | {"advertise": address_of(twin)} | settings)
+        self.clones[twin] = self.machines.pop(twin)
+        self.restore_directory(twin, self.copy_directory(name))
+
     def pause(self, names):
         """SIGSTOP."""
         for name in names:
@@ -231,6 +250,10 @@ class Cluster:
                 if self.loop.now > deadline:
                     raise
                 await asyncio.sleep(0.2)
+
+    async def amqp(self, via, **options):
+        """A new AMQP connection to one node. It raises AmqpClosed if it cannot be opened."""
+        return await AmqpClient.connect(via, USER, PASSWORD, **options)
 
     async def call(self, operation, /, *, via="", **arguments):
         """One operation, on a connection of its own."""

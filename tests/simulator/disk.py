@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import errno
 import os
+import re
 from functools import lru_cache
 from posixpath import split
 
@@ -54,6 +55,12 @@ class _File:
 
     def forget(self):
         self.content, self.changes = self.durable.copy(), []
+
+    def copy(self):
+        copy = _File()
+        copy.content = self.content.copy()
+        copy.durable = self.content.copy()
+        return copy
 
     def lose_power(self, random):
         if not self.changes:
@@ -107,6 +114,12 @@ class _Directory:
     def sync(self):
         self.durable, self.changes = dict(self.content), []
 
+    def copy(self):
+        copy = _Directory()
+        copy.content = {name: node.copy() for name, node in self.content.items()}
+        copy.sync()
+        return copy
+
     def lose_power(self, random):
         share_kept = random.choice((0, 0.5, 0.5, 1)) if self.changes else 0
         for change in self.changes:
@@ -138,6 +151,7 @@ class SimulatedDisk:
         self._life = 0  # Jobs from an earlier life of the process are dropped.
         self._stalled = None
         self._fail_next_sync = False
+        self._failures = {}  # By the name of a file call: (errno, pattern of paths).
         self._calls_until_cut = None
         self._cut_next_job = None
 
@@ -167,9 +181,21 @@ class SimulatedDisk:
         """The next sync of a file fails with EIO and discards the bytes that it was to save."""
         self._fail_next_sync = True
 
+    def fail_next(self, call, code=errno.EIO, *, path=""):
+        """The next such call on a path that matches fails, and changes nothing.
+
+        `call` is "create", "write", "read", "rename" or "sync_directory".
+        """
+        self._failures[call] = code, path
+
+    def mend(self):
+        """Call off the failures that have not happened yet."""
+        self._fail_next_sync = False
+        self._failures.clear()
+
     @property
     def is_failing(self):
-        return self._fail_next_sync or self.capacity < 1 << 40
+        return self._fail_next_sync or bool(self._failures) or self.capacity < 1 << 40
 
     def stall(self):
         if self._stalled is None:
@@ -199,6 +225,15 @@ class SimulatedDisk:
     def wipe(self):
         self.process_died()
         self._root = _Directory()
+
+    def copy(self):
+        """An image of every file as reads see it at this instant, for `restore` on any disk."""
+        return self._root.copy()
+
+    def restore(self, image):
+        """Replace every file with those of an image, which can be used again."""
+        self.process_died()
+        self._root = image.copy()
 
     def paths(self):
         """Every file, sorted."""
@@ -261,6 +296,10 @@ class SimulatedDisk:
             self._calls_until_cut -= 1
         self.calls += 1
 
+    def _fail_if_due(self, call, path):
+        if call in self._failures and re.search(self._failures[call][1], path):
+            raise _error(self._failures.pop(call)[0], path)
+
     def _find(self, path):
         node = self._root
         for name in _names(path):
@@ -282,6 +321,7 @@ class SimulatedDisk:
 
     def create(self, path):
         self._call()
+        self._fail_if_due("create", path)
         parent, name = self._parent(path)
         if name in parent.content:
             parent.content[name].change(0, None)
@@ -290,6 +330,7 @@ class SimulatedDisk:
 
     def write(self, path, offset, buffers):
         self._call()
+        self._fail_if_due("write", path)
         file, data = self._find(path), b"".join(buffers)
         if self.capacity < 1 << 40:  # Adding up every file is too slow to do without need.
             room = max(len(file.content) + self.free_bytes() - offset, 0)
@@ -300,6 +341,7 @@ class SimulatedDisk:
 
     def read(self, path, offset, size):
         self._call()
+        self._fail_if_due("read", path)
         data = bytes(self._find(path).content[offset : offset + size])
         self.bytes_read += len(data)
         return data
@@ -328,6 +370,7 @@ class SimulatedDisk:
 
     def rename(self, path, new_path):
         self._call()
+        self._fail_if_due("rename", path)
         node, (parent, name), (new_parent, new_name) = (
             self._find(path),
             self._parent(path),
@@ -363,6 +406,7 @@ class SimulatedDisk:
 
     def sync_directory(self, path):
         self._call()
+        self._fail_if_due("sync_directory", path)
         self.syncs += 1
         self._find(path).sync()
 
