@@ -9,6 +9,7 @@ from broker.cluster import wire
 from broker.cluster.mirroring import heirs_of
 from broker.cluster.wire import Report
 from broker.protocol.errors import QueueDown, Unavailable
+from broker.storage.errors import is_shortage
 
 if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
@@ -27,7 +28,8 @@ class Health:
     def own_report(self) -> Report:
         cluster = self._cluster
         states = [(shared.index, shared.trusted) for shared in cluster.shared.values()]
-        fenced = [(group, str(error)) for group, error in cluster.replicas.fenced.items()]
+        # One that only waits out a shortage is about to return, so its queue is not down.
+        fenced = [(g, str(e)) for g, e in cluster.replicas.fenced.items() if not is_shortage(e)]
         # Directories, since after a restart they hold data before any replica runs.
         paths = cluster.replicas.paths
         # A replica that a failed write fenced is whole, and counts: it may be the last.

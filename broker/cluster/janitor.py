@@ -29,7 +29,7 @@ class Janitor:
     def wake(self) -> None:
         if not self._due:
             self._due = True
-            self._cluster.tasks.spawn(self._sweep())
+            self._cluster.tasks.keep(self._sweep)
 
     async def _sweep(self) -> None:
         await asyncio.sleep(SWEEP_S)
@@ -121,4 +121,5 @@ class Janitor:
 
     async def _lacks(self, group: int) -> bool:
         replicas = self._cluster.replicas
-        return replicas.is_accounted_for(group) and group not in replicas.hosted
+        is_here = group in replicas.hosted or replicas.waits_out_shortage(group)
+        return replicas.is_accounted_for(group) and not is_here

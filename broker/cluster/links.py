@@ -76,7 +76,7 @@ class Links:
 
     def start(self) -> None:
         self._in_touch_since = self._ticked_at = self._loop.time()
-        self._tasks.spawn(self._watch())
+        self._tasks.keep(self._watch)
 
     def stop(self) -> None:
         self._stopped = True

@@ -5,6 +5,7 @@ import heapq
 from typing import TYPE_CHECKING
 
 from broker.catalog.definitions import QueueDefinition
+from broker.cluster.tasks import stop_if_it_fails
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.storage.store import Store
 
@@ -43,6 +44,8 @@ class QueueReplicas:
         self._pending.update(changed)
         if self._pending and self._worker is None:
             self._worker = self._cluster.tasks.spawn(self._work())
+            # A batch cannot be tried again: some of its founders may already have taken part.
+            stop_if_it_fails(self._worker, "open the queues", self._cluster.events.on_fatal)
 
     async def _work(self) -> None:
         try:

@@ -25,7 +25,11 @@ logger = logging.getLogger("broker.cluster")
 
 DURABLE, TRANSIENT = "replicas", "transient"
 CACHE_BYTES_MAX = 48 << 20
-ROOM_POLL_S = 1.0
+# How long a replica stays fenced after a shortage, and after any other error from the disk. The
+# second leaves a leader the time to replace it. Either doubles while the trouble keeps returning.
+SHORTAGE_PAUSE_S = 0.5
+DISK_ERROR_PAUSE_S = 15.0
+PAUSE_DOUBLINGS_MAX = 4
 INVITATION_S = 30.0
 _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
 
@@ -37,6 +41,7 @@ class Replicas:
         self.fenced: dict[int, BaseException] = {}
         self.paths: dict[int, str] = {}  # Every directory, whether its replica runs or not.
         self._busy: dict[int, asyncio.Event] = {}
+        self._relapses: dict[int, tuple[int, float]] = {}  # How many, and until when more count.
         self._budget = CacheBudget(CACHE_BYTES_MAX)
         cluster.links.handlers[wire.REPLICATE] = self._receive
         cluster.calls.handlers |= {
@@ -125,7 +130,7 @@ class Replicas:
         self, group: int, opener: Callable[..., Store] = Store.open, start: bool = True
     ) -> None:
         path, size = self.paths[group], self._cluster.config.segment_bytes_max
-        self.fenced.pop(group, None)
+        was_short = is_shortage(self.fenced.pop(group, None))
         try:
             store = await run_job(
                 self._disk, lambda: opener(self._disk, path, segment_bytes_max=size)
@@ -134,6 +139,8 @@ class Replicas:
         except Exception as error:
             self.note_fenced(group, error)
         else:
+            # A shortage is no restart, so it must not cost the queue its transient messages.
+            hosted.replica.has_followed = was_short
             if start:
                 hosted.run(hosted.replica.election.start)
 
@@ -145,9 +152,12 @@ class Replicas:
 
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
         await self._close(group)
-        was_fenced = self.fenced.pop(group, None) is not None
+        self._relapses.pop(group, None)
+        cause = self.fenced.pop(group, None)
         if path := self.paths.pop(group, None):
-            remove = set_aside if keep_damaged and was_fenced else remove_replica
+            # Set aside after a shortage, it would hold for ever the very space that was lacking.
+            is_damaged = cause is not None and not is_shortage(cause)
+            remove = set_aside if keep_damaged and is_damaged else remove_replica
             try:
                 await run_job(self._disk, lambda: remove(self._disk, path))
             except OSError as error:  # The next start finds what is left, and tries again.
@@ -192,27 +202,34 @@ class Replicas:
             exc_info=None if expected else error,
         )
         self._cluster.on_state_changed()
-        if is_shortage(error):
-            self._cluster.tasks.spawn(self._reopen_with_room(group, error))
+        if isinstance(error, OSError):
+            self._cluster.tasks.spawn(self._reopen_later(group, error))
 
-    async def _reopen_with_room(self, group: int, error: BaseException) -> None:
-        while self.fenced.get(group) is error and group in self.paths:
-            await asyncio.sleep(ROOM_POLL_S)
-            if self._cluster.in_service and "disk" not in self._cluster.health.alarms:
-                await self._reopen_after_full_disk(group)
+    def waits_out_shortage(self, group: int) -> bool:
+        return is_shortage(self.fenced.get(group))
 
-    async def _reopen_after_full_disk(self, group: int) -> None:
-        """A full disk damages nothing: recovery trims the write that did not fit."""
+    async def _reopen_later(self, group: int, error: OSError) -> None:
+        """A failed call damages nothing that was durable. Opening the files again is what a restart
+        would do: it trims the write that failed, and fences the replica anew if it finds damage."""
+        now = asyncio.get_running_loop().time()
+        relapses, until = self._relapses.get(group, (0, now))
+        relapses = min(relapses + 1, PAUSE_DOUBLINGS_MAX) if now < until else 0
+        pause_s = (SHORTAGE_PAUSE_S if is_shortage(error) else DISK_ERROR_PAUSE_S) * 2**relapses
+        self._relapses[group] = relapses, now + pause_s + DISK_ERROR_PAUSE_S
+        await asyncio.sleep(pause_s)
+        await self._reopen(group, error)
+
+    async def _reopen(self, group: int, error: BaseException) -> None:
+        """A node that is out of service opens every replica when it returns."""
         async with self.turn(group):
-            is_whole = group in self.paths and is_shortage(self.fenced.get(group))
-            if is_whole and self._cluster.in_service:
+            is_waiting = group in self.paths and self.fenced.get(group) is error
+            if is_waiting and self._cluster.in_service:
                 await self.open(group)
 
     async def invite(self, group: int, term: int, commit_index: int) -> int:
         """Make an empty replica under a new id, in place of any that the leader has left out."""
-        if is_shortage(self.fenced.get(group)):
-            # Set aside as damaged, it would hold for ever the very space that the disk lacks.
-            await self._reopen_after_full_disk(group)
+        if self.waits_out_shortage(group):  # It is whole, and may know of a later leader.
+            await self._reopen(group, self.fenced[group])
         if not self.is_accounted_for(group):
             raise Unavailable("this node is not ready for that group")
         if isinstance(error := self.fenced.get(group), NewerFormat):

@@ -39,7 +39,7 @@ class Steward:
     def wake(self) -> None:
         self._woken = True
         if self._task is None and not self._hosted.closed:
-            self._task = self._cluster.tasks.spawn(self._work())
+            self._task = self._cluster.tasks.keep(self._work)
 
     def stop(self) -> None:
         if self._task:
@@ -47,20 +47,19 @@ class Steward:
             self._task = None
 
     async def _work(self) -> None:
-        try:
-            while self._woken:
-                self._woken = False
-                try:
-                    look_again = await self._step()
-                except BrokerError as error:
-                    logger.debug("%s: %s", self._cluster.label(self._hosted.group), error)
-                    look_again, self._woken = True, False
-                if look_again and not self._woken:
-                    await asyncio.sleep(POLL_S)
-                    self._woken = True
-        finally:
-            if self._task is asyncio.current_task():
-                self._task = None
+        self._woken = True  # After a failure, the step that it cut short is still owed.
+        while self._woken:
+            self._woken = False
+            try:
+                look_again = await self._step()
+            except BrokerError as error:
+                logger.debug("%s: %s", self._cluster.label(self._hosted.group), error)
+                look_again, self._woken = True, False
+            if look_again and not self._woken:
+                await asyncio.sleep(POLL_S)
+                self._woken = True
+        if self._task is asyncio.current_task():
+            self._task = None
 
     async def _step(self) -> bool:
         """Returns whether to look again shortly, for a change that will not announce itself."""

@@ -1,12 +1,22 @@
-"""Background work that belongs to something, and ends with it."""
+"""Background work that belongs to something, and ends with it.
+
+No failure goes unnoticed. Every one is logged, and how the work was started says what follows:
+
+- `Tasks.spawn` is for work that ends with one request or connection. Nothing more follows.
+- `Tasks.keep` and `call_until_done` are for chores that others rely on. They are started again.
+- `stop_if_it_fails` is for work that cannot be taken up halfway. The node stops, with the cause.
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 logger = logging.getLogger("broker.cluster")
+
+RESTART_S = 1.0
+RESTART_S_MAX = 30.0
 
 
 class Tasks:
@@ -19,6 +29,10 @@ class Tasks:
         task.add_done_callback(self._finish)
         return task
 
+    def keep(self, chore: Callable[[], Awaitable[object]]) -> "asyncio.Task[None]":
+        """Run `chore` until it returns or is cancelled, starting it again whenever it raises."""
+        return self.spawn(_run_until_done(chore))
+
     def _finish(self, task: "asyncio.Task[Any]") -> None:
         del self._running[task]
         if not task.cancelled() and (error := task.exception()):
@@ -27,6 +41,45 @@ class Tasks:
     def cancel(self) -> None:
         for task in list(self._running):
             task.cancel()
+
+
+async def _run_until_done(chore: Callable[[], Awaitable[object]]) -> None:
+    loop = asyncio.get_running_loop()
+    pause_s = RESTART_S
+    while True:
+        started_at = loop.time()
+        try:
+            await chore()
+            return
+        except Exception:
+            if loop.time() - started_at > RESTART_S_MAX:
+                pause_s = RESTART_S
+            logger.exception("a chore failed, and starts again in %g s", pause_s)
+        await asyncio.sleep(pause_s)
+        pause_s = min(2 * pause_s, RESTART_S_MAX)
+
+
+def call_until_done(delay_s: float, callback: Callable[[], object]) -> None:
+    """`call_later` for a callback that sets its own next timer, which an exception would skip."""
+
+    def call() -> None:
+        try:
+            callback()
+        except Exception:
+            logger.exception("a chore failed, and starts again in %g s", RESTART_S)
+            call_until_done(RESTART_S, callback)
+
+    asyncio.get_running_loop().call_later(delay_s, call)
+
+
+def stop_if_it_fails(task: "asyncio.Task[Any]", aim: str, stop: Callable[[str], None]) -> None:
+    """If the task raises, call `stop` with the cause. `aim` completes the words "cannot ..."."""
+
+    def check(_: object) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            stop(f"cannot {aim}: {type(error).__name__}: {error}")
+
+    task.add_done_callback(check)
 
 
 class Signal:

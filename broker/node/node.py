@@ -150,8 +150,8 @@ class Node:
 
     def start(self) -> None:
         self.service.start()
-        self.spawn(self._watch_resources())
-        self.spawn(self.monitor.run())
+        self._tasks.keep(self._watch_resources)
+        self._tasks.keep(self.monitor.run)
 
     async def stop(self) -> None:
         await self.service.stop()
@@ -232,7 +232,7 @@ class Node:
         founds = self.cluster.leads(wire.CATALOG) and not self.catalog.initialised
         if founds and not self._is_initialising:
             self._is_initialising = True
-            self.spawn(self._initialise())
+            self._tasks.keep(self._initialise)
 
     def on_link(self, node: str, up: bool) -> None:
         for led in list(self.leaders.led.values()):

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Coroutine
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from broker.cluster.tasks import stop_if_it_fails
 from broker.protocol.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -27,7 +29,12 @@ class Service:
         self._cluster.calls.handlers |= {"serve": self._serve, "expect_reset": self._expect_reset}
 
     def start(self) -> None:
-        self._starting = self._node.spawn(self._cluster.run())
+        self._starting = self._spawn_vital(self._cluster.run(), "start")
+
+    def _spawn_vital(self, work: Coroutine[Any, Any, None], aim: str) -> "asyncio.Task[None]":
+        task = self._node.spawn(work)
+        stop_if_it_fails(task, aim, self._node.on_fatal)
+        return task
 
     async def stop(self) -> None:
         """For good. A stalled disk delays it only so long: nothing promised is unwritten."""
@@ -49,7 +56,7 @@ class Service:
     async def _serve(self, wanted: bool) -> None:
         if self._starting is None or not self._starting.done():
             raise Unavailable("that node is still starting")
-        self._node.spawn(self._switch(wanted))
+        self._spawn_vital(self._switch(wanted), "enter service" if wanted else "leave service")
 
     async def _switch(self, wanted: bool) -> None:
         async with self._lock:
@@ -71,7 +78,7 @@ class Service:
             return
         self._expelled = True
         if self._resets_when_removed:
-            self._node.spawn(self._reset())
+            self._spawn_vital(self._reset(), "reset the node")
         else:
             cause = (
                 "this node was removed from its cluster: erase its data directory to use it again"

@@ -1,6 +1,7 @@
 """The real disk: a locked directory, a pool of writer threads and a cache of open files."""
 
 import asyncio
+import errno
 import fcntl
 import os
 import shutil
@@ -8,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -22,6 +24,7 @@ OPEN_FILES_MAX = 128
 # The most that a disk ever has open: its lock, the idle files, and four for each thread, which is
 # what deleting a tree of replicas takes. Whoever accepts sockets must leave this many unused.
 DESCRIPTORS_MAX = 1 + OPEN_FILES_MAX + 4 * WRITER_THREADS
+DESCRIPTOR_WAIT_S = 0.02
 BUFFERS_PER_WRITE_MAX = 1024  # IOV_MAX
 
 
@@ -45,6 +48,7 @@ class LocalDisk:
         # Least recently used first. A descriptor in use is taken out, so no other thread closes it.
         self._idle_files: dict[str, int] = {}
         self._idle_files_guard = threading.Lock()
+        self._closing = threading.Event()
         self._work: SimpleQueue[_Work | None] = SimpleQueue()
         self._threads = [
             threading.Thread(target=self._serve, name="disk", daemon=True)
@@ -71,6 +75,7 @@ class LocalDisk:
         threads, self._threads = self._threads, []
         if not threads:
             return
+        self._closing.set()
         for _ in threads:
             self._work.put(None)
         for thread in threads:
@@ -79,10 +84,33 @@ class LocalDisk:
             os.close(self._idle_files.popitem()[1])
         os.close(self._lock)
 
+    def _with_descriptor(self, call: Callable[[], T]) -> T:
+        """Make a call that opens files. While the process may open no more, give up idle ones and
+        then wait, so that to the caller the disk is only slow."""
+        while True:
+            try:
+                return call()
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+                if not self._close_an_idle_file() and self._closing.wait(DESCRIPTOR_WAIT_S):
+                    raise
+
+    def _close_an_idle_file(self) -> bool:
+        with self._idle_files_guard:
+            if not self._idle_files:
+                return False
+            file = self._idle_files.pop(next(iter(self._idle_files)))
+        os.close(file)
+        return True
+
+    def _open(self, path: str, flags: int) -> int:
+        return self._with_descriptor(partial(os.open, self._root + path, flags, 0o600))
+
     def _borrow(self, path: str) -> int:
         with self._idle_files_guard:
             file = self._idle_files.pop(path, None)
-        return os.open(self._root + path, os.O_RDWR) if file is None else file
+        return self._open(path, os.O_RDWR) if file is None else file
 
     def _give_back(self, path: str, file: int) -> None:
         idle = self._idle_files
@@ -103,9 +131,7 @@ class LocalDisk:
             os.close(file)
 
     def create(self, path: str) -> None:
-        self._give_back(
-            path, os.open(self._root + path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-        )
+        self._give_back(path, self._open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC))
 
     def write(self, path: str, offset: int, buffers: Sequence[bytes]) -> None:
         file = self._borrow(path)
@@ -165,7 +191,7 @@ class LocalDisk:
         self.release(path)
         target = Path(self._root + path)
         if target.is_dir():
-            shutil.rmtree(target)
+            self._with_descriptor(partial(shutil.rmtree, target))
         else:
             target.unlink(missing_ok=True)
 
@@ -174,10 +200,10 @@ class LocalDisk:
             os.mkdir(self._root + path, 0o700)
 
     def list_directory(self, path: str) -> list[str]:
-        return sorted(os.listdir(self._root + path))
+        return sorted(self._with_descriptor(partial(os.listdir, self._root + path)))
 
     def sync_directory(self, path: str) -> None:
-        _sync_directory(self._root + path)
+        self._with_descriptor(partial(_sync_directory, self._root + path))
 
 
 def _perform(

@@ -7,6 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple, Protocol
 
+from broker.cluster.tasks import call_until_done
 from broker.node.access.session import Session
 from broker.node.channels.router import Plan, Router
 from broker.node.forwarding.sender import Sender, weight_of
@@ -74,7 +75,7 @@ class Publisher:
         self._counters.publish += len(messages)
         if self._held or not self._node.takes_publishes:
             if not self._held:
-                self._loop.call_later(HOLD_POLL_S, self._release)
+                call_until_done(HOLD_POLL_S, self._release)
             self._held.append(Held(first, messages, mandatory, self._loop.time()))
             self.held_bytes += weight_of(messages)
         else:
@@ -89,7 +90,7 @@ class Publisher:
             resent = first < self.sender.resent_below
             hindrance = node.unready_reason() or (node.blocked_reason if resent else None)
             if not node.takes_publishes and not (late and hindrance):
-                self._loop.call_later(HOLD_POLL_S, self._release)
+                call_until_done(HOLD_POLL_S, self._release)
                 return
             self._held.popleft()
             self.held_bytes -= weight_of(messages)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from broker.cluster import wire as link
 from broker.cluster.directory import Lead
+from broker.cluster.tasks import call_until_done
 from broker.node.forwarding.chain import Chain
 from broker.protocol.errors import BrokerError, NotFound, QueueDown
 from broker.protocol.message import Settlement
@@ -180,7 +181,7 @@ class Forwarder:
     def _watch(self) -> None:
         if not self._watching and (self._chains or (self.subscriptions and not self.lead)):
             self._watching = True
-            self._loop.call_later(WATCH_S if self.lead else 0.01, self._check)
+            call_until_done(WATCH_S if self.lead else 0.01, self._check)
 
     def _check(self) -> None:
         queue = self._cluster.catalog.queues.get(self.queue_id)
@@ -197,7 +198,7 @@ class Forwarder:
         self._pump()
         self._watching = bool(self._chains or (self.subscriptions and not self.lead))
         if self._watching:
-            self._loop.call_later(WATCH_S, self._check)
+            call_until_done(WATCH_S, self._check)
 
     def _end_all(self, error: BrokerError) -> None:
         for chain in list(self._chains.values()):

@@ -252,7 +252,7 @@ async def test_a_frozen_follower_costs_bounded_buffers(cluster, kind):
 
 
 @story()
-async def test_a_node_does_not_leave_with_a_copy_that_a_restart_would_bring_back(cluster):
+async def test_a_node_does_not_leave_with_a_fenced_copy_that_will_come_back(cluster):
     arguments = {"x-quorum-initial-group-size": 1}
     orders = await cluster.declare("orders", type="quorum", node="c", arguments=arguments)
     await orders.confirm(10, via="a")
@@ -260,7 +260,5 @@ async def test_a_node_does_not_leave_with_a_copy_that_a_restart_would_bring_back
     cluster["c"].disk.fail_next_sync()
     await orders.publish(1, via="a")
     await cluster.call("node.remove", name="c", via="a")
-    assert cluster["c"].is_up
-    await cluster.restart("c")
     await cluster.until(lambda: cluster["c"].exit_reason)
-    await orders.drain(via="a")
+    assert len(await orders.drain(via="a")) >= 10

@@ -1,7 +1,9 @@
 """The two implementations of Disk."""
 
 import asyncio
+import errno
 import os
+import resource
 import threading
 from random import Random
 
@@ -9,7 +11,7 @@ import pytest
 
 from broker.storage.errors import DataDirectoryLocked
 from broker.storage.jobs import run_job
-from broker.storage.local_disk import OPEN_FILES_MAX, LocalDisk
+from broker.storage.local_disk import DESCRIPTORS_MAX, OPEN_FILES_MAX, LocalDisk
 from broker.storage.log import CacheBudget, Log
 from broker.storage.store import Store, remove_replica
 from tests.simulator.disk import SimulatedDisk
@@ -38,6 +40,46 @@ def test_open_files_are_capped_and_released(local):
     assert content(local, "many/0") == b"0"
     local.remove("many")
     assert open_files() == before
+
+
+def create_store(disk, path):
+    options = {"replica_id": 1, "term": 1, "vote": None, "config": b"", "durable": True}
+    return Store.create(disk, path, segment_bytes_max=4096, **options)
+
+
+async def test_a_busy_disk_stays_within_its_stated_descriptors(tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalDisk, "_with_descriptor", lambda _, call: call())
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files() + DESCRIPTORS_MAX, limits[1]))
+    disk = LocalDisk(tmp_path)
+
+    def churn(parent):
+        for number in range(20):
+            disk.create(f"{parent}-{number}")
+        create_store(disk, f"{parent}/replica")
+        disk.remove(parent)
+
+    try:
+        await asyncio.gather(*(run_job(disk, lambda n=n: churn(str(n))) for n in range(24)))
+        assert len(os.listdir(tmp_path)) == 24 * 20
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        disk.close()
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.ENFILE])
+def test_a_lack_of_descriptors_is_waited_out(local, monkeypatch, code):
+    local.create("idle")
+    before, real_open, refusals = open_files(), os.open, [code] * 3
+
+    def open_after_refusals(*arguments):
+        if refusals:
+            raise OSError(refusals.pop(), "Too many open files")
+        return real_open(*arguments)
+
+    monkeypatch.setattr(os, "open", open_after_refusals)
+    local.sync_directory("")
+    assert not refusals and open_files() == before - 1
 
 
 def test_a_write_may_have_more_buffers_than_one_system_call_takes(disk):

@@ -1,0 +1,70 @@
+"""A disk that refuses for a while, for lack of something or by an error, and then recovers."""
+
+import asyncio
+import errno
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+
+from tests.simulator.cluster import story
+
+EVERY_SHORTAGE = pytest.mark.parametrize("code", ["ENOSPC", "EDQUOT", "EMFILE", "ENFILE"])
+
+
+@contextmanager
+def refusing(disk, code):
+    def refuse(*_):
+        raise OSError(getattr(errno, code), os.strerror(getattr(errno, code)))
+
+    with patch.multiple(disk, create=refuse, write=refuse, read=refuse):
+        yield
+
+
+@EVERY_SHORTAGE
+@pytest.mark.parametrize("durable", [True, False])
+@story(nodes=1)
+async def test_a_shortage_costs_no_queue_consumer_or_message(cluster, code, durable):
+    queue = await (await cluster.client()).declare_queue("orders", type="classic", durable=durable)
+    await queue.publish(b"before", persistent=False)
+    async with queue.consume() as messages:
+        first = await anext(messages)
+        with refusing(cluster["a"].disk, code):
+            during = cluster.background(queue.publish(b"during"))
+            await asyncio.sleep(6)
+            assert cluster.logged("fenced")
+        await during
+        again, second = await anext(messages), await anext(messages)
+    assert (first.body, again.body, second.body) == (b"before", b"before", b"during")
+    assert again.redelivered
+    assert not [path for path in cluster["a"].disk.paths() if "damaged" in path]
+
+
+@EVERY_SHORTAGE
+@story(nodes=1)
+async def test_a_starting_node_waits_until_it_can_save_its_identity(cluster, code):
+    orders = await cluster.declare("orders")
+    await orders.confirm(5)
+    await cluster.stop("a")
+    shortage = OSError(getattr(errno, code), "not now")
+    with patch.object(cluster["a"].disk, "create", side_effect=shortage):
+        await cluster.start("a")
+        await cluster.until(lambda: cluster.logged("not now"))
+    assert len(await orders.drain()) == 5
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@story(nodes=1)
+async def test_an_only_replica_returns_by_itself_after_an_io_error(cluster, kind):
+    orders = await cluster.declare("orders", type=kind)
+    await orders.confirm(10)
+    await asyncio.sleep(3)
+    cluster["a"].disk.fail_next_sync()
+    await orders.publish(1)
+    assert cluster.logged("fenced")
+    await cluster.settled("orders")
+    await orders.confirm(5)
+    cluster.power_cut("a")
+    await cluster.restart("a")
+    assert len(await orders.drain()) >= 15
