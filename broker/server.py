@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import socket
-import ssl
 import time
 from collections.abc import Awaitable, Callable
 from random import Random
@@ -12,6 +11,7 @@ from random import Random
 from broker.config import Config, ConfigError, join_address
 from broker.listeners.amqp.connection import AmqpConnection
 from broker.listeners.native.connection import NativeConnection
+from broker.listeners.sockets import SocketLimit
 from broker.node.node import Node
 from broker.storage.disk import Disk
 
@@ -40,14 +40,15 @@ class Server:
     async def start(self) -> None:
         """Raises ConfigError, StorageError or BrokerError, and then leaves nothing running."""
         tls = self.config.server_tls()
+        self._sockets = SocketLimit(tls, self.config.handshake_timeout_s)
         self.config.peer_tls()  # A bad tls_ca fails here, not at the first dial.
         await self.node.open()
         try:
-            await self._listen("port", self.config.port, NativeConnection, tls)
+            await self._listen("port", self.config.port, NativeConnection)
             if self.config.amqp_port:
-                await self._listen("amqp_port", self.config.amqp_port, AmqpConnection, tls)
+                await self._listen("amqp_port", self.config.amqp_port, AmqpConnection)
             if self.config.http_port:
-                await self._listen_http(tls)
+                await self._listen_http()
         except ConfigError:
             await self.stop()
             raise
@@ -70,32 +71,27 @@ class Server:
             for listener in self._listeners:
                 listener.close()
             self._listeners.clear()
+            self._sockets.close()
             if self._stop_http:
                 await self._stop_http()
 
-    async def _listen_http(self, tls: ssl.SSLContext | None) -> None:
+    async def _listen_http(self) -> None:
         from broker.listeners.http.app import start_http  # aiohttp is slow to import.
 
         runner = await start_http(self.node)
         self._stop_http, factory = runner.cleanup, runner.server
         assert factory is not None
-        await self._listen("http_port", self.config.http_port, lambda _: factory(), tls)
+        await self._listen("http_port", self.config.http_port, lambda _: factory())
 
     async def _listen(
-        self,
-        setting: str,
-        port: int,
-        connection: Callable[[Node], asyncio.Protocol],
-        tls: ssl.SSLContext | None,
+        self, setting: str, port: int, connection: Callable[[Node], asyncio.Protocol]
     ) -> None:
+        factory = self._sockets.guard(
+            lambda: connection(self.node), for_peers_too=connection is NativeConnection
+        )
         try:
             listener = await asyncio.get_running_loop().create_server(
-                lambda: connection(self.node),
-                self.config.host,
-                port,
-                backlog=_ACCEPT_BACKLOG,
-                ssl=tls,
-                ssl_handshake_timeout=self.config.handshake_timeout_s if tls else None,
+                factory, self.config.host, port, backlog=_ACCEPT_BACKLOG
             )
         except OSError as error:
             # The loop's own text for a failed bind repeats the address.

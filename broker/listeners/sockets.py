@@ -1,0 +1,149 @@
+"""Keeps the process's last file descriptors from clients, for storage and for peers.
+
+The kernel gives each new descriptor the lowest free number. So a socket whose number reaches the
+ceiling proves that every one below is in use, and turning such sockets away leaves those above
+free. That needs no count, and covers every listener and every stage of a connection's life.
+
+Peers dial the clients' port. A few sockets above the ceiling therefore wait there as guests, for
+their first bytes to show a peer. The oldest guest makes way for the newest, so silent ones cannot
+keep a peer out.
+"""
+
+import asyncio
+import logging
+import math
+import resource
+import socket
+import ssl
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+from broker.cluster.peer import HANDSHAKE_TIMEOUT_S, Peer
+from broker.cluster.tasks import Tasks
+from broker.protocol.frames import PEER_PREAMBLE
+from broker.storage.local_disk import DESCRIPTORS_MAX
+
+logger = logging.getLogger("broker.node")
+
+GUESTS_MAX = 32
+# For links and dials, name look-ups, and the files that the node reads about itself.
+_SUNDRY_DESCRIPTORS = 64
+KEPT_DESCRIPTORS = DESCRIPTORS_MAX + GUESTS_MAX + _SUNDRY_DESCRIPTORS
+_WARNING_PAUSE_S = 60.0
+
+Factory = Callable[[], asyncio.Protocol]
+
+
+class SocketLimit:
+    def __init__(self, tls: ssl.SSLContext | None, handshake_timeout_s: float) -> None:
+        self._tls, self._handshake_timeout_s = tls, handshake_timeout_s
+        self._loop = asyncio.get_running_loop()
+        self._tasks = Tasks()
+        self._guests: deque[_Guest] = deque()
+        self._warned_at = -math.inf
+
+    def guard(self, factory: Factory, *, for_peers_too: bool = False) -> Factory:
+        """For a listener without TLS, since a socket must be judged before its handshake."""
+        return partial(_Arrival, partial(self._judge, factory, for_peers_too))
+
+    def close(self) -> None:
+        self._tasks.cancel()
+
+    def _judge(self, factory: Factory, for_peers_too: bool, transport: asyncio.Transport) -> None:
+        own = transport.get_extra_info("socket")
+        if self._tls:
+            # uvloop reads from a new transport even if it is paused, so TLS gets a fresh one.
+            try:
+                own = own.dup()
+            except OSError:
+                return
+            finally:
+                transport.abort()
+        if own is None or not self._is_over_the_ceiling(own.fileno()):
+            self._admit(factory, transport, own)
+        elif for_peers_too:
+            self._guests.append(guest := _Guest(factory))
+            if len(self._guests) > GUESTS_MAX:
+                self._guests.popleft().dismiss()
+            guest.handshake = self._admit(lambda: guest, transport, own)
+            self._loop.call_later(HANDSHAKE_TIMEOUT_S, guest.dismiss)
+        elif self._tls:
+            own.close()
+        else:
+            transport.abort()
+
+    def _is_over_the_ceiling(self, descriptor: int) -> bool:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        ceiling = max(limit - KEPT_DESCRIPTORS, limit // 2)
+        if descriptor < ceiling or limit == resource.RLIM_INFINITY:
+            return False
+        if self._loop.time() - self._warned_at > _WARNING_PAUSE_S:
+            self._warned_at = self._loop.time()
+            logger.warning(
+                "turning clients away: the process may open %d files (ulimit -n), and keeps the"
+                " last %d for storage and peers",
+                limit,
+                limit - ceiling,
+            )
+        return True
+
+    def _admit(
+        self, factory: Factory, transport: asyncio.Transport, own: socket.socket
+    ) -> asyncio.Task[None] | None:
+        """Returns the TLS handshake, if there is one."""
+        if self._tls:
+            return self._tasks.spawn(self._start_tls(factory, own))
+        _hand_over(transport, factory())
+        return None
+
+    async def _start_tls(self, factory: Factory, unread: socket.socket) -> None:
+        with suppress(OSError):  # A failed handshake is the client's affair.
+            await self._loop.connect_accepted_socket(
+                factory, unread, ssl=self._tls, ssl_handshake_timeout=self._handshake_timeout_s
+            )
+
+
+class _Arrival(asyncio.Protocol):
+    def __init__(self, judge: Callable[[asyncio.Transport], None]) -> None:
+        self._judge = judge
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._judge(cast(asyncio.Transport, transport))
+
+
+class _Guest(asyncio.Protocol):
+    """A socket above the ceiling, which may stay only as a peer."""
+
+    def __init__(self, factory: Factory) -> None:
+        self._factory = factory
+        self.handshake: asyncio.Task[None] | None = None
+        self._transport: asyncio.Transport | None = None
+        self._received = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if self._transport and self._received.startswith(PEER_PREAMBLE):
+            _hand_over(self._transport, self._factory()).data_received(self._received)
+        elif not PEER_PREAMBLE.startswith(self._received):
+            self.dismiss()
+
+    def dismiss(self) -> None:
+        """Close it, unless it has proved the cluster's secret."""
+        if self.handshake:  # A turn later it has surely begun, and so will close its socket.
+            asyncio.get_running_loop().call_soon(self.handshake.cancel)
+        if self._transport and not self._transport.is_closing():
+            protocol = self._transport.get_protocol()
+            if not (isinstance(protocol, Peer) and protocol.opened):
+                self._transport.abort()
+
+
+def _hand_over(transport: asyncio.Transport, protocol: asyncio.Protocol) -> asyncio.Protocol:
+    transport.set_protocol(protocol)
+    protocol.connection_made(transport)
+    return protocol
