@@ -16,7 +16,8 @@ from .options import interrupt_on_termination, json_option
 from .output import Report, counted, plain, progress, table
 
 _WATCH_INTERVAL_S = 0.2
-_NODES_MAX = 15
+_NODES_DEFAULT, _NODES_MAX = 3, 15
+_DATA_DIR = Path("broker-cluster")
 _FIRST_PORT = click.IntRange(0, 65536 - _NODES_MAX)
 
 
@@ -27,13 +28,16 @@ def cluster() -> None:
 
 @cluster.command()
 @click.option(
-    "--nodes", type=click.IntRange(1, _NODES_MAX), default=3, show_default=True, help="How many."
+    "--nodes",
+    type=click.IntRange(1, _NODES_MAX),
+    help=f"How many. [default: as many as last time, or {_NODES_DEFAULT}]",
 )
 @click.option(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Keep data and logs here. [default: a temporary directory, deleted at exit]",
+    help=f"Keep data and logs here. [default: {_DATA_DIR}]",
 )
+@click.option("--temporary", is_flag=True, help="Start empty, and delete the data at exit.")
 @click.option(
     "--port",
     type=_FIRST_PORT,
@@ -51,8 +55,9 @@ def cluster() -> None:
 )
 @json_option
 def up(
-    nodes: int,
+    nodes: int | None,
     data_dir: Path | None,
+    temporary: bool,
     port: int,
     amqp_port: int,
     http_port: int | None,
@@ -63,10 +68,15 @@ def up(
     Each node is a process of its own, so you can kill one and watch the others take over. Set
     BROKER_CLUSTER_SECRET if you mean to join more nodes to it.
     """
+    if temporary and data_dir:
+        raise click.UsageError("give --data-dir or --temporary, not both")
     interrupt_on_termination()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        directory = data_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="broker-"))
-        local = stack.enter_context(LocalCluster(Path(directory), http=True))
+        directory = (data_dir or _DATA_DIR).absolute()
+        if temporary:
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="broker-")))
+        nodes = _how_many(nodes, directory)
+        local = stack.enter_context(LocalCluster(directory, http=True))
         if secret := os.environ.get("BROKER_CLUSTER_SECRET"):
             local.settings["cluster_secret"] = secret
         firsts = port, amqp_port, (port and 15672) if http_port is None else http_port
@@ -74,8 +84,20 @@ def up(
             local.add(*(first and first + offset for first in firsts))
         with progress(f"Starting {counted(nodes, 'node')}"):
             local.found()
-        _describe(local, kept=data_dir is not None).show(as_json)
+        _describe(local, kept=not temporary).show(as_json)
         _watch(local)
+
+
+def _how_many(wanted: int | None, directory: Path) -> int:
+    """A node that was left out might hold a queue, or the majority that the others wait for."""
+    numbers = range(1, _NODES_MAX + 1)
+    stored = max((n for n in numbers if (directory / f"node{n}" / "node").exists()), default=0)
+    if wanted and wanted < stored:
+        raise click.ClickException(
+            f"{directory} holds a cluster of {stored} nodes: "
+            "leave out --nodes, or start another with --data-dir or --temporary"
+        )
+    return wanted or stored or _NODES_DEFAULT
 
 
 def _describe(local: LocalCluster, *, kept: bool) -> Report:

@@ -6,11 +6,13 @@ import pty
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
+from broker.client.blocking import connect
 from tests.processes.harness import error_line, run_broker, spawn_broker
 
 
@@ -153,16 +155,32 @@ def test_demo_loses_nothing_and_cleans_up(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_cluster_up_serves_until_it_is_terminated():
-    with spawn_broker("cluster", "up", "--nodes", 2, "--port", 0, "--amqp-port", 0, "--json") as up:
+@contextmanager
+def cluster_up(*flags, cwd):
+    free_ports = "--port", 0, "--amqp-port", 0
+    with spawn_broker("cluster", "up", *flags, *free_ports, "--json", cwd=cwd) as up:
         try:
             lines = takewhile(lambda line: line != b"}\n", up.stdout)
-            described = json.loads(b"".join(lines) + b"}")
-            assert run_broker("status", "--url", described["url"]).returncode == 0
+            yield json.loads(b"".join(lines) + b"}")
         finally:
             up.send_signal(signal.SIGTERM)
         assert up.wait(60) == 0
-    assert not Path(described["directory"]).exists()
+
+
+def test_a_temporary_cluster_serves_until_it_is_terminated_and_leaves_nothing(tmp_path):
+    with cluster_up("--nodes", 1, "--temporary", cwd=tmp_path) as described:
+        assert run_broker("status", "--url", described["url"]).returncode == 0
+    assert not Path(described["directory"]).exists() and not list(tmp_path.iterdir())
     for node in described["nodes"]:
         with pytest.raises(ProcessLookupError):
             os.kill(node["pid"], 0)
+
+
+def test_cluster_up_keeps_its_messages_for_the_next_start(tmp_path):
+    with cluster_up("--nodes", 2, cwd=tmp_path) as described, connect(described["url"]) as client:
+        client.declare_queue("orders", type="quorum").publish(b"kept")
+    assert described["directory"] == str(tmp_path / "broker-cluster")
+    assert "of 2 nodes" in error_line(run_broker("cluster", "up", "--nodes", 1, cwd=tmp_path))
+    with cluster_up(cwd=tmp_path) as described, connect(described["url"]) as client:
+        assert len(described["nodes"]) == 2
+        assert client.queue("orders").get().body == b"kept"
