@@ -14,8 +14,10 @@ IDLE_S = 1.0
 UNAPPLIED_BYTES_MAX = 256 << 10
 UNAPPLIED_ENTRIES_MAX = 32
 CHECKPOINT_ENTRIES = 20_000
-# An idle replica checkpoints for this share of the usual amount, to give disk space back.
-IDLE_CHECKPOINT_SHARE = 32
+# A replica that is idle, or has gone this long without a checkpoint, tidies up: it checkpoints for
+# this share of the usual amount, and spares no segment, to give disk space back.
+TIDY_S = 5.0
+TIDY_CHECKPOINT_SHARE = 32
 DISK_STALL_S = 3.0
 _NO_NUMBER = 1 << 64
 
@@ -32,6 +34,7 @@ class Upkeep:
         self._ticking = self._touched = False
         self._bytes_at_apply = 0
         self._checkpointing = False
+        self._checkpointed_at = self._host.now()
         self._state_bytes = 0
         self._freed_at_checkpoint = replica.machine.freed_bytes
         self._jobs_seen, self._disk_moved_at = 0, 0.0
@@ -99,18 +102,26 @@ class Upkeep:
             _NO_NUMBER if wanted is None else wanted,
         )
 
+    def _is_all_settled(self) -> bool:
+        last_index = self._log.last_index
+        return self._replica.applied_index == last_index < self._lowest_needed_index()
+
     def _checkpoint_if_due(self, idle: bool) -> None:
         replica, log, machine = self._replica, self._log, self._replica.machine
         entries = replica.applied_index - log.checkpoint_index
-        if self._checkpointing or entries <= 0:
+        # With no new entry, a checkpoint is of use only if it can let the whole log go.
+        if self._checkpointing or (entries <= 0 and not (idle and self._is_all_settled())):
             return
+        now = self._host.now()
+        tidy = idle or now - self._checkpointed_at > TIDY_S
         gain = max(log.bytes_since_checkpoint, machine.freed_bytes - self._freed_at_checkpoint)
-        usual = replica.tuning.checkpoint_bytes // (IDLE_CHECKPOINT_SHARE if idle else 1)
+        gain += log.bytes_spared if tidy else 0
+        usual = max(replica.tuning.checkpoint_bytes // (TIDY_CHECKPOINT_SHARE if tidy else 1), 1)
         # A checkpoint costs its own size, so a large state is written less often.
         worthwhile = gain >= self._state_bytes * 4 and (
             gain >= usual or entries >= CHECKPOINT_ENTRIES
         )
-        if not worthwhile and not (idle and replica.tuning.eager):
+        if not worthwhile and not (idle and replica.tuning.eager and entries):
             return
         if replica.applied_index < replica.commit_index:
             return  # Replay is under way: one checkpoint at its end will do.
@@ -126,6 +137,7 @@ class Upkeep:
             self.touch()
 
         self._checkpointing, self._freed_at_checkpoint = True, machine.freed_bytes
+        self._checkpointed_at = now
         log.checkpoint(
             replica.applied_index,
             replica.rosters[0][1].encode(),
@@ -133,6 +145,6 @@ class Upkeep:
             machine.live.copy(),
             weigh,
             self._lowest_needed_index(),
-            idle,
+            tidy,
             self._host.guard(done),
         )

@@ -54,6 +54,8 @@ class Log:
         self.last_index = self.durable_index = store.last_index
         self.checkpoint_index = recovered.checkpoint.index  # As last asked for.
         self.bytes_since_checkpoint = recovered.bytes_since_checkpoint
+        # What the last checkpoint left in place, dead or not, for a later one to judge.
+        self.bytes_spared = sum(each.size for each in manifest.log) - self.bytes_since_checkpoint
         self.bytes_appended = 0
 
         # Where each term starts, from the entry before first_index on.
@@ -224,12 +226,13 @@ class Log:
             raise ValueError(f"entry {index} is not between the checkpoint and the log's end")
         self.checkpoint_index, self.bytes_since_checkpoint = index, 0
 
-        def save() -> int:
+        def save() -> tuple[int, int]:
             checkpoint = Checkpoint(index, term, config, encode_state())
-            self._store.checkpoint(checkpoint, live, weigh, keep_from, seal)
-            return self._store.first_index
+            bytes_spared = self._store.checkpoint(checkpoint, live, weigh, keep_from, seal)
+            return self._store.first_index, bytes_spared
 
-        def saved(first_index: int) -> None:
+        def saved(outcome: tuple[int, int]) -> None:
+            first_index, self.bytes_spared = outcome
             if installs == self._installs:
                 self._forget_before(first_index)
             done()

@@ -167,10 +167,13 @@ class Store:
         weigh: Callable[[Ranges], int],
         keep_from: int,
         seal: bool,
-    ) -> None:
-        """Save it, delete what is dead, and plan the rewrites that `reclaim` will carry out."""
+    ) -> int:
+        """Save it, delete what is dead, and plan the rewrites that `reclaim` will carry out.
+
+        Returns the bytes that it left for a later checkpoint to judge.
+        """
         manifest = self.manifest
-        if seal and self.last_index <= checkpoint.index:
+        if seal:
             manifest.tail_is_open = False
         retire_segments(manifest, checkpoint.index, keep_from, live)
         manifest.write_checkpoint(checkpoint)
@@ -180,6 +183,7 @@ class Store:
         archives = manifest.archives if seal else manifest.archives[:-1]
         self._rewrite = Rewrite(manifest, archives, live, weigh, self._segment_bytes_max)
         self._end_finished_rewrite()
+        return sum(each.size for each in manifest.log + manifest.archives[len(archives) :])
 
     def reclaim(self) -> None:
         """One bounded step, while `is_reclaiming`."""

@@ -86,3 +86,24 @@ async def test_a_restart_reads_only_what_follows_the_checkpoint(cluster, kind):
     await cluster.settled("orders")
     assert disk.bytes_read - read_before < disk.used_bytes() / 5
     assert len(await orders.drain()) == 2000
+
+
+@EVERY_TYPE
+@pytest.mark.parametrize("every_s", [0.02, 0.3, None])
+@story(segment_bytes_max=800_000, checkpoint_bytes=3_200_000)
+async def test_a_capped_queue_gives_a_burst_back_whatever_follows(cluster, kind, every_s):
+    def most_used():
+        return max(cluster[name].disk.used_bytes() for name in "abc")
+
+    async def trickle():
+        while every_s:
+            await queue.publish(b"drip")
+            await asyncio.sleep(every_s)
+
+    await cluster.declare("orders", type=kind, arguments={"x-max-length": 5})
+    queue = (await cluster.client()).queue("orders")
+    cluster.background(trickle())
+    for _ in range(60):
+        await queue.publish_many([bytes(10_000)] * 10)
+    assert most_used() > 1_000_000
+    await cluster.until(lambda: most_used() < 200_000, "the space to return", within_s=12)
