@@ -98,12 +98,17 @@ class AmqpClient(asyncio.Protocol):
 
     # What a story calls.
 
+    @property
+    def name(self):
+        """Unlike that of any other connection."""
+        return f"amqp{self._transport.get_extra_info('sockname')[1]}"
+
     def send(self, method, channel=1):
         self._transport.write(frame.marshal(method, channel))
 
     async def call(self, method, channel=1):
         """Send a method and return its reply, which for a get may be a Delivery. One at a time."""
-        self._raise_if_closed()
+        self.raise_if_closed()
         self.send(method, channel)
         await self._until(lambda: self._replies)
         return self._replies.popleft()
@@ -113,7 +118,7 @@ class AmqpClient(asyncio.Protocol):
 
         The message is persistent unless `delivery_mode` says otherwise.
         """
-        self._raise_if_closed()
+        self.raise_if_closed()
         method = Basic.Publish(exchange=exchange, routing_key=routing_key, mandatory=mandatory)
         header = ContentHeader(0, len(body), Basic.Properties(**{"delivery_mode": 2} | properties))
         step = self._frame_max - _FRAME_OVERHEAD_BYTES
@@ -150,13 +155,13 @@ class AmqpClient(asyncio.Protocol):
         if self._transport:
             self._transport.abort()
 
-    def _raise_if_closed(self):
+    def raise_if_closed(self):
         if self.closed:
             raise AmqpClosed(self.closed.code, self.closed.text)
 
     async def _until(self, condition):
         while not condition():
-            self._raise_if_closed()
+            self.raise_if_closed()
             self._changed.clear()
             await self._changed.wait()
 

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 
 from broker.protocol.message import Outcome
 from tests.simulator.ledger import Ledger, Line
+from tests.simulator.purges import Purges
 
 ROUNDING_S = 0.002  # The broker counts whole milliseconds.
 
 
+def clock_skew_s(cluster):
+    """How far two leaders can disagree about a length of time."""
+    return max(cluster.clock_offsets_s) - min(cluster.clock_offsets_s) + ROUNDING_S
+
+
 @dataclass(eq=False, repr=False)
 class FeatureLine(Line):
-    sent_at: float = 0.0
-    confirmed_at: float | None = None
     original: "FeatureLine | None" = None  # The earlier line whose message id it repeats.
     delay_s: float = 0.0
     key: int | None = None
@@ -37,15 +41,14 @@ class FeatureLedger(Ledger):
     def __init__(self, cluster, name, plan):
         super().__init__(name, cluster.loop.time)
         self._cluster, self._plan, self._queue_id = cluster, plan, cluster.queue_id(name)
+        self.purges = Purges(name, cluster.loop.time)
         self._later_lives = []
         self._holders = {}  # By key, the line that came last.
         self._latest_in_key = {}
 
     @property
     def _skew_s(self):
-        """How far two leaders can disagree about a length of time."""
-        offsets_s = self._cluster.clock_offsets_s
-        return max(offsets_s) - min(offsets_s) + ROUNDING_S
+        return clock_skew_s(self._cluster)
 
     @property
     def _desertions(self):
@@ -53,7 +56,7 @@ class FeatureLedger(Ledger):
 
     def new_line(self, publisher, size, persistent=True):
         line = super().new_line(publisher, size, persistent)
-        line.sent_at, line.desertions_before = self._clock(), self._desertions
+        line.desertions_before = self._desertions
         return line
 
     def line_of(self, message):
@@ -91,7 +94,9 @@ class FeatureLedger(Ledger):
             delay_ms = steps_ms[min(message.headers.get("x-delivery-count", 0), len(steps_ms) - 1)]
         line.retry_times += (self._clock() + delay_ms / 1000,)
 
-    def on_delivery(self, line, message):
+    def on_delivery(self, line, message, subscribed_at):
+        if not message.redelivered:
+            self.purges.check_first_delivery(line, subscribed_at)
         if line.delay_s:
             self._check_not_early(line, line.sent_at + line.delay_s, "its x-delay")
         if line.retry_times and self._plan.backoff_ms:
@@ -99,7 +104,7 @@ class FeatureLedger(Ledger):
         is_new = line.first_seen_at is None
         if is_new and line.key is not None and line.persistent and not self._plan.drops_unasked:
             self._check_key(line)
-        super().on_delivery(line, message)
+        super().on_delivery(line, message, subscribed_at)
 
     def _check_not_early(self, line, due, cause):
         early_s = due - self._clock()
@@ -141,7 +146,8 @@ class FeatureLedger(Ledger):
                 owed.pop(original, None)
             elif not repeat.was_queued and (original.was_queued or original.confirmed_at):
                 owed.pop(repeat, None)
-        return [*owed, *(it for it in self._later_lives if it.persistent and not it.settled)]
+        owed = [*owed, *(it for it in self._later_lives if it.is_owed)]
+        return self.purges.unexplained(it for it in owed if it.confirmed_at or it.was_queued)
 
     def check(self, reported_lost=0):
         for original, repeat, _, most_s in self._repeats():

@@ -13,10 +13,19 @@ class Line:
     persistent: bool  # A restart may take a message that is not.
     lane: object = 0  # First deliveries keep a publisher's order within one, unless it is None.
     outcome: Outcome = Outcome.UNKNOWN
+    sent_at: float = 0.0
+    confirmed_at: float | None = None
+    excused: bool = False  # The broker may confirm it and not keep it, as one that has no route.
     first_seen_at: float | None = None
     seen_fresh: bool = False
     settled: bool = False  # A consumer asked for its removal, so it need not come again.
     gone_at: float | None = None  # When that was known to be committed.
+
+    @property
+    def is_owed(self):
+        """Whether it is missing, if it was ever in the queue."""
+        is_excused = self.excused and self.first_seen_at is None
+        return self.persistent and not self.settled and not is_excused
 
     def __repr__(self):
         return f"{self.publisher}:{self.number}"
@@ -34,8 +43,17 @@ class Ledger:
         number = len(self.lines)
         label = f"{self.name}/{publisher}:{number};".encode()
         body = label * max(1, size // len(label))
-        self.lines[body] = line = self.line_type(publisher, number, body, persistent)
+        return self.enter(publisher, body, persistent)
+
+    def enter(self, publisher, body, persistent=True):
+        self.lines[body] = line = self.line_type(publisher, len(self.lines), body, persistent)
+        line.sent_at = self._clock()
         return line
+
+    def resolve(self, line, outcome):
+        line.outcome = outcome
+        if outcome is Outcome.CONFIRMED:
+            line.confirmed_at = self._clock()
 
     def count(self, outcome):
         return sum(line.outcome is outcome for line in self.lines.values())
@@ -54,13 +72,13 @@ class Ledger:
         assert line is not None, f"{self.name} invented {message.body[:60]}"
         return line
 
-    def on_delivery(self, line, message):
+    def on_delivery(self, line, message, subscribed_at):
         if line.first_seen_at is None:
             line.first_seen_at = self._clock()
 
     def owed(self):
         """The lines that are missing if they were ever in the queue."""
-        return [it for it in self.lines.values() if it.persistent and not it.settled]
+        return [it for it in self.lines.values() if it.is_owed]
 
     def check(self, reported_lost=0):
         """For when the queue has been drained."""
@@ -100,7 +118,7 @@ class Reader:
                 latest = self._latest.get((line.publisher, line.lane), -1)
                 assert line.number > latest, f"{name}: {line} came after number {latest}"
                 self._latest[line.publisher, line.lane] = line.number
-        self._ledger.on_delivery(line, message)
+        self._ledger.on_delivery(line, message, self._began_at)
         return line
 
     def _predates(self, time):

@@ -24,6 +24,8 @@ class Plan:
     keys: int
     priorities: bool
     peeks: bool
+    speaks_amqp: bool
+    purges: bool
     conversions: tuple  # The types that an operator may ask for.
 
     @property
@@ -32,7 +34,8 @@ class Plan:
 
     @property
     def drops_unasked(self):
-        return self.auto_acks or self.may_lose or (self.mortal and bool(self.limits))
+        has_limits = self.mortal and bool(self.limits)
+        return self.auto_acks or self.may_lose or self.purges or has_limits
 
     @property
     def needs_policy(self):
@@ -58,6 +61,7 @@ def draw_plan(random, loses_disks):
     if not loses_disks and sometimes():
         other = "classic" if kind == "classic" or sometimes(0.5) else "mirrored"
         conversions = ("classic", "mirrored", "quorum") if may_lose else (other, "quorum")
+    dedup_window_ms = random.choice((1500, 36_000_000)) if sometimes() else None
     return Plan(
         type=kind,
         everywhere=loses_disks,
@@ -66,12 +70,15 @@ def draw_plan(random, loses_disks):
         redrives=mortal and sometimes(0.5),
         may_lose=may_lose,
         auto_acks=sometimes(0.1),
-        dedup_window_ms=random.choice((1500, 36_000_000)) if sometimes() else None,
+        dedup_window_ms=dedup_window_ms,
         backoff_ms=random.choice(((0,), (300,), (50, 200, 800))) if sometimes() else (),
         delays=sometimes(),
         keys=random.choice((2, 20)) if sometimes() else 0,
         priorities=sometimes(),
         peeks=sometimes(),
+        speaks_amqp=sometimes(0.4),
+        # Nothing tells a repeat that was dropped from one that was purged.
+        purges=not dedup_window_ms and sometimes(),
         conversions=conversions,
     )
 

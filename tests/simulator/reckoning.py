@@ -8,10 +8,12 @@ from tests.simulator.plans import PRIORITY_MAX
 PEEK_COUNT = 40
 
 
-async def reckon(cluster, queues):
+async def reckon(cluster, queues, patterns):
     await cluster.ready()
     # A majority makes a node ready, while a dial from before the end may have yet to time out.
     await cluster.until(lambda: _all_are_linked(cluster), within_s=2 * HANDSHAKE_TIMEOUT_S)
+    for pattern in patterns:
+        await pattern.reckon()
     may_lose = {queue.name for queue in queues if queue.plan.may_lose}
     for name in (shown["name"] for shown in await cluster.call("queue.list")):
         shown = await cluster.until_shown(name, state="running", converting=False)

@@ -1,28 +1,22 @@
-"""The clients of the random workload. Each plays one role on one queue, again and again."""
+"""What the bundled clients of a planned queue do, one round at a time."""
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
-from broker.client import PublishError, Unavailable
+from broker.client import PublishError
 from broker.protocol.message import Outcome
 from tests.simulator.plans import PRIORITY_MAX
 
-CALM_S = 0.5
-CALM_PAUSE_S_MAX = 4.0
-
 
 class Roles:
-    def __init__(self, cluster, churns):
-        self._churns = churns
-        self._stirred = asyncio.Event()
-        self._cluster = cluster
-        self._random = cluster.world.random_for("workload")
-        self._tasks = []
-        self._stopping = False
+    def __init__(self, cast, churns):
+        self._cast, self._churns = cast, churns
+        self._cluster, self._random = cast.cluster, cast.random
         self._repeatable = {}  # By queue, the lines whose message id has been used once.
 
     async def start_on(self, queue):
-        random, names, plan = self._random, self._cluster.names, queue.plan
+        random, plan = self._random, queue.plan
         roles = [self._publish] * random.randint(1, 2)
         roles += random.choices((self._consume, self._consume, self._get), k=random.randint(0, 3))
         roles += [self._auto_ack] * plan.auto_acks
@@ -31,39 +25,7 @@ class Roles:
             roles.append(self._churn)
         self._repeatable[queue] = []
         for role in roles:
-            via = "".join(random.sample(names, random.choice((1, len(names), len(names)))))
-            client = await self._cluster.client(via)
-            self._tasks.append(self._cluster.background(self._play(role, queue, client)))
-
-    def stir(self):
-        """Wake everyone, so that the fault that follows meets work in flight."""
-        self._stirred.set()
-        self._stirred.clear()
-        self._cluster.note("stir the clients")
-
-    async def stop(self):
-        self._stopping = True
-        self.stir()
-        await asyncio.gather(*self._tasks)
-
-    async def _play(self, role, queue, client):
-        pause_s = self._random.choice((0.15, 0.6, 1.5))
-        while not self._stopping:
-            with suppress(Unavailable):
-                await role(queue, client)
-            await self._pause(self._random.uniform(0, 2 * pause_s))
-        with suppress(Unavailable):
-            await client.close()
-
-    async def _pause(self, seconds):
-        """Longer while nothing is happening to the cluster, since that tests little."""
-        loop, journal = self._cluster.loop, self._cluster.world.journal
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._stirred.wait()
-                return
-        if loop.now - journal.written_at > CALM_S and not self._stopping:
-            await journal.wait_for("", within_s=self._random.uniform(0, CALM_PAUSE_S_MAX))
+            await self._cast.play_with_client(partial(role, queue))
 
     async def _publish(self, queue, client):
         """Several batches in flight at once, so that a fault can fall between them."""
@@ -91,7 +53,7 @@ class Roles:
             self._cluster.note(f"{queue.name}: {line}, {error}")
             line.outcome = Outcome.UNKNOWN if error.unknown else Outcome.REFUSED
         else:
-            line.outcome, line.confirmed_at = Outcome.CONFIRMED, self._cluster.loop.now
+            queue.ledger.resolve(line, Outcome.CONFIRMED)
 
     def _mark(self, queue, line):
         """Draw the message's properties, and enter what they promise in its line."""
@@ -128,7 +90,7 @@ class Roles:
                 while held and random.random() < 0.9:
                     await self._settle(queue, *held.pop(random.randrange(len(held))), acked)
                 wanted -= 1
-                if not wanted or self._stopping:
+                if not wanted or self._cast.stopping:
                     break
             for message, line in held:
                 await self._settle(queue, message, line, acked)
@@ -144,7 +106,7 @@ class Roles:
         async with client.queue(queue.name).consume(auto_ack=True, idle=0.2) as messages:
             async for message in messages:
                 queue.ledger.committed([reader.receive(message)])
-                if self._stopping:
+                if self._cast.stopping:
                     break
 
     async def _peek(self, queue, client):

@@ -1,4 +1,4 @@
-"""Publishing and consuming through the bundled client, with everything entered in a ledger."""
+"""Publishing and consuming with everything entered in a ledger."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -7,6 +7,9 @@ from typing import NamedTuple
 from broker.client import PublishError
 from broker.protocol.message import Outcome
 from tests.simulator.ledger import Ledger
+
+# A nack does not tell a refusal from a doubt.
+AMQP_OUTCOMES = {"ack": Outcome.CONFIRMED, "returned": Outcome.REFUSED}
 
 
 class Tally(NamedTuple):
@@ -48,8 +51,22 @@ class Traffic:
             self.cluster.note(f"{self.name}: from {lines[0]}, {reason}")
         for position, line in enumerate(lines):
             if position not in unknown:
-                line.outcome = Outcome.REFUSED if position in failed else Outcome.CONFIRMED
+                outcome = Outcome.REFUSED if position in failed else Outcome.CONFIRMED
+                self.ledger.resolve(line, outcome)
         return Tally(count - len(failed), len(failed - unknown), len(unknown), reason)
+
+    async def publish_amqp(self, amqp, count, *, size=0):
+        """Mandatory messages, on an AMQP connection. Returns their answers."""
+        lines = [self.ledger.new_line(amqp.name, size) for _ in range(count)]
+        return await self.send_amqp(amqp, lines)
+
+    async def send_amqp(self, amqp, lines, *, routing_key=None):
+        key, answers = routing_key or self.name, []
+        futures = [amqp.publish(it.body, routing_key=key, mandatory=True) for it in lines]
+        for line, future in zip(lines, futures, strict=True):
+            answers.append(await future)
+            self.ledger.resolve(line, AMQP_OUTCOMES.get(answers[-1], Outcome.UNKNOWN))
+        return answers
 
     async def confirm(self, count, **options):
         """Publish, and require a confirm for every message."""

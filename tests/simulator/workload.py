@@ -5,8 +5,12 @@ from contextlib import ExitStack
 from random import Random
 from unittest.mock import patch
 
+from tests.simulator.amqp_roles import AmqpRoles
+from tests.simulator.attendance import Attendance
+from tests.simulator.cast import Cast
 from tests.simulator.cluster import simulate
 from tests.simulator.faults import Faults
+from tests.simulator.patterns import draw_patterns
 from tests.simulator.plans import declare_planned, draw_plan
 from tests.simulator.reckoning import reckon
 from tests.simulator.roles import Roles
@@ -65,12 +69,18 @@ async def _run(cluster):
         await declare_planned(cluster, draw_plan(random, loses_disks), number)
         for number in range(random.choice((1, 1, 2, 3)))
     ]
-    roles = Roles(cluster, churns=not loses_disks)
+    cast, attendance = Cast(cluster), Attendance(cluster)
+    patterns = draw_patterns(cast, attendance, loses_disks)
+    for pattern in patterns:
+        await pattern.start()
+    roles = Roles(cast, churns=not loses_disks)
     for queue in queues:
         await roles.start_on(queue)
-    faults = Faults(cluster, queues, loses_disks, roles.stir)
+        AmqpRoles(cast, queue).start()
+    waits = any(it.waits for it in [*patterns, *(queue.plan for queue in queues)])
+    faults = Faults(cast, attendance, queues, loses_disks=loses_disks, messages_wait=waits)
     await faults.inflict(random.choice((4, 10, 25)))
     await faults.end()
     async with asyncio.timeout(RECOVERY_S):
-        await roles.stop()
-    await reckon(cluster, queues)
+        await cast.stop()
+    await reckon(cluster, queues, patterns)

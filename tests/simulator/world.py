@@ -74,6 +74,7 @@ class World:
         self.loop = SimulatedLoop()
         self.network = self.loop.network = Network(self.loop, self.random_for("network"))
         self.journal = Journal(self.loop, echo=verbose)
+        self.resident_bytes = {}  # By machine, the memory that its node finds itself using.
         self._log_level = logging.DEBUG if verbose else logging.INFO
 
     def random_for(self, purpose):
@@ -95,12 +96,15 @@ class World:
                 error.add_note(f"The log ends:\n{tail}\nSeed {self.seed}, at {self.loop.now:.4f} s")
                 raise
 
+    def _resident(self):
+        return self.resident_bytes.get(current_host().name, 0)
+
     def _take_over(self, stack):
         entropy = self.random_for("entropy").randbytes
         stack.enter_context(patch("os.urandom", entropy))
         stack.enter_context(patch("random._urandom", entropy))  # What `secrets` draws on.
         stack.enter_context(patch("hashlib.scrypt", _cheap_scrypt))
-        stack.enter_context(patch("broker.node.monitoring.memory.resident_bytes", lambda: 0))
+        stack.enter_context(patch("broker.node.monitoring.memory.resident_bytes", self._resident))
         stack.enter_context(patch("broker.node.monitoring.memory.reclaim", lambda: None))
         # With one thread, one packer will do, and making one for each call is slow.
         stack.enter_context(patch("msgpack.packb", msgpack.Packer().pack))

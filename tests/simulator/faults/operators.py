@@ -7,15 +7,15 @@ from tests.simulator.plans import mirror_policy
 
 
 class Operator:
-    def __init__(self, cluster, queues, any_node, a_while):
+    def __init__(self, cluster, warden, attendance, queues):
+        self._warden, self._attendance = warden, attendance
         self._cluster, self._random, self._queues = cluster, cluster.random, queues
-        self._any_node, self._a_while = any_node, a_while
         self.in_doubt_until = 0.0  # A removal whose answer was lost may yet take effect.
 
     async def _ask(self, operation, **arguments):
         self._cluster.note(f"ask for {operation} {arguments}")
         try:
-            await self._cluster.call(operation, via=self._any_node() or "a", **arguments)
+            await self._cluster.call(operation, via=self._warden.victim() or "a", **arguments)
         except BrokerError as error:
             self._cluster.note(f"{operation}: {error}")
             assert error.code != "internal_error", error
@@ -27,16 +27,19 @@ class Operator:
 
     async def suspend_node(self):
         name = self._random.choice(self._cluster.names)
-        await self._ask("node.stop", name=name)
-        await self._a_while()
-        await self._cluster.until(lambda: self._return_to_service(name), within_s=120)
+        with self._attendance.sending_away(name):
+            await self._ask("node.stop", name=name)
+            await self._warden.a_while()
+            await self._cluster.until(lambda: self._return_to_service(name), within_s=120)
 
     async def _return_to_service(self, name):
         await self._cluster.call("node.start", via=name, name=name)
         return True
 
     async def remove_node(self):
-        await self._ask("node.remove", name=self._random.choice(self._cluster.names))
+        name = self._random.choice(self._cluster.names)
+        with self._attendance.sending_away(name):
+            await self._ask("node.remove", name=name)
 
     async def change_node_type(self):
         name, kind = self._random.choice(self._cluster.names), self._random.choice(("disc", "ram"))
@@ -51,7 +54,7 @@ class Operator:
                 await self._ask("policy.delete", name=queue.name)
                 continue
             await self._ask("policy.set", **mirror_policy(self._cluster, queue.name, queue.plan))
-            await self._a_while()
+            await self._warden.a_while()
             await self._ask(random.choice(("queue.sync", "queue.cancel_sync")), name=queue.name)
 
     async def renew_mirrors(self):
@@ -60,6 +63,7 @@ class Operator:
         name = queue.name
         for definition in {"ha-mode": "exactly", "ha-params": 1}, {"ha-mode": "all"}:
             await asyncio.sleep(0.1)
+            definition |= {"ha-sync-mode": "manual", "ha-promote-on-failure": "always"}
             await self._ask("policy.set", name=name, pattern=f"^{name}$", definition=definition)
         return queue
 

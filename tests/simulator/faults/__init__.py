@@ -1,0 +1,102 @@
+"""Random faults, none of which takes away the last copy of a message."""
+
+import asyncio
+
+from tests.simulator.faults.alarms import AlarmFaults
+from tests.simulator.faults.disks import DiskFaults
+from tests.simulator.faults.links import LinkFaults
+from tests.simulator.faults.operators import Operator
+from tests.simulator.faults.processes import ProcessFaults
+from tests.simulator.faults.warden import Warden
+
+
+class Faults:
+    def __init__(self, cast, attendance, queues, *, loses_disks, messages_wait):
+        self._cast, self._cluster, self._random = cast, cast.cluster, cast.cluster.random
+        self._warden = Warden(cast.cluster)
+        self._operator = Operator(cast.cluster, self._warden, attendance, queues)
+        # A message that waits for its time would wait out a jump of hours.
+        self._kinds = self._draw_kinds(queues, loses_disks, 2 if messages_wait else 7200)
+
+    def _draw_kinds(self, queues, loses_disks, jump_s_max):
+        cluster, random, warden, operator = (
+            self._cluster,
+            self._random,
+            self._warden,
+            self._operator,
+        )
+        processes = ProcessFaults(cluster, warden, jump_s_max)
+        links, disks = LinkFaults(cluster, warden), DiskFaults(cluster, warden)
+        kinds = [
+            processes.kill,
+            processes.power_cut,
+            processes.power_cut_all,
+            processes.die_while_writing,
+            processes.stop,
+            processes.pause,
+            processes.pause_long,
+            processes.jump_clock,
+            processes.join,
+            links.isolate,
+            links.cut,
+            links.reset,
+            links.slow,
+            disks.stall,
+            disks.slow,
+            disks.fail_sync,
+            disks.fail_call,
+            disks.fill,
+            AlarmFaults(self._cast, warden, queues).raise_one,
+            operator.change_node_type,
+            operator.rebalance,
+            operator.suspend_node,
+        ]
+        if not loses_disks:
+            kinds += [operator.change_policy, operator.change_member, operator.remove_node] * 2
+        # A few kinds at a time dig deeper than all at once.
+        kinds = random.sample(kinds, random.choice((2, 4, 8, len(kinds))))
+        if loses_disks:
+            kinds += [random.choice((disks.wipe, disks.wipe, disks.flip_bit))] * 2
+        if any(queue.plan.may_lose for queue in queues):
+            kinds += [self._kill_the_only_whole_copy] * max(1, len(kinds) // 3)
+        if any(queue.plan.conversions for queue in queues):
+            kinds += [operator.convert] * max(1, len(kinds) // 3)
+        return kinds
+
+    async def inflict(self, count):
+        random, repairs = self._random, []
+        for _ in range(count):
+            await self._a_bad_moment()
+            self._cast.stir()
+            await asyncio.sleep(random.uniform(0, 0.015))
+            repairs.append(self._cluster.background(random.choice(self._kinds)()))
+        await asyncio.gather(*repairs)
+
+    async def end(self):
+        """Each fault has undone itself. What remains is for the broker to put right."""
+        cluster = self._cluster
+        cluster.note("the faults are over")
+
+        def is_whole():
+            if self._warden.held or cluster.running != cluster.names:
+                return False
+            first, *others = (cluster[name].node.cluster.membership for name in cluster.names)
+            all_stay = len(first.staying()) == len(cluster.names)
+            return all_stay and all(it.nodes == first.nodes for it in others)
+
+        await asyncio.sleep(max(0, self._operator.in_doubt_until - cluster.loop.now))
+        await cluster.until(is_whole, "every node to be a running member")
+
+    async def _a_bad_moment(self):
+        """Any moment, or else one just after the cluster has begun to change shape."""
+        random, journal = self._random, self._cluster.world.journal
+        if random.random() < 0.5:
+            await asyncio.sleep(random.uniform(0, random.choice((0.02, 0.5, 3))))
+        else:
+            await journal.wait_for("leading queue|are now|joined|fenced|linked to", within_s=2)
+
+    async def _kill_the_only_whole_copy(self):
+        cluster, queue = self._cluster, await self._operator.renew_mirrors()
+        await cluster.world.journal.wait_for("mirrors are now", within_s=0.5)
+        masters = [it for it in self._warden.free if cluster[it].node.cluster.leads(queue.id)]
+        await self._warden.at_once(cluster.kill, masters)
