@@ -15,7 +15,16 @@ from broker.protocol.documents import DEFINITIONS_BYTES_MAX
 from .options import with_client
 from .output import Report, counted
 
-_SECTIONS = ("vhosts", "users", "permissions", "policies", "exchanges", "queues", "bindings")
+_SECTIONS = (
+    "vhosts",
+    "users",
+    "permissions",
+    "topic_permissions",
+    "policies",
+    "exchanges",
+    "queues",
+    "bindings",
+)
 
 _vhost_only = click.option(
     "--vhost-only", is_flag=True, help="Only the URL's vhost: no users, permissions or vhosts."
@@ -88,4 +97,4 @@ async def import_(client: Client, file: BinaryIO, vhost_only: bool) -> Report:
 
 
 def _listed(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+    return ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items())

@@ -120,3 +120,44 @@ async def list_permissions(client: Client) -> Report:
     """List every user's permissions in every vhost."""
     permissions = await client.call("permission.list")
     return listing(permissions, "user", "vhost", "configure", "write", "read")
+
+
+@user.command("set-topic-permissions")
+@click.argument("user")
+@click.argument("exchange")
+@click.argument("write")
+@click.argument("read")
+@_vhost_option
+@with_client
+async def set_topic_permissions(client: Client, **fields: str) -> Report:
+    """Limit the routing keys that a user may use on a topic exchange.
+
+    WRITE is a regular expression (RE2) for the keys to publish with, and READ for those to bind
+    with. In both, {username} and {vhost} stand for those names.
+
+    \b
+    broker user set-topic-permissions shop amq.topic '^{username}[.]' '.*'
+    """
+    fields["vhost"] = await client.call("topic_permission.set", **fields)
+    return Report(
+        fields, ["Set the topic permissions of {user} on {exchange} in {vhost}".format(**fields)]
+    )
+
+
+@user.command("clear-topic-permissions")
+@click.argument("user")
+@click.argument("exchange", required=False)
+@_vhost_option
+@with_client
+async def clear_topic_permissions(client: Client, **fields: str) -> Report:
+    """Let a user use any routing key on EXCHANGE, or without it, on every exchange."""
+    fields["vhost"] = await client.call("topic_permission.clear", **fields)
+    return Report(fields, ["Cleared the topic permissions of {user} in {vhost}".format(**fields)])
+
+
+@user.command("list-topic-permissions")
+@with_client
+async def list_topic_permissions(client: Client) -> Report:
+    """List every user's topic permissions in every vhost."""
+    permissions = await client.call("topic_permission.list")
+    return listing(permissions, "user", "vhost", "exchange", "write", "read")

@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from broker.catalog.definitions import Binding, Exchange, Permission, Policy, QueueDefinition
+from broker.catalog.definitions import (
+    Binding,
+    Exchange,
+    Permission,
+    Policy,
+    QueueDefinition,
+    TopicPermission,
+)
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES
 from broker.catalog.matchers import MATCHERS
 from broker.catalog.names import describe, quoted
@@ -22,6 +29,8 @@ if TYPE_CHECKING:
 class Bundle:
     vhosts: dict[str, str | None] = field(default_factory=dict)  # To the default queue type.
     users: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)  # Hash and tags.
+    # By vhost, user and exchange.
+    topic_permissions: dict[tuple[str, str, str], TopicPermission] = field(default_factory=dict)
     # The rest are by (vhost, name).
     permissions: dict[tuple[str, str], Permission] = field(default_factory=dict)
     policies: dict[tuple[str, str], Policy] = field(default_factory=dict)
@@ -38,20 +47,30 @@ class Bundle:
             [(key, exchange.pack()) for key, exchange in self.exchanges.items()],
             [(key, queue.pack()) for key, queue in self.queues.items()],
             list(self.bindings),
+            list(self.topic_permissions.items()),
         )
 
     @classmethod
     def unpack(cls, packed: Sequence[Any]) -> Self:
-        vhosts, users, permissions, policies, exchanges, queues, bindings = packed
+        vhosts, users, permissions, policies, exchanges, queues, bindings, *more = packed
+        topics = more[0] if more else ()
         return cls(
             dict(vhosts),
             dict(users),
+            {key: TopicPermission(*fields) for key, fields in topics},
             {key: Permission(*fields) for key, fields in permissions},
             {key: Policy.unpack(fields) for key, fields in policies},
             {key: Exchange.unpack(fields) for key, fields in exchanges},
             {key: QueueDefinition.unpack(fields) for key, fields in queues},
             {(vhost, Binding(*fields)): None for vhost, fields in bindings},
         )
+
+    def drop_user(self, name: str) -> None:
+        del self.users[name]
+        self.permissions = {key: each for key, each in self.permissions.items() if key[1] != name}
+        self.topic_permissions = {
+            key: each for key, each in self.topic_permissions.items() if key[1] != name
+        }
 
     def check(self, catalog: "Catalog") -> None:
         """Raises BrokerError unless every part can be added to this catalog."""
@@ -69,11 +88,11 @@ class Bundle:
             )
 
     def _missing(self, catalog: "Catalog") -> Iterator[str]:
-        in_vhosts = self.permissions, self.policies, self.exchanges, self.queues, self.bindings
-        for vhost in (key[0] for table in in_vhosts for key in table):
+        grants = [*self.permissions, *self.topic_permissions]
+        for vhost, *_ in (*grants, *self.policies, *self.exchanges, *self.queues, *self.bindings):
             if vhost not in self.vhosts and vhost not in catalog.vhosts:
                 yield f"vhost {quoted(vhost)}"
-        for _, user in self.permissions:
+        for _, user, *_ in grants:
             if user not in self.users and user not in catalog.users:
                 yield f"user {quoted(user)}"
 

@@ -21,12 +21,13 @@ from broker.catalog.definitions import (
     Policy,
     QueueDefinition,
     QueueType,
+    TopicPermission,
     User,
     frozen,
 )
 from broker.catalog.logouts import Logouts
 from broker.catalog.names import quoted
-from broker.catalog.patterns import matches
+from broker.catalog.patterns import matches, matches_topic
 from broker.catalog.queue_rules import check_equivalent, converted, unconvertible
 from broker.catalog.vhost import VirtualHost
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
@@ -90,6 +91,16 @@ class Catalog:
         permission = host.permissions.get(user) if host else None
         pattern = getattr(permission, access) if permission else ""
         return pattern != "" and matches(pattern, name)
+
+    def permits_topic(
+        self, user: str, vhost: str, access: Literal["write", "read"], exchange: str, key: str
+    ) -> bool:
+        """A topic permission only narrows. Without one, or off a topic exchange, any key goes."""
+        permission = self.vhost(vhost).topic_permissions.get((user, exchange))
+        found = self.find_exchange(vhost, exchange)
+        if permission is None or found is None or found.type != "topic":
+            return True
+        return matches_topic(getattr(permission, access), key, user, vhost)
 
     def policy_of(self, queue: QueueDefinition) -> Policy | None:
         host = self.vhosts.get(queue.vhost)
@@ -211,6 +222,11 @@ class Catalog:
             case ("clear_permission", user, vhost):
                 self._keep_a_way_in(lambda *way_in: way_in == (user, vhost))
                 self.vhost(vhost).permissions.pop(user, None)
+            case ("set_topic_permission", user, vhost, exchange, patterns):
+                key = self.user(user).name, exchange
+                self.vhost(vhost).topic_permissions[key] = TopicPermission(*patterns)
+            case ("clear_topic_permissions", user, vhost, exchange):
+                self.vhost(vhost).clear_topic_permissions(user, exchange)
             case ("merge", packed):
                 self._merge(index, Bundle.unpack(packed))
             case _:
@@ -255,6 +271,8 @@ class Catalog:
             self.revocations += 1
         for (vhost, user), permission in bundle.permissions.items():
             self.vhosts[vhost].permissions[user] = permission
+        for (vhost, user, name), topics in bundle.topic_permissions.items():
+            self.vhosts[vhost].topic_permissions[user, name] = topics
         for (vhost, name), policy in bundle.policies.items():
             if self.vhosts[vhost].policies.get(name) != policy:
                 self._replace_policy(self.vhosts[vhost], name, policy)
@@ -337,6 +355,7 @@ class Catalog:
         self.revocations += 1
         for vhost in self.vhosts.values():
             vhost.permissions.pop(name, None)
+            vhost.clear_topic_permissions(name)
 
     def _set_tags(self, name: str, tags: tuple[str, ...]) -> None:
         if "administrator" not in tags:

@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from broker.catalog.bundle import Bundle
-from broker.catalog.definitions import Binding, Exchange, Owner, Permission, Policy, QueueDefinition
+from broker.catalog.definitions import (
+    Binding,
+    Exchange,
+    Owner,
+    Permission,
+    Policy,
+    QueueDefinition,
+    TopicPermission,
+)
 from broker.catalog.names import check_name, quoted
 from broker.catalog.patterns import check_pattern
 from broker.catalog.queue_rules import check_queue_type
@@ -134,6 +142,22 @@ def set_permission(user: str, vhost: str, permission: Permission) -> Command:
 
 def clear_permission(user: str, vhost: str) -> Command:
     return ("clear_permission", user, vhost)
+
+
+def set_topic_permission(
+    user: str, vhost: str, exchange: str, permission: TopicPermission
+) -> Command:
+    """The exchange need not exist, so that a user can be bound before it is declared."""
+    if exchange:
+        check_name("exchange", exchange)
+    for pattern in permission:
+        check_pattern(pattern)
+    return ("set_topic_permission", user, vhost, exchange, permission)
+
+
+def clear_topic_permissions(user: str, vhost: str, exchange: str | None) -> Command:
+    """With no exchange, all of the user's in this vhost."""
+    return ("clear_topic_permissions", user, vhost, exchange)
 
 
 def merge(bundle: Bundle) -> Command:

@@ -149,3 +149,10 @@ class Permission(NamedTuple):
     configure: str
     write: str
     read: str
+
+
+class TopicPermission(NamedTuple):
+    """Patterns over the routing keys of one topic exchange: to publish, and to bind."""
+
+    write: str
+    read: str

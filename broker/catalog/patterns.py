@@ -1,5 +1,6 @@
 """The patterns of policies and permissions. RE2 matches in linear time, so none can hang a node."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from broker.protocol.errors import PreconditionFailed
 
 PATTERN_BYTES_MAX = 4096
 _PROGRAM_BYTES_MAX = 1024 * 1024
+_VARIABLE = re.compile(r"\{(?:username|vhost)\}")
 
 
 def check_pattern(pattern: str) -> None:
@@ -30,6 +32,17 @@ def check_pattern(pattern: str) -> None:
 def matches(pattern: str, name: str) -> bool:
     """Whether a checked pattern occurs anywhere in the name."""
     return _compile(pattern).search(name.encode(errors="replace")) is not None
+
+
+def matches_topic(pattern: str, key: str, user: str, vhost: str) -> bool:
+    """As in RabbitMQ, an empty pattern grants only the empty key. A name that is put in for
+    `{username}` or `{vhost}` stands for itself, whatever characters it has."""
+    values = {"{username}": user, "{vhost}": vhost}
+    expanded = _VARIABLE.sub(lambda found: re2.escape(values[found[0]]), pattern)
+    try:
+        return matches(expanded or "^$", key)
+    except re2.error:  # Only the pattern as written could be checked.
+        return False
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:

@@ -39,7 +39,7 @@ def export_cluster(catalog: Catalog) -> Row:
             for vhost in vhosts
             for user, permission in sorted(vhost.permissions.items())
         ],
-        "topic_permissions": [],
+        "topic_permissions": topic_permission_rows(catalog),
         "global_parameters": [],
     }
     for vhost in vhosts:
@@ -85,6 +85,14 @@ def export_vhost(catalog: Catalog, vhost: VirtualHost) -> Row:
             if binding.destination_type == "exchange" or binding.destination in queues
         ],
     }
+
+
+def topic_permission_rows(catalog: Catalog) -> list[Row]:
+    return [
+        {"user": user, "vhost": name, "exchange": exchange, **permission._asdict()}
+        for name, vhost in sorted(catalog.vhosts.items())
+        for (user, exchange), permission in sorted(vhost.topic_permissions.items())
+    ]
 
 
 def user_row(user: User) -> Row:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from broker.catalog import commands, names, passwords
 from broker.catalog.bundle import Bundle
 from broker.catalog.catalog import Catalog
-from broker.catalog.definitions import Permission
+from broker.catalog.definitions import Permission, TopicPermission
 from broker.catalog.exchange_rules import check_equivalent_exchange, new_binding, new_exchange
 from broker.catalog.matchers import MATCHERS
 from broker.catalog.names import describe, quoted
@@ -21,7 +21,7 @@ Row = dict[str, Any]
 _TYPE_NAMES = {str: "a string", bool: "true or false", int: "an integer", dict: "an object"}
 # RabbitMQ's own bookkeeping, which nobody chose.
 _BOOKKEEPING = ("internal_cluster_id", "imported_definition_hash_value")
-_CLUSTER_WIDE = ("vhosts", "users", "permissions")
+_CLUSTER_WIDE = ("vhosts", "users", "permissions", "topic_permissions")
 
 
 def _field(row: Row, name: str, kind: type[T], default: T | None = None) -> T:
@@ -110,11 +110,11 @@ class DefinitionsReader:
         _add(self.bundle.permissions, (vhost, user), permission)
 
     def _topic_permission(self, row: Row) -> None:
-        exchange = describe("exchange", _field(row, "exchange", str), self._vhost_of(row))
-        self.warnings.append(
-            f"skipped a topic permission: user {quoted(row.get('user'))} "
-            f"may use any routing key on {exchange}"
-        )
+        vhost, user = self._vhost_of(row), _field(row, "user", str)
+        exchange = _field(row, "exchange", str)
+        permission = TopicPermission(_field(row, "write", str, ""), _field(row, "read", str, ""))
+        commands.set_topic_permission(user, vhost, exchange, permission)
+        _add(self.bundle.topic_permissions, (vhost, user, exchange), permission)
 
     def _parameter(self, row: Row) -> None:
         kind = f"the {quoted(row.get('component'))} parameter"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from broker.catalog import names
-from broker.catalog.definitions import Binding, Exchange, Permission, Policy
+from broker.catalog.definitions import Binding, Exchange, Permission, Policy, TopicPermission
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES, check_equivalent_exchange
 from broker.catalog.matchers import MATCHERS, Destination, Matcher
 from broker.catalog.policy_rules import choose_policy
@@ -23,6 +23,7 @@ class VirtualHost:
         self.bindings: dict[Binding, None] = {}
         self.policies: dict[str, Policy] = {}
         self.permissions: dict[str, Permission] = {}  # By user name.
+        self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # By user and exchange.
         # Derived from the above, so that no change or route has to search.
         self._matchers: dict[str, Matcher] = {}
         self._alternates: dict[str, str | None] = {}
@@ -68,6 +69,11 @@ class VirtualHost:
         if policy is not None:
             self.policies[name] = policy
         self._alternates.clear()
+
+    def clear_topic_permissions(self, user: str, exchange: str | None = None) -> None:
+        for key in list(self.topic_permissions):
+            if key[0] == user and exchange in (None, key[1]):
+                del self.topic_permissions[key]
 
     def declare_exchange(self, exchange: Exchange) -> None:
         if existing := self.exchanges.get(exchange.name):
@@ -156,6 +162,7 @@ class VirtualHost:
             "bindings": list(self.bindings),
             "policies": [policy.pack() for policy in self.policies.values()],
             "permissions": dict(self.permissions),
+            "topic_permissions": list(self.topic_permissions.items()),
         }
 
     @classmethod
@@ -168,4 +175,6 @@ class VirtualHost:
             vhost.bind(Binding(*packed))
         vhost.policies = {policy.name: policy for policy in map(Policy.unpack, state["policies"])}
         vhost.permissions = {user: Permission(*row) for user, row in state["permissions"].items()}
+        for (user, exchange), row in state.get("topic_permissions", ()):
+            vhost.topic_permissions[user, exchange] = TopicPermission(*row)
         return vhost

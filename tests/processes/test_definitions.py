@@ -17,13 +17,14 @@ def test_an_import_works_at_once_survives_a_restart_and_round_trips(start_cluste
     # As Windows PowerShell saves it.
     text = json.dumps(rabbitmq_export(), indent=2, ensure_ascii=False).replace("\n", "\r\n")
     file.write_bytes(text.encode("utf-16"))
-    assert b"Warning: skipped a topic permission" in cluster.output("definitions", "import", file)
+    assert b"topic permissions 1" in cluster.output("definitions", "import", file)
 
     clerk = Api(cluster.nodes[2], "clerk", PASSWORD)
     published = clerk.publish("shop", "sale.eu", "m", "sales", properties={"delivery_mode": 2})
     assert published.json == {"routed": True}
     api.do("PUT", "queues/%2F/later")
     cluster.restart(*cluster.nodes)
+    assert "access to topic 'refund.eu'" in clerk.publish("shop", "refund.eu", "m", "sales").reason
     for queue in "zamówienia", "receipts":
         assert [message["payload"] for message in clerk.take("shop", queue)] == ["m"]
 
@@ -44,3 +45,22 @@ def test_an_invalid_file_changes_nothing(shared_cluster, tmp_path):
     assert "queue 'misspelt'" in error_line(shared_cluster.run("definitions", "import", file))
     api = Api(shared_cluster.nodes[0])
     assert api.status("GET", "vhosts/shop") == api.status("GET", "users/clerk") == 404
+
+
+def test_topic_permissions_are_managed_by_the_api_and_the_command(shared_cluster):
+    api, route = Api(shared_cluster.nodes[0]), "topic-permissions/%2F/reporter"
+    reporter = api.add_user("reporter", "management", "/")
+    rule = {"exchange": "amq.topic", "write": "^news", "read": ""}
+    assert [api.status("PUT", route, rule) for _ in range(2)] == [201, 204]
+    shared_cluster.output("user", "set-topic-permissions", "reporter", "other", "a", "b")
+    rows = api.get(route)
+    assert rows[0] == rule | {"user": "reporter", "vhost": "/"} == api.get(f"{route}/amq.topic")
+    assert rows == api.get("users/reporter/topic-permissions")
+    assert rows == shared_cluster.json("user", "list-topic-permissions")
+    assert reporter.status("DELETE", route) == 401
+    assert "access to topic" in reporter.publish("/", "gossip", "m", "amq.topic").reason
+
+    shared_cluster.output("user", "clear-topic-permissions", "reporter", "amq.topic")
+    assert reporter.publish("/", "gossip", "m", "amq.topic").status == 200
+    assert api.get("vhosts/%2F/topic-permissions") == rows[1:]
+    assert [api.status("DELETE", route) for _ in range(2)] == [204, 404]

@@ -117,6 +117,42 @@ async def clear_permission(call: Call) -> None:
     await call.perform("permission.clear", **call.path)
 
 
+@api.route("GET", "topic-permissions", "vhosts/{vhost}/topic-permissions")
+@api.route("GET", "users/{user}/topic-permissions")
+async def list_topic_permissions(call: Call) -> Any:
+    rows = await call.perform("topic_permission.list")
+    if "user" in call.path:
+        call.node.catalog.user(call.path["user"])
+    return listed(call.query, having(rows, **call.path), "user")
+
+
+@api.route("GET", "topic-permissions/{vhost}/{user}")
+@api.route("GET", "topic-permissions/{vhost}/{user}/{exchange}")
+async def show_topic_permissions(call: Call) -> Any:
+    rows = await call.perform("topic_permission.list")
+    first = one(call.query, rows, "topic permission", **call.path)
+    return (
+        first
+        if "exchange" in call.path
+        else listed(call.query, having(rows, **call.path), "exchange")
+    )
+
+
+@api.route("PUT", "topic-permissions/{vhost}/{user}")
+async def set_topic_permission(call: Call) -> web.Response:
+    rows, fields = await call.perform("topic_permission.list"), await call.fields()
+    given = {name: fields.text(name) for name in ("exchange", "write", "read")}
+    await call.perform("topic_permission.set", **call.path, **given)
+    return stored(bool(having(rows, **call.path, exchange=given["exchange"])))
+
+
+@api.route("DELETE", "topic-permissions/{vhost}/{user}")
+@api.route("DELETE", "topic-permissions/{vhost}/{user}/{exchange}")
+async def clear_topic_permissions(call: Call) -> None:
+    await show_topic_permissions(call)
+    await call.perform("topic_permission.clear", **call.path)
+
+
 @api.route("GET", "definitions", "definitions/{vhost}")
 async def export_definitions(call: Call) -> Any:
     return await call.perform("definitions.export", vhost_only="vhost" in call.path)
@@ -131,7 +167,7 @@ async def import_definitions(call: Call) -> Any:
     )
 
 
-@api.route("GET", "operator-policies", "parameters", "global-parameters", "topic-permissions")
+@api.route("GET", "operator-policies", "parameters", "global-parameters")
 @api.route("GET", "vhost-limits", "user-limits")
 async def list_unsupported(call: Call) -> Any:
     """There are none of these, and tools that list everything expect to be told so."""

@@ -94,6 +94,15 @@ class Session:
                 f"refused for user {names.quoted(self.user)}"
             )
 
+    def require_topic(self, permission: Literal["write", "read"], exchange: str, key: str) -> None:
+        """For a routing key, once `require` has passed the exchange."""
+        if not self.node.catalog.permits_topic(self.user, self.vhost, permission, exchange, key):
+            raise AccessRefused(
+                f"{permission} access to topic {names.quoted(key)} in "
+                f"{names.describe('exchange', exchange, self.vhost)} "
+                f"refused for user {names.quoted(self.user)}"
+            )
+
     def require_any(self, kind: Kind, name: str) -> None:
         """Any one permission will do, as for a passive declare."""
         if not any(self._may(access, _checked_name(kind, name)) for access in get_args(Access)):

@@ -82,6 +82,8 @@ class Router:
         if not name and key.startswith(REPLY_TO + "."):
             return (), hidden, key
         keys = [key, *header_keys(headers, b"CC"), *header_keys(headers, b"BCC")]
+        for each in keys:
+            session.require_topic("write", name, each)
         return self._catalog.route(session.vhost, name, keys, table), hidden, None
 
     def _check_user(self, user_id: bytes) -> None:

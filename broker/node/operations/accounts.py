@@ -9,7 +9,8 @@ from typing import Any
 from broker.catalog import commands, names, passwords
 from broker.catalog.bundle import Bundle
 from broker.catalog.catalog import Catalog
-from broker.catalog.definitions import Permission
+from broker.catalog.definitions import Permission, TopicPermission
+from broker.catalog.rabbitmq_export import topic_permission_rows
 from broker.catalog.rabbitmq_import import tags_from
 from broker.node.access.session import Session
 from broker.node.operations.registry import operation
@@ -135,6 +136,31 @@ async def list_permissions(session: Session) -> list[dict[str, Any]]:
         for name, vhost in sorted(session.node.catalog.vhosts.items())
         for user, permission in sorted(vhost.permissions.items())
     ]
+
+
+@operation("topic_permission.set")
+async def set_topic_permission(
+    session: Session, *, user: str, exchange: str, write: str, read: str, vhost: str | None = None
+) -> str:
+    vhost, permission = await _vhost_for(session, user, vhost), TopicPermission(write, read)
+    exchange = names.without_line_breaks(exchange)
+    await session.change_catalog(commands.set_topic_permission(user, vhost, exchange, permission))
+    return vhost
+
+
+@operation("topic_permission.clear")
+async def clear_topic_permissions(
+    session: Session, *, user: str, exchange: str | None = None, vhost: str | None = None
+) -> str:
+    vhost = await _vhost_for(session, user, vhost)
+    await session.change_catalog(commands.clear_topic_permissions(user, vhost, exchange))
+    return vhost
+
+
+@operation("topic_permission.list")
+async def list_topic_permissions(session: Session) -> list[dict[str, Any]]:
+    session.require_tag("administrator")
+    return topic_permission_rows(session.node.catalog)
 
 
 async def administer(session: Session) -> Catalog:

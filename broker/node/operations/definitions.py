@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
-from broker.catalog import commands, names
+from broker.catalog import commands, names, passwords
 from broker.catalog.bundle import Bundle
+from broker.catalog.catalog import GUEST, Catalog
 from broker.catalog.rabbitmq_export import export_cluster, export_vhost
 from broker.catalog.rabbitmq_import import DefinitionsReader
 from broker.node.access.session import Session
@@ -51,11 +52,30 @@ async def import_definitions(
     bundle = reader.bundle
     for user, password in reader.passwords.items():
         bundle.users[user] = await hashed(session, password), bundle.users[user][1]
+    if await _revives_guest(catalog, bundle):
+        bundle.drop_user(GUEST)
+        reader.warnings.append(
+            f"skipped user '{GUEST}' and its permissions: its password is the published default"
+        )
     imported = {table.name: len(getattr(bundle, table.name)) for table in fields(bundle)}
     bundle.check(await administer(session))
     await _commit(session, bundle)
     logger.info("user %s imported definitions: %s", names.quoted(session.user), imported)
     return {"imported": imported, "warnings": reader.warnings}
+
+
+async def _revives_guest(catalog: Catalog, bundle: Bundle) -> bool:
+    """Nearly every export has guest/guest, which this cluster may have deleted or changed."""
+
+    async def is_default(stored: str) -> bool:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(None, passwords.verify_password, GUEST, stored)
+
+    if GUEST not in bundle.users or not await is_default(bundle.users[GUEST][0]):
+        return False
+    ours = catalog.users.get(GUEST)
+    is_open = ours is not None and await is_default(ours.password_hash)
+    return not is_open or catalog.users.get(GUEST) != ours
 
 
 async def _commit(session: Session, bundle: Bundle) -> None:

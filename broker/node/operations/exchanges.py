@@ -163,6 +163,7 @@ async def _vhost_to_bind_in(session: Session, binding: Binding) -> VirtualHost:
     to_queue = binding.destination_type == "queue"
     session.require("write", "queue" if to_queue else "exchange", binding.destination)
     session.require("read", "exchange", binding.source)
+    session.require_topic("read", binding.source, binding.routing_key)
     if to_queue and binding.destination in vhost.queue_ids:
         session.find_queue(binding.destination)  # Refuses another client's exclusive queue.
     return vhost

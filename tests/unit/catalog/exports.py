@@ -6,9 +6,12 @@ from base64 import b64encode
 PASSWORD = "pässword"
 
 
+def rabbitmq_hash(password):
+    return b64encode(b"salt" + hashlib.sha256(b"salt" + password.encode()).digest()).decode()
+
+
 def rabbitmq_export():
     """In the shape that RabbitMQ 4 writes."""
-    salted = b"salt" + hashlib.sha256(b"salt" + PASSWORD.encode()).digest()
     shop, lasting = {"vhost": "shop"}, {"vhost": "shop", "durable": True, "auto_delete": False}
     bound = shop | {"source": "sales", "destination_type": "queue", "arguments": {}}
     return {
@@ -16,7 +19,7 @@ def rabbitmq_export():
         "users": [
             {
                 "name": "clerk",
-                "password_hash": b64encode(salted).decode(),
+                "password_hash": rabbitmq_hash(PASSWORD),
                 "hashing_algorithm": "rabbit_password_hashing_sha256",
                 "tags": ["management"],
                 "limits": {},
@@ -24,7 +27,9 @@ def rabbitmq_export():
         ],
         "vhosts": [{"name": "shop", "metadata": {"default_queue_type": "quorum"}}],
         "permissions": [shop | {"user": "clerk", "configure": "", "write": ".*", "read": ".*"}],
-        "topic_permissions": [shop | {"user": "clerk", "exchange": "sales", "write": "^sale"}],
+        "topic_permissions": [
+            shop | {"user": "clerk", "exchange": "sales", "write": "^sale", "read": ""}
+        ],
         "global_parameters": [{"name": "internal_cluster_id", "value": "x"}],
         "policies": [shop | {"name": "cap", "pattern": "", "definition": {"max-length": 9}}],
         "queues": [
