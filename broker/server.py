@@ -6,10 +6,12 @@ import os
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from random import Random
 
 from broker.config import Config, ConfigError, join_address
 from broker.listeners.amqp.connection import AmqpConnection
+from broker.listeners.entrance import Admit
 from broker.listeners.native.connection import NativeConnection
 from broker.listeners.sockets import SocketLimit
 from broker.node.node import Node
@@ -44,9 +46,11 @@ class Server:
         self.config.peer_tls()  # A bad tls_ca fails here, not at the first dial.
         await self.node.open()
         try:
-            await self._listen("port", self.config.port, NativeConnection)
+            await self._listen("port", self.config.port, partial(NativeConnection, self.node))
             if self.config.amqp_port:
-                await self._listen("amqp_port", self.config.amqp_port, AmqpConnection)
+                await self._listen(
+                    "amqp_port", self.config.amqp_port, partial(AmqpConnection, self.node)
+                )
             if self.config.http_port:
                 await self._listen_http()
         except ConfigError:
@@ -78,17 +82,12 @@ class Server:
     async def _listen_http(self) -> None:
         from broker.listeners.http.app import start_http  # aiohttp is slow to import.
 
-        runner = await start_http(self.node)
-        self._stop_http, factory = runner.cleanup, runner.server
-        assert factory is not None
-        await self._listen("http_port", self.config.http_port, lambda _: factory())
+        runner, admit = await start_http(self.node)
+        self._stop_http = runner.cleanup
+        await self._listen("http_port", self.config.http_port, admit)
 
-    async def _listen(
-        self, setting: str, port: int, connection: Callable[[Node], asyncio.Protocol]
-    ) -> None:
-        factory = self._sockets.guard(
-            lambda: connection(self.node), for_peers_too=connection is NativeConnection
-        )
+    async def _listen(self, setting: str, port: int, admit: Admit) -> None:
+        factory = self._sockets.guard(admit, for_peers_too=setting == "port")
         try:
             listener = await asyncio.get_running_loop().create_server(
                 factory, self.config.host, port, backlog=_ACCEPT_BACKLOG

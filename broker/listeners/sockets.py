@@ -17,12 +17,14 @@ import socket
 import ssl
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import cast
 
 from broker.cluster.peer import HANDSHAKE_TIMEOUT_S, Peer
 from broker.cluster.tasks import Tasks
+from broker.listeners.entrance import Admit, Entrance, hand_over, take_source
+from broker.node.access.source import Source
 from broker.protocol.frames import PEER_PREAMBLE
 from broker.storage.local_disk import DESCRIPTORS_MAX
 
@@ -45,14 +47,14 @@ class SocketLimit:
         self._guests: deque[_Guest] = deque()
         self._warned_at = -math.inf
 
-    def guard(self, factory: Factory, *, for_peers_too: bool = False) -> Factory:
+    def guard(self, admit: Admit, *, for_peers_too: bool = False) -> Factory:
         """For a listener without TLS, since a socket must be judged before its handshake."""
-        return partial(_Arrival, partial(self._judge, factory, for_peers_too))
+        return partial(_Arrival, partial(self._judge, admit, for_peers_too))
 
     def close(self) -> None:
         self._tasks.cancel()
 
-    def _judge(self, factory: Factory, for_peers_too: bool, transport: asyncio.Transport) -> None:
+    def _judge(self, admit: Admit, for_peers_too: bool, transport: asyncio.Transport) -> None:
         own = transport.get_extra_info("socket")
         if self._tls:
             # uvloop reads from a new transport even if it is paused, so TLS gets a fresh one.
@@ -63,12 +65,12 @@ class SocketLimit:
             finally:
                 transport.abort()
         if own is None or not self._is_over_the_ceiling(own.fileno()):
-            self._admit(factory, transport, own)
+            self._admit(admit, transport, own)
         elif for_peers_too:
-            self._guests.append(guest := _Guest(factory))
+            self._guests.append(guest := _Guest(admit, None if self._tls else transport))
             if len(self._guests) > GUESTS_MAX:
                 self._guests.popleft().dismiss()
-            guest.handshake = self._admit(lambda: guest, transport, own)
+            guest.handshake = self._admit(guest.expect, transport, own)
             self._loop.call_later(HANDSHAKE_TIMEOUT_S, guest.dismiss)
         elif self._tls:
             own.close()
@@ -91,19 +93,24 @@ class SocketLimit:
         return True
 
     def _admit(
-        self, factory: Factory, transport: asyncio.Transport, own: socket.socket
+        self, admit: Admit, transport: asyncio.Transport, own: socket.socket
     ) -> asyncio.Task[None] | None:
         """Returns the TLS handshake, if there is one."""
+        deadline = self._loop.time() + self._handshake_timeout_s
         if self._tls:
-            return self._tasks.spawn(self._start_tls(factory, own))
-        _hand_over(transport, factory())
+            return self._tasks.spawn(self._start_tls(admit, deadline, own))
+        hand_over(transport, Entrance(admit, deadline))
         return None
 
-    async def _start_tls(self, factory: Factory, unread: socket.socket) -> None:
-        with suppress(OSError):  # A failed handshake is the client's affair.
-            await self._loop.connect_accepted_socket(
-                factory, unread, ssl=self._tls, ssl_handshake_timeout=self._handshake_timeout_s
-            )
+    async def _start_tls(self, admit: Admit, deadline: float, unread: socket.socket) -> None:
+        with suppress(OSError), ExitStack() as unless_passed_on:  # A failure is the client's.
+            unless_passed_on.enter_context(unread)
+            async with asyncio.timeout_at(deadline):
+                source = await take_source(unread)
+                unless_passed_on.pop_all()
+                await self._loop.connect_accepted_socket(
+                    lambda: admit(source, deadline), unread, ssl=self._tls
+                )
 
 
 class _Arrival(asyncio.Protocol):
@@ -117,11 +124,14 @@ class _Arrival(asyncio.Protocol):
 class _Guest(asyncio.Protocol):
     """A socket above the ceiling, which may stay only as a peer."""
 
-    def __init__(self, factory: Factory) -> None:
-        self._factory = factory
+    def __init__(self, admit: Admit, transport: asyncio.Transport | None) -> None:
+        self._admit, self._transport = admit, transport
         self.handshake: asyncio.Task[None] | None = None
-        self._transport: asyncio.Transport | None = None
         self._received = b""
+
+    def expect(self, source: Source, deadline: float) -> "_Guest":
+        self._factory = partial(self._admit, source, deadline)
+        return self
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -129,7 +139,7 @@ class _Guest(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._received += data
         if self._transport and self._received.startswith(PEER_PREAMBLE):
-            _hand_over(self._transport, self._factory()).data_received(self._received)
+            hand_over(self._transport, self._factory()).data_received(self._received)
         elif not PEER_PREAMBLE.startswith(self._received):
             self.dismiss()
 
@@ -141,9 +151,3 @@ class _Guest(asyncio.Protocol):
             protocol = self._transport.get_protocol()
             if not (isinstance(protocol, Peer) and protocol.opened):
                 self._transport.abort()
-
-
-def _hand_over(transport: asyncio.Transport, protocol: asyncio.Protocol) -> asyncio.Protocol:
-    transport.set_protocol(protocol)
-    protocol.connection_made(transport)
-    return protocol

@@ -9,7 +9,6 @@ from collections.abc import Callable, Coroutine, Sequence
 from random import Random
 from typing import Any, TypeVar
 
-from broker.catalog import commands
 from broker.catalog.catalog import Catalog
 from broker.cluster import wire
 from broker.cluster.cluster import Cluster
@@ -18,7 +17,10 @@ from broker.cluster.identity import Identity, IdentityFile
 from broker.cluster.replicas import DURABLE, TRANSIENT
 from broker.cluster.tasks import Tasks
 from broker.config import DEFAULT_PORT, Config
+from broker.node.access.default_user import DefaultUser
 from broker.node.access.exclusive import ExclusiveQueues
+from broker.node.access.hashing import Hasher
+from broker.node.access.logins import Logins
 from broker.node.access.sessions import Sessions
 from broker.node.access.tickets import Tickets
 from broker.node.channels.replies import Replies
@@ -57,11 +59,12 @@ class Node:
         self._wall_clock = wall_clock
         self.next_serial = itertools.count(1).__next__
         self.sessions = Sessions(self)
+        self.hasher = Hasher(config.handshake_timeout_s)
         self.exclusive = ExclusiveQueues(self)
         self._is_open = False
         self.blocked_reason: str | None = None
         self._tasks = Tasks()
-        self._is_initialising = self._was_ready = False
+        self._was_ready = False
 
     @property
     def id(self) -> str:
@@ -142,11 +145,30 @@ class Node:
             Forwarders(self),
             Replies(self),
         )
-        self.service, self.clients, self.tickets = Service(self), Clients(self), Tickets(self)
+        self.service, self.clients = Service(self), Clients(self)
+        self._assemble_access()
         self.cluster.calls.handlers |= {
             "resources": self.monitor.resources,
             "totals": self.monitor.totals,
         }
+
+    def _assemble_access(self) -> None:
+        config, catalog, cluster = self.config, self.catalog, self.cluster
+        login = config.default_user, config.default_password
+        self._default_user = DefaultUser(*login, catalog, self.hasher, cluster.tasks, self.insist)
+        self.logins = Logins(
+            catalog, self.hasher, self._default_user, self.catalog_doubt, cluster.changed
+        )
+        self.tickets = Tickets(
+            config.cluster_secret,
+            catalog,
+            index=lambda: cluster.catalog_state.index,
+            doubt=self.catalog_doubt,
+            changed=cluster.changed,
+            insist=self.insist,
+            tasks=cluster.tasks,
+            wall_ms=self.wall_ms,
+        )
 
     def start(self) -> None:
         self.service.start()
@@ -179,13 +201,14 @@ class Node:
     def unready_reason(self) -> str | None:
         return self.cluster.health.unready_reason()
 
+    def catalog_doubt(self) -> str | None:
+        """Why this node's copy may lack a change that a client has been told of."""
+        stale = self.cluster.links.may_be_stale()
+        return self.unready_reason() or ("this node has stood still" if stale else None)
+
     async def catalog_ready(self) -> None:
-        """Wait until this node's copy has every change that any client has been told of."""
-
-        def is_current() -> bool:
-            return not self.unready_reason() and not self.cluster.links.may_be_stale()
-
-        if not await self.cluster.changed.until(is_current, READY_WAIT_S):
+        """Wait until there is no such doubt."""
+        if not await self.cluster.changed.until(lambda: not self.catalog_doubt(), READY_WAIT_S):
             raise Unavailable(self.unready_reason() or "this node is not ready")
 
     async def change_catalog(
@@ -204,11 +227,6 @@ class Node:
             except Unavailable:
                 tries -= 1
                 await asyncio.sleep(INSIST_S if tries else 0)
-
-    async def _initialise(self) -> None:
-        password_hash = await self.sessions.hash_password(self.config.default_password)
-        await self.insist(commands.initialise(self.config.default_user, password_hash))
-        self._is_initialising = False
 
     # What follows is `cluster.ClusterEvents`.
 
@@ -229,10 +247,10 @@ class Node:
         if ready != self._was_ready:
             self._was_ready = ready
             logger.info("ready" if ready else f"not ready: {self.unready_reason()}")
-        founds = self.cluster.leads(wire.CATALOG) and not self.catalog.initialised
-        if founds and not self._is_initialising:
-            self._is_initialising = True
-            self._tasks.keep(self._initialise)
+        leads_catalog = self.cluster.leads(wire.CATALOG)
+        self._default_user.on_state_changed(leads_catalog=leads_catalog, ready=ready)
+        self.logins.on_state_changed(in_service=self.cluster.in_service, ready=ready)
+        self.tickets.on_state_changed(ready=ready)
 
     def on_link(self, node: str, up: bool) -> None:
         for led in list(self.leaders.led.values()):

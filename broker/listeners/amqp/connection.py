@@ -11,7 +11,9 @@ from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.methods import Method, decode_method, encode_close, encode_method
 from broker.listeners.amqp.socket_io import AmqpSocket
 from broker.node.access.session import Session
+from broker.node.access.source import Source
 from broker.node.node import Node
+from broker.protocol.errors import Unavailable
 
 logger = logging.getLogger("broker.amqp")
 
@@ -28,6 +30,7 @@ class State(Enum):
     """Where the connection is. In the handshake, the value is what must come next."""
 
     HEADER = "the protocol header"
+    STARTING = "nothing before connection.start"
     START_OK = "connection.start-ok"
     LOGGING_IN = "nothing before connection.tune"
     TUNE_OK = "connection.tune-ok"
@@ -43,9 +46,9 @@ class AmqpConnection(asyncio.Protocol):
 
     socket: AmqpSocket
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, source: Source, deadline: float) -> None:
         self.frame_max = handshake.HANDSHAKE_FRAME_BYTES_MAX
-        self._node = node
+        self._node, self._source, self._deadline = node, source, deadline
         self._state = State.HEADER
         self._session: Session | None = None
         self._channels: dict[int, AmqpChannel] = {}
@@ -65,8 +68,10 @@ class AmqpConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         config = self._node.config
         held_bytes_max = max(HELD_BYTES_MAX, 2 * config.message_bytes_max)
-        self.socket = AmqpSocket(cast(asyncio.Transport, transport), held_bytes_max)
-        self.socket.abort_after(config.handshake_timeout_s)
+        self.socket = AmqpSocket(
+            cast(asyncio.Transport, transport), self._source.address, held_bytes_max
+        )
+        self.socket.abort_after(self._deadline - asyncio.get_running_loop().time())
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.socket.on_lost()
@@ -109,8 +114,11 @@ class AmqpConnection(asyncio.Protocol):
 
     def _read_header(self, data: bytes) -> int:
         if data.startswith(frames.PROTOCOL_HEADER):
-            self._state = State.START_OK
-            self.socket.send(handshake.encode_start())
+            self._state = State.STARTING
+            if self._node.logins.is_starting or not self._node.in_service:
+                self._node.spawn(self._start_later())
+            else:
+                self._start()
             return len(frames.PROTOCOL_HEADER)
         self.socket.send(frames.PROTOCOL_HEADER)
         self._hang_up()
@@ -207,6 +215,22 @@ class AmqpConnection(asyncio.Protocol):
 
     # The handshake
 
+    def _start(self) -> None:
+        self._state = State.START_OK
+        self.socket.send(handshake.encode_start())
+
+    async def _start_later(self) -> None:
+        """Clients take any close after connection.start for a wrong password or a lack of rights,
+        and give up. So a node that cannot serve says so in its place."""
+        try:
+            if not self._node.in_service:
+                raise Unavailable(f"node '{self._node.name}' is out of service")
+            await self._node.logins.until_started()
+        except Unavailable as error:
+            self.fail(AmqpError(Reply.CONNECTION_FORCED, str(error)))
+        if self._state is State.STARTING:
+            self._start()
+
     def _on_connection_method(self, method: Method) -> None:
         name, fields = method
         match self._state, name:
@@ -239,8 +263,12 @@ class AmqpConnection(asyncio.Protocol):
 
     async def _log_in(self, user: str, password: str) -> None:
         try:
-            sessions, host = self._node.sessions, self.socket.peer[0]
-            self._user = await sessions.authenticate(user, password, peer_host=host)
+            await self._node.logins.authenticate(
+                user, password, self._source, lambda: self._state is not State.LOGGING_IN
+            )
+            self._user = user
+        except Unavailable as error:
+            self.fail(AmqpError(Reply.CONNECTION_FORCED, str(error)))
         except Exception as error:
             self.fail(error)
         if self._state is State.LOGGING_IN:

@@ -20,8 +20,10 @@ _SILENT_TICKS_MAX = 4  # A tick is half a heartbeat interval.
 
 
 class AmqpSocket:
-    def __init__(self, transport: asyncio.Transport, held_bytes_max: int) -> None:
-        self.peer: tuple[str, int] = (transport.get_extra_info("peername") or ("", 0))[:2]
+    def __init__(
+        self, transport: asyncio.Transport, peer: tuple[str, int], held_bytes_max: int
+    ) -> None:
+        self.peer = peer
         self.writable = asyncio.Event()
         self.writable.set()
         self._transport = transport

@@ -14,6 +14,7 @@ from broker.listeners.http.call import (
     read_fields,
     reply,
 )
+from broker.node.access.logins import PUBLISHED_PASSWORDS
 from broker.node.access.tickets import LIFETIME_S
 
 api = Api()
@@ -51,11 +52,12 @@ async def whoami(call: Call) -> dict[str, Any]:
 @api.open_route("POST", "login")
 async def log_in(request: web.Request) -> web.Response:
     node, fields = request.app[NODE], await read_fields(request, _LOGIN_BYTES_MAX)
-    user = await check_password(request, fields.text("username"), fields.text("password"))
+    password = fields.text("password")
+    user = await check_password(request, fields.text("username"), password)
     response = reply(await whoami(Call(request, user)))
     response.set_cookie(
         cookie_name(node),
-        await node.tickets.issue(user),
+        node.tickets.issue(user, published=password in PUBLISHED_PASSWORDS),
         max_age=LIFETIME_S,
         httponly=True,
         samesite="Strict",
@@ -66,8 +68,8 @@ async def log_in(request: web.Request) -> web.Response:
 
 @api.open_route("POST", "logout")
 async def log_out(request: web.Request) -> web.Response:
-    node, response = request.app[NODE], web.Response(status=204)
-    if secret := request.cookies.get(cookie_name(node)):
-        await node.tickets.revoke(secret)
+    node = request.app[NODE]
+    secret = request.cookies.get(cookie_name(node))
+    response = web.Response(status=202 if secret and not await node.tickets.revoke(secret) else 204)
     response.del_cookie(cookie_name(node))
     return response

@@ -1,12 +1,14 @@
 """Puts the routes together, and turns every failure into RabbitMQ's JSON error."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from broker.listeners.entrance import Admit
 from broker.listeners.http import (
     access,
     accounts,
@@ -18,6 +20,7 @@ from broker.listeners.http import (
     routing,
 )
 from broker.listeners.http.call import NODE, NotAuthenticated, reply
+from broker.listeners.http.connection import HttpConnection
 from broker.listeners.http.page import add_page
 from broker.node.node import Node
 from broker.node.operations.messages import InDoubt, Refused
@@ -38,24 +41,25 @@ _STATUSES = (
 )
 
 
-async def start_http(node: Node) -> web.AppRunner:
-    """The runner's `server` makes a protocol for each connection. End it with `cleanup`."""
+async def start_http(node: Node) -> tuple[web.AppRunner, Admit]:
+    """Also returns what makes each connection's protocol. End it with the runner's `cleanup`."""
     app = web.Application(middlewares=[_report_errors, access.refuse_foreign_writes])
     app[NODE] = node
     for module in (access, accounts, cluster, health, messages, metrics, queues, routing):
         module.api.add_to(app)
     add_page(app)
     app.on_response_prepare.append(_add_headers)
-    runner = web.AppRunner(
-        app,
+    runner = web.AppRunner(app, shutdown_timeout=_SHUTDOWN_WAIT_S)
+    await runner.setup()
+    assert runner.server is not None
+    return runner, partial(
+        HttpConnection,
+        runner.server,
         access_log=None,
         logger=_ServerLog(logger),
-        shutdown_timeout=_SHUTDOWN_WAIT_S,
         keepalive_timeout=_KEEP_ALIVE_S,
         auto_decompress=False,
     )
-    await runner.setup()
-    return runner
 
 
 @web.middleware

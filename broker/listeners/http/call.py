@@ -8,6 +8,7 @@ from typing import Any
 from aiohttp import BasicAuth, web
 
 from broker.catalog.names import quoted
+from broker.listeners.http.connection import source_of
 from broker.node.access.session import Session
 from broker.node.access.visit import enter, visible_vhosts, visit
 from broker.node.node import Node
@@ -100,7 +101,7 @@ class Call:
     def __init__(self, request: web.Request, user: str) -> None:
         self.request, self.node, self.path = request, request.app[NODE], request.match_info
         self.query = Fields(request.query)
-        peer = request.remote or "", 0
+        peer = source_of(request).address
         self.session = visit(self.node, user, peer, has_left=lambda: request.transport is None)
 
     @property
@@ -172,11 +173,14 @@ def cookie_name(node: Node) -> str:
 
 
 async def check_password(request: web.Request, user: str, password: str) -> str:
-    sessions = request.app[NODE].sessions
+    logins = request.app[NODE].logins
     try:
-        return await sessions.authenticate(user, password, peer_host=request.remote or "")
+        await logins.authenticate(
+            user, password, source_of(request), lambda: request.transport is None
+        )
     except AccessRefused as error:
         raise NotAuthenticated(str(error)) from None
+    return user
 
 
 async def authenticate(request: web.Request) -> str:
@@ -191,6 +195,8 @@ async def authenticate(request: web.Request) -> str:
         # No other site's page can add a header to a request.
         if "X-Requested-With" not in request.headers:
             raise NotAuthenticated("a cookie counts only with the header X-Requested-With")
-        if user := await node.tickets.holder(secret, peer_host=request.remote or ""):
-            return user
+        try:
+            return await node.tickets.holder(secret, source_of(request))
+        except AccessRefused as error:
+            raise NotAuthenticated(str(error)) from None
     raise NotAuthenticated("this needs a login")

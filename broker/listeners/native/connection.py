@@ -16,6 +16,7 @@ from broker.listeners.native.consuming import Consuming, Reply, Work
 from broker.listeners.native.publishing import CREDIT_BYTES, CREDIT_MESSAGES, Publishing
 from broker.listeners.native.socket_io import NativeSocket
 from broker.node.access.session import Session
+from broker.node.access.source import Source
 from broker.node.channels.channel import Channel
 from broker.node.node import Node
 from broker.node.operations import perform
@@ -34,8 +35,9 @@ _INTERNAL_ERROR = "the node failed unexpectedly; its log has the details"
 
 
 class NativeConnection(asyncio.Protocol):
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, source: Source, deadline: float) -> None:
+        self._node, self._source, self._deadline = node, source, deadline
+        self._peer = source.address
         self._loop = asyncio.get_running_loop()
         self._preamble: bytes | None = b""  # None once it has been accepted.
         self._reader = FrameReader(native.LOGIN_FRAME_BYTES_MAX)
@@ -50,11 +52,9 @@ class NativeConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._socket = NativeSocket(self._transport)
-        host, port, *_ = transport.get_extra_info("peername") or ("", 0)
-        self._peer = (host, port)
         timeout_s = self._node.config.handshake_timeout_s
-        self._login_deadline = self._loop.call_later(
-            timeout_s, self._fail, Unavailable(f"no login within {timeout_s:g} s")
+        self._login_deadline = self._loop.call_at(
+            self._deadline, self._fail, Unavailable(f"no login within {timeout_s:g} s")
         )
 
     def data_received(self, data: bytes) -> None:
@@ -195,7 +195,7 @@ class NativeConnection(asyncio.Protocol):
         messaging: bool,
     ) -> None:
         node = self._node
-        user = await node.sessions.authenticate(user, password, peer_host=self._peer[0])
+        await node.logins.authenticate(user, password, self._source, lambda: self._socket.closed)
         if self._socket.closed:
             return
         self._session = node.sessions.open(
