@@ -3,10 +3,13 @@
 import asyncio
 import hashlib
 import logging
+import shlex
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from broker.catalog import commands
+from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.cluster import wire
 from broker.cluster.peer import Peer
@@ -20,6 +23,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger("broker.cluster")
 
 RETRY_S = 0.1
+NAMESAKE_WAIT_S = 1.0  # For the elections that follow the old node's end.
+_NAMED_MAX = 5
+
+
+def listed(queues: Sequence[QueueDefinition]) -> str:
+    shown = ", ".join(quoted(queue.name) for queue in queues[:_NAMED_MAX])
+    more = f" and {len(queues) - _NAMED_MAX} more" * (len(queues) > _NAMED_MAX)
+    return f"queue{'s' * (len(queues) > 1)} {shown}{more}"
 
 
 class Founding:
@@ -119,15 +130,55 @@ class Founding:
         """The other side of a join."""
         cluster, hello, failure = self._cluster, peer.hello, None
         try:
+            check = partial(self._check_namesake, hello)
+            await cluster.changed.until(lambda: not self._why_to_wait(hello), NAMESAKE_WAIT_S)
+            check()
+            if (old := self._namesake(hello)) and await cluster.janitor.is_cut_off_from(old):
+                raise Unavailable(f"a running node is named {quoted(hello.name)}")
             await cluster.catalog_state.change(commands.noop())  # Joins need the disc nodes.
-            for node, record in cluster.membership.nodes.items():
-                running = node == cluster.id or node in cluster.links.peers
-                if record.name == hello.name and node != hello.id and running:
-                    raise Unavailable(f"a running node is named {quoted(hello.name)}")
             command = "join", hello.id, hello.name, hello.address, hello.type
-            await cluster.membership_state.change(command)
+            await cluster.membership_state.change(command, check=check)
             logger.info("node %r joined", hello.name)
         except BrokerError as error:
             failure = error.code, str(error)
         peer.send((wire.ADMISSION, failure))
         peer.close(flush=True)
+
+    def _namesake(self, hello: Hello) -> str | None:
+        nodes = self._cluster.membership.nodes
+        return next((n for n in nodes if nodes[n].name == hello.name and n != hello.id), None)
+
+    def _check_namesake(self, hello: Hello) -> None:
+        if reason := self._why_to_wait(hello):
+            raise Unavailable(reason)
+
+    def _why_to_wait(self, hello: Hello) -> str | None:
+        """An empty node takes its namesake's place, which bars the old directory for good. But
+        that may only be unmounted, so it must hold nothing that the cluster lacks."""
+        cluster, name = self._cluster, quoted(hello.name)
+        if (old := self._namesake(hello)) is None:
+            return None
+        if old == cluster.id or old in cluster.links.peers:
+            return f"a running node is named {name}"
+        if not cluster.links.is_gone(old):
+            need = "may only be paused or cut off"
+        elif not all(cluster.directory.lead(group) for group in cluster.shared):
+            need = "may hold a deciding vote"
+        elif unready := cluster.health.unready_reason():
+            return unready
+        elif queues := [q for q in cluster.catalog.queues.values() if self._may_need(q, old)]:
+            need = f"may hold the last replica, or part of the majority, of {listed(queues)}"
+        else:
+            return None
+        return (
+            f"this data directory is empty, and the cluster's node {name} {need}. Start it with "
+            "its own --data-dir or, if that is lost for good, run "
+            f"`broker node remove {shlex.quote(hello.name)} --force` through another node"
+        )
+
+    def _may_need(self, queue: QueueDefinition, node: str) -> bool:
+        if not queue.durable or self._cluster.directory.lead(queue.id):
+            return False
+        # Only a leader knows a queue's voters. The catalog says which they should become.
+        has_voters = queue.type == "quorum" or bool(queue.conversion)
+        return has_voters or node in self._cluster.health.holders(queue)

@@ -44,14 +44,15 @@ def test_a_node_leaves_service_and_returns_and_leaders_spread_again(cluster):
     wait_until(lambda: len({cluster.leader_of(name) for name in "abc"}) == 3, "an even spread")
 
 
-def test_destroying_a_last_copy_or_a_majority_takes_force(cluster):
+def test_a_last_copy_is_moved_and_destroying_a_majority_takes_force(cluster):
     survivor, second, third = cluster.nodes
     cluster.call("queue.declare", name="local", node=third.name)
     cluster.call("queue.declare", name="orders", type="quorum", node=survivor.name)
     publish(cluster.url, "orders", range(100))
-    assert "--force" in error_line(cluster.run("node", "reset", third.name))
-    assert cluster.json("node", "reset", third.name, "--force")["warnings"]
+    publish(cluster.url, "local", range(100))
+    assert not cluster.json("node", "reset", third.name)["warnings"]
     cluster.wait_replicas("orders", 2)
+    cluster.wait_queue("local", lambda shown: third.name not in shown["members"], messages=100)
 
     second.kill()
     cluster.wait_queue("orders", state="minority")

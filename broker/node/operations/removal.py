@@ -9,6 +9,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.cluster import wire
 from broker.cluster.cluster import Cluster
+from broker.cluster.founding import listed
 from broker.cluster.membership import last_disc_node
 from broker.node.access.session import Session
 from broker.node.operations.nodes import DRAIN_WAIT_S, POLL_S, managed_node, serves, voters_of
@@ -16,7 +17,6 @@ from broker.node.operations.registry import operation
 from broker.protocol.errors import PreconditionFailed, Unavailable
 
 ELECTION_WAIT_S = 3.0
-_NAMED_MAX = 5
 
 
 @operation("node.reset")
@@ -51,20 +51,19 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
     if cluster.membership.staying("disc") == [node]:
         raise last_disc_node(name)
     await cluster.changed.until(lambda: not cluster.health.unready_reason(), ELECTION_WAIT_S)
-    await cluster.changed.until(
-        lambda: drains or not _at_risk(cluster, node, False), ELECTION_WAIT_S
-    )
+    await cluster.changed.until(lambda: not _at_risk(cluster, node, drains), ELECTION_WAIT_S)
     await cluster.changed.until(lambda: drains or force or not _obscure(cluster), ELECTION_WAIT_S)
     # It may have returned meanwhile, and be the very vote that these waits were for.
     drains = bool(serves(cluster, node))
     if (at_risk := _at_risk(cluster, node, drains)) and not force:
+        remedy = "`queue repair` lets it move" if drains else "once it serves, its queues can move"
         raise PreconditionFailed(
             f"node {quoted(name)} holds the last replica, or part of the majority, of "
-            f"{_listed(at_risk)}: --force accepts losing messages there"
+            f"{listed(at_risk)}: {remedy}, or --force accepts losing messages there"
         )
     if not drains and not force and (obscure := _obscure(cluster)):
         raise PreconditionFailed(
-            f"node {quoted(name)} may hold part of the majority of {_listed(obscure)}, where "
+            f"node {quoted(name)} may hold part of the majority of {listed(obscure)}, where "
             "there is no leader to ask: --force accepts that it may then need `queue repair`"
         )
     if resets or drains:  # A removal overrules a reset that did not go through.
@@ -78,7 +77,7 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
         gone = await cluster.changed.until(
             lambda: node in cluster.membership.removed or not cluster.links.peers, DRAIN_WAIT_S
         )
-        warnings += [f"deleted {_listed(at_risk)}, which had no other replica"] * bool(at_risk)
+        warnings += [f"deleted {listed(at_risk)}, which had no other replica"] * bool(at_risk)
         warnings += ["the node is still handing over its replicas, and leaves when done"] * (
             not gone
         )
@@ -145,9 +144,8 @@ async def _restore_cluster_groups(cluster: Cluster, force: bool) -> list[str]:
 def _at_risk(cluster: Cluster, node: str, drains: bool) -> list[QueueDefinition]:
     """The durable queues that cannot simply carry on without that node."""
     held = [q for q in cluster.catalog.queues.values() if node in cluster.health.holders(q)]
-    if drains:
-        plain = [q for q in held if q.type != "quorum" and not cluster.catalog.mirroring(q.id)]
-        return [queue for queue in plain if queue.owner is None]
+    if drains:  # Each leader moves its own queue, so only one that has none is left behind.
+        held = [queue for queue in held if cluster.health.holders(queue) == [node]]
     return [queue for queue in held if queue.durable and not cluster.directory.lead(queue.id)]
 
 
@@ -160,9 +158,3 @@ async def _recover(cluster: Cluster, queue: QueueDefinition) -> str:
         return f"{label} stays down until another of its nodes returns or is removed"
     await cluster.catalog_state.change(commands.delete_queue(queue.id))
     return f"deleted {label}, which had no other replica"
-
-
-def _listed(queues: list[QueueDefinition]) -> str:
-    shown = ", ".join(quoted(queue.name) for queue in queues[:_NAMED_MAX])
-    more = f" and {len(queues) - _NAMED_MAX} more" * (len(queues) > _NAMED_MAX)
-    return f"queue{'s' * (len(queues) > 1)} {shown}{more}"

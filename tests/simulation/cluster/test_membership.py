@@ -201,12 +201,31 @@ async def test_a_removed_nodes_replicas_are_replaced(cluster, running):
         assert len(await queue.drain(via="b")) == 30
 
 
-@pytest.mark.parametrize("running", [True, False])
+@pytest.mark.parametrize("operation", ["node.remove", "node.reset"])
+@pytest.mark.parametrize("force", [False, True])
+@story(seeds=2)
+async def test_a_running_node_moves_its_classic_queues_as_it_goes(cluster, operation, force):
+    queues = [await cluster.declare(f"q{n}", node="c", durable=bool(n)) for n in range(3)]
+    for queue in queues:
+        await queue.confirm(100, via="a", size=1000)
+    async with queues[1].publishing(via="a"):
+        assert await cluster.call(operation, name="c", force=force, via="a") == {"warnings": []}
+    for queue in queues:
+        await cluster.until_shown(queue.name, lambda it: it["members"] in (["a"], ["b"]), via="a")
+        assert len(await queue.drain(via="a")) == queue.confirmed >= 100
+
+
+@pytest.mark.parametrize("fault", ["dead", "out of service", "damaged"])
 @story()
-async def test_destroying_a_last_copy_takes_force(cluster, running):
+async def test_destroying_a_last_copy_takes_force(cluster, fault):
     await cluster.declare("precious", node="c")
-    if not running:
+    if fault == "out of service":
+        await cluster.call("node.stop", name="c", via="a")
+    else:
         cluster.kill("c")
+    if fault == "damaged":
+        cluster["c"].disk.create(cluster.directory("precious") + "/manifest")
+        await cluster.restart("c")
     with pytest.raises(PreconditionFailed, match=r"'precious'.*--force"):
         await cluster.call("node.remove", name="c", via="a")
     result = await cluster.call("node.remove", name="c", force=True, via="a")

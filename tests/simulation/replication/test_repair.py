@@ -151,7 +151,7 @@ async def test_a_failed_write_beside_a_lost_disk_is_repaired_without_loss(cluste
     doubtful = cluster.background(orders.publish(1, via="a"))
     await cluster.until(lambda: len(cluster.replica("a", "orders").roster.voters) == 2)
     await cluster.start("c")
-    await cluster.ready()
+    await cluster.until(lambda: cluster.logged("part of the majority, of queue 'orders'", on="c"))
     await cluster.until_shown("orders", via="a", leader=None)
     with pytest.raises(PreconditionFailed, match="--accept-loss"):
         await cluster.call("queue.repair", via="b", name="orders")
