@@ -12,6 +12,7 @@ from broker.catalog.catalog import Catalog
 from broker.catalog.names import describe
 from broker.cluster import wire
 from broker.cluster.calls import Calls
+from broker.cluster.copies import Copies
 from broker.cluster.directory import Directory
 from broker.cluster.forcing import Forcing
 from broker.cluster.founding import Founding
@@ -26,6 +27,7 @@ from broker.cluster.placement import Placement
 from broker.cluster.queue_replicas import QueueReplicas
 from broker.cluster.replicas import Replicas
 from broker.cluster.shared_state import SharedState
+from broker.cluster.stamps import Stamps
 from broker.cluster.tasks import Signal, Tasks
 from broker.cluster.wire import Hello
 from broker.config import Config
@@ -35,6 +37,7 @@ from broker.storage.disk import Disk
 logger = logging.getLogger("broker.cluster")
 
 HAND_OVER_S = 3.0
+LAST_STAMP_S = 1.0
 
 
 class ClusterEvents(Protocol):
@@ -86,7 +89,11 @@ class Cluster:
         self.placement, self.janitor = Placement(self), Janitor(self)
         self.founding, self.forcing = Founding(self), Forcing(self)
         self.links.handlers[wire.EXPELLED] = lambda _: events.on_expelled()
-        self._identity_file = IdentityFile(disk)
+        self.links.handlers[wire.OBJECTION] = self._on_objection
+        self.identity_file = file = IdentityFile(disk)
+        run = random.randbytes(8).hex()
+        self.stamps = Stamps(run, config.address, identity, file, self.links, self.was_removed)
+        self.copies = Copies(self.links, self.stamps, self.tasks, self.introduce)
         self._review_due = self._has_linked = self._started = False
         self._reviewed: object = None
 
@@ -113,7 +120,7 @@ class Cluster:
         """A cluster id takes effect only once it is durable, since peers act on it."""
         cluster_id = cluster_id or self.identity.cluster_id
         try:
-            await self._identity_file.save(replace(self.identity, cluster_id=cluster_id))
+            await self.identity_file.save(replace(self.identity, cluster_id=cluster_id))
         except OSError as error:
             self.events.on_fatal(f"cannot write to the data directory: {error}")
             await asyncio.Event().wait()  # Nothing may go on as if it had been saved.
@@ -122,17 +129,20 @@ class Cluster:
     # Starting and stopping.
 
     async def run(self) -> None:
-        if not self.identity.cluster_id:
-            await self.replicas.scan()
-            try:
+        try:
+            if not self.identity.cluster_id:
+                await self.replicas.scan()
                 await self.founding.run()
-            except PreconditionFailed as error:
-                self.events.on_fatal(str(error))
-                return
-        self.membership.found(self.identity.founders)
+            self.membership.found(self.identity.founders)
+            await self.copies.ask_peers(self.addresses(), self.config.peer_silence_s)
+        except PreconditionFailed as error:
+            self.events.on_fatal(str(error))
+            return
+        self.stamps.begin()
         await self.enter_service()
         self._started = True
         self.links.start()
+        self.tasks.keep(self.stamps.keep)
 
     async def enter_service(self) -> None:
         self.identity.boot += 1
@@ -162,6 +172,10 @@ class Cluster:
                     await asyncio.gather(*(hand_over(h) for h in hosted if h.replica.leader))
 
     async def leave_service(self) -> None:
+        if self.links.peers:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LAST_STAMP_S):
+                    await self.stamps.save()
         self.in_service = False
         self.links.reset()
         self.on_state_changed()
@@ -178,7 +192,11 @@ class Cluster:
         own, config = self.identity, self.config
         cluster = own.cluster_id, own.founders
         return Hello(
-            own.id, own.name, config.address, config.node_type, own.boot, *cluster, self.in_service
+            *(own.id, own.name, config.address, config.node_type, own.boot, *cluster),
+            in_service=self.in_service,
+            starting=not self._started,
+            run=self.stamps.run,
+            earlier_runs=self.stamps.earlier_runs,
         )
 
     def addresses(self) -> Iterable[str]:
@@ -200,9 +218,13 @@ class Cluster:
         hello, own = peer.hello, self.identity.cluster_id
         if self._started and hello.joining:
             self.tasks.spawn(self.founding.admit(peer))
-        elif self._started and hello.cluster_id == own and hello.id not in self.membership.removed:
-            self._has_linked = True
-            return True
+        elif own and hello.cluster_id == own and hello.id not in self.membership.removed:
+            if objection := self.copies.objection_to(hello, peer.dialled):
+                peer.send((wire.OBJECTION, *objection))
+            elif self._started and not hello.starting:
+                self._has_linked = True
+                return True
+            turn_away(peer)
         else:
             foreign = bool(own and hello.cluster_id and hello.cluster_id != own)
             named = peer.dialled and peer.dialled in (*self.config.peers, self.config.join)
@@ -216,11 +238,17 @@ class Cluster:
             )
         return False
 
+    def _on_objection(self, _: str, reason: str, is_final: bool) -> None:
+        """From a peer that was out of reach at the start, and that this node has accepted."""
+        if is_final:
+            self.events.on_fatal(reason)
+
     def on_tick(self) -> None:
         self.links.broadcast((wire.REPORT, self.health.own_report()))
 
     def on_link(self, node: str, up: bool) -> None:
         if up:
+            self.stamps.on_linked(node)
             self.links.send(node, (wire.REPORT, self.health.own_report()))
         else:
             self.calls.on_link_down(node)

@@ -28,6 +28,8 @@ class Identity:
     # files are gone, they were lost, and that replica must never be made again.
     founded_through: int = 0
     was_reset: bool = False
+    runs: list[Any] = field(default_factory=list)  # (run, last stamp) of each; see stamps.py.
+    sightings: dict[str, Any] = field(default_factory=dict)  # Each peer's latest `Sighting`.
 
     @property
     def is_reset_and_alone(self) -> bool:
@@ -39,6 +41,7 @@ class IdentityFile:
         self._disk = disk
         self._turn = asyncio.Lock()  # Held by a save, across its retries.
         self._writing = asyncio.Lock()  # Held by a write, which outlasts a cancelled save.
+        self._is_closed = False
 
     async def load(self) -> Identity | None:
         fields = await run_job(self._disk, lambda: load_document(self._disk, PATH, ("id", "name")))
@@ -46,16 +49,23 @@ class IdentityFile:
 
     async def save(self, identity: Identity) -> None:
         """Waits out a shortage. Saves land in the order that they were asked for."""
-        fields = vars(identity).copy()  # Its lists are replaced, never changed.
+        fields = vars(identity).copy()  # Its collections are replaced, never changed.
         async with self._turn:
             if shortage := await asyncio.shield(self._try_to_write(fields)):
                 logger.warning("waiting to write %r: %s", PATH, shortage.strerror)
                 while await asyncio.shield(self._try_to_write(fields)):
                     await asyncio.sleep(RETRY_S)
 
+    async def close(self) -> None:
+        """Once this returns, no save that was cancelled can overwrite another identity."""
+        async with self._writing:
+            self._is_closed = True
+
     async def _try_to_write(self, fields: dict[str, Any]) -> OSError | None:
         """Returns the shortage that prevented it, if any."""
         async with self._writing:
+            if self._is_closed:
+                return None
             try:
                 await run_job(self._disk, lambda: save_document(self._disk, PATH, fields))
             except OSError as error:

@@ -25,6 +25,7 @@ HANDSHAKE_FRAME_BYTES_MAX = 64 << 10
 FRAME_BYTES_MAX = 1 << 30
 HANDSHAKE_TIMEOUT_S = 3.0
 _NONCE_BYTES = 16
+SAME_RELEASE = "the nodes of a cluster must all run the same release"
 
 
 class Peer(asyncio.Protocol):
@@ -79,6 +80,8 @@ class Peer(asyncio.Protocol):
         match frame:
             case str() if self.dialled:
                 raise AccessRefused(f"refused: {frame[:200]!r}")
+            case ("closing", _, str() as reason) if self.dialled:  # As 0.1 refuses a preamble.
+                raise AccessRefused(f"refused: {reason[:200]!r}; {SAME_RELEASE}")
             case bytes() if not self._nonces and len(frame) == _NONCE_BYTES:
                 if not self._secret:
                     raise AccessRefused("this node has no cluster secret, so it takes no peers")

@@ -148,6 +148,14 @@ class Replicas:
         log = Log(self._disk, store, self._budget, defer=asyncio.get_running_loop().call_soon)
         machine = self._cluster.shared.get(group) or QueueState()
         hosted = self.hosted[group] = HostedReplica(self._cluster, group, log, machine)
+        if store.manifest.durable:
+            tell_replica, stamps = log.on_durable, self._cluster.stamps
+
+            def on_durable() -> None:
+                stamps.on_written()
+                tell_replica()
+
+            log.on_durable = on_durable
         return hosted
 
     async def erase(self, group: int, keep_damaged: bool = False) -> None:

@@ -17,6 +17,8 @@ EXPELLED: Final = 10  # The receiver has been removed from the cluster.
 PING: Final = 11  # serial
 PONG: Final = 12  # The serial of the PING that it answers.
 GOODBYE: Final = 13  # The sender is leaving service, so its boot is over.
+STAMPS: Final = 14  # A `stamps.Sighting` by node id: the sender's own, and any that it passes on.
+OBJECTION: Final = 15  # See `copies.Objection`. The answer to a hello that is turned away.
 
 # A queue's group is its id. These are the other two.
 CATALOG: Final = -1
@@ -33,6 +35,9 @@ class Hello(NamedTuple):
     founders: Sequence[Any]
     in_service: bool
     joining: bool = False
+    starting: bool = False  # It wants no link yet, only to hear of any objection.
+    run: str = ""  # This and the next are explained in stamps.py.
+    earlier_runs: Sequence[Any] = ()
 
 
 class Report(NamedTuple):

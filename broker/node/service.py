@@ -92,5 +92,6 @@ class Service:
         await asyncio.sleep(4 * REPLY_S)
         await self.stop()
         node.sessions.close_all("the node was reset")
+        await self._cluster.identity_file.close()
         node.assemble(await node.erase(node.name, was_reset=True))
         node.service.start()

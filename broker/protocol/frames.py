@@ -11,7 +11,7 @@ from broker.protocol.errors import ProtocolError
 
 # The first eight bytes of a connection: who is calling, then the protocol version.
 CLIENT_PREAMBLE = b"MBROKR\x00\x01"
-PEER_PREAMBLE = b"MBPEER\x00\x01"
+PEER_PREAMBLE = b"MBPEER\x00\x02"
 
 _LENGTH = struct.Struct(">I")
 

@@ -98,6 +98,7 @@ async def test_a_node_is_not_removed_while_it_still_votes_in_a_queue_that_droppe
 
 @story(seeds=2)
 async def test_a_node_is_not_removed_while_a_leader_that_reaches_it_needs_its_vote(cluster):
+    await cluster.restart("c")  # So that it leads nothing which b must reach.
     orders = await cluster.declare("orders", type="quorum", node="a")
     await cluster.call("queue.remove_member", name="orders", node="b")
     await orders.confirm(200, size=1000)
