@@ -61,16 +61,22 @@ class Calls:
         self._tasks.spawn(self._answer(node, serial, name, arguments))
 
     async def _answer(self, node: str, serial: int, name: str, arguments: Sequence[Any]) -> None:
-        link, failure, result = self._links.peers.get(node), None, None
+        link = self._links.peers.get(node)
+
+        def reply(failure: tuple[str, str] | None, result: object = None) -> None:
+            # On a newer link the serial may belong to another call, made after a restart.
+            if link is self._links.peers.get(node):
+                self._links.send(node, (wire.REPLY, serial, failure, result))
+
         try:
             if name not in self.handlers:
                 raise BrokerError(f"this node's version has no call {name!r}")
-            result = await self.handlers[name](*arguments)
+            reply(None, await self.handlers[name](*arguments))
         except BrokerError as error:
-            failure = error.code, str(error)
-        # On a newer link the serial may belong to another call, made after a restart.
-        if link is self._links.peers.get(node):
-            self._links.send(node, (wire.REPLY, serial, failure, result))
+            reply((error.code, str(error).encode(errors="backslashreplace").decode()))
+        except Exception as error:
+            logger.exception("the call %s failed", name)
+            reply((BrokerError.code, f"{name} failed with {type(error).__name__}: see the log"))
 
     def _on_reply(self, _: str, serial: int, failure: Sequence[str] | None, result: object) -> None:
         if serial in self._waiting and not (future := self._waiting[serial][1]).done():

@@ -1,6 +1,7 @@
 """A replica running on this node: gives it a clock, links and a disk, and contains its faults."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
@@ -8,7 +9,8 @@ from broker.cluster import wire
 from broker.cluster.steward import Steward
 from broker.protocol.errors import Unavailable
 from broker.replication.host import Machine, Timer, Tuning
-from broker.replication.replica import Replica
+from broker.replication.replica import Replica, Unsound
+from broker.storage.errors import StorageError
 from broker.storage.log import Log
 
 if TYPE_CHECKING:
@@ -16,6 +18,11 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+logger = logging.getLogger("broker.cluster")
+
+# A leader that keeps failing waits twice as long each time before it serves again.
+RELAPSE_PAUSE_S = 0.25
+RELAPSE_PAUSE_S_MAX = 16.0
 
 
 class HostedReplica:
@@ -24,6 +31,7 @@ class HostedReplica:
         self.closed = False
         self._loop = asyncio.get_running_loop()
         self._commits: dict[asyncio.Future[Any], None] = {}
+        self._pause_s = self._failed_at = 0.0
         self.steward = Steward(self)
         log.on_failure = self._fence
         tuning = Tuning(cluster.config.checkpoint_bytes, eager=group < 0)
@@ -34,7 +42,21 @@ class HostedReplica:
             try:
                 callback(*args, **kwargs)
             except Exception as error:
-                self._fence(error)
+                self.contain(error)
+
+    def contain(self, error: BaseException) -> None:
+        """Fence the replica if its files or its state are in doubt. Whatever else a leader knows
+        ends with its term, so any other fault in a leader costs only an election."""
+        if self.replica.leader is None or isinstance(error, OSError | StorageError | Unsound):
+            self._fence(error)
+            return
+        label = self.cluster.label(self.group)
+        logger.error("giving up the lead of %s after a fault", label, exc_info=error)
+        relapsed = self._failed_at and self.now() - self._failed_at < 2 * RELAPSE_PAUSE_S_MAX
+        doubled_s = min(2 * self._pause_s or RELAPSE_PAUSE_S, RELAPSE_PAUSE_S_MAX)
+        self._pause_s = doubled_s if relapsed else 0
+        self._failed_at = self.now()
+        self.run(self.replica.step_down)
 
     def _fence(self, error: BaseException) -> None:
         if not self.closed:
@@ -105,7 +127,16 @@ class HostedReplica:
         self.cluster.links.send(node, (wire.REPLICATE, self.group, message))
 
     def on_established(self) -> None:
-        self.cluster.on_established(self)
+        leader = self.replica.leader
+
+        def serve() -> None:
+            if leader is self.replica.leader:
+                self.cluster.on_established(self)
+
+        if (wait_s := self._failed_at + self._pause_s - self.now()) > 0:
+            self.later(wait_s, serve)
+        else:
+            serve()
 
     def on_deposed(self) -> None:
         self.steward.stop()

@@ -41,8 +41,8 @@ class Tuning(NamedTuple):
 
 
 class Host(Protocol):
-    """No callback given to a host runs once the replica is closed, and one that raises fences
-    the replica."""
+    """No callback given to a host runs once the replica is closed, and one that raises either
+    ends its leadership or fences it."""
 
     @property
     def node_id(self) -> str: ...
@@ -51,6 +51,8 @@ class Host(Protocol):
 
     def between(self, low: float, high: float) -> float:
         """A random number."""
+
+    def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None: ...
 
     def guard(self, callback: Callable[P, object]) -> Callable[P, None]: ...
 

@@ -91,7 +91,7 @@ class Leader:
 
     def on_applied(self, index: int, result: object) -> None:
         if callback := self._on_applied.pop(index, None):
-            callback(result)
+            self._host.run(callback, result)  # Its fault must not cut the applying short.
 
     def advance_commit(self) -> None:
         roster = self.replica.roster

@@ -26,8 +26,9 @@ APPLY_BYTES_MAX = 4 << 20
 FORCED_TERM_STEP = 100
 
 
-class Diverged(Exception):
-    """The leader contradicts an entry that this replica knows to be committed."""
+class Unsound(Exception):
+    """This replica's state cannot be trusted: it could not apply an entry, or its leader
+    contradicts one that it knows to be committed."""
 
 
 class Replica:
@@ -226,7 +227,7 @@ class Replica:
 
     def truncate(self, from_index: int) -> None:
         if from_index <= self.commit_index:
-            raise Diverged(f"entry {from_index} is committed here, and differs on the leader")
+            raise Unsound(f"entry {from_index} is committed here, and differs on the leader")
         self.log.truncate(from_index)
         self.rosters = [pair for pair in self.rosters if pair[0] < from_index]
 
@@ -266,7 +267,10 @@ class Replica:
             if entry.index != self.applied_index + 1:
                 break  # A snapshot overtook this read.
             for_machine = entry.command if entry.kind == COMMAND else entry.kind == GAP
-            result = self.machine.apply(entry) if for_machine else None
+            try:
+                result = self.machine.apply(entry) if for_machine else None
+            except Exception as error:
+                raise Unsound(f"entry {entry.index} cannot be applied: {error!r}") from error
             self.applied_index = entry.index
             if self.leader:
                 self.leader.on_applied(entry.index, result)

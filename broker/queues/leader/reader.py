@@ -7,13 +7,14 @@ from broker.protocol.message import Message, unpack_messages
 from broker.queues.leader.host import QueueHost
 from broker.ranges import Ranges
 from broker.storage.entry import Bodies
+from broker.storage.errors import StorageError
 
 READ_AHEAD_MESSAGES = 4096
 # A backlog this short is read in one go, not once for each priority in it.
 SHORT_BACKLOG_MESSAGES = 64
 
 
-class BodiesVanished(Exception):
+class BodiesVanished(StorageError):
     """The log lacks a live message that it should hold."""
 
 

@@ -5,11 +5,14 @@ import gc
 
 import pytest
 
+from broker.client import BrokerError
 from broker.cluster.hosted import HostedReplica
 from broker.node.channels.subscription import QueueSubscription
 from broker.node.forwarding.forwarder import Forwarder
 from broker.node.leading.led_queue import LedQueue
+from broker.queues.leader.dispatcher import Dispatcher
 from tests.simulator.cluster import story
+from tests.simulator.upheavals import every_type
 
 
 def explode(*_):
@@ -17,23 +20,46 @@ def explode(*_):
 
 
 @pytest.mark.parametrize("kind", ["quorum", "mirrored"])
-@pytest.mark.parametrize("where", ["applying", "dispatching"])
 @story()
-async def test_an_unexpected_exception_fences_one_replica(cluster, kind, where):
+async def test_a_replica_that_cannot_apply_an_entry_is_fenced(cluster, kind):
     cluster.expect_traceback("ZeroDivisionError")
     orders = await cluster.declare("orders", type=kind, node="a")
     other = await cluster.declare("other", type=kind, node="a")
-    if where == "applying":
-        cluster.replica("a", "orders").machine.apply = explode
-    else:
-        led = cluster["a"].node.leaders.led[cluster.queue_id("orders")]
-        led.queue.backlog.dispatcher.dispatch = explode
+    cluster.replica("a", "orders").machine.apply = explode
     await orders.confirm(10, via="a")
     await other.confirm(10, via="a")
     assert cluster.logged("fenced this node's replica of queue 'orders'", on="a")
     assert await cluster.leader_of("other") == "a" != await cluster.leader_of("orders")
     await cluster.until_shown("orders", synchronised=list("abc"))
     assert len(await orders.drain()) == 10
+
+
+@every_type
+@story()
+async def test_a_fault_that_meets_every_leader_fences_nothing(cluster, kind, monkeypatch):
+    cluster.expect_traceback("ZeroDivisionError")
+    orders = await cluster.declare("orders", type=kind, node="a")
+    await orders.confirm(10)
+    with monkeypatch.context() as patch:
+        patch.setattr(Dispatcher, "dispatch", explode)
+        confirming = cluster.background(orders.confirm(1))
+        await asyncio.sleep(10)
+    assert 3 <= len(cluster.logged("giving up the lead")) <= 30
+    await confirming
+    assert len(await orders.drain()) == 11
+    assert not cluster.logged("fenced")
+
+
+@pytest.mark.parametrize("via", ["a", "b"])
+@story()
+async def test_a_call_that_raises_is_answered_at_once(cluster, via, monkeypatch):
+    cluster.expect_traceback("ZeroDivisionError")
+    await cluster.declare("orders", node="a")
+    monkeypatch.setattr("broker.node.leading.browsing.peek", explode)
+    began = cluster.loop.now
+    with pytest.raises(BrokerError, match="peek failed with ZeroDivisionError"):
+        await cluster.call("queue.peek", via=via, name="orders")
+    assert cluster.loop.now - began < 1
 
 
 @story()
