@@ -67,7 +67,7 @@ async def list_queues(client: Client) -> Report:
     and names the others.
     """
     queues = await client.call("queue.list")
-    counts = ("READY", "DELAYED", "UNACKED", "CONSUMERS")
+    counts = ("READY", "DELAYED", "UNACKED", "DEAD-LETTERING", "CONSUMERS")
     header = ("NAME", "TYPE", "STATE", "LEADER", *counts, "REPLICAS")
     rows = [
         (
@@ -78,6 +78,7 @@ async def list_queues(client: Client) -> Report:
             each["messages_ready"],
             each["messages_delayed"],
             each["messages_unacknowledged"],
+            each["messages_dead_lettering"],
             each["consumers"],
             _replicas(each),
         )

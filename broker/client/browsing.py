@@ -37,9 +37,9 @@ class Redrive:
     async def step(self) -> None:
         moved, skipped, _ = self.so_far
         count = None if self._count is None else self._count - moved
-        step = await self._context.call(
-            "queue.redrive", name=self._queue, count=count, cursor=self._cursor
-        )
+        call, name = self._context.call, self._queue
+        step = await call("queue.choose_redrive", name=name, count=count, cursor=self._cursor)
+        left = await call("queue.redrive_chosen", name=name, choice=step["choice"])
         self._cursor = step["cursor"]
-        self.so_far = Redriven(moved + step["moved"], skipped + step["skipped"], step["remaining"])
-        self.done = self._cursor is None or step["moved"] == count
+        self.so_far = Redriven(moved + left, skipped + step["skipped"], step["remaining"])
+        self.done = self._cursor is None or left == count

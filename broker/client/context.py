@@ -19,6 +19,8 @@ _REPEATABLE = frozenset(
         "status",
         "queue.declare",
         "queue.peek",
+        "queue.choose_redrive",
+        "queue.redrive_chosen",
         "queue.convert",
         "queue.sync",
         "queue.cancel_sync",

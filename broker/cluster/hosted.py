@@ -22,7 +22,7 @@ logger = logging.getLogger("broker.cluster")
 
 # A leader that keeps failing waits twice as long each time before it serves again.
 RELAPSE_PAUSE_S = 0.25
-RELAPSE_PAUSE_S_MAX = 16.0
+RELAPSE_PAUSE_S_MAX = 4.0
 
 
 class HostedReplica:

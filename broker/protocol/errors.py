@@ -33,6 +33,12 @@ class PreconditionFailed(BrokerError):
     code = "precondition_failed"
 
 
+class PropertiesTooLarge(PreconditionFailed):
+    """An AMQP consumer's frames are too small for a message, which stays in its queue."""
+
+    code = "properties_too_large"
+
+
 class NotAllowed(BrokerError):
     """The connection may not do this: an unknown vhost, or a limit reached."""
 
@@ -64,6 +70,7 @@ _BY_CODE = {
         AccessRefused,
         ResourceLocked,
         PreconditionFailed,
+        PropertiesTooLarge,
         NotAllowed,
         Unavailable,
         QueueDown,

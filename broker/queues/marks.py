@@ -8,8 +8,8 @@ from broker.protocol.properties import Traits
 from broker.protocol.tables import decode_value
 from broker.queues.settings import QueueSettings
 
-# Any of "transient", "priority" and "ttl", and "delayed" and "keyed", which only say that the
-# message has that header. So a batch with a thousand order keys is still one run.
+# Any of "transient", "priority" and "ttl", and "delayed", "keyed" and "blind" (for BCC), which only
+# say that the message has that header. So a batch with a thousand order keys is still one run.
 Mark = Mapping[str, int]
 # Runs of (count, mark) that cover a batch.
 Marks = Sequence[tuple[int, Mark]]
@@ -29,6 +29,8 @@ def marks_of(traits: Traits, headers: Headers) -> Mark:
         mark["delayed"] = 1
     if ORDER_KEY in headers and _key_text(headers):
         mark["keyed"] = 1
+    if b"BCC" in headers:
+        mark["blind"] = 1
     return mark
 
 

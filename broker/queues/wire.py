@@ -23,7 +23,7 @@ PUBLISHED: Final = 20  # producer, epoch, the batch's last number, numbers refus
 RESEND: Final = 21  # producer, epoch
 RECALL: Final = 22  # Send CLAIM, even with nothing to claim.
 ATTACHED: Final = 23  # consumer id, None or (error code, text), messages no longer its own
-DETACHED: Final = 24  # consumer id, whether the queue is now to be deleted
+DETACHED: Final = 24  # consumer id, whether the queue has its tombstone
 SETTLED: Final = 25  # serial
 DELIVER: Final = 26  # consumer id, deliveries, their bytes, messages still ready
 
@@ -37,3 +37,4 @@ class Terms(NamedTuple):
     auto_ack: bool
     exclusive: bool
     priority: int
+    properties_bytes_max: int = 0  # What its protocol can carry, or 0 for anything.

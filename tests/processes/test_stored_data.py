@@ -133,7 +133,7 @@ def test_it_opens_whole(archive, tmp_path):
         cluster.wait_queue("brief", messages=0)
         for kind in TYPES:
             cluster.wait_replicas(kind, 1 if kind == "classic" else 3)
-            cluster.wait_queue(kind, messages=101, messages_dead_lettering=1, policy="caps")
+            cluster.wait_queue(kind, messages=102, messages_dead_lettering=1, policy="caps")
             with connect(cluster.url) as client:
                 client.exchange("news").publish(b"new", routing_key=f"{kind}.today")
                 urgent, returned, *rest = (client.queue(kind).get() for _ in range(102))

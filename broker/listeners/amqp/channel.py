@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from broker.listeners.amqp.consuming import Consuming
 from broker.listeners.amqp.content import Content
 from broker.listeners.amqp.errors import AmqpError, Reply
+from broker.listeners.amqp.frames import CONTENT_START, OVERHEAD
 from broker.listeners.amqp.methods import Method, encode_close, encode_method
 from broker.listeners.amqp.publishing import Publishing
 from broker.listeners.amqp.socket_io import ITEM_BYTES
@@ -43,6 +44,7 @@ class AmqpChannel:
         self.topology = Topology(self)
         self.core = Channel(session, self.publishing)
         self.core.number = number
+        self.core.properties_bytes_max = self.frame_max - OVERHEAD - CONTENT_START.size
         self._running: asyncio.Task[None] | None = None
         self._waiting = deque[tuple[Method, int]]()
         self._waiting_bytes = 0

@@ -8,7 +8,7 @@ from broker.listeners.amqp.frames import TagSpan, encode_content, encode_deliver
 from broker.listeners.amqp.methods import Method, encode_method
 from broker.listeners.amqp.tags import DeliveryTags
 from broker.node.channels.subscription import Subscription
-from broker.protocol.errors import BrokerError
+from broker.protocol.errors import BrokerError, PropertiesTooLarge
 from broker.protocol.message import Delivery, Settlement
 from broker.ranges import Ranges
 
@@ -128,6 +128,9 @@ class Consuming:
         channel.socket.write(frames)
 
     def on_cancelled(self, subscription: Subscription, error: BrokerError) -> None:
+        if isinstance(error, PropertiesTooLarge):  # A cancel could not say why.
+            self._channel.fail(error, "basic.consume")
+            return
         # In its turn: a client that deletes the queue itself expects delete-ok first.
         self._channel.submit(Method("consumer cancelled", {"subscription": subscription}), 0)
 

@@ -29,6 +29,7 @@ _REPLIES = {
     errors.QueueDown.code: Reply.NOT_FOUND,
     errors.ResourceLocked.code: Reply.RESOURCE_LOCKED,
     errors.PreconditionFailed.code: Reply.PRECONDITION_FAILED,
+    errors.PropertiesTooLarge.code: Reply.PRECONDITION_FAILED,
     errors.ProtocolError.code: Reply.SYNTAX_ERROR,
     errors.NotAllowed.code: Reply.NOT_ALLOWED,
 }

@@ -34,11 +34,12 @@ _TRAFFIC = {
 }
 # In the order of `_gauges_of`, each with the way that many queues come to one number.
 _QUEUE_GAUGES: tuple[tuple[str, str, Callable[[list[float]], float]], ...] = (
-    ("rabbitmq_queue_messages", "Ready, unacked and delayed messages", sum),
+    ("rabbitmq_queue_messages", "Messages in any state", sum),
     ("rabbitmq_queue_messages_ready", "Messages waiting for a consumer", sum),
     ("rabbitmq_queue_messages_unacked", "Messages delivered and not yet settled", sum),
     ("broker_queue_messages_delayed", "Messages waiting out a delay or a back-off", sum),
-    ("rabbitmq_queue_messages_bytes", "Bytes in the bodies of queued messages", sum),
+    ("broker_queue_messages_dead_lettering", "Dead letters that no queue has taken yet", sum),
+    ("rabbitmq_queue_messages_bytes", "Bytes in the bodies of those messages", sum),
     ("rabbitmq_queue_consumers", "Consumers", sum),
     ("broker_queue_messages_lost", "Messages given up in a promotion or a repair", sum),
     ("broker_queue_degraded", "Queues with a replica that could not take over now", sum),
@@ -100,7 +101,7 @@ async def _led_queues(node: Node) -> AsyncIterator[tuple[LedQueue, dict[str, str
 def _gauges_of(led: LedQueue) -> tuple[float, ...]:
     return (
         *led.readings()[: len(DEPTHS)],
-        led.state.queued_bytes,
+        led.state.queued_bytes + led.state.outbox_bytes,
         len(led.queue.consumers.subscribed) if led.queue else 0,
         led.state.lost,
         is_degraded(led),

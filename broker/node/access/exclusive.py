@@ -1,13 +1,18 @@
 """The exclusive queues of this node's clients, which go when their connection does."""
 
+import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from broker.catalog import commands
 from broker.catalog.definitions import Owner, QueueDefinition
 from broker.node.access.session import Session
+from broker.protocol.errors import Unavailable
 
 if TYPE_CHECKING:
     from broker.node.node import Node
+
+RETRY_S = 1.0
 
 
 class ExclusiveQueues:
@@ -40,14 +45,26 @@ class ExclusiveQueues:
 
     async def finish_session(self, session: Session) -> None:
         """Close it, and wait for its queues to go, so that their names are free."""
-        owned, node = self._owned_by(session), self._node
+        owned = self._owned_by(session)
         session.close()
         for queue_id in owned:
-            if queue_id in node.catalog.queues:
-                await node.insist(commands.delete_queue(queue_id, self.owner_for(session)), tries=1)
+            await self._try_to_delete(queue_id, self.owner_for(session))
 
     def on_session_closed(self, session: Session) -> None:
         for queue_id in self._owned_by(session):
-            command = commands.delete_queue(queue_id, self.owner_for(session))
-            self._node.spawn(self._node.insist(command))
+            self._node.spawn(self._delete(queue_id, self.owner_for(session)))
         self._owned.pop(session.serial, None)
+
+    async def _delete(self, queue_id: int, owner: Owner) -> None:
+        while not await self._try_to_delete(queue_id, owner):
+            await asyncio.sleep(RETRY_S)
+
+    async def _try_to_delete(self, queue_id: int, owner: Owner) -> bool:
+        """A queue stays until its dead letters have left."""
+        node = self._node
+        with suppress(Unavailable):
+            if not await node.forwarders.drain(queue_id):
+                if queue_id in node.catalog.queues:
+                    await node.change_catalog(commands.delete_queue(queue_id, owner))
+                return True
+        return False

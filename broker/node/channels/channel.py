@@ -46,6 +46,7 @@ class Channel:
         self.progress = Signal()
         self.subscriptions: dict[QueueSubscription, None] = {}
         self.shared_prefetch = 0
+        self.properties_bytes_max = 0  # For a protocol that limits a delivery's properties.
         self._publisher = Publisher(
             session, events, self.progress.notify, producer, epoch, resent_below
         )
@@ -139,7 +140,8 @@ class Channel:
         arguments = _checked_arguments(arguments or {})
         forwarder = self.node.forwarders.to((await self._readable(queue)).id)
         priority = arguments.get("x-priority", 0)
-        terms = Terms(self.node.next_serial(), True, prefetch, auto_ack, exclusive, priority)
+        serial, bytes_max = self.node.next_serial(), self.properties_bytes_max
+        terms = Terms(serial, True, prefetch, auto_ack, exclusive, priority, bytes_max)
         subscription = QueueSubscription(self, forwarder, sink, tag, terms, arguments)
         await subscription.attach()
         return subscription
@@ -152,7 +154,8 @@ class Channel:
             raise ResourceLocked(f"cannot get from {label}: it has a single active consumer")
         self._getters = {key: g for key, g in self._getters.items() if g in self.subscriptions}
         if (getter := self._getters.get((definition.id, auto_ack))) is None:
-            terms = Terms(self.node.next_serial(), False, 0, auto_ack, False, 0)
+            serial, bytes_max = self.node.next_serial(), self.properties_bytes_max
+            terms = Terms(serial, False, 0, auto_ack, False, 0, bytes_max)
             getter = QueueSubscription(
                 self, self.node.forwarders.to(definition.id), None, "", terms, {}
             )

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from broker.cluster import wire
+from broker.protocol.errors import PropertiesTooLarge
 from broker.protocol.message import Delivery, Message, Settlement
+from broker.queues.envelopes import fitted
 from broker.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -27,6 +29,12 @@ class ReplySubscription:
 
     def deliver(self, messages: Sequence[Message]) -> None:
         # There is no queue to wait in, so a client that is not reading loses them.
+        if bytes_max := self.channel.properties_bytes_max:
+            try:
+                messages = [fitted(message, bytes_max) for message in messages]
+            except PropertiesTooLarge as error:
+                self._sink.on_cancelled(self, error)
+                return
         if self.channel.room(counted=False) > 0:
             first, self._delivered = self._delivered + 1, self._delivered + len(messages)
             self._sink.on_delivery(self, Delivery(first, messages, False))

@@ -44,8 +44,7 @@ class Router:
 
     def plan(self, route: bytes, properties: bytes) -> Plan:
         """Raises BrokerError."""
-        if len(properties) > PROPERTIES_BYTES_MAX:
-            raise PreconditionFailed(f"the properties are over {PROPERTIES_BYTES_MAX} bytes")
+        _check_size(properties)
         if self._version != self._catalog.version or len(self._targets) > _CACHED_MAX:
             self._targets, self._version = {}, self._catalog.version
             self._reads_headers = self._catalog.routes_by_headers(self._session.vhost)
@@ -63,7 +62,9 @@ class Router:
             if traits.user_id is not None:
                 self._check_user(traits.user_id)
             if traits.reply_to == _REPLY_TO:
-                changed = self._with_reply_address(changed or properties)
+                addressed = self._with_reply_address(changed or properties)
+                # One that is returned goes back as it came, and so fits its publisher's frames.
+                changed = addressed if queue_ids or reply_key else changed
             return tuple.__new__(Plan, (queue_ids, marks_of(traits, headers), changed, reply_key))
         except ValueError as error:
             raise PreconditionFailed(str(error)) from None
@@ -78,13 +79,16 @@ class Router:
             label = names.describe("exchange", name, session.vhost)
             raise AccessRefused(f"cannot publish to internal {label}")
         headers = split_table(table)
-        hidden = [header for header in ("BCC", OWN_HISTORY) if header.encode() in headers]
-        if not name and key.startswith(REPLY_TO + "."):
-            return (), hidden, key
-        keys = [key, *header_keys(headers, b"CC"), *header_keys(headers, b"BCC")]
-        for each in keys:
-            session.require_topic("write", name, each)
-        return self._catalog.route(session.vhost, name, keys, table), hidden, None
+        queue_ids: Sequence[int] = ()
+        reply_key = key if not name and key.startswith(REPLY_TO + ".") else None
+        if reply_key is None:
+            keys = [key, *header_keys(headers, b"CC"), *header_keys(headers, b"BCC")]
+            for each in keys:
+                session.require_topic("write", name, each)
+            queue_ids = self._catalog.route(session.vhost, name, keys, table)
+        # A queue keeps BCC for dead-lettering, and hides it itself.
+        hidden = (OWN_HISTORY,) if queue_ids else (OWN_HISTORY, "BCC")
+        return queue_ids, [header for header in hidden if header.encode() in headers], reply_key
 
     def _check_user(self, user_id: bytes) -> None:
         user = self._session.user
@@ -97,6 +101,11 @@ class Router:
     def _with_reply_address(self, properties: bytes) -> bytes:
         if self.reply_address is None:
             raise PreconditionFailed("fast reply consumer does not exist")
-        return join_properties(
-            split_properties(properties) | {"reply_to": self.reply_address.encode()}
-        )
+        parts = split_properties(properties) | {"reply_to": self.reply_address.encode()}
+        return _check_size(join_properties(parts))
+
+
+def _check_size(properties: bytes) -> bytes:
+    if len(properties) > PROPERTIES_BYTES_MAX:
+        raise PreconditionFailed(f"the properties are over {PROPERTIES_BYTES_MAX} bytes")
+    return properties

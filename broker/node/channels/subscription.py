@@ -78,7 +78,7 @@ class QueueSubscription:
         self._buffered_bytes = self._written_bytes = 0
         self._pulled: deque[Fetched | None] = deque()
         self._pulls = 0
-        self._queue_is_abandoned = False
+        self._queue_has_ended = False
 
     @property
     def terms(self) -> Terms:
@@ -111,7 +111,7 @@ class QueueSubscription:
             self._on_deliveries([Delivery(*each) for each in fields[0]], *fields[1:])
             return
         if kind == wire.DETACHED:
-            self._detached, self._queue_is_abandoned = True, fields[0]
+            self._detached, self._queue_has_ended = True, fields[0]
         elif fields[0]:
             self.end(error_from(*fields[0]))
         else:
@@ -257,7 +257,7 @@ class QueueSubscription:
             self._send_settle(unseen, Settlement.RELEASE)
         if not self.held:
             self.close()
-        if self._queue_is_abandoned:  # So that the client finds it gone.
+        if self._queue_has_ended:  # So that the client finds it gone.
             await self._node.insist(commands.delete_queue(self.queue_id), tries=1)
 
     # Ending.

@@ -71,7 +71,7 @@ class Chain:
         batch = self._unsent.popleft()
         self._sent.append(batch)
         lowest = min(self._sent[0].numbers.first, self._sender.lowest_unresolved)
-        origin = Origin(self.producer, self.epoch, self._previous, lowest)
+        origin = Origin(self.producer, self.epoch, self._previous, lowest, self._sender.finished)
         self.forwarder.send(
             wire.PUBLISH, origin, batch.numbers.bounds, batch.sizes, batch.marks, batch.payload
         )

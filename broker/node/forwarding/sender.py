@@ -63,6 +63,7 @@ class Sender:
         self.producer, self.epoch, self.resent_below = producer, epoch, resent_below
         # A native client's: it may not have heard what this node has, and may ask again.
         self.lowest_unresolved = _NO_NUMBER
+        self.finished: Sequence[int] | None = None  # A queue's: see `Origin`.
         self.unresolved_bytes = 0
         self._loop = asyncio.get_running_loop()
         self._drafts: dict[int, Draft] = {}

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from broker.node.leading.dead_letters import way_back
 from broker.node.leading.led_queue import LedQueue
 from broker.protocol.errors import Unavailable
 from broker.protocol.message import Message
+from broker.queues.envelopes import without_bcc
 from broker.queues.replicated.outbox import REDRIVE
 from broker.ranges import Ranges
 
@@ -45,7 +45,8 @@ async def peek(led: LedQueue, position: int, count: int) -> list[Peeked]:
     for state, wanted in groups:
         while wanted and (found := await led.read(wanted)):
             for number, message in found.items():
-                peeked.append(Peeked(message, number in backlog.dispatcher.redelivered, state))
+                (shown,) = without_bcc([message])
+                peeked.append(Peeked(shown, number in backlog.dispatcher.redelivered, state))
                 if (room := room - sum(map(len, message))) <= 0:
                     return peeked
             wanted.remove(0, max(found) + 1)
@@ -59,12 +60,12 @@ async def find_dead(led: LedQueue, start: int, stop: int | None, count: int) -> 
     if stop is None:
         stop = led.state.queued.last + 1 if led.state.queued else 0
     found = await led.read(waiting.between(start, stop, MESSAGES_MAX)[0])
-    redrivable, skipped = Ranges(), 0
+    redrivable, skipped, routes = Ranges(), 0, led.letter_routes()
     for number, message in found.items():
         if len(redrivable) == count:
             break
         start = number + 1
-        if way_back(led, message):
+        if routes.origin_of(message):
             redrivable.add(number, number + 1)
         else:
             skipped += 1

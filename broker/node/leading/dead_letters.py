@@ -1,164 +1,237 @@
-"""Publishes a queue's outbox, with the queue as producer: dead letters go to its dead-letter
-exchange, and redriven ones back to the queues that they died in."""
+"""Publishes a queue's outbox, with the queue as producer.
 
-import logging
-from typing import TYPE_CHECKING
+Letters are sorted into a lane for each target, and each lane moves at its own pace, so a target
+that is full or down holds up no other. A letter leaves the outbox once every lane is done with it.
 
-from broker.node.forwarding.sender import Sender
+Lanes are the leader's alone. The next leader sorts the outbox again and sends what is in it, under
+the same numbers, and a target that already has a letter recognises it (see `Origin`).
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Final
+
+from broker.cluster.tasks import Signal
+from broker.node.forwarding.sender import BATCH_BYTES_MAX, BATCH_MESSAGES_ENOUGH, Sender
+from broker.node.leading.letter_routes import NOWHERE, Letter, LetterRoutes
 from broker.protocol.message import Message, Outcome
-from broker.protocol.properties import inspect_properties
-from broker.protocol.tables import split_table
-from broker.queues.deaths import as_published, dead_letter, last_death
-from broker.queues.leader.reader import BodyReader
-from broker.queues.marks import DELAY, marks_of
 from broker.queues.replicated import commands
-from broker.queues.replicated.outbox import REDRIVE, Parcel
 from broker.queues.replicated.producers import queue_as_producer
 from broker.ranges import Ranges
 
 if TYPE_CHECKING:
     from broker.node.leading.led_queue import LedQueue
 
-logger = logging.getLogger("broker.queues")
+_UNSORTED: Final = -2  # The lane that every letter starts in.
+_END = 1 << 64
 
-ROUND_MESSAGES_MAX = 256
-ROUND_BYTES_MAX = 1 << 20
-RETRY_S = 1.0
+# This many lanes have a batch in memory at once. One that waits longer than a turn makes way.
+TURNS = 8
+TURN_S = 0.5
+# After a refusal, a lane tries a few letters at a time, at growing intervals.
+PROBE_LETTERS = 16
+RETRY_S = 0.02
+RETRY_S_MAX = 1.0
+# A failover takes less than this. A target that takes nothing for longer counts as stuck.
+STUCK_AFTER_S = 5.0
 
 
-def way_back(led: "LedQueue", message: Message) -> tuple[Message, int] | None:
-    """A dead letter as it was published, and the queue that it died in, if that is another and
-    still exists."""
-    catalog, death = led.node.catalog, last_death(message)
-    origin = death and catalog.find_queue(led.vhost, death["queue"])
-    if death and origin and origin.id != led.id:
-        return as_published(message, death), origin.id
-    return None
+class Lane:
+    def __init__(self, target: int, catalog_version: int, now: float) -> None:
+        self.target = target
+        self.waiting = Ranges()  # Letter numbers, those on their way included.
+        self.routed_by = catalog_version
+        self.moved_at = now
 
 
 class DeadLetterMover:
-    """A round at a time. Confirmed messages leave the outbox, and refused ones go to its back
-    under new numbers. The rest keep their numbers, so a repeat is recognised and not doubled."""
+    def __init__(self, led: "LedQueue", routes: LetterRoutes) -> None:
+        self._led, self._routes = led, routes
+        self._catalog, self._outbox = led.node.catalog, led.state.outbox
+        self._lanes: dict[int, Lane] = {}
+        self._stuck: set[int] = set()
+        self._sorted_below = 0
+        self._shared = Ranges()  # Letters that may be in several lanes.
+        self._turns = asyncio.Semaphore(TURNS)
 
-    def __init__(self, led: "LedQueue") -> None:
-        self._led = led
-        self._reader = BodyReader(led, led.state.live, self.wake)
-        self._busy = False
-        # By queue, the messages that it has confirmed and another has not: a retry passes it by.
-        self._taken: dict[int, Ranges] = {}
-        # The round under way.
-        self._senders: dict[int, Sender] = {}
-        self._awaited = 0
-        self._out: dict[int, int] = {}  # The queue's number, by the producer's.
-        self._refused, self._unknown = Ranges(), Ranges()
+    @property
+    def is_stuck(self) -> bool:
+        """Whether some letter is waiting for more than its turn."""
+        return bool(self._stuck)
 
     def wake(self) -> None:
-        if not self._busy and self._led.state.outbox.parcels:
-            self._resume_in(0)
+        if fresh := self._outbox.numbers.between(self._sorted_below, _END):
+            self._sorted_below = fresh.last + 1
+            self._add(_UNSORTED, fresh)
 
-    def stop(self) -> None:
-        while self._senders:
-            self._senders.popitem()[1].abandon()
+    def forget(self, numbers: Ranges) -> None:
+        """These letters are being purged."""
+        self._shared -= numbers
+        for lane in self._lanes.values():
+            lane.waiting -= numbers
+            if not lane.waiting:
+                self._stuck.discard(lane.target)
 
-    def _resume_in(self, delay_s: float) -> None:
-        self._busy = True
-        self._led.later(delay_s, self._start_round)
+    def _add(self, target: int, numbers: Ranges) -> None:
+        if target not in self._lanes:
+            self._lanes[target] = Lane(target, self._catalog.version, self._led.now())
+            self._led.spawn(self._run(self._lanes[target]))
+        self._lanes[target].waiting |= numbers
 
-    def _start_round(self) -> None:
-        led, self._busy = self._led, False
-        may_misroute = led.node.unready_reason() or led.may_be_stale()
-        if may_misroute or led.id not in led.node.catalog.queues:
-            self._resume_in(RETRY_S)
-            return
-        letters = self._read()
-        if not letters:
-            if not led.state.outbox.parcels:
-                self._reader.release()
-            return
-        self._busy, self._refused, self._unknown = True, Ranges(), Ranges()
-        self._out = {parcel.first_number: parcel.start for parcel, _ in letters}
-        self._awaited = 1  # This loop counts as one, so that no answer ends the round early.
-        for parcel, message in letters:
-            (self._send_back if parcel.reason == REDRIVE else self._send_on)(parcel, message)
-        self._count_answers(1)
+    def _finish(self, lane: Lane, numbers: Ranges) -> None:
+        numbers &= lane.waiting
+        lane.waiting -= numbers
+        if numbers & self._shared:
+            for other in self._lanes.values():
+                numbers -= other.waiting
+            self._shared -= numbers
+        if numbers:
+            self._led.propose((commands.DELIVERED, numbers.bounds), self._led.on_letters_left)
 
-    def _read(self) -> list[tuple[Parcel, Message]]:
-        letters: list[tuple[Parcel, Message]] = []
-        size = 0
-        for parcel in self._led.state.outbox.parcels:
-            at = parcel.start
-            while at < parcel.stop:
-                room = ROUND_MESSAGES_MAX - len(letters) if size < ROUND_BYTES_MAX else 0
-                wanted = self._led.state.outbox.messages.between(at, at + 4096) if room else None
-                found = self._reader.take(wanted, min(room, parcel.stop - at)) if wanted else ()
-                if not found:
-                    return letters
-                letters += [(parcel.part(n, n + 1), m) for n, m in enumerate(found, at)]
-                at, size = at + len(found), size + len(found) * self._reader.bytes_each
+    async def _run(self, lane: Lane) -> None:
+        pause_s = 0.0
+        while lane.waiting:
+            if lane.target == NOWHERE:
+                await self._hold(lane)
+            elif lane.target not in self._catalog.queues:  # Unsorted, or bound for a deleted one.
+                await self._sort(lane, lane.waiting.head(BATCH_MESSAGES_ENOUGH))
+            elif await self._send(lane, PROBE_LETTERS if pause_s else BATCH_MESSAGES_ENOUGH):
+                self._stuck.discard(lane.target)
+                pause_s, lane.moved_at = 0.0, self._led.now()
+            elif not await self._divert(lane):
+                pause_s = min(2 * pause_s or RETRY_S, RETRY_S_MAX)
+                await asyncio.sleep(pause_s)
+        del self._lanes[lane.target]
+        self._stuck.discard(lane.target)
+
+    # Routing.
+
+    async def _sort(self, lane: Lane, numbers: Ranges) -> Ranges:
+        """Move the first of these to the lanes that they belong in. Returns those looked at."""
+        letters = await self._read(numbers)
+        while not self._led.has_current_routes():
+            await asyncio.sleep(RETRY_S_MAX)
+        numbers = Ranges.of(letter.number for letter in letters) & lane.waiting
+        by_target = self._routes.sort([letter for letter in letters if letter.number in numbers])
+        leaving, placed = numbers - by_target.pop(lane.target, Ranges()), Ranges()
+        for target, own in by_target.items():
+            if own := own & leaving:
+                self._shared |= own & placed
+                placed |= own
+                self._add(target, own)
+        lane.waiting -= placed
+        # A letter that had a target when it died keeps it, sooner than be dropped.
+        if lane.target not in self._catalog.queues:
+            self._finish(lane, leaving - placed)
+        await asyncio.sleep(0)
+        return numbers
+
+    async def _divert(self, lane: Lane) -> bool:
+        """Whether new definitions send the first letters of a lane that is held up elsewhere."""
+        version, first = self._catalog.version, lane.waiting.head(BATCH_MESSAGES_ENOUGH)
+        if lane.routed_by == version:
+            return False
+        async with self._turns:
+            looked_at = await self._sort(lane, first)
+        if looked_at - lane.waiting:
+            return True
+        lane.routed_by = version
+        return False
+
+    async def _hold(self, lane: Lane) -> None:
+        self._stuck.add(NOWHERE)
+        await asyncio.sleep(RETRY_S_MAX)
+        if lane.routed_by != self._catalog.version:
+            lane.routed_by, start = self._catalog.version, 0
+            while numbers := lane.waiting.between(start, _END).head(BATCH_MESSAGES_ENOUGH):
+                looked_at = await self._sort(lane, numbers)
+                start = looked_at.last + 1 if looked_at else start
+                await asyncio.sleep(RETRY_S)  # A busy catalog must not keep the node at this.
+
+    # Sending.
+
+    async def _send(self, lane: Lane, count: int) -> bool:
+        """One batch. Returns whether the target took all of it."""
+        if not self._is_worth_waiting_for(lane):
+            return False
+        async with self._turns:
+            letters = await self._read(lane.waiting.head(count))
+            letters = [letter for letter in letters if letter.number in lane.waiting]
+            if not letters or self._led.id not in self._catalog.queues:
+                return False
+            batch = Consignment(self._led, self._routes, letters, lane.target)
+            try:
+                await batch.answered(TURN_S)
+            except asyncio.CancelledError:
+                batch.abandon()
+                raise
+        try:
+            while not await batch.answered(TURN_S) and self._is_worth_waiting_for(lane):
+                pass
+        finally:
+            batch.abandon()
+        self._finish(lane, batch.confirmed)
+        if batch.was_refused and lane.waiting and lane.target in self._catalog.queues:
+            self._stuck.add(lane.target)
+        return len(batch.confirmed) == len(letters)
+
+    def _is_worth_waiting_for(self, lane: Lane) -> bool:
+        if lane.waiting and self._led.now() - lane.moved_at > STUCK_AFTER_S:
+            self._stuck.add(lane.target)
+        return self._led.node.cluster.directory.lead(lane.target) is not None
+
+    async def _read(self, numbers: Ranges) -> list[Letter]:
+        """The first of these, about a batch of them, less any whose bodies are being fetched."""
+        parcels, wanted = list(self._outbox.parcels_of(numbers)), Ranges()
+        for parcel in parcels:
+            wanted.add(parcel.start, parcel.stop)
+        letters, size_bytes = list[Letter](), 0
+        found: dict[int, Message] = {}
+        for parcel in parcels:
+            for number, at in enumerate(range(parcel.start, parcel.stop), parcel.first_number):
+                if at not in found and at not in self._led.missing:
+                    if size_bytes >= BATCH_BYTES_MAX:
+                        return letters
+                    more = await self._led.read(wanted.between(at, _END) - self._led.missing)
+                    size_bytes += sum(
+                        len(message[1]) + len(message[2]) for message in more.values()
+                    )
+                    wanted -= Ranges.of(more)
+                    found |= more
+                if at in found:
+                    letters.append(Letter(number, found[at], parcel.reason, parcel.time_ms))
+        if parcels and not letters:
+            await asyncio.sleep(RETRY_S_MAX)
         return letters
 
-    def _send_on(self, parcel: Parcel, message: Message) -> None:
-        catalog, settings = self._led.node.catalog, self._led.settings
-        queue, exchange = catalog.queues[self._led.id], settings.dead_letter_exchange
-        letter = dead_letter(message, queue.name, parcel.reason, parcel.time_ms, settings)
-        headers = inspect_properties(letter.message[1]).headers
-        routed = (
-            () if exchange is None else catalog.route(queue.vhost, exchange, letter.keys, headers)
+
+class Consignment:
+    """Some letters on their way to one target."""
+
+    def __init__(
+        self, led: "LedQueue", routes: LetterRoutes, letters: Sequence[Letter], target: int
+    ) -> None:
+        self.confirmed, self.was_refused = Ranges(), False
+        self._unanswered, self._progress = len(letters), Signal()
+        producer, outbox = queue_as_producer(led.id), led.state.outbox
+        self._sender = Sender(
+            led.node, self._on_resolved, producer=producer, epoch=led.term, resent_below=_END
         )
-        targets = [q for q in routed if catalog.queues[q].name not in letter.left_unaided]
-        for target in targets:
-            self._send(parcel, letter.message, target)
-        if routed and not targets:
-            logger.warning(
-                "dropped a dead letter of %r that was going round in a cycle", queue.name
-            )
-        if settings.keeps_unroutable_dead_letters and exchange is not None and not routed:
-            self._refused.add(parcel.start, parcel.stop)
+        self._sender.lowest_unresolved = outbox.numbers.first
+        self._sender.finished = outbox.gaps_below(letters[0].number)
+        for number, message, mark in routes.addressed(letters, target):
+            # As a mandatory one, it is refused if its target is deleted, and so routed again.
+            self._sender.send(number, [message], [target], mark, mandatory=True)
 
-    def _send_back(self, parcel: Parcel, message: Message) -> None:
-        """If its queue has been deleted since it was chosen, it rejoins this one."""
-        self._send(parcel, *(way_back(self._led, message) or (message, self._led.id)))
-
-    def _send(self, parcel: Parcel, message: Message, target: int) -> None:
-        if parcel.start in self._taken.get(target, ()):
-            return
-        self._awaited += 1
-        traits = inspect_properties(message[1])
-        headers = split_table(traits.headers)
-        headers.pop(DELAY, None)  # It has had its delay.
-        sender = self._senders.get(target) or self._open_sender(target)
-        # A mandatory one is refused, and so routed again, if its target is deleted meanwhile.
-        mandatory = parcel.reason == REDRIVE or self._led.settings.keeps_unroutable_dead_letters
-        sender.send(parcel.first_number, [message], [target], marks_of(traits, headers), mandatory)
-
-    def _open_sender(self, target: int) -> Sender:
-        led = self._led
-        sender = self._senders[target] = Sender(
-            led.node,
-            lambda numbers, outcome, _: led.run(self._on_resolved, target, numbers, outcome),
-            producer=queue_as_producer(led.id),
-            epoch=led.term,
-            resent_below=1 << 63,
-        )
-        sender.lowest_unresolved = next(iter(self._out))  # The next leader repeats a whole round.
-        return sender
-
-    def _on_resolved(self, target: int, numbers: Ranges, outcome: Outcome) -> None:
-        messages = Ranges.of(self._out[number] for number in numbers)
+    def _on_resolved(self, numbers: Ranges, outcome: Outcome, _: str) -> None:
         if outcome is Outcome.CONFIRMED:
-            self._taken[target] = self._taken.get(target, Ranges()) | messages
-        elif outcome is Outcome.REFUSED:
-            self._refused |= messages
-        else:
-            self._unknown |= messages
-        self._count_answers(len(numbers))
+            self.confirmed |= numbers
+        self.was_refused |= outcome is Outcome.REFUSED
+        self._unanswered -= len(numbers)
+        self._progress.notify()
 
-    def _count_answers(self, count: int) -> None:
-        self._awaited -= count
-        if self._awaited:
-            return
-        self.stop()
-        moved = Ranges.of(self._out.values()) - self._refused - self._unknown
-        self._taken = {q: left for q, taken in self._taken.items() if (left := taken - moved)}
-        command = commands.MOVED, moved.bounds, (self._refused - self._unknown).bounds
-        self._led.propose(command, lambda _: self._resume_in(0 if moved else RETRY_S))
+    async def answered(self, timeout_s: float) -> bool:
+        return await self._progress.until(lambda: not self._unanswered, timeout_s)
+
+    def abandon(self) -> None:
+        self._sender.abandon()

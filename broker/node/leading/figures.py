@@ -9,7 +9,13 @@ if TYPE_CHECKING:
     from broker.replication.feed import Feed
 
 # Together, the order of `LedQueue.readings`.
-DEPTHS = ("messages", "messages_ready", "messages_unacknowledged", "messages_delayed")
+DEPTHS = (
+    "messages",
+    "messages_ready",
+    "messages_unacknowledged",
+    "messages_delayed",
+    "messages_dead_lettering",
+)
 TRAFFIC = ("publish", "deliver_get", "ack")
 
 
@@ -21,7 +27,11 @@ def with_rates(rows: Iterable[tuple[str, int, float]]) -> dict[str, Any]:
 
 
 def figures_of(led: "LedQueue") -> dict[str, Any]:
-    figures = {"message_bytes": led.state.queued_bytes, "messages_lost": led.state.lost}
+    state = led.state
+    figures = {
+        "message_bytes": state.queued_bytes + state.outbox_bytes,
+        "messages_lost": state.lost,
+    }
     if led.queue is None:
         return figures
     rates = led.meter.rates(asyncio.get_running_loop().time())
@@ -29,7 +39,6 @@ def figures_of(led: "LedQueue") -> dict[str, Any]:
     return figures | {
         **with_rates(rows[: len(DEPTHS)]),
         "consumers": len(led.queue.consumers.subscribed),
-        "messages_dead_lettering": len(led.state.outbox.messages),
         "head_message_age_ms": head_age_ms(led),
         "message_stats": with_rates(rows[len(DEPTHS) :]),
     }

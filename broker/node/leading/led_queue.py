@@ -2,21 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, cast
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import msgpack
 
 from broker.catalog import commands as catalog_commands
 from broker.cluster import wire
 from broker.cluster.hosted import HostedReplica
-from broker.cluster.tasks import Signal
+from broker.cluster.tasks import Signal, Tasks
 from broker.node.leading.dead_letters import DeadLetterMover
+from broker.node.leading.letter_routes import LetterRoutes
 from broker.node.meters import Meter
-from broker.protocol.errors import NotFound, Unavailable
+from broker.protocol.errors import BrokerError, NotFound, Unavailable
 from broker.protocol.message import Message, unpack_messages
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.leader import QueueLeader
+from broker.queues.leader.lifetime import LETTERS_GRACE_S
+from broker.queues.leader.reader import BodiesVanished
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import QueueState
 from broker.queues.replicated.table import MESSAGES_PER_SLICE
@@ -29,10 +32,11 @@ if TYPE_CHECKING:
     from broker.node.node import Node
 
 P = ParamSpec("P")
+T = TypeVar("T")
 logger = logging.getLogger("broker.queues")
 
 READ_BYTES_MAX = 1 << 20
-DELETE_RETRY_S = 1.0
+LETTERS_PER_SLICE = 4096
 
 
 class LedQueue:
@@ -45,11 +49,14 @@ class LedQueue:
         self.settings = node.catalog.settings(self.id)
         # Kept here, since the catalog forgets a deleted queue a moment before this stops.
         definition = node.catalog.queues[self.id]
-        self.vhost, self._auto_delete = definition.vhost, definition.auto_delete
+        self.vhost, self._name = definition.vhost, definition.name
+        self._auto_delete = definition.auto_delete
         self.wall_ms, self.reachable = node.wall_ms, self._cluster.reachable
         self.cached_bodies = self._replica.log.cached_bodies
         self.queue: QueueLeader | None = None
-        self._mover = DeadLetterMover(self)
+        self.now, self.is_gone = hosted.now, self._cluster.links.is_gone
+        self._mover: DeadLetterMover | None = None  # Made for the first dead letter.
+        self._tasks = Tasks()
         self._early: list[tuple[str, Sequence[Any]]] = []
         self._timers: dict[object, Timer] = {}
         self._stopped, self._progress = False, Signal()
@@ -86,13 +93,22 @@ class LedQueue:
     def stop(self) -> None:
         self._stopped = True
         self._progress.notify()
-        self._mover.stop()
+        self._tasks.cancel()
         for timer in self._timers.values():
             timer.cancel()
 
     def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         if not self._stopped:
             self.hosted.run(callback, *args, **kwargs)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """As `run`, for work that waits. It ends with the term."""
+
+        def check(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._stopped:
+                self.hosted.contain(error)
+
+        self._tasks.spawn(coroutine).add_done_callback(check)
 
     def receive(self, node: str, message: Sequence[Any]) -> None:
         if self.queue:
@@ -123,18 +139,20 @@ class LedQueue:
         """For an operation, which the caller retries if this is Unavailable."""
         if self.queue is None:
             raise Unavailable(f"{self._cluster.label(self.id)} is starting")
-        if self.queue.abandoned:
+        if self.state.has_tombstone:
             raise NotFound(f"no {self._cluster.label(self.id)}")
+        if self.queue.lifetime.is_deciding:
+            raise Unavailable(f"{self._cluster.label(self.id)} is being deleted")
         return self.queue
 
     def readings(self) -> tuple[int, ...]:
         """Its depth, then its traffic in this term. `figures` names them."""
         if (queue := self.queue) is None:
-            return 0, 0, 0, 0, 0, 0, 0
+            return 0, 0, 0, 0, 0, 0, 0, 0
         waiting, unacked = queue.backlog.waiting, queue.consumers.held_count(self.state.queued)
-        depths = len(waiting) + unacked, waiting.due_count, unacked, len(waiting.delays.pending)
+        parts = waiting.due_count, unacked, len(waiting.delays.pending), len(self.state.outbox)
         delivered = queue.backlog.dispatcher.delivered_count
-        return *depths, queue.intake.published_count, delivered, queue.acked_count
+        return sum(parts), *parts, queue.intake.published_count, delivered, queue.acked_count
 
     def _timed(self, on_applied: Callable[[Any], None]) -> Callable[[Any], None]:
         proposed_at = self.hosted.now()
@@ -151,41 +169,113 @@ class LedQueue:
             raise Unavailable(f"{self._cluster.label(self.id)} is waiting for its consumers")
         return backlog
 
-    async def purge(self, stop: int) -> int:
-        """From the back, so that no slice frees a key whose next message is yet to go."""
-        backlog, count = self.claimed_backlog(), 0
+    async def purge(self, token: int, stop: int, letters_stop: int) -> int:
+        """Messages below `stop`, and such letters below `letters_stop` as do not leave shortly.
+        Returns how many have gone under this token, with any leader."""
+        backlog = self.claimed_backlog()
+        # From the back, so that no slice frees a key whose next message is yet to go.
         for span in reversed(self.state.table.slices() or [Ranges()]):
-            numbers = backlog.waiting.among(span.between(0, stop))
-            self.run(backlog.remove, numbers)
+            self.run(backlog.purge, token, span.between(0, stop), Ranges())
             await self.hosted.barrier()
-            count += len(numbers)
-        return count
+        await self._let_letters_leave(letters_stop)
+        while letters := self.state.outbox.numbers.between(0, letters_stop).head(LETTERS_PER_SLICE):
+            self._dead_letters().forget(letters)
+            self.run(backlog.purge, token, Ranges(), letters)
+            await self.hosted.barrier()
+        return self.state.purges.get(token, 0)
+
+    async def drain(self) -> int:
+        """Give the dead letters a moment to leave. Returns how many of them have not."""
+        if self.serving().backlog.deaths_uncommitted:
+            await self.hosted.barrier()
+        return await self._let_letters_leave(self.state.outbox.next_number)
+
+    async def _let_letters_leave(self, stop: int) -> int:
+        def left() -> int:
+            return len(self.state.outbox.numbers.between(0, stop))
+
+        await self._until(lambda: not left(), LETTERS_GRACE_S)
+        return left()
+
+    async def delete(self, if_unused: bool, if_empty: bool) -> int:
+        """Log a tombstone if the conditions hold. Returns the messages that were waiting."""
+        queue = self.queue if self.queue and self.state.has_tombstone else self.serving()
+        verdicts: list[BrokerError | None] = []
+        queue.delete(if_unused, if_empty, self._gather_in(verdicts))
+        await self._until(lambda: verdicts)
+        if verdicts[0]:
+            raise verdicts[0]
+        return len(queue.backlog.waiting)
 
     async def read(self, wanted: Ranges) -> dict[int, Message]:
         """About a mebibyte of these messages, the lowest first. Some may have gone meanwhile."""
         if wanted & self.missing:
             raise Unavailable(f"{self._cluster.label(self.id)} is still fetching its messages")
-        reads: list[list[Bodies]] = []
-
-        def done(records: list[Bodies]) -> None:
-            reads.append(records)
-            self._progress.notify()
-
-        self.read_bodies(wanted, done)
-        await self._progress.until(lambda: reads or self._stopped)
-        if self._stopped:
-            raise Unavailable(f"{self._cluster.label(self.id)} is changing leader")
+        reads = [self._cached(wanted)]
+        if not reads[0]:
+            self.read_bodies(wanted, self._gather_in(reads := []))
+            await self._until(lambda: reads)
         found: dict[int, Message] = {}
         for first, size, payload in reads[0]:
             messages = unpack_messages(payload)
             found |= {n: messages[n - first] for n in wanted.between(first, first + size)}
+        if wanted and wanted.first not in found and wanted.first in self.state.live:
+            self.hosted.contain(BodiesVanished(f"message {wanted.first} is in no segment"))
+            raise Unavailable(f"{self._cluster.label(self.id)} is changing leader")
         return found
+
+    def _cached(self, wanted: Ranges) -> list[Bodies]:
+        records, room, wanted = list[Bodies](), READ_BYTES_MAX, wanted.copy()
+        while wanted and room > 0 and (record := self.cached_bodies(wanted.first)):
+            records.append(record)
+            room -= len(record.payload)
+            wanted.remove(0, record.first + record.size)
+        return records
+
+    def _gather_in(self, results: list[T]) -> Callable[[T], None]:
+        def done(result: T) -> None:
+            results.append(result)
+            self._progress.notify()
+
+        return done
+
+    async def _until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:
+        """Raises Unavailable if the term ends first."""
+        await self._progress.until(lambda: condition() or self._stopped, timeout_s)
+        if self._stopped and not condition():
+            raise Unavailable(f"{self._cluster.label(self.id)} is changing leader")
+
+    # For the mover of dead letters.
+
+    def _dead_letters(self) -> DeadLetterMover:
+        if self._mover is None:
+            self._mover = DeadLetterMover(self, self.letter_routes())
+        return self._mover
+
+    def letter_routes(self) -> LetterRoutes:
+        return LetterRoutes(self.node.catalog, self.id, self.vhost, self._name)
+
+    def has_current_routes(self) -> bool:
+        """A letter that is routed by old bindings could be dropped as unroutable."""
+        is_current = not self.node.unready_reason() and not self.may_be_stale()
+        return is_current and self.queue_exists(self.id)
+
+    def on_letters_left(self, _: object) -> None:
+        self._progress.notify()
 
     # What follows is `queues.host.QueueHost`.
 
     @property
     def missing(self) -> Ranges:
         return self._replica.backfill.missing
+
+    @property
+    def letters_are_stuck(self) -> bool:
+        return self._mover is not None and self._mover.is_stuck
+
+    def hears_everyone(self) -> bool:
+        nodes = self._cluster.membership.nodes
+        return not self.may_be_stale() and all(self.reachable(n) or self.is_gone(n) for n in nodes)
 
     def later(self, delay_s: float, callback: Callable[[], object]) -> Timer:
         timer = _Timer(self._timers)
@@ -230,21 +320,11 @@ class LedQueue:
         self._replica.upkeep.next_wanted = number
 
     def on_dead_letters(self) -> None:
-        self._mover.wake()
+        if self.state.outbox:
+            self._dead_letters().wake()
 
-    def on_abandoned(self) -> None:
-        self.node.spawn(self._delete())
-
-    async def _delete(self) -> None:
-        """Each try follows a barrier: a leader that is cut off sees no consumers, while its
-        successor serves them. The next leader decides afresh."""
-        while not self._stopped:
-            try:
-                await self.hosted.barrier()
-                await self.node.change_catalog(catalog_commands.delete_queue(self.id))
-                return
-            except Unavailable:
-                await asyncio.sleep(DELETE_RETRY_S)
+    def on_tombstone(self) -> None:
+        self.spawn(self.node.insist(catalog_commands.delete_queue(self.id)))
 
 
 class _Timer:

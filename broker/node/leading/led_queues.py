@@ -20,6 +20,7 @@ class Counts(NamedTuple):
     ready: int
     delayed: int
     consumers: int
+    letters: int
 
 
 class LedQueues:
@@ -34,9 +35,10 @@ class LedQueues:
             "healthy": self._healthy,
             "depths": self._depths,
             "active": self._active,
-            "condemn": self._condemn,
+            "delete": lambda queue_id, *conditions: self._find(queue_id).delete(*conditions),
+            "drain": lambda queue_id: self._find(queue_id).drain(),
             "end": self._end,
-            "purge": self._purge,
+            "purge": lambda queue_id, *rest: self._find(queue_id).purge(*rest),
             "peek": lambda queue_id, *rest: browsing.peek(self._find(queue_id), *rest),
             "find_dead": lambda queue_id, *rest: browsing.find_dead(self._find(queue_id), *rest),
             "redrive": lambda queue_id, *rest: browsing.redrive(self._find(queue_id), *rest),
@@ -62,36 +64,23 @@ class LedQueues:
             raise Unavailable(f"{self._cluster.label(queue_id)} is changing leader")
         return self.led[queue_id]
 
-    async def _find_or_confirm_gone(self, queue_id: int) -> LedQueue:
-        """Callers act on being told that a queue is gone, so only its real leader may say it."""
+    async def _count(self, queue_id: int, renews_lease: bool, redeclares: bool) -> Counts:
         led = self._find(queue_id)
-        if led.queue and led.queue.abandoned:
+        queue = led.serving()
+        if redeclares and queue.redeclare():
             await led.hosted.barrier()
-        return led
-
-    async def _count(self, queue_id: int, renews_lease: bool) -> Counts:
-        queue = (await self._find_or_confirm_gone(queue_id)).serving()
         if renews_lease:
-            queue.note_use()
-        waiting = queue.backlog.waiting
-        return Counts(
-            waiting.due_count, len(waiting.delays.pending), len(queue.consumers.subscribed)
-        )
+            led.run(queue.lifetime.note_use)
+        waiting, consumers = queue.backlog.waiting, len(queue.consumers.subscribed)
+        letters = len(led.state.outbox) + queue.backlog.deaths_uncommitted
+        return Counts(waiting.due_count, len(waiting.delays.pending), consumers, letters)
 
-    async def _condemn(self, queue_id: int, if_unused: bool, if_empty: bool) -> int:
-        led = await self._find_or_confirm_gone(queue_id)
-        waiting = led.serving().condemn(if_unused, if_empty)
-        await led.hosted.barrier()  # A leader that has been replaced must not vouch for it.
-        return waiting
-
-    async def _end(self, queue_id: int) -> int:
-        """A number above all that the queue holds, and at most that of its next message."""
+    async def _end(self, queue_id: int) -> tuple[int, int]:
+        """A message number and a letter number that part what the queue holds from what follows."""
         led = self._find(queue_id)
         await led.hosted.barrier()  # A leader that has been replaced would name too low a one.
-        return led.state.queued.last + 1 if led.state.queued else 0
-
-    async def _purge(self, queue_id: int, stop: int) -> int:
-        return await self._find(queue_id).purge(stop)
+        state = led.state
+        return state.queued.last + 1 if state.queued else 0, state.outbox.next_number
 
     async def _sync(self, queue_id: int, on: bool) -> None:
         hosted = self._find(queue_id).hosted
@@ -120,7 +109,7 @@ class LedQueues:
         """Summed for each vhost."""
         sums: dict[str, list[int]] = {}
         for led in self.led.values():
-            if led.state.queued and (queue := self._node.catalog.queues.get(led.id)):
+            if led.state.live and (queue := self._node.catalog.queues.get(led.id)):
                 before = sums.get(queue.vhost, [0] * len(DEPTHS))
                 sums[queue.vhost] = list(map(add, before, led.readings()))
         return list(sums.items())

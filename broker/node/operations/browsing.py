@@ -1,12 +1,14 @@
 """Looking into a queue, and sending its dead letters back."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from broker.node.access.session import Session
 from broker.node.leading.browsing import MESSAGES_MAX, Found, Peeked
 from broker.node.operations.registry import operation
-from broker.protocol.errors import PreconditionFailed
+from broker.protocol.errors import NotFound, PreconditionFailed
+from broker.ranges import Ranges
 
 _POSITION_MAX = 1 << 62  # Past the end of any queue, and still fit to send to its leader.
 
@@ -28,21 +30,50 @@ async def redrive(
     session: Session, *, name: str, count: int | None = None, cursor: str | None = None
 ) -> dict[str, Any]:
     """One step. Call again with its `cursor`, until that is None or enough have moved."""
-    await session.node.catalog_ready()
-    session.require("read", "queue", name)
-    session.require("write", "exchange", "")
+    step = await choose_redrive(session, name=name, count=count, cursor=cursor)
+    return {"moved": await redrive_chosen(session, name=name, choice=step.pop("choice")), **step}
+
+
+@operation("queue.choose_redrive")
+async def choose_redrive(
+    session: Session, *, name: str, count: int | None = None, cursor: str | None = None
+) -> dict[str, Any]:
+    """The first half of a step, which changes nothing. Its `choice` names exact messages, so the
+    second half takes no others, however late or often it runs."""
+    queue_id = await _redrivable(session, name)
     if count is not None and count < 1:
         raise PreconditionFailed("the count is at least 1")
     if cursor is not None and not re.fullmatch(r"[0-9]{1,19}:[0-9]{1,19}", cursor):
         raise PreconditionFailed("that cursor is not one that a redrive returned")
     start, stop = map(int, cursor.split(":")) if cursor else (0, None)
-    queue_id, call = session.find_queue(name).id, session.node.forwarders.call_leader
-    # Chosen apart from the move, so that a move repeated after a failover takes no others.
-    step = min(count or MESSAGES_MAX, MESSAGES_MAX)
+    step, call = min(count or MESSAGES_MAX, MESSAGES_MAX), session.node.forwarders.call_leader
     found = Found(*await call(queue_id, "find_dead", start, stop, step))
     return {
-        "moved": await call(queue_id, "redrive", found.redrivable),
+        "choice": [queue_id, *found.redrivable],
         "skipped": found.skipped,
         "remaining": found.remaining,
         "cursor": f"{found.start}:{found.stop}" if found.remaining else None,
     }
+
+
+@operation("queue.redrive_chosen")
+async def redrive_chosen(session: Session, *, name: str, choice: Sequence[int]) -> int:
+    """Returns how many of the chosen messages have left."""
+    queue_id = await _redrivable(session, name)
+    try:
+        numbers = Ranges.checked(choice[1:])
+    except ValueError:
+        numbers = None
+    if numbers is None or not choice or sum(b - a for a, b in numbers.runs()) > MESSAGES_MAX:
+        raise PreconditionFailed("that choice is not one that queue.choose_redrive returned")
+    if choice[0] != queue_id:
+        raise NotFound("the queue that they were chosen from has been deleted")
+    call = session.node.forwarders.call_leader
+    return int(await call(queue_id, "redrive", numbers.bounds, check=session.require_open))
+
+
+async def _redrivable(session: Session, name: str) -> int:
+    await session.node.catalog_ready()
+    session.require("read", "queue", name)
+    session.require("write", "exchange", "")
+    return session.find_queue(name).id

@@ -73,7 +73,6 @@ def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -
         "term",
         "message_bytes",
         "messages_lost",
-        "messages_dead_lettering",
     )
     shown |= dict.fromkeys(counts) | (live or {})
     shown["leader"] = shown["members"][0] if live else None

@@ -2,7 +2,9 @@
 
 import base64
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from broker.catalog import commands, names
@@ -15,7 +17,7 @@ from broker.node.node import Node
 from broker.node.operations.clients import describe_consumers
 from broker.node.operations.describing import describe_many, describe_queues
 from broker.node.operations.registry import operation
-from broker.protocol.errors import NotFound, QueueDown, Unavailable
+from broker.protocol.errors import NotFound, QueueDown, ResourceLocked, Unavailable
 
 GENERATED_PREFIX = "amq.gen-"
 
@@ -41,7 +43,7 @@ async def declare_queue(
         return {"name": name, "messages": 0, "consumers": 1}
     if passive:
         session.require_any("queue", name)
-        return await _counted(here, session.find_queue(name))
+        return await _counted(here, session.find_queue(name), redeclares=False)
     # A client may name a generated queue that exists, or, after a reconnect, its own exclusive one.
     known = exclusive or here.catalog.find_queue(session.vhost, name) is not None
     wanted = new_queue(
@@ -69,6 +71,9 @@ async def _declare(session: Session, wanted: QueueDefinition, leader: str | None
     node = session.node
     if existing := node.catalog.find_queue(wanted.vhost, wanted.name):
         if await _is_on_its_way_out(node, existing):
+            if letters := await node.forwarders.drain(existing.id):
+                label = node.cluster.label(existing.id)
+                raise ResourceLocked(f"{label} goes once its {letters} dead letters have left")
             await node.change_catalog(commands.delete_queue(existing.id, existing.owner))
         else:
             check_equivalent(existing, wanted)
@@ -108,8 +113,8 @@ async def _outlasts_outage(node: Node, queue: QueueDefinition) -> bool:
     return await node.cluster.janitor.is_cut_off_from(node.cluster.health.holders(queue)[0])
 
 
-async def _counted(node: Node, queue: QueueDefinition) -> dict[str, Any]:
-    counts = Counts(*await node.forwarders.call_leader(queue.id, "count", True))
+async def _counted(node: Node, queue: QueueDefinition, redeclares: bool = True) -> dict[str, Any]:
+    counts = Counts(*await node.forwarders.call_leader(queue.id, "count", True, redeclares))
     return {"name": queue.name, "messages": counts.ready, "consumers": counts.consumers}
 
 
@@ -117,34 +122,38 @@ async def _counted(node: Node, queue: QueueDefinition) -> dict[str, Any]:
 async def delete_queue(
     session: Session, *, name: str, if_unused: bool = False, if_empty: bool = False
 ) -> int:
-    """Returns how many ready and delayed messages went with it. A missing queue is no error."""
+    """Returns how many waiting messages went with it. A missing queue is no error."""
     node = session.node
     await node.catalog_ready()
     session.require("configure", "queue", name)
     try:
         queue, messages = session.find_queue(name), 0
-        if if_unused or if_empty:
-            # Condemn only what can then be deleted.
-            await session.change_catalog(commands.noop())
-            messages = await node.forwarders.call_leader(queue.id, "condemn", if_unused, if_empty)
-        # One that cannot answer can still be deleted: that is the way out for a lost queue.
-        elif node.cluster.directory.lead(queue.id):
-            counts = Counts(*await node.forwarders.call_leader(queue.id, "count", False))
-            messages = counts.ready + counts.delayed
     except NotFound:
         return 0
+    call = partial(node.forwarders.call_leader, queue.id, check=session.require_open)
+    if if_unused or if_empty:
+        await session.change_catalog(commands.noop())  # End only what can then be deleted.
+        with suppress(NotFound):
+            messages = await call("delete", if_unused, if_empty)
+    elif node.cluster.directory.lead(queue.id):
+        # One that cannot answer can still be deleted: that is the way out for a lost queue.
+        with suppress(NotFound, Unavailable):
+            counts = Counts(*await call("count", False, False))
+            messages = counts.ready + counts.delayed
+            messages += await call("drain") if counts.letters else 0
     await session.change_catalog(commands.delete_queue(queue.id))
     return messages
 
 
 @operation("queue.purge")
 async def purge_queue(session: Session, *, name: str) -> int:
-    await session.node.catalog_ready()
+    node = session.node
+    await node.catalog_ready()
     session.require("read", "queue", name)
-    queue, forwarders = session.find_queue(name), session.node.forwarders
+    call = partial(node.forwarders.call_leader, session.find_queue(name).id)
     # A call whose answer is lost is repeated, and must not then take what has arrived since.
-    stop = await forwarders.call_leader(queue.id, "end", check=session.require_open)
-    return int(await forwarders.call_leader(queue.id, "purge", stop))
+    ends = await call("end", check=session.require_open)
+    return int(await call("purge", node.random.getrandbits(63), *ends))
 
 
 def find_any_queue(session: Session, name: str) -> QueueDefinition:

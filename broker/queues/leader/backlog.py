@@ -4,6 +4,7 @@ Only the leader knows which messages consumers hold, so it decides, and logs exp
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from broker.queues.leader.consumers import Consumers
 from broker.queues.leader.dispatcher import Dispatcher
@@ -34,6 +35,9 @@ class Backlog:
         self._uninherited = state.table.slices()
         # While consumers have yet to claim what they hold, `waiting` overstates: decide nothing.
         self.frozen = True
+        # While the queue is about to end, no message expires or overflows, so the outbox empties.
+        self.is_closing = False
+        self.deaths_uncommitted = 0
         self._returning, self._postponing, self._leaving = Ranges(), Ranges(), Ranges()
         self._dropping = False  # Whether a full slice of overflow awaits its commit.
         self._acked = Ranges()  # Leaving, and not yet logged.
@@ -56,6 +60,13 @@ class Backlog:
         if self._prepare():
             self._dispatch()
 
+    def set_closing(self, wanted: bool) -> None:
+        """It closes only once all that has expired so far has been dealt with."""
+        if wanted != self.is_closing:
+            self.is_closing = False
+            self.advance()
+            self.is_closing = wanted and not self.frozen and not self.expiry.timetable.is_due
+
     def add(self, numbers: Ranges) -> None:
         # Dispatch comes before their expiry: a TTL of 0 means "now or never".
         may_dispatch = self._prepare()
@@ -74,7 +85,8 @@ class Backlog:
         if self.frozen:
             return False
         if self.expiry.timetable.is_due:
-            self.remove(self.expiry.take_expired(), "expired")
+            if not self.is_closing:
+                self.remove(self.expiry.take_expired(), "expired")
             if self.expiry.timetable.is_due:
                 return False
         # Returning messages go out ahead of newer ones.
@@ -83,7 +95,7 @@ class Backlog:
     def _dispatch(self) -> None:
         settings, finished = self._host.settings, self.dispatcher.dispatch()
         self.waiting.delays.consumer_waits = not finished
-        if finished and settings.drops_head and not self._dropping:
+        if finished and settings.drops_head and not self._dropping and not self.is_closing:
             excess = excess_of(self.waiting, self._state, settings, self._elsewhere)
             self._dropping = len(excess) == MESSAGES_PER_SLICE
             self.remove(excess, "maxlen", self._drop_more if self._dropping else None)
@@ -94,13 +106,24 @@ class Backlog:
 
     def remove(self, numbers: Ranges, reason: str | None = None, done: Done | None = None) -> None:
         """Settle these messages. With a reason, dead-letter them if the queue does that."""
-        if not numbers and not done:
-            return
+        if reason == REDRIVE or (reason and self._host.settings.dead_letter_exchange is not None):
+            if numbers or done:
+                command = commands.DEAD_LETTER, numbers.bounds, reason, self._host.wall_ms()
+                self._log_removal(numbers, command, done)
+        elif numbers or done:
+            self._log_removal(numbers, (commands.SETTLE, numbers.bounds), done)
 
+    def purge(self, token: int, span: Ranges, letters: Ranges) -> None:
+        """Drop these dead letters, and the waiting messages in this span."""
+        numbers = self.waiting.among(span) | ((self._returning | self._postponing) & span)
+        self._log_removal(numbers, (commands.PURGE, token, numbers.bounds, letters.bounds), None)
+
+    def _log_removal(self, numbers: Ranges, command: tuple[Any, ...], done: Done | None) -> None:
         def finish(_: object) -> None:
             self._leaving -= numbers
             self.dispatcher.redelivered -= numbers
-            if self._state.outbox.parcels:
+            if is_death:
+                self.deaths_uncommitted -= 1
                 self._host.on_dead_letters()
             if keys:
                 self.waiting.keys.on_gone(keys)
@@ -108,14 +131,12 @@ class Backlog:
             if done:
                 done()
 
+        is_death = command[0] == commands.DEAD_LETTER
+        self.deaths_uncommitted += is_death
         self.waiting.remove(numbers)
         self._leaving |= numbers
         keys = self.dispatcher.prepare_successors(numbers)
-        if reason == REDRIVE or (reason and self._host.settings.dead_letter_exchange is not None):
-            command = commands.DEAD_LETTER, numbers.bounds, reason, self._host.wall_ms()
-            self._host.propose(command, finish)
-        else:
-            self._host.propose((commands.SETTLE, numbers.bounds), finish)
+        self._host.propose(command, finish)
 
     def ack(self, numbers: Ranges, done: Done) -> None:
         """Unless a key waits for its commit, an ack can share the next publish's fsync."""
@@ -182,19 +203,35 @@ class Backlog:
                 numbers = numbers - group
             yield numbers, steps_ms[0]
 
-    @property
-    def limit(self) -> Limit | None:
-        """For a queue that refuses publishes when full. Limits count waiting messages only."""
-        settings = self._host.settings
+    def limit(self, for_letters: bool) -> Limit | None:
+        """For a queue that refuses publishes when full. It counts waiting messages, not unacked.
+
+        While dead letters are stuck they count too, and the queue refuses whatever its `overflow`,
+        since making room would only add to them.
+        """
+        settings, state = self._host.settings, self._state
         count, size = settings.length_max, settings.bytes_max
-        if settings.overflow == "drop-head" or (count is None and size is None):
+        if count is None and size is None:
             return None
-        out = (self._out() & self._state.queued) - self._leaving
+        is_stuck = self._host.letters_are_stuck
+        if settings.overflow == "drop-head" and not is_stuck:
+            return None
+        out = (self._out() & state.queued) - self._leaving
+        extra_count, extra_bytes = len(out), 0 if size is None else state.table.weigh(out)
+        # Two full queues that dead-letter into each other must move again once one is consumed.
+        if is_stuck and (self.waiting or not for_letters):
+            extra_count -= len(state.outbox)
+            extra_bytes -= state.outbox_bytes
         return Limit(
-            None if count is None else count + len(out),
-            None if size is None else size + self._state.table.weigh(out),
-            settings.dead_letters_overflow,
+            None if count is None else count + extra_count,
+            None if size is None else size + extra_bytes,
+            settings.dead_letters_overflow and not is_stuck and not self.is_closing,
         )
+
+    @property
+    def has_waiting(self) -> bool:
+        """Counting those on their way back from a consumer."""
+        return bool(self.waiting or self._returning or self._postponing)
 
     @property
     def oldest(self) -> int | None:

@@ -20,12 +20,14 @@ class Consumer:
         self.held = Ranges()
         self.unreleased = 0  # Auto-acked deliveries that still count against the prefetch.
         self.window_bytes = WINDOW_BYTES
+        self.is_halted = False  # It has been told to end, since it cannot take the next message.
         # A message on its last attempt travels alone, so that it cannot take others down with it.
         self.suspect: int | None = None
 
     @property
     def room(self) -> int:
-        if self.window_bytes <= 0 or (self.suspect is not None and self.suspect in self.held):
+        holds_suspect = self.suspect is not None and self.suspect in self.held
+        if self.window_bytes <= 0 or holds_suspect or self.is_halted:
             return 0
         return self.prefetch - len(self.held) - self.unreleased if self.prefetch else _UNLIMITED
 

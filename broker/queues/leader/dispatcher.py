@@ -2,10 +2,12 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
+from broker.protocol.errors import BrokerError, PropertiesTooLarge
 from broker.protocol.message import Delivery, Message
-from broker.protocol.properties import with_headers
 from broker.queues import wire
+from broker.queues.envelopes import fitted, with_delivery_count, without_bcc
 from broker.queues.leader.consumers import Consumer, Consumers
 from broker.queues.leader.host import QueueHost
 from broker.queues.leader.reader import BodyReader
@@ -17,6 +19,7 @@ from broker.ranges import Ranges
 
 HORIZON_MIN = 16
 RUNS_PER_SLICE = 1024
+_properties = itemgetter(1)
 
 
 class Shipment:
@@ -26,6 +29,7 @@ class Shipment:
         self.deliveries: list[Delivery] = []
         self.numbers = Ranges()
         self.size_bytes = 0
+        self.error: BrokerError | None = None  # What ends the consumer, after these.
 
 
 class Dispatcher:
@@ -111,10 +115,12 @@ class Dispatcher:
         first = lane.first
         stop = self.redelivered.next_bound(first, min(lane.bounds[1], first + count))
         if not consumer.terms.auto_ack:
-            is_logged = first in state.seen and consumer.node in state.consumer_nodes
+            is_logged = first in state.seen and consumer.node in state.audience.nodes
             if not is_logged or not self.tenure.confirm():
                 return False
             stop = state.seen.next_bound(first, stop)
+        if state.blind:
+            stop = state.blind.next_bound(first, stop)
         attempts = 0
         for used, group in state.attempts.items():
             stop = group.next_bound(first, stop)
@@ -128,7 +134,14 @@ class Dispatcher:
         messages = messages[: max(1, consumer.window_bytes // self._reader.bytes_each)]
         redelivered = first in self.redelivered
         if redelivered and settings.shows_delivery_count:
-            messages = _with_delivery_count(messages, attempts)
+            messages = with_delivery_count(messages, attempts)
+        if state.blind and first in state.blind:
+            messages = without_bcc(messages)
+        try:
+            messages = _fitting(messages, consumer.terms.properties_bytes_max)
+        except PropertiesTooLarge as error:
+            consumer.is_halted, shipment.error = True, error
+            return True
         run = Ranges((first, first + len(messages)))
         self._ready.remove(run)
         if consumer.terms.auto_ack:
@@ -163,8 +176,13 @@ class Dispatcher:
         if shipment.numbers:  # Auto-ack: gone for good before it leaves, so at most once.
             self.settling |= shipment.numbers
             self._host.propose((commands.SETTLE, shipment.numbers.bounds), send)
-        else:
+        elif shipment.deliveries or not shipment.error:
             send()
+        if error := shipment.error:
+            ended = wire.ATTACHED, consumer.terms.id, (error.code, str(error)), ()
+            self._host.propose(
+                (commands.SEEN, ()), lambda _: self._host.send(consumer.node, *ended)
+            )
 
     def prepare_successors(self, leaving: Ranges) -> "array[int] | None":
         """Returns the keys of messages whose removal is about to be logged. The horizon takes in
@@ -191,6 +209,9 @@ class Dispatcher:
         self._host.propose((commands.SEEN, (self._ready.head(horizon) - seen).bounds), done)
 
 
-def _with_delivery_count(messages: Sequence[Message], count: int) -> Sequence[Message]:
-    header = {"x-delivery-count": count}
-    return [(route, with_headers(properties, header), body) for route, properties, body in messages]
+def _fitting(messages: Sequence[Message], properties_bytes_max: int) -> Sequence[Message]:
+    """The first of these, or more, as a consumer with that limit can take them."""
+    sizes = map(len, map(_properties, messages))
+    if not properties_bytes_max or max(sizes) <= properties_bytes_max:
+        return messages
+    return [fitted(messages[0], properties_bytes_max)]

@@ -22,11 +22,23 @@ class QueueHost(Protocol):
     def missing(self) -> Ranges:
         """Live messages whose bodies are still being fetched."""
 
+    @property
+    def letters_are_stuck(self) -> bool:
+        """Whether a dead letter has been refused, has nowhere to go, or has long had no answer."""
+
+    def now(self) -> float: ...
+
     def wall_ms(self) -> int: ...
 
     def later(self, delay_s: float, callback: Callable[[], object]) -> Timer: ...
 
     def reachable(self, node: str) -> bool: ...
+
+    def is_gone(self, node: str) -> bool:
+        """Whether it is known to be gone with all its clients, and is not merely silent."""
+
+    def hears_everyone(self) -> bool:
+        """Whether every other node is either in reach or gone."""
 
     def may_be_stale(self) -> bool:
         """Whether the node has stood still, and has yet to learn what became of its links."""
@@ -54,5 +66,5 @@ class QueueHost(Protocol):
     def on_dead_letters(self) -> None:
         """The outbox has something in it."""
 
-    def on_abandoned(self) -> None:
-        """The queue is to be deleted: it is auto-delete and its consumers left, or it expired."""
+    def on_tombstone(self) -> None:
+        """The queue has ended, and is to be deleted from the catalog."""

@@ -1,45 +1,51 @@
 """A queue as its leader serves it for one term: what other nodes ask of it, and who is attached."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed, Unavailable
+from broker.protocol.errors import BrokerError, NotFound, Unavailable
 from broker.protocol.message import Settlement
 from broker.queues import wire
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.consumers import Consumer, Consumers
 from broker.queues.leader.host import QueueHost, Timer
 from broker.queues.leader.intake import Intake
+from broker.queues.leader.lifetime import Lifetime
 from broker.queues.replicated import commands
-from broker.queues.replicated.state import QueueState
+from broker.queues.replicated.producers import source_queue
+from broker.queues.replicated.state import Audience, QueueState
 from broker.queues.wire import Terms
 from broker.ranges import Ranges
 
 # How long a node may be out of reach before what its consumers hold goes to others. It hears
 # nothing from this leader meanwhile, so its consumers are suspended well before that.
 EVICTION_S = 2.0
+AWAY_POLL_S = 0.5
 
 
 class QueueLeader:
     def __init__(self, host: QueueHost, state: QueueState, label: str, auto_delete: bool) -> None:
         self._host, self._state, self._label, self._auto_delete = host, state, label, auto_delete
         settings = host.settings
-        self.consumers = Consumers(label, settings.single_active_consumer, state.active_consumer)
+        self.consumers = Consumers(label, settings.single_active_consumer, state.audience.active)
         self.backlog = Backlog(host, state, self.consumers)
         self.intake = Intake(host, state, self._on_enqueued)
+        self.lifetime = Lifetime(
+            host, state, self.backlog, self.intake, label, self._on_consumers_changed
+        )
         self.acked_count = 0
-        self.abandoned = False
-        self._had_consumers: bool = state.had_consumers
-        self._logged = state.consumer_nodes, state.active_consumer, state.had_consumers
+        self._logged, self._had_consumers = state.audience, state.audience.has_subscribed
         # Nodes that had consumers under the last leader, and have not yet claimed them.
-        self._awaited = dict.fromkeys(state.consumer_nodes)
+        self._awaited = dict.fromkeys(state.audience.nodes)
+        # Evicted nodes. Until each claims again or is gone, the queue counts as in use.
+        self._away = set(state.audience.away)
+        self._away_timer: Timer | None = None
         # What must wait for their claims. `_thaw` takes these in this order.
         self._early_rejects: list[tuple[str, Sequence[Any]]] = []
         self._repeated_requeues: list[tuple[str, Sequence[Any]]] = []
         self._deferred: dict[str, list[Sequence[Any]]] = {}  # Each node's, from an ATTACH on.
         self._evictions: dict[str, Timer] = {}
-        self._unused_timer: Timer | None = None
 
     def start(self) -> None:
         for node in list(self._awaited):
@@ -47,17 +53,27 @@ class QueueLeader:
                 self.on_peer(node, self._host.reachable(node))
             else:
                 del self._awaited[node]
+                self._away.add(node)
+        for node in filter(self._host.reachable, sorted(self._away)):
+            self._host.send(node, wire.RECALL)
+        if self._state.has_tombstone:
+            self._host.on_tombstone()
         self._on_consumers_changed()
 
     def on_settings_changed(self) -> None:
         self.backlog.expiry.rescan()
-        self.note_use()
+        self.lifetime.note_use()
         self.backlog.advance()
+
+    @property
+    def _holds_newcomers(self) -> bool:
+        """They wait for those with a prior claim, to exclusive use for one, and for a tombstone."""
+        return bool(self._awaited) or self.lifetime.is_deciding
 
     def receive(self, node: str, message: Sequence[Any]) -> None:
         kind, *fields = message
         if kind == wire.PUBLISH:
-            if not self.abandoned:  # Otherwise it stays with its sender, which sees the queue go.
+            if not self._state.has_tombstone:  # Otherwise its sender waits, and sees the queue go.
                 self._publish(node, fields)
         elif kind == wire.FORGET:
             self.intake.forget(*fields)
@@ -65,8 +81,7 @@ class QueueLeader:
             self._deferred[node] = [message]  # It may have only what no rightful holder claims.
         elif kind == wire.CLAIM:
             self._claim(node, *fields)
-        elif self._awaited and (kind == wire.ATTACH or node in self._deferred):
-            # Newcomers wait for those with a prior claim, to exclusive use for one.
+        elif self._holds_newcomers and (kind == wire.ATTACH or node in self._deferred):
             self._deferred.setdefault(node, []).append(message)
         elif kind == wire.ATTACH:
             self._attach(node, Terms(*fields[0]), Ranges())
@@ -91,7 +106,7 @@ class QueueLeader:
             self.backlog.advance()
         elif kind == wire.GET:
             self.backlog.dispatcher.pulling.append(consumer)
-            self.note_use()
+            self.lifetime.note_use()
             self.backlog.advance()
         elif kind == wire.CLOSE:
             self._drop(consumer)
@@ -102,24 +117,25 @@ class QueueLeader:
             self._answer_detach(consumer.node, consumer.terms.id, consumer.terms.auto_ack)
 
     def _answer_detach(self, node: str, consumer_id: int, auto_ack: bool) -> None:
-        """After a commit, if its last deliveries wait for one, or if its node will delete the
-        queue on this leader's word."""
-        reply = partial(self._host.send, node, wire.DETACHED, consumer_id, self.abandoned)
-        if auto_ack or self.abandoned:
-            self.backlog.remove(Ranges(), done=reply)
+        """Waits for its last auto-acked deliveries, and to know whether the queue went with it."""
+
+        def reply() -> None:
+            self._host.send(node, wire.DETACHED, consumer_id, self._state.has_tombstone)
+
+        if auto_ack:
+            self.backlog.remove(Ranges(), done=lambda: self.lifetime.when_settled(reply))
         else:
-            reply()
+            self.lifetime.when_settled(reply)
 
     def _publish(self, node: str, batch: Sequence[Any]) -> None:
         self.backlog.log_acks()
         ahead = len(self.backlog.waiting.ready) + self.intake.uncommitted_count + len(batch[2])
-        self.intake.publish(
-            node, batch, self.backlog.limit, ahead <= self.backlog.dispatcher.horizon
-        )
+        limit = self.backlog.limit(for_letters=source_queue(batch[0][0]) is not None)
+        self.intake.publish(node, batch, limit, ahead <= self.backlog.dispatcher.horizon)
 
     def _on_enqueued(self, numbers: Ranges) -> None:
         self.backlog.add(numbers)
-        if self._state.outbox.parcels:
+        if self._state.outbox:
             self._host.on_dead_letters()
 
     def _settle(
@@ -159,7 +175,7 @@ class QueueLeader:
 
     def _attach(self, node: str, terms: Terms, claimed: Ranges) -> None:
         try:
-            if self.abandoned:
+            if self._state.has_tombstone:
                 raise NotFound(f"no {self._label}")
             consumer = self.consumers.add(node, terms)
         except BrokerError as error:
@@ -179,17 +195,28 @@ class QueueLeader:
             self._drop(consumer)
         self._deferred.pop(node, None)
         self._awaited.pop(node, None)
+        self._away.discard(node)
         if timer := self._evictions.pop(node, None):
             timer.cancel()
 
     def _was_evicted(self, node: str, claims: Sequence[Any]) -> bool:
         """While claims are awaited: whether it has consumers that the last leader gave up on."""
-        return bool(self._awaited and claims) and node not in self._state.consumer_nodes
+        return bool(self._awaited and claims) and node not in self._state.audience.nodes
 
     def _claim(self, node: str, claims: Sequence[Any]) -> None:
         self._forget_node(node)
         for terms, held in claims:
             self._attach(node, Terms(*terms), Ranges(held))
+        self._on_consumers_changed()
+
+    def _evict(self, node: str) -> None:
+        """Give its deliveries to others. That loses nothing if it was only standing still."""
+        self._forget_node(node)
+        self._away.add(node)
+        self._on_consumers_changed()
+
+    def _review_away(self) -> None:
+        self._away_timer = None
         self._on_consumers_changed()
 
     def on_peer(self, node: str, up: bool) -> None:
@@ -198,16 +225,19 @@ class QueueLeader:
         self.backlog.dispatcher.forget_pulls(node)
         if not up:
             self.backlog.dispatcher.tenure.doubt()
-        if node not in self._awaited and node not in self.consumers.nodes:
-            return
         if up:
+            self.lifetime.note_use()  # Its clients may have been waiting to use the queue.
+        is_present = node in self._awaited or node in self.consumers.nodes
+        if up and (is_present or node in self._away):
             self._host.send(node, wire.RECALL)
-        else:  # Whatever is sent to it now is lost, so send nothing until it claims again.
+        if not is_present:
+            return
+        if not up:  # Whatever is sent to it now is lost, so send nothing until it claims again.
             for consumer in self.consumers.by_key.values():
                 if consumer.node == node:
                     consumer.window_bytes = 0
         if node not in self._evictions:
-            self._evictions[node] = self._host.later(EVICTION_S, lambda: self._claim(node, ()))
+            self._evictions[node] = self._host.later(EVICTION_S, lambda: self._evict(node))
 
     def _thaw(self) -> None:
         """Every claim is in, so it is known which messages consumers hold."""
@@ -219,6 +249,8 @@ class QueueLeader:
             node, (serial, bounds, delay_ms) = self._repeated_requeues.pop()
             done = partial(self._host.send, node, wire.SETTLED, serial)
             self.backlog.postpone(Ranges(bounds), delay_ms, done)
+        if self.lifetime.is_deciding:
+            return
         deferred, self._deferred = self._deferred, {}
         for node, messages in deferred.items():
             for message in messages:
@@ -229,36 +261,40 @@ class QueueLeader:
             return
         self._thaw()
         self.consumers.with_room()  # Settles who is active.
-        facts = self.consumers.nodes, self.consumers.active, self._had_consumers
-        if facts != self._logged:
-            self._logged = facts
-            self._host.propose((commands.CONSUMERS, *facts), lambda _: self.backlog.advance())
-        if self._auto_delete and self._had_consumers and not self.consumers.subscribed:
-            self._abandon()
-        self.note_use()
+        self._away = {node for node in self._away if not self._host.is_gone(node)}
+        if self._away and self._away_timer is None:
+            self._away_timer = self._host.later(AWAY_POLL_S, self._review_away)
+        audience = Audience(
+            self.consumers.nodes,
+            self.consumers.active,
+            self._had_consumers,
+            tuple(sorted(self._away)),
+        )
+        if audience != self._logged:
+            self._logged = audience
+            self._host.propose((commands.CONSUMERS, *audience), lambda _: self.backlog.advance())
+        in_use = bool(self.consumers.subscribed or self._away)
+        self.lifetime.on_consumers(in_use, self._auto_delete and self._had_consumers and not in_use)
         self.backlog.advance()
 
-    def note_use(self) -> None:
-        """Restart the `x-expires` clock, which runs while nobody is subscribed."""
-        if self._unused_timer:
-            self._unused_timer.cancel()
-        expires_ms = self._host.settings.expires_ms
-        if expires_ms is not None and not self.consumers.subscribed and not self._awaited:
-            self._unused_timer = self._host.later(expires_ms / 1000, self._abandon)
+    # What operations ask.
 
-    def condemn(self, if_unused: bool, if_empty: bool) -> int:
-        """Check a conditional delete, and take nothing more. Returns the waiting messages."""
+    def redeclare(self) -> bool:
+        """An auto-delete queue that has outlived its consumers starts afresh, as a new one would.
+        Returns whether that was so, in which case it holds once it has committed."""
+        if not self._auto_delete or not self._had_consumers or self.consumers.subscribed:
+            return False
+        self._require_claims()
+        self._had_consumers = False
+        self._on_consumers_changed()
+        return True
+
+    def delete(
+        self, if_unused: bool, if_empty: bool, done: Callable[[BrokerError | None], None]
+    ) -> None:
+        self._require_claims()
+        self.lifetime.delete(if_unused, if_empty, done)
+
+    def _require_claims(self) -> None:
         if self._awaited:
             raise Unavailable(f"{self._label} is waiting for its consumers")
-        if if_unused and self.consumers.subscribed:
-            raise PreconditionFailed(f"{self._label} in use")
-        on_their_way = self.intake.uncommitted_count or self._state.outbox.parcels
-        if if_empty and (self.backlog.waiting or on_their_way):
-            raise PreconditionFailed(f"{self._label} not empty")
-        self._abandon()
-        return len(self.backlog.waiting)
-
-    def _abandon(self) -> None:
-        if not self.abandoned:
-            self.abandoned = True
-            self._host.on_abandoned()

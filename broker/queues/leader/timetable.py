@@ -26,6 +26,9 @@ class Timetable:
     def is_due(self) -> bool:
         return bool(self._sweep or (self._heap and self._heap[0][0] <= self._host.wall_ms()))
 
+    def is_due_by(self, time_ms: int) -> bool:
+        return bool(self._sweep or (self._heap and self._heap[0][0] <= time_ms))
+
     @property
     def is_sweeping(self) -> bool:
         return bool(self._sweep)

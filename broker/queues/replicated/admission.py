@@ -28,12 +28,15 @@ NO_LIMIT = Limit(None, None, dead_letters=False)
 
 
 def screen(
-    sizes: Sequence[int], ids: bytes, recent: RecentIds, room: tuple[int, int]
+    sizes: Sequence[int], answered: Ranges, ids: bytes, recent: RecentIds, room: tuple[int, int]
 ) -> tuple[Ranges, Ranges]:
-    """The positions of the repeats, and of those that do not fit, whose ids stay unused."""
+    """The positions of the repeats, and of those that do not fit, whose ids stay unused.
+    Those at the `answered` positions were judged when they first came."""
     repeats, excess = Ranges(), Ranges()
     messages_left, bytes_left = room
     for at, size in enumerate(sizes):
+        if answered and at in answered:
+            continue
         fits = messages_left > 0 and size <= bytes_left
         digest = ids[at * DIGEST_BYTES : (at + 1) * DIGEST_BYTES]
         if digest and digest != NO_ID and recent.is_repeat(digest, fits):

@@ -8,14 +8,18 @@ from typing import Final
 # time, origin, the producer's numbers, body sizes, marks, limit, whether already seen, columns.
 # See producers.py, marks.py, admission.py and columns.py.
 ENQUEUE: Final = 0
-SETTLE: Final = 1  # messages: acked, purged or dropped
+SETTLE: Final = 1  # messages: acked or dropped
 RETURN: Final = 2  # messages: each has used a delivery attempt
 SEEN: Final = 3  # messages: may be delivered from now on
 DEAD_LETTER: Final = 4  # messages, reason, time: moved to the outbox
-MOVED: Final = 5  # messages that left the outbox, messages to try again under new numbers
+MOVED: Final = 5  # Only in format 1: messages that left the outbox, messages that go to its back
 LOSE: Final = 6  # messages whose bodies no remaining replica holds
-CONSUMERS: Final = 7  # nodes with consumers, the active consumer, whether there has been one
+# nodes with consumers, the active consumer, whether there has been one, nodes that are away
+CONSUMERS: Final = 7
 FORGET: Final = 8  # producers
 POSTPONE: Final = 9  # messages, the time before which they are not to be delivered
 FORGET_IDS: Final = 10  # time: empty the deduplication window, if nothing came since then
 PERSIST: Final = 11  # The transient messages are persistent from now on.
+DELIVERED: Final = 12  # letter numbers: left the outbox
+PURGE: Final = 13  # token, messages, letter numbers: removed, and counted under the token
+TOMBSTONE: Final = 14  # If the outbox is empty, the queue has ended, and takes nothing more.

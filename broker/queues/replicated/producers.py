@@ -3,6 +3,9 @@
 A sender numbers its messages, and chains its batches: each names the last number of the one
 before. Whenever it is unsure what arrived it raises its epoch and starts a new chain from its
 lowest unresolved number. Batches of an older epoch, and those after a gap, are turned away.
+
+A queue that sends its dead letters differs in one way. It offers a refused letter again, under the
+same number, so for such a producer only an accepted number is a repeat.
 """
 
 from collections.abc import Sequence
@@ -31,6 +34,8 @@ class Origin(NamedTuple):
     epoch: Epoch
     previous: int  # 0 starts a chain.
     lowest_unresolved: int
+    # From a queue: the bounds of some higher numbers that it will never send again either.
+    finished: Sequence[int] | None = None
 
 
 @dataclass(slots=True)
@@ -41,6 +46,13 @@ class Producer:
     # skipped stays refused, since taking it late would put it behind its successors.
     highest: int = 0
     accepted: Ranges = field(default_factory=Ranges)
+
+    def take_unanswered(self, numbers: Ranges, origin: Origin) -> Ranges:
+        highest, self.highest = self.highest, max(self.highest, numbers.last)
+        if origin.finished is None:
+            return numbers.between(highest + 1, numbers.last + 1)
+        self.accepted -= Ranges(origin.finished)
+        return numbers - self.accepted
 
 
 class Producers:

@@ -13,7 +13,7 @@ from broker.queues.marks import Marks
 from broker.queues.replicated import commands
 from broker.queues.replicated.admission import NO_LIMIT, Limit, screen
 from broker.queues.replicated.columns import Columns
-from broker.queues.replicated.dedup import DIGEST_BYTES, RecentIds
+from broker.queues.replicated.dedup import RecentIds
 from broker.queues.replicated.outbox import Outbox
 from broker.queues.replicated.producers import Origin, Producers, source_queue
 from broker.queues.replicated.table import Table
@@ -23,12 +23,24 @@ from broker.storage.entry import GAP, Entry
 # A larger jump in message numbers is a new term, and says nothing of what a gap held.
 _GAP_MESSAGES_MAX = 1 << 31
 # The sets of queued messages that have a mark of the same name.
-_FLAGS = "transient", "delayed", "keyed"
+_FLAGS = "transient", "delayed", "keyed", "blind"
+# A purge that is repeated with the next leader finds its count among this many.
+_PURGES_KEPT = 16
 
 
 class Enqueued(NamedTuple):
     added: Ranges  # In the queue's numbers.
     refused: Ranges  # In the producer's.
+
+
+class Audience(NamedTuple):
+    """What the next leader must know of the consumers."""
+
+    nodes: tuple[str, ...] = ()
+    active: tuple[str, int] | None = None
+    has_subscribed: bool = False
+    # Silent nodes whose deliveries went to others, though their consumers may yet return.
+    away: tuple[str, ...] = ()
 
 
 class QueueState:
@@ -42,15 +54,17 @@ class QueueState:
         self.outbox = Outbox(*dump.get("outbox", ()))
         self.live = self.queued | self.outbox.messages
         self.seen = Ranges(dump.get("seen", ()))
-        self.transient, self.delayed, self.keyed = (Ranges(dump.get(flag, ())) for flag in _FLAGS)
+        flags = (Ranges(dump.get(flag, ())) for flag in _FLAGS)
+        self.transient, self.delayed, self.keyed, self.blind = flags
         self.recent_ids = RecentIds(*dump.get("recent_ids", ()))
         self.priorities = {level: Ranges(b) for level, b in dump.get("priorities", ())}
         self.attempts = {count: Ranges(b) for count, b in dump.get("attempts", ())}
         self.table = Table.load(dump.get("table", ()))
+        self.outbox_bytes = self.table.weigh(self.outbox.messages)
         self.producers = Producers(dump.get("producers", ()))
-        self.consumer_nodes, self.active_consumer, self.had_consumers = dump.get(
-            "consumers", ((), None, False)
-        )
+        self.audience = Audience(*dump.get("consumers", ()))
+        self.purges: dict[int, int] = dict(dump.get("purges", ()))  # Counts, by token.
+        self.has_tombstone: bool = dump.get("has_tombstone", False)
         self.lost: int = dump.get("lost", 0)
         # From a salvaged log's first gap until the loss is logged, broken chains are no fault.
         self.has_gaps: bool = dump.get("has_gaps", False)
@@ -73,7 +87,9 @@ class QueueState:
             "priorities": [(level, r.bounds[:]) for level, r in self.priorities.items()],
             "attempts": [(count, r.bounds[:]) for count, r in self.attempts.items()],
             "producers": self.producers.dump(),
-            "consumers": (self.consumer_nodes, self.active_consumer, self.had_consumers),
+            "consumers": self.audience,
+            "purges": list(self.purges.items()),
+            "has_tombstone": self.has_tombstone,
             "lost": self.lost,
             "has_gaps": self.has_gaps,
             "next_number": self._next_number,
@@ -106,19 +122,26 @@ class QueueState:
             case commands.SEEN:
                 self.seen |= Ranges(fields[0]) & self.queued
             case commands.DEAD_LETTER:
-                self.outbox.add(self._dequeue(Ranges(fields[0]))[0], *fields[1:])
-            case commands.MOVED:
+                self._post(*self._dequeue(Ranges(fields[0])), *fields[1:])
+            case commands.DELIVERED:
                 self._leave_outbox(Ranges(fields[0]))
-                for parcel in self.outbox.take(Ranges(fields[1])):
-                    again = Ranges.span(parcel.start, parcel.stop)
-                    self.outbox.add(again, parcel.reason, parcel.time_ms)
+            case commands.MOVED:
+                self._leave_outbox(self.outbox.numbers_of(Ranges(fields[0])))
+                again = self.outbox.numbers_of(Ranges(fields[1]))
+                for parcel in list(self.outbox.parcels_of(again)):
+                    messages = self.outbox.take(Ranges((parcel.first_number, parcel.stop_number)))
+                    self.outbox.add(messages, parcel.reason, parcel.time_ms)
+            case commands.PURGE:
+                self._purge(fields[0], Ranges(fields[1]), Ranges(fields[2]))
+            case commands.TOMBSTONE:
+                self.has_tombstone |= not self.outbox
             case commands.LOSE:
                 lost = Ranges(fields[0]) & self.live
                 self.lost, self.has_gaps = self.lost + len(lost), False
                 self._free(*self._dequeue(lost))
-                self._leave_outbox(lost)
+                self._leave_outbox(self.outbox.numbers_of(lost))
             case commands.CONSUMERS:
-                self.consumer_nodes, self.active_consumer, self.had_consumers = fields
+                self.audience = Audience(*fields)
             case commands.FORGET:
                 for producer in fields[0]:
                     self.producers.by_id.pop(producer, None)
@@ -139,7 +162,7 @@ class QueueState:
         self,
         first: int,
         time_ms: int,
-        origin: Sequence[Any],
+        origin_fields: Sequence[Any],
         number_bounds: Sequence[int],
         sizes: Sequence[int],
         marks: Marks,
@@ -147,29 +170,31 @@ class QueueState:
         seen: bool,
         column_fields: Sequence[Any] | None,
     ) -> Enqueued | None:
-        numbers = Ranges(number_bounds)
-        producer = self.producers.admit(Origin(*origin), numbers.last, self.has_gaps)
+        numbers, origin = Ranges(number_bounds), Origin(*origin_fields)
+        if self.has_tombstone:
+            return None
+        producer = self.producers.admit(origin, numbers.last, self.has_gaps)
         if producer is None:
             return None
-        # A resend starts with the numbers that already have their answer.
-        new = numbers.between(producer.highest + 1, numbers.last + 1)
-        producer.highest = max(producer.highest, numbers.last)
-        skipped = len(numbers) - len(new)
-        added, dead = Ranges.span(first + skipped, first + len(numbers)), Ranges()
+        new = producer.take_unanswered(numbers, origin)
+        added, answered, dead = Ranges.span(first, first + len(numbers)), Ranges(), Ranges()
+        if len(new) < len(numbers):
+            answered = Ranges.of(at for at, number in enumerate(numbers) if number not in new)
+            added -= answered.shifted(first)
         limit = Limit(*limit_fields) if limit_fields else NO_LIMIT
         columns = Columns(*column_fields) if column_fields else None
-        ids = columns.ids[skipped * DIGEST_BYTES :] if columns else b""
+        ids = columns.ids if columns and new else b""
         if limit_fields or ids:
             if columns and ids:
                 self.recent_ids.advance(time_ms, columns.window_ms)
             room = limit.room(len(self.queued), self.queued_bytes)
-            repeats, excess = screen(sizes[skipped:], ids, self.recent_ids, room)
-            added -= (repeats | excess).shifted(first + skipped)
+            repeats, excess = screen(sizes, answered, ids, self.recent_ids, room)
+            added -= (repeats | excess).shifted(first)
             if limit.dead_letters:
-                dead = excess.shifted(first + skipped)
+                dead = excess.shifted(first)
             # Another queue would send again what is refused, though it is a dead letter here now.
-            if excess and (not dead or source_queue(origin[0]) is None):
-                new = Ranges.of(number for at, number in enumerate(new) if at not in excess)
+            if excess and (not dead or source_queue(origin.producer) is None):
+                new -= Ranges.of(number for at, number in enumerate(numbers) if at in excess)
         producer.accepted |= new
         self._record(first, sizes, marks, time_ms, added, dead)
         if columns:
@@ -203,7 +228,7 @@ class QueueState:
         for start, stop in added.runs():
             self.queued_bytes += sum(sizes[start - first : stop - first])
         if dead:
-            self.outbox.add(dead, "maxlen", time_ms)
+            self._post(dead, self.table.weigh(dead), "maxlen", time_ms)
 
     def _record_columns(self, first: int, columns: Columns, added: Ranges) -> None:
         dues, keys = array("q", columns.dues), array("Q", columns.keys)
@@ -221,6 +246,7 @@ class QueueState:
         self.transient -= numbers
         self.delayed -= numbers
         self.keyed -= numbers
+        self.blind -= numbers
         _leave(self.priorities, numbers)
         _leave(self.attempts, numbers)
         return numbers, body_bytes
@@ -230,10 +256,23 @@ class QueueState:
         self.freed_bytes += body_bytes
         self.table.drop_dead_pages(numbers, self.live)
 
-    def _leave_outbox(self, numbers: Ranges) -> None:
-        numbers &= self.outbox.messages
-        self.outbox.take(numbers)
-        self._free(numbers, self.table.weigh(numbers))
+    def _post(self, messages: Ranges, body_bytes: int, reason: str, time_ms: int) -> None:
+        self.outbox.add(messages, reason, time_ms)
+        self.outbox_bytes += body_bytes
+
+    def _leave_outbox(self, letters: Ranges) -> None:
+        messages = self.outbox.take(letters)
+        body_bytes = self.table.weigh(messages)
+        self.outbox_bytes -= body_bytes
+        self._free(messages, body_bytes)
+
+    def _purge(self, token: int, messages: Ranges, letters: Ranges) -> None:
+        before = len(self.live)
+        self._free(*self._dequeue(messages))
+        self._leave_outbox(letters)
+        self.purges[token] = self.purges.pop(token, 0) + before - len(self.live)
+        if len(self.purges) > _PURGES_KEPT:
+            del self.purges[next(iter(self.purges))]
 
     def _count_attempt(self, numbers: Ranges) -> None:
         before = [(count, numbers & group) for count, group in self.attempts.items()]

@@ -171,7 +171,7 @@ async def test_dead_letters_are_neither_lost_nor_doubled_by_a_failover(cluster, 
     sent = [b"%d " % number for number in range(1000)]
     await work.publish_many(sent)
     outbox = cluster.replica("a", "work").machine.outbox
-    while not outbox.parcels:
+    while not outbox:
         await asyncio.sleep(0.001)
     await asyncio.sleep(cluster.random.uniform(0, 0.015))
     cluster.power_cut(cluster.random.choice("ac"))

@@ -26,7 +26,7 @@ class Driver:
         return self.apply(
             commands.ENQUEUE,
             rest.get("time_ms", 0),
-            (producer, epoch, previous, lowest),
+            (producer, epoch, previous, lowest, rest.get("finished")),
             (start, stop),
             rest.get("sizes", [1] * count),
             rest.get("marks", [(count, {})]),

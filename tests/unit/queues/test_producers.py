@@ -74,3 +74,26 @@ def test_a_forgotten_producer_must_start_a_new_chain(queue):
     queue.apply(commands.FORGET, [b"p"])
     assert queue.enqueue(4, 5, previous=3) is None
     assert summary(queue.enqueue(4, 5, epoch=LATER)) == (1, [])
+
+
+def test_a_queue_may_offer_a_refused_letter_again(queue):
+    letters = {"producer": b"\xff7", "finished": ()}
+    assert summary(queue.enqueue(1, 4, limit=Limit(4, None, False), **letters)) == (1, [2, 3])
+    assert summary(queue.enqueue(3, 5, epoch=LATER, **letters)) == (2, [])
+    result = queue.enqueue(1, 5, epoch=(0, 3), **letters)
+    assert (list(result.added), list(result.refused)) == ([queue.next_number - 3], [])
+
+
+def test_letters_that_have_left_their_queue_are_forgotten_above_one_that_has_not(queue):
+    queue.enqueue(2, 5, producer=b"\xff7", finished=())
+    queue.enqueue(9, 10, previous=4, producer=b"\xff7", finished=(2, 9))
+    assert list(queue.state.producers.by_id[b"\xff7"].accepted) == [9]
+
+
+def test_a_tombstone_waits_for_the_outbox_and_then_turns_publishes_away(queue):
+    queue.apply(commands.DEAD_LETTER, queue.state.queued.head(1).bounds, "expired", 0)
+    queue.apply(commands.TOMBSTONE)
+    assert summary(queue.enqueue(4, 5, previous=3)) == (1, [])
+    queue.apply(commands.DELIVERED, queue.state.outbox.numbers.bounds)
+    queue.apply(commands.TOMBSTONE)
+    assert queue.enqueue(5, 6, previous=4) is None

@@ -13,7 +13,15 @@ from broker.queues.replicated.state import QueueState
 from broker.ranges import Ranges
 from tests.unit.queues.driver import Driver
 
-MARKS = [{}, {}, {"transient": 1}, {"priority": 1}, {"priority": 2, "ttl": 5}, {"ttl": 0}]
+MARKS = [
+    {},
+    {},
+    {"transient": 1},
+    {"priority": 1},
+    {"priority": 2, "ttl": 5},
+    {"ttl": 0},
+    {"blind": 1},
+]
 MARKS += [{"delayed": 1}, {"keyed": 1}, {"delayed": 1, "keyed": 1, "ttl": 7}]
 
 
@@ -66,14 +74,17 @@ def other_command(queue, draw, postponed):
         return Ranges.of(n for n in pool.head(draw.randrange(250)) if draw.random() < 0.9).bounds
 
     live, outbox = queue.state.live, queue.state.outbox.messages
+    letters = queue.state.outbox.numbers
     choices = [
         lambda: (commands.SETTLE, some(live)),
         lambda: (commands.RETURN, some(live)),
         lambda: (commands.SEEN, some(live)),
         lambda: (commands.DEAD_LETTER, some(live), "rejected", len(queue.entries)),
         lambda: (commands.MOVED, some(outbox), some(outbox)),
+        lambda: (commands.DELIVERED, some(letters)),
+        lambda: (commands.PURGE, draw.randrange(20), some(live), some(letters)),
         lambda: (commands.LOSE, some(live)),
-        lambda: (commands.CONSUMERS, ["a"], ["a", len(queue.entries)], True),
+        lambda: (commands.CONSUMERS, ["a"], ["a", len(queue.entries)], True, ["b"]),
         lambda: (commands.FORGET, [b"q"]),
         lambda: (commands.POSTPONE, some(live), 1000 + len(queue.entries)),
         lambda: (commands.FORGET_IDS, len(queue.entries) // 3 - draw.randrange(3)),
@@ -107,7 +118,11 @@ def check_consistent(state, sizes, postponed):
     assert state.live == state.queued | state.outbox.messages
     assert not state.queued & state.outbox.messages
     assert state.queued_bytes == sum(sizes[number] for number in state.queued)
-    flags = state.seen, state.transient, state.delayed, state.keyed
+    assert state.outbox_bytes == sum(sizes[number] for number in state.outbox.messages)
+    parcels = list(state.outbox.parcels_of(state.outbox.numbers))
+    assert parcels == state.outbox.dump()[1]
+    assert sorted(n for p in parcels for n in range(p.start, p.stop)) == list(state.outbox.messages)
+    flags = state.seen, state.transient, state.delayed, state.keyed, state.blind
     for facts in *flags, *state.priorities.values(), *state.attempts.values():
         assert not facts - state.queued
     assert all(cell(state, "keys", number) == key_of(number) for number in state.keyed)

@@ -61,6 +61,7 @@ export function queuePage(visit, vhost, queueName) {
         ["Ready", count(queue.messages_ready)],
         ["Delayed", count(queue.messages_delayed)],
         ["Unacked", count(queue.messages_unacknowledged)],
+        ["Dead-lettering", count(queue.messages_dead_lettering)],
         ["Size", bytes(queue.message_bytes)],
         ["Oldest message", duration(queue.head_message_age_ms)],
         ["Consumers", count(queue.consumers)],

@@ -1,0 +1,164 @@
+"""A queue that ends by itself, or by a conditional delete, takes nothing with it unawares."""
+
+import asyncio
+
+import pytest
+from pamqp.commands import Basic
+
+from broker.client import NotFound, PreconditionFailed, ResourceLocked
+from broker.node.leading.led_queue import LedQueue
+from tests.simulator.cluster import story
+from tests.simulator.upheavals import TO_DEAD, bodies, declare, every_type, numbered, replicated
+
+
+def exists(cluster, name, on="b"):
+    return cluster[on].node.catalog.find_queue("/", name) is not None
+
+
+@every_type
+@story()
+async def test_a_delay_queue_outlasts_its_dead_letters(cluster, kind):
+    await cluster.declare("dead", node="c")
+    delay = await declare(cluster, kind, message_ttl=500, expires=1000, **TO_DEAD)
+    cluster["c"].disk.latency_s = (0.1, 0.2)
+    await delay.publish_many(numbered(3000))
+    await cluster.until(lambda: not exists(cluster, "work"))
+    assert (await cluster.show("dead"))["messages"] == 3000
+
+
+@story()
+async def test_a_delay_queue_outlasts_a_message_that_came_late(cluster):
+    await cluster.declare("dead")
+    delay = await declare(cluster, "classic", message_ttl=5000, expires=10_000, **TO_DEAD)
+    await asyncio.sleep(9)
+    await delay.publish(b"late")
+    await cluster.until(lambda: not exists(cluster, "work"))
+    assert (await cluster.show("dead"))["messages"] == 1
+
+
+@story()
+async def test_a_queue_that_never_stops_overflowing_still_expires(cluster):
+    await cluster.declare("dead", node="c")
+    busy = await declare(cluster, "classic", max_length=1, expires=1000, **TO_DEAD)
+    await busy.bind("amq.fanout")
+    cluster["c"].disk.latency_s = (0.05, 0.06)
+    exchange, began = (await cluster.client("b")).exchange("amq.fanout"), cluster.loop.now
+    while exists(cluster, "work"):
+        await exchange.publish(b"x", mandatory=False)
+        assert cluster.loop.now - began < 3
+
+
+@pytest.mark.parametrize("ending", ["auto_delete", "exclusive"])
+@story()
+async def test_a_temporary_queue_waits_for_a_target_that_is_down(cluster, ending):
+    dead = await declare(cluster, "classic", "dead", node="c")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    cluster.kill("c")
+    async with await cluster.client("a") as client:
+        work = await client.declare_queue("work", node="a", arguments=arguments, **{ending: True})
+        await work.publish(b"1")
+        async with work.consume() as messages:
+            await (await anext(messages)).nack(requeue=False)
+    await asyncio.sleep(90)
+    assert (await cluster.show("work", via="b"))["messages"] == 1
+    if ending == "exclusive":
+        with pytest.raises(ResourceLocked):
+            await (await cluster.client("a")).declare_queue("work", exclusive=True)
+    await cluster.start("c")
+    await cluster.until(lambda: not exists(cluster, "work"))
+    assert await bodies(dead) == b"1"
+
+
+@story()
+async def test_an_auto_delete_queue_that_is_declared_again_while_it_lingers_stays(cluster):
+    await cluster.declare("dead", node="c")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    client, options = await cluster.client("b"), {"auto_delete": True, "arguments": arguments}
+    work = await client.declare_queue("work", node="a", **options)
+    cluster.kill("c")
+    await work.publish(b"1")
+    async with work.consume() as messages:
+        await (await anext(messages)).nack(requeue=False)
+    await client.declare_queue("work", **options)
+    await work.publish(b"2")
+    await cluster.start("c")
+    await cluster.until_shown("dead", messages=1)
+    await asyncio.sleep(5)
+    assert await bodies(work) == b"2"
+
+
+@pytest.mark.parametrize("condition", ["if_unused", "if_empty"])
+@story()
+async def test_a_conditional_delete_is_refused_while_a_dead_letter_waits(cluster, condition):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "quorum", message_ttl=0, **TO_DEAD)
+    cluster.kill("c")
+    await work.publish(b"1")
+    with pytest.raises(PreconditionFailed, match="1 dead letters are on their way"):
+        await work.delete(**{condition: True})
+    await cluster.restart("c")
+    await work.delete(**{condition: True})
+    assert (await cluster.show("dead"))["messages"] == 1
+
+
+@story()
+async def test_a_delete_straight_after_a_reject_lets_the_dead_letter_arrive(cluster):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", **TO_DEAD)
+    cluster["a"].disk.latency_s = (0.05, 0.1)
+    await work.publish_many(numbered(500))
+    async with work.consume(idle=1) as messages:
+        for _ in range(500):
+            await (await anext(messages)).nack(requeue=False)
+    assert await work.delete() == 0
+    assert (await cluster.show("dead"))["messages"] == 500
+
+
+@replicated
+@story(seeds=2)
+async def test_no_leader_confirms_a_publish_after_a_queue_was_found_empty(
+    cluster, kind, monkeypatch
+):
+    work = await declare(cluster, kind)
+    queue_id, forwarders = cluster.queue_id("work"), cluster["b"].node.forwarders
+    with monkeypatch.context() as patch:  # The leader fails before it has told the catalog.
+        patch.setattr(LedQueue, "on_tombstone", lambda _: None)
+        await cluster["b"].host.spawn(forwarders.call_leader(queue_id, "delete", False, True))
+        cluster.power_cut("a")
+    amqp = await cluster.amqp("b")
+    assert await amqp.publish(b"1", routing_key="work", mandatory=True) in ("nack", "returned")
+    assert not exists(cluster, "work")
+    with pytest.raises(NotFound):
+        await work.show()
+
+
+@every_type
+@pytest.mark.parametrize("ending", [{"auto_delete": True}, {"arguments": {"x-expires": 3000}}])
+@story()
+async def test_a_consumer_on_a_paused_node_keeps_its_queue(cluster, kind, ending):
+    if kind == "quorum" and "auto_delete" in ending:
+        ending = {"arguments": {"x-expires": 500}}
+    await cluster.call("queue.declare", name="work", type=kind, node="a", **ending)
+    amqp = await cluster.amqp("c")
+    await amqp.call(Basic.Consume(queue="work"))
+    cluster.pause("c")
+    await asyncio.sleep(10)
+    if kind == "quorum":
+        await cluster.restart("a")
+    await (await cluster.client("b")).queue("work").publish(b"1")
+    await asyncio.sleep(20)
+    cluster.resume("c")
+    assert (await amqp.receive(10)).body == b"1"
+    cluster.kill("c")
+    await cluster.until(lambda: not exists(cluster, "work"), within_s=10)
+
+
+@story()
+async def test_a_leader_s_own_pause_does_not_count_as_disuse(cluster):
+    work = await declare(cluster, "classic", expires=3000)
+    await work.publish(b"1")
+    cluster.pause("a")
+    await asyncio.sleep(10)
+    cluster.resume("a")
+    await asyncio.sleep(2)
+    assert (await work.get()).body == b"1"

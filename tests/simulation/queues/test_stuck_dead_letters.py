@@ -1,0 +1,119 @@
+"""Dead letters that cannot leave: they hold up no others, count, push back, and can be purged."""
+
+import asyncio
+
+import pytest
+
+from broker.client import PublishRefused
+from tests.simulator.cluster import story
+from tests.simulator.upheavals import TO_DEAD, bodies, declare, every_type, numbered, replicated
+
+FULL_AT_TEN = {"max_length": 10, "overflow": "reject-publish"}
+
+
+async def publish_each(queue, count):
+    """Returns how many were confirmed."""
+    confirmed = 0
+    for body in numbered(count):
+        try:
+            await queue.publish(body)
+            confirmed += 1
+        except PublishRefused:
+            pass
+    return confirmed
+
+
+async def sorting_office(cluster):
+    """A queue on a that dead-letters at once, to the queue that the routing key names."""
+    work = await declare(cluster, "classic", message_ttl=0, dead_letter_exchange="")
+    await work.bind("amq.fanout")
+    return (await cluster.client("b")).exchange("amq.fanout")
+
+
+@pytest.mark.parametrize("trouble", ["down", "paused", "stalled", "full"])
+@story()
+async def test_one_target_never_holds_up_another(cluster, trouble):
+    limits = {"max_length": 0, "overflow": "reject-publish"} if trouble == "full" else {}
+    for number in range(20):
+        await declare(cluster, "classic", f"troubled-{number}", node="c", **limits)
+    await cluster.declare("healthy", node="b")
+    office = await sorting_office(cluster)
+    harm = {"down": cluster.kill, "paused": cluster.pause}.get(trouble, lambda _: None)
+    harm("c")
+    if trouble == "stalled":
+        cluster["c"].disk.stall()
+    for number in range(20):
+        await office.publish_many(numbered(300), routing_key=f"troubled-{number}")
+    await office.publish(b"1", routing_key="healthy")
+    await cluster.until_shown("healthy", via="b", messages=1, within_s=2)
+    await cluster.until_shown("work", via="b", messages=6000, messages_dead_lettering=6000)
+
+
+@story()
+async def test_a_letter_that_can_never_fit_holds_up_none_that_can(cluster):
+    small = await declare(
+        cluster, "classic", "small", max_length_bytes=5, overflow="reject-publish"
+    )
+    office = await sorting_office(cluster)
+    await office.publish_many([b"too large"] * 300 + [b"fits"], routing_key="small")
+    assert await bodies(small) == b"fits"
+    await small.delete()
+    await cluster.until_shown("work", messages=0)
+
+
+@replicated
+@story(seeds=3)
+async def test_letters_reach_a_slow_target_once_and_in_order_across_a_failover(cluster, kind):
+    dead = await declare(cluster, "classic", "dead", node="b", **FULL_AT_TEN)
+    work = await declare(cluster, kind, message_ttl=0, **TO_DEAD)
+    await work.publish_many(numbered(100))
+    taking = cluster.background(bodies(dead, idle=10))
+    await asyncio.sleep(cluster.random.uniform(0, 0.1))
+    cluster.power_cut("a")
+    assert await taking == b"".join(numbered(100))
+
+
+@every_type
+@pytest.mark.parametrize("overflow", ["drop-head", "reject-publish-dlx"])
+@story()
+async def test_stuck_letters_count_push_back_and_are_purged(cluster, kind, overflow):
+    if kind == "quorum" and overflow != "drop-head":
+        overflow = "drop-head"  # A quorum queue has no other that dead-letters.
+    dead = await declare(cluster, "classic", "dead", node="c", **FULL_AT_TEN)
+    work = await declare(cluster, kind, max_length=10, overflow=overflow, **TO_DEAD)
+    assert await publish_each(work, 200) < 30
+    shown = await work.show()
+    assert 1 <= shown["messages_dead_lettering"] == shown["messages"] - shown["messages_ready"] < 10
+    assert await work.purge() == shown["messages"]
+    await dead.purge()
+    await asyncio.sleep(5)
+    assert (await work.show())["messages"] == (await dead.show())["messages"] == 0
+    assert await publish_each(work, 10) == 10
+
+
+@story()
+async def test_two_full_queues_that_feed_each_other_move_once_one_is_consumed(cluster):
+    to_work = TO_DEAD | {"dead_letter_routing_key": "work"}
+    await declare(cluster, "classic", "dead", message_ttl=1000, **FULL_AT_TEN, **to_work)
+    work = await declare(cluster, "classic", **FULL_AT_TEN, **TO_DEAD)
+    for _ in range(4):
+        await publish_each(work, 10)
+        while message := await work.get():
+            await message.nack(requeue=False)
+    held = sum([(await cluster.show(name))["messages"] for name in ("work", "dead")])
+    await asyncio.sleep(10)
+    assert len((await bodies(work, idle=5)).split()) == held > 20
+
+
+@replicated
+@story(seeds=3)
+async def test_a_purge_that_is_repeated_with_the_next_leader_reports_all_it_removed(cluster, kind):
+    work = await declare(cluster, kind)
+    await work.publish_many(numbered(50))
+    state = cluster.replica("a", "work").machine
+    purging = cluster.background(work.purge())
+    while state.queued:
+        await asyncio.sleep(0.00005)
+    cluster.network.cut("a", "b", drop=True)
+    cluster.power_cut("a")
+    assert await purging == 50
