@@ -134,7 +134,15 @@ class Health:
             )
         record, home = cluster.membership.record_of(queue), holders[0]
         if heirs := heirs_of(record, cluster.catalog.mirroring_of(queue)):
-            if any(cluster.reachable(heir.node) for heir in heirs):
+            in_reach = [heir for heir in heirs if cluster.reachable(heir.node)]
+            whole = [home, *(heir.node for heir in heirs if heir.synchronised)]
+            silent = list(filter(self._is_silent, whole))
+            if silent and in_reach and not in_reach[0].synchronised:
+                return Unavailable(
+                    f"{label} has no master: node {quoted(cluster.membership.name_of(silent[0]))} "
+                    "is silent, and may return with messages that the other mirrors lack"
+                )
+            if in_reach:
                 return Unavailable(f"{label} has no master yet: {self.why_no_membership()}")
             return Unavailable(f"{label} has no master: waiting for {self._absent(holders)}")
         if fenced := self._fenced(queue.id, [home]):
@@ -144,4 +152,8 @@ class Health:
         name, kind = quoted(cluster.membership.name_of(home)), "durable " * queue.durable
         state = "was removed" if home in cluster.membership.removed else "is down or inaccessible"
         waiting = ", and its policy promotes no unsynchronised mirror" * bool(record.mirrors)
-        return QueueDown(f"home node {name} of {kind}{label} {state}{waiting}")
+        cause = f"home node {name} of {kind}{label} {state}{waiting}"
+        return QueueDown(cause)
+
+    def _is_silent(self, node: str) -> bool:
+        return not self._cluster.reachable(node) and not self._cluster.links.is_gone(node)

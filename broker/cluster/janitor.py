@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("broker.cluster")
 
 SWEEP_S = 0.5
+# Each node learns of a death by a dial of its own, and this node's may be on its way.
+DIAL_S = 0.5
 # Long enough that a node's clients keep their temporary queues through a brief partition.
 ORPHAN_GRACE_S = 5.0
 
@@ -25,6 +27,7 @@ class Janitor:
         self._cluster = cluster
         self._due = False
         cluster.calls.handlers |= {"lacks": self._lacks, "reaches": self._reaches}
+        cluster.calls.handlers["finds_gone"] = self._finds_gone
 
     def wake(self) -> None:
         if not self._due:
@@ -101,6 +104,27 @@ class Janitor:
                 if not lacks:
                     return False
         return True
+
+    async def has_lost(self, node: str, group: int) -> bool:
+        """Whether a node is gone, or says that it has no replica of that group."""
+        with suppress(BrokerError):
+            if self._cluster.reachable(node):
+                return bool(await self._cluster.calls.call(node, "lacks", group))
+        return await self.is_gone_for_all(node)
+
+    async def is_gone_for_all(self, node: str) -> bool:
+        """One that is gone as seen from here may be cut off from here only, and serving others."""
+        cluster = self._cluster
+        if not cluster.links.is_gone(node):
+            return False
+        peers = [peer for peer in cluster.links.peers if cluster.reachable(peer)]
+        answers = await cluster.calls.call_each(peers, "finds_gone", node)
+        return all(map(answers.get, peers)) and cluster.links.is_gone(node)
+
+    async def _finds_gone(self, node: str) -> bool:
+        cluster, links = self._cluster, self._cluster.links
+        await cluster.changed.until(lambda: cluster.reachable(node) or links.is_gone(node), DIAL_S)
+        return links.is_gone(node)
 
     async def _is_away(self, node: str, grace_s: float) -> bool:
         if self._cluster.links.gone_for_s(node) <= grace_s:

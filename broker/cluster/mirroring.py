@@ -5,6 +5,7 @@ The rule that makes this safe is in replication/mirrors.py.
 
 import asyncio
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from broker.catalog.definitions import Mirroring, QueueDefinition
@@ -12,7 +13,7 @@ from broker.cluster import wire
 from broker.replication.feed import State
 from broker.replication.leader import Leader
 from broker.replication.mirrors import MirrorRecord, RecordedReplica
-from broker.replication.roster import Member, Roster, Rule
+from broker.replication.roster import Member, Rule
 
 if TYPE_CHECKING:
     from broker.cluster.hosted import HostedReplica
@@ -80,8 +81,16 @@ class MirrorKeeper:
 
     async def _keep(self, queue: QueueDefinition, record: MirrorRecord, leader: Leader) -> bool:
         cluster, replica = self._cluster, leader.replica
-        responsive = [node for node in leader.feeds if not leader.is_stalled(node)]
+        roster, steward = replica.roster, self._hosted.steward
+        responsive = {n: f.replica_id for n, f in leader.feeds.items() if not leader.is_stalled(n)}
         wanted = cluster.placement.mirror_nodes(queue, record, responsive)
+        if queue.type == "quorum" and not roster.copies_min:
+            held = [mirror.node for mirror in record.mirrors if mirror.node in responsive]
+            majority = min(queue.size, len(cluster.membership.staying())) // 2 + 1
+            if steward.hold_copies(leader, min(1 + len(held), majority)):
+                return False
+            if held and not leader.roster_is_committed:
+                wanted = [cluster.id, *held]  # They stay until the roster can ask for their copies.
         self._set_syncing(queue, record, leader)
         mirrors = self._mirrors_to_record(record, leader, wanted, bool(queue.conversion))
         if mirrors != record.mirrors or leader.awaited != record.awaited:
@@ -94,20 +103,27 @@ class MirrorKeeper:
             return False
         if cluster.placement.mirroring(queue) is None:
             # The record lists no mirror by now, so none can take over. They follow as learners.
-            members = replica.roster.members.items()
+            members = roster.members.items()
             sole_voter = {n: Member(m.replica_id, votes=n == cluster.id) for n, m in members}
-            leader.change_roster(Roster(Rule.MAJORITY, sole_voter))
+            leader.change_roster(replace(roster, rule=Rule.MAJORITY, members=sole_voter))
             return False
+        complete = {cluster.id, *(mirror.node for mirror in record.heirs(False))}
+        is_short = len(complete) < cluster.placement.replicas_asked(queue)
         for node, feed in leader.feeds.items():
-            if node not in record.awaited and (node not in wanted or feed.state is State.ABSENT):
-                leader.change_roster(replica.roster.without(node))
+            # One that is away with the backlog is worth more than a replacement that lacks it.
+            away = node not in responsive and record.has_lapsed(node, feed.replica_id)
+            needed = (away and is_short) or len(leader.feeds) < roster.copies_min
+            lost = feed.state is State.ABSENT or node in cluster.membership.removed
+            if node not in record.awaited and (lost or not (node in wanted or needed)):
+                leader.change_roster(roster.without(node))
                 return False
-        if {cluster.id, *(mirror.node for mirror in record.heirs(False))} == set(wanted):
-            self._hosted.steward.finish_conversion(queue)
+        if complete == set(wanted) and steward.finish_conversion(queue, leader):
+            return False
         listed = {cluster.id, *record.awaited}
         joining = [node for node in wanted if node not in listed and cluster.reachable(node)]
-        await self._hosted.steward.invite(leader, joining)
-        return bool(joining)
+        await steward.invite(leader, joining)
+        # A stand-in goes when the node that it stands in for is gone, which wakes nobody.
+        return bool(joining) or not record.awaited.keys() <= set(wanted)
 
     def _set_syncing(self, queue: QueueDefinition, record: MirrorRecord, leader: Leader) -> None:
         cluster, mirroring = self._cluster, self._cluster.catalog.mirroring(queue.id)
@@ -118,9 +134,12 @@ class MirrorKeeper:
         syncing |= bool(queue.conversion)
         # A node cannot leave before its replica has been replaced.
         syncing |= not {cluster.id, *record.awaited} <= set(cluster.membership.staying())
-        if syncing != leader.syncing:
-            leader.syncing = syncing
-            leader.share_commit(force=True)
+        leader.syncing = syncing
+        for node, feed in leader.feeds.items():
+            returning = self.sync_order is None and record.has_lapsed(node, feed.replica_id)
+            if feed.syncing != (syncing or returning):
+                feed.syncing = syncing or returning
+                feed.share_commit(force=True)
 
     def _mirrors_to_record(
         self, record: MirrorRecord, leader: Leader, wanted: list[str], converting: bool
@@ -129,7 +148,7 @@ class MirrorKeeper:
         complete = [self._cluster.id, *(mirror.node for mirror in record.heirs(False))]
         # A complete replica that is no longer wanted stays while new ones fetch the backlog.
         replacing = leader.syncing and any(
-            node not in complete and self._cluster.reachable(node) for node in wanted
+            node not in complete and not self._cluster.links.is_gone(node) for node in wanted
         )
         for mirror in record.mirrors:
             feed = leader.feeds.get(mirror.node)
@@ -209,16 +228,22 @@ class MirrorKeeper:
         heirs = heirs_of(record, cluster.catalog.mirroring(queue.id))
         # Whatever the policy would risk, a conversion must not cost the backlog.
         line = [record.master, *(h for h in heirs if h.synchronised or not queue.conversion)]
-        ahead = 0
+        better, ahead = [record.master, *record.heirs(unsynchronised_too=False)], 0
         for heir in line:
             if heir[:2] == (cluster.id, self._hosted.replica.log.replica_id):
-                # Links return one by one, and the master's may be the last.
-                hasty = not heir.synchronised and cluster.links.in_touch_for_s() < DEFERENCE_S
-                if now - self._masterless[1] >= ahead * DEFERENCE_S and not hasty:
+                is_due = now - self._masterless[1] >= ahead * DEFERENCE_S
+                if is_due and (heir in better or await self._are_lost(better)):
                     await self.take_over(record, heir)
                 return
             # After its own start, a node gives links a moment to come up.
             ahead += cluster.reachable(heir.node) or cluster.links.is_awaited(heir.node)
+
+    async def _are_lost(self, replicas: list[RecordedReplica]) -> bool:
+        """An unsynchronised master gives up the backlog, so silence is not reason enough."""
+        for each in replicas:
+            if not await self._cluster.janitor.has_lost(each.node, self._hosted.group):
+                return False
+        return True
 
     async def take_over(self, record: MirrorRecord, own: RecordedReplica) -> None:
         cluster, replica = self._cluster, self._hosted.replica

@@ -1,7 +1,7 @@
 """Which nodes should hold a queue, and which should lead it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -98,12 +98,26 @@ class Placement:
             return mirroring
         return Mirroring("exactly", count=1)
 
+    def replicas_asked(self, queue: QueueDefinition) -> int:
+        """How many its policy asks for, of this cluster. A name counts even if no node has it."""
+        mirroring, nodes = self.mirroring(queue), len(self._cluster.membership.staying())
+        if mirroring is None:
+            return 1
+        if mirroring.mode == "nodes":
+            return len(set(mirroring.names))
+        return nodes if mirroring.mode == "all" else min(mirroring.count, nodes)
+
     def mirror_nodes(
-        self, queue: QueueDefinition, record: MirrorRecord, joining: Sequence[str]
+        self, queue: QueueDefinition, record: MirrorRecord, responsive: Mapping[str, int]
     ) -> list[str]:
-        """Where its policy wants replicas. Without the master, if that has to make way."""
-        held = [mirror.node for mirror in record.heirs(unsynchronised_too=True)]
-        return self._mirrored_on(self.mirroring(queue), record.master.node, [*held, *joining])
+        """Where its policy wants replicas. Without the master, if that has to make way.
+
+        `responsive` has the replicas that answer the master, by node. Those with most are kept.
+        """
+        whole = [mirror.node for mirror in record.heirs(unsynchronised_too=False)]
+        returning = [node for node, it in responsive.items() if record.has_lapsed(node, it)]
+        held = [*whole, *returning, *record.awaited, *responsive]
+        return self._mirrored_on(self.mirroring(queue), record.master.node, held)
 
     def _mirrored_on(self, mirroring: Mirroring | None, master: str, held: list[str]) -> list[str]:
         if mirroring is None:
@@ -111,8 +125,9 @@ class Placement:
         staying = self._cluster.membership.staying()
         if mirroring.mode == "all":
             return staying
-        if mirroring.mode == "nodes" and self._named(mirroring):
-            return [n for n in staying if self._cluster.membership.name_of(n) in mirroring.names]
+        named = [n for n in staying if self._cluster.membership.name_of(n) in mirroring.names]
+        if mirroring.mode == "nodes" and not all(map(self._cluster.links.is_gone, named)):
+            return named
         eligible = self.eligible()
         kept = [node for node in dict.fromkeys([master, *held]) if node in eligible]
         count = mirroring.count if mirroring.mode == "exactly" else 1

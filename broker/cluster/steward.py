@@ -5,17 +5,20 @@ any leader finishes what another began. A steward sleeps when there is nothing t
 
 A queue's commit rule changes only while its leader is both the sole voter and the only replica in
 the mirror record. Then no other replica can lead by either rule, whichever roster it has seen.
+Between mirrored and quorum, the roster's `copies_min` keeps confirms on several disks meanwhile.
 """
 
 import asyncio
 import logging
+from collections.abc import Collection
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.cluster import wire
 from broker.cluster.mirroring import MirrorKeeper
-from broker.protocol.errors import BrokerError
+from broker.protocol.errors import BrokerError, Unavailable
 from broker.replication.feed import State
 from broker.replication.leader import Leader
 from broker.replication.roster import Member, Roster, Rule
@@ -27,6 +30,7 @@ logger = logging.getLogger("broker.cluster")
 
 POLL_S = 0.25
 REPROBE_S = 1.0
+ROLL_CALL_S = 1.0
 
 
 class Steward:
@@ -68,7 +72,7 @@ class Steward:
         if not cluster.membership_state.trusted or (group > 0 and queue is None):
             return False
         leader = replica.leader
-        unanswered = leader is not None and self._probe_again(leader)
+        unanswered = leader is not None and (self._probe_again(leader) | self._excuse(leader))
         if queue and replica.roster.rule is Rule.MIRROR:
             return await self.mirrors.step(queue) or unanswered
         if queue and self._was_replaced(queue):
@@ -89,10 +93,11 @@ class Steward:
                 await cluster.catalog_state.change(commands.update_queue(group, nodes=wanted))
                 return True
             full_size = min(queue.size, len(cluster.membership.staying()))
-            if set(wanted) == set(replica.roster.voters) and len(wanted) == full_size:
-                self.finish_conversion(queue)
+            is_full = set(wanted) == set(replica.roster.voters) and len(wanted) == full_size
+            if is_full and self.finish_conversion(queue, leader):
+                return unanswered
         else:
-            return await self._lead_alone(queue, leader)
+            return await self._lead_alone(queue, leader) or unanswered
         return await self._adjust_voters(leader, wanted) or unanswered
 
     def _was_replaced(self, queue: QueueDefinition) -> bool:
@@ -116,29 +121,62 @@ class Steward:
             heirs = [node for node in leader.successors() if node in staying]
             if heirs and await self.hand_over(heirs[0]):
                 return False
+        if mirrored and not roster.copies_min:
+            wanted = cluster.placement.mirror_nodes(queue, cluster.membership.record_of(queue), {})
+            if self.hold_copies(leader, min(roster.majority, len(wanted))):
+                return False
         if not await self.mirrors.claim(queue, leader):
             return True
         # The others stay as learners, so that a mirrored queue starts with complete replicas.
-        for node, feed in leader.feeds.items():
+        for node, feed in list(leader.feeds.items()):
             demoted = roster.with_member(node, Member(feed.replica_id, votes=False))
-            if node in roster.voters and self._try_roster(leader, demoted):
+            if node in roster.voters and await self._try_roster(leader, demoted):
                 return False
         if len(roster.voters) > 1:
             return True
         if mirrored:
-            leader.change_roster(Roster(Rule.MIRROR, roster.members))
+            leader.change_roster(replace(roster, rule=Rule.MIRROR))
         elif leader.feeds:
             leader.change_roster(Roster(Rule.MAJORITY, {cluster.id: roster.members[cluster.id]}))
         else:
-            self.finish_conversion(queue)
+            self.finish_conversion(queue, leader)
         return False
 
-    def finish_conversion(self, queue: QueueDefinition) -> None:
-        """For a leader whose committed roster is what the queue's type calls for."""
+    def hold_copies(self, leader: Leader, count: int) -> bool:
+        """Before a conversion weakens the rule. Returns whether it changed the roster."""
+        if count < 2 or not leader.roster_is_committed:
+            return False
+        leader.change_roster(replace(leader.replica.roster, copies_min=count))
+        return True
+
+    def _excuse(self, leader: Leader) -> bool:
+        """A mirrored queue goes on without lost mirrors if most nodes remain, so a conversion does
+        too. Returns whether a member is out of reach, and so may come to be gone."""
+        cluster = self._cluster
+        if not leader.replica.roster.copies_min:
+            return False
+        excused = {
+            node
+            for node, feed in leader.feeds.items()
+            if feed.state is State.ABSENT or cluster.links.is_gone(node)
+            if cluster.directory.lead(wire.MEMBERSHIP)
+        }
+        if excused != leader.excused:
+            leader.excused = excused
+            self._hosted.run(leader.advance_commit)
+        return not all(feed.online for feed in leader.feeds.values())
+
+    def finish_conversion(self, queue: QueueDefinition, leader: Leader) -> bool:
+        """For a leader whose committed roster is what the queue's type calls for. Returns whether
+        it changed the roster."""
+        if leader.replica.roster.copies_min:
+            leader.change_roster(replace(leader.replica.roster, copies_min=0))
+            return True
         if queue.conversion and not self._finishing:
             self._finishing = True
             # Apart from the steps, since its commit may wait for one that drops a mirror.
             self._cluster.tasks.spawn(self._finish_conversion(queue))
+        return False
 
     async def _finish_conversion(self, queue: QueueDefinition) -> None:
         try:
@@ -161,24 +199,24 @@ class Steward:
         return bool(probing)
 
     async def _adjust_voters(self, leader: Leader, wanted: list[str]) -> bool:
-        cluster, roster = self._cluster, leader.replica.roster
-        for node, feed in leader.feeds.items():
+        cluster, roster, feeds = self._cluster, leader.replica.roster, leader.feeds.copy()
+        for node, feed in feeds.items():
             lost = feed.state is State.ABSENT or node in cluster.membership.removed
             needless = node not in wanted and node not in roster.voters
-            if (lost or needless) and self._try_roster(leader, roster.without(node)):
+            if (lost or needless) and await self._try_roster(leader, roster.without(node)):
                 return False
-        for node, feed in leader.feeds.items():
+        for node, feed in feeds.items():
             if node not in roster.voters and feed.is_current and feed.missing == 0:
                 voter = Member(feed.replica_id, votes=True)
-                if self._try_roster(leader, roster.with_member(node, voter)):
+                if await self._try_roster(leader, roster.with_member(node, voter)):
                     return False
         joining = [n for n in wanted if n not in roster.voters and cluster.reachable(n)]
         if joining:
             await self.invite(leader, joining)
             return True
         # Only now, with every replacement in place, do the unwanted go.
-        for node in leader.feeds:
-            if node not in wanted and self._try_roster(leader, roster.without(node)):
+        for node in feeds:
+            if node not in wanted and await self._try_roster(leader, roster.without(node)):
                 return False
         if cluster.id not in wanted and (heirs := [n for n in leader.successors() if n in wanted]):
             await self.hand_over(heirs[0])
@@ -186,14 +224,22 @@ class Steward:
         any_lost = any(feed.state is State.ABSENT for feed in leader.feeds.values())
         return any_lost or any(node not in wanted for node in roster.members)
 
-    def _try_roster(self, leader: Leader, roster: Roster) -> bool:
+    async def _try_roster(self, leader: Leader, roster: Roster) -> bool:
         """A roster applies at once, so take it only if its majority is up and has every body."""
-        whole = [*leader.successors(learners_too=True)]
-        if not leader.replica.backfill.missing:
-            whole.append(self._cluster.id)
-        voters_change = roster.voters != leader.replica.roster.voters
-        if voters_change and sum(node in whole for node in roster.voters) < roster.majority:
-            return False
+        before = leader.replica.roster
+        if roster.voters != before.voters:
+            if not _could_carry(leader, roster, leader.feeds):
+                return False
+            # A link outlasts its node by a second, and an idle follower shows no other sign.
+            asked = [node for node in leader.successors(learners_too=True) if node in roster.voters]
+            answers = await self._cluster.calls.call_each(
+                asked, "lacks", self._hosted.group, timeout_s=ROLL_CALL_S
+            )
+            present = [node for node, lacks in answers.items() if not lacks]
+            unchanged = leader.leads and leader.replica.roster is before
+            if not (unchanged and _could_carry(leader, roster, present)):
+                leader.share_commit(force=True)  # One that lacks its replica answers so.
+                raise Unavailable("a change of voters has to wait for their answers")
         names = ", ".join(self._cluster.membership.name_of(node) for node in roster.voters)
         logger.info("%s: the voters are now %s", self._cluster.label(self._hosted.group), names)
         leader.change_roster(roster)
@@ -224,3 +270,11 @@ class Steward:
         if heirs:
             leader.hand_over(cluster.placement.least_busy(heirs)[0])
         return bool(heirs)
+
+
+def _could_carry(leader: Leader, roster: Roster, present: Collection[str]) -> bool:
+    """Whether the leader and those present make a majority of that roster with every body."""
+    whole = [node for node in leader.successors(learners_too=True) if node in present]
+    if not leader.replica.backfill.missing:
+        whole.append(leader.replica.host.node_id)
+    return sum(node in whole for node in roster.voters) >= roster.majority

@@ -35,6 +35,7 @@ class Feed:
         self.match_index = 0  # Durable there, and equal to ours.
         self.next_index = self._log.last_index + 1
         self.missing: int | None = None  # Live bodies that it lacks; None until it has said.
+        self.syncing = False  # Under the mirror rule, whether it may fetch the backlog.
         self._owed_since: float | None = None
         self._commit_sent = 0
         self._in_flight: deque[tuple[int, int]] = deque()
@@ -55,6 +56,10 @@ class Feed:
             and self.match_index > 0
             and self.next_index > self._replica.commit_index
         )
+
+    @property
+    def may_fetch(self) -> bool:
+        return self.syncing or self._replica.roster.rule is Rule.MAJORITY
 
     def silent_s(self) -> float:
         """How long it has owed an acknowledgement without making progress."""
@@ -125,7 +130,7 @@ class Feed:
         if previous_term is None:
             self._start_snapshot()
             return
-        fetch = self._leader.syncing or self._replica.roster.rule is Rule.MAJORITY
+        fetch = self.may_fetch
         self._replica.send(
             self.node, messages.APPEND, previous, previous_term, commit_index, fetch, entries
         )

@@ -22,7 +22,8 @@ class Leader:
         self.feeds: dict[str, Feed] = {}
         # Under the mirror rule, the replica id on each node that every commit waits for.
         self.awaited = awaited
-        self.syncing = False  # Whether mirrors may fetch the backlog.
+        self.syncing = False  # Whether every mirror may fetch the backlog.
+        self.excused: set[str] = set()  # Members that are lost, which `copies_min` cannot ask for.
         self.established = False
         self._next_number = self.term << NUMBER_BITS
         self._on_applied: dict[int, Callable[[Any], None]] = {}
@@ -101,6 +102,13 @@ class Leader:
         else:
             held = [self._held_by(n, m.replica_id) for n, m in roster.members.items() if m.votes]
             index = sorted(held)[(len(held) - 1) // 2]
+        if roster.copies_min:
+            self._pump()  # What waited to be durable here cannot commit without being sent.
+            present = [
+                (n, m.replica_id) for n, m in roster.members.items() if n not in self.excused
+            ]
+            held = sorted((self._held_by(*member) for member in present), reverse=True)
+            index = min([index, *held[: roster.copies_min]])
         # An entry from an earlier term can be overwritten even when enough replicas hold it, so
         # only our own commit by counting (Raft paper, 5.4.2).
         if index > self.replica.commit_index and self._log.term_at(index) == self.term:

@@ -22,16 +22,22 @@ class MirrorRecord(NamedTuple):
     master: RecordedReplica
     mirrors: tuple[RecordedReplica, ...]  # Oldest first.
     shut_down: bool = False  # The master left in good order, with nobody synchronised.
+    # Replicas that were synchronised, and have since been dropped or have a gap to close.
+    lapsed: tuple[RecordedReplica, ...] = ()
 
     @classmethod
     def decode(cls, fields: Sequence[Any]) -> "MirrorRecord":
-        version, epoch, master, mirrors, shut_down = fields
+        version, epoch, master, mirrors, shut_down = fields[:5]
         master, *mirrors = (RecordedReplica(*each) for each in (master, *mirrors))
-        return cls(version, epoch, master, tuple(mirrors), shut_down)
+        lapsed = (RecordedReplica(*each) for each in (fields[5] if len(fields) > 5 else ()))
+        return cls(version, epoch, master, tuple(mirrors), shut_down, tuple(lapsed))
 
     @property
     def awaited(self) -> dict[str, int]:
         return {mirror.node: mirror.replica_id for mirror in self.mirrors}
+
+    def has_lapsed(self, node: str, replica_id: int) -> bool:
+        return any(each[:2] == (node, replica_id) for each in self.lapsed)
 
     def heirs(self, unsynchronised_too: bool) -> list[RecordedReplica]:
         """The mirrors that may be promoted, in order."""
@@ -39,11 +45,21 @@ class MirrorRecord(NamedTuple):
         return [mirror for mirror in ranked if mirror.synchronised or unsynchronised_too]
 
     def with_mirrors(self, epoch: int, mirrors: Sequence[RecordedReplica]) -> "MirrorRecord":
-        return MirrorRecord(self.version + 1, epoch, self.master, tuple(mirrors))
+        return self._next(epoch, self.master, tuple(mirrors))
 
     def promoting(
         self, heir: RecordedReplica, term: int, stays: Callable[[RecordedReplica], bool]
     ) -> "MirrorRecord":
         """`heir` is master in a new epoch. The master that it replaces is the youngest mirror."""
         others = (r for r in (*self.mirrors, self.master) if r.node != heir.node and stays(r))
-        return MirrorRecord(self.version + 1, max(self.epoch, term) + 1, heir, tuple(others))
+        return self._next(max(self.epoch, term) + 1, heir, tuple(others))
+
+    def _next(
+        self, epoch: int, master: RecordedReplica, mirrors: tuple[RecordedReplica, ...]
+    ) -> "MirrorRecord":
+        lapsed = {each.node: each for each in (*self.lapsed, self.master, *self.heirs(False))}
+        for each in (master, *mirrors):
+            old = lapsed.get(each.node)
+            if old and (each is master or each.synchronised or each.replica_id != old.replica_id):
+                del lapsed[each.node]
+        return MirrorRecord(self.version + 1, epoch, master, mirrors, False, tuple(lapsed.values()))

@@ -1,6 +1,6 @@
 """Who is in a group, and by which rule its entries commit."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -27,6 +27,9 @@ class Roster:
 
     rule: Rule = Rule.MAJORITY
     members: dict[str, Member] = field(default_factory=dict)
+    # A conversion passes through rules that the leader satisfies alone. Meanwhile an entry also
+    # needs this many members, learners included, to hold it.
+    copies_min: int = 0
 
     @property
     def voters(self) -> list[str]:
@@ -48,18 +51,18 @@ class Roster:
         return self.members.get(node) == (replica_id, True)
 
     def with_member(self, node: str, member: Member) -> "Roster":
-        return Roster(self.rule, self.members | {node: member})
+        return replace(self, members=self.members | {node: member})
 
     def without(self, node: str) -> "Roster":
-        return Roster(self.rule, {n: m for n, m in self.members.items() if n != node})
+        return replace(self, members={n: m for n, m in self.members.items() if n != node})
 
     def encode(self) -> bytes:
-        encoded: bytes = msgpack.packb((self.rule, self.members))
+        encoded: bytes = msgpack.packb((self.rule, self.members, self.copies_min))
         return encoded
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Roster":
         if not encoded:
             return cls()
-        rule, members = msgpack.unpackb(encoded)
-        return cls(Rule(rule), {node: Member(*member) for node, member in members.items()})
+        rule, members, *copies_min = msgpack.unpackb(encoded)
+        return cls(Rule(rule), {n: Member(*member) for n, member in members.items()}, *copies_min)

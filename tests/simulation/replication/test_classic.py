@@ -6,6 +6,7 @@ import pytest
 
 from broker.client import BrokerError, NotFound, PublishRefused, ResourceLocked
 from broker.cluster import wire
+from broker.cluster.absences import GONE_AFTER_S
 from tests.simulator.cluster import story
 
 
@@ -31,12 +32,18 @@ async def test_it_lives_on_its_clients_node_and_every_node_forwards_to_it(cluste
     assert len(await orders.drain(via="c")) == 30
 
 
-@story(seeds=3)
-async def test_while_its_node_is_down_a_durable_queue_fails_at_once_and_keeps_its_name(cluster):
+@pytest.mark.parametrize(
+    ("fault", "gone_after_s"), [("kill", 0.5), ("power_cut", GONE_AFTER_S + 2)]
+)
+@story(seeds=2)
+async def test_once_its_node_is_gone_a_durable_queue_fails_at_once_and_keeps_its_name(
+    cluster, fault, gone_after_s
+):
     orders = await cluster.declare("orders", node="a")
     other = await cluster.declare("other", node="b")
     await orders.confirm(50, via="b")
-    cluster.power_cut("a")
+    getattr(cluster, fault)("a")
+    await asyncio.sleep(gone_after_s)
     shown = await cluster.until_shown("orders", lambda q: "'a'" in str(q["reason"]), via="b")
     assert (shown["state"], shown["leader"], shown["online"]) == ("down", None, [])
 

@@ -176,10 +176,10 @@ async def test_a_mirror_that_dies_at_the_last_step_holds_nothing_up(cluster):
     steward = cluster.replica("a", "orders").host.steward
     finish = steward.finish_conversion
 
-    def finish_without_c(queue):
+    def finish_without_c(queue, leader):
         if queue.conversion and cluster["c"].is_up:
             cluster.power_cut("c")
-        finish(queue)
+        return finish(queue, leader)
 
     with patch.object(steward, "finish_conversion", finish_without_c):
         await convert(cluster, "mirrored", via="a")

@@ -141,15 +141,22 @@ async def test_a_survivor_whose_repair_was_cut_short_rejoins_the_majority(cluste
 
 
 @story(seeds=2)
-async def test_a_failed_write_beside_a_lost_disk_is_repaired_without_loss(cluster):
+async def test_a_failed_write_and_then_a_lost_disk_are_repaired_without_loss(cluster):
     orders = await cluster.declare("orders", type="quorum", node="a")
     await orders.confirm(10, via="a")
     await asyncio.sleep(3)
-    cluster.power_cut("c")
-    cluster.wipe("c")
+    leader = cluster.replica("a", "orders").leader
+    change_roster = leader.change_roster
+
+    def lose_c_as_b_is_dropped(roster):
+        cluster.loop.call_soon(cluster.power_cut, "c")
+        change_roster(roster)
+
     cluster["b"].disk.fail_next_sync()
-    doubtful = cluster.background(orders.publish(1, via="a"))
-    await cluster.until(lambda: len(cluster.replica("a", "orders").roster.voters) == 2)
+    with patch.object(leader, "change_roster", lose_c_as_b_is_dropped):
+        doubtful = cluster.background(orders.publish(1, via="a"))
+        await cluster.until(lambda: not cluster["c"].is_up)
+    cluster.wipe("c")
     await cluster.start("c")
     await cluster.until(lambda: cluster.logged("part of the majority, of queue 'orders'", on="c"))
     await cluster.until_shown("orders", via="a", leader=None)
