@@ -14,6 +14,9 @@ from typing import Any, Literal
 _MIB = 1024 * 1024
 DEFAULT_PORT = 7670
 MESSAGE_BYTES_CEILING = 512 * _MIB
+# Whoever has the secret owns the cluster, and one overheard handshake lets it be guessed offline.
+SECRET_CHARACTERS_MIN = 16
+_PUBLISHED_SECRET = "the-same-long-random-text-on-every-node"
 
 
 class ConfigError(ValueError):
@@ -190,12 +193,22 @@ def _convert(key: str, value: object) -> object:
         split_address(value)
     if key in ("data_dir", "host", "default_user", "default_password") and not value:
         raise ValueError("must not be empty")
+    if key == "cluster_secret" and value:
+        _check_secret(value)
     has_control = any(unicodedata.category(each) in ("Cc", "Cs") for each in value)
     if key in ("name", "host") and (has_control or len(value.encode()) > 255):
         raise ValueError("must be at most 255 bytes of printable text")
     if key in ("data_dir", "tls_cert", "tls_key", "tls_ca") and has_control:
         raise ValueError(f"{value!r} has a control character; put a backslash in single quotes")
     return value
+
+
+def _check_secret(secret: str) -> None:
+    advice = "make one with `openssl rand -hex 32`, and give it to every node"
+    if len(secret.strip()) < SECRET_CHARACTERS_MIN:
+        raise ValueError(f"must be at least {SECRET_CHARACTERS_MIN} characters: {advice}")
+    if secret == _PUBLISHED_SECRET:
+        raise ValueError(f"is a published example: {advice}")
 
 
 def _whole_number(value: object, lowest: int, highest: int) -> int:

@@ -24,7 +24,7 @@ class Host(LocalNode):
         self.url = f"broker://{USER}:{PASSWORD}@{self.address}/"
         self.amqp_url = f"amqp://{USER}:{PASSWORD}@{self.ip}:{self.amqp_port}/?heartbeat=4"
         self.settings |= {"host": self.ip, "default_user": USER, "default_password": PASSWORD}
-        self.settings |= {"cluster_secret": "chaos", "segment_bytes_max": 256 << 10}
+        self.settings |= {"cluster_secret": "chaos" * 4, "segment_bytes_max": 256 << 10}
         self.settings |= {"checkpoint_bytes": 1 << 20}
 
     def start(self):

@@ -6,7 +6,8 @@ import pytest
 
 from broker.config import Config, ConfigError, load_config, split_address, unknown_variables
 
-TOML = 'name = "büro"\nport = 7000\npeers = ["a:1", "[::1]:2"]\ncluster_secret = "hush"\n'
+SECRET = "hush" * 4
+TOML = f'name = "büro"\nport = 7000\npeers = ["a:1", "[::1]:2"]\ncluster_secret = "{SECRET}"\n'
 
 
 @pytest.fixture
@@ -28,8 +29,11 @@ def test_flags_win_then_variables_then_the_file(load):
 
 
 def test_variables_take_the_type_of_their_setting(load):
-    config = load(BROKER_PEERS="a:1, b:2", BROKER_CLUSTER_SECRET="1", BROKER_PEER_SILENCE_S="0.5")
-    assert config == Config(peers=("a:1", "b:2"), cluster_secret="1", peer_silence_s=0.5)
+    digits = "1234567890123456"
+    config = load(
+        BROKER_PEERS="a:1, b:2", BROKER_CLUSTER_SECRET=digits, BROKER_PEER_SILENCE_S="0.5"
+    )
+    assert config == Config(peers=("a:1", "b:2"), cluster_secret=digits, peer_silence_s=0.5)
 
 
 def test_a_file_saved_on_windows_reads_the_same(load):
@@ -52,6 +56,8 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         ('data_dir = "data\\new"', "data_dir in .*single quotes"),
         ('name = "a\\u001b[2J"', "name in .*printable"),
         ('join = "a:1"', "need BROKER_CLUSTER_SECRET"),
+        ('cluster_secret = "fifteen-letters"', "cluster_secret in .*at least 16 .*openssl rand"),
+        ('cluster_secret = "the-same-long-random-text-on-every-node"', "published example"),
         ('default_user = "admin"', "needs default_password"),
         ('tls_key = "key.pem"', "need tls_cert"),
         ("amqp_port = 7670", "both 7670"),
