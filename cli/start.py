@@ -44,11 +44,15 @@ def start(path: str | None, **flags: str | None) -> None:
     """Run a node in the foreground.
 
     With no flags it is a working single node. SIGTERM or Ctrl-C stops it, once it has handed over
-    the queues that it leads.
+    the queues that it leads. SIGHUP is ignored.
 
     Each setting is also a TOML key (data_dir) and a variable (BROKER_DATA_DIR). Flags win, then
     variables, then the file. The nodes of a cluster need the same BROKER_CLUSTER_SECRET.
     """
+    # A closed terminal, a `reload` or a log rotator sends these, and by default each would kill.
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+
     import uvloop
 
     from broker.storage.errors import StorageError
