@@ -54,6 +54,7 @@ services:
     image: haproxy:2.6-alpine
     restart: unless-stopped
     depends_on: [node1, node2, node3]
+    environment: { FOLLOW_DNS: 1 }
     ports: ["127.0.0.1:7680:7670", "127.0.0.1:5680:5672", "127.0.0.1:15680:15672"]
     volumes: ["./deploy/haproxy:/usr/local/etc/haproxy:ro"]
 
