@@ -25,9 +25,6 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._open)
 
-    async def hash_password(self, password: str) -> str:
-        return await self._node.hasher.hash(password)
-
     def open(
         self,
         user: str,

@@ -173,4 +173,4 @@ async def administer(session: Session) -> Catalog:
 async def hashed(session: Session, password: str) -> str:
     if not 0 < len(passwords.password_bytes(password)) <= PASSWORD_BYTES_MAX:
         raise PreconditionFailed(f"a password must be 1 to {PASSWORD_BYTES_MAX} bytes")
-    return await session.node.sessions.hash_password(password)
+    return await session.node.hasher.hash(password)
