@@ -16,6 +16,7 @@ from broker.cluster.copies import Copies
 from broker.cluster.directory import Directory
 from broker.cluster.forcing import Forcing
 from broker.cluster.founding import Founding
+from broker.cluster.headroom import Headroom
 from broker.cluster.health import Health
 from broker.cluster.hosted import HostedReplica
 from broker.cluster.identity import Identity, IdentityFile
@@ -26,6 +27,7 @@ from broker.cluster.peer import Peer
 from broker.cluster.placement import Placement
 from broker.cluster.queue_replicas import QueueReplicas
 from broker.cluster.replicas import Replicas
+from broker.cluster.scrubber import Scrubber
 from broker.cluster.shared_state import SharedState
 from broker.cluster.stamps import Stamps
 from broker.cluster.tasks import Signal, Tasks
@@ -33,6 +35,7 @@ from broker.cluster.wire import Hello
 from broker.config import Config
 from broker.protocol.errors import BrokerError, PreconditionFailed
 from broker.storage.disk import Disk
+from broker.storage.room import Room
 
 logger = logging.getLogger("broker.cluster")
 
@@ -41,6 +44,8 @@ LAST_STAMP_S = 1.0
 
 
 class ClusterEvents(Protocol):
+    def wall_ms(self) -> int: ...
+
     def on_state_changed(self, queue_ids: list[int]) -> None:
         """Readiness, alarms or the catalog may have changed; these queues' definitions did."""
 
@@ -76,6 +81,9 @@ class Cluster:
         self.calls = Calls(self.id, self.links, self.tasks, config.operation_timeout_s)
         self.directory = Directory(self.id, self.links, self._on_leader_changed)
         self.health = Health(self)
+        self.room = Room(disk, config.disk_free_bytes_min)
+        self.room.on_change = self.on_resources_changed
+        self.headroom = Headroom(self.room, self.health.reports)
         self.catalog, self.membership = Catalog(), Membership()
         self.catalog_state = SharedState(
             self, wire.CATALOG, self.catalog, self.health.why_no_catalog
@@ -85,6 +93,7 @@ class Cluster:
         )
         self.shared = {state.group: state for state in (self.catalog_state, self.membership_state)}
         self.replicas = Replicas(self)
+        self._scrubber = Scrubber(self.replicas.hosted, self.calls, self.label)
         self.queue_replicas = QueueReplicas(self)
         self.placement, self.janitor = Placement(self), Janitor(self)
         self.founding, self.forcing = Founding(self), Forcing(self)
@@ -142,6 +151,7 @@ class Cluster:
         await self.enter_service()
         self._started = True
         self.links.start()
+        self.tasks.keep(self._scrubber.run)
         self.tasks.keep(self.stamps.keep)
 
     async def enter_service(self) -> None:
@@ -245,6 +255,11 @@ class Cluster:
 
     def on_tick(self) -> None:
         self.links.broadcast((wire.REPORT, self.health.own_report()))
+
+    def on_resources_changed(self) -> None:
+        """Peers hear of it at once, since they may be filling this node."""
+        self.links.broadcast((wire.REPORT, self.health.own_report()))
+        self.on_state_changed()
 
     def on_link(self, node: str, up: bool) -> None:
         if up:

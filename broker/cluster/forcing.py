@@ -1,12 +1,14 @@
 """An operator's last resorts, when a group has lost its majority or its only replica for good."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from broker.catalog.definitions import QueueDefinition
 from broker.cluster import wire
 from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.queues.replicated.restoring import restore_state
 from broker.replication.mirrors import RecordedReplica
 from broker.replication.replica import FORCED_TERM_STEP
 from broker.replication.roster import FOUNDER, Roster
@@ -66,6 +68,13 @@ class Forcing:
             if worth_trying and group in self._replicas.paths:
                 await self._replicas.open(group)
 
+    def _salvager(self, queue_id: int) -> Callable[..., Store]:
+        catalog, now_ms = self._cluster.catalog, self._cluster.events.wall_ms()
+        if queue_id not in catalog.queues:
+            raise Unavailable("the queue was deleted meanwhile")
+        restate = partial(restore_state, catalog.settings(queue_id), now_ms)
+        return partial(Store.salvage, restate=restate)
+
     async def _force(self, group: int) -> None:
         cluster, replicas = self._cluster, self._replicas
         if not replicas.is_accounted_for(group):
@@ -75,7 +84,7 @@ class Forcing:
         logger.warning("forcing %s to go on from this node's replica alone", cluster.label(group))
         async with replicas.turn(group):
             if group not in replicas.hosted and group in replicas.paths and group > 0:
-                await replicas.open(group, Store.salvage, start=False)
+                await replicas.open(group, self._salvager(group), start=False)
             elif group not in replicas.hosted:
                 await replicas.erase(group, keep_damaged=True)
                 replica_id = cluster.random.getrandbits(62) + FOUNDER + 1

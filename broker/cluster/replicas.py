@@ -145,7 +145,8 @@ class Replicas:
                 hosted.run(hosted.replica.election.start)
 
     def host(self, group: int, store: Store) -> HostedReplica:
-        log = Log(self._disk, store, self._budget, defer=asyncio.get_running_loop().call_soon)
+        defer = asyncio.get_running_loop().call_soon
+        log = Log(self._disk, store, self._budget, self._cluster.room, defer=defer)
         machine = self._cluster.shared.get(group) or QueueState()
         hosted = self.hosted[group] = HostedReplica(self._cluster, group, log, machine)
         if store.manifest.durable:

@@ -46,6 +46,8 @@ class Report(NamedTuple):
     alarms: Sequence[str]
     replica_count: int
     fenced: Sequence[tuple[int, str]]
+    short: Sequence[tuple[int, str]] = ()  # Replicas that wait out a shortage, and will return.
+    room_bytes: int = 1 << 62  # What message bodies may still take of its disk, at least.
 
     @property
     def fenced_by_group(self) -> Mapping[int, str]:

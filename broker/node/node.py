@@ -184,13 +184,17 @@ class Node:
         return self.cluster.links.accept()
 
     async def _watch_resources(self) -> None:
-        alarms = Alarms(self.config, self._disk)
+        alarms = Alarms(self.config)
+
+        def has_turned_low() -> bool:
+            return self.cluster.room.is_low and "disk" not in self.cluster.health.alarms
+
         while True:
-            if (raised := alarms.raised()) != self.cluster.health.alarms:
+            if (raised := alarms.raised(self.cluster.room)) != self.cluster.health.alarms:
                 logger.warning("resource alarms: %s", ", ".join(raised) or "all clear")
                 self.cluster.health.alarms = raised
-                self.cluster.on_state_changed()
-            await asyncio.sleep(ALARM_POLL_S)
+                self.cluster.on_resources_changed()
+            await self.cluster.changed.until(has_turned_low, ALARM_POLL_S)
 
     # The catalog.
 

@@ -1,5 +1,6 @@
 """A replica's chores: checkpoints, trimming the cache, watching the disk, falling asleep."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from broker.replication.host import Timer
@@ -35,6 +36,7 @@ class Upkeep:
         self._bytes_at_apply = 0
         self._checkpointing = False
         self._checkpointed_at = self._host.now()
+        self._on_renewed: Callable[[None], None] | None = None
         self._state_bytes = 0
         self._freed_at_checkpoint = replica.machine.freed_bytes
         self._jobs_seen, self._disk_moved_at = 0, 0.0
@@ -106,25 +108,39 @@ class Upkeep:
         last_index = self._log.last_index
         return self._replica.applied_index == last_index < self._lowest_needed_index()
 
+    def renew_checkpoint(self, done: Callable[[None], None]) -> None:
+        """Make one soon, whatever it would gain."""
+        self._on_renewed = done
+        self.touch()
+
     def _checkpoint_if_due(self, idle: bool) -> None:
-        replica, log, machine = self._replica, self._log, self._replica.machine
+        replica = self._replica
+        # While replay is under way, one checkpoint at its end will do.
+        if self._checkpointing or replica.applied_index < replica.commit_index:
+            return
+        tidy = idle or self._host.now() - self._checkpointed_at > TIDY_S
+        if self._on_renewed:
+            self._checkpoint(seal=True)
+        elif self._is_worth_a_checkpoint(idle, tidy):
+            self._checkpoint(seal=tidy)
+
+    def _is_worth_a_checkpoint(self, idle: bool, tidy: bool) -> bool:
+        replica, log = self._replica, self._log
         entries = replica.applied_index - log.checkpoint_index
         # With no new entry, a checkpoint is of use only if it can let the whole log go.
-        if self._checkpointing or (entries <= 0 and not (idle and self._is_all_settled())):
-            return
-        now = self._host.now()
-        tidy = idle or now - self._checkpointed_at > TIDY_S
-        gain = max(log.bytes_since_checkpoint, machine.freed_bytes - self._freed_at_checkpoint)
-        gain += log.bytes_spared if tidy else 0
+        if entries <= 0 and not (idle and self._is_all_settled()):
+            return False
+        if idle and replica.tuning.eager and entries:
+            return True
+        freed_bytes = replica.machine.freed_bytes - self._freed_at_checkpoint
+        gain = max(log.bytes_since_checkpoint, freed_bytes) + (log.bytes_spared if tidy else 0)
         usual = max(replica.tuning.checkpoint_bytes // (TIDY_CHECKPOINT_SHARE if tidy else 1), 1)
         # A checkpoint costs its own size, so a large state is written less often.
-        worthwhile = gain >= self._state_bytes * 4 and (
-            gain >= usual or entries >= CHECKPOINT_ENTRIES
-        )
-        if not worthwhile and not (idle and replica.tuning.eager and entries):
-            return
-        if replica.applied_index < replica.commit_index:
-            return  # Replay is under way: one checkpoint at its end will do.
+        return gain >= self._state_bytes * 4 and (gain >= usual or entries >= CHECKPOINT_ENTRIES)
+
+    def _checkpoint(self, seal: bool) -> None:
+        replica, log, machine = self._replica, self._log, self._replica.machine
+        on_renewed, self._on_renewed = self._on_renewed, None
         encode_state, weigh = machine.freeze()
 
         def encode() -> bytes:
@@ -135,9 +151,11 @@ class Upkeep:
         def done() -> None:
             self._checkpointing = False
             self.touch()
+            if on_renewed:
+                on_renewed(None)
 
         self._checkpointing, self._freed_at_checkpoint = True, machine.freed_bytes
-        self._checkpointed_at = now
+        self._checkpointed_at = self._host.now()
         log.checkpoint(
             replica.applied_index,
             replica.rosters[0][1].encode(),
@@ -145,6 +163,6 @@ class Upkeep:
             machine.live.copy(),
             weigh,
             self._lowest_needed_index(),
-            tidy,
+            seal,
             self._host.guard(done),
         )

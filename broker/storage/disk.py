@@ -34,6 +34,9 @@ class Disk(Protocol):
     def read(self, path: str, offset: int, size: int) -> bytes:
         """Returns less than `size` only at the end of the file."""
 
+    def evict(self, path: str) -> None:
+        """Have the next reads of this file come from the medium, and not from a cache."""
+
     def size(self, path: str) -> int: ...
 
     def truncate(self, path: str, size: int) -> None: ...

@@ -14,6 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from broker.storage.ballast import Ballast
 from broker.storage.errors import DataDirectoryLocked
 
 T = TypeVar("T")
@@ -21,9 +22,9 @@ _Work = tuple[asyncio.AbstractEventLoop, Callable[[], Any], Callable[..., None]]
 
 WRITER_THREADS = 8
 OPEN_FILES_MAX = 128
-# The most that a disk ever has open: its lock, the idle files, and four for each thread, which is
-# what deleting a tree of replicas takes. Whoever accepts sockets must leave this many unused.
-DESCRIPTORS_MAX = 1 + OPEN_FILES_MAX + 4 * WRITER_THREADS
+# The most that a disk ever has open: its lock, its ballast, the idle files, and four for each
+# thread, which is what deleting a tree of replicas takes. Sockets must leave this many unused.
+DESCRIPTORS_MAX = 2 + OPEN_FILES_MAX + 4 * WRITER_THREADS
 DESCRIPTOR_WAIT_S = 0.02
 BUFFERS_PER_WRITE_MAX = 1024  # IOV_MAX
 
@@ -44,6 +45,7 @@ class LocalDisk:
         except BlockingIOError:
             os.close(self._lock)
             raise DataDirectoryLocked(str(root)) from None
+        self._ballast = Ballast(self._root)
         self.on_sync: Callable[[float], None] = lambda _: None
         # Least recently used first. A descriptor in use is taken out, so no other thread closes it.
         self._idle_files: dict[str, int] = {}
@@ -68,7 +70,10 @@ class LocalDisk:
             del work  # An idle thread must not keep its last job's messages in memory.
 
     def free_bytes(self) -> int:
+        """Each look also drops the ballast if the disk is full, or takes it if there is room."""
         usage = os.fstatvfs(self._lock)
+        if self._ballast.adjust(usage.f_bavail * usage.f_frsize):
+            usage = os.fstatvfs(self._lock)
         return usage.f_bavail * usage.f_frsize
 
     def close(self) -> None:
@@ -82,6 +87,7 @@ class LocalDisk:
             thread.join()
         while self._idle_files:
             os.close(self._idle_files.popitem()[1])
+        self._ballast.drop()
         os.close(self._lock)
 
     def _with_descriptor(self, call: Callable[[], T]) -> T:
@@ -156,6 +162,13 @@ class LocalDisk:
             ):
                 data += more
             return data
+        finally:
+            self._give_back(path, file)
+
+    def evict(self, path: str) -> None:
+        file = self._borrow(path)
+        try:
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
         finally:
             self._give_back(path, file)
 

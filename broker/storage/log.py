@@ -1,5 +1,6 @@
 """A replica's log as the loop sees it: changed at once in memory, and made durable behind."""
 
+import errno
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,6 +10,8 @@ from broker.storage.cache import CacheBudget, TailCache
 from broker.storage.disk import Disk
 from broker.storage.entry import Bodies, Checkpoint, Entry
 from broker.storage.records import Record, record_bytes, record_of
+from broker.storage.room import Room
+from broker.storage.scrub import Place, Step
 from broker.storage.store import Store
 from broker.storage.writer import Writer
 
@@ -28,6 +31,7 @@ class Log:
         disk: Disk,
         store: Store,
         budget: CacheBudget,
+        room: Room,
         *,
         defer: Callable[[Callable[[], None]], object],
     ) -> None:
@@ -35,7 +39,7 @@ class Log:
         assert recovered is not None, "a store serves one log"
         store.recovered = None
         self._recovered = [(recovered.checkpoint, recovered.configs, manifest.numbers_held())]
-        self._store = store
+        self._store, self._room = store, room
         self._writer = Writer(
             disk,
             store,
@@ -71,6 +75,8 @@ class Log:
         self._batch: list[Record] = []
         # What the job in flight will have made durable.
         self._job_index = self._job_term = 0
+        # What the room has promised to the queued job, and to the one in flight.
+        self._queued_bytes = self._job_bytes = 0
 
     def take_recovered(self) -> tuple[Checkpoint, list[tuple[int, bytes]], Ranges]:
         """Once: the checkpoint, (index, command) of later CONFIG entries, and the numbers held."""
@@ -105,13 +111,23 @@ class Log:
     def _job_started(self) -> None:
         self._job_index, self._job_term = self.last_index, self.term
         self._append_step, self._batch = None, []
+        self._queued_bytes, self._job_bytes = 0, self._queued_bytes
 
     def _job_done(self) -> None:
+        self._room.release(self._job_bytes)
+        self._job_bytes = 0
         if self._store.is_reclaiming:
             self._writer.add(self._store.reclaim)
         if (self.durable_index, self.durable_term) != (self._job_index, self._job_term):
             self.durable_index, self.durable_term = self._job_index, self._job_term
             self.on_durable()
+
+    def _take_room(self, size: int, body_bytes: int) -> None:
+        """To bodies, a disk that is down to its reserve is full, and their write fails."""
+        if body_bytes and not self._room.fits(body_bytes):
+            self._writer.next_job().steps.insert(0, (_refuse_bodies, None))
+        self._queued_bytes += size
+        self._room.promise(size)
 
     def _distrust_after(self, index: int) -> None:
         """Later entries are being replaced, so what the disk holds for them no longer counts."""
@@ -134,6 +150,7 @@ class Log:
             self._batch = []
             self._append_step = step = (partial(self._store.append, self._batch), None)
             job.steps.append(step)
+        size = body_bytes = 0
         for entry in entries:
             if entry.index != self.last_index + 1:
                 raise ValueError(f"entry {entry.index} cannot follow {self.last_index}")
@@ -143,9 +160,11 @@ class Log:
             # The CRC is taken here. In the writer thread each one would give up the GIL, and
             # then wait for a busy loop to hand it back.
             self._batch.append(record_of(entry))
-            size = record_bytes(entry)
-            self.bytes_appended += size
-            self.bytes_since_checkpoint += size
+            size += record_bytes(entry)
+            body_bytes += len(entry.payload)
+        self.bytes_appended += size
+        self.bytes_since_checkpoint += size
+        self._take_room(size, body_bytes)
 
     def truncate(self, from_index: int) -> None:
         if from_index > self.last_index:
@@ -191,7 +210,26 @@ class Log:
 
     def add_bodies(self, bodies: list[Bodies], done: Callable[[], None]) -> None:
         """Store bodies fetched from a peer. They are durable when `done` is called."""
-        self._writer.add(partial(self._store.add_bodies, list(bodies)), lambda _: done())
+        if not self._writer.stopped:
+            self._writer.add(partial(self._store.add_bodies, list(bodies)), lambda _: done())
+            size = sum(len(each.payload) for each in bodies)
+            self._take_room(size, size)
+
+    def read_intact_bodies(
+        self, wanted: Ranges, bytes_max: int, done: Callable[[list[Bodies]], None]
+    ) -> None:
+        """As `read_bodies`, but damage is no failure: it gives none."""
+        self._writer.add(partial(self._store.read_intact_bodies, wanted.copy(), bytes_max), done)
+
+    def scrub(self, place: Place, done: Callable[[Step], None]) -> None:
+        """One step of reading every file back."""
+        self._writer.add(partial(self._store.scrub, place), done)
+
+    def mend(
+        self, live: Ranges, fetched: list[Bodies], done: Callable[[Ranges | None], None]
+    ) -> None:
+        """Try to replace an archive that `scrub` found damaged. See scrub.py for the outcome."""
+        self._writer.add(partial(self._store.mend, live.copy(), list(fetched)), done)
 
     def release(self, index: int, needed_index: int, needed_number: int) -> None:
         """Let durable entries up to `index` leave memory.
@@ -266,6 +304,12 @@ class Log:
         self.rest()
         self._cache.restart(self.last_index + 1)
         self._writer.close(done)
+        self._room.release(self._queued_bytes + self._job_bytes)
+        self._queued_bytes = self._job_bytes = 0
+
+
+def _refuse_bodies() -> None:
+    raise OSError(errno.ENOSPC, "No space left on device, but for what is kept for acks")
 
 
 def _raise(error: BaseException) -> None:

@@ -5,9 +5,10 @@ a truncation, a checkpoint, a snapshot and a rewrite are all atomic in the same 
 files, then `commit`. A crash leaves the old manifest or the new, and strays that `sweep` deletes.
 """
 
+import heapq
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,7 @@ _SAVED_FIELDS = (
     "base_term",
     "tail_is_open",
 )
+LIVE_RUNS_MAX = 256
 
 
 @dataclass
@@ -50,6 +52,9 @@ class Manifest:
     log: list[Segment] = field(default_factory=list)  # Consecutive entries, oldest first.
     tail_is_open: bool = False  # Whether the log's last segment may outgrow its size here.
     archives: list[Segment] = field(default_factory=list)  # Kept for their bodies alone.
+    # For a salvage that has lost the checkpoint: how many messages are live in it, and the bounds
+    # of ranges that include them all. None if unknown.
+    live: tuple[int, list[int]] | None = None
     _has_new_files: bool = False
     _obsolete: list[str] = field(default_factory=list)
 
@@ -77,7 +82,7 @@ class Manifest:
             segment.synced = segment.size
 
     def dump(self) -> dict[str, Any]:
-        saved = {name: getattr(self, name) for name in _SAVED_FIELDS}
+        saved = {name: getattr(self, name) for name in (*_SAVED_FIELDS, "live")}
         for name, segments in (("log", self.log), ("archives", self.archives)):
             saved[name] = [(each.serial, each.marker, each.size) for each in segments]
         return saved
@@ -87,6 +92,7 @@ class Manifest:
         """Its segments have yet to be scanned or restored. Raises Damaged or NewerFormat."""
         saved = read_document(disk, f"{path}/{MANIFEST}", _SAVED_FIELDS)
         manifest = cls(disk, path, **{name: saved[name] for name in _SAVED_FIELDS})
+        manifest.live = saved.get("live")
         manifest.log = [manifest.segment(*each) for each in saved["log"]]
         manifest.archives = [manifest.segment(*each) for each in saved["archives"]]
         return manifest
@@ -109,6 +115,35 @@ class Manifest:
         for segment in self.segments:
             held |= segment.numbers
         return held
+
+    def bodies(self, wanted: Ranges) -> Iterator[Bodies]:
+        """Each record with a wanted number above those of the records before it, ascending."""
+        if not wanted:
+            return
+        # A merge of all segments that starts reading one only when its lowest number comes up.
+        lowest = wanted.first
+        heap: list[tuple[int, int, Bodies | None, Iterator[Bodies]]] = [
+            (segment.numbers.first, segment.serial, None, segment.bodies(wanted))
+            for segment in self.segments
+            if segment.numbers and segment.numbers.last >= lowest
+        ]
+        heapq.heapify(heap)
+        covered = 0
+        while heap:
+            _, serial, bodies, rest = heapq.heappop(heap)
+            if bodies and wanted.between(max(covered, bodies.first), bodies.first + bodies.size):
+                covered = bodies.first + bodies.size
+                yield bodies
+            if following := next(rest, None):
+                heapq.heappush(heap, (following.first, serial, following, rest))
+
+    def note_live(self, live: Ranges) -> None:
+        """Every commit saves this, so beyond a limit the narrowest breaks are filled in."""
+        bounds = live.bounds
+        breaks = range(1, len(bounds) - 1, 2)
+        widest = heapq.nlargest(LIVE_RUNS_MAX - 1, breaks, lambda at: bounds[at + 1] - bounds[at])
+        inner = [bound for at in sorted(widest) for bound in bounds[at : at + 2]]
+        self.live = len(live), [*bounds[:1], *inner, *bounds[-1:]]
 
     def segment(self, serial: int, marker: bytes, synced: int) -> Segment:
         return Segment(self.disk, f"{self.path}/{serial:010}.segment", serial, marker, synced)

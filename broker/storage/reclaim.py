@@ -57,9 +57,11 @@ class Rewrite:
         kept: list[Bodies] = []
         kept_bytes = 0
         while self.waiting and kept_bytes < size_max and len(sources) < ARCHIVES_PER_REWRITE_MAX:
-            sources.append(self.waiting.popleft())
-            for bodies in sources[-1].bodies(self._live):
-                for part in _parts(bodies, self._live):
+            if (source := self.waiting.popleft()).is_damaged:
+                continue
+            sources.append(source)
+            for bodies in source.bodies(self._live):
+                for part in live_parts(bodies, self._live):
                     kept.append(part)
                     kept_bytes += HEADER_BYTES + len(part.payload)
                 # A second copy in a later source is not needed.
@@ -77,7 +79,7 @@ def _is_sparse(segment: Segment, live: Ranges, weigh: Callable[[Ranges], int]) -
     return 2 * needed < segment.size - RECORDS_START
 
 
-def _parts(bodies: Bodies, live: Ranges) -> Iterator[Bodies]:
+def live_parts(bodies: Bodies, live: Ranges) -> Iterator[Bodies]:
     """The runs of live messages in one record."""
     first, size, payload = bodies
     numbers = live.between(first, first + size)

@@ -5,14 +5,16 @@ interrupted can be run again.
 """
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
+from broker.ranges import Ranges
 from broker.storage.disk import Disk
 from broker.storage.entry import GAP, Bodies, Checkpoint, Entry
 from broker.storage.errors import Damaged
 from broker.storage.files import PREAMBLE, name_for_damaged, read_file
 from broker.storage.manifest import NUMBERED_FILE, Manifest
+from broker.storage.reclaim import live_parts
 from broker.storage.records import (
     BODIES,
     MARKER_BYTES,
@@ -23,6 +25,10 @@ from broker.storage.records import (
 from broker.storage.segment import RECORDS_START, Segment
 
 _BLOCK_BYTES = 4096
+_NO_NUMBER = 1 << 64
+
+# Makes a checkpoint's state from its messages, ascending, and the count of those that are gone.
+Restate = Callable[[Iterator[Bodies], int], bytes]
 
 
 class _PastBadBlocks:
@@ -48,7 +54,7 @@ class _PastBadBlocks:
         return b"".join(self.read(path, at, min(_BLOCK_BYTES, stop - at)) for at in starts)
 
 
-def rebuild(disk: Disk, path: str, segment_bytes_max: int) -> None:
+def rebuild(disk: Disk, path: str, segment_bytes_max: int, restate: Restate) -> None:
     """Leave a replica that opens. Raises NewerFormat, having changed no file."""
     disk = cast(Disk, _PastBadBlocks(disk))
     damaged: list[str] = []
@@ -59,6 +65,7 @@ def rebuild(disk: Disk, path: str, segment_bytes_max: int) -> None:
         old = _guess_manifest(disk, path)
     if tail := old.tail:
         tail.synced = max(tail.synced, disk.size(tail.path) if disk.exists(tail.path) else 0)
+    state_is_lost = False
     try:
         checkpoint, saved = old.read_checkpoint()
         old.replica_id = saved["replica_id"]
@@ -66,8 +73,7 @@ def rebuild(disk: Disk, path: str, segment_bytes_max: int) -> None:
         damaged.append(error.path)
         # One entry early, so that the log starts with a gap: its producers' chains are unknown.
         checkpoint = Checkpoint(max(old.base_index - 1, 0), old.base_term, b"", b"")
-        # No state names their messages now, so the next checkpoint will delete them.
-        damaged += [segment.path for segment in old.archives]
+        state_is_lost = True
     healthy = [segment for segment in old.segments if _is_healthy(disk, segment)]
     broken = [segment for segment in old.segments if segment not in healthy]
 
@@ -75,13 +81,11 @@ def rebuild(disk: Disk, path: str, segment_bytes_max: int) -> None:
         _keep_copy(disk, each)
     new = Manifest(disk, path, old.durable, old.replica_id, old.term, old.vote, old.next_serial)
     new.base_index, new.base_term = checkpoint.index, checkpoint.term
-    new.archives = healthy
+    new.archives, new.live = healthy, old.live
     for segment in healthy:
         disk.sync(segment.path)  # A killed process may have left it unsynced.
     for segment in broken:
-        entries = _readable(disk, segment)
-        bodies = [Bodies(each.first, each.size, each.payload) for each in entries if each.size]
-        new.archive(bodies, segment_bytes_max)
+        new.archive(intact_bodies(disk, segment), segment_bytes_max)
     last_term = checkpoint.term
     for entry in _entries_after(disk, old.log, checkpoint):
         if not new.log or new.log[-1].size >= segment_bytes_max:
@@ -90,8 +94,27 @@ def rebuild(disk: Disk, path: str, segment_bytes_max: int) -> None:
         last_term = entry.term
     if last_term > new.term:
         new.term, new.vote = last_term, None
+    if state_is_lost:
+        checkpoint = checkpoint._replace(state=restate(*_messages_before_the_log(new)))
     new.write_checkpoint(checkpoint)
     new.commit()
+
+
+def _messages_before_the_log(manifest: Manifest) -> tuple[Iterator[Bodies], int]:
+    """The intact ones that a lost checkpoint may have held, and how many of its own are gone."""
+    held = manifest.numbers_held()
+    count, bounds = manifest.live or (0, held.bounds)
+    intact = held & Ranges(bounds)
+    replayed_from = min((it.numbers.first for it in manifest.log if it.numbers), default=_NO_NUMBER)
+    wanted = intact.between(0, replayed_from)
+
+    def read() -> Iterator[Bodies]:
+        left = wanted.copy()
+        for bodies in manifest.bodies(wanted):
+            yield from live_parts(bodies, left)
+            left.remove(0, bodies.first + bodies.size)
+
+    return read(), max(count - len(intact), 0)
 
 
 def _guess_manifest(disk: Disk, path: str) -> Manifest:
@@ -155,6 +178,11 @@ def _readable(disk: Disk, segment: Segment) -> Iterator[Entry]:
     for offset, header in find_headers(segment.marker, data, 0):
         if entry := decode_entry(header, data, offset):
             yield entry
+
+
+def intact_bodies(disk: Disk, segment: Segment) -> list[Bodies]:
+    entries = _readable(cast(Disk, _PastBadBlocks(disk)), segment)
+    return [Bodies(each.first, each.size, each.payload) for each in entries if each.size]
 
 
 def _start(disk: Disk, segment: Segment) -> tuple[int, int]:

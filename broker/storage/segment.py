@@ -41,6 +41,7 @@ class Segment:
         self.marker = marker
         self.synced = synced  # The file is durable up to this offset.
         self.is_old_format = False
+        self.is_damaged = False  # As a scrub found. It is left alone until it can be mended.
         self._forget_records()
 
     def _forget_records(self) -> None:
@@ -164,6 +165,18 @@ class Segment:
                     yield Bodies(entry.first, entry.size, entry.payload)
             if lowest in left:
                 raise Damaged(self.path, f"message {lowest} is not where it was written")
+
+    @property
+    def span_count(self) -> int:
+        return len(self._marks)
+
+    def check_span(self, span: int) -> int:
+        """Returns its size. Raises Damaged."""
+        size = 0
+        for header, data, offset in self._read_span(span):
+            self._decode(span, header, data, offset)
+            size += header.record_bytes
+        return size
 
     def _read_span(self, span: int) -> Iterator[tuple[Header, bytes, int]]:
         """Each record's header, with the span's content and the record's offset in that."""

@@ -5,19 +5,20 @@ any exception the store must be dropped: what is on disk is then known only to `
 """
 
 import errno
-import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from posixpath import dirname
 
 from broker.ranges import Ranges
 from broker.storage.disk import Disk
 from broker.storage.entry import Bodies, Checkpoint, Entry
+from broker.storage.errors import Damaged
 from broker.storage.files import UNFINISHED, name_for_damaged, write_document
 from broker.storage.manifest import MANIFEST, Manifest
 from broker.storage.reclaim import Rewrite, retire_segments
 from broker.storage.records import Record, record_bytes
 from broker.storage.recovery import Recovered, recover
-from broker.storage.salvage import rebuild
+from broker.storage.salvage import Restate, rebuild
+from broker.storage.scrub import Place, Step, check, mend
 from broker.storage.segment import Segment
 
 _REMOVED = ".removed"
@@ -80,12 +81,13 @@ class Store:
         return store
 
     @classmethod
-    def salvage(cls, disk: Disk, path: str, *, segment_bytes_max: int) -> "Store":
+    def salvage(cls, disk: Disk, path: str, *, segment_bytes_max: int, restate: Restate) -> "Store":
         """Open with whatever is readable, keeping a copy of each damaged file.
 
-        A lost checkpoint becomes one with empty state and config, and a lost entry an empty one.
+        A lost checkpoint becomes one with the state that `restate` gives and an empty config, and a
+        lost entry becomes an empty one.
         """
-        rebuild(disk, path, segment_bytes_max)
+        rebuild(disk, path, segment_bytes_max, restate)
         return cls.open(disk, path, segment_bytes_max=segment_bytes_max)
 
     @property
@@ -176,6 +178,7 @@ class Store:
         if seal:
             manifest.tail_is_open = False
         retire_segments(manifest, checkpoint.index, keep_from, live)
+        manifest.note_live(live)
         manifest.write_checkpoint(checkpoint)
         self._commit()
         self._filling = None
@@ -201,6 +204,7 @@ class Store:
         manifest.archives += manifest.log
         manifest.log, manifest.tail_is_open = [], False
         manifest.base_index, manifest.base_term = checkpoint.index, checkpoint.term
+        manifest.live = None
         manifest.write_checkpoint(checkpoint)
         self._commit()
         self._rewrite = None  # What it took for dead may be live in the snapshot.
@@ -228,28 +232,26 @@ class Store:
     def read_bodies(self, wanted: Ranges, bytes_max: int) -> list[Bodies]:
         """The records with the lowest wanted numbers, ascending, until they reach `bytes_max`."""
         found: list[Bodies] = []
-        if not wanted:
-            return found
-        # A merge of all segments that starts reading one only when its lowest number comes up.
-        lowest = wanted.first
-        heap: list[tuple[int, int, Bodies | None, Iterator[Bodies]]] = [
-            (segment.numbers.first, segment.serial, None, segment.bodies(wanted))
-            for segment in self.manifest.segments
-            if segment.numbers and segment.numbers.last >= lowest
-        ]
-        heapq.heapify(heap)
-        covered = 0
-        while heap:
-            _, serial, bodies, rest = heapq.heappop(heap)
-            if bodies and wanted.between(max(covered, bodies.first), bodies.first + bodies.size):
-                found.append(bodies)
-                covered = bodies.first + bodies.size
-                bytes_max -= len(bodies.payload)
-                if bytes_max <= 0:
-                    break
-            if following := next(rest, None):
-                heapq.heappush(heap, (following.first, serial, following, rest))
+        for bodies in self.manifest.bodies(wanted):
+            found.append(bodies)
+            bytes_max -= len(bodies.payload)
+            if bytes_max <= 0:
+                break
         return found
+
+    def read_intact_bodies(self, wanted: Ranges, bytes_max: int) -> list[Bodies]:
+        """For another replica's mending, which must not cost this one its place."""
+        try:
+            return self.read_bodies(wanted, bytes_max)
+        except Damaged:
+            return []
+
+    def scrub(self, place: Place) -> Step:
+        return check(self.manifest, place) if self.manifest.durable else Step(None, 0)
+
+    def mend(self, live: Ranges, fetched: Sequence[Bodies]) -> Ranges | None:
+        self._filling = None
+        return mend(self.manifest, live, fetched, self._segment_bytes_max)
 
     def close(self) -> None:
         """Release open files. Writes nothing, so it is safe after a failure."""

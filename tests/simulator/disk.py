@@ -346,6 +346,9 @@ class SimulatedDisk:
         self.bytes_read += len(data)
         return data
 
+    def evict(self, path):
+        self._find(path)
+
     def size(self, path):
         self._call()
         return len(self._find(path).content)

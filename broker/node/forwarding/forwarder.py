@@ -163,6 +163,8 @@ class Forwarder:
         if kind == wire.RESEND:
             chain.restart()  # The watch sends it again, after a pause.
             self._waiting.pop(chain, None)
+            if self._node.blocked_reason:  # Like those not yet sent, it waits out the alarm.
+                self._answered_at = self._loop.time()
             return
         self._answered_at = self._loop.time()
         chain.on_published(answer[0], Ranges(answer[1]))

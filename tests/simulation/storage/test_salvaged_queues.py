@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from broker.client import BrokerError
-from tests.simulation.steps.damage import damage_the_checkpoint
+from tests.simulation.steps.damage import damage_the_checkpoint, flip_a_bit
 from tests.simulation.steps.disks import SMALL_FILES, newest_segment
 from tests.simulator.cluster import story
 
@@ -20,30 +20,28 @@ async def stopped_with_a_hundred_messages(cluster):
     return orders
 
 
-async def with_ten_messages_after_a_bad_checkpoint(cluster):
+async def with_a_bad_checkpoint(cluster):
     orders = await cluster.declare("orders")
     for _ in range(20):
         await orders.confirm(10, size=300)
+    await orders.consume(35)
     await cluster.until(lambda: cluster.replica("a", "orders").log.first_index > 1)
     await asyncio.sleep(3)  # An idle replica checkpoints.
     for _ in range(5):
         await orders.confirm(2)
+    await damage_the_checkpoint_and_restart(cluster)
+    return orders
+
+
+async def damage_the_checkpoint_and_restart(cluster):
     await cluster.stop("a")
     damage_the_checkpoint(cluster["a"].disk, cluster.queue_files("a"))
     await restart_fenced(cluster)
-    return orders
 
 
 async def restart_fenced(cluster):
     await cluster.restart("a")
     return await cluster.until_shown("orders", lambda shown: "fenced" in str(shown["reason"]))
-
-
-def contents(cluster, kind):
-    disk = cluster["a"].disk
-    return [
-        disk.read(path, 0, disk.size(path)) for path in cluster.queue_files("a") if kind in path
-    ]
 
 
 @story(nodes=1)
@@ -63,21 +61,38 @@ async def test_a_damaged_only_copy_waits_for_a_repair_that_accepts_the_loss(clus
 
 
 @story(nodes=1, **SMALL_FILES)
-async def test_the_entries_after_a_lost_checkpoint_are_kept(cluster):
-    await with_ten_messages_after_a_bad_checkpoint(cluster)
+async def test_a_lost_checkpoint_loses_no_message_and_brings_back_no_acked_one(cluster):
+    orders = await with_a_bad_checkpoint(cluster)
     repaired = await cluster.call("queue.repair", name="orders", accept_loss=True)
-    assert repaired["messages"] == 10
+    assert repaired == {"messages": 175, "messages_lost": 0}
+    await orders.confirm(5)
+    await cluster.restart("a")
+    assert len(await orders.drain()) == 180
 
 
 @story(nodes=1, **SMALL_FILES)
-async def test_the_bodies_below_a_lost_checkpoint_are_copied_aside(cluster):
-    orders = await with_ten_messages_after_a_bad_checkpoint(cluster)
-    *archives, _tail = contents(cluster, ".segment")
+async def test_bodies_that_were_lost_with_the_checkpoint_are_counted(cluster):
+    orders = await with_a_bad_checkpoint(cluster)
+    flip_a_bit(cluster["a"].disk, cluster.queue_files("a"))
+    repaired = await cluster.call("queue.repair", name="orders", accept_loss=True)
+    assert repaired == {"messages": 165, "messages_lost": 10}
+    assert len(await orders.consume()) == 165
+
+
+@story(nodes=1, **SMALL_FILES)
+async def test_messages_keep_their_priorities_and_delays_without_the_checkpoint(cluster):
+    await cluster.declare("orders", arguments={"x-max-priority": 5})
+    queue = (await cluster.client()).queue("orders")
+    await queue.publish(b"late", delay=60, priority=5)
+    await queue.publish(bytes(10_000))
+    await queue.publish(b"urgent", priority=5)
+    await asyncio.sleep(3)
+    await damage_the_checkpoint_and_restart(cluster)
     await cluster.call("queue.repair", name="orders", accept_loss=True)
-    await orders.confirm(20, size=300)
-    await asyncio.sleep(5)
-    assert len(archives) > 1
-    assert contents(cluster, ".segment.damaged") == archives
+    first, second = await queue.get(), await queue.get()
+    assert (first.body, first.redelivered, second.body) == (b"urgent", True, bytes(10_000))
+    assert await queue.get() is None
+    assert (await cluster.until(queue.get, within_s=90)).body == b"late"
 
 
 @story(nodes=1)

@@ -6,6 +6,7 @@ from broker.protocol.message import pack_messages, unpack_messages
 from broker.ranges import Ranges
 from broker.storage.entry import COMMAND, Bodies, Entry
 from broker.storage.log import CacheBudget, Log
+from broker.storage.room import Room
 from broker.storage.store import Store
 
 PATH = "replicas/7"
@@ -71,13 +72,18 @@ class Replica:
         return self._attach(Store.open(self.disk, PATH, segment_bytes_max=self.segment_bytes_max))
 
     def salvage(self):
+        def restate(found, lost_count):
+            self.restated = numbers_of(found), lost_count
+            return b"restated"
+
         size_max = self.segment_bytes_max
-        return self._attach(Store.salvage(self.disk, PATH, segment_bytes_max=size_max))
+        store = Store.salvage(self.disk, PATH, segment_bytes_max=size_max, restate=restate)
+        return self._attach(store)
 
     def _attach(self, store):
         self.turns = deque()
         self.failures = []
-        self.log = Log(self, store, self.budget, defer=self.turns.append)
+        self.log = Log(self, store, self.budget, Room(self.disk, 0), defer=self.turns.append)
         self.log.on_failure = self.failures.append
         self.recovered, self.configs, self.held = self.log.take_recovered()
         return self

@@ -6,13 +6,16 @@ import os
 import resource
 import threading
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
+from broker.storage.ballast import BALLAST_BYTES
 from broker.storage.errors import DataDirectoryLocked
 from broker.storage.jobs import run_job
 from broker.storage.local_disk import DESCRIPTORS_MAX, OPEN_FILES_MAX, LocalDisk
 from broker.storage.log import CacheBudget, Log
+from broker.storage.room import Room
 from broker.storage.store import Store, remove_replica
 from tests.simulator.disk import SimulatedDisk
 from tests.unit.storage.harness import EVERYTHING, content, entry
@@ -82,6 +85,20 @@ def test_a_lack_of_descriptors_is_waited_out(local, monkeypatch, code):
     assert not refusals and open_files() == before - 1
 
 
+def test_a_disk_that_something_else_fills_gets_the_ballast_back(local, monkeypatch):
+    def usage(_):
+        held = [os.stat(it) for it in os.scandir("/proc/self/fd") if "(deleted)" in os.readlink(it)]
+        return SimpleNamespace(f_frsize=1, f_bavail=space - sum(it.st_blocks * 512 for it in held))
+
+    space = 1 << 30
+    free_at_first = usage(None).f_bavail
+    monkeypatch.setattr(os, "fstatvfs", usage)
+    assert local.free_bytes() <= free_at_first - BALLAST_BYTES
+    assert local.list_directory("") == []
+    space -= local.free_bytes()
+    assert local.free_bytes() >= BALLAST_BYTES
+
+
 def test_a_write_may_have_more_buffers_than_one_system_call_takes(disk):
     buffers = [b"%d," % number for number in range(3000)]
     disk.create("file")
@@ -104,6 +121,7 @@ async def test_a_job_runs_off_the_loop_and_its_error_comes_back(local):
 
 
 async def test_many_logs_share_a_disk_and_leave_nothing_behind(disk):
+    room = Room(disk, 0)
     loop, budget, before = asyncio.get_running_loop(), CacheBudget(EVERYTHING), open_files()
 
     async def ask(method, *arguments):
@@ -116,7 +134,7 @@ async def test_many_logs_share_a_disk_and_leave_nothing_behind(disk):
         store = await run_job(
             disk, lambda: Store.create(disk, path, **settings, segment_bytes_max=2000)
         )
-        log = Log(disk, store, budget, defer=loop.call_soon)
+        log = Log(disk, store, budget, room, defer=loop.call_soon)
         written = [entry(index) for index in range(1, 16)]
         for each in written:
             log.append([each])

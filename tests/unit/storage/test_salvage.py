@@ -7,6 +7,7 @@ import pytest
 
 from broker.storage.entry import GAP, Checkpoint, Entry
 from broker.storage.errors import Damaged
+from broker.storage.manifest import LIVE_RUNS_MAX
 from tests.simulator.disk import PowerCut, SimulatedDisk
 from tests.unit.storage.harness import PATH, Replica, content, flip, numbers_of, overwrite
 
@@ -57,16 +58,26 @@ def test_bodies_behind_the_checkpoint_are_checked_and_kept(replica):
     assert replica.held == replica.readable(replica.held) == numbers_of(written)
 
 
-def test_a_lost_checkpoint_leaves_empty_state_and_every_body(replica, disk):
+def test_a_lost_checkpoint_is_made_again_from_the_bodies(replica, disk):
     written = replica.write(20)
     replica.checkpoint(numbers_of(written))
     later = replica.write(3)
     (path,) = replica.files(".checkpoint")
     flip(disk, path, 40)
-    assert replica.salvage().recovered == Checkpoint(19, 1, b"", b"")
+    assert replica.salvage().recovered == Checkpoint(19, 1, b"", b"restated")
+    assert replica.restated == (numbers_of(written), 0)
     assert replica.entries() == [empty(20), *later]
     assert replica.held == numbers_of(written + later)
     assert disk.exists(f"{path}.damaged-1")
+
+
+def test_scattered_live_messages_cost_the_manifest_little_and_are_all_restated(replica, disk):
+    written = replica.write(400)
+    live = numbers_of(written[:100] + written[110:])
+    replica.checkpoint(live)
+    assert len(replica.log._store.manifest.live[1]) == 2 * LIVE_RUNS_MAX
+    flip(disk, replica.files(".checkpoint")[0], 40)
+    assert replica.salvage().restated == (live, 0)
 
 
 def test_a_lost_manifest_is_worked_out_from_the_other_files(replica, disk):

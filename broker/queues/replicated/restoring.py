@@ -1,0 +1,53 @@
+"""A queue's state, worked out from its messages alone, for a salvage that lost the checkpoint.
+
+Times, delivery attempts and the outbox are gone. So each message arrives afresh, which makes none
+expire or come due early, and is flagged as one that may have been delivered.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import msgpack
+
+from broker.protocol.message import Message, unpack_messages
+from broker.protocol.properties import inspect_properties
+from broker.protocol.tables import split_table
+from broker.queues.marks import Mark, as_queue_reads, marks_of
+from broker.queues.replicated import commands
+from broker.queues.replicated.columns import read_columns
+from broker.queues.replicated.producers import Origin
+from broker.queues.replicated.state import QueueState
+from broker.queues.settings import QueueSettings
+from broker.storage.entry import COMMAND, Bodies, Entry
+
+_PRODUCER = b""  # Neither a client nor a queue has this id.
+
+
+def restore_state(
+    settings: QueueSettings, now_ms: int, found: Iterable[Bodies], lost_count: int
+) -> bytes:
+    """`found` is in ascending order. Blocking."""
+    state = QueueState()
+
+    def apply(first: int, *command: object) -> None:
+        state.apply(Entry(0, 0, COMMAND, first, 0, msgpack.packb(command), b""))
+
+    for first, size, payload in found:
+        messages = unpack_messages(payload)
+        sizes, marks = [len(body) for _, _, body in messages], _marks(messages, settings)
+        origin, numbers = Origin(_PRODUCER, (0, 0), 0, 0), (1, 1 + size)
+        columns = read_columns(payload, marks, now_ms, 0)
+        apply(first, commands.ENQUEUE, now_ms, origin, numbers, sizes, marks, None, False, columns)
+        apply(0, commands.FORGET, [_PRODUCER])
+    apply(0, commands.SEEN, state.queued.bounds)
+    state.lost = lost_count
+    encode, _ = state.freeze()
+    return encode()
+
+
+def _marks(messages: Sequence[Message], settings: QueueSettings) -> list[tuple[int, Mark]]:
+    def mark_of(message: Message) -> Mark:
+        traits = inspect_properties(message[1])
+        return as_queue_reads(marks_of(traits, split_table(traits.headers)), settings)
+
+    return [(len(list(run)), mark) for mark, run in groupby(messages, mark_of)]
