@@ -175,6 +175,9 @@ class Leader:
                 self._host.on_change()
             if feed.match_index > self.replica.commit_index:
                 self.advance_commit()
+        elif kind == messages.REJECTED and 0 < fields[0] <= feed.match_index:
+            # It lacks what it said was on its disk, so it is not the replica that promised.
+            self.on_absent(node)
         elif kind == messages.REJECTED:
             feed.on_rejected(*fields)
         else:

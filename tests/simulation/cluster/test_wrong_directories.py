@@ -217,6 +217,27 @@ async def test_an_older_copy_that_started_out_of_reach_is_refused_at_its_first_l
     assert "out of date" in await cluster.until(lambda: cluster["c"].exit_reason)
 
 
+@pytest.mark.parametrize("kind", ["mirrored", "quorum"])
+@story(seeds=2)
+async def test_a_replica_that_alone_went_back_in_time_is_rebuilt(cluster, kind):
+    orders = await cluster.declare("orders", type=kind, node="a")
+    await orders.confirm(10, via="a")
+    older, replica_id = cluster.copy_directory("c"), cluster.replica("c", "orders").log.replica_id
+    await orders.confirm(10, via="a")
+    await asyncio.sleep(1)
+    cluster.kill("c")
+    identity, disk = contents(cluster, "c")["node"], cluster["c"].disk
+    cluster.restore_directory("c", older)
+    disk.create("node")
+    disk.write("node", 0, [identity])
+    await cluster.restart("c")
+    await asyncio.sleep(5)
+    await cluster.until_shown("orders", synchronised=list("abc"))
+    assert cluster.replica("c", "orders").log.replica_id != replica_id
+    cluster.kill("a")
+    assert len(await orders.drain(via="c")) == 20
+
+
 @story()
 async def test_a_backup_of_every_stopped_node_can_be_restored(cluster):
     queues = await one_of_each(cluster, "c")
