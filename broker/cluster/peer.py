@@ -25,7 +25,13 @@ HANDSHAKE_FRAME_BYTES_MAX = 64 << 10
 FRAME_BYTES_MAX = 1 << 30
 HANDSHAKE_TIMEOUT_S = 3.0
 _NONCE_BYTES = 16
-SAME_RELEASE = "the nodes of a cluster must all run the same release"
+_UPGRADE = "stop every node, upgrade them all, and start them again"
+
+
+def refusal_of_version(version: int) -> str:
+    """Sent as a bare text, which a dialler of any version takes for a refusal."""
+    own = int.from_bytes(PEER_PREAMBLE[-2:])
+    return f"that node speaks peer protocol {own}, and this one {version}: {_UPGRADE}"
 
 
 class Peer(asyncio.Protocol):
@@ -81,7 +87,7 @@ class Peer(asyncio.Protocol):
             case str() if self.dialled:
                 raise AccessRefused(f"refused: {frame[:200]!r}")
             case ("closing", _, str() as reason) if self.dialled:  # As 0.1 refuses a preamble.
-                raise AccessRefused(f"refused: {reason[:200]!r}; {SAME_RELEASE}")
+                raise AccessRefused(f"refused: {reason[:200]!r}; {_UPGRADE}")
             case bytes() if not self._nonces and len(frame) == _NONCE_BYTES:
                 if not self._secret:
                     raise AccessRefused("this node has no cluster secret, so it takes no peers")

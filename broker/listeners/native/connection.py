@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, cast
 
 from broker import __version__
+from broker.cluster.peer import refusal_of_version
 from broker.listeners.native.consuming import Consuming, Reply, Work
 from broker.listeners.native.publishing import CREDIT_BYTES, CREDIT_MESSAGES, Publishing
 from broker.listeners.native.socket_io import NativeSocket
@@ -22,7 +23,7 @@ from broker.node.node import Node
 from broker.node.operations import perform
 from broker.protocol import native
 from broker.protocol.errors import BrokerError, ProtocolError, Unavailable
-from broker.protocol.frames import CLIENT_PREAMBLE, PEER_PREAMBLE, FrameReader
+from broker.protocol.frames import CLIENT_PREAMBLE, PEER_PREAMBLE, FrameReader, encode_frame
 from broker.protocol.native import option
 
 logger = logging.getLogger("broker.native")
@@ -115,6 +116,10 @@ class NativeConnection(asyncio.Protocol):
         name, version = preamble[: size - 2], preamble[size - 2 :]
         if not (CLIENT_PREAMBLE.startswith(name) or PEER_PREAMBLE.startswith(name)):
             raise ProtocolError("this is mini-broker's native port; AMQP and HTTP have their own")
+        if len(data) >= size and PEER_PREAMBLE.startswith(name):
+            self._transport.writelines(encode_frame(refusal_of_version(int.from_bytes(version))))
+            self._close(linger=True)
+            return b""
         if len(data) >= size:
             raise ProtocolError(
                 f"protocol version {int.from_bytes(version)} is not supported; "

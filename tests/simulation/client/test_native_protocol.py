@@ -39,7 +39,6 @@ BEFORE_LOGIN = [
     (b"AMQP\x00\x00\x09\x01", "native port"),
     (b"GET /", "native port"),
     (b"MBROKR\x00\x02", "version 2 is not supported"),
-    (b"MBPEER\x00\x09", "version 9 is not supported"),
     (PREAMBLE + struct.pack(">I", 20_000), "over the limit of 16384"),
     (PREAMBLE + frame("call", 1, "status", {}), "before the login"),
     (PREAMBLE + frame("hello", HELLO) + frame("flush", 1, 0), "before the login"),
