@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak chaos overload fuzz bench
+.PHONY: demo test lint lowest soak chaos overload fuzz bench
 
 $(BIN)/broker: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -20,6 +20,14 @@ lint: $(BIN)/broker
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests that reach each dependency, on the lowest version of it that pyproject.toml allows.
+lowest:
+	$(PYTHON) -m venv build/lowest
+	pins=$$($(PYTHON) -m tests.lowest) && \
+		build/lowest/bin/pip install --quiet --editable '.[test]' $$pins
+	build/lowest/bin/pytest -q -n 2 --dist loadfile tests/unit/catalog tests/unit/protocol \
+		$(patsubst %,tests/processes/test_%.py,commands pipes http_api http_access monitoring ways_in)
 
 soak: $(BIN)/broker
 	$(BIN)/python -m tests.simulator.soak --seeds $(or $(SEEDS),1000) $(if $(JOBS),--jobs $(JOBS))
