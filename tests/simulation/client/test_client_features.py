@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.client import NotFound, PreconditionFailed, Redriven, Unavailable
+from broker.client import NotFound, PreconditionFailed, Redriven
 from broker.node.leading.browsing import MESSAGES_MAX
 from tests.simulation.steps.messages import counts, drain, numbered
 from tests.simulator.cluster import story
@@ -150,19 +150,16 @@ async def test_redrive_moves_a_count_or_all_and_reports_its_steps(cluster):
 
 @story()
 @pytest.mark.parametrize("count", [None, 5])
-async def test_only_a_redrive_without_a_count_is_repeated_on_a_new_connection(cluster, count):
+async def test_a_redrive_is_repeated_on_a_new_connection(cluster, count):
     client = await cluster.client("abc")
     work, dead = await with_dead_letters(cluster, client, numbered(10))
     cluster.pause(node := client.node)
     redriving = asyncio.ensure_future(dead.redrive(count))
     await asyncio.sleep(0.1)
     cluster.kill(node)
-    if count is None:
-        assert await redriving == Redriven(10, 0, 0)
-    else:
-        with pytest.raises(Unavailable, match="may or may not"):
-            await redriving
-    assert await drain(work, idle=5) == ([] if count else numbered(10))
+    moved = count or 10
+    assert await redriving == Redriven(moved, 0, 10 - moved)
+    assert await drain(work, idle=5) == numbered(moved)
 
 
 @story()
