@@ -133,7 +133,7 @@ class Founding:
             check = partial(self._check_namesake, hello)
             await cluster.changed.until(lambda: not self._why_to_wait(hello), NAMESAKE_WAIT_S)
             check()
-            if (old := self._namesake(hello)) and await cluster.janitor.is_cut_off_from(old):
+            if (old := self._namesake(hello)) and not await cluster.janitor.is_gone_for_all(old):
                 raise Unavailable(f"a running node is named {quoted(hello.name)}")
             await cluster.catalog_state.change(commands.noop())  # Joins need the disc nodes.
             command = "join", hello.id, hello.name, hello.address, hello.type

@@ -147,12 +147,14 @@ class Health:
             return Unavailable(f"{label} has no master: waiting for {self._absent(holders)}")
         if fenced := self._fenced(queue.id, [home]):
             return QueueDown(f"{label} is down, and needs `queue repair`: {fenced}")
-        if not cluster.links.is_long_gone(home):
+        if cluster.reachable(home):
             return Unavailable(f"{label} has not started")
         name, kind = quoted(cluster.membership.name_of(home)), "durable " * queue.durable
         state = "was removed" if home in cluster.membership.removed else "is down or inaccessible"
         waiting = ", and its policy promotes no unsynchronised mirror" * bool(record.mirrors)
         cause = f"home node {name} of {kind}{label} {state}{waiting}"
+        if self._is_silent(home):
+            return Unavailable(f"{cause}: it is silent, and may return")
         return QueueDown(cause)
 
     def _is_silent(self, node: str) -> bool:

@@ -1,14 +1,16 @@
-"""Clears up after nodes that went away. Each chore falls to the leader of the group it changes."""
+"""Clears up after nodes that are gone. Each chore falls to the leader of the group it changes."""
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.cluster import wire
-from broker.protocol.errors import BrokerError
+from broker.cluster.mirroring import heirs_of
+from broker.protocol.errors import BrokerError, NotFound, Unavailable
 
 if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
@@ -18,16 +20,13 @@ logger = logging.getLogger("broker.cluster")
 SWEEP_S = 0.5
 # Each node learns of a death by a dial of its own, and this node's may be on its way.
 DIAL_S = 0.5
-# Long enough that a node's clients keep their temporary queues through a brief partition.
-ORPHAN_GRACE_S = 5.0
 
 
 class Janitor:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster = cluster
         self._due = False
-        cluster.calls.handlers |= {"lacks": self._lacks, "reaches": self._reaches}
-        cluster.calls.handlers["finds_gone"] = self._finds_gone
+        cluster.calls.handlers |= {"lacks": self._lacks, "finds_gone": self._finds_gone}
 
     def wake(self) -> None:
         if not self._due:
@@ -76,41 +75,63 @@ class Janitor:
         for queue in list(cluster.catalog.queues.values()):
             if queue.durable:
                 continue
-            if await self.is_orphan(queue, ORPHAN_GRACE_S):
-                logger.info("deleting %s, which went with its node", cluster.label(queue.id))
+            with suppress(Unavailable):
                 # Tried once: a leader that was frozen or cut off has judged by old links.
-                command = commands.delete_queue(queue.id, queue.owner)
-                await cluster.catalog_state.change(command, patient=False)
-            elif not cluster.directory.lead(queue.id) or self._owner_is_away(queue):
+                if await self.is_orphan(queue) and not await self.delete(queue, patient=False):
+                    logger.info("deleted queue %r, which went with its node", queue.name)
+                    continue
+            if not cluster.directory.lead(queue.id) or self._owner_is_away(queue):
                 self.wake()
 
     def _owner_is_away(self, queue: QueueDefinition) -> bool:
-        return queue.owner is not None and not self._cluster.reachable(queue.owner.node)
+        owner, cluster = queue.owner, self._cluster
+        return owner is not None and (
+            not cluster.reachable(owner.node) or cluster.links.has_restarted(owner.node, owner.boot)
+        )
 
-    async def is_orphan(self, queue: QueueDefinition, grace_s: float) -> bool:
-        """Whether a temporary queue has lost its owner's node, or every replica."""
+    async def delete(self, queue: QueueDefinition, patient: bool = True) -> int:
+        """Delete a temporary queue whose time is up, unless it has another owner by then.
+
+        It stays while it has dead letters: returns how many, after giving them a moment to leave.
+        Raises Unavailable if there is no telling.
+        """
         cluster = self._cluster
+        if queue.id not in cluster.catalog.queues:
+            return 0
+        has_exchange = cluster.catalog.settings(queue.id).dead_letter_exchange is not None
+        if lead := cluster.directory.lead(queue.id):
+            with suppress(NotFound):
+                if letters := await cluster.calls.call(lead.node, "drain", queue.id):
+                    return int(letters)
+        elif has_exchange and not await self._is_lost(queue):
+            raise Unavailable(str(cluster.health.why_leaderless(queue)))
+        command = commands.delete_queue(queue.id, queue.owner)
+        await cluster.catalog_state.change(command, patient=patient)
+        return 0
+
+    async def is_orphan(self, queue: QueueDefinition) -> bool:
+        """Whether a temporary queue has lost its owner's node, or every replica that could lead."""
         if queue.owner is not None:
             _, node, boot, _ = queue.owner
-            if cluster.boot_of(node) > boot or await self._is_away(node, grace_s):
+            if self._cluster.links.has_restarted(node, boot) or await self.is_gone_for_all(node):
                 return True
-        if cluster.directory.lead(queue.id):
-            return False
-        for node in cluster.health.holders(queue):
-            if not await self._is_away(node, grace_s):
-                lacks = False
-                with suppress(BrokerError):
-                    lacks = await cluster.calls.call(node, "lacks", queue.id)
-                if not lacks:
-                    return False
-        return True
+        return not self._cluster.directory.lead(queue.id) and await self._is_lost(queue)
 
-    async def has_lost(self, node: str, group: int) -> bool:
-        """Whether a node is gone, or says that it has no replica of that group."""
-        with suppress(BrokerError):
+    async def _is_lost(self, queue: QueueDefinition) -> bool:
+        record = self._cluster.membership.record_of(queue)
+        heirs = heirs_of(record, self._cluster.catalog.mirroring_of(queue))
+        return await self.have_lost([each.node for each in (record.master, *heirs)], queue.id)
+
+    async def have_lost(self, nodes: Iterable[str], group: int) -> bool:
+        """Whether each of these nodes is gone, or says that it has no replica of that group."""
+        for node in nodes:
+            lacks = False
             if self._cluster.reachable(node):
-                return bool(await self._cluster.calls.call(node, "lacks", group))
-        return await self.is_gone_for_all(node)
+                with suppress(BrokerError):
+                    lacks = await self._cluster.calls.call(node, "lacks", group)
+            if not lacks and not await self.is_gone_for_all(node):
+                return False
+        return True
 
     async def is_gone_for_all(self, node: str) -> bool:
         """One that is gone as seen from here may be cut off from here only, and serving others."""
@@ -125,23 +146,6 @@ class Janitor:
         cluster, links = self._cluster, self._cluster.links
         await cluster.changed.until(lambda: cluster.reachable(node) or links.is_gone(node), DIAL_S)
         return links.is_gone(node)
-
-    async def _is_away(self, node: str, grace_s: float) -> bool:
-        if self._cluster.links.gone_for_s(node) <= grace_s:
-            return False
-        return not await self.is_cut_off_from(node) and not self._cluster.reachable(node)
-
-    async def is_cut_off_from(self, node: str) -> bool:
-        """Whether that node is out of reach from here, though it may be serving others."""
-        cluster = self._cluster
-        if cluster.reachable(node):
-            return False
-        peers = [peer for peer in cluster.links.peers if cluster.reachable(peer)]
-        answers = await cluster.calls.call_each(peers, "reaches", node)
-        return any(answers.get(peer, True) for peer in peers)
-
-    async def _reaches(self, node: str) -> bool:
-        return self._cluster.reachable(node)
 
     async def _lacks(self, group: int) -> bool:
         replicas = self._cluster.replicas

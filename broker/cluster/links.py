@@ -22,8 +22,8 @@ from broker.protocol.errors import BrokerError, Unavailable
 logger = logging.getLogger("broker.cluster")
 
 TICKS_OF_SILENCE = 5
-# A peer that was up this recently may be dialling again, so nothing is failed on its account yet.
-DOWN_GRACE_S = 0.5
+# Long enough for a peer that is up to be linked again.
+REDIAL_S = 0.5
 
 
 class PortRefused(Unavailable):
@@ -102,28 +102,23 @@ class Links:
             return not peer.hello.in_service
         return self._absences.is_gone(node, self._events.address_of_members().get(node, ""))
 
-    def has_ended(self, node: str, boot: int) -> bool:
-        """Whether that boot of a node, which may be this one, is over, with all its clients."""
+    def has_restarted(self, node: str, boot: int) -> bool:
+        """Whether a node, which may be this one, is known to have started since that boot."""
         if node == self._id:
             return self._events.introduce().boot > boot
-        return self._absences.has_restarted(node, boot) or self.is_gone(node)
-
-    def is_long_gone(self, node: str) -> bool:
-        return self.gone_for_s(node) > DOWN_GRACE_S
+        return self._absences.has_restarted(node, boot)
 
     def is_awaited(self, node: str) -> bool:
         """Whether this node has only just started, and has yet to hear from that one."""
-        return node not in self._lost_at and not self.is_long_gone(node)
+        return node not in self._lost_at and self._loop.time() - self._in_touch_since <= REDIAL_S
 
-    def in_touch_for_s(self) -> float:
-        """How long ago this node started, or was last without any link."""
-        return self._loop.time() - self._in_touch_since
-
-    def gone_for_s(self, node: str) -> float:
-        """How long a peer has been without a link, or out of service."""
-        if node == self._id or (node in self.peers and self.peers[node].hello.in_service):
-            return 0
-        return self._loop.time() - max(self._lost_at.get(node, 0), self._in_touch_since)
+    def may_be_unaware(self, node: str) -> bool:
+        """Whether a peer may still act as if it had its link to this node. If the link failed one
+        way only, the silence that it counts began when this end closed."""
+        if node == self._id or node in self.peers or self.is_gone(node):
+            return False
+        notice_s = self._config.peer_silence_s * (1 + 2 / TICKS_OF_SILENCE)
+        return self._loop.time() < self._lost_at.get(node, self._in_touch_since) + notice_s
 
     def may_be_stale(self) -> bool:
         """Whether this node stood still for so long that peers may have dropped it unnoticed."""
@@ -235,7 +230,7 @@ class Links:
         if peer.hello.in_service:
             self._lost_at[peer.hello.id] = self._loop.time()
             # Only a dial can tell a death from a pause, and the next tick may be far off.
-            self._loop.call_later(DOWN_GRACE_S / 2, self.dial_missing)
+            self._loop.call_later(REDIAL_S / 2, self.dial_missing)
         logger.info("lost the link to node %r", peer.hello.name)
         self._events.on_link(peer.hello.id, False)
         self._trust_again(peer.hello.id, self._standstills)

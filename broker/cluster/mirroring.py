@@ -228,22 +228,17 @@ class MirrorKeeper:
         heirs = heirs_of(record, cluster.catalog.mirroring(queue.id))
         # Whatever the policy would risk, a conversion must not cost the backlog.
         line = [record.master, *(h for h in heirs if h.synchronised or not queue.conversion)]
-        better, ahead = [record.master, *record.heirs(unsynchronised_too=False)], 0
+        whole, ahead = [each.node for each in (record.master, *record.heirs(False))], 0
         for heir in line:
             if heir[:2] == (cluster.id, self._hosted.replica.log.replica_id):
-                is_due = now - self._masterless[1] >= ahead * DEFERENCE_S
-                if is_due and (heir in better or await self._are_lost(better)):
+                # An unsynchronised master gives up the backlog, so silence is not reason enough.
+                if heir.node not in whole and not await cluster.janitor.have_lost(whole, queue.id):
+                    self._masterless = None  # Older mirrors could not act either.
+                elif now - self._masterless[1] >= ahead * DEFERENCE_S:
                     await self.take_over(record, heir)
                 return
             # After its own start, a node gives links a moment to come up.
             ahead += cluster.reachable(heir.node) or cluster.links.is_awaited(heir.node)
-
-    async def _are_lost(self, replicas: list[RecordedReplica]) -> bool:
-        """An unsynchronised master gives up the backlog, so silence is not reason enough."""
-        for each in replicas:
-            if not await self._cluster.janitor.has_lost(each.node, self._hosted.group):
-                return False
-        return True
 
     async def take_over(self, record: MirrorRecord, own: RecordedReplica) -> None:
         cluster, replica = self._cluster, self._hosted.replica

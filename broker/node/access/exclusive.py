@@ -2,9 +2,9 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from broker.catalog import commands
 from broker.catalog.definitions import Owner, QueueDefinition
 from broker.node.access.session import Session
 from broker.protocol.errors import Unavailable
@@ -60,11 +60,8 @@ class ExclusiveQueues:
             await asyncio.sleep(RETRY_S)
 
     async def _try_to_delete(self, queue_id: int, owner: Owner) -> bool:
-        """A queue stays until its dead letters have left."""
-        node = self._node
+        if (queue := self._node.catalog.queues.get(queue_id)) is None:
+            return True
         with suppress(Unavailable):
-            if not await node.forwarders.drain(queue_id):
-                if queue_id in node.catalog.queues:
-                    await node.change_catalog(commands.delete_queue(queue_id, owner))
-                return True
+            return not await self._node.cluster.janitor.delete(replace(queue, owner=owner))
         return False

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
@@ -46,18 +45,6 @@ class Forwarders:
     def on_deleted(self, queue_id: int) -> None:
         if forwarder := self._forwarders.pop(queue_id, None):
             forwarder.on_deleted()
-
-    async def drain(self, queue_id: int) -> int:
-        """Before an automatic delete: how many dead letters a queue still has, after a moment.
-        One that is down has lost them already. Raises Unavailable if there is no telling."""
-        cluster = self._cluster
-        if queue_id not in cluster.catalog.queues:
-            return 0
-        has_exchange = cluster.catalog.settings(queue_id).dead_letter_exchange is not None
-        if has_exchange or cluster.directory.lead(queue_id):
-            with suppress(NotFound, QueueDown):
-                return int(await self.call_leader(queue_id, "drain"))
-        return 0
 
     async def call_leader(
         self, queue_id: int, name: str, *arguments: object, check: Callable[[], None] = lambda: None

@@ -67,8 +67,12 @@ def lag_of(led: "LedQueue", feed: "Feed | None") -> int | None:
 
 
 def is_degraded(led: "LedQueue") -> bool:
-    """Whether one of its replicas could not take over now."""
-    return any(not feed.is_current or feed.missing for feed in feeds_of(led).values())
+    """Whether one of its replicas could not take over now, or its policy asks for more."""
+    feeds, cluster = feeds_of(led).values(), led.hosted.cluster
+    if any(not feed.is_current or feed.missing for feed in feeds):
+        return True
+    queue = cluster.catalog.queues.get(led.id)
+    return queue is not None and 1 + len(feeds) < cluster.placement.replicas_asked(queue)
 
 
 def field_at(shown: Any, path: str) -> Any:

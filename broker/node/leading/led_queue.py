@@ -287,6 +287,9 @@ class LedQueue:
         self._timers[timer] = asyncio.get_running_loop().call_later(delay_s, fire)
         return timer
 
+    def may_be_unaware(self, node: str) -> bool:
+        return self._cluster.links.may_be_unaware(node)
+
     def may_be_stale(self) -> bool:
         return self._cluster.links.may_be_stale()
 

@@ -131,7 +131,6 @@ class LedQueues:
             others = list(feeds)
             whole = replica.leader.successors()
         online = [node for node in others if node in feeds and feeds[node].online]
-        fetching = replica.leader.syncing or replica.roster.rule is Rule.MAJORITY
         return {
             "term": led.term,
             "lags": [0, *(lag_of(led, feeds.get(node)) for node in others)],
@@ -143,6 +142,6 @@ class LedQueues:
             "syncing": {
                 name_of(node): feeds[node].missing
                 for node in online
-                if fetching and feeds[node].missing
+                if feeds[node].may_fetch and feeds[node].missing
             },
         }

@@ -70,11 +70,10 @@ async def declare_queue(
 async def _declare(session: Session, wanted: QueueDefinition, leader: str | None) -> dict[str, Any]:
     node = session.node
     if existing := node.catalog.find_queue(wanted.vhost, wanted.name):
-        if await _is_on_its_way_out(node, existing):
-            if letters := await node.forwarders.drain(existing.id):
+        if await _is_on_its_way_out(node, existing) or _was_left_behind(node, existing, wanted):
+            if letters := await node.cluster.janitor.delete(existing):
                 label = node.cluster.label(existing.id)
                 raise ResourceLocked(f"{label} goes once its {letters} dead letters have left")
-            await node.change_catalog(commands.delete_queue(existing.id, existing.owner))
         else:
             check_equivalent(existing, wanted)
             if wanted.owner != existing.owner and not session.closed:  # Its client has reconnected.
@@ -83,7 +82,7 @@ async def _declare(session: Session, wanted: QueueDefinition, leader: str | None
             try:
                 return await _counted(node, existing)
             except (NotFound, QueueDown) as error:
-                if isinstance(error, QueueDown) and await _outlasts_outage(node, existing):
+                if isinstance(error, QueueDown) and not await _is_on_its_way_out(node, existing):
                     raise
                 await node.change_catalog(commands.delete_queue(existing.id))
     # An exclusive queue is seen through, since only its id lets it go with a client that has left.
@@ -99,18 +98,20 @@ async def _declare(session: Session, wanted: QueueDefinition, leader: str | None
 async def _is_on_its_way_out(node: Node, queue: QueueDefinition) -> bool:
     if queue.durable:
         return False
-    if queue.owner and node.exclusive.is_from_here(queue.owner):
-        return not node.exclusive.is_connected(queue.owner)
-    return await node.cluster.janitor.is_orphan(queue, grace_s=0.5)
-
-
-async def _outlasts_outage(node: Node, queue: QueueDefinition) -> bool:
-    """Whether a queue that is down must be kept. An exclusive one follows its client instead."""
-    if queue.durable:
+    owner, exclusive = queue.owner, node.exclusive
+    if owner and exclusive.is_from_here(owner) and not exclusive.is_connected(owner):
         return True
-    if queue.owner:
+    return await node.cluster.janitor.is_orphan(queue)
+
+
+def _was_left_behind(node: Node, queue: QueueDefinition, wanted: QueueDefinition) -> bool:
+    """Whether its owner has given up the connection that it belonged to, and cannot take it along
+    since its node is out of reach. It then ends with that connection, as it would over there."""
+    old, new = queue.owner, wanted.owner
+    if old is None or new is None or old == new or old.client_id != new.client_id:
         return False
-    return await node.cluster.janitor.is_cut_off_from(node.cluster.health.holders(queue)[0])
+    home = node.cluster.health.holders(queue)[0]
+    return home == old.node and not node.cluster.reachable(home)
 
 
 async def _counted(node: Node, queue: QueueDefinition, redeclares: bool = True) -> dict[str, Any]:

@@ -37,6 +37,9 @@ class QueueHost(Protocol):
     def is_gone(self, node: str) -> bool:
         """Whether it is known to be gone with all its clients, and is not merely silent."""
 
+    def may_be_unaware(self, node: str) -> bool:
+        """Whether a node that is out of reach may have yet to notice."""
+
     def hears_everyone(self) -> bool:
         """Whether every other node is either in reach or gone."""
 

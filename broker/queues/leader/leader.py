@@ -22,6 +22,7 @@ from broker.ranges import Ranges
 # nothing from this leader meanwhile, so its consumers are suspended well before that.
 EVICTION_S = 2.0
 AWAY_POLL_S = 0.5
+NOTICE_POLL_S = 0.05
 
 
 class QueueLeader:
@@ -51,6 +52,8 @@ class QueueLeader:
         for node in list(self._awaited):
             if self._host.reachable(node) or self._host.settings.keeps_deliveries:
                 self.on_peer(node, self._host.reachable(node))
+            elif self._host.may_be_unaware(node):
+                self._evictions[node] = self._host.later(0, partial(self._evict, node))
             else:
                 del self._awaited[node]
                 self._away.add(node)
@@ -211,6 +214,9 @@ class QueueLeader:
 
     def _evict(self, node: str) -> None:
         """Give its deliveries to others. That loses nothing if it was only standing still."""
+        if self._host.may_be_unaware(node):  # It may be the last leader, and delivering still.
+            self._evictions[node] = self._host.later(NOTICE_POLL_S, lambda: self._evict(node))
+            return
         self._forget_node(node)
         self._away.add(node)
         self._on_consumers_changed()

@@ -20,8 +20,8 @@ async def test_a_peer_whose_port_refuses_is_gone_until_it_returns(cluster):
     await cluster.until(lambda: is_gone(cluster, "c"), within_s=0.5)
     await cluster.restart("c")
     await cluster.until(lambda: not is_gone(cluster, "c"), within_s=1)
-    await cluster.until(lambda: links.has_ended(node.id, boot), within_s=1)
-    assert not links.has_ended(node.id, boot + 1)
+    await cluster.until(lambda: links.has_restarted(node.id, boot), within_s=1)
+    assert not links.has_restarted(node.id, boot + 1)
 
 
 @story()

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.cluster.absences import GONE_AFTER_S
+from broker.node.leading.figures import is_degraded
 from tests.simulation.steps.mirrors import mirror, with_unsynchronised_mirrors
 from tests.simulator.cluster import story
 
@@ -126,3 +127,16 @@ async def test_a_move_keeps_the_old_mirror_while_the_new_one_is_silent(cluster, 
     await pause_for(cluster, "c", 3)
     cluster.kill("a")
     assert len(await orders.drain(via="b")) == 50
+
+
+@pytest.mark.parametrize(
+    ("names", "members", "degraded"),
+    [(["rabbit@x", "rabbit@y"], "a", 1), (["a", "rabbit@y"], "a", 1), (["a", "b"], "ab", 0)],
+)
+@story()
+async def test_a_name_that_no_node_has_is_a_missing_mirror(cluster, names, members, degraded):
+    await cluster.declare("orders", node="a")
+    await mirror(cluster, "nodes", names)
+    await cluster.until_shown("orders", synchronised=list(members))
+    await asyncio.sleep(1)
+    assert sum(map(is_degraded, cluster["a"].node.leaders.led.values())) == degraded

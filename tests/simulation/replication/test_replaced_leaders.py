@@ -52,3 +52,19 @@ async def test_a_master_that_is_cut_off_but_ready_does_not_deliver_what_has_been
     cluster.isolate("a", drop=True)
     await drain_through_the_successor(cluster)
     assert await get_or_fail(on_a) is None
+
+
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
+@pytest.mark.parametrize("silence_s", [1, 5])
+@story(seeds=2, started=False)
+async def test_a_successor_waits_until_the_last_leader_must_have_stopped(cluster, kind, silence_s):
+    await cluster.start("abc", peer_silence_s=silence_s)
+    await cluster.ready()
+    on_a = await ready_to_deliver_on_a(cluster, kind)
+    on_c = (await cluster.client("c")).queue("orders")
+    cluster.cut("a", "bc", one_way=True, drop=True)
+    await asyncio.sleep(0.8 * silence_s)
+    cluster.cut("bc", "a", one_way=True, drop=True)  # Just before they would have told it.
+    await cluster.leader_of("orders", via="c", other_than="a")
+    assert (await on_c.get()).redelivered
+    assert await get_or_fail(on_a) is None

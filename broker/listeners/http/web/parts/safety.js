@@ -17,7 +17,7 @@ export const unsynchronised = (queue) =>
 export function countMissing(queues, nodes) {
   for (const queue of queues) {
     const { "ha-mode": mode, "ha-params": params } = queue.effective_policy_definition;
-    const allowed = nodes.filter((node) => mode !== "nodes" || params.includes(node.name)).length;
+    const allowed = mode === "nodes" ? new Set(params).size : nodes.length;
     const wanted = mode === "exactly" ? Math.min(params, allowed) : allowed;
     queue.missing = queue.mirrored && queue.leader ? Math.max(0, wanted - queue.members.length) : 0;
   }
