@@ -48,11 +48,11 @@ async def start(client: Client, name: str) -> Report:
 async def remove(client: Client, name: str, force: bool) -> Report:
     """Remove a node, running or dead, from the cluster.
 
-    Its replicas are replaced on other nodes.
+    Its replicas are replaced on other nodes. If it is running, its classic queues move too.
     """
     with progress(f"Removing {name}"):
         result = await client.call("node.remove", name=name, force=force)
-    return _with_warnings(result, f"Removed {name}")
+    return _departure(result, name, "Removed")
 
 
 @node.command()
@@ -63,7 +63,7 @@ async def reset(client: Client, name: str, force: bool) -> Report:
     """Remove a node from the cluster and erase its data."""
     with progress(f"Resetting {name}"):
         result = await client.call("node.reset", name=name, force=force)
-    return _with_warnings(result, f"Reset {name}")
+    return _departure(result, name, "Reset")
 
 
 @node.command("set-type")
@@ -79,5 +79,6 @@ async def set_type(client: Client, name: str, node_type: str) -> Report:
     return Report({"name": name, "type": node_type}, [f"{name} is a {node_type} node"])
 
 
-def _with_warnings(result: dict[str, Any], outcome: str) -> Report:
+def _departure(result: dict[str, Any], name: str, verb: str) -> Report:
+    outcome = f"{name} has not left yet" if result.get("leaving") else f"{verb} {name}"
     return Report(result, [*(f"Warning: {text}" for text in result["warnings"]), outcome])

@@ -69,7 +69,7 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
     if resets or drains:  # A removal overrules a reset that did not go through.
         await cluster.calls.call(node, "expect_reset", resets)
     if not drains and not at_risk and not warnings:
-        return {"warnings": await _remove_absent(cluster, node, force)}
+        return await _remove_absent(cluster, node, force)
     if drains:
         for queue in at_risk:
             await cluster.catalog_state.change(commands.delete_queue(queue.id))
@@ -78,23 +78,24 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
             lambda: node in cluster.membership.removed or not cluster.links.peers, DRAIN_WAIT_S
         )
         warnings += [f"deleted {listed(at_risk)}, which had no other replica"] * bool(at_risk)
-        warnings += ["the node is still handing over its replicas, and leaves when done"] * (
-            not gone
-        )
+        if not gone:
+            warnings.append("it is still moving its queues: keep it running until it has left")
+            return {"warnings": warnings, "leaving": True}
     else:
         await cluster.membership_state.change(("remove", node))
         warnings += [await _recover(cluster, queue) for queue in at_risk]
     return {"warnings": warnings}
 
 
-async def _remove_absent(cluster: Cluster, node: str, force: bool) -> list[str]:
+async def _remove_absent(cluster: Cluster, node: str, force: bool) -> dict[str, Any]:
     """A removed node is turned away, so it must first be a vote that nobody needs. It may return
     at any moment, and cast the very vote that commits its removal."""
     await cluster.membership_state.change(("update", node, {"leaving": True}))
     deadline = asyncio.get_running_loop().time() + DRAIN_WAIT_S
     while node not in cluster.membership.removed:
         if asyncio.get_running_loop().time() > deadline:
-            return ["the node is still needed: it leaves when it has returned, or if asked again"]
+            warning = "the node is still needed: it leaves when it has returned, or if asked again"
+            return {"warnings": [warning], "leaving": True}
         is_needed = await _may_be_needed(cluster, node) or (_obscure(cluster) and not force)
         if is_needed or serves(cluster, node) or _at_risk(cluster, node, drains=False):
             await asyncio.sleep(POLL_S)
@@ -104,7 +105,7 @@ async def _remove_absent(cluster: Cluster, node: str, force: bool) -> list[str]:
             break
         except Unavailable:
             await asyncio.sleep(POLL_S)
-    return []
+    return {"warnings": []}
 
 
 async def _may_be_needed(cluster: Cluster, node: str) -> bool:

@@ -123,3 +123,19 @@ async def test_a_reset_that_failed_does_not_make_a_later_removal_erase_the_node(
     await cluster.call("node.remove", name="c", via="a")
     await cluster.until(lambda: "c" not in cluster.running)
     assert identity.encode() in cluster["c"].disk.read("node", 0, cluster["c"].disk.size("node"))
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@story()
+async def test_a_removal_that_is_still_moving_a_classic_queue_says_so(cluster, pinned):
+    if pinned:
+        definition = {"ha-mode": "nodes", "ha-params": ["c"]}
+        await cluster.call("policy.set", name="ha", pattern="^orders$", definition=definition)
+    orders = await cluster.declare("orders", node="c")
+    await orders.confirm(300, size=10_000)
+    for name in "ab":
+        cluster.network.slow("c", name, bytes_per_s=100_000)
+    assert (await cluster.call("node.remove", via="a", name="c"))["leaving"]
+    cluster.heal()
+    await cluster.until(lambda: cluster["c"].exit_reason)
+    assert len(await orders.drain(via="a")) == 300
