@@ -260,6 +260,8 @@ class Cluster:
         """Peers hear of it at once, since they may be filling this node."""
         self.links.broadcast((wire.REPORT, self.health.own_report()))
         self.on_state_changed()
+        for hosted in self.replicas.hosted.values() if self.room.is_low else ():
+            hosted.replica.upkeep.touch()  # Even an idle one may have space to give back.
 
     def on_link(self, node: str, up: bool) -> None:
         if up:

@@ -13,13 +13,14 @@ from broker.storage.room import Room
 
 # A peer's report is taken to cover what was logged here this long before.
 REPORT_LAG_S = 0.5
+_HERE = ""
 
 
 class Headroom:
     def __init__(self, room: Room, reports: Mapping[str, Report]) -> None:
         self._room, self._reports = room, reports
         self._loop = asyncio.get_running_loop()
-        # The bytes logged for each peer in this period of REPORT_LAG_S, and in the one before.
+        # The bytes logged for each node in this period of REPORT_LAG_S, and in the one before.
         self._period = 0
         self._sent: Counter[str] = Counter()
         self._sent_before: Counter[str] = Counter()
@@ -31,14 +32,19 @@ class Headroom:
         if (period := int(self._loop.time() / REPORT_LAG_S)) != self._period:
             self._sent_before = self._sent if period == self._period + 1 else Counter()
             self._period, self._sent = period, Counter()
+        disks = {_HERE: (self._room.shared_bytes, self._room.is_low)} if self._reports else {}
         for peer in peers:
             if report := self._reports.get(peer):
-                sent = self._sent[peer] + self._sent_before[peer]
-                # Every node may be filling that disk. A single batch may still take more than a
-                # share, or a large one would never pass.
-                sharers = len(self._reports) + 1 if sent else 1
-                if (sent + body_bytes) * sharers > report.room_bytes:
-                    return False
-        for peer in peers:
-            self._sent[peer] += body_bytes
+                disks[peer] = report.room_bytes, "disk" in report.alarms
+        if not all(self._is_within_share(node, body_bytes, *disks[node]) for node in disks):
+            return False
+        for node in disks:
+            self._sent[node] += body_bytes
         return True
+
+    def _is_within_share(self, node: str, body_bytes: int, room_bytes: int, is_low: bool) -> bool:
+        """Every node's leaders may be filling that disk at once, so each gets an equal share."""
+        sent = self._sent[node] + self._sent_before[node]
+        if not sent and not is_low:  # Or a large batch could wait for ever, with no alarm.
+            return body_bytes <= room_bytes
+        return (sent + body_bytes) * (len(self._reports) + 1) <= room_bytes

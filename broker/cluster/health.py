@@ -1,6 +1,6 @@
 """Whether this node and each queue can serve, and if not, why, in words for an operator."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from broker.catalog.definitions import QueueDefinition
@@ -28,14 +28,15 @@ class Health:
     def own_report(self) -> Report:
         cluster = self._cluster
         states = [(shared.index, shared.trusted) for shared in cluster.shared.values()]
-        # One that only waits out a shortage is about to return, so its queue is not down.
-        fenced = [(g, str(e)) for g, e in cluster.replicas.fenced.items() if not is_shortage(e)]
+        errors = cluster.replicas.fenced.items()
+        fenced = [(g, str(e)) for g, e in errors if not is_shortage(e)][:_FENCED_REPORTED_MAX]
+        short = [(g, str(e)) for g, e in errors if is_shortage(e)][:_FENCED_REPORTED_MAX]
         # Directories, since after a restart they hold data before any replica runs.
         paths = cluster.replicas.paths
         # A replica that a failed write fenced is whole, and counts: it may be the last.
-        ruined = [g for g, e in cluster.replicas.fenced.items() if not isinstance(e, OSError)]
+        ruined = [g for g, e in errors if not isinstance(e, OSError)]
         replica_count = len(paths) - sum(group in paths for group in ruined)
-        return Report(states, self.alarms, replica_count, fenced[:_FENCED_REPORTED_MAX])
+        return Report(states, self.alarms, replica_count, fenced, short, cluster.room.shared_bytes)
 
     def report_of(self, node: str) -> Report | None:
         return self.own_report() if node == self._cluster.id else self.reports.get(node)
@@ -101,14 +102,25 @@ class Health:
                 return f"its replica on node {name} is fenced: {report.fenced_by_group[group]}"
         return ""
 
+    def _short(self, group: int, nodes: Iterable[str]) -> str:
+        for node in nodes:
+            if (report := self.report_of(node)) and (cause := dict(report.short).get(group)):
+                name = quoted(self._cluster.membership.name_of(node))
+                return f"its replica on node {name} waits out a shortage: {cause}"
+        return ""
+
+    def _hindrance(self, group: int, nodes: Collection[str]) -> str:
+        trouble = self._fenced(group, nodes) or self._short(group, nodes)
+        return trouble or f"waiting for {self._absent(nodes)}"
+
     def why_no_catalog(self) -> str:
         disc_nodes = [n for n, r in self._cluster.membership.nodes.items() if r.type == "disc"]
-        cause = self._fenced(wire.CATALOG, disc_nodes) or f"waiting for {self._absent(disc_nodes)}"
+        cause = self._hindrance(wire.CATALOG, disc_nodes)
         return f"the catalog needs a majority of the disc nodes: {cause}"
 
     def why_no_membership(self) -> str:
         nodes = self._cluster.membership.nodes
-        cause = self._fenced(wire.MEMBERSHIP, nodes) or f"waiting for {self._absent(nodes)}"
+        cause = self._hindrance(wire.MEMBERSHIP, nodes)
         return f"this needs a majority of the nodes: {cause}"
 
     def holders(self, queue: QueueDefinition) -> list[str]:
@@ -126,7 +138,7 @@ class Health:
         if not cluster.in_service:
             return Unavailable("this node is out of service")
         if queue.type == "quorum" or queue.conversion:
-            cause = self._fenced(queue.id, holders) or f"waiting for {self._absent(holders)}"
+            cause = self._hindrance(queue.id, holders)
             if queue.conversion:
                 return Unavailable(f"{label} is being converted, and has no leader: {cause}")
             return Unavailable(
@@ -147,6 +159,8 @@ class Health:
             return Unavailable(f"{label} has no master: waiting for {self._absent(holders)}")
         if fenced := self._fenced(queue.id, [home]):
             return QueueDown(f"{label} is down, and needs `queue repair`: {fenced}")
+        if short := self._short(queue.id, [home]):
+            return Unavailable(f"{label} is not running: {short}")
         if cluster.reachable(home):
             return Unavailable(f"{label} has not started")
         name, kind = quoted(cluster.membership.name_of(home)), "durable " * queue.durable

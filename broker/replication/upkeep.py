@@ -19,6 +19,8 @@ CHECKPOINT_ENTRIES = 20_000
 # this share of the usual amount, and spares no segment, to give disk space back.
 TIDY_S = 5.0
 TIDY_CHECKPOINT_SHARE = 32
+# Under a disk alarm this much is worth it, or many queues' leftovers could keep the alarm on.
+SHORT_OF_ROOM_BYTES = 16 << 10
 DISK_STALL_S = 3.0
 _NO_NUMBER = 1 << 64
 
@@ -135,6 +137,8 @@ class Upkeep:
         freed_bytes = replica.machine.freed_bytes - self._freed_at_checkpoint
         gain = max(log.bytes_since_checkpoint, freed_bytes) + (log.bytes_spared if tidy else 0)
         usual = max(replica.tuning.checkpoint_bytes // (TIDY_CHECKPOINT_SHARE if tidy else 1), 1)
+        if tidy and log.is_short_of_room:
+            usual = min(usual, SHORT_OF_ROOM_BYTES)
         # A checkpoint costs its own size, so a large state is written less often.
         return gain >= self._state_bytes * 4 and (gain >= usual or entries >= CHECKPOINT_ENTRIES)
 

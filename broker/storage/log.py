@@ -91,6 +91,10 @@ class Log:
         return self._writer.busy
 
     @property
+    def is_short_of_room(self) -> bool:
+        return self._room.is_low
+
+    @property
     def jobs_done(self) -> int:
         return self._writer.jobs_done
 

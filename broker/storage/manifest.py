@@ -55,6 +55,8 @@ class Manifest:
     # For a salvage that has lost the checkpoint: how many messages are live in it, and the bounds
     # of ranges that include them all. None if unknown.
     live: tuple[int, list[int]] | None = None
+    # For a salvage that has lost the log's end: the number after its last message, as last saved.
+    next_number: int = 0
     _has_new_files: bool = False
     _obsolete: list[str] = field(default_factory=list)
 
@@ -83,6 +85,9 @@ class Manifest:
 
     def dump(self) -> dict[str, Any]:
         saved = {name: getattr(self, name) for name in (*_SAVED_FIELDS, "live")}
+        saved["next_number"] = max(
+            (it.numbers.last + 1 for it in self.log if it.numbers), default=0
+        )
         for name, segments in (("log", self.log), ("archives", self.archives)):
             saved[name] = [(each.serial, each.marker, each.size) for each in segments]
         return saved
@@ -92,7 +97,7 @@ class Manifest:
         """Its segments have yet to be scanned or restored. Raises Damaged or NewerFormat."""
         saved = read_document(disk, f"{path}/{MANIFEST}", _SAVED_FIELDS)
         manifest = cls(disk, path, **{name: saved[name] for name in _SAVED_FIELDS})
-        manifest.live = saved.get("live")
+        manifest.live, manifest.next_number = saved.get("live"), saved.get("next_number", 0)
         manifest.log = [manifest.segment(*each) for each in saved["log"]]
         manifest.archives = [manifest.segment(*each) for each in saved["archives"]]
         return manifest

@@ -87,7 +87,9 @@ def rebuild(disk: Disk, path: str, segment_bytes_max: int, restate: Restate) -> 
     for segment in broken:
         new.archive(intact_bodies(disk, segment), segment_bytes_max)
     last_term = checkpoint.term
-    for entry in _entries_after(disk, old.log, checkpoint):
+    entries = _entries_after(disk, old.log, checkpoint)
+    lost_stop = 0 if old.next_number - 1 in new.numbers_held() else old.next_number
+    for entry in _with_lost_end(entries, checkpoint, lost_stop):
         if not new.log or new.log[-1].size >= segment_bytes_max:
             new.log.append(new.new_segment())
         new.log[-1].append([record_of(entry)], segment_bytes_max)
@@ -206,3 +208,14 @@ def _entries_after(disk: Disk, log: list[Segment], checkpoint: Checkpoint) -> It
                 yield Entry(lost, term, GAP, 0, 0, b"", b"")
             index, term = entry.index, entry.term
             yield entry
+
+
+def _with_lost_end(entries: Iterator[Entry], checkpoint: Checkpoint, stop: int) -> Iterator[Entry]:
+    """If the log had later messages, end it with a gap that says where their numbers stopped."""
+    index, term, next_number = checkpoint.index, checkpoint.term, 0
+    for entry in entries:
+        index, term = entry.index, entry.term
+        next_number = max(next_number, entry.first + entry.size)
+        yield entry
+    if stop > next_number:
+        yield Entry(index + 1, term, GAP, stop, 0, b"", b"")

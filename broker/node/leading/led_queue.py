@@ -293,6 +293,9 @@ class LedQueue:
     def may_be_stale(self) -> bool:
         return self._cluster.links.may_be_stale()
 
+    def take_room(self, body_bytes: int) -> bool:
+        return self._cluster.headroom.take(self._replica.peers, body_bytes)
+
     def queue_exists(self, queue_id: int) -> bool:
         return queue_id in self.node.catalog.queues
 

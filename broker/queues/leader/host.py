@@ -46,6 +46,9 @@ class QueueHost(Protocol):
     def may_be_stale(self) -> bool:
         """Whether the node has stood still, and has yet to learn what became of its links."""
 
+    def take_room(self, body_bytes: int) -> bool:
+        """Whether every replica's disk has room for a batch, which must then be proposed."""
+
     def queue_exists(self, queue_id: int) -> bool: ...
 
     def send(self, node: str, *message: object) -> None: ...

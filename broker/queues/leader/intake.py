@@ -10,7 +10,7 @@ from broker.queues.marks import as_queue_reads
 from broker.queues.replicated import commands
 from broker.queues.replicated.admission import Limit
 from broker.queues.replicated.columns import read_columns
-from broker.queues.replicated.producers import Origin, source_queue
+from broker.queues.replicated.producers import Epoch, Origin, source_queue
 from broker.queues.replicated.state import Enqueued, QueueState
 from broker.ranges import Ranges
 
@@ -26,6 +26,7 @@ class Intake:
         self.uncommitted_count = self._uncommitted_bytes = 0
         self.published_count = 0
         self._idle: dict[bytes, None] = {}
+        self._turned_away: dict[bytes, Epoch] = {}
         self._sweep()
 
     def publish(self, node: str, batch: Sequence[Any], limit: Limit | None, seen: bool) -> None:
@@ -36,9 +37,16 @@ class Intake:
         def answer_resend() -> None:
             host.send(node, wire.RESEND, origin.producer, origin.epoch)
 
-        if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX:
+        if self._turned_away.get(origin.producer) == origin.epoch:
+            return  # Its chain is broken, so logging it would only waste space.
+        self._turned_away.pop(origin.producer, None)
+        if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX or not host.take_room(len(payload)):
+            self._turned_away[origin.producer] = origin.epoch
             # In its turn, after the answers to the batches before it, or they would be resent too.
-            host.propose((commands.FORGET, ()), lambda _: answer_resend())
+            if self.uncommitted_count:
+                host.propose((commands.FORGET, ()), lambda _: answer_resend())
+            else:
+                answer_resend()
             return
 
         def answer(result: Enqueued | None) -> None:
@@ -80,6 +88,7 @@ class Intake:
         return source is None or not self._host.queue_exists(source)
 
     def _sweep(self) -> None:
+        self._turned_away.clear()
         if self._idle:
             self._host.propose((commands.FORGET, list(self._idle)))
         producers = filter(self._gives_up, self._state.producers.by_id)

@@ -21,6 +21,7 @@ from broker.queues.settings import QueueSettings
 from broker.storage.entry import COMMAND, Bodies, Entry
 
 _PRODUCER = b""  # Neither a client nor a queue has this id.
+_NO_NUMBER = 1 << 63
 
 
 def restore_state(
@@ -40,7 +41,8 @@ def restore_state(
         apply(first, commands.ENQUEUE, now_ms, origin, numbers, sizes, marks, None, False, columns)
         apply(0, commands.FORGET, [_PRODUCER])
     apply(0, commands.SEEN, state.queued.bounds)
-    state.lost = lost_count
+    # That count covers what is missing before the log's first message, which must not count again.
+    state.lost, state.next_number = lost_count, _NO_NUMBER
     encode, _ = state.freeze()
     return encode()
 

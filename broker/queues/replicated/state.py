@@ -18,10 +18,8 @@ from broker.queues.replicated.outbox import Outbox
 from broker.queues.replicated.producers import Origin, Producers, source_queue
 from broker.queues.replicated.table import Table
 from broker.ranges import Ranges
-from broker.storage.entry import GAP, Entry
+from broker.storage.entry import GAP, NUMBER_BITS, Entry
 
-# A larger jump in message numbers is a new term, and says nothing of what a gap held.
-_GAP_MESSAGES_MAX = 1 << 31
 # The sets of queued messages that have a mark of the same name.
 _FLAGS = "transient", "delayed", "keyed", "blind"
 # A purge that is repeated with the next leader finds its count among this many.
@@ -68,7 +66,7 @@ class QueueState:
         self.lost: int = dump.get("lost", 0)
         # From a salvaged log's first gap until the loss is logged, broken chains are no fault.
         self.has_gaps: bool = dump.get("has_gaps", False)
-        self._next_number: int = dump.get("next_number", 0)
+        self.next_number: int = dump.get("next_number", 0)
 
     def load(self, state: bytes) -> None:
         self.freed_bytes += self.queued_bytes
@@ -92,7 +90,7 @@ class QueueState:
             "has_tombstone": self.has_tombstone,
             "lost": self.lost,
             "has_gaps": self.has_gaps,
-            "next_number": self._next_number,
+            "next_number": self.next_number,
         }
 
         def encode() -> bytes:
@@ -105,11 +103,14 @@ class QueueState:
     def apply(self, entry: Entry) -> Any:
         if entry.kind == GAP:
             self.has_gaps = True
+        if entry.size or (entry.kind == GAP and entry.first):
+            if self.has_gaps:
+                # Numbers leap between terms, so the end of an earlier one cannot be counted.
+                term_start = entry.first >> NUMBER_BITS << NUMBER_BITS
+                self.lost += max(entry.first - max(self.next_number, term_start), 0)
+            self.next_number = entry.first + entry.size
+        if entry.kind == GAP:
             return None
-        if entry.size:
-            if self.has_gaps and 0 < entry.first - self._next_number < _GAP_MESSAGES_MAX:
-                self.lost += entry.first - self._next_number
-            self._next_number = entry.first + entry.size
         self.outbox.enter_term(entry.term)
         kind, *fields = msgpack.unpackb(entry.command, use_list=False)
         match kind:
@@ -181,7 +182,8 @@ class QueueState:
         if len(new) < len(numbers):
             answered = Ranges.of(at for at, number in enumerate(numbers) if number not in new)
             added -= answered.shifted(first)
-        limit = Limit(*limit_fields) if limit_fields else NO_LIMIT
+        # A gap may have held what made room for these, and they may have been confirmed.
+        limit = Limit(*limit_fields) if limit_fields and not self.has_gaps else NO_LIMIT
         columns = Columns(*column_fields) if column_fields else None
         ids = columns.ids if columns and new else b""
         if limit_fields or ids:

@@ -60,6 +60,38 @@ async def test_a_damaged_only_copy_waits_for_a_repair_that_accepts_the_loss(clus
     assert len(await orders.consume()) == 95
 
 
+@pytest.mark.parametrize(("share", "lost"), [(0.05, 10), (0.95, 10), (None, 60)])
+@story(nodes=1)
+async def test_what_either_end_of_the_log_lost_is_counted(cluster, share, lost):
+    await stopped_with_a_hundred_messages(cluster)
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    if share:
+        disk.flip_bit(segment, int(disk.size(segment) * share))
+    else:
+        disk.cut_short(segment, int(disk.size(segment) * 0.45))
+    await restart_fenced(cluster)
+    repaired = await cluster.call("queue.repair", name="orders", accept_loss=True)
+    assert repaired == {"messages": 100 - lost, "messages_lost": lost}
+
+
+@story(nodes=1)
+async def test_a_lost_purge_does_not_make_a_full_queue_refuse_what_it_confirmed(cluster):
+    arguments = {"x-max-length": 5, "x-overflow": "reject-publish"}
+    await cluster.declare("orders", arguments=arguments)
+    queue = (await cluster.client()).queue("orders")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await queue.publish_many([b"purged"] * 5)
+    start = disk.size(segment)
+    await queue.purge()
+    stop = disk.size(segment)
+    await queue.publish_many([b"wanted"] * 5)
+    await cluster.stop("a")
+    disk.write(segment, start, [bytes(stop - start)])
+    await restart_fenced(cluster)
+    await cluster.call("queue.repair", name="orders", accept_loss=True)
+    assert [(await queue.get()).body for _ in range(10)][5:] == [b"wanted"] * 5
+
+
 @story(nodes=1, **SMALL_FILES)
 async def test_a_lost_checkpoint_loses_no_message_and_brings_back_no_acked_one(cluster):
     orders = await with_a_bad_checkpoint(cluster)
