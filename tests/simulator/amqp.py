@@ -24,6 +24,7 @@ from pamqp.heartbeat import Heartbeat
 
 AMQP_PORT = 5672
 FRAME_BYTES_MAX = 131072
+PRECONDITION_FAILED = 406
 _FRAME_START_BYTES = 7
 _FRAME_OVERHEAD_BYTES = 8
 _CAPABILITIES = "authentication_failure_close", "connection.blocked", "consumer_cancel_notify"
@@ -112,6 +113,16 @@ class AmqpClient(asyncio.Protocol):
         self.send(method, channel)
         await self._until(lambda: self._replies)
         return self._replies.popleft()
+
+    async def is_granted(self, method):
+        """Call a method that has a precondition. A refusal closes the channel."""
+        try:
+            await self.call(method)
+        except AmqpClosed as error:
+            if error.code != PRECONDITION_FAILED:
+                raise
+            return False
+        return True
 
     def publish(self, body, *, exchange="", routing_key="", mandatory=False, **properties):
         """A future of "ack", "nack", "returned", or "lost" if the channel went first.

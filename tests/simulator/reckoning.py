@@ -2,16 +2,12 @@
 
 from itertools import pairwise
 
-from broker.cluster.peer import HANDSHAKE_TIMEOUT_S
 from tests.simulator.plans import PRIORITY_MAX
 
 PEEK_COUNT = 40
 
 
 async def reckon(cluster, queues, patterns):
-    await cluster.ready()
-    # A majority makes a node ready, while a dial from before the end may have yet to time out.
-    await cluster.until(lambda: _all_are_linked(cluster), within_s=2 * HANDSHAKE_TIMEOUT_S)
     for pattern in patterns:
         await pattern.reckon()
     may_lose = {queue.name for queue in queues if queue.plan.may_lose}
@@ -33,11 +29,6 @@ async def reckon(cluster, queues, patterns):
     await cluster.until(
         lambda: not _stray_directories(cluster), lambda: _stray_directories(cluster)
     )
-
-
-def _all_are_linked(cluster):
-    nodes = [cluster[name].node.cluster for name in cluster.running]
-    return all(node.reachable(other.id) for node in nodes for other in nodes)
 
 
 async def _peek_and_empty(cluster, queue):

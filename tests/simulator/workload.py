@@ -39,7 +39,7 @@ LOW_LIMITS = (
     {"node.leading.led_queue.READ_BYTES_MAX": 500},
     {"queues.leader.keys.STEPS_PER_SLICE": 3},
     {"node.leading.browsing.MESSAGES_MAX": 7},
-    {"node.leading.dead_letters.ROUND_MESSAGES_MAX": 3},
+    {"node.leading.dead_letters.BATCH_MESSAGES_ENOUGH": 3, "node.leading.dead_letters.TURNS": 1},
 )
 
 
@@ -80,7 +80,6 @@ async def _run(cluster):
     waits = any(it.waits for it in [*patterns, *(queue.plan for queue in queues)])
     faults = Faults(cast, attendance, queues, loses_disks=loses_disks, messages_wait=waits)
     await faults.inflict(random.choice((4, 10, 25)))
-    await faults.end()
     async with asyncio.timeout(RECOVERY_S):
         await cast.stop()
     await reckon(cluster, queues, patterns)

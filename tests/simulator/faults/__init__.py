@@ -2,7 +2,9 @@
 
 import asyncio
 
+from broker.cluster.peer import HANDSHAKE_TIMEOUT_S
 from tests.simulator.faults.alarms import AlarmFaults
+from tests.simulator.faults.directories import DirectoryFaults
 from tests.simulator.faults.disks import DiskFaults
 from tests.simulator.faults.links import LinkFaults
 from tests.simulator.faults.operators import Operator
@@ -10,11 +12,18 @@ from tests.simulator.faults.processes import ProcessFaults
 from tests.simulator.faults.warden import Warden
 
 
+def _all_are_linked(cluster):
+    nodes = [cluster[name].node.cluster for name in cluster.running]
+    return all(node.reachable(other.id) for node in nodes for other in nodes)
+
+
 class Faults:
     def __init__(self, cast, attendance, queues, *, loses_disks, messages_wait):
         self._cast, self._cluster, self._random = cast, cast.cluster, cast.cluster.random
         self._warden = Warden(cast.cluster)
         self._operator = Operator(cast.cluster, self._warden, attendance, queues)
+        self._directories = directories = DirectoryFaults(cast.cluster, self._warden)
+        self._strike_alone = directories.start_stale, directories.start_clone
         # A message that waits for its time would wait out a jump of hours.
         self._kinds = self._draw_kinds(queues, loses_disks, 2 if messages_wait else 7200)
 
@@ -46,6 +55,8 @@ class Faults:
             disks.fail_sync,
             disks.fail_call,
             disks.fill,
+            self._directories.start_empty,
+            *self._strike_alone,
             AlarmFaults(self._cast, warden, queues).raise_one,
             operator.change_node_type,
             operator.rebalance,
@@ -55,6 +66,8 @@ class Faults:
             kinds += [operator.change_policy, operator.change_member, operator.remove_node] * 2
         # A few kinds at a time dig deeper than all at once.
         kinds = random.sample(kinds, random.choice((2, 4, 8, len(kinds))))
+        if self._directories.start_stale in kinds:
+            kinds.append(self._directories.back_up)
         if loses_disks:
             kinds += [random.choice((disks.wipe, disks.wipe, disks.flip_bit))] * 2
         if any(queue.plan.may_lose for queue in queues):
@@ -66,16 +79,23 @@ class Faults:
     async def inflict(self, count):
         random, repairs = self._random, []
         for _ in range(count):
+            kind = random.choice(self._kinds)
+            if kind in self._strike_alone:
+                await asyncio.gather(*repairs)
+                await self._until_whole()
             await self._a_bad_moment()
             self._cast.stir()
             await asyncio.sleep(random.uniform(0, 0.015))
-            repairs.append(self._cluster.background(random.choice(self._kinds)()))
+            repairs.append(self._cluster.background(kind()))
+            if kind in self._strike_alone:
+                await repairs[-1]
         await asyncio.gather(*repairs)
+        self._cluster.note("the faults are over")
+        await self._until_whole()
 
-    async def end(self):
+    async def _until_whole(self):
         """Each fault has undone itself. What remains is for the broker to put right."""
         cluster = self._cluster
-        cluster.note("the faults are over")
 
         def is_whole():
             if self._warden.held or cluster.running != cluster.names:
@@ -86,6 +106,9 @@ class Faults:
 
         await asyncio.sleep(max(0, self._operator.in_doubt_until - cluster.loop.now))
         await cluster.until(is_whole, "every node to be a running member")
+        await cluster.ready()
+        # A majority makes a node ready, while an earlier dial may have yet to time out.
+        await cluster.until(lambda: _all_are_linked(cluster), within_s=2 * HANDSHAKE_TIMEOUT_S)
 
     async def _a_bad_moment(self):
         """Any moment, or else one just after the cluster has begun to change shape."""

@@ -4,7 +4,6 @@ import asyncio
 import errno
 from posixpath import dirname
 
-NOTICE_S = 1.5  # For a silent link to be closed.
 FAILED_CALLS = (
     ("read", errno.EIO),
     ("read", errno.EIO),
@@ -21,7 +20,6 @@ class DiskFaults:
     def __init__(self, cluster, warden):
         self._cluster, self._random, self._warden = cluster, cluster.random, warden
         self._flipped = False
-        self._loss_noticed_at = 0.0
 
     def _any_disk(self, fault):
         name = self._warden.victim() or "a"
@@ -40,20 +38,13 @@ class DiskFaults:
         await self._warden.a_while()
         disk.latency_s = (0.0001, 0.002)
 
-    async def _until_loss_is_noticed(self):
-        """A leader that drops a fenced copy while it counts on a lost one has no majority left."""
-        while (wait_s := self._loss_noticed_at - self._cluster.loop.now) > 0:
-            await asyncio.sleep(wait_s)
-
     async def fail_sync(self):
-        await self._until_loss_is_noticed()
         disk = self._any_disk("fail a sync on")
         disk.fail_next_sync()
         await asyncio.sleep(2)
         disk.mend()
 
     async def fail_call(self):
-        await self._until_loss_is_noticed()
         call, code = self._random.choice(FAILED_CALLS)
         disk = self._any_disk(f"fail a {call} with {errno.errorcode[code]} on")
         disk.fail_next(call, code)
@@ -61,7 +52,6 @@ class DiskFaults:
         disk.mend()
 
     async def fill(self):
-        await self._until_loss_is_noticed()
         disk = self._any_disk("fill")
         disk.capacity = disk.used_bytes() + self._random.choice((0, 300, 5000))
         await self._warden.a_while()
@@ -70,7 +60,6 @@ class DiskFaults:
     async def wipe(self):
         cluster, warden = self._cluster, self._warden
         if warden.is_fully_replicated():
-            self._loss_noticed_at = cluster.loop.now + NOTICE_S
             await warden.at_once(lambda it: (cluster.kill(it), warden.erase(it)), warden.victim())
 
     async def flip_bit(self):
@@ -88,5 +77,5 @@ class DiskFaults:
             disk.flip_bit(path, random.randrange(disk.size(path)))
 
         if not self._flipped and self._warden.is_fully_replicated():
-            self._flipped, self._loss_noticed_at = True, cluster.loop.now + NOTICE_S
+            self._flipped = True
             await self._warden.at_once(damage, self._warden.victim())

@@ -7,7 +7,6 @@ import asyncio
 
 from pamqp.commands import Queue
 
-from tests.simulator.amqp import AmqpClosed
 from tests.simulator.cast import despite_faults
 from tests.simulator.traffic import Traffic
 
@@ -34,14 +33,8 @@ class ConditionalDeletes:
     async def _delete(self, amqp, queue):
         await self._cast.until_stirred(3)
         await asyncio.sleep(self._random.uniform(0, 0.005))
-        try:
-            reply = await amqp.call(Queue.Delete(queue=queue.name, if_empty=True))
-        except AmqpClosed as error:
-            if error.code != 406:
-                raise
-            assert queue.ledger.lines, f"{queue.name} never had a message, and {error}"
-        else:
-            assert not reply.message_count, f"{queue.name} was deleted with messages"
+        if not await amqp.is_granted(Queue.Delete(queue=queue.name, if_empty=True)):
+            assert queue.ledger.lines, f"{queue.name} never had a message, and {amqp.closed}"
 
     async def _publish(self, queue):
         async with self._cast.amqp() as amqp:

@@ -1,7 +1,8 @@
 """The usual delay queue: a TTL, a dead-letter exchange, and `x-expires` to clear it away.
 
 The promise: a confirmed message whose TTL ends before its queue's time does reaches the target,
-once and not early, however long the target is down or full. Then the delay queue goes.
+once and not early, however long the target is down or full, and whoever deletes the queue on
+condition that it is empty. Then the delay queue goes.
 """
 
 from pamqp.commands import Queue
@@ -51,6 +52,9 @@ class DelayQueues:
                 line.lane = None
                 self._unused_from[line] = began_at
             await self._target.send_amqp(amqp, lines, routing_key=name)
+            if self._random.random() < 0.4:
+                await self._cast.until_stirred(self._random.uniform(0, self._expires_ms / 1000))
+                await amqp.is_granted(Queue.Delete(queue=name, if_empty=True))
 
     async def _consume(self, client):
         await self._target.consume(client=client, idle=0.2)

@@ -7,7 +7,6 @@ consumer has left, the queue goes.
 
 from pamqp.commands import Basic, Queue
 
-from tests.simulator.amqp import AmqpClosed
 from tests.simulator.cast import despite_faults
 from tests.simulator.traffic import Traffic
 
@@ -74,11 +73,7 @@ class TemporaryQueues:
     async def _delete_if_unused(self, queue):
         """If it is not refused, the consumer finds out."""
         async with self._cast.amqp() as amqp:
-            try:
-                await amqp.call(Queue.Delete(queue=queue.name, if_unused=True))
-            except AmqpClosed as error:
-                if error.code != 406:
-                    raise
+            await amqp.is_granted(Queue.Delete(queue=queue.name, if_unused=True))
 
     async def _take_all(self, amqp, queue, reader, is_promised):
         """One more message follows them, to show that the consumer is still served."""
