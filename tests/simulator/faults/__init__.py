@@ -3,6 +3,7 @@
 import asyncio
 
 from broker.cluster.peer import HANDSHAKE_TIMEOUT_S
+from broker.cluster.replicas import DISK_ERROR_PAUSE_S, PAUSE_DOUBLINGS_MAX
 from tests.simulator.faults.alarms import AlarmFaults
 from tests.simulator.faults.directories import DirectoryFaults
 from tests.simulator.faults.disks import DiskFaults
@@ -10,6 +11,14 @@ from tests.simulator.faults.links import LinkFaults
 from tests.simulator.faults.operators import Operator
 from tests.simulator.faults.processes import ProcessFaults
 from tests.simulator.faults.warden import Warden
+
+# The longest that a replica rests, after its disk has failed again and again.
+REST_S_MAX = DISK_ERROR_PAUSE_S * 2**PAUSE_DOUBLINGS_MAX
+
+
+def _none_rests(cluster):
+    nodes = [cluster[name].node.cluster for name in cluster.running]
+    return not any(isinstance(it, OSError) for n in nodes for it in n.replicas.fenced.values())
 
 
 def _all_are_linked(cluster):
@@ -105,6 +114,7 @@ class Faults:
             return all_stay and all(it.nodes == first.nodes for it in others)
 
         await asyncio.sleep(max(0, self._operator.in_doubt_until - cluster.loop.now))
+        await cluster.until(lambda: _none_rests(cluster), within_s=REST_S_MAX + 1)
         await cluster.until(is_whole, "every node to be a running member")
         await cluster.ready()
         # A majority makes a node ready, while an earlier dial may have yet to time out.
