@@ -44,9 +44,13 @@ class Forcing:
         standings = await self._cluster.calls.call_each(nodes, "standing", group)
         return {node: standings[node] for node in nodes if standings.get(node)}
 
-    async def force_best(self, group: int) -> str | None:
-        """Make the best surviving replica the whole group. Returns its node, if there is one."""
+    async def force_best(self, group: int, check: Callable[[], None]) -> str | None:
+        """Make the best surviving replica the whole group. Returns its node, if there is one.
+
+        `check` raises if the caller's reasons may be out of date.
+        """
         survivors = await self.survivors(group)
+        check()
         best = max(survivors, key=lambda node: tuple(survivors[node]), default=None)
         if best is not None:
             await self._cluster.calls.call(best, "force", group, timeout_s=600)
@@ -77,7 +81,8 @@ class Forcing:
 
     async def _force(self, group: int) -> None:
         cluster, replicas = self._cluster, self._replicas
-        if not replicas.is_accounted_for(group):
+        # One that stood still may be reading an order that was given up long ago.
+        if not replicas.is_accounted_for(group) or cluster.links.may_be_stale():
             raise Unavailable("that node is not ready")
         if isinstance(error := replicas.fenced.get(group), NewerFormat):
             raise PreconditionFailed(str(error))

@@ -124,6 +124,18 @@ class Links:
         """Whether this node stood still for so long that peers may have dropped it unnoticed."""
         return bool(self._doubted or (self.peers and self._has_stood_still()))
 
+    def vigil(self) -> Callable[[], None]:
+        """A check that raises once this node has stood still. It wakes without links, and must not
+        go on with work that would take every peer for lost."""
+        standstills = self._standstills
+
+        def check() -> None:
+            stood_still = standstills != self._standstills or self._has_stood_still()
+            if stood_still and len(self._events.address_of_members()) > 1:
+                raise Unavailable("this node stood still meanwhile, and went no further: try again")
+
+        return check
+
     def _has_stood_still(self) -> bool:
         return self._loop.time() - self._ticked_at > self._config.peer_silence_s
 

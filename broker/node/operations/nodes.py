@@ -82,11 +82,12 @@ async def start_node(session: Session, *, name: str) -> None:
 @operation("node.set_type")
 async def set_node_type(session: Session, *, name: str, type: Literal["disc", "ram"]) -> None:
     cluster, node = await managed_node(session, name)
+    check = cluster.links.vigil()
     await cluster.catalog_state.change(commands.noop())  # The change needs the disc nodes.
     disc_nodes = {*cluster.membership.staying("disc"), node} - ({node} if type == "ram" else set())
     if disc_nodes and sum(map(cluster.reachable, disc_nodes)) <= len(disc_nodes) // 2:
         raise PreconditionFailed("that would leave no majority of the disc nodes up")
-    await cluster.membership_state.change(("update", node, {"type": type}))
+    await cluster.membership_state.change(("update", node, {"type": type}), check=check)
     await _until_catalog_moved(cluster)
 
 

@@ -1,6 +1,7 @@
 """Taking a node out of the cluster, in good order or by force."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from broker.node.operations.registry import operation
 from broker.protocol.errors import PreconditionFailed, Unavailable
 
 ELECTION_WAIT_S = 3.0
+Check = Callable[[], None]
 
 
 @operation("node.reset")
@@ -47,12 +49,14 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
         raise last_disc_node(name)
     if not cluster.in_service:
         raise Unavailable("this node is out of service: ask another one")
-    warnings = await _restore_cluster_groups(cluster, force and not drains)
+    check = cluster.links.vigil()
+    warnings = await _restore_cluster_groups(cluster, force and not drains, check)
     if cluster.membership.staying("disc") == [node]:
         raise last_disc_node(name)
     await cluster.changed.until(lambda: not cluster.health.unready_reason(), ELECTION_WAIT_S)
     await cluster.changed.until(lambda: not _at_risk(cluster, node, drains), ELECTION_WAIT_S)
     await cluster.changed.until(lambda: drains or force or not _obscure(cluster), ELECTION_WAIT_S)
+    check()
     # It may have returned meanwhile, and be the very vote that these waits were for.
     drains = bool(serves(cluster, node))
     if (at_risk := _at_risk(cluster, node, drains)) and not force:
@@ -69,11 +73,11 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
     if resets or drains:  # A removal overrules a reset that did not go through.
         await cluster.calls.call(node, "expect_reset", resets)
     if not drains and not at_risk and not warnings:
-        return await _remove_absent(cluster, node, force)
+        return await _remove_absent(cluster, node, force, check)
     if drains:
         for queue in at_risk:
-            await cluster.catalog_state.change(commands.delete_queue(queue.id))
-        await cluster.membership_state.change(("update", node, {"leaving": True}))
+            await cluster.catalog_state.change(commands.delete_queue(queue.id), check=check)
+        await cluster.membership_state.change(("update", node, {"leaving": True}), check=check)
         gone = await cluster.changed.until(
             lambda: node in cluster.membership.removed or not cluster.links.peers, DRAIN_WAIT_S
         )
@@ -82,21 +86,22 @@ async def _remove(cluster: Cluster, node: str, force: bool, resets: bool) -> dic
             warnings.append("it is still moving its queues: keep it running until it has left")
             return {"warnings": warnings, "leaving": True}
     else:
-        await cluster.membership_state.change(("remove", node))
-        warnings += [await _recover(cluster, queue) for queue in at_risk]
+        await cluster.membership_state.change(("remove", node), check=check)
+        warnings += [await _recover(cluster, queue, check) for queue in at_risk]
     return {"warnings": warnings}
 
 
-async def _remove_absent(cluster: Cluster, node: str, force: bool) -> dict[str, Any]:
+async def _remove_absent(cluster: Cluster, node: str, force: bool, check: Check) -> dict[str, Any]:
     """A removed node is turned away, so it must first be a vote that nobody needs. It may return
     at any moment, and cast the very vote that commits its removal."""
-    await cluster.membership_state.change(("update", node, {"leaving": True}))
+    await cluster.membership_state.change(("update", node, {"leaving": True}), check=check)
     deadline = asyncio.get_running_loop().time() + DRAIN_WAIT_S
     while node not in cluster.membership.removed:
         if asyncio.get_running_loop().time() > deadline:
             warning = "the node is still needed: it leaves when it has returned, or if asked again"
             return {"warnings": [warning], "leaving": True}
         is_needed = await _may_be_needed(cluster, node) or (_obscure(cluster) and not force)
+        check()
         if is_needed or serves(cluster, node) or _at_risk(cluster, node, drains=False):
             await asyncio.sleep(POLL_S)
             continue
@@ -124,7 +129,7 @@ def _obscure(cluster: Cluster) -> list[QueueDefinition]:
     return [queue for queue in voting if not cluster.directory.lead(queue.id)]
 
 
-async def _restore_cluster_groups(cluster: Cluster, force: bool) -> list[str]:
+async def _restore_cluster_groups(cluster: Cluster, force: bool, check: Check) -> list[str]:
     warnings, health = [], cluster.health
     for group, why in (
         (wire.MEMBERSHIP, health.why_no_membership),
@@ -134,7 +139,7 @@ async def _restore_cluster_groups(cluster: Cluster, force: bool) -> list[str]:
             continue
         if not force:
             raise Unavailable(f"{why()}; if they are lost for good, --force goes on without them")
-        await cluster.forcing.force_best(group)
+        await cluster.forcing.force_best(group, check)
         warnings.append(
             f"{cluster.label(group)} had lost its majority, and its latest changes may be lost. "
             "Never start the lost nodes together again: they would form a second cluster"
@@ -150,12 +155,12 @@ def _at_risk(cluster: Cluster, node: str, drains: bool) -> list[QueueDefinition]
     return [queue for queue in held if queue.durable and not cluster.directory.lead(queue.id)]
 
 
-async def _recover(cluster: Cluster, queue: QueueDefinition) -> str:
+async def _recover(cluster: Cluster, queue: QueueDefinition, check: Check) -> str:
     label = cluster.label(queue.id)
-    if best := await cluster.forcing.force_best(queue.id):
+    if best := await cluster.forcing.force_best(queue.id, check):
         name = quoted(cluster.membership.name_of(best))
         return f"{label} goes on from its replica on {name}: messages that it lacked are lost"
     if any(holder in cluster.membership.nodes for holder in cluster.health.holders(queue)):
         return f"{label} stays down until another of its nodes returns or is removed"
-    await cluster.catalog_state.change(commands.delete_queue(queue.id))
+    await cluster.catalog_state.change(commands.delete_queue(queue.id), check=check)
     return f"deleted {label}, which had no other replica"

@@ -138,6 +138,7 @@ async def repair(session: Session, *, name: str, accept_loss: bool = False) -> d
     """Bring back a queue that has no leader and will not get one by itself."""
     queue, cluster = await _managed(session, name), session.node.cluster
     holders = [node for node in cluster.health.holders(queue) if cluster.reachable(node)]
+    check = cluster.links.vigil()
     if not cluster.directory.lead(queue.id):
         # A replica that only failed a write may be the best. A damaged one is left to salvage.
         await cluster.calls.call_each(holders, "reopen", queue.id, not accept_loss)
@@ -147,7 +148,7 @@ async def repair(session: Session, *, name: str, accept_loss: bool = False) -> d
                 f"{cluster.health.why_leaderless(queue)}; "
                 "--accept-loss goes on from the best replica in reach, and may lose messages"
             )
-        home = await cluster.forcing.force_best(queue.id)
+        home = await cluster.forcing.force_best(queue.id, check)
         if home is None:
             home = (holders or [cluster.id])[0]
             await cluster.calls.call(home, "force", queue.id)

@@ -150,3 +150,29 @@ async def test_a_node_that_was_frozen_destroys_only_for_an_http_client_that_wait
     else:
         assert b" 204 " in await reader.readline()
         writer.close()
+
+
+@pytest.mark.parametrize("operation", ["queue.repair", "node.remove"])
+@story(nodes=5, seeds=2)
+async def test_a_node_that_froze_in_a_last_resort_does_not_finish_it(cluster, operation):
+    size = {"x-quorum-initial-group-size": 3}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=size)
+    await orders.confirm(5)
+    others = "".join((await cluster.show("orders"))["members"][1:])
+    arguments = {
+        "queue.repair": {"name": "orders", "accept_loss": True},
+        "node.remove": {"name": others[0], "force": True},
+    }
+    raw = await Raw.open(login=True)
+    cluster.kill(others)
+    await asyncio.sleep(2)
+    raw.transport.write(frame("call", 1, operation, arguments[operation]))
+    await asyncio.sleep(1)
+    cluster.pause("a")
+    await cluster.start(others)
+    await orders.confirm(5, via=others)
+    await asyncio.sleep(5)
+    cluster.resume("a")
+    await asyncio.sleep(15)
+    assert not cluster.logged("forcing")
+    assert len(await orders.drain()) == 10

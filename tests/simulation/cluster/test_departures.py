@@ -113,7 +113,7 @@ async def test_a_node_is_not_removed_while_a_leader_that_reaches_it_needs_its_vo
 
 @story()
 async def test_a_reset_that_failed_does_not_make_a_later_removal_erase_the_node(cluster):
-    async def fail(*_):
+    async def fail(*_, **__):
         raise Unavailable("membership has no leader")
 
     identity = cluster["c"].node.id

@@ -152,7 +152,7 @@ async def test_a_failed_write_and_then_a_lost_disk_are_repaired_without_loss(clu
         cluster.loop.call_soon(cluster.power_cut, "c")
         change_roster(roster)
 
-    cluster["b"].disk.fail_next_sync()
+    cluster["b"].disk.fail_next("write", path=cluster.directory("orders"))
     with patch.object(leader, "change_roster", lose_c_as_b_is_dropped):
         doubtful = cluster.background(orders.publish(1, via="a"))
         await cluster.until(lambda: not cluster["c"].is_up)

@@ -15,7 +15,7 @@ async def test_a_failed_write_just_after_a_lost_disk_needs_no_loss_accepted(clus
     await asyncio.sleep(3)
     cluster.power_cut("c")  # Its links stay open until their silence is noticed.
     cluster.wipe("c")
-    cluster["b"].disk.fail_next_sync()
+    cluster["b"].disk.fail_next("write", path=cluster.directory("orders"))
     await orders.publish(1, via="a")
     await cluster.start("c")
     if cure == "restart":
