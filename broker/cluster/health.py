@@ -68,7 +68,7 @@ class Health:
         if not cluster.identity.cluster_id:
             return cluster.founding.waiting_for
         if not cluster.in_service:
-            return "this node is out of service"
+            return cluster.copies.waiting_for or "this node is out of service"
         nodes = cluster.membership.nodes
         in_touch = [node for node in nodes if node == cluster.id or node in self.reports]
         if len(in_touch) <= len(nodes) // 2 and not self._has_a_veto():

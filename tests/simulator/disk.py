@@ -177,9 +177,12 @@ class SimulatedDisk:
         """For blocking code: let this many file calls pass, then raise PowerCut from the next."""
         self._calls_until_cut = calls
 
-    def fail_next_sync(self):
-        """The next sync of a file fails with EIO and discards the bytes that it was to save."""
-        self._fail_next_sync = True
+    def fail_next_sync(self, *, identity_too=False):
+        """The next sync of a file fails with EIO and discards the bytes that it was to save.
+
+        The node's identity is saved beside every spell of writing, so it would often come first.
+        """
+        self._fail_next_sync, self._spared = True, None if identity_too else "node.new"
 
     def fail_next(self, call, code=errno.EIO, *, path=""):
         """The next such call on a path that matches fails, and changes nothing.
@@ -361,7 +364,7 @@ class SimulatedDisk:
         self._call()
         self.syncs += 1
         file = self._find(path)
-        if self._fail_next_sync:
+        if self._fail_next_sync and path != self._spared:
             self._fail_next_sync = False
             file.forget()
             raise _error(errno.EIO, path)

@@ -1,6 +1,7 @@
 """A node that starts on an empty, older or copied directory costs the cluster nothing."""
 
 import asyncio
+import errno
 
 import pytest
 
@@ -297,7 +298,7 @@ async def test_a_clone_does_not_take_the_place_of_a_paused_original(cluster, adv
     await asyncio.sleep(2)
     await cluster.start("x")
     await asyncio.sleep(30)
-    assert cluster.logged("has stopped at c:", on="x") and not cluster["x"].node.cluster.in_service
+    assert "has stopped at c:" in cluster["x"].node.unready_reason()
     cluster.resume("c")
     await cluster.until(lambda: cluster["x"].exit_reason)
     await confirm_each(queues, 10)
@@ -333,3 +334,18 @@ async def test_an_idle_cluster_writes_no_stamps(cluster):
     before = [contents(cluster, name)["node"] for name in "abc"]
     await asyncio.sleep(30)
     assert [contents(cluster, name)["node"] for name in "abc"] == before
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC])
+@story()
+async def test_a_stamp_that_cannot_be_saved_stops_nothing_and_is_saved_later(cluster, code):
+    queues = await one_of_each(cluster, "c")
+    await asyncio.sleep(5)
+    older = cluster.copy_directory("c")
+    cluster["c"].disk.fail_next("write", code, path="^node")
+    await confirm_each(queues, 10)
+    await asyncio.sleep(2)
+    assert cluster["c"].is_up and not cluster["c"].disk.is_failing
+    cluster.kill("c")
+    cluster.restore_directory("c", older)
+    assert "out of date" in await refusal_of(cluster, "c")

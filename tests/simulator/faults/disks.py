@@ -40,7 +40,7 @@ class DiskFaults:
 
     async def fail_sync(self):
         disk = self._any_disk("fail a sync on")
-        disk.fail_next_sync()
+        disk.fail_next_sync(identity_too=True)
         await asyncio.sleep(2)
         disk.mend()
 
