@@ -17,14 +17,16 @@ from typing import Any, cast
 
 import msgpack
 
+from broker.cluster.parcels import Packer, Unpacker
 from broker.cluster.wire import Hello
 from broker.protocol.errors import AccessRefused, BrokerError, ProtocolError, Unavailable
-from broker.protocol.frames import PEER_PREAMBLE, FrameReader, encode_frame
+from broker.protocol.frames import PEER_PREAMBLE, FrameReader
 
 HANDSHAKE_FRAME_BYTES_MAX = 64 << 10
 FRAME_BYTES_MAX = 1 << 30
 HANDSHAKE_TIMEOUT_S = 3.0
 _NONCE_BYTES = 16
+_AGE_S = 1.0
 _UPGRADE = "stop every node, upgrade them all, and start them again"
 
 
@@ -57,6 +59,7 @@ class Peer(asyncio.Protocol):
         self._reader = FrameReader(HANDSHAKE_FRAME_BYTES_MAX)
         self._nonce, self._nonces = secrets.token_bytes(_NONCE_BYTES), b""
         self._unsent: list[bytes] = []
+        self._packer, self._unpacker, self._is_ageing = Packer(), Unpacker(), False
         self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -72,10 +75,10 @@ class Peer(asyncio.Protocol):
             for frame in self._reader.feed(data):
                 if self.closed.is_set():
                     return
-                if self.opened:
-                    self.on_message(frame)
-                else:
+                if not self.opened:
                     self._shake_hands(frame)
+                elif type(frame) is tuple or (frame := self._unpacker.take(frame)):
+                    self.on_message(frame)
         except (ProtocolError, AccessRefused) as error:
             self.error = error
             if not self.opened and not self.dialled:
@@ -119,12 +122,21 @@ class Peer(asyncio.Protocol):
         """All that is sent in one turn of the loop goes out in one write."""
         if not self._unsent:
             self._loop.call_soon(self._flush)
-        self._unsent += encode_frame(message)
+        self._unsent += self._packer.encode(message)
 
     def _flush(self) -> None:
         unsent, self._unsent = self._unsent, []
+        unsent += self._packer.end_write()
         if unsent and not self.closed.is_set() and not self._transport.is_closing():
             self._transport.writelines(unsent)
+        if self._packer.kept and not self._is_ageing:
+            self._is_ageing = True
+            self._loop.call_later(_AGE_S, self._age)
+
+    def _age(self) -> None:
+        self._is_ageing = False
+        self._packer.age()
+        self._flush()
 
     def close(self, flush: bool = False) -> None:
         if self.closed.is_set():
@@ -139,6 +151,7 @@ class Peer(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.closed.is_set():
             self.closed.set()
+            self._unpacker = Unpacker()
             self._lift_deadline()
             self.on_close()
 

@@ -25,7 +25,7 @@ RECALL: Final = 22  # Send CLAIM, even with nothing to claim.
 ATTACHED: Final = 23  # consumer id, None or (error code, text), messages no longer its own
 DETACHED: Final = 24  # consumer id, whether the queue has its tombstone
 SETTLED: Final = 25  # serial
-DELIVER: Final = 26  # consumer id, deliveries, their bytes, messages still ready
+DELIVER: Final = 26  # consumer id, bytes delivered, messages still ready, deliveries
 
 
 class Terms(NamedTuple):

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 
+from broker.protocol.bulk import BULK_BYTES_MIN
 from broker.storage.entry import Bodies, Entry
 from broker.storage.records import record_bytes
 
@@ -15,6 +16,22 @@ class CacheBudget:
     def __init__(self, bytes_max: int) -> None:
         self.bytes_max = bytes_max
         self.used_bytes = 0
+        self._holders: dict[int, int] = {}  # How many entries have each large payload, by its id.
+
+    def charge(self, entry: Entry, sign: int) -> int:
+        """Count an entry in or, with -1, out. Returns the change to its own log's share.
+
+        A payload that several logs share counts once.
+        """
+        size, payload_bytes = sign * _weight(entry), len(entry.payload)
+        self.used_bytes += size
+        if payload_bytes >= BULK_BYTES_MIN:
+            before = self._holders.pop(key := id(entry.payload), 0)
+            if after := before + sign:
+                self._holders[key] = after
+            if before and after:
+                self.used_bytes -= sign * payload_bytes
+        return size
 
 
 class TailCache:
@@ -35,22 +52,19 @@ class TailCache:
         if entry.size:
             self._firsts.append(entry.first)
             self._indexes.append(entry.index)
-        self._charge(_weight(entry))
-
-    def _charge(self, size: int) -> None:
-        self._used_bytes += size
-        self._budget.used_bytes += size
+        self._used_bytes += self._budget.charge(entry, 1)
 
     def truncate(self, from_index: int) -> None:
         stop = self._first_index + len(self._entries)
         for index in range(max(from_index, self._first_index), stop):
-            self._charge(-_weight(self._entries.pop(index)))
+            self._used_bytes += self._budget.charge(self._entries.pop(index), -1)
         self._first_index = min(self._first_index, from_index)
         kept = bisect_left(self._indexes, from_index)
         del self._firsts[kept:], self._indexes[kept:]
 
     def restart(self, next_index: int) -> None:
-        self._charge(-self._used_bytes)
+        for entry in self._entries.values():
+            self._used_bytes += self._budget.charge(entry, -1)
         self._entries, self._firsts, self._indexes = {}, [], []
         self._first_index = next_index
 
@@ -83,7 +97,7 @@ class TailCache:
                 break
             del self._entries[entry.index]
             self._first_index += 1
-            self._charge(-_weight(entry))
+            self._used_bytes += budget.charge(entry, -1)
         if len(self._indexes) > 2 * len(self._entries):
             evicted = bisect_left(self._indexes, self._first_index)
             del self._firsts[:evicted], self._indexes[:evicted]

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from zlib import crc32
 
+from broker.storage.checksums import shared_crc32
 from broker.storage.entry import Bodies, Entry
 
 BODIES = 255  # The kind of a record that holds messages but is no entry of the log.
@@ -39,7 +40,7 @@ class Header(NamedTuple):
 
 
 def record_of(entry: Entry) -> Record:
-    return entry, crc32(entry.payload, crc32(entry.command))
+    return entry, shared_crc32(entry.payload, crc32(entry.command))
 
 
 def record_of_bodies(bodies: Bodies) -> Record:

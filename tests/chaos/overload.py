@@ -15,6 +15,7 @@ from pathlib import Path
 from broker.client import blocking, connect
 from tests.benchmarks.brokers import NODES, MiniBroker
 from tests.benchmarks.driver import Consumer, Publisher, Wire, drive
+from tests.chaos import crowds
 from tests.processes.harness import wait_until
 
 MIB = 1 << 20
@@ -154,13 +155,18 @@ SCENARIOS = [
     five_thousand_connections,
     messages_of_16_mib,
     ten_thousand_queues_come_and_go,
+    crowds.a_fan_out_of_8_mib_to_200_queues_and_their_consumers,
+    crowds.a_fan_out_of_3_mib_to_200_quorum_queues_and_their_consumers,
+    crowds.a_fan_out_of_8_mib_is_read_back_from_200_queues,
 ]
 
 
 @contextmanager
-def fresh_broker():
+def fresh_broker(settings):
     with tempfile.TemporaryDirectory() as directory:
         broker = MiniBroker(Path(directory))
+        for node in broker.cluster.nodes:
+            node.settings |= settings
         try:
             broker.open()
             yield broker
@@ -169,7 +175,7 @@ def fresh_broker():
 
 
 def passes(scenario):
-    with fresh_broker() as broker:
+    with fresh_broker(getattr(scenario, "settings", {})) as broker:
         bystander, began = Bystander(broker), time.monotonic()
         bystander.start()
         scenario(broker)
@@ -177,13 +183,17 @@ def passes(scenario):
         bystander.stopping.set()
         bystander.join()
         elections = sum(node.log().count("leading queue") for node in broker.cluster.nodes)
+        lost_links = sum(node.log().count("lost the link") for node in broker.cluster.nodes)
     start_mib, peak_mib = bystander.start_bytes / MIB, bystander.peak_bytes / MIB
-    calm = not elections and bystander.longest_pause_s < PAUSE_S_MAX
-    passed = calm and peak_mib - start_mib < GROWTH_MIB_MAX
+    calm = not elections and not lost_links and bystander.longest_pause_s < PAUSE_S_MAX
+    passed = calm and peak_mib - start_mib < (
+        getattr(scenario, "growth_mib_max", 0) or GROWTH_MIB_MAX
+    )
     print(
         f"{'ok  ' if passed else 'FAIL'} {scenario.__name__.replace('_', ' ')}: "
         f"{time.monotonic() - began:.0f} s, memory {start_mib:.0f} to {peak_mib:.0f} MiB, "
-        f"{elections} elections, another queue paused {bystander.longest_pause_s:.2f} s at most",
+        f"{elections} elections, {lost_links} lost links, "
+        f"another queue paused {bystander.longest_pause_s:.2f} s at most",
         flush=True,
     )
     return passed

@@ -69,7 +69,10 @@ class AmqpConnection(asyncio.Protocol):
         config = self._node.config
         held_bytes_max = max(HELD_BYTES_MAX, 2 * config.message_bytes_max)
         self.socket = AmqpSocket(
-            cast(asyncio.Transport, transport), self._source.address, held_bytes_max
+            cast(asyncio.Transport, transport),
+            self._source.address,
+            held_bytes_max,
+            self._update_flow,
         )
         self.socket.abort_after(self._deadline - asyncio.get_running_loop().time())
 
@@ -81,12 +84,10 @@ class AmqpConnection(asyncio.Protocol):
         self._state = State.CLOSED
 
     def pause_writing(self) -> None:
-        self.socket.writable.clear()
-        self._update_flow()
+        self.socket.outflow.set_full(True)
 
     def resume_writing(self) -> None:
-        self.socket.on_drained()
-        self._update_flow()
+        self.socket.outflow.set_full(False)
 
     def _update_flow(self) -> None:
         for channel in list(self._channels.values()):

@@ -4,7 +4,7 @@ from base64 import urlsafe_b64encode
 from typing import TYPE_CHECKING, Any
 
 from broker.listeners.amqp.errors import AmqpError, Reply
-from broker.listeners.amqp.frames import TagSpan, encode_content, encode_deliveries
+from broker.listeners.amqp.frames import TagSpan, content_pieces, encode_deliveries
 from broker.listeners.amqp.methods import Method, encode_method
 from broker.listeners.amqp.tags import DeliveryTags
 from broker.node.channels.subscription import Subscription
@@ -90,7 +90,10 @@ class Consuming:
             route=route,
             messages=fetched.remaining,
         )
-        channel.send(encode_content(channel.number, properties, body, channel.frame_max))
+        if channel.open:
+            channel.socket.write_all(
+                content_pieces(channel.number, properties, body, channel.frame_max)
+            )
 
     def ack(self, spans: list[TagSpan]) -> None:
         self._settle(spans, Settlement.ACK)
@@ -125,7 +128,7 @@ class Consuming:
             delivery.messages,
             channel.frame_max,
         )
-        channel.socket.write(frames)
+        channel.socket.write_all(frames)
 
     def on_cancelled(self, subscription: Subscription, error: BrokerError) -> None:
         if isinstance(error, PropertiesTooLarge):  # A cancel could not say why.

@@ -10,6 +10,8 @@ and leaves that to the frame-by-frame path, which alone reports errors.
 import struct
 from collections.abc import Iterable, Sequence
 
+from broker.listeners.outflow import Piece
+from broker.protocol.bulk import BULK_BYTES_MIN
 from broker.protocol.message import Message
 
 PROTOCOL_HEADER = b"AMQP\x00\x00\x09\x01"
@@ -121,8 +123,13 @@ def encode_confirms(channel: int, ids: int, tags: Iterable[int], multiple: bool)
 
 def encode_content(channel: int, properties: bytes, body: bytes, frame_max: int) -> bytes:
     """The frames that follow a method which carries a message."""
+    return b"".join(content_pieces(channel, properties, body, frame_max))
+
+
+def content_pieces(channel: int, properties: bytes, body: bytes, frame_max: int) -> list[Piece]:
+    """The same frames, without a copy of the body."""
     size = 12 + len(properties)
-    parts: list[bytes | memoryview] = [
+    parts: list[Piece] = [
         _HEADER_START.pack(HEADER, channel, size, BASIC_CONTENT, len(body)),
         properties,
     ]
@@ -131,7 +138,7 @@ def encode_content(channel: int, properties: bytes, body: bytes, frame_max: int)
         piece = view[at : at + step]
         parts += (_THEN_FRAME.pack(END, BODY, channel, len(piece)), piece)
     parts.append(b"\xce")
-    return b"".join(parts)
+    return parts
 
 
 def encode_deliveries(
@@ -141,10 +148,13 @@ def encode_deliveries(
     redelivered: bool,
     messages: Sequence[Message],
     frame_max: int,
-) -> bytes:
-    """Everything around a message's tag and body is reused for as long as it stays the same."""
-    parts: list[bytes] = []
-    pack_tag, body_max = _TAG.pack, frame_max - OVERHEAD
+) -> list[Piece]:
+    """Everything around a message's tag and body is reused for as long as it stays the same.
+
+    Large bodies are not copied.
+    """
+    pieces, parts = list[Piece](), list[Piece]()
+    pack_tag, body_max = _TAG.pack, min(frame_max - OVERHEAD, BULK_BYTES_MIN - 1)
     last_route, last_properties, last_size = b"", b"", -1
     before_tag = after_tag = before_body = b""
     for tag, (route, properties, body) in enumerate(messages, first_tag):
@@ -157,8 +167,13 @@ def encode_deliveries(
         size = len(body)
         if size != last_size or properties != last_properties:
             if not 0 < size <= body_max:
-                content = encode_content(channel, properties, body, frame_max)
-                parts += (before_tag, pack_tag(tag), after_tag, b"\xce", content)
+                content = content_pieces(channel, properties, body, frame_max)
+                parts += (before_tag, pack_tag(tag), after_tag, b"\xce")
+                if size < BULK_BYTES_MIN:
+                    parts += content
+                else:
+                    pieces += (b"".join(parts), *content)
+                    parts = []
                 continue
             before_body = (
                 _THEN_HEADER.pack(END, HEADER, channel, 12 + len(properties), BASIC_CONTENT, size)
@@ -167,4 +182,4 @@ def encode_deliveries(
             )
             last_properties, last_size = properties, size
         parts += (before_tag, pack_tag(tag), after_tag, before_body, body, b"\xce")
-    return b"".join(parts)
+    return [*pieces, b"".join(parts)] if parts else pieces

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Sequence
 
 from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import HEARTBEAT, encode_frame
+from broker.listeners.outflow import Outflow, Piece
+from broker.protocol.bulk import BULK_BYTES_MIN
 
 logger = logging.getLogger("broker.amqp")
 
@@ -21,11 +24,15 @@ _SILENT_TICKS_MAX = 4  # A tick is half a heartbeat interval.
 
 class AmqpSocket:
     def __init__(
-        self, transport: asyncio.Transport, peer: tuple[str, int], held_bytes_max: int
+        self,
+        transport: asyncio.Transport,
+        peer: tuple[str, int],
+        held_bytes_max: int,
+        on_flow: Callable[[], None],
     ) -> None:
         self.peer = peer
-        self.writable = asyncio.Event()
-        self.writable.set()
+        self.outflow = Outflow(transport, self._on_writable_changed)
+        self.writable, self._on_flow = self.outflow.writable, on_flow
         self._transport = transport
         self._loop = asyncio.get_running_loop()
         self._output: list[bytes] = []
@@ -59,27 +66,37 @@ class AmqpSocket:
         elif len(self._output) == 1:
             self._loop.call_soon(self.flush)
 
-    def flush(self) -> None:
-        output, self._output, self._output_bytes = self._output, [], 0
-        if output and not self._transport.is_closing():
+    def write_all(self, pieces: Sequence[Piece]) -> None:
+        """Without a copy, if they are large."""
+        if (size := sum(map(len, pieces))) < BULK_BYTES_MIN:
+            self.write(b"".join(pieces))
+        else:
+            self.flush(pieces, size)
+
+    def flush(self, last: Sequence[Piece] = (), last_bytes: int = 0) -> None:
+        output, size = self._output, self._output_bytes + last_bytes
+        self._output, self._output_bytes = [], 0
+        if size:
             self._wrote = True
-            self._transport.write(b"".join(output))
+            self.outflow.write((b"".join(output), *last) if output else last, size)
 
     def close(self) -> None:
         self.flush()
+        self.outflow.end()
         self._transport.close()
 
-    def on_drained(self) -> None:
-        self.writable.set()
-        self._unread_reply_bytes = 0
-        self._throttle()
+    def _on_writable_changed(self) -> None:
+        if self.writable.is_set():
+            self._unread_reply_bytes = 0
+            self._throttle()
+        self._on_flow()
 
     def on_heard(self) -> None:
         self._silent_ticks = 0
 
     def on_lost(self) -> None:
         self.stop_timer()
-        self.writable.set()
+        self.outflow.end()
 
     def charge(self, size: int) -> None:
         """Count bytes that the broker will finish with by itself. Negative when it has."""

@@ -52,7 +52,7 @@ class NativeConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._socket = NativeSocket(self._transport)
+        self._socket = NativeSocket(self._transport, self._update_flow)
         timeout_s = self._node.config.handshake_timeout_s
         self._login_deadline = self._loop.call_at(
             self._deadline, self._fail, Unavailable(f"no login within {timeout_s:g} s")
@@ -78,17 +78,18 @@ class NativeConnection(asyncio.Protocol):
         self._close()
 
     def pause_writing(self) -> None:
-        if not self._socket.closed:
-            self._socket.writable.clear()
-            for channel in self._channels():
-                channel.pause_deliveries()
+        self._socket.outflow.set_full(True)
 
     def resume_writing(self) -> None:
-        self._socket.writable.set()
+        self._socket.outflow.set_full(False)
+
+    def _update_flow(self) -> None:
         for channel in self._channels():
             # Resuming one channel may fill the socket again.
             if self._socket.writable.is_set():
                 channel.resume_deliveries()
+            else:
+                channel.pause_deliveries()
 
     def on_closed(self, reason: str) -> None:
         self._socket.send("closing", Unavailable.code, reason)
@@ -253,8 +254,7 @@ class NativeConnection(asyncio.Protocol):
                 session, self._socket, epoch=self._epoch, resent_below=self._resent_below
             )
             self._messaging = publishing, Consuming(session, self._socket, publishing.channel)
-            if not self._socket.writable.is_set():
-                self.pause_writing()
+            self._update_flow()
         return self._messaging
 
     def _channels(self) -> list[Channel]:

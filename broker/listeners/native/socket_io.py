@@ -1,7 +1,9 @@
 """The sending side of a native connection."""
 
 import asyncio
+from collections.abc import Callable
 
+from broker.listeners.outflow import Outflow
 from broker.protocol.frames import encode_frame
 
 _BATCH_BYTES = 256 * 1024
@@ -13,14 +15,14 @@ _LINGER_S = 1.0
 class NativeSocket:
     """Gathers the frames of one loop turn into one write."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, on_flow: Callable[[], None]) -> None:
         self._transport = transport
         self._loop = asyncio.get_running_loop()
         self._pieces: list[bytes] = []
         self._bytes = 0
         self.closed = False
-        self.writable = asyncio.Event()
-        self.writable.set()
+        self.outflow = Outflow(transport, on_flow)
+        self.writable = self.outflow.writable
         # Frames sent since the socket filled up: the measure of a client that does not read.
         self.backlog = 0
 
@@ -43,12 +45,12 @@ class NativeSocket:
         """Closing a socket that is still receiving resets it, which can discard the last frame."""
         self.flush()
         self.closed = True
-        self.writable.set()
+        self.outflow.end()
         if not linger:
             self._transport.close()
         self._loop.call_later(_LINGER_S, self._transport.abort)
 
     def flush(self) -> None:
-        pieces, self._pieces, self._bytes = self._pieces, [], 0
-        if pieces and not self._transport.is_closing():
-            self._transport.writelines(pieces)
+        pieces, size, self._pieces, self._bytes = self._pieces, self._bytes, [], 0
+        if pieces:
+            self.outflow.write(pieces, size)

@@ -108,7 +108,7 @@ class QueueSubscription:
 
     def receive(self, kind: int, fields: Sequence[Any]) -> None:
         if kind == wire.DELIVER:
-            self._on_deliveries([Delivery(*each) for each in fields[0]], *fields[1:])
+            self._on_deliveries([Delivery(*each) for each in fields[2]], *fields[:2])
             return
         if kind == wire.DETACHED:
             self._detached, self._queue_has_ended = True, fields[0]

@@ -38,6 +38,8 @@ class Batch:
     done: Callable[[Verdict], None]
     queued_at: float
     was_sent: bool = False
+    is_held: bool = False  # See pacing.py.
+    released_at: float = 0.0
 
 
 class Chain:
@@ -53,7 +55,7 @@ class Chain:
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self._unsent)
+        return bool(self._unsent) and not self._unsent[0].is_held
 
     def add(self, batch: Batch) -> None:
         self._unsent.append(batch)
@@ -86,14 +88,16 @@ class Chain:
             batch.done(Verdict(refused, Ranges(), reason))
 
     def is_overdue(self, now: float, stuck_since: float, timeout_s: float) -> bool:
-        queued_at = (self._sent or self._unsent)[0].queued_at
-        return now - max(queued_at, stuck_since) > timeout_s or now - queued_at > NODE_RESEND_S_MAX
+        batch = (self._sent or self._unsent)[0]
+        since = now if batch.is_held else max(batch.queued_at, batch.released_at, stuck_since)
+        return now - since > timeout_s or now - batch.queued_at > NODE_RESEND_S_MAX
 
     def give_up(self, reason: str, queue_is_gone: bool = False) -> None:
         """End every batch. Only what was never sent, by any node, is certain to be absent."""
         self.restart()
         batches, self._unsent = self._unsent, deque()
         for batch in batches:
+            batch.is_held = False
             doubtful_below = batch.numbers.last + 1 if batch.was_sent else self._sender.resent_below
             unknown = batch.numbers.between(0, doubtful_below)
             batch.done(Verdict(batch.numbers - unknown, unknown, reason, queue_is_gone))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
 from broker.node.forwarding.forwarder import Forwarder
+from broker.node.forwarding.pacing import Pacer
 from broker.protocol.errors import NotFound, QueueDown, Unavailable
 from broker.queues.wire import RECALL
 
@@ -19,6 +20,7 @@ class Forwarders:
     def __init__(self, node: "Node") -> None:
         self._node, self._cluster = node, node.cluster
         self._forwarders: dict[int, Forwarder] = {}
+        self.pacer = Pacer()
         self._cluster.links.handlers[wire.FROM_LEADER] = self._receive
 
     def to(self, queue_id: int) -> Forwarder:

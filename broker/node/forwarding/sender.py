@@ -1,13 +1,16 @@
 """A producer's routed messages: gathers a batch for each queue, and merges their answers."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from broker.node.forwarding.chain import Batch, Chain, Verdict
+from broker.node.forwarding.pacing import UNPACED_BYTES_MAX
+from broker.protocol.bulk import BULK_BYTES_MIN
 from broker.protocol.message import Message, Outcome, pack_messages
+from broker.protocol.sharing import share
 from broker.queues import wire
 from broker.queues.marks import Mark
 from broker.ranges import Ranges
@@ -24,6 +27,19 @@ _properties, _body = itemgetter(1), itemgetter(2)
 
 def weight_of(messages: Sequence[Message]) -> int:
     return sum(map(len, map(_body, messages))) + sum(map(len, map(_properties, messages)))
+
+
+def _packed(messages: Sequence[Message]) -> tuple[list[int], bytes]:
+    return list(map(len, map(_body, messages))), share(pack_messages(messages))
+
+
+def _cut_after_large_bodies(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+    """A body that comes last in its batch is found, and passed on, without a copy."""
+    start = 0
+    for stop, (_, _, body) in enumerate(messages, 1):
+        if len(body) >= BULK_BYTES_MIN or stop == len(messages):
+            yield messages[start:stop]
+            start = stop
 
 
 class Run:
@@ -78,7 +94,14 @@ class Sender:
         mark: Mark,
         mandatory: bool = False,
     ) -> None:
-        run = Run(first, first + len(messages), weight_of(messages), len(queue_ids), mandatory)
+        size_bytes = weight_of(messages)
+        if len(queue_ids) > 1 and size_bytes >= BULK_BYTES_MIN:
+            for part in _cut_after_large_bodies(messages):
+                run = Run(first, first + len(part), weight_of(part), len(queue_ids), mandatory)
+                self._fan_out(run, part, queue_ids, mark)
+                first = run.stop
+            return
+        run = Run(first, first + len(messages), size_bytes, len(queue_ids), mandatory)
         self.unresolved_bytes += run.size_bytes
         if not self._drafts:
             self._loop.call_soon(self._flush)
@@ -94,6 +117,21 @@ class Sender:
             if draft.size_bytes >= BATCH_BYTES_MAX or len(draft.messages) >= BATCH_MESSAGES_ENOUGH:
                 self._post(queue_id, self._drafts.pop(queue_id))
 
+    def _fan_out(
+        self, run: Run, messages: Sequence[Message], queue_ids: Sequence[int], mark: Mark
+    ) -> None:
+        """The run is a batch of its own, so that every queue has the very same payload."""
+        self.unresolved_bytes += run.size_bytes
+        sizes, payload = _packed(messages)
+        done, marks = partial(self._on_verdict, [run]), [(len(messages), mark)]
+        is_paced, now = len(payload) * len(queue_ids) > UNPACED_BYTES_MAX, self._loop.time()
+        add = self._node.forwarders.pacer.add if is_paced else Chain.add
+        for queue_id in queue_ids:
+            if draft := self._drafts.pop(queue_id, None):
+                self._post(queue_id, draft)
+            batch = Batch(Ranges.span(run.start, run.stop), sizes, marks, payload, done, now)
+            add(self._chain(queue_id), batch)
+
     def _flush(self) -> None:
         while self._drafts:
             queue_id = next(iter(self._drafts))
@@ -103,7 +141,7 @@ class Sender:
         numbers = Ranges()
         for run in draft.runs:
             numbers.add(run.start, run.stop)
-        sizes, payload = list(map(len, map(_body, draft.messages))), pack_messages(draft.messages)
+        sizes, payload = _packed(draft.messages)
         done = partial(self._on_verdict, draft.runs)
         self._chain(queue_id).add(
             Batch(numbers, sizes, draft.marks, payload, done, self._loop.time())

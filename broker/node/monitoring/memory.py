@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from broker.config import Config
+from broker.protocol.sharing import sweep_shared
 
 MEMORY_SHARE = 0.6
 # Giving memory back stops the loop, so it may take at most this share of the time.
@@ -34,6 +35,7 @@ class MemoryAlarm:
         self._next_reclaim_at = 0.0
 
     def is_raised(self) -> bool:
+        sweep_shared()
         if self._is_over() and (began := time.monotonic()) >= self._next_reclaim_at:
             reclaim()
             self._next_reclaim_at = began + (time.monotonic() - began) / _RECLAIM_TIME_SHARE

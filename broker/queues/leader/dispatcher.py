@@ -164,9 +164,9 @@ class Dispatcher:
                 consumer.node,
                 wire.DELIVER,
                 consumer.terms.id,
-                shipment.deliveries,
                 shipment.size_bytes,
                 self._waiting.due_count,
+                shipment.deliveries,
             )
             if keys:
                 self._waiting.keys.on_gone(keys)

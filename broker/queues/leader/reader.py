@@ -3,7 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-from broker.protocol.message import Message, unpack_messages
+from broker.protocol.message import Message
+from broker.protocol.sharing import share, shared_messages
 from broker.queues.leader.host import QueueHost
 from broker.ranges import Ranges
 from broker.storage.entry import Bodies
@@ -36,7 +37,7 @@ class BodyReader:
             if record is None:
                 self._load(wanted)
                 return ()
-            self._first, self._messages = record.first, unpack_messages(record.payload)
+            self._first, self._messages = record.first, shared_messages(record.payload)
             self.bytes_each = len(record.payload) // record.size
         return self._messages[number - self._first : number - self._first + count]
 
@@ -54,7 +55,8 @@ class BodyReader:
         ahead = wanted.head(READ_AHEAD_MESSAGES)
 
         def done(records: list[Bodies]) -> None:
-            self._loading, self._loaded = False, records
+            self._loading = False
+            self._loaded = [record._replace(payload=share(record.payload)) for record in records]
             if number in self._live and not self._find(number):
                 raise BodiesVanished(f"message {number} is in no segment")
             self._on_loaded()

@@ -4,8 +4,8 @@ logs it beside them, so that no replica has to read a message."""
 from array import array
 from typing import NamedTuple
 
-from broker.protocol.message import unpack_messages
 from broker.protocol.properties import inspect_properties
+from broker.protocol.sharing import shared_messages
 from broker.protocol.tables import split_table
 from broker.queues.marks import Marks, delay_ms_of, key_of
 from broker.queues.replicated.dedup import digest_of
@@ -28,7 +28,7 @@ def read_columns(payload: bytes, marks: Marks, now_ms: int, window_ms: int) -> C
     keyed = any("keyed" in mark for _, mark in marks)
     if not (window_ms or delays or keyed):
         return None
-    properties = [each for _, each, _ in unpack_messages(payload)]
+    properties = [each for _, each, _ in shared_messages(payload)]
     traits = {each: inspect_properties(each) for each in set(properties)}
     ids = b"".join([digest_of(traits[each].message_id) for each in properties if window_ms])
     dues, keys, start = array("q"), bytearray(), 0

@@ -88,7 +88,10 @@ def test_a_batch_of_deliveries_is_its_messages_one_by_one(messages, redelivered)
         + frames.encode_content(5, properties, body, FRAME_MAX)
         for tag, (route, properties, body) in enumerate(messages, 9)
     )
-    assert frames.encode_deliveries(5, b"me", 9, redelivered, messages, FRAME_MAX) == expected
+    assert (
+        b"".join(frames.encode_deliveries(5, b"me", 9, redelivered, messages, FRAME_MAX))
+        == expected
+    )
 
 
 def test_a_body_is_split_to_the_receivers_frame_size():
