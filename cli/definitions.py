@@ -39,15 +39,25 @@ def definitions() -> None:
 @definitions.command("export")
 @click.argument("file", type=click.Path(dir_okay=False, allow_dash=True))
 @_vhost_only
+@click.option(
+    "--rabbitmq",
+    type=click.IntRange(3, 4),
+    metavar="3|4",
+    help="For that version alone: 3 then keeps mirrors, and 4 adds no delivery limit of its own.",
+)
 @with_client
-async def export(client: Client, file: str, vhost_only: bool) -> Report:
+async def export(client: Client, file: str, vhost_only: bool, rabbitmq: int | None) -> Report:
     """Write the definitions to FILE, or with -, print them. They include password hashes."""
-    document = await client.call("definitions.export", vhost_only=vhost_only)
+    document = await client.call("definitions.export", vhost_only=vhost_only, rabbitmq=rabbitmq)
     if file == "-":
         return Report(document, json.dumps(document, indent=2).splitlines())
     _save(Path(file), json.dumps(document, indent=2, ensure_ascii=False) + "\n")
     counts = {name: len(document[name]) for name in _SECTIONS if name in document}
-    counts["policies"] += len(document["broker_policies"])
+    counts["policies"] = sum(
+        "broker_stand_in" not in row
+        for section in ("policies", "parameters", "broker_policies", "broker_operator_policies")
+        for row in document[section]
+    )
     lines = [f"Exported to {file}: {_listed(counts)}"]
     if own := sum("broker_password_hash" in user for user in document.get("users", ())):
         lines.append(f"Imported into RabbitMQ, {counted(own, 'user')} would have no password.")

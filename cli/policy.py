@@ -26,6 +26,11 @@ def _parse_definition(_: click.Context, __: click.Parameter, text: str) -> dict[
     return definition
 
 
+_operator = click.option(
+    "--operator", is_flag=True, help="An operator policy: a ceiling over the other policies."
+)
+
+
 @policy.command("set")
 @click.argument("name")
 @click.argument("pattern")
@@ -38,6 +43,7 @@ def _parse_definition(_: click.Context, __: click.Parameter, text: str) -> dict[
     metavar="KIND",
     help="all, queues, classic_queues, quorum_queues or exchanges.",
 )
+@_operator
 @with_client
 async def set_policy(client: Client, **fields: Any) -> Report:
     """Create or replace a policy. It applies at once to existing queues.
@@ -52,17 +58,19 @@ async def set_policy(client: Client, **fields: Any) -> Report:
 
 
 @policy.command("list")
+@_operator
 @with_client
-async def list_policies(client: Client) -> Report:
+async def list_policies(client: Client, operator: bool) -> Report:
     """List the vhost's policies."""
-    policies = await client.call("policy.list")
+    policies = await client.call("policy.list", operator=operator)
     return listing(policies, "name", "pattern", "apply-to", "priority", "definition")
 
 
 @policy.command()
 @click.argument("name")
+@_operator
 @with_client
-async def delete(client: Client, name: str) -> Report:
+async def delete(client: Client, name: str, operator: bool) -> Report:
     """Delete a policy."""
-    await client.call("policy.delete", name=name)
+    await client.call("policy.delete", name=name, operator=operator)
     return Report({"name": name}, [f"Deleted the policy {name}"])

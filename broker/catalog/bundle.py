@@ -34,16 +34,20 @@ class Bundle:
     # The rest are by (vhost, name).
     permissions: dict[tuple[str, str], Permission] = field(default_factory=dict)
     policies: dict[tuple[str, str], Policy] = field(default_factory=dict)
+    operator_policies: dict[tuple[str, str], Policy] = field(default_factory=dict)
     exchanges: dict[tuple[str, str], Exchange] = field(default_factory=dict)
     queues: dict[tuple[str, str], QueueDefinition] = field(default_factory=dict)
     bindings: dict[tuple[str, Binding], None] = field(default_factory=dict)
+
+    def all_policies(self) -> list[tuple[tuple[str, str], Policy]]:
+        return [*self.policies.items(), *self.operator_policies.items()]
 
     def pack(self) -> Sequence[Any]:
         return (
             list(self.vhosts.items()),
             list(self.users.items()),
             list(self.permissions.items()),
-            [(key, policy.pack()) for key, policy in self.policies.items()],
+            [(key, policy.pack()) for key, policy in self.all_policies()],
             [(key, exchange.pack()) for key, exchange in self.exchanges.items()],
             [(key, queue.pack()) for key, queue in self.queues.items()],
             list(self.bindings),
@@ -54,12 +58,14 @@ class Bundle:
     def unpack(cls, packed: Sequence[Any]) -> Self:
         vhosts, users, permissions, policies, exchanges, queues, bindings, *more = packed
         topics = more[0] if more else ()
+        rules = [(key, Policy.unpack(fields)) for key, fields in policies]
         return cls(
             dict(vhosts),
             dict(users),
             {key: TopicPermission(*fields) for key, fields in topics},
             {key: Permission(*fields) for key, fields in permissions},
-            {key: Policy.unpack(fields) for key, fields in policies},
+            {key: policy for key, policy in rules if not policy.operator},
+            {key: policy for key, policy in rules if policy.operator},
             {key: Exchange.unpack(fields) for key, fields in exchanges},
             {key: QueueDefinition.unpack(fields) for key, fields in queues},
             {(vhost, Binding(*fields)): None for vhost, fields in bindings},
@@ -89,7 +95,8 @@ class Bundle:
 
     def _missing(self, catalog: "Catalog") -> Iterator[str]:
         grants = [*self.permissions, *self.topic_permissions]
-        for vhost, *_ in (*grants, *self.policies, *self.exchanges, *self.queues, *self.bindings):
+        rules = [*self.policies, *self.operator_policies]
+        for vhost, *_ in (*grants, *rules, *self.exchanges, *self.queues, *self.bindings):
             if vhost not in self.vhosts and vhost not in catalog.vhosts:
                 yield f"vhost {quoted(vhost)}"
         for _, user, *_ in grants:

@@ -5,7 +5,7 @@ What depends on the state is judged here, before anything changes. A proposer th
 outcome sends its command again, so applying one twice does no more than applying it once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -102,12 +102,20 @@ class Catalog:
             return True
         return matches_topic(getattr(permission, access), key, user, vhost)
 
-    def policy_of(self, queue: QueueDefinition) -> Policy | None:
-        host = self.vhosts.get(queue.vhost)
-        return policy_rules.choose_policy(host.policies.values(), queue) if host else None
+    def policy_of(self, queue: QueueDefinition, operator: bool = False) -> Policy | None:
+        policies = self._policies(queue.vhost, operator)
+        policy = policy_rules.choose_policy(policies, queue)
+        if policy is None and queue.policy_exceptions:
+            return policy_rules.mirroring_policy(policies, queue)
+        return policy
 
     def effective_definition(self, queue: QueueDefinition) -> dict[str, Any]:
-        return policy_rules.effective_definition(queue, self.policy_of(queue))
+        tables = self._policies(queue.vhost, False), self._policies(queue.vhost, True)
+        return policy_rules.effective_definition(queue, *tables)
+
+    def _policies(self, vhost: str, operator: bool) -> Collection[Policy]:
+        host = self.vhosts.get(vhost)
+        return host.policy_table(operator).values() if host else ()
 
     def mirroring_of(self, queue: QueueDefinition) -> Mirroring | None:
         return policy_rules.mirroring_from(self.effective_definition(queue))
@@ -181,8 +189,10 @@ class Catalog:
                 result = self._declare_queue(replace(QueueDefinition.unpack(packed), id=index))
             case ("update_queue", queue_id, nodes, size, owner):
                 self._update_queue(queue_id, nodes=nodes, size=size, owner=owner and Owner(*owner))
-            case ("convert_queue", queue_id, queue_type, nodes):
-                self._convert_queue(index, queue_id, queue_type, nodes)
+            case ("change_queue_type", queue_id, queue_type, nodes):
+                self._convert_queue(index, queue_id, queue_type, nodes, keeps_policies=True)
+            case ("convert_queue", queue_id, queue_type, nodes):  # Only in a log of format 1.
+                self._convert_queue(index, queue_id, queue_type, nodes, keeps_policies=False)
             case ("finish_conversion", queue_id, conversion):
                 if queue_id in self.queues and self.queues[queue_id].conversion == conversion:
                     self._update_queue(queue_id, conversion=0)
@@ -197,10 +207,11 @@ class Catalog:
             case ("unbind", vhost, packed):
                 self.vhost(vhost).unbind(Binding(*packed))
             case ("set_policy", vhost, packed):
-                policy = Policy.unpack(packed)
-                self._replace_policy(self.vhost(vhost), policy.name, policy)
+                self._set_policy(self.vhost(vhost), Policy.unpack(packed))
             case ("delete_policy", vhost, name):
-                self._replace_policy(self.vhost(vhost), name, None)
+                self._replace_policy(self.vhost(vhost), name, False, None)
+            case ("delete_operator_policy", vhost, name):
+                self._replace_policy(self.vhost(vhost), name, True, None)
             case ("add_vhost", name, default_queue_type, creator):
                 self._add_vhost(index, name, default_queue_type, creator)
             case ("delete_vhost", name):
@@ -273,9 +284,8 @@ class Catalog:
             self.vhosts[vhost].permissions[user] = permission
         for (vhost, user, name), topics in bundle.topic_permissions.items():
             self.vhosts[vhost].topic_permissions[user, name] = topics
-        for (vhost, name), policy in bundle.policies.items():
-            if self.vhosts[vhost].policies.get(name) != policy:
-                self._replace_policy(self.vhosts[vhost], name, policy)
+        for (vhost, name), policy in bundle.all_policies():
+            self._replace_policy(self.vhosts[vhost], name, policy.operator, policy)
         for (vhost, name), exchange in bundle.exchanges.items():
             if self.find_exchange(vhost, name) is None:
                 self.vhosts[vhost].declare_exchange(exchange)
@@ -301,14 +311,23 @@ class Catalog:
             self._touch(queue_id)
 
     def _convert_queue(
-        self, index: int, queue_id: int, queue_type: QueueType, nodes: tuple[str, ...]
+        self,
+        index: int,
+        queue_id: int,
+        queue_type: QueueType,
+        nodes: tuple[str, ...],
+        keeps_policies: bool,
     ) -> None:
         if (queue := self.queues.get(queue_id)) is None:
             raise NotFound("that queue has been deleted")
         wanted = converted(queue, queue_type, nodes)
-        policy = self.policy_of(wanted)
-        if queue_type == "classic" and policy and "ha-mode" in policy.definition:
-            raise unconvertible(queue, queue_type, f"policy {quoted(policy.name)} mirrors it")
+        for operator in False, True:
+            policy = policy_rules.mirroring_policy(self._policies(queue.vhost, operator), wanted)
+            if queue_type == "classic" and policy:
+                raise unconvertible(queue, queue_type, f"policy {quoted(policy.name)} mirrors it")
+        if keeps_policies:
+            policies = self.vhosts[queue.vhost].all_policies()
+            wanted = policy_rules.keeping_policies(queue, wanted, policies)
         if queue_type != queue.type:
             self.queues[queue_id] = replace(wanted, conversion=index)
             self._touch(queue_id)
@@ -320,12 +339,25 @@ class Catalog:
             del self.queues[queue_id]
             self._touch(queue_id)
 
-    def _replace_policy(self, vhost: VirtualHost, name: str, policy: Policy | None) -> None:
-        versions = [version for version in (vhost.policies.get(name), policy) if version]
-        vhost.replace_policy(name, policy)
-        for queue_id in vhost.queue_ids.values():
-            if any(policy_rules.applies(version, self.queues[queue_id]) for version in versions):
-                self._touch(queue_id)
+    def _set_policy(self, vhost: VirtualHost, policy: Policy) -> None:
+        old = vhost.policy_table(policy.operator).get(policy.name)
+        if old is not None and old.priority == policy.priority:
+            policy = replace(policy, rank=old.rank)  # An edit does not change who wins a tie.
+        self._replace_policy(vhost, policy.name, policy.operator, policy)
+
+    def _replace_policy(
+        self, vhost: VirtualHost, name: str, operator: bool, new: Policy | None
+    ) -> None:
+        old = vhost.policy_table(operator).get(name)
+        if old and new and (old, old.rank) == (new, new.rank):
+            return
+        vhost.replace_policy(name, operator, new)
+        for queue in map(self.queues.__getitem__, vhost.queue_ids.values()):
+            if queue.policy_exceptions:
+                exceptions = policy_rules.exceptions_after(queue, old, new)
+                self._update_queue(queue.id, policy_exceptions=exceptions)
+            elif any(version and policy_rules.applies(version, queue) for version in (old, new)):
+                self._touch(queue.id)
 
     def _add_vhost(self, index: int, name: str, queue_type: str | None, creator: str) -> None:
         if name not in self.vhosts:

@@ -62,7 +62,7 @@ def convert_queue(id: int, type: str, nodes: Sequence[str]) -> Command:
     """`nodes` are those that hold it now. A queue that has that type already is left as it is."""
     if wanted := check_queue_type(type):
         raise PreconditionFailed(f"invalid queue type: expected {wanted}, got {quoted(type)}")
-    return ("convert_queue", id, type, nodes)
+    return ("change_queue_type", id, type, nodes)
 
 
 def finish_conversion(id: int, conversion: int) -> Command:
@@ -95,8 +95,8 @@ def set_policy(vhost: str, policy: Policy) -> Command:
     return ("set_policy", vhost, policy.pack())
 
 
-def delete_policy(vhost: str, name: str) -> Command:
-    return ("delete_policy", vhost, name)
+def delete_policy(vhost: str, name: str, operator: bool = False) -> Command:
+    return ("delete_operator_policy" if operator else "delete_policy", vhost, name)
 
 
 def add_vhost(name: str, default_queue_type: str | None, creator: str) -> Command:

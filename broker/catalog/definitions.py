@@ -5,7 +5,7 @@ decimals or times. A field added at the end, with a default, leaves older record
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from broker.protocol.tables import decode_table, encode_table
@@ -29,6 +29,14 @@ class Owner(NamedTuple):
     session: int
 
 
+class PolicyException(NamedTuple):
+    """A policy that reaches a queue, or does not, as before the queue changed its type."""
+
+    operator: bool
+    name: str
+    applies: bool
+
+
 @dataclass(frozen=True, slots=True)
 class QueueDefinition:
     id: int  # The catalog index that created it.
@@ -48,21 +56,34 @@ class QueueDefinition:
     original_type: QueueType | None = None  # Set by its first conversion.
     # The catalog index that set `type`, until its replicas have caught up with that. Otherwise 0.
     conversion: int = 0
+    # These two keep its settings through a conversion: the type whose rules merge its arguments
+    # with its policy, and the policies for which its present type would decide otherwise.
+    rules_type: QueueType | None = None
+    policy_exceptions: tuple[PolicyException, ...] = ()
+    # What it was declared as, if it had been converted in the cluster that exported it.
+    former_type: QueueType | None = None
+
+    @property
+    def founded_type(self) -> QueueType:
+        return self.original_type or self.type
 
     @property
     def declared_type(self) -> QueueType:
-        return self.original_type or self.type
+        return self.former_type or self.founded_type
 
     def pack(self) -> Packed:
         declared = (self.id, self.vhost, self.name, self.type, self.durable, self.auto_delete)
         placed = frozen((self.owner, self.founders, self.nodes, self.size))
         converted = self.original_type, self.conversion
-        return (*declared, encode_table(self.arguments), *placed, *converted)
+        kept = self.rules_type, frozen(self.policy_exceptions), self.former_type
+        return (*declared, encode_table(self.arguments), *placed, *converted, *kept)
 
     @classmethod
     def unpack(cls, packed: Packed) -> Self:
         fields = list(frozen(packed))
         fields[6], fields[7] = decode_table(fields[6]), fields[7] and Owner(*fields[7])
+        if len(fields) > 14:
+            fields[14] = tuple(PolicyException(*each) for each in fields[14])
         return cls(*fields)
 
 
@@ -121,10 +142,21 @@ class Policy:
     definition: dict[str, Any]
     priority: int
     apply_to: str
+    operator: bool = False  # An operator policy is chosen apart, and laid over the other.
+    # Settles a tie of priorities as the RabbitMQ that it came from did. The lower wins.
+    rank: int = field(default=0, compare=False)
 
     def pack(self) -> Packed:
         definition = encode_table(self.definition)
-        return (self.name, self.pattern, definition, self.priority, self.apply_to)
+        return (
+            self.name,
+            self.pattern,
+            definition,
+            self.priority,
+            self.apply_to,
+            self.operator,
+            self.rank,
+        )
 
     @classmethod
     def unpack(cls, packed: Packed) -> Self:

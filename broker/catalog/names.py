@@ -1,5 +1,6 @@
 """Checks on the names and tables that clients supply, and how they read in errors and lists."""
 
+import math
 from collections.abc import Mapping
 from datetime import datetime
 from decimal import Decimal
@@ -80,6 +81,8 @@ def plain(value: Any) -> Any:
             return value.encode(errors="surrogateescape").decode(errors="replace")
         case bytes():
             return value.decode(errors="replace")
+        case float() if not math.isfinite(value):
+            return str(value)
         case Decimal():
             return float(value)
         case datetime():

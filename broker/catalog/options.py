@@ -84,6 +84,7 @@ DECLARED_OPTIONS: Mapping[str, Check] = {
 def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSettings:
     """Of two limits the lower wins. Otherwise the argument does, but for a quorum's overflow."""
     arguments, quorum = queue.arguments, queue.type == "quorum"
+    quorum_rules = (queue.rules_type or queue.type) == "quorum"
 
     def lower(option: str) -> int | None:
         limits = (arguments.get(f"x-{option}", -1), policy.get(option, -1))
@@ -92,7 +93,7 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
     def chosen(option: str) -> Any:
         return arguments.get(f"x-{option}", policy.get(option))
 
-    overflow: Any = (quorum and policy.get("overflow")) or chosen("overflow") or "drop-head"
+    overflow: Any = (quorum_rules and policy.get("overflow")) or chosen("overflow") or "drop-head"
     delivery_limit, backoff_ms = lower("delivery-limit"), tuple(chosen("retry-backoff") or ())
     priority_max, priority_default = arguments.get("x-max-priority", 0), 0
     if queue.declared_type == "quorum" and not priority_max:  # So a conversion reorders nothing.
@@ -117,7 +118,7 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
         priority_max=priority_max,
         priority_default=priority_default,
         single_active_consumer=arguments.get("x-single-active-consumer", False),
-        refuses_get=quorum and arguments.get("x-single-active-consumer", False),
+        refuses_get=quorum_rules and arguments.get("x-single-active-consumer", False),
         consumer_timeout_ms=chosen("consumer-timeout"),
         persists_all=quorum,
         keeps_deliveries=quorum,

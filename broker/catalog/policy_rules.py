@@ -1,10 +1,11 @@
 """What makes a policy valid, which one an object gets, and what its `ha-*` keys mean."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from broker.catalog import names
-from broker.catalog.definitions import Exchange, Mirroring, Policy, QueueDefinition
+from broker.catalog.definitions import Exchange, Mirroring, Policy, PolicyException, QueueDefinition
 from broker.catalog.options import QUEUE_OPTIONS, Check, integer, one_of, short_string
 from broker.catalog.patterns import check_pattern, matches
 from broker.protocol.errors import PreconditionFailed
@@ -23,7 +24,7 @@ _MIRROR_PARAMS: Mapping[str, Check] = {
     "exactly": integer(1),
     "nodes": _node_names,
 }
-_MIRROR_KEYS: Mapping[str, Check] = {
+MIRROR_KEYS: Mapping[str, Check] = {
     "ha-mode": one_of(*_MIRROR_PARAMS),
     "ha-params": lambda value: None,  # Checked together with the mode.
     "ha-sync-mode": one_of("manual", "automatic"),
@@ -33,16 +34,37 @@ _MIRROR_KEYS: Mapping[str, Check] = {
 }
 POLICY_KEYS: Mapping[str, Check] = {
     **QUEUE_OPTIONS,
-    **_MIRROR_KEYS,
+    **MIRROR_KEYS,
     "alternate-exchange": short_string,
 }
 _CLASSIC_ONLY_KEYS = ("ha-mode", "queue-mode", "queue-version", "queue-master-locator")
-_APPLY_TO = one_of("all", "exchanges", "queues", "classic_queues", "quorum_queues")
+_LIMITS = (
+    *("message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit"),
+    *("max-in-memory-length", "max-in-memory-bytes"),
+)
+OPERATOR_KEYS = (*_LIMITS, "overflow", "queue-version", "ha-mode", "ha-params", "ha-sync-mode")
+
+CLASSIC, QUORUM, EXCHANGES = "classic_queues", "quorum_queues", "exchanges"
+# The kinds that each `apply-to` covers.
+REACH: Mapping[str, set[str]] = {
+    "all": {CLASSIC, QUORUM, EXCHANGES},
+    "queues": {CLASSIC, QUORUM},
+    **{kind: {kind} for kind in (EXCHANGES, CLASSIC, QUORUM)},
+    **{f"{kind},{EXCHANGES}": {kind, EXCHANGES} for kind in (CLASSIC, QUORUM)},
+}
+_APPLY_TO = one_of(*REACH)
 _PRIORITY = integer(-(2**31), 2**31 - 1)
 
 
 def new_policy(
-    name: str, pattern: str, definition: Mapping[str, Any], priority: int = 0, apply_to: str = "all"
+    name: str,
+    pattern: str,
+    definition: Mapping[str, Any],
+    priority: int = 0,
+    apply_to: str = "all",
+    *,
+    operator: bool = False,
+    may_be_empty: bool = False,
 ) -> Policy:
     names.check_name("policy", name)
     check_pattern(pattern)
@@ -58,48 +80,122 @@ def new_policy(
 
     expect("priority", _PRIORITY, priority)
     expect("apply-to", _APPLY_TO, apply_to)
-    if not definition:
+    if not definition and not may_be_empty:
         raise invalid("the definition is empty")
     for key, value in definition.items():
         if key not in POLICY_KEYS:
             raise invalid(f"{names.quoted(key)} is not a recognised policy setting")
+        if operator and key not in OPERATOR_KEYS:
+            raise invalid(f"an operator policy cannot set {key}")
         expect(key, POLICY_KEYS[key], value)
-        if key in _MIRROR_KEYS and "ha-mode" not in definition:
+        if key in MIRROR_KEYS and "ha-mode" not in definition:
             raise invalid(f"{key} needs ha-mode")
     if mode := definition.get("ha-mode"):
         expect(f"ha-params of ha-mode {mode}", _MIRROR_PARAMS[mode], definition.get("ha-params"))
-    return Policy(name, pattern, definition, priority, apply_to)
+    return Policy(name, pattern, definition, priority, apply_to, operator)
+
+
+def kind_of(target: QueueDefinition | Exchange) -> str:
+    if isinstance(target, Exchange):
+        return EXCHANGES
+    return QUORUM if target.type == "quorum" else CLASSIC
+
+
+def reach_of(definition: Mapping[str, Any], apply_to: str) -> set[str]:
+    if any(key in definition for key in _CLASSIC_ONLY_KEYS):
+        return REACH[apply_to] - {QUORUM}
+    return REACH[apply_to]
 
 
 def applies(policy: Policy, target: QueueDefinition | Exchange) -> bool:
-    if isinstance(target, Exchange):
-        fits = policy.apply_to in ("all", "exchanges") and target.name != ""
-    elif target.type == "quorum":
-        fits = policy.apply_to in ("all", "queues", "quorum_queues") and not any(
-            key in policy.definition for key in _CLASSIC_ONLY_KEYS
-        )
-    else:
-        fits = policy.apply_to in ("all", "queues", "classic_queues")
+    fits = target.name != "" and kind_of(target) in reach_of(policy.definition, policy.apply_to)
+    if isinstance(target, QueueDefinition):
+        for exception in target.policy_exceptions:
+            if _concerns(exception, policy):
+                fits = exception.applies
     return fits and matches(policy.pattern, target.name)
 
 
+def _concerns(exception: PolicyException, policy: Policy) -> bool:
+    return (exception.operator, exception.name) == (policy.operator, policy.name)
+
+
 def choose_policy(policies: Iterable[Policy], target: QueueDefinition | Exchange) -> Policy | None:
-    """The highest priority wins, and on a tie the first name, so that all nodes agree."""
+    """The highest priority wins, and on a tie the first by rank and name, so that nodes agree."""
     return min(
         (policy for policy in policies if applies(policy, target)),
-        key=lambda policy: (-policy.priority, policy.name),
+        key=lambda policy: (-policy.priority, policy.rank, policy.name),
         default=None,
     )
 
 
-def effective_definition(queue: QueueDefinition, policy: Policy | None) -> dict[str, Any]:
-    """The policy's keys, with the rule that declaring a queue mirrored stands for."""
-    definition = dict(policy.definition) if policy else {}
-    if queue.owner is not None:
-        return {key: value for key, value in definition.items() if key not in _MIRROR_KEYS}
-    if queue.type == "mirrored" and "ha-mode" not in definition:
+def mirroring_policy(policies: Iterable[Policy], queue: QueueDefinition) -> Policy | None:
+    """Mirroring belongs to the type, so it goes by the present type and by no exception."""
+    policy = choose_policy(policies, replace(queue, policy_exceptions=()))
+    return policy if policy and "ha-mode" in policy.definition else None
+
+
+def keeping_policies(
+    old: QueueDefinition, new: QueueDefinition, policies: Iterable[Policy]
+) -> QueueDefinition:
+    """`new`, which is `old` as another type, with every policy reaching it as it did."""
+    bare = replace(new, policy_exceptions=())
+    exceptions = tuple(
+        PolicyException(policy.operator, policy.name, applied)
+        for policy in policies
+        if (applied := applies(policy, old)) != applies(policy, bare)
+    )
+    return replace(new, rules_type=old.rules_type or old.type, policy_exceptions=exceptions)
+
+
+def exceptions_after(
+    queue: QueueDefinition, old: Policy | None, new: Policy | None
+) -> tuple[PolicyException, ...]:
+    """A policy that changes goes by the queue's present type. But one that the queue has kept goes
+    on reaching it, so that editing a TTL does not take its dead-letter exchange away."""
+    changed = old or new
+    is_edit = old is not None and new is not None and old.apply_to == new.apply_to
+    return tuple(
+        exception
+        for exception in queue.policy_exceptions
+        if old == new
+        or not (changed and _concerns(exception, changed))
+        or (is_edit and exception.applies)
+    )
+
+
+def definition_from(policies: Collection[Policy], queue: QueueDefinition) -> dict[str, Any]:
+    policy = choose_policy(policies, queue)
+    keys = policy.definition.items() if policy else ()
+    definition = {key: value for key, value in keys if key not in MIRROR_KEYS}
+    if queue.policy_exceptions:
+        policy = mirroring_policy(policies, queue)
+    if policy and queue.owner is None:
+        definition |= {key: value for key, value in policy.definition.items() if key in MIRROR_KEYS}
+    return definition
+
+
+def effective_definition(
+    queue: QueueDefinition, policies: Collection[Policy], operator_policies: Collection[Policy]
+) -> dict[str, Any]:
+    """The keys of both its policies, with the rule that declaring a queue mirrored stands for."""
+    own, imposed = definition_from(policies, queue), definition_from(operator_policies, queue)
+    definition = own | imposed
+    for key in own.keys() & imposed.keys() & set(_LIMITS):
+        definition[key] = min((each[key] for each in (own, imposed) if each[key] >= 0), default=-1)
+    if "ha-mode" in own and "ha-mode" in imposed:
+        definition.pop("ha-params", None)
+        wider = max(imposed, own, key=_width)
+        definition |= {key: wider[key] for key in ("ha-mode", "ha-params") if key in wider}
+    if queue.type == "mirrored" and queue.owner is None and "ha-mode" not in definition:
         definition |= DECLARED_MIRRORING
     return definition
+
+
+def _width(definition: Mapping[str, Any]) -> tuple[int, int]:
+    params = definition.get("ha-params") or 0
+    order = ("nodes", "exactly", "all").index(definition["ha-mode"])
+    return order, len(params) if isinstance(params, list) else params
 
 
 def mirroring_from(definition: Mapping[str, Any]) -> Mirroring | None:

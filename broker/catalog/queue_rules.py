@@ -84,7 +84,7 @@ def converted(queue: QueueDefinition, type: QueueType, nodes: tuple[str, ...]) -
     return replace(
         queue,
         type=type,
-        original_type=queue.declared_type,
+        original_type=queue.founded_type,
         arguments=queue.arguments | chosen,
         nodes=nodes,
         size=_quorum_size(queue.arguments) if type == "quorum" else 1,

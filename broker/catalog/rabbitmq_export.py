@@ -4,32 +4,29 @@ RabbitMQ 4 refuses a file with settings that it lacks, but ignores fields that i
 So those settings travel in fields named `broker_*`, which only our import reads.
 """
 
-from collections.abc import Callable
+from base64 import b64encode
 from typing import Any
 
 from broker.catalog import names, passwords
 from broker.catalog.catalog import Catalog
-from broker.catalog.definitions import Policy, QueueDefinition, User
+from broker.catalog.definitions import Binding, Policy, QueueDefinition, User
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES
+from broker.catalog.json_tables import argument_fields
+from broker.catalog.policy_export import PolicyExport, Target
 from broker.catalog.vhost import VirtualHost
 
 Row = dict[str, Any]
 
-_RABBITMQ_POLICY_KEYS = (
-    *("message-ttl", "expires", "max-length", "max-length-bytes", "overflow", "delivery-limit"),
-    *("dead-letter-exchange", "dead-letter-routing-key", "dead-letter-strategy"),
-    *("consumer-timeout", "queue-leader-locator", "queue-mode", "queue-version"),
-    *("max-in-memory-length", "max-in-memory-bytes", "alternate-exchange"),
-)
 _NOT_FOR_QUORUM = ("x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator")
 _NOT_FOR_CLASSIC = (
     *("x-delivery-limit", "x-dead-letter-strategy", "x-quorum-initial-group-size"),
     *("x-max-in-memory-length", "x-max-in-memory-bytes"),
 )
 _LOCATORS = ("client-local", "balanced")
+_EITHER_VERSION = Target()
 
 
-def export_cluster(catalog: Catalog) -> Row:
+def export_cluster(catalog: Catalog, target: Target = _EITHER_VERSION) -> Row:
     vhosts = [catalog.vhosts[name] for name in sorted(catalog.vhosts)]
     document: Row = {
         "users": [user_row(catalog.users[name]) for name in sorted(catalog.users)],
@@ -43,24 +40,30 @@ def export_cluster(catalog: Catalog) -> Row:
         "global_parameters": [],
     }
     for vhost in vhosts:
-        for section, rows in export_vhost(catalog, vhost).items():
+        for section, rows in export_vhost(catalog, vhost, target).items():
             document.setdefault(section, []).extend({"vhost": vhost.name} | row for row in rows)
     return document
 
 
-def export_vhost(catalog: Catalog, vhost: VirtualHost) -> Row:
+def export_vhost(catalog: Catalog, vhost: VirtualHost, target: Target = _EITHER_VERSION) -> Row:
     """Leaves out exclusive and server-named queues, which belong to their clients."""
     queues = {
         name: catalog.queues[queue_id]
         for name, queue_id in sorted(vhost.queue_ids.items())
         if catalog.queues[queue_id].owner is None and not name.startswith(names.RESERVED_PREFIX)
     }
-    policies = [_policy_row(vhost.policies[name]) for name in sorted(vhost.policies)]
+    own, imposed = (PolicyExport(catalog, vhost, target, operator=each) for each in (False, True))
+    for each in own, imposed:
+        each.translate(list(queues.values()))
     return {
-        "parameters": [],
-        "policies": [row for row in policies if row["definition"]],
-        "broker_policies": [row for row in policies if not row["definition"]],
-        "queues": [_queue_row(queue) for queue in queues.values()],
+        "parameters": [
+            {"component": "operator_policy", "name": row.pop("name"), **extras, "value": row}
+            for row, extras in _rabbitmq_policies(imposed)
+        ],
+        "policies": [row | extras for row, extras in _rabbitmq_policies(own)],
+        "broker_policies": [_policy_row(each) | _rank(each) for each in own.replaced],
+        "broker_operator_policies": [_policy_row(each) | _rank(each) for each in imposed.replaced],
+        "queues": [_queue_row(queue, target) for queue in queues.values()],
         "exchanges": [
             {
                 "name": name,
@@ -68,19 +71,13 @@ def export_vhost(catalog: Catalog, vhost: VirtualHost) -> Row:
                 "durable": exchange.durable,
                 "auto_delete": exchange.auto_delete,
                 "internal": exchange.internal,
-                "arguments": names.plain(exchange.arguments),
+                **argument_fields(exchange.arguments),
             }
             for name, exchange in sorted(vhost.exchanges.items())
             if exchange not in BUILT_IN_EXCHANGES
         ],
         "bindings": [
-            {
-                "source": binding.source,
-                "destination": binding.destination,
-                "destination_type": binding.destination_type,
-                "routing_key": names.plain(binding.key),
-                "arguments": names.plain(binding.arguments),
-            }
+            _binding_row(binding)
             for binding in sorted(vhost.bindings)
             if binding.destination_type == "exchange" or binding.destination in queues
         ],
@@ -111,16 +108,10 @@ def _vhost_row(vhost: VirtualHost) -> Row:
     return row | ({"broker_default_queue_type": "mirrored"} if mirrored else {})
 
 
-def _split(field: str, table: Row, rabbitmq_takes: Callable[[str], bool]) -> Row:
-    def takes(key: str) -> bool:
-        return rabbitmq_takes(key) and not (
-            key.endswith("-locator") and table[key] not in _LOCATORS
-        )
-
-    row = {field: {key: value for key, value in table.items() if takes(key)}}
-    if ours := {key: value for key, value in table.items() if not takes(key)}:
-        row[f"broker_{field}"] = ours
-    return row
+def _rabbitmq_policies(export: PolicyExport) -> list[tuple[Row, Row]]:
+    """Each with the fields that only our import reads."""
+    stand_ins = [(_policy_row(each), {"broker_stand_in": True}) for each in export.stand_ins]
+    return [*((_policy_row(each), _rank(each)) for each in export.unchanged), *stand_ins]
 
 
 def _policy_row(policy: Policy) -> Row:
@@ -129,16 +120,45 @@ def _policy_row(policy: Policy) -> Row:
         "pattern": policy.pattern,
         "apply-to": policy.apply_to,
         "priority": policy.priority,
-        **_split("definition", names.plain(policy.definition), _RABBITMQ_POLICY_KEYS.__contains__),
+        "definition": names.plain(policy.definition),
     }
 
 
-def _queue_row(queue: QueueDefinition) -> Row:
+def _rank(policy: Policy) -> Row:
+    return {"broker_rank": policy.rank} if policy.rank else {}
+
+
+def _queue_row(queue: QueueDefinition, target: Target) -> Row:
+    arguments = queue.arguments | {"x-queue-type": queue.type}
     refused = list(_NOT_FOR_QUORUM if queue.type == "quorum" else _NOT_FOR_CLASSIC)
     if queue.type == "mirrored":
         refused.append("x-queue-type")
-    arguments = names.plain(queue.arguments) | {"x-queue-type": queue.type}
+    if arguments.get("x-queue-leader-locator") not in _LOCATORS or (
+        queue.type != "quorum" and target.major != 4
+    ):
+        refused.append("x-queue-leader-locator")
+    if arguments.get("x-delivery-limit") == -1 and target.major == 3:
+        refused.append("x-delivery-limit")  # There it is a limit that the first return exceeds.
     row: Row = {"name": queue.name, "durable": queue.durable, "auto_delete": queue.auto_delete}
-    row |= _split("arguments", arguments, lambda key: key not in refused)
+    row |= argument_fields(arguments, refused)
     row["arguments"].setdefault("x-queue-type", "classic")
+    rules_type = queue.rules_type or queue.type
+    if queue.policy_exceptions or {queue.declared_type, rules_type} != {queue.type}:
+        row["broker_conversion"] = {
+            "declared_type": queue.declared_type,
+            "rules_type": rules_type,
+            "policy_exceptions": [each._asdict() for each in queue.policy_exceptions],
+        }
     return row
+
+
+def _binding_row(binding: Binding) -> Row:
+    row = {
+        "source": binding.source,
+        "destination": binding.destination,
+        "destination_type": binding.destination_type,
+        "routing_key": names.plain(binding.key),
+    }
+    if row["routing_key"].encode() != binding.key:
+        row["broker_exact_routing_key"] = b64encode(binding.key).decode()
+    return row | argument_fields(binding.arguments)

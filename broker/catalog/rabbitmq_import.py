@@ -1,24 +1,51 @@
 """Reads RabbitMQ's definitions JSON. What is wrong is an error; what is unsupported, a warning."""
 
+import re
+from base64 import b64decode
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from itertools import product
+from typing import Any, TypeVar, cast
 
 from broker.catalog import commands, names, passwords
 from broker.catalog.bundle import Bundle
 from broker.catalog.catalog import Catalog
-from broker.catalog.definitions import Permission, TopicPermission
+from broker.catalog.definitions import (
+    Permission,
+    Policy,
+    PolicyException,
+    QueueDefinition,
+    QueueType,
+    TopicPermission,
+)
 from broker.catalog.exchange_rules import check_equivalent_exchange, new_binding, new_exchange
+from broker.catalog.json_tables import with_exact_values
 from broker.catalog.matchers import MATCHERS
 from broker.catalog.names import describe, quoted
-from broker.catalog.policy_rules import POLICY_KEYS, new_policy
-from broker.catalog.queue_rules import check_equivalent, new_queue
+from broker.catalog.node_names import NodeNames
+from broker.catalog.policy_rules import (
+    OPERATOR_KEYS,
+    POLICY_KEYS,
+    applies,
+    choose_policy,
+    new_policy,
+)
+from broker.catalog.queue_rules import check_equivalent, check_queue_type, new_queue
+from broker.catalog.rabbitmq_policies import OWN_KEYS, adopted
 from broker.protocol.errors import BrokerError, PreconditionFailed
 
 T = TypeVar("T")
 Row = dict[str, Any]
 
-_TYPE_NAMES = {str: "a string", bool: "true or false", int: "an integer", dict: "an object"}
+_TYPE_NAMES = {
+    list: "a list",
+    str: "a string",
+    bool: "true or false",
+    int: "an integer",
+    dict: "an object",
+}
 # RabbitMQ's own bookkeeping, which nobody chose.
 _BOOKKEEPING = ("internal_cluster_id", "imported_definition_hash_value")
 _CLUSTER_WIDE = ("vhosts", "users", "permissions", "topic_permissions")
@@ -43,12 +70,17 @@ def tags_from(value: object) -> tuple[str, ...]:
 
 
 class DefinitionsReader:
-    def __init__(self, catalog: Catalog, into_vhost: str | None) -> None:
+    def __init__(
+        self, catalog: Catalog, into_vhost: str | None, nodes: NodeNames | None = None
+    ) -> None:
+        self._nodes = nodes or NodeNames({})
         self._catalog, self._into_vhost = catalog, into_vhost
         self.bundle = Bundle()
         self.warnings: list[str] = []
         self.passwords: dict[str, str] = {}  # Those given in clear, for the caller to hash.
         self._skipped: set[tuple[str, str, str]] = set()
+        self._major: int | None = None  # Of the RabbitMQ that wrote the file. None for our own.
+        self._ties: Counter[tuple[str, bool, int]] = Counter()
 
     def read(self, document: Row) -> Iterator[None]:
         """Yields after each entry, so that the caller can let other work in."""
@@ -61,12 +93,14 @@ class DefinitionsReader:
             "global_parameters": self._global_parameter,
             "policies": self._policy,
             "broker_policies": self._policy,
+            "broker_operator_policies": partial(self._policy, operator=True),
             "exchanges": self._exchange,
             "queues": self._queue,
             "bindings": self._binding,
         }
         if not any(section in document for section in sections):
             raise PreconditionFailed("these are not definitions: it has no queues, users or vhosts")
+        self._major = _major_version(document)
         for section, rows in document.items():
             wanted = section in sections and not (self._into_vhost and section in _CLUSTER_WIDE)
             if not wanted and rows and isinstance(rows, list):
@@ -74,6 +108,9 @@ class DefinitionsReader:
         for section, read_row in sections.items():
             if not (self._into_vhost and section in _CLUSTER_WIDE):
                 yield from _read_section(section, document.get(section, []), read_row)
+        self._name_our_nodes()
+        if any(self._ties[key] > 1 for key in self._ties):
+            yield from self._report_ties()
 
     def _vhost_of(self, row: Row) -> str:
         return self._into_vhost or _field(row, "vhost", str)
@@ -117,6 +154,9 @@ class DefinitionsReader:
         _add(self.bundle.topic_permissions, (vhost, user, exchange), permission)
 
     def _parameter(self, row: Row) -> None:
+        if row.get("component") == "operator_policy":
+            self._policy(row | _field(row, "value", dict), operator=True)
+            return
         kind = f"the {quoted(row.get('component'))} parameter"
         self.warnings.append(
             f"skipped {describe(kind, _field(row, 'name', str), self._vhost_of(row))}"
@@ -126,20 +166,79 @@ class DefinitionsReader:
         if (name := _field(row, "name", str)) not in _BOOKKEEPING and row.get("value"):
             self.warnings.append(f"skipped the global parameter {quoted(name)}")
 
-    def _policy(self, row: Row) -> None:
-        vhost, name = self._vhost_of(row), _field(row, "name", str)
-        given = _field(row, "definition", dict) | _field(row, "broker_definition", dict, {})
-        known = {key: value for key, value in given.items() if key in POLICY_KEYS}
-        subject, apply_to = describe("policy", name, vhost), _field(row, "apply-to", str, "all")
-        if apply_to == "streams" or (given and not known):
-            self.warnings.append(f"skipped {subject}: it sets nothing that is supported")
-            return
+    def _policy(self, row: Row, operator: bool = False) -> None:
+        if _field(row, "broker_stand_in", bool, False):
+            return  # The policy that it stands for is in the file too.
+        vhost, name, given = self._vhost_of(row), _field(row, "name", str), _definition(row)
+        subject = describe("operator policy" if operator else "policy", name, vhost)
+        pattern, priority = _field(row, "pattern", str), _field(row, "priority", int, 0)
+        definition, rank = given, _field(row, "broker_rank", int, 0)
+        apply_to = _field(row, "apply-to", str, "all")
+        # Only a policy that was written for this broker has one of its own keys.
+        if self._major is not None and given.keys().isdisjoint(OWN_KEYS):
+            definition, narrowed = adopted(given, apply_to, self._major)
+            if narrowed is None:
+                why = "in RabbitMQ it applies to no exchange, classic queue or quorum queue"
+                self.warnings.append(f"skipped {subject}: {why}")
+                return
+            # Of policies that tie, RabbitMQ next applies the one that it exports first.
+            apply_to, rank = narrowed, self._ties[vhost, operator, priority]
+            self._ties[vhost, operator, priority] += 1
+        if not 0 <= rank < 2**31:
+            raise PreconditionFailed("'broker_rank' is out of range")
+        known = OPERATOR_KEYS if operator else POLICY_KEYS
         self.warnings += [
             f"skipped {quoted(key)} of {subject}" for key in given if key not in known
         ]
-        pattern, priority = _field(row, "pattern", str), _field(row, "priority", int, 0)
-        policy = new_policy(name, pattern, known, priority, apply_to)
-        _add(self.bundle.policies, (vhost, name), policy)
+        definition = {key: value for key, value in definition.items() if key in known}
+        may_be_empty = bool(given) or self._major is None
+        policy = new_policy(
+            name,
+            pattern,
+            definition,
+            priority,
+            apply_to,
+            operator=operator,
+            may_be_empty=may_be_empty,
+        )
+        table = self.bundle.operator_policies if operator else self.bundle.policies
+        _add(table, (vhost, name), replace(policy, rank=rank))
+
+    def _report_ties(self) -> Iterator[None]:
+        """RabbitMQ may have settled one earlier, and otherwise. The file does not say."""
+        tables: dict[tuple[str, bool], list[Policy]] = {}
+        for (vhost, _), policy in self.bundle.all_policies():
+            tables.setdefault((vhost, policy.operator), []).append(policy)
+        found: dict[tuple[str, str, str], str] = {}
+        for queue, operator in product(self.bundle.queues.values(), (False, True)):
+            policies = tables.get((queue.vhost, operator), [])
+            if winner := choose_policy(policies, queue):
+                peers = [each for each in policies if each.priority == winner.priority]
+                for each in peers:
+                    if each.definition != winner.definition and applies(each, queue):
+                        found.setdefault((queue.vhost, winner.name, each.name), queue.name)
+            yield
+        self.warnings += [
+            f"policies {quoted(winner)} and {quoted(other)} tie for "
+            f"{describe('queue', name, vhost)}: {quoted(winner)} applies here, "
+            "so check that it did in RabbitMQ"
+            for (vhost, winner, other), name in found.items()
+        ]
+
+    def _name_our_nodes(self) -> None:
+        placing = [
+            (describe("policy", name, vhost), policy.definition["ha-params"])
+            for (vhost, name), policy in self.bundle.all_policies()
+            if policy.definition.get("ha-mode") == "nodes"
+        ]
+        self._nodes.pair(name for _, named in placing for name in named)
+        for subject, named in placing:
+            self.warnings += [
+                f"{subject} names {quoted(name)}, and no node here has that name or host"
+                for name in named
+                if self._nodes.ours(name) is None
+            ]
+            named[:] = [self._nodes.ours(name) or name for name in named]
 
     def _skip(self, kind: str, name: str, vhost: str, why: str) -> None:
         self._skipped.add((vhost, kind, name))
@@ -165,7 +264,7 @@ class DefinitionsReader:
             durable=_field(row, "durable", bool, True),
             auto_delete=_field(row, "auto_delete", bool, False),
             internal=_field(row, "internal", bool, False),
-            arguments=_field(row, "arguments", dict, {}),
+            arguments=_arguments(row),
         )
         names.check_unreserved("exchange", exchange.name)
         if existing := self._catalog.find_exchange(vhost, exchange.name):
@@ -174,8 +273,9 @@ class DefinitionsReader:
 
     def _queue(self, row: Row) -> None:
         vhost, name = self._vhost_of(row), _field(row, "name", str)
-        arguments = _field(row, "arguments", dict, {}) | _field(row, "broker_arguments", dict, {})
-        kind = arguments.get("x-queue-type", row.get("type"))
+        arguments = _arguments(row)
+        # An export names every queue's type, which must not take its arguments over their limit.
+        kind = arguments.pop("x-queue-type", row.get("type"))
         if kind == "stream" or name.startswith(names.RESERVED_PREFIX):
             why = "streams are not supported" if kind == "stream" else "its name is reserved"
             self._skip("queue", name, vhost, why)
@@ -193,6 +293,8 @@ class DefinitionsReader:
             arguments=arguments,
             default_type=self.bundle.vhosts.get(vhost) or default_type,
         )
+        if conversion := _field(row, "broker_conversion", dict, {}):
+            queue = _as_converted(queue, conversion)
         if existing := self._catalog.find_queue(vhost, queue.name):
             self._note_difference(partial(check_equivalent, existing, queue))
         _add(self.bundle.queues, (vhost, queue.name), queue)
@@ -201,8 +303,62 @@ class DefinitionsReader:
         vhost, source = self._vhost_of(row), _field(row, "source", str)
         kind, name = _field(row, "destination_type", str), _field(row, "destination", str)
         if source and self._skipped.isdisjoint([(vhost, "exchange", source), (vhost, kind, name)]):
-            key, arguments = _field(row, "routing_key", str, ""), _field(row, "arguments", dict, {})
+            key, arguments = _routing_key(row), _arguments(row)
             self.bundle.bindings[vhost, new_binding(source, name, kind, key, arguments)] = None
+
+
+def _major_version(document: Row) -> int | None:
+    """A file that names no version, as one written by hand, is read as RabbitMQ 4 would."""
+    if "broker_policies" in document:
+        return None
+    found = re.match(
+        r"[0-9]{1,3}\b", str(document.get("rabbit_version", document.get("rabbitmq_version")))
+    )
+    return int(found[0]) if found else 4
+
+
+def _definition(row: Row) -> Row:
+    given = row.get("definition")
+    # As rabbitmqctl 3 writes that of an operator policy.
+    if isinstance(given, list) and all(
+        isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str) for pair in given
+    ):
+        row = row | {"definition": dict(given)}
+    return _field(row, "definition", dict) | _field(row, "broker_definition", dict, {})
+
+
+def _arguments(row: Row) -> Row:
+    shown = _field(row, "arguments", dict, {}) | _field(row, "broker_arguments", dict, {})
+    return with_exact_values(shown, _field(row, "broker_exact_arguments", str, ""))
+
+
+def _routing_key(row: Row) -> str:
+    shown = _field(row, "routing_key", str, "")
+    try:
+        exact = b64decode(_field(row, "broker_exact_routing_key", str, ""), validate=True)
+    except ValueError:
+        raise PreconditionFailed("'broker_exact_routing_key' is not base64") from None
+    return exact.decode(errors="surrogateescape") if names.plain(exact) == shown else shown
+
+
+def _as_converted(queue: QueueDefinition, conversion: Row) -> QueueDefinition:
+    def queue_type(name: str) -> QueueType:
+        if wanted := check_queue_type(conversion.get(name)):
+            raise PreconditionFailed(f"'{name}' must be {wanted}")
+        return cast(QueueType, conversion[name])
+
+    exceptions = []
+    for row in _field(conversion, "policy_exceptions", list):
+        if not isinstance(row, dict):
+            raise PreconditionFailed("'policy_exceptions' must be a list of objects")
+        operator, name = _field(row, "operator", bool), _field(row, "name", str)
+        exceptions.append(PolicyException(operator, name, _field(row, "applies", bool)))
+    return replace(
+        queue,
+        former_type=queue_type("declared_type"),
+        rules_type=queue_type("rules_type"),
+        policy_exceptions=tuple(exceptions),
+    )
 
 
 def _read_section(section: str, rows: object, read_row: Callable[[Row], None]) -> Iterator[None]:

@@ -22,6 +22,7 @@ class VirtualHost:
         self.exchanges: dict[str, Exchange] = {}
         self.bindings: dict[Binding, None] = {}
         self.policies: dict[str, Policy] = {}
+        self.operator_policies: dict[str, Policy] = {}
         self.permissions: dict[str, Permission] = {}  # By user name.
         self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # By user and exchange.
         # Derived from the above, so that no change or route has to search.
@@ -64,10 +65,16 @@ class VirtualHost:
             self._alternates[name] = options.get("alternate-exchange")
         return self._alternates[name]
 
-    def replace_policy(self, name: str, policy: Policy | None) -> None:
-        self.policies.pop(name, None)
+    def policy_table(self, operator: bool) -> dict[str, Policy]:
+        return self.operator_policies if operator else self.policies
+
+    def all_policies(self) -> list[Policy]:
+        return [*self.policies.values(), *self.operator_policies.values()]
+
+    def replace_policy(self, name: str, operator: bool, policy: Policy | None) -> None:
+        self.policy_table(operator).pop(name, None)
         if policy is not None:
-            self.policies[name] = policy
+            self.policy_table(operator)[name] = policy
         self._alternates.clear()
 
     def clear_topic_permissions(self, user: str, exchange: str | None = None) -> None:
@@ -160,7 +167,7 @@ class VirtualHost:
                 if exchange not in BUILT_IN_EXCHANGES
             ],
             "bindings": list(self.bindings),
-            "policies": [policy.pack() for policy in self.policies.values()],
+            "policies": [policy.pack() for policy in self.all_policies()],
             "permissions": dict(self.permissions),
             "topic_permissions": list(self.topic_permissions.items()),
         }
@@ -173,7 +180,8 @@ class VirtualHost:
             vhost._add_exchange(Exchange.unpack(packed))
         for packed in state["bindings"]:
             vhost.bind(Binding(*packed))
-        vhost.policies = {policy.name: policy for policy in map(Policy.unpack, state["policies"])}
+        for policy in map(Policy.unpack, state["policies"]):
+            vhost.replace_policy(policy.name, policy.operator, policy)
         vhost.permissions = {user: Permission(*row) for user, row in state["permissions"].items()}
         for (user, exchange), row in state.get("topic_permissions", ()):
             vhost.topic_permissions[user, exchange] = TopicPermission(*row)

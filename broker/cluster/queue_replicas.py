@@ -115,6 +115,6 @@ class QueueReplicas:
 
 
 def _roster(queue: QueueDefinition) -> Roster:
-    mirrored = queue.declared_type != "quorum" and len(queue.founders) > 1
+    mirrored = queue.founded_type != "quorum" and len(queue.founders) > 1
     members = {node: Member(FOUNDER, votes=not mirrored) for node, _ in queue.founders}
     return Roster(Rule.MIRROR if mirrored else Rule.MAJORITY, members)

@@ -9,10 +9,12 @@ from broker.protocol.errors import PreconditionFailed
 DEFINITIONS_BYTES_MAX = 16 << 20
 
 
-def read_json(data: bytes) -> dict[str, Any]:
+def read_json(data: bytes, *, with_nan: bool = False) -> dict[str, Any]:
     """An object, from UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        document = json.loads(data, parse_constant=_finite, parse_float=_finite)
+        document = json.loads(
+            data, parse_constant=float if with_nan else _finite, parse_float=_finite
+        )
         json.dumps(document, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1

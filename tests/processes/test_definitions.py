@@ -1,6 +1,7 @@
 """Definitions through the command and the API, on real nodes."""
 
 import json
+import socket
 import stat
 
 from tests.processes.api import Api
@@ -64,3 +65,43 @@ def test_topic_permissions_are_managed_by_the_api_and_the_command(shared_cluster
     assert reporter.publish("/", "gossip", "m", "amq.topic").status == 200
     assert api.get("vhosts/%2F/topic-permissions") == rows[1:]
     assert [api.status("DELETE", route) for _ in range(2)] == [204, 404]
+
+
+def test_policies_keep_their_meaning_through_an_import_and_a_conversion(start_cluster, tmp_path):
+    cluster, file = start_cluster(http=True), tmp_path / "definitions.json"
+    api, rule = Api(cluster.nodes[0]), {"vhost": "/", "pattern": "^jobs", "apply-to": "queues"}
+    mirrored = {"ha-mode": "nodes", "ha-params": ["r1@localhost", f"r2@{socket.gethostname()}"]}
+    mirrored |= {"dead-letter-exchange": "", "dead-letter-routing-key": "failed"}
+    policies = [
+        rule | {"name": "ha", "definition": mirrored},
+        rule | {"name": "few", "priority": 1, "definition": {"delivery-limit": 3, "max-length": 1}},
+    ]
+    queues = [{"vhost": "/", "name": name} for name in ("jobs", "failed")]
+    assert api.do("POST", "definitions", {"policies": policies, "queues": queues})["warnings"] == []
+    cluster.wait_replicas("jobs", 2)
+    for payload in "abc":
+        api.publish("/", "jobs", payload, properties={"delivery_mode": 2})
+    for _ in range(5):
+        assert len(api.take("/", "jobs", "reject_requeue_true")) == 3
+
+    cluster.output("queue", "convert", "jobs", "--type", "quorum")
+    assert len(api.take("/", "jobs", "reject_requeue_false")) == 3
+    cluster.wait_queue("failed", messages=3)
+
+    cluster.call("queue.declare", name="odd", arguments={"weight": float("nan")})
+    ceiling = {"pattern": "", "definition": {"message-ttl": 600_000}}
+    assert (
+        api.add_user("maker", "policymaker", "/").status(
+            "PUT", "operator-policies/%2F/top", ceiling
+        )
+        == 401
+    )
+    api.do("PUT", "operator-policies/%2F/top", ceiling)
+    assert cluster.json("policy", "list", "--operator") == api.get("operator-policies")
+    cluster.output("definitions", "export", file, "--rabbitmq", 3)
+    assert json.loads(file.read_bytes()) == api.get("definitions?rabbitmq=3")
+    other = start_cluster()
+    other.output("definitions", "import", file)
+    shown = other.wait_replicas("jobs", 3)
+    assert (shown["type"], shown["policy"], shown["operator_policy"]) == ("quorum", "ha", "top")
+    assert other.call("definitions.export") == cluster.call("definitions.export")

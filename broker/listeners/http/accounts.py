@@ -155,7 +155,8 @@ async def clear_topic_permissions(call: Call) -> None:
 
 @api.route("GET", "definitions", "definitions/{vhost}")
 async def export_definitions(call: Call) -> Any:
-    return await call.perform("definitions.export", vhost_only="vhost" in call.path)
+    major = call.query.number("rabbitmq", low=3, high=4) if "rabbitmq" in call.query else None
+    return await call.perform("definitions.export", vhost_only="vhost" in call.path, rabbitmq=major)
 
 
 @api.route("POST", "definitions", "definitions/{vhost}")
@@ -167,7 +168,7 @@ async def import_definitions(call: Call) -> Any:
     )
 
 
-@api.route("GET", "operator-policies", "parameters", "global-parameters")
+@api.route("GET", "parameters", "global-parameters")
 @api.route("GET", "vhost-limits", "user-limits")
 async def list_unsupported(call: Call) -> Any:
     """There are none of these, and tools that list everything expect to be told so."""

@@ -159,20 +159,29 @@ async def unbind(call: Call) -> None:
     )
 
 
-@api.route("GET", "policies", "policies/{vhost}")
+def _table(call: Call) -> dict[str, bool]:
+    return {"operator": call.request.path.startswith("/api/operator-policies")}
+
+
+@api.route("GET", "policies", "policies/{vhost}", "operator-policies", "operator-policies/{vhost}")
 async def list_policies(call: Call) -> Any:
-    return listed(call.query, await call.rows("policy.list"))
+    return listed(call.query, await call.rows("policy.list", **_table(call)))
 
 
-@api.route("GET", "policies/{vhost}/{name}")
+@api.route("GET", "policies/{vhost}/{name}", "operator-policies/{vhost}/{name}")
 async def show_policy(call: Call) -> Any:
-    return one(call.query, await call.perform("policy.list"), "policy", name=call.path["name"])
+    return one(
+        call.query,
+        await call.perform("policy.list", **_table(call)),
+        "policy",
+        name=call.path["name"],
+    )
 
 
-@api.route("PUT", "policies/{vhost}/{name}")
+@api.route("PUT", "policies/{vhost}/{name}", "operator-policies/{vhost}/{name}")
 async def set_policy(call: Call) -> web.Response:
     fields, name = await call.fields(), call.path["name"]
-    existed = having(await call.perform("policy.list"), name=name)
+    existed = having(await call.perform("policy.list", **_table(call)), name=name)
     await call.perform(
         "policy.set",
         name=name,
@@ -180,10 +189,11 @@ async def set_policy(call: Call) -> web.Response:
         definition=fields.table("definition"),
         priority=fields.number("priority", 0, low=-(2**31), high=2**31 - 1),
         apply_to=fields.text("apply-to", "all"),
+        **_table(call),
     )
     return stored(bool(existed))
 
 
-@api.route("DELETE", "policies/{vhost}/{name}")
+@api.route("DELETE", "policies/{vhost}/{name}", "operator-policies/{vhost}/{name}")
 async def delete_policy(call: Call) -> None:
-    await call.perform("policy.delete", name=call.path["name"])
+    await call.perform("policy.delete", name=call.path["name"], **_table(call))

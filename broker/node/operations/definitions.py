@@ -2,16 +2,21 @@
 
 import asyncio
 import logging
+import socket
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal
 
 from broker.catalog import commands, names, passwords
 from broker.catalog.bundle import Bundle
 from broker.catalog.catalog import GUEST, Catalog
+from broker.catalog.node_names import LOOPBACK_HOSTS, NodeNames
+from broker.catalog.policy_export import Target
 from broker.catalog.rabbitmq_export import export_cluster, export_vhost
 from broker.catalog.rabbitmq_import import DefinitionsReader
+from broker.config import split_address
 from broker.node.access.session import Session
+from broker.node.node import Node
 from broker.node.operations.accounts import administer, hashed
 from broker.node.operations.overview import RABBITMQ_VERSION, product
 from broker.node.operations.registry import operation
@@ -26,12 +31,15 @@ _ENTRIES_PER_TURN = 200
 
 
 @operation("definitions.export")
-async def export_definitions(session: Session, *, vhost_only: bool = False) -> dict[str, Any]:
+async def export_definitions(
+    session: Session, *, vhost_only: bool = False, rabbitmq: Literal[3, 4] | None = None
+) -> dict[str, Any]:
     catalog = await administer(session)
+    target = Target(rabbitmq, _node_names(session.node).theirs)
     header = {"rabbit_version": RABBITMQ_VERSION, **product()}
     if vhost_only:
-        return header | export_vhost(catalog, catalog.vhost(session.vhost))
-    return header | export_cluster(catalog)
+        return header | export_vhost(catalog, catalog.vhost(session.vhost), target)
+    return header | export_cluster(catalog, target)
 
 
 @operation("definitions.import")
@@ -42,10 +50,12 @@ async def import_definitions(
     catalog = await administer(session)
     if len(document) > DEFINITIONS_BYTES_MAX:
         raise PreconditionFailed(f"definitions are at most {DEFINITIONS_BYTES_MAX} bytes")
-    sections = read_json(document)
+    sections = read_json(document, with_nan=True)
     if sum(len(rows) for rows in sections.values() if isinstance(rows, list)) > ENTRIES_MAX:
         raise PreconditionFailed(f"one import takes at most {ENTRIES_MAX} entries: split the file")
-    reader = DefinitionsReader(catalog, session.vhost if vhost_only else None)
+    reader = DefinitionsReader(
+        catalog, session.vhost if vhost_only else None, _node_names(session.node)
+    )
     for count, _ in enumerate(reader.read(sections)):
         if count % _ENTRIES_PER_TURN == 0:
             await asyncio.sleep(0)
@@ -62,6 +72,15 @@ async def import_definitions(
     await _commit(session, bundle)
     logger.info("user %s imported definitions: %s", names.quoted(session.user), imported)
     return {"imported": imported, "warnings": reader.warnings}
+
+
+def _node_names(node: Node) -> NodeNames:
+    hosts = {}
+    for record in node.cluster.membership.nodes.values():
+        host, _ = split_address(record.address)
+        is_here = host in (*LOOPBACK_HOSTS, split_address(node.config.address)[0])
+        hosts[record.name] = [host, socket.gethostname()] if is_here else [host]
+    return NodeNames(hosts)
 
 
 async def _revives_guest(catalog: Catalog, bundle: Bundle) -> bool:

@@ -46,6 +46,7 @@ def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -
     holders, name_of = cluster.health.holders(queue), cluster.membership.name_of
     online = [holder for holder in holders if cluster.reachable(holder)]
     policy, quorum = catalog.policy_of(queue), queue.type == "quorum"
+    imposed = catalog.policy_of(queue, operator=True)
     shown: dict[str, Any] = {
         "name": queue.name,
         "vhost": queue.vhost,
@@ -57,6 +58,7 @@ def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -
         "exclusive": queue.owner is not None,
         "arguments": names.plain(queue.arguments),
         "policy": policy.name if policy else None,
+        "operator_policy": imposed.name if imposed else None,
         "effective_policy_definition": names.plain(catalog.effective_definition(queue)),
         "state": "running" if live else "minority" if quorum and online else "down",
         "reason": None if live else str(cluster.health.why_leaderless(queue)),

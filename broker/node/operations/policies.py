@@ -17,25 +17,25 @@ async def set_policy(
     definition: dict[str, Any],
     priority: int = 0,
     apply_to: str = "all",
+    operator: bool = False,
 ) -> None:
-    await session.node.catalog_ready()
-    session.require_tag("policymaker")
-    policy = new_policy(name, pattern, definition, priority, apply_to)
+    await _require_rights(session, operator)
+    policy = new_policy(name, pattern, definition, priority, apply_to, operator=operator)
     await session.change_catalog(commands.set_policy(session.vhost, policy))
 
 
 @operation("policy.delete")
-async def delete_policy(session: Session, *, name: str) -> None:
-    await session.node.catalog_ready()
-    session.require_tag("policymaker")
-    if name not in session.node.catalog.vhost(session.vhost).policies:
+async def delete_policy(session: Session, *, name: str, operator: bool = False) -> None:
+    await _require_rights(session, operator)
+    if name not in session.node.catalog.vhost(session.vhost).policy_table(operator):
         raise names.not_found("policy", name, session.vhost)
-    await session.change_catalog(commands.delete_policy(session.vhost, name))
+    await session.change_catalog(commands.delete_policy(session.vhost, name, operator))
 
 
 @operation("policy.list")
-async def list_policies(session: Session) -> list[dict[str, Any]]:
+async def list_policies(session: Session, *, operator: bool = False) -> list[dict[str, Any]]:
     session.require_tag("management")
+    policies = session.node.catalog.vhost(session.vhost).policy_table(operator)
     return [
         {
             "vhost": session.vhost,
@@ -45,5 +45,11 @@ async def list_policies(session: Session) -> list[dict[str, Any]]:
             "definition": names.plain(policy.definition),
             "priority": policy.priority,
         }
-        for name, policy in sorted(session.node.catalog.vhost(session.vhost).policies.items())
+        for name, policy in sorted(policies.items())
     ]
+
+
+async def _require_rights(session: Session, operator: bool) -> None:
+    """An operator policy is a ceiling on what a policymaker may set."""
+    await session.node.catalog_ready()
+    session.require_tag("administrator" if operator else "policymaker")

@@ -192,3 +192,20 @@ def test_the_leader_locator_comes_from_an_argument_or_else_a_policy(driver):
     assert locator_of(definition()) == "balanced"
     assert locator_of(definition("q", {"x-queue-leader-locator": "client-local"})) == "client-local"
     assert locator_of(definition(owner=owner_named(b"me"))) == "client-local"
+
+
+@pytest.mark.parametrize(
+    ("own", "imposed", "merged"),
+    [
+        ({"max-length": 1, "expires": 9}, {"max-length": 2}, {"max-length": 1, "expires": 9}),
+        ({"delivery-limit": -1}, {"delivery-limit": 5}, {"delivery-limit": 5}),
+        ({"overflow": "drop-head"}, {"overflow": "reject-publish"}, {"overflow": "reject-publish"}),
+        (ALL, {"ha-mode": "exactly", "ha-params": 2}, ALL),
+    ],
+)
+def test_an_operator_policy_is_laid_over_the_other(driver, own, imposed, merged):
+    driver.policy(own)
+    driver.policy(imposed, operator=True)
+    assert driver.catalog.effective_definition(definition()) == merged
+    driver.apply(commands.delete_policy("/", "p", operator=True))
+    assert driver.catalog.effective_definition(definition()) == own

@@ -7,12 +7,14 @@ import pytest
 
 from broker.catalog import commands
 from broker.catalog.catalog import Catalog
+from broker.catalog.node_names import NodeNames
 from broker.catalog.passwords import verify_password
 from broker.catalog.rabbitmq_export import export_cluster
 from broker.catalog.rabbitmq_import import DefinitionsReader
 from broker.protocol.documents import read_json
 from broker.protocol.errors import PreconditionFailed
 from tests.unit.catalog.exports import PASSWORD, rabbitmq_export
+from tests.unit.catalog.scenarios import imported
 
 
 @pytest.fixture
@@ -92,7 +94,7 @@ def test_what_rabbitmq_would_refuse_travels_in_fields_that_it_ignores(catalog):
     ]
     merge(catalog, {"policies": policies, "queues": [root | {"name": "q", "type": "mirrored"}]})
     exported = export_cluster(catalog)
-    assert [policy["definition"] for policy in exported["policies"]] == [{"max-length": 1}]
+    assert not any("ha-mode" in policy["definition"] for policy in exported["policies"])
     assert exported["queues"][0]["arguments"] == {"x-queue-type": "classic"}
     assert exported["users"][0]["password_hash"] == ""
 
@@ -115,3 +117,65 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding):
 def test_a_legacy_encoding_is_named_as_the_cause():
     with pytest.raises(PreconditionFailed, match="line 2 is not UTF-8"):
         read_json('{\n"name": "é"}'.encode("cp1252"))
+
+
+def with_policies(*rules, **header):
+    """Each rule has the next priority."""
+    root = {"vhost": "/", "pattern": "", "apply-to": "queues"}
+    return header | {
+        "policies": [
+            root | {"name": f"p{priority}", "priority": priority, "definition": definition}
+            for priority, definition in enumerate(rules)
+        ],
+        "queues": [{"vhost": "/", "name": type, "type": type} for type in ("classic", "quorum")],
+    }
+
+
+def test_a_policy_with_a_key_unfit_for_a_type_passes_over_it(catalog):
+    merge(catalog, with_policies({"ha-mode": "all"}, {"delivery-limit": 3}))
+    assert (catalog.mirroring(98).mode, catalog.settings(98).delivery_limit) == ("all", None)
+    assert (catalog.mirroring(99), catalog.settings(99).delivery_limit) == (None, 3)
+
+
+def test_a_policy_of_skipped_keys_still_keeps_lower_ones_away(catalog):
+    merge(catalog, with_policies({"max-length": 1}, {"federation-upstream-set": "all"}))
+    assert [catalog.settings(queue_id).length_max for queue_id in (98, 99)] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        with_policies({"delivery-limit": 3}, broker_policies=[]),
+        with_policies({"delivery-limit": 3, "retry-backoff": [1]}),
+    ],
+)
+def test_a_policy_that_was_written_for_this_broker_keeps_its_meaning(catalog, document):
+    merge(catalog, document)
+    assert catalog.settings(98).delivery_limit == 3
+
+
+def test_a_tie_goes_to_the_first_in_the_file_even_after_an_edit(driver):
+    document = with_policies({"max-length": 1}, {"max-length": 2})
+    document["policies"][0] |= {"name": "z", "priority": 1}
+    [warning] = merge(driver.catalog, document)
+    assert "'z' and 'p1' tie" in warning
+    driver.policy({"max-length": 3}, "p1", priority=1)
+    assert driver.catalog.settings(98).length_max == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "ours"),
+    [
+        (["rabbit@mq1", "rabbit@MQ2.example.com"], ["a", "b"]),
+        (["rabbit@mq1.example.com", "rabbit@mq1.example.org"], ["a", "rabbit@mq1.example.org"]),
+        (["rabbit@c", "c", "rabbit@10"], ["c", "c", "rabbit@10"]),
+        (["r1@localhost", "r2@localhost"], ["d", "e"]),
+        (["d@localhost", "a@localhost"], ["d", "e"]),
+    ],
+)
+def test_rabbitmq_s_nodes_become_ours_on_the_same_hosts(given, ours):
+    hosts = {"a": ["mq1.example.com"], "b": ["mq2"], "c": ["10.0.0.3"]}
+    nodes = NodeNames(hosts | {"d": ["127.0.0.1"], "e": ["127.0.0.1"]})
+    catalog, warnings = imported(with_policies({"ha-mode": "nodes", "ha-params": given}), nodes)
+    assert catalog.vhost("/").policies["p0"].definition["ha-params"] == ours
+    assert len(warnings) == sum("@" in name for name in ours)

@@ -22,6 +22,9 @@ const KEYS = [
 
 const urlOf = (policy) => path`policies/${policy.vhost}/${policy.name}`;
 
+// An imported policy may have a pair of targets, which an edit must not lose.
+const targetsOf = (policy) => [...new Set([...TARGETS, policy["apply-to"] ?? "all"])];
+
 const ruleFields = (policy = {}) => ({
   pattern: fields.wide(
     fields.text("Pattern", {
@@ -29,7 +32,7 @@ const ruleFields = (policy = {}) => ({
       hint: "A regular expression for names, such as ^orders\\.",
     }),
   ),
-  "apply-to": fields.select("Apply to", TARGETS, { value: policy["apply-to"] }),
+  "apply-to": fields.select("Apply to", targetsOf(policy), { value: policy["apply-to"] }),
   priority: fields.integer("Priority", { value: policy.priority ?? 0 }),
   definition: fields.keyValues("Definition", { suggestions: KEYS, value: policy.definition }),
 });
