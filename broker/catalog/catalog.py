@@ -183,8 +183,8 @@ class Catalog:
                 return None
             case ("initialise", user, password_hash):
                 self._initialise(index, user, password_hash)
-            case ("replace_guest", guest_hash, user, password_hash):
-                self._replace_guest(index, guest_hash, user, password_hash)
+            case ("replace_user", old, old_hash, user, password_hash):
+                self._replace_user(index, old, old_hash, user, password_hash)
             case ("declare_queue", packed):
                 result = self._declare_queue(replace(QueueDefinition.unpack(packed), id=index))
             case ("update_queue", queue_id, nodes, size, owner):
@@ -256,21 +256,21 @@ class Catalog:
             self._add_vhost(index, "/", None, user)
             self.initialised = True
 
-    def _replace_guest(self, index: int, guest_hash: str, name: str, password_hash: str) -> None:
-        guest = self.users.get(GUEST)
-        if guest is None or guest.password_hash != guest_hash:
+    def _replace_user(self, index: int, old: str, old_hash: str, name: str, new_hash: str) -> None:
+        user = self.users.get(old)
+        if user is None or user.password_hash != old_hash:
             return
-        if name == GUEST:
+        if name == old:
             # The new id ends the sessions that the old password opened.
-            self.users[GUEST] = guest._replace(id=index, password_hash=password_hash)
+            self.users[name] = user._replace(id=index, password_hash=new_hash)
             self.revocations += 1
             return
         if name not in self.users:  # One that an operator has added stays as it is.
-            self.users[name] = User(index, name, password_hash, ("administrator",))
+            self.users[name] = User(index, name, new_hash, ("administrator",))
             for vhost in self.vhosts.values():
-                if GUEST in vhost.permissions or vhost.name == "/":
+                if old in vhost.permissions or vhost.name == "/":
                     vhost.permissions[name] = _EVERYTHING
-        self._delete_user(GUEST)
+        self._delete_user(old)
 
     def _merge(self, index: int, bundle: Bundle) -> None:
         bundle.check(self)  # Nothing below can fail.

@@ -37,10 +37,10 @@ def initialise(user: str, password_hash: str) -> Command:
     return ("initialise", user, password_hash)
 
 
-def replace_guest(guest_hash: str, user: str, password_hash: str) -> Command:
-    """Put this user in the place of `guest`, unless that one's hash has changed meanwhile."""
+def replace_user(old: str, old_hash: str, user: str, password_hash: str) -> Command:
+    """Put this user in the place of `old`, unless that one's hash has changed meanwhile."""
     check_name("user", user)
-    return ("replace_guest", guest_hash, user, password_hash)
+    return ("replace_user", old, old_hash, user, password_hash)
 
 
 def declare_queue(definition: QueueDefinition) -> Command:

@@ -11,6 +11,8 @@ from base64 import b64decode, b64encode
 
 from broker.protocol.errors import PreconditionFailed
 
+# Those that the manual and the shipped files give, or once gave, to an administrator.
+PUBLISHED_PASSWORDS = ("guest", "change-me", "a-password")
 SALT_BYTES = 16
 SCRYPT_COST = (2**14, 8, 1)  # N, r and p: 16 MiB of memory for each hash.
 _RABBITMQ_PREFIX = "rabbit_password_hashing_"

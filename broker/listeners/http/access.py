@@ -5,6 +5,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from broker.catalog.passwords import PUBLISHED_PASSWORDS
 from broker.listeners.http.call import (
     NODE,
     Api,
@@ -14,7 +15,6 @@ from broker.listeners.http.call import (
     read_fields,
     reply,
 )
-from broker.node.access.logins import PUBLISHED_PASSWORDS
 from broker.node.access.tickets import LIFETIME_S
 
 api = Api()

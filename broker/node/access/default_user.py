@@ -4,15 +4,17 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from broker.catalog import commands
 from broker.catalog.catalog import GUEST, Catalog
 from broker.catalog.definitions import User
 from broker.catalog.names import quoted
+from broker.catalog.passwords import PUBLISHED_PASSWORDS
 from broker.cluster.tasks import Tasks
 from broker.node.access.hashing import Hasher
-from broker.protocol.errors import Unavailable
+from broker.protocol.errors import PreconditionFailed
 
 logger = logging.getLogger("broker.node")
 
@@ -40,37 +42,56 @@ class DefaultUser:
             self._tasks.keep(self._found)
         if ready and not self._has_looked:
             self._has_looked = True
-            if GUEST in self._catalog.users:
-                self._settled.clear()
-                self._tasks.keep(self._replace_guest)
+            self._settled.clear()
+            self._tasks.keep(self._replace_published_logins)
 
-    async def until_settled(self, timeout_s: float) -> None:
-        """Raises Unavailable if it is still open which of the two users there will be."""
-        if not self._settled.is_set():
-            with suppress(TimeoutError):
+    async def until_settled(self, timeout_s: float) -> bool:
+        """False if it is still open which users there will be."""
+        with suppress(TimeoutError):
+            if not self._settled.is_set():
                 await asyncio.wait_for(self._settled.wait(), timeout_s)
-        if not self._settled.is_set():
-            raise Unavailable("the node is putting its default user in the place of guest")
+        return self._settled.is_set()
 
     async def _found(self) -> None:
         await self._insist(commands.initialise(self._name, await self._hasher.hash(self._password)))
         self._is_founding = False
 
-    async def _replace_guest(self) -> None:
-        guest = self._catalog.users.get(GUEST)
-        if guest and await self._is_left_over(guest):
-            password_hash = await self._hasher.hash(self._password)
-            await self._insist(
-                commands.replace_guest(guest.password_hash, self._name, password_hash)
-            )
-            logger.warning("the default user %s has replaced guest/guest", quoted(self._name))
+    async def _replace_published_logins(self) -> None:
+        for user in self._predecessors():
+            if await self._has_published_password(user):
+                await self._replace(user)
         self._settled.set()
 
-    async def _is_left_over(self, guest: User) -> bool:
-        """An operator meant a `guest` with another password, or added beside the default user."""
+    def _predecessors(self) -> list[User]:
+        """Those that other settings may have made. One added beside the default user is meant."""
         users, vhosts = self._catalog.users, self._catalog.vhosts
         ids = [user.id for user in users.values()] + [vhost.id for vhost in vhosts.values()]
-        is_oldest = guest.id == min(ids)
-        if self._name != GUEST and self._name in users and not is_oldest:
-            return False
-        return await self._hasher.matches(GUEST, GUEST, guest.password_hash)
+        oldest = min(ids, default=0)
+        return [
+            user
+            for user in users.values()
+            if (user.name == self._name and self._password not in PUBLISHED_PASSWORDS)
+            or (user.name != self._name and user.id == oldest and "administrator" in user.tags)
+            or (user.name == GUEST and self._name not in users)
+        ]
+
+    async def _has_published_password(self, user: User) -> bool:
+        matches = partial(self._hasher.matches, user.name, stored=user.password_hash)
+        if user.name == self._name and await matches(self._password):
+            return False  # The usual case, at the cost of one hash.
+        return any([await matches(password) for password in PUBLISHED_PASSWORDS])
+
+    async def _replace(self, old: User) -> None:
+        password_hash = await self._hasher.hash(self._password)
+        try:
+            await self._insist(
+                commands.replace_user(old.name, old.password_hash, self._name, password_hash)
+            )
+        except PreconditionFailed as error:
+            logger.error("the default user cannot replace %s: %s", quoted(old.name), error)
+        else:
+            logger.warning(
+                "the default user %s has replaced the login of %s, whose password is published",
+                quoted(self._name),
+                quoted(old.name),
+            )

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from broker.catalog.catalog import GUEST, Catalog
 from broker.catalog.names import quoted
+from broker.catalog.passwords import PUBLISHED_PASSWORDS
 from broker.cluster.tasks import Signal
 from broker.node.access.default_user import DefaultUser
 from broker.node.access.hashing import Hasher
@@ -18,8 +19,6 @@ from broker.protocol.errors import AccessRefused, Unavailable
 
 logger = logging.getLogger("broker.node")
 
-# Those that the manual and the shipped files give, or once gave, to an administrator.
-PUBLISHED_PASSWORDS = ("guest", "change-me", "a-password")
 CATCH_UP_WAIT_S = 3.0
 
 
@@ -64,13 +63,15 @@ class Logins:
         self, user: str, password: str, source: Source, has_left: Callable[[], bool]
     ) -> bool:
         while True:
-            await self._default_user.until_settled(CATCH_UP_WAIT_S)
+            is_settled = await self._default_user.until_settled(CATCH_UP_WAIT_S)
             stored, was_behind = self._stored_hash(user), self._doubt()
             matches = await self._hasher.matches(
                 user, password, stored, host=source.host, has_left=has_left
             )
             if self._stored_hash(user) != stored:
                 continue  # It changed while it was being checked.
+            if not (matches or is_settled):
+                raise Unavailable("this node has yet to put its default user in place")
             if matches or not was_behind:
                 return matches
             if not await self._changed.until(lambda: not self._doubt(), CATCH_UP_WAIT_S):

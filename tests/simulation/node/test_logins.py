@@ -177,6 +177,26 @@ async def test_a_guest_that_was_added_beside_the_default_user_stays(cluster):
     assert users_on(cluster, "a") == [USER, "guest"]
 
 
+@story(nodes=1, default_password="change-me")
+@pytest.mark.parametrize("user", [USER, "ann"])
+async def test_any_published_password_gives_way_to_the_settings(cluster, user):
+    await cluster.restart("a")
+    await log_in(USER, "change-me")
+    await cluster.restart("a", default_user=user, default_password="chosen")
+    await log_in(user, "chosen")
+    assert users_on(cluster, "a") == [user]
+    with pytest.raises(AccessRefused):
+        await log_in(USER, "change-me")
+
+
+@story(nodes=1, **AS_GUEST)
+async def test_the_only_administrator_does_not_give_way_to_a_lesser_user(cluster):
+    await as_guest(cluster, "user.add", name="ann", password="hunter2")
+    await cluster.restart("a", default_user="ann", default_password="hunter2")
+    await as_guest(cluster, "status")
+    assert cluster.logged("the default user cannot replace 'guest'")
+
+
 def issue(cluster, name):
     return cluster[name].node.tickets.issue(USER, published=False)
 
