@@ -28,6 +28,8 @@ from broker.node.forwarding.forwarders import Forwarders
 from broker.node.leading.led_queues import LedQueues
 from broker.node.monitoring.alarms import Alarms
 from broker.node.monitoring.connections import Clients
+from broker.node.monitoring.inflow import Inflow, input_bytes_max
+from broker.node.monitoring.memory import memory_bytes_max
 from broker.node.monitoring.monitor import Monitor
 from broker.node.service import Service
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
@@ -59,6 +61,7 @@ class Node:
         self._wall_clock = wall_clock
         self.next_serial = itertools.count(1).__next__
         self.sessions = Sessions(self)
+        self.inflow = Inflow(input_bytes_max(memory_bytes_max(config)))
         self.hasher = Hasher(config.handshake_timeout_s)
         self.exclusive = ExclusiveQueues(self)
         self._is_open = False
@@ -184,7 +187,7 @@ class Node:
         return self.cluster.links.accept()
 
     async def _watch_resources(self) -> None:
-        alarms = Alarms(self.config)
+        alarms = Alarms(self.config, self.inflow.held_bytes)
 
         def has_turned_low() -> bool:
             return self.cluster.room.is_low and "disk" not in self.cluster.health.alarms

@@ -33,15 +33,17 @@ class FrameReader:
         self.trusted = False  # Whether the lengths inside a frame can be believed.
         self._pieces: list[bytes] = []
         self._lacking = 0
+        self.unfinished_bytes = 0  # Of the frame that has not all come.
 
     def feed(self, data: bytes) -> Iterator[Any]:
         """Yield each frame that `data` completes. Raises ProtocolError on a bad one."""
         if self._pieces:
             self._pieces.append(data)
             self._lacking -= len(data)
+            self.unfinished_bytes += len(data)
             if self._lacking > 0:
                 return
-            data, self._pieces = b"".join(self._pieces), []
+            data, self._pieces, self.unfinished_bytes = b"".join(self._pieces), [], 0
         view, at, end = memoryview(data), 0, len(data)
         while at < end:
             stop = at + _LENGTH.size
@@ -54,6 +56,7 @@ class FrameReader:
                 stop += size
             if stop > end:
                 self._pieces, self._lacking = [data[at:]], stop - end
+                self.unfinished_bytes = end - at
                 return
             packed = view[at + _LENGTH.size : stop]
             try:

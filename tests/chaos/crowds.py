@@ -4,19 +4,30 @@ import asyncio
 import random
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from broker.client import blocking, connect
-from tests.benchmarks.driver import FRAME_BYTES, PERSISTENT, Consumer, Wire, command, framed
+from tests.benchmarks.driver import (
+    FRAME_BYTES,
+    PERSISTENT,
+    Consumer,
+    Publisher,
+    Wire,
+    command,
+    drive,
+    framed,
+)
 from tests.processes.harness import wait_until
 
 MIB = 1 << 20
 
 
-def with_limits(*, growth_mib_max=None, **settings):
-    """The nodes' settings for a scenario, and how far their memory may grow in it."""
+def with_limits(*, growth_mib_max=None, pause_s_max=None, **settings):
+    """The nodes' settings for a scenario, and what it may cost if not the usual."""
 
     def decorate(scenario):
         scenario.settings, scenario.growth_mib_max = settings, growth_mib_max
+        scenario.pause_s_max = pause_s_max
         return scenario
 
     return decorate
@@ -102,7 +113,7 @@ def alarms(broker):
     ]
 
 
-@with_limits(memory_bytes_max=200 * MIB)
+@with_limits(memory_bytes_max=200 * MIB, pause_s_max=10)
 def thirty_clients_send_16_mib_each_past_a_stalled_one(broker):
     body, node = random.randbytes(8 * MIB).hex(), broker.cluster.nodes[0]
     frames = publish_frames(body.encode(), "heavy")
@@ -131,3 +142,39 @@ def thirty_clients_send_16_mib_each_past_a_stalled_one(broker):
         wait_until(lambda: not alarms(broker), "the alarm to clear")
         assert node.call("queue.show", name="heavy")["messages"] == 30 * sent
     stalled.close()
+
+
+def stall_consumers_until_the_alarm(broker):
+    node = broker.cluster.nodes[0]
+    node.call("queue.declare", name="heavy", type="classic", node="node1")
+    drive([Publisher(node.amqp_port, "heavy", 16 << 10, 200)], [], count=80_000)
+    stalled = [Consumer(node.amqp_port, "heavy", 0) for _ in range(200)]
+    wait_until(lambda: alarms(broker), "the alarm")
+    return stalled
+
+
+@with_limits(memory_bytes_max=200 * MIB, growth_mib_max=1000, pause_s_max=60)
+def the_alarm_clears_when_200_stalled_consumers_leave(broker):
+    for consumer in stall_consumers_until_the_alarm(broker):
+        consumer.close()
+    wait_until(lambda: not alarms(broker), "the alarm to clear")
+
+
+@with_limits(memory_bytes_max=200 * MIB, growth_mib_max=1000, pause_s_max=60)
+def a_blocked_client_dies(broker):
+    node = broker.cluster.nodes[0]
+    with blocking.connect(node.url) as client:
+        client.declare_queue("work", node="node1").publish(b"job")
+    worker = Consumer(node.amqp_port, "work", 1)
+    assert read_body(worker, 3) == b"job"
+    stalled = stall_consumers_until_the_alarm(broker)
+    worker.socket.settimeout(0.3)
+    with suppress(TimeoutError):  # Its goodbye will be stuck behind what it could not send.
+        worker.socket.sendall(publish_frames(bytes(16 * MIB), "work"))
+    with suppress(TimeoutError):  # With input unread, closing would send a reset at once.
+        worker.socket.recv(MIB)
+    worker.close()
+    wait_until(lambda: node.call("queue.show", name="work")["messages_ready"], timeout_s=10)
+    assert alarms(broker)
+    for consumer in stalled:
+        consumer.close()

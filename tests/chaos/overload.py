@@ -158,6 +158,9 @@ SCENARIOS = [
     crowds.a_fan_out_of_8_mib_to_200_queues_and_their_consumers,
     crowds.a_fan_out_of_3_mib_to_200_quorum_queues_and_their_consumers,
     crowds.a_fan_out_of_8_mib_is_read_back_from_200_queues,
+    crowds.thirty_clients_send_16_mib_each_past_a_stalled_one,
+    crowds.the_alarm_clears_when_200_stalled_consumers_leave,
+    crowds.a_blocked_client_dies,
 ]
 
 
@@ -175,6 +178,7 @@ def fresh_broker(settings):
 
 
 def passes(scenario):
+    """An alarm holds the bystander too, so a scenario that raises one may pause it."""
     with fresh_broker(getattr(scenario, "settings", {})) as broker:
         bystander, began = Bystander(broker), time.monotonic()
         bystander.start()
@@ -185,7 +189,8 @@ def passes(scenario):
         elections = sum(node.log().count("leading queue") for node in broker.cluster.nodes)
         lost_links = sum(node.log().count("lost the link") for node in broker.cluster.nodes)
     start_mib, peak_mib = bystander.start_bytes / MIB, bystander.peak_bytes / MIB
-    calm = not elections and not lost_links and bystander.longest_pause_s < PAUSE_S_MAX
+    pause_s_max = getattr(scenario, "pause_s_max", 0) or PAUSE_S_MAX
+    calm = not elections and not lost_links and bystander.longest_pause_s < pause_s_max
     passed = calm and peak_mib - start_mib < (
         getattr(scenario, "growth_mib_max", 0) or GROWTH_MIB_MAX
     )

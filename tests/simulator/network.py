@@ -324,6 +324,9 @@ class Socket(asyncio.Transport):
     def write(self, data):
         if self._shut or not data:
             return
+        if self._reading_paused and RESET in self._inbox:
+            self._lose(BrokenPipeError(errno.EPIPE, "Broken pipe"), None)
+            return
         if not self._buffer and len(data) <= min(65536, WINDOW_BYTES - self._unread_bytes):
             self._send(bytes(data))
             return

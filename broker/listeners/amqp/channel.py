@@ -16,11 +16,11 @@ from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import CONTENT_START, OVERHEAD
 from broker.listeners.amqp.methods import Method, encode_close, encode_method
 from broker.listeners.amqp.publishing import Publishing
-from broker.listeners.amqp.socket_io import ITEM_BYTES
 from broker.listeners.amqp.topology import Topology
 from broker.listeners.amqp.transaction import Transaction
 from broker.node.access.session import Session
 from broker.node.channels.channel import Channel
+from broker.node.monitoring.inflow import ITEM_BYTES
 from broker.protocol.message import Message
 
 if TYPE_CHECKING:
@@ -101,6 +101,7 @@ class AmqpChannel:
         elif name == "basic.publish":
             if fields["immediate"]:
                 raise AmqpError(Reply.NOT_IMPLEMENTED, "immediate=true")
+            self.connection.on_publish()  # So that an alarm spares the node the body.
             size_max = self.session.node.config.message_bytes_max
             self.content = Content(self.socket, fields["route"], fields["mandatory"], size_max)
         elif name == "basic.ack":
@@ -240,6 +241,7 @@ class AmqpChannel:
         if self.transaction:
             self.transaction.clear()
         self.core.close()
+        self.session.node.inflow.adopt(lambda: self.core.unresolved_bytes)
         self.update_charge()
 
     async def _close(self, **_: Any) -> None:

@@ -12,6 +12,7 @@ from broker.listeners.amqp.methods import Method, decode_method, encode_close, e
 from broker.listeners.amqp.socket_io import AmqpSocket
 from broker.node.access.session import Session
 from broker.node.access.source import Source
+from broker.node.monitoring.inflow import TOO_SLOW
 from broker.node.node import Node
 from broker.protocol.errors import Unavailable
 
@@ -72,14 +73,17 @@ class AmqpConnection(asyncio.Protocol):
             cast(asyncio.Transport, transport),
             self._source.address,
             held_bytes_max,
-            self._update_flow,
+            self._node.inflow,
+            on_flow=self._update_flow,
+            on_evicted=lambda: self.fail(AmqpError(Reply.RESOURCE_ERROR, TOO_SLOW)),
         )
         self.socket.abort_after(self._deadline - asyncio.get_running_loop().time())
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.socket.on_lost()
         # A client need not wait for close-ok: what it sent before its close still counts.
-        if self._state is not State.FINISHING:
+        # But an alarm could hold that up for long, and its unacked messages with it.
+        if self._state is not State.FINISHING or self.socket.blocked:
             self._release()
         self._state = State.CLOSED
 
@@ -110,6 +114,7 @@ class AmqpConnection(asyncio.Protocol):
             # Where the next frame starts is unknown, so not even close-ok can be read.
             self.fail(error)
             self._state = State.CLOSED
+        self.socket.account()
 
     # Frames
 

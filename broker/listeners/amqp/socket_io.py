@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 
 from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import HEARTBEAT, encode_frame
+from broker.listeners.liveness import unanswered_s
 from broker.listeners.outflow import Outflow, Piece
+from broker.node.monitoring.inflow import Inflow, Inlet
 from broker.protocol.bulk import BULK_BYTES_MIN
 
 logger = logging.getLogger("broker.amqp")
@@ -15,11 +17,12 @@ logger = logging.getLogger("broker.amqp")
 IN_FLIGHT_BYTES_MAX = 8 << 20
 # or while this much in replies has piled up behind a socket that the client does not read.
 UNREAD_REPLY_BYTES_MAX = 4 << 20
-# What a message or a waiting method is taken to cost in memory beside its own bytes.
-ITEM_BYTES = 200
 
 _WRITE_BYTES = 64 << 10
 _SILENT_TICKS_MAX = 4  # A tick is half a heartbeat interval.
+_PROBE_S = 1.0
+# For a client without heartbeats, whose machine stops answering while it is not being read.
+_UNANSWERED_S_MAX = 120
 
 
 class AmqpSocket:
@@ -28,7 +31,10 @@ class AmqpSocket:
         transport: asyncio.Transport,
         peer: tuple[str, int],
         held_bytes_max: int,
+        inflow: Inflow,
+        *,
         on_flow: Callable[[], None],
+        on_evicted: Callable[[], None],
     ) -> None:
         self.peer = peer
         self.outflow = Outflow(transport, self._on_writable_changed)
@@ -46,6 +52,9 @@ class AmqpSocket:
         self._timer: asyncio.TimerHandle | None = None
         self._wrote = False
         self._silent_ticks = 0
+        self._inlet = Inlet(inflow, self._throttle, on_evicted)
+        self._is_probing = False
+        self._unanswered_s_max = _UNANSWERED_S_MAX
 
     def __str__(self) -> str:
         return f"AMQP connection from {self.peer[0]}:{self.peer[1]}"
@@ -101,16 +110,23 @@ class AmqpSocket:
     def charge(self, size: int) -> None:
         """Count bytes that the broker will finish with by itself. Negative when it has."""
         self._in_flight_bytes += size
+        self.account()
         self._throttle()
 
     def hold(self, size: int) -> None:
         """Count bytes that only more input can free, so that not reading is no remedy."""
         self._held_bytes += size
+        if size < 0:  # Not at once: a finished message may be on its way into a transaction.
+            self._loop.call_soon(self.account)
         if size > 0 and self._held_bytes > self._held_bytes_max:
             raise AmqpError(
                 Reply.RESOURCE_ERROR,
                 f"unfinished messages and open transactions exceed {self._held_bytes_max} bytes",
             )
+
+    def account(self) -> None:
+        """Tell the node what this connection holds."""
+        self._inlet.update(self._held_bytes, self._in_flight_bytes)
 
     @property
     def blocked(self) -> bool:
@@ -122,17 +138,37 @@ class AmqpSocket:
         self._throttle()
 
     def _throttle(self) -> None:
-        reading = not (
+        self._inlet.is_hindered = (
             self._blocked
             or self._in_flight_bytes > IN_FLIGHT_BYTES_MAX
             or self._unread_reply_bytes > UNREAD_REPLY_BYTES_MAX
         )
+        reading = self._inlet.is_open and not self._inlet.is_hindered
         if reading != self._reading and not self._transport.is_closing():
             self._reading = reading
             if reading:
                 self._transport.resume_reading()
             else:
                 self._transport.pause_reading()
+                self._probe_later()
+
+    def _probe_later(self) -> None:
+        if not self._is_probing:
+            self._is_probing = True
+            self._loop.call_later(_PROBE_S, self._probe)
+
+    def _probe(self) -> None:
+        """See liveness.py. Clients pass over a heartbeat, even if they asked for none."""
+        self._is_probing = False
+        if self._reading or self._transport.is_closing():
+            return
+        if (unanswered_s(self._transport) or 0) > self._unanswered_s_max:
+            logger.warning("%s stopped answering while it was held back", self)
+            self._transport.abort()
+            return
+        if self.writable.is_set():
+            self.write(encode_frame(HEARTBEAT, 0, b""))
+        self._probe_later()
 
     # One timer serves in turn as the handshake's deadline, the heartbeat and the close's deadline.
 
@@ -143,6 +179,7 @@ class AmqpSocket:
     def start_heartbeats(self, interval_s: int) -> None:
         self.stop_timer()
         if interval_s:
+            self._unanswered_s_max = 2 * interval_s
             self._timer = self._loop.call_later(interval_s / 2, self._tick, interval_s)
 
     def stop_timer(self) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from broker.listeners.amqp.errors import AmqpError, Reply
-from broker.listeners.amqp.socket_io import ITEM_BYTES
+from broker.node.monitoring.inflow import ITEM_BYTES
 from broker.protocol.message import Message, Settlement
 from broker.ranges import Ranges
 

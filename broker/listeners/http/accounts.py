@@ -6,7 +6,8 @@ from typing import Any
 from aiohttp import web
 
 from broker.catalog.definitions import Permission
-from broker.listeners.http.call import Api, Call, read_body, stored
+from broker.listeners.http.bodies import read_body
+from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Row, having, listed, one
 from broker.node.operations.surveys import depths_by_vhost
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX

@@ -19,6 +19,7 @@ from broker.listeners.http import (
     queues,
     routing,
 )
+from broker.listeners.http.bodies import count_bodies
 from broker.listeners.http.call import NODE, NotAuthenticated, reply
 from broker.listeners.http.connection import HttpConnection
 from broker.listeners.http.page import add_page
@@ -43,7 +44,9 @@ _STATUSES = (
 
 async def start_http(node: Node) -> tuple[web.AppRunner, Admit]:
     """Also returns what makes each connection's protocol. End it with the runner's `cleanup`."""
-    app = web.Application(middlewares=[_report_errors, access.refuse_foreign_writes])
+    app = web.Application(
+        middlewares=[_report_errors, access.refuse_foreign_writes, count_bodies(node.inflow)]
+    )
     app[NODE] = node
     for module in (access, accounts, cluster, health, messages, metrics, queues, routing):
         module.api.add_to(app)

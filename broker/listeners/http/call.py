@@ -1,6 +1,5 @@
 """One API request as a handler sees it: who asks, about which vhost, and with what."""
 
-import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from aiohttp import BasicAuth, web
 
 from broker.catalog.names import quoted
+from broker.listeners.http.bodies import read_body
 from broker.listeners.http.connection import source_of
 from broker.node.access.session import Session
 from broker.node.access.visit import enter, visible_vhosts, visit
@@ -18,7 +18,6 @@ from broker.protocol.errors import AccessRefused, BrokerError, PreconditionFaile
 
 NODE = web.AppKey("node", Node)
 BODY_BYTES_MAX = 1 << 20
-BODY_TIMEOUT_S = 60.0
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -36,23 +35,6 @@ def reply(value: object, status: int = 200) -> web.Response:
 
 def stored(existed: bool) -> web.Response:
     return web.Response(status=204 if existed else 201)
-
-
-async def read_body(request: web.Request, bytes_max: int) -> bytes:
-    """Refuses a body that is too large before reading it, if its length is declared."""
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            while max(len(body), request.content_length or 0) <= bytes_max:
-                if not (piece := await request.content.readany()):
-                    return bytes(body)
-                body += piece
-    except TimeoutError:
-        raise web.HTTPRequestTimeout from None
-    except web.RequestPayloadError:
-        raise PreconditionFailed("the body does not match its headers") from None
-    text = f"the body is over this route's limit of {bytes_max} bytes"
-    raise web.HTTPRequestEntityTooLarge(bytes_max, len(body), text=text)
 
 
 async def read_fields(request: web.Request, bytes_max: int) -> "Fields":

@@ -8,7 +8,7 @@ from typing import Any
 from broker.catalog import names
 from broker.listeners.http.call import BODY_BYTES_MAX, Api, Call, Fields
 from broker.listeners.http.routing import exchange_in
-from broker.node.operations.messages import FETCHED_BYTES_MAX, get_some, publish_one
+from broker.node.operations.messages import FETCHED_BYTES_MAX, Refused, get_some, publish_one
 from broker.protocol.errors import PreconditionFailed
 from broker.protocol.message import Message, Settlement, decode_route, encode_route
 from broker.protocol.properties import Properties, encode_properties, split_properties
@@ -30,7 +30,14 @@ _ACK_MODES = {
 @api.route("POST", "exchanges/{vhost}/{name}/publish")
 async def publish(call: Call) -> Any:
     session = call.in_vhost
-    fields = await call.fields(2 * call.node.config.message_bytes_max + BODY_BYTES_MAX)
+    if reason := call.node.blocked_reason:  # Before its body waits for room that cannot come.
+        raise Refused(f"the message was refused: {reason}")
+    bytes_max = 2 * call.node.config.message_bytes_max + BODY_BYTES_MAX
+    message = _message(call, await call.fields(bytes_max))
+    return {"routed": await publish_one(session, message)}
+
+
+def _message(call: Call, fields: Fields) -> Message:
     body = fields.text("payload").encode()
     try:
         if fields.choice("payload_encoding", "string", "base64", default="string") == "base64":
@@ -39,7 +46,7 @@ async def publish(call: Call) -> Any:
         properties = encode_properties(_properties(Fields(fields.table("properties"))))
     except ValueError as error:
         raise PreconditionFailed(f"invalid message: {error}") from None
-    return {"routed": await publish_one(session, (route, properties, body))}
+    return route, properties, body
 
 
 def _properties(given: Fields) -> Properties:

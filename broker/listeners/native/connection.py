@@ -1,7 +1,8 @@
 """One socket on the native port: preamble, login, heartbeats and the dispatch of frames.
 
-The socket is always read, so that settles and heartbeats pass whatever else is held up. What a
-client may have outstanding is bounded by credit instead, and exceeding it closes the connection.
+What a client may have outstanding is bounded by credit, and exceeding it closes the connection. So
+the socket can be read, and settles and heartbeats pass, whatever else is held up. It rests only
+while the node as a whole has too much input.
 """
 
 import asyncio
@@ -13,12 +14,14 @@ from typing import Any, cast
 
 from broker import __version__
 from broker.cluster.peer import refusal_of_version
+from broker.listeners.liveness import unanswered_s
 from broker.listeners.native.consuming import Consuming, Reply, Work
 from broker.listeners.native.publishing import CREDIT_BYTES, CREDIT_MESSAGES, Publishing
 from broker.listeners.native.socket_io import NativeSocket
 from broker.node.access.session import Session
 from broker.node.access.source import Source
 from broker.node.channels.channel import Channel
+from broker.node.monitoring.inflow import TOO_SLOW, Inlet
 from broker.node.node import Node
 from broker.node.operations import perform
 from broker.protocol import native
@@ -49,6 +52,8 @@ class NativeConnection(asyncio.Protocol):
         self._requests = 0
         self._silent_heartbeats = 0
         self._heartbeat: asyncio.TimerHandle | None = None
+        self._inlet = Inlet(node.inflow, self._throttle, lambda: self._fail(Unavailable(TOO_SLOW)))
+        self._is_reading = True
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -71,8 +76,22 @@ class NativeConnection(asyncio.Protocol):
                     return
             if self._socket.backlog > _BACKLOG_FRAMES_MAX:
                 raise ProtocolError("the client keeps sending but does not read")
+            self._account()
         except Exception as error:
             self._fail(error)
+
+    def _account(self) -> None:
+        if not self._socket.closed:
+            pending_bytes = self._messaging[0].pending_bytes if self._messaging else 0
+            self._inlet.update(self._reader.unfinished_bytes, pending_bytes)
+
+    def _throttle(self) -> None:
+        # Only settles may be able to end an alarm, so during one a consumer is always read.
+        consumes = self._messaging and self._messaging[1].channel.subscriptions
+        is_reading = self._inlet.is_open or bool(consumes and self._node.blocked_reason)
+        if is_reading != self._is_reading and not self._transport.is_closing():
+            self._is_reading = is_reading
+            (self._transport.resume_reading if is_reading else self._transport.pause_reading)()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._close()
@@ -97,6 +116,7 @@ class NativeConnection(asyncio.Protocol):
 
     def on_blocked(self, reason: str | None) -> None:
         self._socket.send("blocked", reason or "")
+        self._throttle()
 
     def _read_preamble(self, data: bytes) -> bytes:
         """Returns what follows a client's preamble."""
@@ -251,7 +271,11 @@ class NativeConnection(asyncio.Protocol):
         """Only on first use, so that a node out of service can still be administered."""
         if self._messaging is None:
             publishing = Publishing(
-                session, self._socket, epoch=self._epoch, resent_below=self._resent_below
+                session,
+                self._socket,
+                self._account,
+                epoch=self._epoch,
+                resent_below=self._resent_below,
             )
             self._messaging = publishing, Consuming(session, self._socket, publishing.channel)
             self._update_flow()
@@ -297,6 +321,8 @@ class NativeConnection(asyncio.Protocol):
     def _beat(self) -> None:
         # Counting beats instead of seconds means that our own stall is not blamed on the client.
         self._silent_heartbeats += 1
+        if not self._is_reading and (waited_s := unanswered_s(self._transport)) is not None:
+            self._silent_heartbeats = int(waited_s / native.HEARTBEAT_S)
         silence_s = SILENT_HEARTBEATS_MAX * native.HEARTBEAT_S
         if self._silent_heartbeats > SILENT_HEARTBEATS_MAX:
             self._fail(Unavailable(f"nothing came from the client for {silence_s:g} s"))
@@ -323,9 +349,13 @@ class NativeConnection(asyncio.Protocol):
         self._login_deadline.cancel()
         if self._heartbeat is not None:
             self._heartbeat.cancel()
-        self._messaging = None
+        messaging, self._messaging = self._messaging, None
         if self._session is not None:
             self._session.close()
+        if messaging:
+            self._node.inflow.adopt(lambda: messaging[0].channel.unresolved_bytes)
+        self._reader = FrameReader(0)
+        self._inlet.update(0, 0)
 
 
 def _encodable(text: str) -> str:

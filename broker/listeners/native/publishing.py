@@ -1,11 +1,13 @@
 """A native connection's publishes: numbering, credit and outcomes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from broker.listeners.native.socket_io import NativeSocket
 from broker.node.access.session import Session
 from broker.node.channels.channel import Channel
 from broker.node.channels.publisher import URGENT_CONFIRMS
+from broker.node.monitoring.inflow import ITEM_BYTES
 from broker.protocol.errors import BrokerError, ProtocolError
 from broker.protocol.message import Message, Outcome
 from broker.protocol.native import NUMBER_LIMIT, UNROUTABLE, check_messages
@@ -21,9 +23,15 @@ class Publishing:
     """Raises Unavailable if the node is out of service."""
 
     def __init__(
-        self, session: Session, socket: NativeSocket, *, epoch: int, resent_below: int
+        self,
+        session: Session,
+        socket: NativeSocket,
+        on_resolved: Callable[[], None],
+        *,
+        epoch: int,
+        resent_below: int,
     ) -> None:
-        self._socket = socket
+        self._socket, self._on_resolved = socket, on_resolved
         self._resent_below = resent_below
         self._next_number = 1
         self._unresolved = 0
@@ -31,6 +39,10 @@ class Publishing:
         self.channel = Channel(
             session, self, producer=session.client_id, epoch=epoch, resent_below=resent_below
         )
+
+    @property
+    def pending_bytes(self) -> int:
+        return self.channel.unresolved_bytes + self._unresolved * ITEM_BYTES
 
     def publish(
         self, first: int, lowest_unresolved: int, mandatory: bool, messages: tuple[Any, ...]
@@ -82,3 +94,4 @@ class Publishing:
             self._socket.send("resolved", numbers.bounds, outcome, reason)
             if len(numbers) >= URGENT_CONFIRMS:
                 self._socket.flush()
+            self._on_resolved()
