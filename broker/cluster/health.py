@@ -36,6 +36,7 @@ class Health:
         # A replica that a failed write fenced is whole, and counts: it may be the last.
         ruined = [g for g, e in errors if not isinstance(e, OSError)]
         replica_count = len(paths) - sum(group in paths for group in ruined)
+        replica_count += cluster.queue_replicas.may_owe_a_replica()
         return Report(states, self.alarms, replica_count, fenced, short, cluster.room.shared_bytes)
 
     def report_of(self, node: str) -> Report | None:

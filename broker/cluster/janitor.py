@@ -57,12 +57,20 @@ class Janitor:
     async def _finish_removals(self) -> None:
         cluster = self._cluster
         for node in [n for n, record in cluster.membership.nodes.items() if record.leaving]:
-            report = cluster.health.report_of(node)
-            # One that is out of reach may be restarting, with the only replica of a queue.
-            if report and cluster.reachable(node) and not report.replica_count:
+            if self._holds_nothing(node):
                 await cluster.membership_state.change(("remove", node))
             else:
                 self.wake()
+
+    def _holds_nothing(self, node: str) -> bool:
+        cluster = self._cluster
+        report = cluster.health.report_of(node)
+        # One that is out of reach may be restarting, with the only replica of a queue.
+        if not report or not cluster.reachable(node) or report.replica_count:
+            return False
+        # Its report says nothing of a queue that it had not heard of.
+        unheard_of = (q for q in cluster.catalog.queues.values() if q.id > report.states[0][0])
+        return not any(node in queue.nodes for queue in unheard_of)
 
     async def _drop_dead_records(self) -> None:
         cluster = self._cluster

@@ -29,6 +29,11 @@ class QueueReplicas:
     def is_accounted_for(self, queue_id: int) -> bool:
         return queue_id in self._cluster.catalog.queues and queue_id <= self._seen_through
 
+    def may_owe_a_replica(self) -> bool:
+        """Whether some queue may count on a replica that this node has yet to found."""
+        is_behind = not self._started or self._worker is not None
+        return is_behind or not self._unfounded <= self._replicas.paths.keys()
+
     async def stop(self) -> None:
         self._started = False
         self._pending.clear()

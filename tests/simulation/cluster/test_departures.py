@@ -1,6 +1,7 @@
 """A node that is removed takes nothing with it, whatever happens while it goes."""
 
 import asyncio
+import errno
 from contextlib import suppress
 
 import pytest
@@ -139,3 +140,16 @@ async def test_a_removal_that_is_still_moving_a_classic_queue_says_so(cluster, p
     cluster.heal()
     await cluster.until(lambda: cluster["c"].exit_reason)
     assert len(await orders.drain(via="a")) == 300
+
+
+@story()
+async def test_a_node_is_not_removed_before_it_has_founded_a_queue_that_needs_it(cluster):
+    cluster["c"].disk.fail_next("create", errno.ENOSPC, path=r"replicas/\d")
+    arguments = {"x-quorum-initial-group-size": 2}
+    declaring = cluster.background(
+        cluster.declare("orders", via="a", type="quorum", node="c", arguments=arguments)
+    )
+    await cluster.until(lambda: cluster.logged("fenced", on="c"))
+    await ask_to_remove(cluster, "c", via="a")
+    await cluster.until(lambda: cluster["c"].exit_reason)
+    await (await declaring).confirm(1, via="a")
