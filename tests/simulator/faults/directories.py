@@ -18,6 +18,8 @@ VERDICT_S = 200  # Other faults may keep the cluster from giving one.
 class DirectoryFaults:
     def __init__(self, cluster, warden):
         self._cluster, self._random, self._warden = cluster, cluster.random, warden
+        # A copy from the time when its node was alone would know of no peer to ask.
+        self._was_never_alone = len(cluster.names) > 1
         self._backups = {}
         self._is_one_empty = False  # If all were, they would found another cluster.
 
@@ -44,7 +46,7 @@ class DirectoryFaults:
     async def start_stale(self):
         """Only a peer can tell that a copy is old, so this is for a cluster that is whole."""
         cluster = self._cluster
-        if len(cluster.names) == 1:
+        if not self._was_never_alone:
             return
         await self.back_up()
         await asyncio.sleep(WITNESS_S)

@@ -88,15 +88,13 @@ class TemporaryQueues:
                 amqp.ack(delivery)
 
     async def reckon(self):
-        async def remaining():
-            listed = [shown["name"] for shown in await self._cluster.call("queue.list")]
-            return [name for name in listed if name in self._names]
-
         async def have_all_gone():
-            return not await remaining()
+            listed = [shown["name"] for shown in await self._cluster.call("queue.list")]
+            remaining = [name for name in listed if name in self._names]
+            for name in remaining:
+                # An auto-delete queue that never had a consumer is meant to stay.
+                if "auto-delete" in name and name not in self._consumed:
+                    await self._cluster.call("queue.delete", name=name)
+            return not remaining
 
-        # An auto-delete queue that never had a consumer is meant to stay.
-        for name in await remaining():
-            if "auto-delete" in name and name not in self._consumed:
-                await self._cluster.call("queue.delete", name=name)
         await self._cluster.until(have_all_gone, "the temporary queues to go", within_s=90)
