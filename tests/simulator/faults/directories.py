@@ -45,7 +45,6 @@ class DirectoryFaults:
 
     async def start_stale(self):
         """Only a peer can tell that a copy is old, so this is for a cluster that is whole."""
-        cluster = self._cluster
         if not self._was_never_alone:
             return
         await self.back_up()
