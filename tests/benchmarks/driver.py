@@ -14,6 +14,7 @@ from broker.protocol.tables import encode_table
 
 FRAME_BYTES = 128 << 10
 STALL_S = 60
+HEARTBEAT = b"\x08\0\0\0\0\0\0\xce"  # Sent unasked to a client that is held back.
 ACK_OR_NACK = struct.Struct(">IQB")
 SEQUENCE = struct.Struct(">Q")
 PERSISTENT, STAMP = struct.pack(">HB", 1 << 12, 2), b"<number>"
@@ -60,7 +61,9 @@ class Wire:
 
     def ask(self, request):
         self.socket.sendall(request)
-        reply = self._exactly(int.from_bytes(self._exactly(7)[3:]) + 1)
+        reply = HEARTBEAT[7:]
+        while reply == HEARTBEAT[7:]:
+            reply = self._exactly(int.from_bytes(self._exactly(7)[3:]) + 1)
         if int.from_bytes(reply[:4]) in CLOSES:
             raise ConnectionError(reply[7:-5].decode())
 
@@ -124,6 +127,8 @@ class Publisher(Wire):
 
     def on_readable(self):
         data = self.read()
+        while data.startswith(HEARTBEAT) or b"\xce" + HEARTBEAT in data:
+            data = data.removeprefix(HEARTBEAT).replace(b"\xce" + HEARTBEAT, b"\xce")
         whole = len(data) - len(data) % 21
         self.rest = data[whole:]
         for at in range(7, whole, 21):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from broker.client import blocking, connect
+from tests.benchmarks.brokers import retry
 from tests.benchmarks.driver import (
     FRAME_BYTES,
     PERSISTENT,
@@ -127,11 +128,11 @@ def thirty_clients_send_16_mib_each_past_a_stalled_one(broker):
 
     def by_native():
         with blocking.connect(node.url) as client:
-            client.queue("heavy").publish(body)
+            client.queue("heavy").publish(body.encode())
 
-    def by_http():
+    def by_http():  # An alarm refuses it.
         message = {"routing_key": "heavy", "payload": body}
-        broker.api("exchanges/%2F/amq.default/publish", "POST", message)
+        retry(lambda: broker.api("exchanges/%2F/amq.default/publish", "POST", message), 60, 0.5)
 
     stalled = Wire(node.amqp_port)
     stalled.socket.sendall(frames[:-MIB])

@@ -3,6 +3,7 @@ stall of another queue. Each scenario gets three fresh nodes, and prints what it
 
 import argparse
 import asyncio
+import logging
 import os
 import resource
 import sys
@@ -177,17 +178,22 @@ def fresh_broker(settings):
             broker.close()
 
 
+def times_logged(broker, text):
+    return sum(node.log().count(text) for node in broker.cluster.nodes)
+
+
 def passes(scenario):
     """An alarm holds the bystander too, so a scenario that raises one may pause it."""
     with fresh_broker(getattr(scenario, "settings", {})) as broker:
         bystander, began = Bystander(broker), time.monotonic()
+        links_lost_before = times_logged(broker, "lost the link")
         bystander.start()
         scenario(broker)
         assert bystander.is_alive(), "the bystander's publish failed"
         bystander.stopping.set()
         bystander.join()
-        elections = sum(node.log().count("leading queue") for node in broker.cluster.nodes)
-        lost_links = sum(node.log().count("lost the link") for node in broker.cluster.nodes)
+        elections = times_logged(broker, "leading queue")
+        lost_links = times_logged(broker, "lost the link") - links_lost_before
     start_mib, peak_mib = bystander.start_bytes / MIB, bystander.peak_bytes / MIB
     pause_s_max = getattr(scenario, "pause_s_max", 0) or PAUSE_S_MAX
     calm = not elections and not lost_links and bystander.longest_pause_s < pause_s_max
@@ -208,6 +214,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos.overload", description=__doc__)
     parser.add_argument("word", nargs="?", default="", help="run the scenarios named with this")
     word = parser.parse_args().word
+    logging.getLogger("broker.client").setLevel(logging.ERROR)  # It reports each alarm.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20_000), hard))
     results = [passes(scenario) for scenario in SCENARIOS if word in scenario.__name__]

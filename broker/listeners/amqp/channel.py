@@ -81,6 +81,7 @@ class AmqpChannel:
             "tx.rollback": lambda: self._require_transaction().rollback(),
             "tx.select": self._select_transactions,
             # The broker's own steps, which keep their place among the client's.
+            "alarm ends": self.socket.until_unblocked,
             "consumer cancelled": self.consuming.announce_cancel,
             "message refused": lambda error: self.fail(error, "basic.publish"),
         }
@@ -135,6 +136,10 @@ class AmqpChannel:
 
     def on_messages(self, messages: list[Message], mandatory: bool, size: int) -> None:
         self.connection.on_publish()
+        if self.socket.blocked and not self.session.node.inflow.can_adopt:
+            # The node would keep these if the client left, and has too many such. Here they go
+            # with the channel.
+            self.submit(Method("alarm ends", {}), 0)
         self.submit(Method("basic.publish", {"messages": messages, "mandatory": mandatory}), size)
 
     def submit(self, method: Method, size: int) -> None:

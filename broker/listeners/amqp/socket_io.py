@@ -47,13 +47,14 @@ class AmqpSocket:
         self._unread_reply_bytes = 0
         self._held_bytes = 0
         self._held_bytes_max = held_bytes_max
-        self._blocked = False
+        self._unblocked = asyncio.Event()
+        self._unblocked.set()
         self._reading = True
         self._timer: asyncio.TimerHandle | None = None
         self._wrote = False
         self._silent_ticks = 0
         self._inlet = Inlet(inflow, self._throttle, on_evicted)
-        self._is_probing = False
+        self._probe_timer: asyncio.TimerHandle | None = None
         self._unanswered_s_max = _UNANSWERED_S_MAX
 
     def __str__(self) -> str:
@@ -106,6 +107,7 @@ class AmqpSocket:
     def on_lost(self) -> None:
         self.stop_timer()
         self.outflow.end()
+        self._loop.call_soon(self._unblocked.set)
 
     def charge(self, size: int) -> None:
         """Count bytes that the broker will finish with by itself. Negative when it has."""
@@ -131,15 +133,18 @@ class AmqpSocket:
     @property
     def blocked(self) -> bool:
         """Whether a resource alarm keeps the socket from being read."""
-        return self._blocked
+        return not self._unblocked.is_set()
+
+    async def until_unblocked(self) -> None:
+        await self._unblocked.wait()
 
     def set_blocked(self, blocked: bool) -> None:
-        self._blocked = blocked
+        (self._unblocked.clear if blocked else self._unblocked.set)()
         self._throttle()
 
     def _throttle(self) -> None:
         self._inlet.is_hindered = (
-            self._blocked
+            self.blocked
             or self._in_flight_bytes > IN_FLIGHT_BYTES_MAX
             or self._unread_reply_bytes > UNREAD_REPLY_BYTES_MAX
         )
@@ -148,27 +153,26 @@ class AmqpSocket:
             self._reading = reading
             if reading:
                 self._transport.resume_reading()
+                if self._probe_timer:
+                    self._probe_timer.cancel()
             else:
                 self._transport.pause_reading()
                 self._probe_later()
 
     def _probe_later(self) -> None:
-        if not self._is_probing:
-            self._is_probing = True
-            self._loop.call_later(_PROBE_S, self._probe)
+        self._probe_timer = self._loop.call_later(_PROBE_S, self._probe)
 
     def _probe(self) -> None:
         """See liveness.py. Clients pass over a heartbeat, even if they asked for none."""
-        self._is_probing = False
-        if self._reading or self._transport.is_closing():
+        if self._transport.is_closing():
             return
         if (unanswered_s(self._transport) or 0) > self._unanswered_s_max:
             logger.warning("%s stopped answering while it was held back", self)
             self._transport.abort()
             return
+        self._probe_later()
         if self.writable.is_set():
             self.write(encode_frame(HEARTBEAT, 0, b""))
-        self._probe_later()
 
     # One timer serves in turn as the handshake's deadline, the heartbeat and the close's deadline.
 

@@ -56,16 +56,22 @@ class Inflow:
         self._turn_began_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
         self._orphans: list[Callable[[], int]] = []
+        self._orphaned_bytes = 0  # As last weighed.
 
     def held_bytes(self) -> int:
         self._orphans = [weigh for weigh in self._orphans if weigh()]
-        orphaned_bytes = sum(weigh() for weigh in self._orphans)
-        return self._unfinished_bytes + self._pending_bytes + orphaned_bytes
+        self._orphaned_bytes = sum(weigh() for weigh in self._orphans)
+        return self._unfinished_bytes + self._pending_bytes + self._orphaned_bytes
+
+    @property
+    def can_adopt(self) -> bool:
+        return self._orphaned_bytes <= self._bytes_max
 
     def adopt(self, weigh: Callable[[], int]) -> None:
         """Go on counting the publishes of a channel that has closed, until there are none."""
-        if weigh():
+        if size_bytes := weigh():
             self._orphans.append(weigh)
+            self._orphaned_bytes += size_bytes
 
     def update(self, inlet: Inlet, unfinished_bytes: int, pending_bytes: int) -> None:
         own_bytes = unfinished_bytes + pending_bytes

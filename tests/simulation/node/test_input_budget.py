@@ -139,3 +139,23 @@ async def test_a_blocked_client_that_dies_gives_its_messages_back(cluster, says_
     assert amqp.blocked and (await cluster.show("orders"))["messages_ready"] == 0
     amqp.abort()
     await cluster.until_shown("orders", messages_ready=1, within_s=3)
+
+
+@story(**SMALL_NODE)
+async def test_clients_that_come_and_go_during_an_alarm_leave_only_so_much_behind(cluster):
+    await cluster.declare("orders", type="classic")
+    await raise_alarm(cluster)
+    for _ in range(8):
+        amqp, body = await cluster.amqp("a"), frame.marshal(ContentBody(PIECE), 1)
+        method, header = Basic.Publish(routing_key="orders"), ContentHeader(body_size=len(PIECE))
+        one_read = (frame.marshal(method, 1) + frame.marshal(header, 1) + body) * 80
+        node_end = amqp._transport.peer
+        node_end.context.run(node_end.get_protocol().data_received, one_read)
+        amqp.abort()
+        await asyncio.sleep(3)
+    assert BUDGET_BYTES_MIN < cluster["a"].node.inflow.held_bytes() < 1.5 * BUDGET_BYTES_MIN
+    staying = (await cluster.amqp("a")).publish(b"kept", routing_key="orders")
+    await asyncio.sleep(1)
+    del cluster.world.resident_bytes["a"]
+    assert await staying == "ack"
+    await cluster.until_shown("orders", messages=4 * 80 + 1)
