@@ -1,0 +1,149 @@
+"""Each part of the random workload passes as the broker is, and fails with a promise cut out."""
+
+import asyncio
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+
+from broker.catalog.vhost import VirtualHost
+from broker.cluster import absences, copies
+from broker.cluster.copies import Copies
+from broker.cluster.founding import Founding
+from broker.node.leading.led_queue import LedQueue
+from broker.node.monitoring.alarms import Alarms
+from broker.queues.leader.lifetime import Lifetime
+from tests.simulator.amqp_roles import AmqpRoles
+from tests.simulator.attendance import Attendance
+from tests.simulator.cast import Cast
+from tests.simulator.cluster import simulate
+from tests.simulator.faults.alarms import AlarmFaults
+from tests.simulator.faults.directories import DirectoryFaults
+from tests.simulator.faults.warden import Warden
+from tests.simulator.patterns import ConditionalDeletes, DelayQueues, FanOut, TemporaryQueues
+from tests.simulator.plans import declare_planned, draw_plan
+
+SEEDS = range(1, 21)
+
+
+async def play(cast, pattern, meanwhile):
+    await pattern.start()
+    await meanwhile
+    await cast.stop()
+    await pattern.reckon()
+
+
+async def conditional_deletes(cluster):
+    await play(cast := Cast(cluster), ConditionalDeletes(cast), asyncio.sleep(15))
+
+
+async def delay_queues(cluster):
+    await play(cast := Cast(cluster), DelayQueues(cast), asyncio.sleep(15))
+
+
+async def fan_out(cluster):
+    await play(cast := Cast(cluster), FanOut(cast, loses_disks=False), asyncio.sleep(15))
+
+
+async def temporary_queues(cluster):
+    async def pause_each():
+        for name in cluster.names:
+            await asyncio.sleep(1)
+            cluster.pause(name)
+            await asyncio.sleep(8)
+            cluster.resume(name)
+
+    await play(cast := Cast(cluster), TemporaryQueues(cast, Attendance(cluster)), pause_each())
+
+
+async def purges(cluster):
+    plan = draw_plan(cluster.random, loses_disks=False)
+    plan = replace(plan, speaks_amqp=True, purges=True, mortal=False, limits={}, auto_acks=False)
+    cast, queue = Cast(cluster), await declare_planned(cluster, plan, 0)
+    AmqpRoles(cast, queue).start()
+    await asyncio.sleep(6)
+    await cast.stop()
+    await queue.drain()
+
+
+async def alarms(cluster):
+    orders = await cluster.declare("orders", type="quorum")
+    faults = AlarmFaults(Cast(cluster), Warden(cluster), [orders])
+    for _ in range(3):
+        await faults.raise_one()
+    await orders.confirm(1)
+
+
+def wrong_directory(fault):
+    async def tell(cluster):
+        queues = [await cluster.declare(name, node=name) for name in cluster.names]
+        faults = DirectoryFaults(cluster, Warden(cluster))
+        for _ in range(3):
+            await faults.back_up()
+        for queue in queues:
+            await queue.confirm(5)
+        await fault(faults)
+        for queue in queues:
+            await queue.drain()
+
+    return tell
+
+
+async def count_nothing(*arguments, purge=LedQueue.purge):
+    await purge(*arguments)
+    return 0
+
+
+async def take_nothing(*_):
+    return 0
+
+
+def never(*_):
+    return None
+
+
+CUTS = {
+    "the condition of a delete": (
+        conditional_deletes,
+        (Lifetime, "_objection_to", never),
+        "deleted with confirmed messages",
+    ),
+    "the wait for dead letters": (
+        delay_queues,
+        (LedQueue, "on_dead_letters", lambda led: led.state.outbox and led.on_tombstone()),
+        "lost \\d+ confirmed",
+    ),
+    "unbinding": (fan_out, (VirtualHost, "unbind", never), "while it was unbound"),
+    "the patience with a silent node": (
+        temporary_queues,
+        (absences, "GONE_AFTER_S", 1),
+        "was cancelled|has gone",
+    ),
+    "the work of a purge": (purges, (LedQueue, "purge", take_nothing), "outlived a purge"),
+    "the count of a purge": (purges, (LedQueue, "purge", count_nothing), "lost \\d+ confirmed"),
+    "the alarms": (alarms, (Alarms, "raised", lambda *_: ()), "in spite of its alarm"),
+    "the wait of an empty namesake": (
+        wrong_directory(DirectoryFaults.start_empty),
+        (Founding, "_why_to_wait", never),
+        "to drain",
+    ),
+    "the refusal of an old copy": (
+        wrong_directory(DirectoryFaults.start_stale),
+        (Copies, "objection_to", never),
+        "lacks committed entry|led twice",
+    ),
+    "the refusal of a clone": (
+        wrong_directory(DirectoryFaults.start_clone),
+        (copies, "_is_a_copy", never),
+        "serves|led twice|logs differ",
+    ),
+}
+
+
+@pytest.mark.parametrize("promise", CUTS)
+def test_the_workload_notices_the_loss_of(promise):
+    tell, cut, breach = CUTS[promise]
+    with patch.object(*cut), pytest.raises(AssertionError, match=breach):
+        for seed in SEEDS:
+            simulate(tell, seed)
+    simulate(tell, seed)
