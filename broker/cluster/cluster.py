@@ -36,6 +36,7 @@ from broker.config import Config
 from broker.protocol.errors import BrokerError, PreconditionFailed
 from broker.storage.disk import Disk
 from broker.storage.room import Room
+from broker.turn import Turn
 
 logger = logging.getLogger("broker.cluster")
 
@@ -77,7 +78,8 @@ class Cluster:
         self.identity, self.id = identity, identity.id
         self.in_service = False
         self.tasks, self.changed = Tasks(), Signal()
-        self.links = Links(self.id, config, self)
+        self.turn = Turn()
+        self.links = Links(self.id, config, self, self.turn)
         self.calls = Calls(self.id, self.links, self.tasks, config.operation_timeout_s)
         self.directory = Directory(self.id, self.links, self._on_leader_changed)
         self.health = Health(self)

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from broker.cluster import wire
@@ -32,6 +34,7 @@ class HostedReplica:
         self._loop = asyncio.get_running_loop()
         self._commits: dict[asyncio.Future[Any], None] = {}
         self._pause_s = self._failed_at = 0.0
+        self.reopened_at = self.now() if log.last_index else -math.inf
         self.steward = Steward(self)
         log.on_failure = self._fence
         tuning = Tuning(cluster.config.checkpoint_bytes, eager=group < 0)
@@ -103,6 +106,9 @@ class HostedReplica:
 
     def soon(self, callback: Callable[[], object]) -> None:
         self._loop.call_soon(self.run, callback)
+
+    def at_end_of_turn(self, callback: Callable[[], object]) -> None:
+        self.cluster.turn.step(partial(self.run, callback))
 
     def later(self, delay_s: float, callback: Callable[[], object]) -> Timer:
         return self._loop.call_later(delay_s, self.run, callback)

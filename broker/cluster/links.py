@@ -18,6 +18,7 @@ from broker.cluster.tasks import Tasks
 from broker.cluster.wire import Hello
 from broker.config import Config, split_address
 from broker.protocol.errors import BrokerError, Unavailable
+from broker.turn import Turn
 
 logger = logging.getLogger("broker.cluster")
 
@@ -51,7 +52,8 @@ class LinkEvents(Protocol):
 
 
 class Links:
-    def __init__(self, node_id: str, config: Config, events: LinkEvents) -> None:
+    def __init__(self, node_id: str, config: Config, events: LinkEvents, turn: Turn) -> None:
+        self._turn = turn
         self._id, self._config, self._events = node_id, config, events
         self.peers: dict[str, Peer] = {}
         self._absences = Absences()
@@ -162,7 +164,7 @@ class Links:
             peer.send(message)
         elif node == self._id:
             if not self._to_self:
-                self._loop.call_soon(self._deliver_to_self)
+                self._turn.step(self._deliver_to_self)
             self._to_self.append(message)
 
     def broadcast(self, message: Sequence[Any]) -> None:
@@ -182,14 +184,14 @@ class Links:
     # Making and losing links.
 
     def accept(self) -> Peer:
-        return Peer(self._config.cluster_secret, self._events.introduce, self._consider)
+        return Peer(self._config.cluster_secret, self._events.introduce, self._consider, self._turn)
 
     async def dial(
         self, address: str, introduce: Callable[[], Hello], on_open: Callable[[Peer], None]
     ) -> Peer:
         """Returns once the connection has closed. Raises BrokerError if it never opened."""
         host, port = split_address(address)
-        peer = Peer(self._config.cluster_secret, introduce, on_open, dialled=address)
+        peer = Peer(self._config.cluster_secret, introduce, on_open, self._turn, dialled=address)
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                 await self._loop.create_connection(lambda: peer, host, port, ssl=self._tls)

@@ -21,6 +21,7 @@ from broker.cluster.parcels import Packer, Unpacker
 from broker.cluster.wire import Hello
 from broker.protocol.errors import AccessRefused, BrokerError, ProtocolError, Unavailable
 from broker.protocol.frames import PEER_PREAMBLE, FrameReader
+from broker.turn import Turn
 
 HANDSHAKE_FRAME_BYTES_MAX = 64 << 10
 FRAME_BYTES_MAX = 1 << 30
@@ -45,10 +46,12 @@ class Peer(asyncio.Protocol):
         secret: str,
         introduce: Callable[[], Hello],
         on_open: Callable[["Peer"], None],
+        turn: Turn,
         *,
         dialled: str = "",
     ) -> None:
         self._secret, self._introduce, self._on_open = secret.encode(), introduce, on_open
+        self._turn = turn
         self.dialled = dialled  # The address, at the end that dialled.
         self.on_message: Callable[[Sequence[Any]], None] = lambda _: None
         self.on_close: Callable[[], None] = lambda: None
@@ -121,7 +124,7 @@ class Peer(asyncio.Protocol):
     def send(self, message: object) -> None:
         """All that is sent in one turn of the loop goes out in one write."""
         if not self._unsent:
-            self._loop.call_soon(self._flush)
+            self._turn.write(self._flush)
         self._unsent += self._packer.encode(message)
 
     def _flush(self) -> None:

@@ -89,6 +89,8 @@ class Signal:
         self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
 
     def notify(self) -> None:
+        if not self._waiters:
+            return
         for future, condition in list(self._waiters.items()):
             if not future.done() and condition():
                 future.set_result(None)

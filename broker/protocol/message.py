@@ -73,6 +73,13 @@ def pack_messages(messages: Sequence[Message]) -> bytes:
     return payload
 
 
+def join_payloads(counted: Sequence[tuple[int, bytes]]) -> bytes:
+    """One payload with the messages of several, each of which is given with its count."""
+    header = msgpack.Packer().pack_array_header
+    bare = [payload[len(header(count)) :] for count, payload in counted]
+    return b"".join([header(sum(count for count, _ in counted)), *bare])
+
+
 def unpack_messages(payload: bytes) -> Sequence[Message]:
     messages: Sequence[Message] = msgpack.unpackb(payload, use_list=False)
     return messages

@@ -7,19 +7,21 @@ a broken link the client's node starts again with CLAIM, and repeats what was un
 from typing import Final, NamedTuple
 
 # To the leader.
-PUBLISH: Final = 0  # origin, numbers, body sizes, marks, payload
+# origin, numbers, the number below which they may have been sent before, body sizes, marks, payload
+PUBLISH: Final = 0
 FORGET: Final = 1  # producer
 CLAIM: Final = 2  # (terms, messages held) of each consumer; replaces all that the node had
 ATTACH: Final = 3  # terms
 DETACH: Final = 4  # consumer id: deliver no more, and leave it what it holds
 CLOSE: Final = 5  # consumer id: release what it holds, and forget it
-SETTLE: Final = 6  # serial, consumer id, settlement, messages, None or the delay of a requeue
+SETTLE: Final = 6  # serial, consumer id, how (not an ack), messages, None or a requeue's delay
 CREDIT: Final = 7  # consumer id, bytes written out, messages done with (auto-ack), prefetch
 GET: Final = 8  # consumer id
 POSTPONE: Final = 9  # serial, messages, delay: an unanswered requeue, again, ahead of a CLAIM
+ACK: Final = 10  # serial, (consumer id, messages) of each consumer
 
 # From the leader.
-PUBLISHED: Final = 20  # producer, epoch, the batch's last number, numbers refused
+PUBLISHED: Final = 20  # producer, epoch, the batch's last number, numbers refused, those unknown
 RESEND: Final = 21  # producer, epoch
 RECALL: Final = 22  # Send CLAIM, even with nothing to claim.
 ATTACHED: Final = 23  # consumer id, None or (error code, text), messages no longer its own

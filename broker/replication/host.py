@@ -58,6 +58,9 @@ class Host(Protocol):
 
     def soon(self, callback: Callable[[], object]) -> None: ...
 
+    def at_end_of_turn(self, callback: Callable[[], object]) -> None:
+        """As `soon`, but before this turn's writes, and so without letting the loop read."""
+
     def later(self, delay_s: float, callback: Callable[[], object]) -> Timer: ...
 
     def offload(self, job: Callable[[], T], done: Callable[[T], None]) -> None: ...

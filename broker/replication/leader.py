@@ -26,7 +26,7 @@ class Leader:
         self.excused: set[str] = set()  # Members that are lost, which `copies_min` cannot ask for.
         self.established = False
         self._next_number = self.term << NUMBER_BITS
-        self._on_applied: dict[int, Callable[[Any], None]] = {}
+        self._on_applied: dict[int, Callable[[Any], object]] = {}
         self._pump_due = False
 
     @property
@@ -60,7 +60,7 @@ class Leader:
     def propose(
         self,
         command: bytes,
-        on_applied: Callable[[Any], None] | None = None,
+        on_applied: Callable[[Any], object] | None = None,
         *,
         payload: bytes = b"",
         size: int = 0,
@@ -80,7 +80,7 @@ class Leader:
         self.replica.upkeep.touch()
         if self.feeds and not self._pump_due:
             self._pump_due = True
-            self._host.soon(self._pump)
+            self._host.at_end_of_turn(self._pump)
         if (self._next_number + _NUMBERS_IN_RESERVE) >> NUMBER_BITS != self.term:
             self._host.soon(self.replica.step_down)
 

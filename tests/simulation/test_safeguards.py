@@ -108,7 +108,9 @@ async def a_busy_leader_turns_away_one_batch_of_several(cluster):
     for name in "abc":
         cluster[name].disk.latency_s = (0.05, 0.05)
     batches = []
-    with patch.object(intake, "UNCOMMITTED_BYTES_MAX", 1000):
+    # The leader also spares itself the batches that follow, which would hide the log's own check.
+    forgetful = rewritten(intake.Intake.offer, "if self._turned_away:", "if False:")
+    with forgetful, patch.object(intake, "UNCOMMITTED_BYTES_MAX", 1000):
         for pause_s, size in (0.02, 2000), (0.2, 0), (0, 0):
             batches.append(asyncio.ensure_future(orders.publish(1, via="b", size=size)))
             await asyncio.sleep(pause_s)
@@ -140,7 +142,7 @@ SAFEGUARDS = {
     ),
     "the producer chain check": (
         a_busy_leader_turns_away_one_batch_of_several,
-        (Producers.admit, "origin.previous != chain_end", "False"),
+        (Producers.admit, "previous != chain_end", "False"),
         "overtaken",
     ),
 }

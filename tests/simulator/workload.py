@@ -35,7 +35,7 @@ LOW_LIMITS = (
     {"storage.reclaim.KEPT_SEGMENTS_MAX": 1},
     {"storage.segment.SPAN_RECORDS": 3},
     {"node.forwarding.forwarder.WINDOW_BYTES": 1000},
-    {"node.forwarding.sender.BATCH_BYTES_MAX": 2000},
+    {"node.forwarding.batch.BATCH_BYTES_MAX": 2000},
     {"node.leading.led_queue.READ_BYTES_MAX": 500},
     {"queues.leader.keys.STEPS_PER_SLICE": 3},
     {"node.leading.browsing.MESSAGES_MAX": 7},

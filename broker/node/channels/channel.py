@@ -17,9 +17,9 @@ from broker.node.channels.subscription import (
     QueueSubscription,
     Subscription,
 )
-from broker.node.forwarding.forwarder import Settle
+from broker.node.forwarding.forwarder import Forwarder
 from broker.protocol.errors import BrokerError, PreconditionFailed, ResourceLocked, Unavailable
-from broker.protocol.message import Message, Settlement
+from broker.protocol.message import Message
 from broker.queues.wire import Terms
 from broker.ranges import Ranges
 
@@ -51,7 +51,8 @@ class Channel:
             session, events, self.progress.notify, producer, epoch, resent_below
         )
         self._getters: dict[tuple[int, bool], QueueSubscription] = {}
-        self._settles: dict[int, int] = {}  # Queue ids, by serial, oldest first.
+        self._settles: dict[Forwarder, int] = {}  # The serial of its latest for each queue.
+        self._settles_pruned_at = 0
         self._early_acks: dict[int, Ranges] = {}  # For queues that the catalog may yet learn of.
         self._paused = self._closed = False
         # For listings. A protocol that numbers its channels puts its own number here.
@@ -69,8 +70,8 @@ class Channel:
         lowest_unresolved: int | None = None,
     ) -> None:
         """Numbers rise from call to call. It never raises, and events may fire from inside it."""
-        if lowest_unresolved is not None:
-            self._publisher.sender.lowest_unresolved = lowest_unresolved
+        if lowest_unresolved is not None and self._publisher.source:
+            self._publisher.source.lowest_unresolved = lowest_unresolved
         self._publisher.publish(first, messages, mandatory)
 
     @property
@@ -86,30 +87,31 @@ class Channel:
                 self.acknowledge(queue_id, numbers)
         earlier = list(self._settles.items())
         await self._flush_publishes()
-        for serial, settled_in in earlier:
-            if queue_id in (None, settled_in):
-                await self.wait(partial(self._is_committed, serial), settled_in)
+        for forwarder, serial in earlier:
+            if queue_id in (None, forwarder.queue_id):
+                committed = partial(forwarder.has_settled, serial)
+                await self.wait(committed, forwarder.queue_id, forwarder.settled)
 
     async def catch_up(self) -> None:
         """Wait until running queues show what this channel did. One that is down is passed over."""
         await self._flush_publishes()
-        for queue_id in dict.fromkeys(self._settles.values()):
-            if self.node.cluster.directory.lead(queue_id):
+        self._prune_settles()
+        for forwarder in list(self._settles):
+            if forwarder.lead:
                 with suppress(Unavailable):
-                    await self.flush(queue_id)
-
-    def _is_committed(self, serial: int) -> bool:
-        return serial not in self._settles
+                    await self.flush(forwarder.queue_id)
 
     async def _flush_publishes(self) -> None:
         unresolved = self._publisher.unresolved
         last = unresolved.last if unresolved else 0
         await self.progress.until(lambda: not unresolved or unresolved.first > last or self._closed)
 
-    async def wait(self, condition: Callable[[], object], queue_id: int) -> None:
+    async def wait(
+        self, condition: Callable[[], object], queue_id: int, signal: Signal | None = None
+    ) -> None:
         """For an answer from that queue's leader. Raises Unavailable, with the likely cause."""
         cluster = self.node.cluster
-        if not await self.progress.until(condition, self.node.config.operation_timeout_s):
+        if not await (signal or self.progress).until(condition, cluster.config.operation_timeout_s):
             queue = cluster.catalog.queues.get(queue_id)
             if queue and not cluster.directory.lead(queue_id):
                 raise cluster.health.why_leaderless(queue)
@@ -171,18 +173,19 @@ class Channel:
             early |= numbers
         elif queue and queue.vhost == self.session.vhost:
             self.session.require("read", "queue", self.session.find_queue(queue.name).name)
-            done = self.expect_settle(queue_id)
-            self.node.forwarders.to(queue_id).settle(Settle(0, Settlement.ACK, numbers, done))
+            forwarder = self.node.forwarders.to(queue_id)
+            self.note_settle(forwarder, forwarder.ack(0, numbers))
 
-    def expect_settle(self, queue_id: int) -> Callable[[], None]:
-        """Returns what to call once it is committed."""
-        self._settles[serial := self.node.next_serial()] = queue_id
+    def note_settle(self, forwarder: Forwarder, serial: int) -> None:
+        """Have `flush` wait for it."""
+        if serial:
+            self._settles[forwarder] = serial
+            if len(self._settles) > 2 * self._settles_pruned_at + 64:
+                self._prune_settles()
 
-        def done() -> None:
-            del self._settles[serial]
-            self.progress.notify()
-
-        return done
+    def _prune_settles(self) -> None:
+        self._settles = {f: last for f, last in self._settles.items() if not f.has_settled(last)}
+        self._settles_pruned_at = len(self._settles)
 
     def _consume_replies(self, sink: ConsumerEvents, tag: str, auto_ack: bool) -> Subscription:
         if not auto_ack:

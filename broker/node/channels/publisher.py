@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from broker.cluster.tasks import call_until_done
 from broker.node.access.session import Session
 from broker.node.channels.router import Plan, Router
+from broker.node.forwarding.chain import Source
 from broker.node.forwarding.sender import Sender, weight_of
 from broker.protocol.errors import BrokerError, PreconditionFailed
 from broker.protocol.message import Message, Outcome
@@ -52,16 +53,16 @@ class Publisher:
     ) -> None:
         self._session, self._node, self._on_progress = session, session.node, on_progress
         self._events: ChannelEvents | None = events
-        self._may_move = producer is not None  # Whether its client resends through other nodes.
         self._counters = self._node.monitor.counters
         self.router = Router(session)
-        self.sender = Sender(
-            self._node,
-            self._resolve,
-            producer=session.user.encode() + b" " + (producer or self._node.random.randbytes(12)),
-            epoch=epoch,
-            resent_below=resent_below,
+        # Only for a client that sends again by itself, through whichever node it finds.
+        self.source = (
+            Source(session.user.encode() + b" " + producer, epoch, resent_below)
+            if producer is not None
+            else None
         )
+        self._resent_below = resent_below
+        self.sender = Sender(self._node.forwarders, self._resolve, self.source)
         self.unresolved = Ranges()
         self.held_bytes = 0
         self._held: deque[Held] = deque()
@@ -87,7 +88,7 @@ class Publisher:
         while self._held:
             first, messages, mandatory, since = self._held[0]
             late = now - since > node.config.publish_timeout_s
-            resent = first < self.sender.resent_below
+            resent = first < self._resent_below
             hindrance = node.unready_reason() or (node.blocked_reason if resent else None)
             if not node.takes_publishes and not (late and hindrance):
                 call_until_done(HOLD_POLL_S, self._release)
@@ -101,13 +102,14 @@ class Publisher:
 
     def _fail(self, numbers: Ranges, reason: str) -> None:
         """These were not sent from here, but a resend may have been sent from elsewhere."""
-        doubtful = numbers.between(0, self.sender.resent_below)
+        doubtful = numbers.between(0, self._resent_below)
         for part, outcome in (doubtful, Outcome.UNKNOWN), (numbers - doubtful, Outcome.REFUSED):
             if part:
                 self._resolve(part, outcome, reason)
 
     def _route(self, first: int, messages: list[Message], mandatory: bool) -> None:
-        for plan, run in self._runs(messages):
+        runs = [(self._plan(messages[0]), messages)] if len(messages) == 1 else self._runs(messages)
+        for plan, run in runs:
             if self._discards:
                 self._resolve(Ranges.span(first, first + len(run)), Outcome.REFUSED, "")
             elif isinstance(plan, BrokerError):
@@ -124,15 +126,7 @@ class Publisher:
         run: list[Message] = []
         for _, group in groupby(messages, (lambda _: object()) if any_too_large else _envelope):
             alike = list(group)
-            route, properties, body = alike[0]
-            try:
-                if len(body) > limit:
-                    raise PreconditionFailed(
-                        f"message size {len(body)} is larger than configured max size {limit}"
-                    )
-                own: Plan | BrokerError = self.router.plan(route, properties)
-            except BrokerError as error:
-                own = error
+            own = self._plan(alike[0])
             if plan is not None and own != plan:
                 yield plan, run
                 run = []
@@ -140,6 +134,17 @@ class Publisher:
             run += alike
         if plan is not None:
             yield plan, run
+
+    def _plan(self, message: Message) -> Plan | BrokerError:
+        size, limit = len(message[2]), self._node.config.message_bytes_max
+        if size > limit:
+            return PreconditionFailed(
+                f"message size {size} is larger than configured max size {limit}"
+            )
+        try:
+            return self.router.plan(message[0], message[1])
+        except BrokerError as error:
+            return error
 
     def _send(self, first: int, run: list[Message], plan: Plan, mandatory: bool) -> None:
         if plan.properties is not None:
@@ -159,7 +164,7 @@ class Publisher:
         self._resolve(Ranges.span(first, first + len(run)), Outcome.CONFIRMED, "")
 
     def _reject(self, numbers: Ranges, error: BrokerError) -> None:
-        if resent := numbers.between(0, self.sender.resent_below):
+        if resent := numbers.between(0, self._resent_below):
             self._fail(resent, str(error))
         self.unresolved -= numbers
         if self._events and (numbers := numbers - resent):
@@ -185,10 +190,10 @@ class Publisher:
 
     def close(self, clean: bool) -> None:
         self._events, self._discards = None, self._reporting_invalid
-        if self._may_move and not clean:
+        if self.source and not clean:
             self._held.clear()  # Its client sends them again, through whichever node it finds.
             self.sender.abandon()
             return
         # After a reconnect, the node that the client left may still be sending old copies.
-        self._retires = self.sender.epoch == 0
+        self._retires = self.source is not None and self.source.epoch == 0
         self._note_progress()

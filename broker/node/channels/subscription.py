@@ -216,22 +216,23 @@ class QueueSubscription:
         if self._own_terms.auto_ack:
             self.send_credit(released=len(numbers))
             return
-        own = numbers & self.held
-        self.held -= own
+        if how is Settlement.ACK:
+            self._counters.ack += len(numbers)
+            serial = self._forwarder.ack(self._own_terms.id, numbers)
+            self._channel.note_settle(self._forwarder, serial)
+        elif own := numbers & self.held:
+            self._send_settle(own, how, delay_ms)
+        self.held -= numbers
         if self._overdue:
             self._overdue.forget(numbers)
-        if settled := numbers if how is Settlement.ACK else own:
-            self._send_settle(settled, how, delay_ms)
         if self._detached and not self.held:
             self.close()
         if self._channel.shared_prefetch:
             self._channel.drain()
 
     def _send_settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
-        if how is Settlement.ACK:
-            self._counters.ack += len(numbers)
-        done = self._channel.expect_settle(self.queue_id)
-        self._forwarder.settle(Settle(self._own_terms.id, how, numbers.copy(), done, delay_ms))
+        serial = self._forwarder.settle(Settle(self._own_terms.id, how, numbers.copy(), delay_ms))
+        self._channel.note_settle(self._forwarder, serial)
 
     def set_prefetch(self, count: int) -> None:
         self._own_terms = self._own_terms._replace(prefetch=count)

@@ -4,51 +4,46 @@ The chain that makes resending safe is described in queues/replicated/producers.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import chain, takewhile
 
-from broker.protocol.message import NODE_RESEND_S_MAX
+from broker.node.forwarding.batch import Batch, Packed, Run, Verdict
+from broker.protocol.message import NODE_RESEND_S_MAX, PRODUCER_IDLE_S, Message
 from broker.queues import wire
-from broker.queues.marks import Marks
-from broker.queues.replicated.producers import Epoch, Origin
+from broker.queues.marks import Mark
+from broker.queues.replicated.producers import Epoch
 from broker.ranges import Ranges
 
-if TYPE_CHECKING:
-    from broker.node.forwarding.forwarder import Forwarder
-    from broker.node.forwarding.sender import Sender
+NO_NUMBER = 1 << 64
 
 
 @dataclass(slots=True)
-class Verdict:
-    """Numbers not named here are confirmed."""
+class Source:
+    """A producer that numbers its own messages, since it may send them again by another node: a
+    native client, or a queue with its dead letters."""
 
-    refused: Ranges
-    unknown: Ranges
-    reason: str = ""
-    queue_is_gone: bool = False
-
-
-@dataclass(slots=True)
-class Batch:
-    numbers: Ranges
-    sizes: Sequence[int]
-    marks: Marks
-    payload: bytes
-    done: Callable[[Verdict], None]
-    queued_at: float
-    was_sent: bool = False
-    is_held: bool = False  # See pacing.py.
-    released_at: float = 0.0
+    producer: bytes
+    epoch: int = 0
+    resent_below: int = 0  # It may have sent lower numbers by another way.
+    # It may not have heard what this node has, and may ask again from this number on.
+    lowest_unresolved: int = NO_NUMBER
+    finished: Sequence[int] | None = None  # A queue's: see `Origin`.
 
 
 class Chain:
-    def __init__(self, forwarder: "Forwarder", sender: "Sender") -> None:
-        self.forwarder, self._sender = forwarder, sender
-        self.producer = sender.producer
+    """A chain that is `shared` carries the messages of every client that never resends, under
+    numbers of its own. So what many such clients publish in one turn is one batch."""
+
+    def __init__(self, source: Source, serial: int, shared: bool = False) -> None:
+        self.source = source
+        self.key = source.producer, source.epoch
+        self.in_flight_bytes = 0
+        self._next_number = 1 if shared else 0
         self._sent: deque[Batch] = deque()
         self._unsent: deque[Batch] = deque()
-        self.restart()
+        self._sent_below, self._sent_at = source.resent_below, 0.0
+        self.restart(serial)
 
     def __bool__(self) -> bool:
         return bool(self._sent or self._unsent)
@@ -57,47 +52,65 @@ class Chain:
     def has_unsent(self) -> bool:
         return bool(self._unsent) and not self._unsent[0].is_held
 
-    def add(self, batch: Batch) -> None:
-        self._unsent.append(batch)
-        self.forwarder.on_batch(self)
+    def add(
+        self, run: Run, messages: Sequence[Message], mark: Mark, packed: Packed | None, now: float
+    ) -> Batch:
+        """Messages that come `packed` are a batch of their own."""
+        unsent = self._unsent
+        if packed or not unsent or unsent[-1].payload:
+            unsent.append(Batch(now))
+        first = self._next_number or run.start
+        if self._next_number:
+            self._next_number += len(messages)
+        if unsent[-1].add(run, first, messages, mark) or packed:
+            unsent[-1].seal(packed)
+        return unsent[-1]
 
-    def restart(self) -> None:
+    def may_be_forgotten(self, now: float) -> bool:
+        """A queue forgets a producer that is long silent, and then takes only a new chain."""
+        return now - self._sent_at > PRODUCER_IDLE_S / 2
+
+    def restart(self, serial: int) -> None:
         """Begin a new chain, from the first unanswered batch."""
-        self.forwarder.in_flight_bytes -= sum(len(batch.payload) for batch in self._sent)
         self._unsent.extendleft(reversed(self._sent))
         self._sent.clear()
-        self.epoch: Epoch = self._sender.epoch, self.forwarder.next_serial()
-        self._previous = 0
+        self.epoch: Epoch = self.source.epoch, serial
+        self.in_flight_bytes = self._previous = 0
+        self._resent_below = self._sent_below
 
-    def send_next(self) -> None:
-        batch = self._unsent.popleft()
+    def take_next(self, now: float) -> tuple[object, ...]:
+        """The message that sends the next batch."""
+        batch, source = self._unsent.popleft(), self.source
+        if not batch.payload:
+            batch.seal()
         self._sent.append(batch)
-        lowest = min(self._sent[0].numbers.first, self._sender.lowest_unresolved)
-        origin = Origin(self.producer, self.epoch, self._previous, lowest, self._sender.finished)
-        self.forwarder.send(
-            wire.PUBLISH, origin, batch.numbers.bounds, batch.sizes, batch.marks, batch.payload
-        )
-        self.forwarder.in_flight_bytes += len(batch.payload)
-        self._previous, batch.was_sent = batch.numbers.last, True
+        lowest = min(self._sent[0].bounds[0], source.lowest_unresolved)
+        origin = source.producer, self.epoch, self._previous, lowest, source.finished
+        self.in_flight_bytes += len(batch.payload)
+        self._previous, self._sent_at = batch.bounds[-1] - 1, now
+        self._sent_below = max(self._sent_below, batch.bounds[-1])
+        batch.was_sent = True
+        fields = batch.bounds, self._resent_below, batch.sizes, batch.marks, batch.payload
+        return wire.PUBLISH, origin, *fields
 
-    def on_published(self, last_number: int, refused: Ranges) -> None:
-        if self._sent and self._sent[0].numbers.last == last_number:
-            batch = self._sent.popleft()
-            self.forwarder.in_flight_bytes -= len(batch.payload)
-            reason = f"{self.forwarder.label} refused it: it is full" if refused else ""
-            batch.done(Verdict(refused, Ranges(), reason))
+    def take_answered(self, last_number: int) -> Batch | None:
+        if not self._sent or self._sent[0].bounds[-1] != last_number + 1:
+            return None
+        batch = self._sent.popleft()
+        self.in_flight_bytes -= len(batch.payload)
+        return batch
 
-    def is_overdue(self, now: float, stuck_since: float, timeout_s: float) -> bool:
-        batch = (self._sent or self._unsent)[0]
-        since = now if batch.is_held else max(batch.queued_at, batch.released_at, stuck_since)
-        return now - since > timeout_s or now - batch.queued_at > NODE_RESEND_S_MAX
+    def count_overdue(self, now: float, stuck_since: float, timeout_s: float) -> int:
+        def is_overdue(batch: Batch) -> bool:
+            since = now if batch.is_held else max(batch.released_at, stuck_since)
+            return now - since > timeout_s or now - batch.queued_at > NODE_RESEND_S_MAX
 
-    def give_up(self, reason: str, queue_is_gone: bool = False) -> None:
-        """End every batch. Only what was never sent, by any node, is certain to be absent."""
-        self.restart()
-        batches, self._unsent = self._unsent, deque()
-        for batch in batches:
-            batch.is_held = False
-            doubtful_below = batch.numbers.last + 1 if batch.was_sent else self._sender.resent_below
-            unknown = batch.numbers.between(0, doubtful_below)
-            batch.done(Verdict(batch.numbers - unknown, unknown, reason, queue_is_gone))
+        return len(list(takewhile(is_overdue, chain(self._sent, self._unsent))))
+
+    def give_up(self, count: int | None, reason: str, queue_is_gone: bool = False) -> None:
+        """End the oldest batches of a chain that has just restarted, or all of them. Only what was
+        never sent, by any node, is certain to be absent."""
+        for batch in [self._unsent.popleft() for _ in range(count or len(self._unsent))]:
+            numbers = Ranges(batch.bounds)
+            unknown = numbers if batch.was_sent else numbers.between(0, self.source.resent_below)
+            batch.finish(Verdict(numbers - unknown, unknown, reason, queue_is_gone))

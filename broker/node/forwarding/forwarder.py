@@ -5,16 +5,19 @@ change of leader is only a pause: the new one is told everything again.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from broker.cluster import wire as link
 from broker.cluster.directory import Lead
-from broker.cluster.tasks import call_until_done
-from broker.node.forwarding.chain import Chain
+from broker.cluster.tasks import Signal, call_until_done
+from broker.node.forwarding.batch import Batch, Packed, Run, Verdict
+from broker.node.forwarding.chain import Chain, Source
 from broker.protocol.errors import BrokerError, NotFound, QueueDown
-from broker.protocol.message import Settlement
+from broker.protocol.message import Message, Settlement
 from broker.queues import wire
+from broker.queues.marks import Mark
+from broker.queues.replicated.producers import Epoch, node_as_producer
 from broker.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -30,8 +33,10 @@ class Settle(NamedTuple):
     consumer_id: int
     how: Settlement
     numbers: Ranges
-    done: Callable[[], None]
     delay_ms: int | None = None  # For a requeue, in place of the queue's back-off.
+
+
+Acks = dict[int, Ranges]  # By consumer id.
 
 
 class Forwarder:
@@ -39,32 +44,53 @@ class Forwarder:
         self._node, self._cluster, self.queue_id = node, node.cluster, queue_id
         self.label, self.next_serial = self._cluster.label(queue_id), node.next_serial
         self.lead: Lead | None = self._cluster.directory.lead(queue_id)
-        self.in_flight_bytes = 0
         self.subscriptions: dict[int, QueueSubscription] = {}
+        self.is_deleted = False
+        self.settled = Signal()  # Notified as settles commit.
+        self._in_flight_bytes = 0
+        self._shared_chain: Chain | None = None
         self._chains: dict[tuple[bytes, int], Chain] = {}  # Those with batches.
         self._waiting: dict[Chain, None] = {}  # Those with batches to send, in turn.
-        self._settles: dict[int, Settle] = {}
-        self._claimed = self._watching = self._deleted = False
+        self._settles: dict[int, Settle | Acks] = {}  # Unanswered, by serial.
+        self._open_acks = 0  # The serial of this turn's acks, until they are sent.
+        self._claimed = self._watching = self._step_is_due = False
         self._claimed_term = 0
         self._loop = asyncio.get_running_loop()
         self._answered_at = self._loop.time()
 
     def send(self, *message: object) -> None:
+        if self._open_acks:  # They came first.
+            self._send_acks()
         if lead := self.lead:
             self._cluster.links.send(lead.node, (link.TO_LEADER, self.queue_id, lead.term, message))
+
+    def _step_at_end_of_turn(self) -> None:
+        self._step_is_due = True
+        self._cluster.turn.step(self._step)
+
+    def _step(self) -> None:
+        self._step_is_due = False
+        if self._open_acks:
+            self._send_acks()
+        if self.is_deleted:
+            self.on_deleted()
+        elif self._waiting:
+            self._pump()
+            self._watch()
 
     def retarget(self) -> None:
         lead = self._cluster.directory.lead(self.queue_id)
         if lead == self.lead:
             return
-        self.lead, self._claimed = lead, False
+        self.lead, self._claimed, self._open_acks = lead, False, 0
         for serial, settle in list(self._settles.items()):
-            if self._needs_no_repeat(settle):
-                self._settles.pop(serial).done()
+            if isinstance(settle, Settle) and self._needs_no_repeat(settle):
+                del self._settles[serial]
+        self.settled.notify()
         if lead and (self.subscriptions or self._settles):
             self.claim()
         for chain in self._chains.values():
-            chain.restart()
+            self._restart(chain)
             self._waiting[chain] = None
         self._pump()
         self._watch()
@@ -78,16 +104,18 @@ class Forwarder:
         return not (settle.delay_ms or backs_off)
 
     def receive(self, message: Sequence[Any]) -> None:
-        kind, *fields = message
-        if kind in (wire.PUBLISHED, wire.RESEND):
-            self._on_answer(kind, *fields)
+        kind = message[0]
+        if kind == wire.PUBLISHED:
+            self._on_published(*message[1:])
         elif kind == wire.SETTLED:
-            if settle := self._settles.pop(fields[0], None):
-                settle.done()
+            self._settles.pop(message[1], None)
+            self.settled.notify()
+        elif kind == wire.RESEND:
+            self._on_resend(*message[1:])
         elif kind == wire.RECALL:
             self.claim()
-        elif subscription := self.subscriptions.get(fields[0]):
-            subscription.receive(kind, fields[1:])
+        elif subscription := self.subscriptions.get(message[1]):
+            subscription.receive(kind, message[2:])
 
     # Consuming.
 
@@ -99,11 +127,11 @@ class Forwarder:
         self._claimed_term = self.lead.term
         for subscription in list(self.subscriptions.values()):
             subscription.before_claim(failed_over)
-        self._claimed = True
+        self._claimed, self._open_acks = True, 0
         subscriptions = list(self.subscriptions.values())
         # Settles go first, so that what they settle is not handed out again meanwhile.
         for serial, settle in self._settles.items():
-            if settle.how is Settlement.REQUEUE:
+            if isinstance(settle, Settle) and settle.how is Settlement.REQUEUE:
                 self.send(wire.POSTPONE, serial, settle.numbers.bounds, settle.delay_ms)
             else:
                 self._send_settle(serial, settle)
@@ -120,63 +148,136 @@ class Forwarder:
         self.send(wire.ATTACH, subscription.terms)
         self._watch()
 
-    def settle(self, settle: Settle) -> None:
-        if self._deleted or (self.lead is None and self._needs_no_repeat(settle)):
-            settle.done()
-            return
+    def settle(self, settle: Settle) -> int:
+        """Returns a serial for `has_settled`."""
+        if self.is_deleted or (self.lead is None and self._needs_no_repeat(settle)):
+            return 0
         self._settles[serial := self.next_serial()] = settle
         self._send_settle(serial, settle)
+        return serial
 
-    def _send_settle(self, serial: int, settle: Settle) -> None:
-        consumer_id, how, numbers, _, delay_ms = settle
-        self.send(wire.SETTLE, serial, consumer_id, how, numbers.bounds, delay_ms)
+    def ack(self, consumer_id: int, numbers: Ranges) -> int:
+        """As `settle`. The acks of one turn travel, and are answered, as one."""
+        if self.is_deleted:
+            return 0
+        if not self._open_acks:
+            self._open_acks = self.next_serial()
+            self._settles[self._open_acks] = {}
+            if not self._step_is_due:
+                self._step_at_end_of_turn()
+        acks = cast(Acks, self._settles[self._open_acks])
+        if consumer_id in acks:
+            acks[consumer_id] |= numbers
+        else:
+            acks[consumer_id] = numbers.copy()
+        return self._open_acks
+
+    def has_settled(self, serial: int) -> bool:
+        """Whether that settle has committed, and all before it."""
+        return next(iter(self._settles), serial + 1) > serial
+
+    def _send_acks(self) -> None:
+        serial, self._open_acks = self._open_acks, 0
+        self._send_settle(serial, self._settles[serial])
+
+    def _send_settle(self, serial: int, settle: Settle | Acks) -> None:
+        if isinstance(settle, dict):
+            self.send(wire.ACK, serial, [(owner, own.bounds) for owner, own in settle.items()])
+        else:
+            consumer_id, how, numbers, delay_ms = settle
+            self.send(wire.SETTLE, serial, consumer_id, how, numbers.bounds, delay_ms)
 
     # Publishing.
 
-    def on_batch(self, chain: Chain) -> None:
-        key = chain.producer, chain.epoch[0]
-        if (
-            twin := self._chains.get(key, chain)
-        ) is not chain:  # Or its bytes would fill the window.
-            self.drop(twin, "another connection is publishing under the same client id")
-        self._chains[key] = chain
+    def new_chain(self, source: Source) -> Chain:
+        return Chain(source, self.next_serial())
+
+    def publish(
+        self,
+        chain: Chain | None,
+        run: Run,
+        messages: Sequence[Message],
+        mark: Mark,
+        packed: Packed | None = None,
+    ) -> tuple[Chain, Batch]:
+        """With no chain of their own, they go by the one that this node's publishers share."""
+        now = self._loop.time()
+        if chain is None:
+            if self._shared_chain is None:
+                source = Source(node_as_producer(self._node.random.randbytes(12)))
+                self._shared_chain = Chain(source, self.next_serial(), shared=True)
+            chain = self._shared_chain
+        if (twin := self._chains.get(chain.key)) is not chain:
+            if twin is not None:  # Its bytes would fill the window.
+                self.drop(twin, "another connection is publishing under the same client id")
+            if chain.may_be_forgotten(now):
+                self._restart(chain)
+            self._chains[chain.key] = chain
+        self.resume(chain)
+        return chain, chain.add(run, messages, mark, packed, now)
+
+    def resume(self, chain: Chain) -> bool:
+        """Have it send what it can at the end of the turn. Returns whether there is a leader."""
         self._waiting[chain] = None
-        if self._deleted:
-            self.on_deleted()
-        else:
-            self._pump()
-            self._watch()
+        if not self._step_is_due:
+            self._step_at_end_of_turn()
+        return self.lead is not None
+
+    def _restart(self, chain: Chain) -> None:
+        self._in_flight_bytes -= chain.in_flight_bytes
+        chain.restart(self.next_serial())
 
     def _pump(self) -> None:
-        while self._waiting and self.lead and self.in_flight_bytes < WINDOW_BYTES:
+        while self._waiting and self.lead and self._in_flight_bytes < WINDOW_BYTES:
             chain = next(iter(self._waiting))
             del self._waiting[chain]
             if chain.has_unsent:
-                chain.send_next()
-            if chain.has_unsent:
-                self._waiting[chain] = None
+                before = chain.in_flight_bytes
+                self.send(*chain.take_next(self._loop.time()))
+                self._in_flight_bytes += chain.in_flight_bytes - before
+                if chain.has_unsent:
+                    self._waiting[chain] = None
 
-    def _on_answer(self, kind: int, producer: bytes, epoch: Sequence[int], *answer: Any) -> None:
+    def _on_published(
+        self,
+        producer: bytes,
+        epoch: Epoch,
+        last_number: int,
+        refused: Sequence[int],
+        unknown: Sequence[int],
+    ) -> None:
         chain = self._chains.get((producer, epoch[0]))
-        if chain is None or chain.epoch != tuple(epoch):
+        if chain is None or chain.epoch != epoch or not (batch := chain.take_answered(last_number)):
             return
-        if kind == wire.RESEND:
-            chain.restart()  # The watch sends it again, after a pause.
+        self._answered_at = self._loop.time()
+        self._in_flight_bytes -= len(batch.payload)
+        if not chain:
+            del self._chains[chain.key]
+        if unknown:
+            reason = f"{self.label} restarted, and may have delivered this transient message"
+            batch.finish(Verdict(Ranges(refused), Ranges(unknown), reason))
+        elif refused:
+            batch.finish(Verdict(Ranges(refused), Ranges(), f"{self.label} refused it: it is full"))
+        else:
+            batch.finish()
+        if self._waiting and not self._step_is_due:
+            self._step_at_end_of_turn()
+
+    def _on_resend(self, producer: bytes, epoch: Epoch) -> None:
+        chain = self._chains.get((producer, epoch[0]))
+        if chain is not None and chain.epoch == epoch:
+            self._restart(chain)  # The watch sends it again, after a pause.
             self._waiting.pop(chain, None)
             if self._node.blocked_reason:  # Like those not yet sent, it waits out the alarm.
                 self._answered_at = self._loop.time()
-            return
-        self._answered_at = self._loop.time()
-        chain.on_published(answer[0], Ranges(answer[1]))
-        if not chain:
-            self._chains.pop((producer, epoch[0]), None)
-        self._pump()
 
-    def drop(self, chain: Chain, reason: str, queue_is_gone: bool = False) -> None:
-        self._waiting.pop(chain, None)
-        if self._chains.get((chain.producer, chain.epoch[0])) is chain:
-            del self._chains[chain.producer, chain.epoch[0]]
-        chain.give_up(reason, queue_is_gone)
+    def drop(self, chain: Chain, reason: str, count: int | None = None) -> None:
+        """Give up a chain's oldest batches, or all of them."""
+        self._restart(chain)
+        chain.give_up(count, reason, self.is_deleted)
+        if not chain and self._chains.get(chain.key) is chain:
+            self._waiting.pop(chain, None)
+            del self._chains[chain.key]
 
     # Giving up.
 
@@ -192,10 +293,10 @@ class Forwarder:
             self._end_all(trouble)
         timeout_s, now = self._node.config.publish_timeout_s, self._loop.time()
         for chain in list(self._chains.values()):
-            if chain and chain.is_overdue(now, self._answered_at, timeout_s):
+            if overdue := chain.count_overdue(now, self._answered_at, timeout_s):
                 silence = f"{self.label} confirmed nothing for {timeout_s:g} s"
-                self.drop(chain, str(trouble or silence))
-            elif chain.has_unsent:
+                self.drop(chain, str(trouble or silence), overdue)
+            if chain.has_unsent:
                 self._waiting[chain] = None
         self._pump()
         self._watching = bool(self._chains or (self.subscriptions and not self.lead))
@@ -204,12 +305,12 @@ class Forwarder:
 
     def _end_all(self, error: BrokerError) -> None:
         for chain in list(self._chains.values()):
-            self.drop(chain, str(error), self._deleted)
+            self.drop(chain, str(error))
         for subscription in list(self.subscriptions.values()):
             subscription.end(error)
 
     def on_deleted(self) -> None:
-        self._deleted, self.lead = True, None
+        self.is_deleted, self.lead, self._open_acks = True, None, 0
         self._end_all(NotFound(f"no {self.label}: it was deleted"))
-        while self._settles:
-            self._settles.popitem()[1].done()
+        self._settles.clear()
+        self.settled.notify()

@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Final
 
 from broker.cluster.tasks import Signal
-from broker.node.forwarding.sender import BATCH_BYTES_MAX, BATCH_MESSAGES_ENOUGH, Sender
+from broker.node.forwarding.batch import BATCH_BYTES_MAX, BATCH_MESSAGES_ENOUGH
+from broker.node.forwarding.chain import Source
+from broker.node.forwarding.sender import Sender
 from broker.node.leading.letter_routes import NOWHERE, Letter, LetterRoutes
 from broker.protocol.message import Message, Outcome
 from broker.queues.replicated import commands
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from broker.node.leading.led_queue import LedQueue
 
 _UNSORTED: Final = -2  # The lane that every letter starts in.
-_END = 1 << 64
+_END = 1 << 63
 
 # This many lanes have a batch in memory at once. One that waits longer than a turn makes way.
 TURNS = 8
@@ -214,11 +216,9 @@ class Consignment:
         self.confirmed, self.was_refused = Ranges(), False
         self._unanswered, self._progress = len(letters), Signal()
         producer, outbox = queue_as_producer(led.id), led.state.outbox
-        self._sender = Sender(
-            led.node, self._on_resolved, producer=producer, epoch=led.term, resent_below=_END
-        )
-        self._sender.lowest_unresolved = outbox.numbers.first
-        self._sender.finished = outbox.gaps_below(letters[0].number)
+        finished = outbox.gaps_below(letters[0].number)
+        source = Source(producer, led.term, _END, outbox.numbers.first, finished)
+        self._sender = Sender(led.node.forwarders, self._on_resolved, source)
         for number, message, mark in routes.addressed(letters, target):
             # As a mandatory one, it is refused if its target is deleted, and so routed again.
             self._sender.send(number, [message], [target], mark, mandatory=True)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import msgpack
@@ -15,7 +16,7 @@ from broker.node.leading.dead_letters import DeadLetterMover
 from broker.node.leading.letter_routes import LetterRoutes
 from broker.node.meters import Meter
 from broker.protocol.errors import BrokerError, NotFound, Unavailable
-from broker.protocol.message import Message, unpack_messages
+from broker.protocol.message import PRODUCER_IDLE_S, Message, unpack_messages
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.leader import QueueLeader
 from broker.queues.leader.lifetime import LETTERS_GRACE_S
@@ -154,7 +155,7 @@ class LedQueue:
         delivered = queue.backlog.dispatcher.delivered_count
         return sum(parts), *parts, queue.intake.published_count, delivered, queue.acked_count
 
-    def _timed(self, on_applied: Callable[[Any], None]) -> Callable[[Any], None]:
+    def _timed(self, on_applied: Callable[[Any], object]) -> Callable[[Any], None]:
         proposed_at = self.hosted.now()
 
         def finish(result: object) -> None:
@@ -287,6 +288,13 @@ class LedQueue:
         self._timers[timer] = asyncio.get_running_loop().call_later(delay_s, fire)
         return timer
 
+    def at_end_of_turn(self, callback: Callable[[], object]) -> None:
+        self._cluster.turn.step(partial(self.run, callback))
+
+    def may_have_forgotten(self) -> bool:
+        is_recent = self.now() - self.hosted.reopened_at < PRODUCER_IDLE_S
+        return is_recent and self._replica.roster.is_sole and not self.settings.persists_all
+
     def may_be_unaware(self, node: str) -> bool:
         return self._cluster.links.may_be_unaware(node)
 
@@ -306,7 +314,7 @@ class LedQueue:
     def propose(
         self,
         command: tuple[Any, ...],
-        on_applied: Callable[[Any], None] | None = None,
+        on_applied: Callable[[Any], object] | None = None,
         *,
         payload: bytes = b"",
         size: int = 0,

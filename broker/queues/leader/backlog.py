@@ -120,40 +120,60 @@ class Backlog:
 
     def _log_removal(self, numbers: Ranges, command: tuple[Any, ...], done: Done | None) -> None:
         def finish(_: object) -> None:
-            self._leaving -= numbers
-            self.dispatcher.redelivered -= numbers
             if is_death:
                 self.deaths_uncommitted -= 1
                 self._host.on_dead_letters()
-            if keys:
-                self.waiting.keys.on_gone(keys)
-                self.advance()
-            if done:
-                done()
+            on_removed()
 
         is_death = command[0] == commands.DEAD_LETTER
         self.deaths_uncommitted += is_death
         self.waiting.remove(numbers)
         self._leaving |= numbers
-        keys = self.dispatcher.prepare_successors(numbers)
-        self._host.propose(command, finish)
+        on_removed = self._before_removal(numbers, [done] if done else [])
+        self._host.propose(command, finish, sync=is_death or self._state.outlives_restart(numbers))
 
-    def ack(self, numbers: Ranges, done: Done) -> None:
-        """Unless a key waits for its commit, an ack can share the next publish's fsync."""
-        self.waiting.remove(numbers)
+    def _before_removal(self, numbers: Ranges, waiters: list[Done]) -> Done:
+        """For messages that are leaving. Returns what to call once their removal is applied."""
+
+        def on_removed() -> None:
+            self._leaving -= numbers
+            if self.dispatcher.redelivered.bounds:
+                self.dispatcher.redelivered -= numbers
+            if keys:
+                self.waiting.keys.on_gone(keys)
+                self.advance()
+            for done in waiters:
+                done()
+
+        keys = self.dispatcher.prepare_successors(numbers)
+        return on_removed
+
+    def ack(self, numbers: Ranges, unheld: Ranges, done: Done) -> None:
+        """They share the next publish's entry, if one comes soon and no key is waiting for them.
+        Those that are `unheld` by their consumer may have gone back to wait."""
+        if unheld.bounds:
+            self.waiting.remove(unheld)
         self._leaving |= numbers
         self._acked |= numbers
         self._on_acked.append(done)
-        wait_s = 0 if self.waiting.keys.behind else ACK_WAIT_S
-        self._ack_timer = self._ack_timer or self._host.later(wait_s, self.log_acks)
-
-    def log_acks(self) -> None:
         if self._ack_timer is None:
-            return
+            wait_s = 0 if self.waiting.keys.behind else ACK_WAIT_S
+            self._ack_timer = self._host.later(wait_s, self._log_acks)
+
+    def take_acks(self) -> tuple[Ranges, Done] | None:
+        """For the caller to log, and then to call back."""
+        if self._ack_timer is None:
+            return None
         self._ack_timer.cancel()
-        acked, waiting = self._acked, self._on_acked
+        acked, waiters = self._acked, self._on_acked
         self._acked, self._on_acked, self._ack_timer = Ranges(), [], None
-        self.remove(acked, done=lambda: [done() for done in waiting])
+        return acked, self._before_removal(acked, waiters)
+
+    def _log_acks(self) -> None:
+        if acks := self.take_acks():
+            acked, on_removed = acks
+            sync = self._state.outlives_restart(acked)
+            self._host.propose((commands.SETTLE, acked.bounds), lambda _: on_removed(), sync=sync)
 
     def release(self, numbers: Ranges) -> None:
         """Have delivered messages wait again, at no cost in attempts."""

@@ -175,7 +175,8 @@ class Dispatcher:
         keys = self.prepare_successors(shipment.numbers)
         if shipment.numbers:  # Auto-ack: gone for good before it leaves, so at most once.
             self.settling |= shipment.numbers
-            self._host.propose((commands.SETTLE, shipment.numbers.bounds), send)
+            sync = self._state.outlives_restart(shipment.numbers)
+            self._host.propose((commands.SETTLE, shipment.numbers.bounds), send, sync=sync)
         elif shipment.deliveries or not shipment.error:
             send()
         if error := shipment.error:
@@ -206,7 +207,9 @@ class Dispatcher:
             self._wake()
 
         self._horizon_pending = True
-        self._host.propose((commands.SEEN, (self._ready.head(horizon) - seen).bounds), done)
+        unseen = self._ready.head(horizon) - seen
+        sync = self._state.outlives_restart(unseen)
+        self._host.propose((commands.SEEN, unseen.bounds), done, sync=sync)
 
 
 def _fitting(messages: Sequence[Message], properties_bytes_max: int) -> Sequence[Message]:

@@ -32,6 +32,12 @@ class QueueHost(Protocol):
 
     def later(self, delay_s: float, callback: Callable[[], object]) -> Timer: ...
 
+    def at_end_of_turn(self, callback: Callable[[], object]) -> None: ...
+
+    def may_have_forgotten(self) -> bool:
+        """Whether this is a queue's only replica, and has restarted so recently that senders may
+        still repeat transient messages that it never wrote down."""
+
     def reachable(self, node: str) -> bool: ...
 
     def is_gone(self, node: str) -> bool:
@@ -56,7 +62,7 @@ class QueueHost(Protocol):
     def propose(
         self,
         command: tuple[Any, ...],
-        on_applied: Callable[[Any], None] | None = None,
+        on_applied: Callable[[Any], object] | None = None,
         *,
         payload: bytes = b"",
         size: int = 0,

@@ -1,83 +1,153 @@
-"""The leader's side of publishing: logs each batch, and answers once it is applied."""
+"""The leader's side of publishing. The batches of one turn become one log entry, and each is
+answered once that is applied."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
-from broker.protocol.message import PRODUCER_IDLE_S
+from broker.protocol.message import PRODUCER_IDLE_S, join_payloads
 from broker.queues import wire
+from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.host import QueueHost
-from broker.queues.marks import as_queue_reads
+from broker.queues.marks import Mark, Marks, as_queue_reads
 from broker.queues.replicated import commands
-from broker.queues.replicated.admission import Limit
 from broker.queues.replicated.columns import read_columns
-from broker.queues.replicated.producers import Epoch, Origin, source_queue
+from broker.queues.replicated.producers import Epoch, source_queue
 from broker.queues.replicated.state import Enqueued, QueueState
 from broker.ranges import Ranges
 
 # Senders that gave up on a stuck leader keep sending; past this they are told to come back.
 UNCOMMITTED_BYTES_MAX = 64 << 20
+# Joining batches copies them, and a larger one gains nothing by sharing an entry.
+JOINED_BYTES_MAX = 32 << 10
+
+
+class Offer(NamedTuple):
+    """A batch as it arrives, with the node that sent it."""
+
+    node: str
+    origin: Sequence[Any]
+    bounds: Sequence[int]
+    resent_below: int
+    sizes: Sequence[int]
+    marks: Marks
+    payload: bytes
 
 
 class Intake:
-    def __init__(
-        self, host: QueueHost, state: QueueState, on_enqueued: Callable[[Ranges], None]
-    ) -> None:
-        self._host, self._state, self._on_enqueued = host, state, on_enqueued
+    def __init__(self, host: QueueHost, state: QueueState, backlog: Backlog) -> None:
+        self._host, self._state, self._backlog = host, state, backlog
         self.uncommitted_count = self._uncommitted_bytes = 0
         self.published_count = 0
+        self._offers: list[Offer] = []  # For the next entry.
+        self._offered_bytes = 0
+        self._offers_are_letters = False
         self._idle: dict[bytes, None] = {}
         self._turned_away: dict[bytes, Epoch] = {}
+        # Soon after a restart: for each producer, the numbers that it had sent before.
+        self._sent_before: dict[bytes, int] | None = None
+        if host.may_have_forgotten():
+            self._sent_before = {}
+            host.later(PRODUCER_IDLE_S, self._stop_doubting)
         self._sweep()
 
-    def publish(self, node: str, batch: Sequence[Any], limit: Limit | None, seen: bool) -> None:
-        origin_fields, numbers, sizes, marks, payload = batch
-        origin, host = Origin(*origin_fields), self._host
-        self._idle.pop(origin.producer, None)
-
-        def answer_resend() -> None:
-            host.send(node, wire.RESEND, origin.producer, origin.epoch)
-
-        if self._turned_away.get(origin.producer) == origin.epoch:
-            return  # Its chain is broken, so logging it would only waste space.
-        self._turned_away.pop(origin.producer, None)
-        if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX or not host.take_room(len(payload)):
-            self._turned_away[origin.producer] = origin.epoch
-            # In its turn, after the answers to the batches before it, or they would be resent too.
-            if self.uncommitted_count:
-                host.propose((commands.FORGET, ()), lambda _: answer_resend())
-            else:
-                answer_resend()
+    def offer(self, offer: Offer) -> None:
+        """Take a batch for the next entry, which `log` makes."""
+        producer, size_bytes = offer.origin[0], len(offer.payload)
+        if self._idle:
+            self._idle.pop(producer, None)
+        if self._turned_away:
+            if self._turned_away.get(producer) == offer.origin[1]:
+                return  # Its chain is broken, so logging it would only waste space.
+            self._turned_away.pop(producer, None)
+        if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX or not self._host.take_room(size_bytes):
+            self._turn_away(offer)
             return
+        are_letters = source_queue(producer) is not None
+        is_full = self._offered_bytes + size_bytes > JOINED_BYTES_MAX
+        if is_full or are_letters != self._offers_are_letters:
+            self.log()
+        self._offers.append(offer)
+        self._offered_bytes += size_bytes
+        self._offers_are_letters = are_letters
+        self.uncommitted_count += len(offer.sizes)
+        self._uncommitted_bytes += size_bytes
 
-        def answer(result: Enqueued | None) -> None:
-            self.uncommitted_count -= len(sizes)
-            self._uncommitted_bytes -= payload_bytes
-            if result is None:
-                answer_resend()
-                return
-            refused = result.refused.bounds
-            host.send(node, wire.PUBLISHED, origin.producer, origin.epoch, numbers[-1] - 1, refused)
-            self.published_count += len(result.added)
-            self._on_enqueued(result.added)
+    def _turn_away(self, offer: Offer) -> None:
+        def answer(_: object = None) -> None:
+            self._host.send(offer.node, wire.RESEND, *offer.origin[:2])
 
-        payload_bytes = len(payload)
-        self.uncommitted_count += len(sizes)
-        self._uncommitted_bytes += payload_bytes
+        self._turned_away[offer.origin[0]] = offer.origin[1]
+        # In its turn, after the answers to the batches before it, or they would be resent too.
+        if self.uncommitted_count:
+            self.log()
+            self._host.propose((commands.FORGET, ()), answer)
+        else:
+            answer()
+
+    def log(self) -> None:
+        offers, size_bytes = self._offers, self._offered_bytes
+        if not offers:
+            return
+        self._offers, self._offered_bytes = [], 0
+        host, backlog, are_letters = self._host, self._backlog, self._offers_are_letters
+        sizes, marks, payload = _joined(offers)
         marks = [(count, as_queue_reads(mark, host.settings)) for count, mark in marks]
+        doubted = [self._doubted(offer) for offer in offers]
+        parts = [(o.origin, o.bounds, own) for o, own in zip(offers, doubted, strict=True)]
+        acked, on_acked = backlog.take_acks() or (None, None)
+        limit = backlog.limit(are_letters)
+        seen = len(backlog.waiting.ready) + self.uncommitted_count <= backlog.dispatcher.horizon
         # A dead letter that comes round again is the same message, and no duplicate of it.
-        is_forwarded = source_queue(origin.producer) is not None
-        now_ms, window_ms = host.wall_ms(), 0 if is_forwarded else host.settings.dedup_window_ms
+        now_ms, window_ms = host.wall_ms(), 0 if are_letters else host.settings.dedup_window_ms
         columns = read_columns(payload, marks, now_ms, window_ms or 0)
-        # What can leave on the strength of this entry alone is synced, even if it is transient.
-        # Otherwise a resend after a power cut would be taken as new, and leave twice.
-        may_leave = seen or (limit is not None and limit.dead_letters)
-        host.propose(
-            (commands.ENQUEUE, now_ms, origin, numbers, sizes, marks, limit, seen, columns),
-            answer,
-            payload=payload,
-            size=len(sizes),
-            sync=may_leave or not all("transient" in mark for _, mark in marks),
+
+        def answer(result: Enqueued) -> None:
+            self.uncommitted_count -= len(sizes)
+            self._uncommitted_bytes -= size_bytes
+            if on_acked:
+                on_acked()
+            for offer, refused, own in zip(offers, result.refused, doubted, strict=True):
+                self._answer(offer, refused, own)
+            self.published_count += len(result.added)
+            backlog.add(result.added)
+            if limit and limit.dead_letters:
+                host.on_dead_letters()
+
+        # A restart drops transient messages anyway. But the ids that they used must outlive it,
+        # and a queue, unlike a client, sends its letters again however long that takes.
+        sync = (
+            not all("transient" in mark for _, mark in marks)
+            or bool(are_letters or window_ms)
+            or (acked is not None and self._state.outlives_restart(acked))
         )
+        fields = now_ms, parts, sizes, marks, limit, seen, columns
+        command = commands.ENQUEUE, acked.bounds if acked else (), *fields
+        host.propose(command, answer, payload=payload, size=len(sizes), sync=sync)
+
+    def _answer(self, offer: Offer, refused: Sequence[int] | None, doubted: Sequence[int]) -> None:
+        producer, epoch = offer.origin[:2]
+        if refused is None:
+            self._host.send(offer.node, wire.RESEND, producer, epoch)
+            return
+        unknown = (Ranges(refused) & Ranges(doubted)).bounds if doubted else ()
+        last = offer.bounds[-1] - 1
+        self._host.send(offer.node, wire.PUBLISHED, producer, epoch, last, refused, unknown)
+
+    def _doubted(self, offer: Offer) -> Sequence[int]:
+        """Its transient messages that were first sent before a restart. The only replica may have
+        delivered them without writing them down, so it must not take them again."""
+        if self._sent_before is None or self._offers_are_letters:
+            return ()
+        below = self._sent_before.setdefault(offer.origin[0], offer.resent_below)
+        if offer.bounds[0] >= below:
+            return ()
+        marks = chain.from_iterable([mark] * count for count, mark in offer.marks)
+        numbered = zip(Ranges(offer.bounds).between(0, below), marks, strict=False)
+        return Ranges.of(number for number, mark in numbered if "transient" in mark).bounds
+
+    def _stop_doubting(self) -> None:
+        self._sent_before = None
 
     def forget(self, producer: bytes) -> None:
         self._host.propose((commands.FORGET, [producer]), sync=False)
@@ -97,3 +167,18 @@ class Intake:
         if self._state.recent_ids and self._state.recent_ids.latest_ms < expired_ms:
             self._host.propose((commands.FORGET_IDS, expired_ms))
         self._host.later(PRODUCER_IDLE_S, self._sweep)
+
+
+def _joined(offers: Sequence[Offer]) -> tuple[Sequence[int], Marks, bytes]:
+    if len(offers) == 1:
+        return offers[0][-3:]
+    sizes: list[int] = []
+    marks: list[tuple[int, Mark]] = []
+    for offer in offers:
+        sizes += offer.sizes
+        for count, mark in offer.marks:
+            if marks and marks[-1][1] == mark:
+                marks[-1] = marks[-1][0] + count, mark
+            else:
+                marks.append((count, mark))
+    return sizes, marks, join_payloads([(len(offer.sizes), offer.payload) for offer in offers])

@@ -10,10 +10,9 @@ from broker.queues import wire
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.consumers import Consumer, Consumers
 from broker.queues.leader.host import QueueHost, Timer
-from broker.queues.leader.intake import Intake
+from broker.queues.leader.intake import Intake, Offer
 from broker.queues.leader.lifetime import Lifetime
 from broker.queues.replicated import commands
-from broker.queues.replicated.producers import source_queue
 from broker.queues.replicated.state import Audience, QueueState
 from broker.queues.wire import Terms
 from broker.ranges import Ranges
@@ -31,11 +30,12 @@ class QueueLeader:
         settings = host.settings
         self.consumers = Consumers(label, settings.single_active_consumer, state.audience.active)
         self.backlog = Backlog(host, state, self.consumers)
-        self.intake = Intake(host, state, self._on_enqueued)
+        self.intake = Intake(host, state, self.backlog)
         self.lifetime = Lifetime(
             host, state, self.backlog, self.intake, label, self._on_consumers_changed
         )
         self.acked_count = 0
+        self._step_is_due = False
         self._logged, self._had_consumers = state.audience, state.audience.has_subscribed
         # Nodes that had consumers under the last leader, and have not yet claimed them.
         self._awaited = dict.fromkeys(state.audience.nodes)
@@ -74,10 +74,16 @@ class QueueLeader:
         return bool(self._awaited) or self.lifetime.is_deciding
 
     def receive(self, node: str, message: Sequence[Any]) -> None:
-        kind, *fields = message
+        """Publishes, acks and credit are only recorded here. `_step` acts on a turn's worth."""
+        kind, fields = message[0], message[1:]
+        if not self._step_is_due:
+            self._step_is_due = True
+            self._host.at_end_of_turn(self._step)
         if kind == wire.PUBLISH:
             if not self._state.has_tombstone:  # Otherwise its sender waits, and sees the queue go.
-                self._publish(node, fields)
+                self.intake.offer(tuple.__new__(Offer, (node, *fields)))
+        elif kind == wire.ACK and node not in self._deferred:
+            self._ack(node, *fields)
         elif kind == wire.FORGET:
             self.intake.forget(*fields)
         elif kind == wire.CLAIM and self._was_evicted(node, *fields):
@@ -101,16 +107,20 @@ class QueueLeader:
         elif kind == wire.DETACH:
             self._answer_detach(node, fields[0], auto_ack=False)
 
+    def _step(self) -> None:
+        self._step_is_due = False
+        self.intake.log()
+        if self.backlog.waiting.has_any or self.backlog.dispatcher.pulling:
+            self.backlog.advance()
+
     def _on_consumer_message(self, consumer: Consumer, kind: int, fields: Sequence[int]) -> None:
         if kind == wire.CREDIT:
             written_bytes, released, consumer.prefetch = fields
             consumer.window_bytes += written_bytes
             consumer.unreleased = max(0, consumer.unreleased - released)
-            self.backlog.advance()
         elif kind == wire.GET:
             self.backlog.dispatcher.pulling.append(consumer)
             self.lifetime.note_use()
-            self.backlog.advance()
         elif kind == wire.CLOSE:
             self._drop(consumer)
             self._on_consumers_changed()
@@ -130,16 +140,20 @@ class QueueLeader:
         else:
             self.lifetime.when_settled(reply)
 
-    def _publish(self, node: str, batch: Sequence[Any]) -> None:
-        self.backlog.log_acks()
-        ahead = len(self.backlog.waiting.ready) + self.intake.uncommitted_count + len(batch[2])
-        limit = self.backlog.limit(for_letters=source_queue(batch[0][0]) is not None)
-        self.intake.publish(node, batch, limit, ahead <= self.backlog.dispatcher.horizon)
-
-    def _on_enqueued(self, numbers: Ranges) -> None:
-        self.backlog.add(numbers)
-        if self._state.outbox:
-            self._host.on_dead_letters()
+    def _ack(self, node: str, serial: int, acks: Sequence[tuple[int, Sequence[int]]]) -> None:
+        """An ack stands whoever holds the message by now, since the work was done."""
+        acked, unheld = Ranges(), Ranges()
+        for consumer_id, bounds in acks:
+            numbers, consumer = Ranges(bounds), self.consumers.by_key.get((node, consumer_id))
+            held_count = len(consumer.held) if consumer else 0
+            if consumer:
+                consumer.held -= numbers
+            self.acked_count += len(numbers)
+            if consumer is None or held_count - len(consumer.held) < len(numbers):
+                numbers &= self._state.seen
+                unheld |= numbers
+            acked |= numbers
+        self.backlog.ack(acked, unheld, partial(self._host.send, node, wire.SETTLED, serial))
 
     def _settle(
         self,
@@ -157,12 +171,8 @@ class QueueLeader:
         if consumer := self.consumers.by_key.get((node, consumer_id)):
             own = numbers & consumer.held
             consumer.held -= own
-        # An ack stands whoever holds the message by now: the work was done. A reject stands unless
-        # another consumer has it. The rest need the holder.
-        if how == Settlement.ACK:
-            self.acked_count += len(numbers)
-            self.backlog.ack(numbers & self._state.seen, done)
-        elif how == Settlement.REJECT:
+        # A reject stands unless another consumer has the message. The rest need the holder.
+        if how == Settlement.REJECT:
             rejected = numbers & self._state.seen
             for other in self.consumers.by_key.values() if own != numbers else ():
                 rejected -= other.held

@@ -28,6 +28,10 @@ class Waiting:
         return len(self.ready) + len(self._parked)
 
     @property
+    def has_any(self) -> bool:
+        return bool(self.ready or self._parked.bounds)
+
+    @property
     def due_count(self) -> int:
         """What listings call ready. A message behind its key waits only for consumers."""
         return len(self) - len(self.delays.pending)

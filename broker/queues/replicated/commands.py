@@ -5,9 +5,8 @@ Sets of messages are `Ranges.bounds`. Times are the leader's, in milliseconds si
 
 from typing import Final
 
-# time, origin, the producer's numbers, body sizes, marks, limit, whether already seen, columns.
-# See producers.py, marks.py, admission.py and columns.py.
-ENQUEUE: Final = 0
+# Only in format 1: an ENQUEUE with one origin and its numbers in place of the parts, and no acks.
+ENQUEUE_ONE: Final = 0
 SETTLE: Final = 1  # messages: acked or dropped
 RETURN: Final = 2  # messages: each has used a delivery attempt
 SEEN: Final = 3  # messages: may be delivered from now on
@@ -23,3 +22,6 @@ PERSIST: Final = 11  # The transient messages are persistent from now on.
 DELIVERED: Final = 12  # letter numbers: left the outbox
 PURGE: Final = 13  # token, messages, letter numbers: removed, and counted under the token
 TOMBSTONE: Final = 14  # If the outbox is empty, the queue has ended, and takes nothing more.
+# messages acked, time, parts, body sizes, marks, limit, whether already seen, columns.
+# See producers.py, marks.py, admission.py and columns.py.
+ENQUEUE: Final = 15

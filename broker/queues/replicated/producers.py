@@ -16,16 +16,21 @@ from broker.ranges import Ranges
 
 # The client's connection (or, for a queue's dead letters, its term), then the node's attempt.
 Epoch = tuple[int, int]
-# A client's producer id starts with its user's name, which is UTF-8 and so never starts like this.
+# A client's producer id starts with its user's name, which is UTF-8 and so never has these bytes.
 _QUEUE_PREFIX = b"\xff"
+_NODE_PREFIX = b"\xfe"
 
 
 def queue_as_producer(queue_id: int) -> bytes:
     return _QUEUE_PREFIX + b"%d" % queue_id
 
 
+def node_as_producer(token: bytes) -> bytes:
+    return _NODE_PREFIX + token
+
+
 def source_queue(producer: bytes) -> int | None:
-    """The queue whose dead letters this producer sends, or None if it is a client."""
+    """The queue whose dead letters this producer sends, or None if it is no queue."""
     return int(producer[1:]) if producer.startswith(_QUEUE_PREFIX) else None
 
 
@@ -38,6 +43,11 @@ class Origin(NamedTuple):
     finished: Sequence[int] | None = None
 
 
+# One batch within an entry: its origin's fields, the bounds of its numbers, and the bounds of any
+# that the leader passes over, because they may have been delivered before a restart.
+Part = tuple[Sequence[Any], Sequence[int], Sequence[int]]
+
+
 @dataclass(slots=True)
 class Producer:
     epoch: Epoch
@@ -47,13 +57,6 @@ class Producer:
     highest: int = 0
     accepted: Ranges = field(default_factory=Ranges)
 
-    def take_unanswered(self, numbers: Ranges, origin: Origin) -> Ranges:
-        highest, self.highest = self.highest, max(self.highest, numbers.last)
-        if origin.finished is None:
-            return numbers.between(highest + 1, numbers.last + 1)
-        self.accepted -= Ranges(origin.finished)
-        return numbers - self.accepted
-
 
 class Producers:
     def __init__(self, dumped: Sequence[Any] = ()) -> None:
@@ -62,18 +65,40 @@ class Producers:
             for producer, epoch, chain_end, highest, accepted in dumped
         }
 
-    def admit(self, origin: Origin, last_number: int, after_gap: bool) -> Producer | None:
-        """Extend the producer's chain with this batch, or return None if it does not follow."""
-        producer = self.by_id.get(origin.producer)
-        if producer and origin.epoch < producer.epoch:
+    def admit(self, part: Part, after_gap: bool) -> Ranges | None:
+        """Extend the producer's chain with this batch, and accept those of its numbers that have
+        no answer yet. Returns them, or None if the batch does not follow."""
+        (name, epoch, previous, lowest_unresolved, finished), bounds, passed_over = part
+        producer = self.by_id.get(name)
+        if producer and epoch < producer.epoch:
             return None
-        chain_end = producer.chain_end if producer and origin.epoch == producer.epoch else 0
-        if origin.previous != chain_end and not after_gap:
+        chain_end = producer.chain_end if producer and epoch == producer.epoch else 0
+        if previous != chain_end and not after_gap:
             return None
-        producer = producer or self.by_id.setdefault(origin.producer, Producer(origin.epoch))
-        producer.epoch, producer.chain_end = origin.epoch, last_number
-        producer.accepted.remove(0, origin.lowest_unresolved)
-        return producer
+        if producer is None:
+            producer = self.by_id[name] = Producer(epoch)
+        producer.epoch = epoch
+        producer.chain_end = last = bounds[-1] - 1
+        accepted, new = producer.accepted, Ranges(bounds)
+        accepted.remove(0, lowest_unresolved)
+        if finished is not None:
+            accepted -= Ranges(finished)
+            new -= accepted
+        elif bounds[0] <= producer.highest:
+            new.remove(0, producer.highest + 1)
+        if passed_over:
+            new -= Ranges(passed_over)
+        if last > producer.highest:
+            producer.highest = last
+        accepted |= new
+        return new
+
+    def retract(self, name: bytes, numbers: Ranges) -> None:
+        """There was no room for these after all."""
+        self.by_id[name].accepted -= numbers
+
+    def refused(self, part: Part) -> Sequence[int]:
+        return (Ranges(part[1]) - self.by_id[part[0][0]].accepted).bounds
 
     def dump(self) -> list[Any]:
         return [

@@ -36,9 +36,9 @@ def restore_state(
     for first, size, payload in found:
         messages = unpack_messages(payload)
         sizes, marks = [len(body) for _, _, body in messages], _marks(messages, settings)
-        origin, numbers = Origin(_PRODUCER, (0, 0), 0, 0), (1, 1 + size)
+        parts = [(Origin(_PRODUCER, (0, 0), 0, 0), (1, 1 + size), ())]
         columns = read_columns(payload, marks, now_ms, 0)
-        apply(first, commands.ENQUEUE, now_ms, origin, numbers, sizes, marks, None, False, columns)
+        apply(first, commands.ENQUEUE, (), now_ms, parts, sizes, marks, None, False, columns)
         apply(0, commands.FORGET, [_PRODUCER])
     apply(0, commands.SEEN, state.queued.bounds)
     # That count covers what is missing before the log's first message, which must not count again.

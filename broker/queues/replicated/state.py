@@ -15,7 +15,7 @@ from broker.queues.replicated.admission import NO_LIMIT, Limit, screen
 from broker.queues.replicated.columns import Columns
 from broker.queues.replicated.dedup import RecentIds
 from broker.queues.replicated.outbox import Outbox
-from broker.queues.replicated.producers import Origin, Producers, source_queue
+from broker.queues.replicated.producers import Origin, Part, Producers, source_queue
 from broker.queues.replicated.table import Table
 from broker.ranges import Ranges
 from broker.storage.entry import GAP, NUMBER_BITS, Entry
@@ -28,7 +28,8 @@ _PURGES_KEPT = 16
 
 class Enqueued(NamedTuple):
     added: Ranges  # In the queue's numbers.
-    refused: Ranges  # In the producer's.
+    # For each part, the bounds of the producer's numbers, or None if it was off its chain.
+    refused: list[Sequence[int] | None]
 
 
 class Audience(NamedTuple):
@@ -67,6 +68,7 @@ class QueueState:
         # From a salvaged log's first gap until the loss is logged, broken chains are no fault.
         self.has_gaps: bool = dump.get("has_gaps", False)
         self.next_number: int = dump.get("next_number", 0)
+        self._term = 0
 
     def load(self, state: bytes) -> None:
         self.freed_bytes += self.queued_bytes
@@ -100,6 +102,10 @@ class QueueState:
 
         return encode, table.weigh
 
+    def outlives_restart(self, numbers: Ranges) -> bool:
+        """Whether a fact about these messages must be on disk. One about none always must."""
+        return not (self.transient.bounds and numbers.bounds) or bool(numbers - self.transient)
+
     def apply(self, entry: Entry) -> Any:
         if entry.kind == GAP:
             self.has_gaps = True
@@ -111,13 +117,20 @@ class QueueState:
             self.next_number = entry.first + entry.size
         if entry.kind == GAP:
             return None
-        self.outbox.enter_term(entry.term)
+        if entry.term != self._term:
+            self._term = entry.term
+            self.outbox.enter_term(entry.term)
         kind, *fields = msgpack.unpackb(entry.command, use_list=False)
         match kind:
             case commands.ENQUEUE:
-                return self._enqueue(entry.first, *fields)
+                if fields[0]:
+                    self._free(*self._dequeue(Ranges(fields[0])))
+                return self._enqueue(entry.first, *fields[1:])
             case commands.SETTLE:
                 self._free(*self._dequeue(Ranges(fields[0])))
+            case commands.ENQUEUE_ONE:
+                time_ms, origin, bounds, *rest = fields
+                return self._enqueue(entry.first, time_ms, [(Origin(*origin), bounds, ())], *rest)
             case commands.RETURN:
                 self._count_attempt(Ranges(fields[0]) & self.queued)
             case commands.SEEN:
@@ -163,47 +176,68 @@ class QueueState:
         self,
         first: int,
         time_ms: int,
-        origin_fields: Sequence[Any],
-        number_bounds: Sequence[int],
+        parts: Sequence[Part],
         sizes: Sequence[int],
         marks: Marks,
         limit_fields: Sequence[Any] | None,
         seen: bool,
         column_fields: Sequence[Any] | None,
-    ) -> Enqueued | None:
-        numbers, origin = Ranges(number_bounds), Origin(*origin_fields)
+    ) -> Enqueued:
         if self.has_tombstone:
-            return None
-        producer = self.producers.admit(origin, numbers.last, self.has_gaps)
-        if producer is None:
-            return None
-        new = producer.take_unanswered(numbers, origin)
-        added, answered, dead = Ranges.span(first, first + len(numbers)), Ranges(), Ranges()
-        if len(new) < len(numbers):
-            answered = Ranges.of(at for at, number in enumerate(numbers) if number not in new)
-            added -= answered.shifted(first)
-        # A gap may have held what made room for these, and they may have been confirmed.
-        limit = Limit(*limit_fields) if limit_fields and not self.has_gaps else NO_LIMIT
+            return Enqueued(Ranges(), [None] * len(parts))
+        refused: list[Sequence[int] | None] = []
+        new_count, news = 0, []
+        for part in parts:
+            news.append(new := self.producers.admit(part, self.has_gaps))
+            refused.append(None if new is None else ())
+            new_count += 0 if new is None else len(new)
+        added, dead = Ranges((first, first + len(sizes))), None
         columns = Columns(*column_fields) if column_fields else None
-        ids = columns.ids if columns and new else b""
-        if limit_fields or ids:
-            if columns and ids:
-                self.recent_ids.advance(time_ms, columns.window_ms)
-            room = limit.room(len(self.queued), self.queued_bytes)
-            repeats, excess = screen(sizes, answered, ids, self.recent_ids, room)
-            added -= (repeats | excess).shifted(first)
-            if limit.dead_letters:
-                dead = excess.shifted(first)
-            # Another queue would send again what is refused, though it is a dead letter here now.
-            if excess and (not dead or source_queue(origin.producer) is None):
-                new -= Ranges.of(number for at, number in enumerate(numbers) if at in excess)
-        producer.accepted |= new
+        if new_count < len(sizes) or limit_fields or (columns and columns.ids):
+            # A gap may have held what made room for these, and they may have been confirmed.
+            limit = Limit(*limit_fields) if limit_fields and not self.has_gaps else NO_LIMIT
+            left_out, excess = self._screen(parts, news, sizes, limit, columns, time_ms)
+            added -= left_out.shifted(first)
+            dead = excess.shifted(first) if limit.dead_letters else None
+            for at, part in enumerate(parts if left_out else ()):
+                refused[at] = None if news[at] is None else self.producers.refused(part)
         self._record(first, sizes, marks, time_ms, added, dead)
         if columns:
             self._record_columns(first, columns, added)
         if seen:
-            self.seen |= added - self.delayed if self.delayed else added
-        return Enqueued(added, numbers - producer.accepted)
+            self.seen |= added - self.delayed if self.delayed.bounds else added
+        return tuple.__new__(Enqueued, (added, refused))
+
+    def _screen(
+        self,
+        parts: Sequence[Part],
+        news: Sequence[Ranges | None],
+        sizes: Sequence[int],
+        limit: Limit,
+        columns: Columns | None,
+        time_ms: int,
+    ) -> tuple[Ranges, Ranges]:
+        """The positions of the messages that are left out, and of those among them that are new
+        and find no room."""
+        answered, starts, at = Ranges(), [], 0
+        for (_, bounds, _), new in zip(parts, news, strict=True):
+            numbers = Ranges(bounds)
+            if new != numbers:
+                answered |= Ranges.of(p for p, n in enumerate(numbers, at) if n not in (new or ()))
+            starts.append(at)
+            at += len(numbers)
+        ids = columns.ids if columns and len(answered) < len(sizes) else b""
+        if columns and ids:
+            self.recent_ids.advance(time_ms, columns.window_ms)
+        room = limit.room(len(self.queued), self.queued_bytes)
+        repeats, excess = screen(sizes, answered, ids, self.recent_ids, room)
+        for (origin, bounds, _), start in zip(parts, starts, strict=True) if excess else ():
+            # Another queue would send again what is refused, though it is a dead letter here now.
+            if not limit.dead_letters or source_queue(origin[0]) is None:
+                numbered = enumerate(Ranges(bounds), start)
+                if own := Ranges.of(number for at, number in numbered if at in excess):
+                    self.producers.retract(origin[0], own)
+        return answered | repeats | excess, excess
 
     def _record(
         self,
@@ -212,13 +246,15 @@ class QueueState:
         marks: Marks,
         time_ms: int,
         added: Ranges,
-        dead: Ranges,
+        dead: Ranges | None,
     ) -> None:
         kept, run_start = added | dead if dead else added, first
+        is_whole = len(added) == len(sizes)
         for count, mark in marks:
-            for start, stop in kept.between(run_start, run_start + count).runs():
+            run = run_start, run_start + count
+            for start, stop in (run,) if is_whole else kept.between(*run).runs():
                 self.table.add(start, sizes[start - first : stop - first], time_ms, mark.get("ttl"))
-            if mark and (marked := added.between(run_start, run_start + count)):
+            if mark and (marked := added.between(*run)).bounds:
                 for flag in mark.keys() & _FLAGS:
                     flagged = getattr(self, flag)
                     flagged |= marked
@@ -227,8 +263,7 @@ class QueueState:
             run_start += count
         self.queued |= added
         self.live |= kept
-        for start, stop in added.runs():
-            self.queued_bytes += sum(sizes[start - first : stop - first])
+        self.queued_bytes += sum(sizes) if is_whole else self.table.weigh(added)
         if dead:
             self._post(dead, self.table.weigh(dead), "maxlen", time_ms)
 
@@ -244,13 +279,13 @@ class QueueState:
         body_bytes = self.table.weigh(numbers)
         self.queued -= numbers
         self.queued_bytes -= body_bytes
-        self.seen -= numbers
-        self.transient -= numbers
-        self.delayed -= numbers
-        self.keyed -= numbers
-        self.blind -= numbers
-        _leave(self.priorities, numbers)
-        _leave(self.attempts, numbers)
+        for flagged in self.seen, self.transient, self.delayed, self.keyed, self.blind:
+            if flagged.bounds:
+                flagged -= numbers
+        if self.priorities:
+            _leave(self.priorities, numbers)
+        if self.attempts:
+            _leave(self.attempts, numbers)
         return numbers, body_bytes
 
     def _free(self, numbers: Ranges, body_bytes: int) -> None:

@@ -51,7 +51,7 @@ async def test_a_change_of_members_is_taken_up_again(cluster):
 async def test_a_publish_still_times_out(cluster):
     orders = await cluster.declare("orders")
     cluster["a"].disk.stall()
-    async with a_bug_in(cluster, Chain, "is_overdue"):
+    async with a_bug_in(cluster, Chain, "count_overdue"):
         publishing = cluster.background(orders.publish(1))
     async with asyncio.timeout(30):
         assert (await publishing).confirmed == 0

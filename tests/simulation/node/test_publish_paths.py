@@ -3,6 +3,7 @@
 import asyncio
 
 from broker.node.forwarding import forwarder as route
+from broker.node.forwarding.chain import Source
 from broker.node.forwarding.sender import Sender
 from broker.protocol.message import Outcome, encode_route
 from tests.simulator.cluster import story
@@ -15,7 +16,9 @@ async def test_two_connections_with_one_producer_id_do_not_block_the_queue(clust
 
     async def publish_as_twins():
         for size in route.WINDOW_BYTES, 1:
-            sender = Sender(node, lambda _, outcome, __: outcomes.append(outcome), producer=b"twin")
+            sender = Sender(
+                node.forwarders, lambda _, how, __: outcomes.append(how), Source(b"twin")
+            )
             message = encode_route("", "orders"), b"\0\0", bytes(size)
             sender.send(1, [message], [cluster.queue_id("orders")], {})
             await asyncio.sleep(0)

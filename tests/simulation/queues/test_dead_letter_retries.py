@@ -2,8 +2,8 @@
 
 import asyncio
 
+from broker.node.forwarding import batch
 from broker.node.forwarding import forwarder as route
-from broker.node.forwarding import sender
 from tests.simulator.cluster import story
 
 EXPIRES_AT_ONCE = {"x-message-ttl": 0, "x-dead-letter-exchange": "dead"}
@@ -89,7 +89,7 @@ async def test_a_letter_that_is_rerouted_behind_a_later_one_is_not_taken_for_ove
 @story()
 async def test_a_round_that_went_in_several_batches_is_recognised_whole(cluster, monkeypatch):
     monkeypatch.setattr(route, "WINDOW_BYTES", 1)  # As when other publishers fill it.
-    monkeypatch.setattr(sender, "BATCH_BYTES_MAX", 1)
+    monkeypatch.setattr(batch, "BATCH_BYTES_MAX", 1)
     client, work = await declare(cluster, quick={})
     slow = await client.declare_queue("slow", node="b")
     await slow.bind("dead")

@@ -1,10 +1,11 @@
 """Classic queues: one copy, on one node, usable through any."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from broker.client import BrokerError, NotFound, PublishRefused, ResourceLocked
+from broker.client import BrokerError, NotFound, PublishRefused, PublishUnknown, ResourceLocked
 from broker.cluster import wire
 from broker.cluster.absences import GONE_AFTER_S
 from tests.simulator.cluster import story
@@ -144,14 +145,16 @@ async def test_a_delivered_transient_message_is_not_doubled_by_a_resend(cluster)
         await (await anext(messages)).ack()
         await asyncio.sleep(1)
         cluster.cut("a", ["client"], one_way=True, drop=True)  # The confirm is lost.
-        publishing = cluster.background(sent.publish(b"once", persistent=False))
+        publishing = asyncio.ensure_future(sent.publish(b"once", persistent=False))
         message = await anext(messages)
         cluster.power_cut("a")
         await message.ack()
         cluster.heal()
         await cluster.restart("a")
-        await publishing
-        assert [message.body async for message in messages] == []
+        with suppress(PublishUnknown):  # Unless it happened to reach the disk.
+            await publishing
+        await sent.publish(b"later", persistent=False)
+        assert [message.body async for message in messages] == [b"later"]
 
 
 @story(seeds=6)

@@ -8,6 +8,7 @@ import uvloop
 
 from broker.cluster.links import Links
 from broker.config import Config
+from broker.turn import Turn
 
 
 @pytest.mark.parametrize("turns", range(1, 10))
@@ -17,7 +18,7 @@ def test_a_dial_may_be_cancelled_in_any_turn_of_the_loop(turns):
 
     async def dial_and_cancel(port):
         asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
-        links = Links("a", Config(), events=None)
+        links = Links("a", Config(), None, Turn())
         dial = asyncio.create_task(links.dial(f"127.0.0.1:{port}", introduce=None, on_open=None))
         for _ in range(turns):
             await asyncio.sleep(0)

@@ -23,11 +23,12 @@ class Driver:
     def enqueue(self, start, stop, *, previous=0, epoch=(0, 1), lowest=1, producer=b"p", **rest):
         """The producer's numbers [start, stop), by default of one byte each and unmarked."""
         count = stop - start
+        origin = producer, epoch, previous, lowest, rest.get("finished")
         return self.apply(
             commands.ENQUEUE,
+            (),
             rest.get("time_ms", 0),
-            (producer, epoch, previous, lowest, rest.get("finished")),
-            (start, stop),
+            [(origin, (start, stop), rest.get("passed_over", ()))],
             rest.get("sizes", [1] * count),
             rest.get("marks", [(count, {})]),
             rest.get("limit"),

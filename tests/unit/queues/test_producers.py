@@ -4,6 +4,7 @@ import pytest
 
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import Limit
+from broker.ranges import Ranges
 from tests.unit.queues.driver import Driver
 
 LATER = (0, 2)
@@ -17,7 +18,8 @@ def queue():
 
 
 def summary(result):
-    return len(result.added), list(result.refused)
+    (refused,) = result.refused
+    return None if refused is None else (len(result.added), list(Ranges(refused)))
 
 
 def test_a_chain_may_skip_numbers_that_went_to_other_queues(queue):
@@ -36,7 +38,7 @@ def test_a_chain_may_skip_numbers_that_went_to_other_queues(queue):
 )
 def test_a_batch_off_the_chain_changes_nothing(queue, batch):
     before = queue.state.producers.dump()
-    assert queue.enqueue(6, 8, **batch) is None
+    assert summary(queue.enqueue(6, 8, **batch)) is None
     assert (len(queue.state.queued), queue.state.producers.dump()) == (3, before)
 
 
@@ -48,7 +50,7 @@ def test_a_resend_adds_only_its_new_tail(queue):
 
 def test_a_new_connection_outranks_any_attempt_of_the_old(queue):
     queue.enqueue(4, 5, epoch=(1, 1))
-    assert queue.enqueue(5, 6, epoch=(0, 99)) is None
+    assert summary(queue.enqueue(5, 6, epoch=(0, 99))) is None
 
 
 def test_a_skipped_number_is_refused_rather_than_put_behind_its_successors(queue):
@@ -72,7 +74,7 @@ def test_answers_below_the_lowest_unresolved_number_are_forgotten(queue):
 
 def test_a_forgotten_producer_must_start_a_new_chain(queue):
     queue.apply(commands.FORGET, [b"p"])
-    assert queue.enqueue(4, 5, previous=3) is None
+    assert summary(queue.enqueue(4, 5, previous=3)) is None
     assert summary(queue.enqueue(4, 5, epoch=LATER)) == (1, [])
 
 
@@ -81,7 +83,7 @@ def test_a_queue_may_offer_a_refused_letter_again(queue):
     assert summary(queue.enqueue(1, 4, limit=Limit(4, None, False), **letters)) == (1, [2, 3])
     assert summary(queue.enqueue(3, 5, epoch=LATER, **letters)) == (2, [])
     result = queue.enqueue(1, 5, epoch=(0, 3), **letters)
-    assert (list(result.added), list(result.refused)) == ([queue.next_number - 3], [])
+    assert (list(result.added), result.refused) == ([queue.next_number - 3], [[]])
 
 
 def test_letters_that_have_left_their_queue_are_forgotten_above_one_that_has_not(queue):
@@ -96,4 +98,18 @@ def test_a_tombstone_waits_for_the_outbox_and_then_turns_publishes_away(queue):
     assert summary(queue.enqueue(4, 5, previous=3)) == (1, [])
     queue.apply(commands.DELIVERED, queue.state.outbox.numbers.bounds)
     queue.apply(commands.TOMBSTONE)
-    assert queue.enqueue(5, 6, previous=4) is None
+    assert summary(queue.enqueue(5, 6, previous=4)) is None
+
+
+def test_each_part_of_an_entry_is_judged_by_its_own_chain(queue):
+    parts = [
+        ((b"p", (0, 1), 3, 1, None), (4, 6), ()),
+        ((b"q", (0, 1), 9, 1, None), (10, 11), ()),
+        ((b"p", LATER, 0, 1, None), (4, 8), ()),
+        ((b"r", (0, 1), 0, 1, None), (1, 3), (1, 2)),
+    ]
+    first, acked = queue.next_number, queue.state.queued.head(1).bounds
+    fields = acked, 0, parts, [1] * 9, [(9, {})], Limit(5, None, False), False, None
+    result = queue.apply(commands.ENQUEUE, *fields, size=9)
+    assert list(result.added) == [first, first + 1, first + 5]
+    assert result.refused == [[], None, [7, 8], [1, 3]]

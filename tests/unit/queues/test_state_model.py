@@ -96,7 +96,7 @@ def other_command(queue, draw, postponed):
     return queue.apply(kind, *fields)
 
 
-UNSTORED = "freed_bytes", "_now", "_expired"
+UNSTORED = "freed_bytes", "_term", "_now", "_expired"
 
 
 def content(value):
