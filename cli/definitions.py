@@ -1,5 +1,6 @@
 """`broker definitions`."""
 
+import asyncio
 import json
 import os
 import sys
@@ -9,9 +10,10 @@ from typing import Any, BinaryIO
 
 import click
 
-from broker.client import Client
-from broker.protocol.documents import DEFINITIONS_BYTES_MAX
+from broker.client import BrokerError, Client
+from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX, read_json
 
+from .definition_parts import parts_of
 from .options import with_client
 from .output import Report, counted
 
@@ -25,6 +27,8 @@ _SECTIONS = (
     "queues",
     "bindings",
 )
+
+_FILE_BYTES_MAX = 1 << 30  # So that a wrong file, or an endless one, does not fill the memory.
 
 _vhost_only = click.option(
     "--vhost-only", is_flag=True, help="Only the URL's vhost: no users, permissions or vhosts."
@@ -97,13 +101,38 @@ async def import_(client: Client, file: BinaryIO, vhost_only: bool) -> Report:
     """Merge FILE into the cluster: all of it, or if any of it is invalid, none.
 
     Users, permissions and policies replace their namesakes. Queues and exchanges that exist are
-    kept. Whatever is not supported is skipped, with a warning.
+    kept. Whatever is not supported is skipped, with a warning. A file of more than 50,000 entries
+    or 16 MiB goes in several steps, each of which is made whole or not at all.
     """
-    if len(document := file.read(DEFINITIONS_BYTES_MAX + 1)) > DEFINITIONS_BYTES_MAX:
-        raise click.ClickException(f"definitions are at most {DEFINITIONS_BYTES_MAX} bytes")
-    result = await client.call("definitions.import", document=document, vhost_only=vhost_only)
-    warnings = [f"Warning: {warning}" for warning in result["warnings"]]
-    return Report(result, [*warnings, f"Imported: {_listed(result['imported'])}"])
+    if len(data := file.read(_FILE_BYTES_MAX + 1)) > _FILE_BYTES_MAX:
+        raise click.ClickException(f"definitions are at most {_FILE_BYTES_MAX} bytes")
+    parts = await asyncio.to_thread(_parts, data)
+    results: list[dict[str, Any]] = []
+    for part in parts:
+        try:
+            results.append(
+                await client.call("definitions.import", document=part, vhost_only=vhost_only)
+            )
+        except BrokerError as error:
+            if len(parts) == 1:
+                raise
+            raise click.ClickException(
+                f"step {len(results) + 1} of {len(parts)} failed; earlier ones stand: {error}"
+            ) from error
+    warnings = list(dict.fromkeys(warning for each in results for warning in each["warnings"]))
+    lines = [f"Warning: {warning}" for warning in warnings]
+    lines += [f"Imported: {_listed(each['imported'])}" for each in results]
+    return Report(
+        results[0] if len(results) == 1 else {"steps": results, "warnings": warnings}, lines
+    )
+
+
+def _parts(data: bytes) -> list[bytes]:
+    document = read_json(data, with_nan=True)
+    entries = sum(len(rows) for rows in document.values() if isinstance(rows, list))
+    if len(data) <= DEFINITIONS_BYTES_MAX and entries <= DEFINITIONS_ENTRIES_MAX:
+        return [data]
+    return list(parts_of(document, DEFINITIONS_ENTRIES_MAX, DEFINITIONS_BYTES_MAX))
 
 
 def _listed(counts: dict[str, int]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import re2
@@ -52,9 +53,10 @@ def matcher(pattern: str) -> Callable[[str], bool]:
     return lambda name: search(name.encode(errors="replace")) is not None
 
 
+@lru_cache(maxsize=128)  # The library's own cache is reached only after building the options.
 def _compile(pattern: str) -> Any:
     options = re2.Options()
     options.log_errors = False
     options.never_capture = True
     options.max_mem = _PROGRAM_BYTES_MAX
-    return re2.compile(pattern.encode(), options)  # The library caches recent programs.
+    return re2.compile(pattern.encode(), options)

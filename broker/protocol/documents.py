@@ -7,6 +7,8 @@ from typing import Any
 from broker.protocol.errors import PreconditionFailed
 
 DEFINITIONS_BYTES_MAX = 16 << 20
+# Every node applies an import in one step, during which it is silent.
+DEFINITIONS_ENTRIES_MAX = 50_000
 
 
 def read_json(data: bytes, *, with_nan: bool = False) -> dict[str, Any]:

@@ -20,13 +20,11 @@ from broker.node.node import Node
 from broker.node.operations.accounts import administer, hashed
 from broker.node.operations.overview import RABBITMQ_VERSION, product
 from broker.node.operations.registry import operation
-from broker.protocol.documents import DEFINITIONS_BYTES_MAX, read_json
+from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX, read_json
 from broker.protocol.errors import PreconditionFailed
 
 logger = logging.getLogger("broker.node")
 
-# Every node applies an import in one step, during which it is silent.
-ENTRIES_MAX = 50_000
 _ENTRIES_PER_TURN = 200
 
 
@@ -36,10 +34,18 @@ async def export_definitions(
 ) -> dict[str, Any]:
     catalog = await administer(session)
     target = Target(rabbitmq, _node_names(session.node).theirs)
-    header = {"rabbit_version": RABBITMQ_VERSION, **product()}
-    if vhost_only:
-        return header | export_vhost(catalog, catalog.vhost(session.vhost), target)
-    return header | export_cluster(catalog, target)
+    state, vhost = catalog.dump(), session.vhost
+
+    def export() -> dict[str, Any]:
+        copy = Catalog()
+        copy.load(state)
+        if vhost_only:
+            return export_vhost(copy, copy.vhost(vhost), target)
+        return export_cluster(copy, target)
+
+    # Matching every queue with every policy can take longer than a node may be silent.
+    sections = await asyncio.get_running_loop().run_in_executor(None, export)
+    return {"rabbit_version": RABBITMQ_VERSION, **product()} | sections
 
 
 @operation("definitions.import")
@@ -51,8 +57,14 @@ async def import_definitions(
     if len(document) > DEFINITIONS_BYTES_MAX:
         raise PreconditionFailed(f"definitions are at most {DEFINITIONS_BYTES_MAX} bytes")
     sections = read_json(document, with_nan=True)
-    if sum(len(rows) for rows in sections.values() if isinstance(rows, list)) > ENTRIES_MAX:
-        raise PreconditionFailed(f"one import takes at most {ENTRIES_MAX} entries: split the file")
+    if (
+        sum(len(rows) for rows in sections.values() if isinstance(rows, list))
+        > DEFINITIONS_ENTRIES_MAX
+    ):
+        raise PreconditionFailed(
+            f"one request takes at most {DEFINITIONS_ENTRIES_MAX} entries: "
+            "`broker definitions import` takes any number"
+        )
     reader = DefinitionsReader(
         catalog, session.vhost if vhost_only else None, _node_names(session.node)
     )

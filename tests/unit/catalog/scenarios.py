@@ -97,9 +97,9 @@ def random_cluster(random):
     return driver
 
 
-def imported(document, nodes=None, vhost=None):
-    """A new catalog with this in it, by way of strict JSON."""
-    driver = Driver()
+def imported(document, nodes=None, vhost=None, driver=None):
+    """A catalog with this in it, by way of strict JSON, and the warnings."""
+    driver = driver or Driver()
     reader = DefinitionsReader(driver.catalog, vhost, nodes)
     list(reader.read(read_json(json.dumps(document, allow_nan=False).encode())))
     driver.index += len(reader.bundle.queues)

@@ -12,6 +12,8 @@ from broker.catalog.policy_export import Target
 from broker.catalog.policy_rules import MIRROR_KEYS, choose_policy, effective_definition, new_policy
 from broker.catalog.rabbitmq_export import export_cluster
 from broker.protocol.tables import encode_table
+from cli.definition_parts import parts_of
+from tests.unit.catalog.driver import Driver
 from tests.unit.catalog.scenarios import (
     behaviour,
     carried,
@@ -136,3 +138,19 @@ def test_an_export_gives_each_queue_in_rabbitmq_what_it_has_here(written_for, ma
             if written_for == 4 and queue.type == "quorum":
                 row = rabbitmq_chooses(document["policies"], queue.name, "quorum", major)
                 assert "delivery-limit" in row["definition"], "or it has RabbitMQ's default"
+
+
+@pytest.mark.parametrize(("entries_max", "bytes_max"), [(8, 10**6), (10**6, 3000)])
+def test_an_export_too_large_for_one_import_goes_in_parts(entries_max, bytes_max):
+    for seed in SEEDS[:20]:
+        source, driver = random_cluster(Random(seed)).catalog, Driver()
+        exported = export_cluster(source)
+        exported["queues"].append({"vhost": "/", "name": "skipped", "type": "stream"})
+        exported["bindings"].append(exported["bindings"][0] | {"destination": "skipped"})
+        parts = list(parts_of(exported, entries_max, bytes_max))
+        assert len(parts) > 1
+        for part in parts:
+            document = json.loads(part)
+            assert len(part) <= bytes_max and sum(map(len, document.values())) <= entries_max
+            imported(document, driver=driver)
+        assert meaning(driver.catalog) == meaning(source), seed
