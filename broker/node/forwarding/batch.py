@@ -77,6 +77,7 @@ class Batch:
         "on_finished",
         "payload",
         "queued_at",
+        "queued_wall_ms",
         "released_at",
         "runs",
         "size_bytes",
@@ -93,6 +94,7 @@ class Batch:
         self.payload = b""
         self.size_bytes = 0
         self.queued_at = self.released_at = now
+        self.queued_wall_ms = 0
         self.was_sent = self.is_held = False  # See pacing.py for the second.
         self.on_finished: Callable[[], None] | None = None
 

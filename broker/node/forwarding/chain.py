@@ -107,6 +107,15 @@ class Chain:
 
         return len(list(takewhile(is_overdue, chain(self._sent, self._unsent))))
 
+    def count_outdated(self, wall_ms: int) -> int:
+        """The batches to give up if the next is too old to send. Only the wall clock shows the time
+        for which a machine was suspended."""
+        oldest_ms = wall_ms - NODE_RESEND_S_MAX * 1000
+        if self._unsent[0].queued_wall_ms >= oldest_ms:
+            return 0
+        outdated = takewhile(lambda batch: batch.queued_wall_ms < oldest_ms, self._unsent)
+        return len(self._sent) + len(list(outdated))
+
     def give_up(self, count: int | None, reason: str, queue_is_gone: bool = False) -> None:
         """End the oldest batches of a chain that has just restarted, or all of them. Only what was
         never sent, by any node, is certain to be absent."""

@@ -214,7 +214,9 @@ class Forwarder:
                 self._restart(chain)
             self._chains[chain.key] = chain
         self.resume(chain)
-        return chain, chain.add(run, messages, mark, packed, now)
+        batch = chain.add(run, messages, mark, packed, now)
+        batch.queued_wall_ms = batch.queued_wall_ms or self._node.wall_ms()
+        return chain, batch
 
     def resume(self, chain: Chain) -> bool:
         """Have it send what it can at the end of the turn. Returns whether there is a leader."""
@@ -231,6 +233,8 @@ class Forwarder:
         while self._waiting and self.lead and self._in_flight_bytes < WINDOW_BYTES:
             chain = next(iter(self._waiting))
             del self._waiting[chain]
+            if chain.has_unsent and (outdated := chain.count_outdated(self._node.wall_ms())):
+                self.drop(chain, "this node was suspended, or its clock has jumped", outdated)
             if chain.has_unsent:
                 before = chain.in_flight_bytes
                 self.send(*chain.take_next(self._loop.time()))

@@ -84,3 +84,20 @@ async def test_a_node_that_was_long_frozen_does_not_send_what_it_finds_unread(cl
     cluster.resume(frozen)
     await asyncio.sleep(5)
     assert len(await orders.drain(via=cluster.others(frozen))) == 5
+
+
+@story()
+async def test_a_node_that_was_suspended_does_not_send_an_old_batch_again(cluster):
+    orders = await cluster.declare("orders", type="classic", node="a")
+    await orders.confirm(1, via="b")
+    log = cluster.replica("a", "orders").log
+    cluster.cut("a", "b", one_way=True, drop=True)
+    publishing = cluster.background(orders.publish(1, via="b"))
+    await asyncio.sleep(3)
+    cluster.jump_clock("b", PRODUCER_IDLE_S)  # All that a suspended process sees of it.
+    before = log.last_index
+    cluster.heal()
+    assert (await publishing).unknown == 1
+    assert log.last_index == before
+    await orders.confirm(1, via="b")
+    assert len(await orders.drain()) == 3
