@@ -54,7 +54,6 @@ class TemporaryQueues:
             reader = queue.ledger.reader()
             await amqp.call(Basic.Qos(prefetch_count=1))
             await amqp.call(Basic.Consume(queue=queue.name))
-            self._consumed.add(queue.name)
             cluster.note(f"{queue.name} has its consumer")
 
             def is_promised():
@@ -62,6 +61,8 @@ class TemporaryQueues:
 
             answers = await queue.publish_amqp(amqp, 3)
             assert "returned" not in answers or not is_promised(), f"{queue.name} has gone"
+            if "ack" in answers:  # So the record of its consumer, which came first, has committed.
+                self._consumed.add(queue.name)
             for _ in range(self._random.choice((1, 3, 10))):
                 await self._cast.until_stirred(10)
                 if kind != "exclusive" and self._random.random() < 0.3:
