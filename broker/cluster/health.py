@@ -35,9 +35,17 @@ class Health:
         paths = cluster.replicas.paths
         # A replica that a failed write fenced is whole, and counts: it may be the last.
         ruined = [g for g, e in errors if not isinstance(e, OSError)]
-        replica_count = len(paths) - sum(group in paths for group in ruined)
+        replica_count = len(paths) - len(paths.keys() & {*ruined, *self._ending_here()})
         replica_count += cluster.queue_replicas.may_owe_a_replica()
         return Report(states, self.alarms, replica_count, fenced, short, cluster.room.shared_bytes)
+
+    def _ending_here(self) -> list[int]:
+        """The exclusive queues of a leaving node. They end with its connections, and never move."""
+        cluster = self._cluster
+        if cluster.id in cluster.membership.staying():
+            return []
+        queues = map(cluster.catalog.queues.get, cluster.replicas.paths)
+        return [queue.id for queue in queues if queue and queue.owner is not None]
 
     def report_of(self, node: str) -> Report | None:
         return self.own_report() if node == self._cluster.id else self.reports.get(node)

@@ -153,3 +153,17 @@ async def test_a_node_is_not_removed_before_it_has_founded_a_queue_that_needs_it
     await ask_to_remove(cluster, "c", via="a")
     await cluster.until(lambda: cluster["c"].exit_reason)
     await (await declaring).confirm(1, via="a")
+
+
+@story(seeds=2)
+async def test_an_exclusive_queue_does_not_keep_its_node_from_leaving(cluster):
+    orders = await cluster.declare("orders", node="c")
+    await orders.confirm(10, via="a")
+    await (await cluster.client("c")).declare_queue("replies", exclusive=True)
+    assert await cluster.call("node.remove", via="a", name="c") == {"warnings": []}
+
+    async def only_orders_is_left():
+        return [it["name"] for it in await cluster.call("queue.list", via="a")] == ["orders"]
+
+    await cluster.until(only_orders_is_left)
+    assert len(await orders.drain(via="a")) == 10
