@@ -94,7 +94,7 @@ class Faults:
                 await self._until_whole()
             await self._a_bad_moment()
             self._cast.stir()
-            await asyncio.sleep(random.uniform(0, 0.015))
+            await asyncio.sleep(random.uniform(0, random.choice((0.015, 0.03))))
             repairs.append(self._cluster.background(kind()))
             if kind in self._strike_alone:
                 await repairs[-1]

@@ -19,7 +19,8 @@ class ConditionalDeletes:
         self._queues = []
 
     async def start(self):
-        self._cast.play(self._race, rounds=6)
+        for _ in range(3):
+            self._cast.play(self._race, rounds=4)
 
     async def _race(self):
         queue = Traffic(self._cluster, f"contested{len(self._queues)}")
@@ -27,12 +28,11 @@ class ConditionalDeletes:
         arguments = {"x-queue-type": self._random.choice(("classic", "mirrored", "quorum"))}
         async with self._cast.amqp() as amqp:
             await amqp.call(Queue.Declare(queue=queue.name, durable=True, arguments=arguments))
-            rivals = self._delete(amqp, queue), self._publish(queue), self._publish(queue)
+            rivals = self._delete(amqp, queue), self._publish(queue)
             await asyncio.gather(*map(despite_faults, rivals))
 
     async def _delete(self, amqp, queue):
         await self._cast.until_stirred(3)
-        await asyncio.sleep(self._random.uniform(0, 0.005))
         if not await amqp.is_granted(Queue.Delete(queue=queue.name, if_empty=True)):
             assert queue.ledger.lines, f"{queue.name} never had a message, and {amqp.closed}"
 
@@ -40,7 +40,7 @@ class ConditionalDeletes:
         async with self._cast.amqp() as amqp:
             await self._cast.until_stirred(3)
             for _ in range(3):
-                await asyncio.sleep(self._random.uniform(0, self._random.choice((0.02, 0.5))))
+                await asyncio.sleep(self._random.uniform(0, self._random.choice((0.05, 0.5, 2))))
                 await queue.publish_amqp(amqp, 1)
 
     async def reckon(self):
