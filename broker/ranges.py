@@ -19,11 +19,13 @@ class Ranges:
     __slots__ = ("_count", "bounds")
 
     def __init__(self, bounds: Iterable[int] = ()) -> None:
-        self.bounds = own = list(bounds)
-        if len(own) == 2:  # Nearly always. One run has a shortcut wherever that pays.
+        self.bounds = own = [*bounds]
+        if not own:
+            self._count = 0
+        elif len(own) == 2:  # Nearly always. One run has a shortcut wherever that pays.
             self._count = own[1] - own[0]
         else:
-            self._count = sum(own[1::2]) - sum(own[::2]) if own else 0
+            self._count = sum(own[1::2]) - sum(own[::2])
 
     @classmethod
     def span(cls, start: int, stop: int) -> "Ranges":
@@ -107,12 +109,13 @@ class Ranges:
 
     def remove(self, start: int, stop: int) -> None:
         bounds = self.bounds
-        if not bounds or stop <= bounds[0] or start >= stop:
+        if not bounds or stop <= (lowest := bounds[0]):
             return
-        if start > bounds[0] or stop > bounds[1]:
-            self._paint(start, stop, 1)
+        if start > lowest or stop > bounds[1]:
+            if start < stop:
+                self._paint(start, stop, 1)
             return
-        self._count -= stop - bounds[0]
+        self._count -= stop - lowest
         if stop == bounds[1]:
             del bounds[:2]
         else:
@@ -158,6 +161,8 @@ class Ranges:
 
     def _clip(self, start: int, stop: int) -> list[int]:
         bounds = self.bounds
+        if len(bounds) == 2 and bounds[0] <= start and stop <= bounds[1]:
+            return [start, stop]
         low, high = bisect_right(bounds, start), bisect_left(bounds, stop)
         inside = bounds[low:high]
         if low % 2:
@@ -195,9 +200,16 @@ class Ranges:
         return Ranges(common)
 
     def __ior__(self, other: "Ranges") -> "Ranges":
-        if len(other.bounds) == 2:
-            self.add(*other.bounds)
-        elif len(other.bounds) > _FEW_BOUNDS:
+        bounds, theirs = self.bounds, other.bounds
+        if not theirs:
+            return self
+        if not bounds or theirs[0] > bounds[-1]:
+            bounds += theirs
+            self._count += other._count
+        elif theirs[0] == bounds[-1]:
+            bounds[-1:] = theirs[1:]
+            self._count += other._count
+        elif len(theirs) > _FEW_BOUNDS:
             self._paint_all(other, 0)
         else:
             for start, stop in other.runs():
@@ -207,8 +219,11 @@ class Ranges:
     def __isub__(self, other: "Ranges") -> "Ranges":
         if not self.bounds:
             return self
-        if len(other.bounds) == 2:
-            self.remove(*other.bounds)
+        if self.bounds == other.bounds:
+            self.bounds.clear()
+            self._count = 0
+        elif len(other.bounds) == 2:
+            self.remove(other.bounds[0], other.bounds[1])
         elif other.bounds:
             if len(other.bounds) > len(self.bounds):
                 other = other & self

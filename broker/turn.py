@@ -6,6 +6,7 @@ load a turn holds more, so batches grow by themselves, and nothing waits on a ti
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 
 # One step leads to another when a message stays on this node. After this many rounds of that,
@@ -16,43 +17,36 @@ ROUNDS_MAX = 12
 class Turn:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._steps: list[Callable[[], object]] = []
-        self._writes: list[Callable[[], object]] = []
+        self._steps = deque[Callable[[], object]]()
+        self._writes = deque[Callable[[], object]]()
         self._is_ending = False
 
     def step(self, callback: Callable[[], object]) -> None:
         """Call back once this turn's input has been read. Steps run in the order given."""
         self._steps.append(callback)
         if not self._is_ending:
-            self._schedule()
+            self._is_ending = True
+            self._loop.call_soon(self._end)
 
     def write(self, callback: Callable[[], object]) -> None:
         """Call back after this turn's steps."""
         self._writes.append(callback)
         if not self._is_ending:
-            self._schedule()
-
-    def _schedule(self) -> None:
-        self._is_ending = True
-        self._loop.call_soon(self._end)
+            self._is_ending = True
+            self._loop.call_soon(self._end)
 
     def _end(self) -> None:
-        rounds = 0
-        while self._steps and rounds < ROUNDS_MAX:
-            steps, self._steps = self._steps, []
-            self._run(steps)
-            rounds += 1
-        writes, self._writes = self._writes, []
-        self._run(writes)
-        self._is_ending = False
-        if self._steps or self._writes:
-            self._schedule()
-
-    def _run(self, callbacks: list[Callable[[], object]]) -> None:
-        for callback in callbacks:
-            try:
-                callback()
-            except Exception as error:
-                self._loop.call_exception_handler(
-                    {"message": f"{callback!r} failed", "exception": error}
-                )
+        steps, writes = self._steps, self._writes
+        try:
+            for _ in range(ROUNDS_MAX):
+                if not steps:
+                    break
+                for _ in range(len(steps)):
+                    steps.popleft()()
+            while writes:
+                writes.popleft()()
+        finally:
+            # One that raises is the loop's to report, and must not cost the others their turn.
+            self._is_ending = bool(steps or writes)
+            if self._is_ending:
+                self._loop.call_soon(self._end)

@@ -11,9 +11,9 @@ writes anything, since one peer may know what another does not, and some queues 
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from broker.catalog.names import quoted
 from broker.cluster import wire
@@ -86,12 +86,8 @@ class Copies:
         own = self._introduce()
         objections: list[Objection] = []
 
-        def on_message(message: Sequence[Any]) -> None:
-            if message[0] == wire.OBJECTION:
-                objections.append(Objection(*message[1:]))
-
         def listen(peer: Peer) -> None:
-            peer.on_message = on_message
+            peer.handlers = {wire.OBJECTION: lambda _, *why: objections.append(Objection(*why))}
             if peer.hello.id == own.id and peer.hello.run != own.run:
                 objections.append(_is_a_copy(own.name, address))
 

@@ -112,7 +112,7 @@ class Founding:
         answers: list[Any] = []
 
         def listen(peer: Peer) -> None:
-            peer.on_message = answers.append
+            peer.handlers = {wire.ADMISSION: lambda _, failure: answers.append(failure)}
             deadline_s = 3 * self._cluster.config.operation_timeout_s
             asyncio.get_running_loop().call_later(deadline_s, peer.close)
 
@@ -122,7 +122,7 @@ class Founding:
         peer = await self._cluster.links.dial(address, introduce, listen)
         if not answers:
             raise Unavailable(f"waiting to join: {address} gave no answer")
-        if failure := answers[0][1]:
+        if failure := answers[0]:
             raise error_from(failure[0], f"cannot join through {address}: {failure[1]}")
         await self._belong(peer.hello.founders, [address])
 

@@ -5,8 +5,8 @@ store would never commit, and neither would the acks behind it, which are the on
 """
 
 import asyncio
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 
 from broker.cluster.wire import Report
 from broker.storage.room import Room
@@ -22,23 +22,27 @@ class Headroom:
         self._loop = asyncio.get_running_loop()
         # The bytes logged for each node in this period of REPORT_LAG_S, and in the one before.
         self._period = 0
-        self._sent: Counter[str] = Counter()
-        self._sent_before: Counter[str] = Counter()
+        self._sent = defaultdict[str, int](int)
+        self._sent_before = defaultdict[str, int](int)
 
-    def take(self, peers: Sequence[str], body_bytes: int) -> bool:
+    def take(self, peers: Collection[str], body_bytes: int) -> bool:
         """Whether there is room here and on those peers. If so, the caller must log the batch."""
         if not self._room.fits(body_bytes):
             return False
         if (period := int(self._loop.time() / REPORT_LAG_S)) != self._period:
-            self._sent_before = self._sent if period == self._period + 1 else Counter()
-            self._period, self._sent = period, Counter()
-        disks = {_HERE: (self._room.shared_bytes, self._room.is_low)} if self._reports else {}
-        for peer in peers:
-            if report := self._reports.get(peer):
-                disks[peer] = report.room_bytes, "disk" in report.alarms
-        if not all(self._is_within_share(node, body_bytes, *disks[node]) for node in disks):
+            self._sent_before = self._sent if period == self._period + 1 else defaultdict(int)
+            self._period, self._sent = period, defaultdict(int)
+        if not self._reports:
+            return True
+        if not self._is_within_share(_HERE, body_bytes, self._room.shared_bytes, self._room.is_low):
             return False
-        for node in disks:
+        for peer in peers:
+            report = self._reports.get(peer)
+            if report and not self._is_within_share(
+                peer, body_bytes, report.room_bytes, "disk" in report.alarms
+            ):
+                return False
+        for node in _HERE, *peers:
             self._sent[node] += body_bytes
         return True
 

@@ -32,6 +32,7 @@ class HostedReplica:
         self.cluster, self.group, self.node_id = cluster, group, cluster.id
         self.closed = False
         self._loop = asyncio.get_running_loop()
+        self.now = self._loop.time
         self._commits: dict[asyncio.Future[Any], None] = {}
         self._pause_s = self._failed_at = 0.0
         self.reopened_at = self.now() if log.last_index else -math.inf
@@ -95,14 +96,11 @@ class HostedReplica:
 
     # What follows is `replication.host.Host`.
 
-    def now(self) -> float:
-        return self._loop.time()
-
     def between(self, low: float, high: float) -> float:
         return self.cluster.random.uniform(low, high)
 
     def guard(self, callback: Callable[P, object]) -> Callable[P, None]:
-        return lambda *args, **kwargs: self.run(callback, *args, **kwargs)
+        return cast(Callable[P, None], partial(self.run, callback))
 
     def soon(self, callback: Callable[[], object]) -> None:
         self._loop.call_soon(self.run, callback)

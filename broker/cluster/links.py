@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from broker.cluster import wire
 from broker.cluster.absences import Absences
-from broker.cluster.peer import HANDSHAKE_TIMEOUT_S, Peer
+from broker.cluster.peer import HANDSHAKE_TIMEOUT_S, Handlers, Peer
 from broker.cluster.tasks import Tasks
 from broker.cluster.wire import Hello
 from broker.config import Config, split_address
@@ -58,7 +58,7 @@ class Links:
         self.peers: dict[str, Peer] = {}
         self._absences = Absences()
         self._gone: set[str] = set()  # As of the last tick, to notice a change.
-        self.handlers: dict[int, Callable[..., None]] = {  # Each takes the sender, then fields.
+        self.handlers: Handlers = {
             wire.PING: lambda node, serial: self.send(node, (wire.PONG, serial)),
             wire.PONG: self._trust_again,
             wire.GOODBYE: self._absences.on_departure,
@@ -174,12 +174,7 @@ class Links:
     def _deliver_to_self(self) -> None:
         messages, self._to_self = self._to_self, []
         for message in messages:
-            self._receive(self._id, message)
-
-    def _receive(self, node: str, message: Sequence[Any]) -> None:
-        # An unknown kind is from a later version, which must not depend on our understanding it.
-        if handler := self.handlers.get(message[0]):
-            handler(node, *message[1:])
+            self.handlers[message[0]](self._id, *message[1:])
 
     # Making and losing links.
 
@@ -234,7 +229,7 @@ class Links:
         self.peers[node] = peer
         self._absences.on_linked(node, peer.hello.address, peer.hello.boot)
         self.dial_errors.pop(peer.dialled, None)
-        peer.on_message = lambda message: self._receive(node, message)
+        peer.handlers = self.handlers
         peer.on_close = lambda: self._lose(peer)
         logger.info("linked to node %r", peer.hello.name)
         self._events.on_link(node, True)

@@ -1,7 +1,6 @@
-"""Sends a large value over a link once, however many messages carry it.
+"""What an open link carries. A large value crosses once, however many messages hold it.
 
-Ordinary frames are arrays. These are the others:
-
+    [message, ...]                          small messages, usually all those of one write
     bytes                                   keep this value, under the next serial
     {"message": ..., "holes": [(path, n)]}  a message, with value n belonging at each path
     {"drop": [n]}                           forget these values
@@ -9,9 +8,12 @@ Ordinary frames are arrays. These are the others:
 The link is ordered, and the sender alone decides what is kept, so both ends always agree.
 """
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import msgpack
 
 from broker.protocol.bulk import BULK_BYTES_MIN, ends_in_bulk
 from broker.protocol.frames import encode_frame
@@ -22,6 +24,9 @@ KEPT_BYTES_MAX = 32 << 20
 _REMEMBERED_MAX = 1024
 # A longer array is a run of small messages, unless it ends in a large one.
 _SEARCHED_MEMBERS_MAX = 16
+
+_ARRAY_FRAME = struct.Struct(">IBI")  # The frame's length, and msgpack's header of a long array.
+_ARRAY_32 = 0xDD
 
 Path = tuple[int, ...]
 
@@ -43,18 +48,30 @@ class Packer:
         self._kept_bytes = self._serials = 0
         self._remembered: dict[int, None] = {}
         self._dropped: list[int] = []
+        self._pack = msgpack.Packer().pack
+        self._small: list[bytes] = []  # Packed messages that are in no frame yet.
+        self._pieces: list[bytes] = []
 
-    def encode(self, message: object) -> Sequence[bytes]:
-        plain = None if ends_in_bulk(message) else encode_frame(message)
-        if plain and len(plain[1]) < BULK_BYTES_MIN:
-            return plain
+    def add(self, message: Sequence[Any]) -> None:
+        plain = None if ends_in_bulk(message) else self._pack(message)
+        if plain and len(plain) < BULK_BYTES_MIN:
+            self._small.append(plain)
+            return
         found: list[tuple[Path, bytes]] = []
         rest = _without_bulk(message, (), found)
         if plain and not found:
-            return plain
-        pieces: list[bytes] = []
-        holes = [(path, self._keep(value, pieces)) for path, value in found]
-        return [*pieces, *encode_frame({"message": rest, "holes": holes})]
+            self._small.append(plain)
+            return
+        self._frame_small()
+        holes = [(path, self._keep(value, self._pieces)) for path, value in found]
+        self._pieces += encode_frame({"message": rest, "holes": holes})
+
+    def _frame_small(self) -> None:
+        if self._small:
+            packed = b"".join(self._small)
+            size = _ARRAY_FRAME.size - 4 + len(packed)
+            self._pieces.append(_ARRAY_FRAME.pack(size, _ARRAY_32, len(self._small)) + packed)
+            self._small.clear()
 
     def _keep(self, value: bytes, pieces: list[bytes]) -> int:
         key = fingerprint(value)
@@ -85,10 +102,14 @@ class Packer:
                 self._drop(key)
             kept.is_fresh = False
 
-    def end_write(self) -> Sequence[bytes]:
-        """What must follow the messages of one write."""
-        if not (self.kept or self._dropped):
-            return ()
+    def take_write(self) -> list[bytes]:
+        self._frame_small()
+        if self.kept or self._dropped:
+            self._pieces += self._drop_unwanted()
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _drop_unwanted(self) -> Sequence[bytes]:
         for key in [key for key, kept in self.kept.items() if not kept.is_repeated]:
             self._drop(key)
         while self._kept_bytes > KEPT_BYTES_MAX and len(self.kept) > 1:
@@ -102,18 +123,18 @@ class Unpacker:
         self._kept: dict[int, bytes] = {}
         self._serials = 0
 
-    def take(self, frame: Any) -> Sequence[Any] | None:
-        """For a frame that is no array. Returns the message that it carries, if any."""
+    def take(self, frame: Any) -> Sequence[Sequence[Any]]:
+        """For a frame that is no array. Returns the messages that it carries."""
         if isinstance(frame, bytes):
             self._serials += 1
             self._kept[self._serials] = share(frame)
-            return None
+            return ()
         for serial in frame.get("drop", ()):
             del self._kept[serial]
         message: Sequence[Any] | None = frame.get("message")
         for path, serial in frame.get("holes", ()):
             message = _with(message, path, self._kept[serial])
-        return message
+        return () if message is None else (message,)
 
 
 def _without_bulk(value: object, path: Path, found: list[tuple[Path, bytes]]) -> object:

@@ -20,7 +20,7 @@ import msgpack
 from broker.cluster.parcels import Packer, Unpacker
 from broker.cluster.wire import Hello
 from broker.protocol.errors import AccessRefused, BrokerError, ProtocolError, Unavailable
-from broker.protocol.frames import PEER_PREAMBLE, FrameReader
+from broker.protocol.frames import PEER_PREAMBLE, FrameReader, encode_frame
 from broker.turn import Turn
 
 HANDSHAKE_FRAME_BYTES_MAX = 64 << 10
@@ -29,6 +29,9 @@ HANDSHAKE_TIMEOUT_S = 3.0
 _NONCE_BYTES = 16
 _AGE_S = 1.0
 _UPGRADE = "stop every node, upgrade them all, and start them again"
+
+# By the kind of message. Each takes the sender's id, then the message's fields.
+Handlers = dict[int, Callable[..., None]]
 
 
 def refusal_of_version(version: int) -> str:
@@ -53,7 +56,7 @@ class Peer(asyncio.Protocol):
         self._secret, self._introduce, self._on_open = secret.encode(), introduce, on_open
         self._turn = turn
         self.dialled = dialled  # The address, at the end that dialled.
-        self.on_message: Callable[[Sequence[Any]], None] = lambda _: None
+        self.handlers: Handlers = {}  # Until it is a link, messages are passed over.
         self.on_close: Callable[[], None] = lambda: None
         self.opened, self.closed = False, asyncio.Event()
         self.error: BrokerError = Unavailable("the connection closed")
@@ -61,7 +64,7 @@ class Peer(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._reader = FrameReader(HANDSHAKE_FRAME_BYTES_MAX)
         self._nonce, self._nonces = secrets.token_bytes(_NONCE_BYTES), b""
-        self._unsent: list[bytes] = []
+        self._write_is_due = False
         self._packer, self._unpacker, self._is_ageing = Packer(), Unpacker(), False
         self._deadline: asyncio.TimerHandle | None = None
 
@@ -70,7 +73,7 @@ class Peer(asyncio.Protocol):
         self._deadline = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self.close)
         if self.dialled:
             self._transport.write(PEER_PREAMBLE)
-            self.send(self._nonce)
+            self._say(self._nonce)
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
@@ -80,12 +83,15 @@ class Peer(asyncio.Protocol):
                     return
                 if not self.opened:
                     self._shake_hands(frame)
-                elif type(frame) is tuple or (frame := self._unpacker.take(frame)):
-                    self.on_message(frame)
+                    continue
+                node = self.hello.id
+                for message in frame if type(frame) is tuple else self._unpacker.take(frame):
+                    if handler := self.handlers.get(message[0]):
+                        handler(node, *message[1:])
         except (ProtocolError, AccessRefused) as error:
             self.error = error
             if not self.opened and not self.dialled:
-                self.send(str(error))
+                self._say(str(error))
             self.close(flush=True)
 
     def _shake_hands(self, frame: object) -> None:
@@ -98,14 +104,14 @@ class Peer(asyncio.Protocol):
                 if not self._secret:
                     raise AccessRefused("this node has no cluster secret, so it takes no peers")
                 self._nonces = self._nonce + frame if self.dialled else frame + self._nonce
-                self.send(self._greeting() if self.dialled else self._nonce)
+                self._say(self._greeting() if self.dialled else self._nonce)
             case (bytes() as hello, bytes() as proof) if self._nonces:
                 if not hmac.compare_digest(proof, self._proof(not self.dialled, hello)):
                     raise AccessRefused("the cluster secrets differ")
                 # A later version may say more.
                 self.hello = Hello(*msgpack.unpackb(hello)[: len(Hello._fields)])
                 if not self.dialled:
-                    self.send(self._greeting())
+                    self._say(self._greeting())
                 self.opened = self._reader.trusted = True
                 self._reader.frame_bytes_max = FRAME_BYTES_MAX
                 self._lift_deadline()
@@ -121,17 +127,21 @@ class Peer(asyncio.Protocol):
     def _proof(self, by_dialler: bool, hello: bytes) -> bytes:
         return hmac.digest(self._secret, bytes([by_dialler]) + self._nonces + hello, "sha256")
 
-    def send(self, message: object) -> None:
+    def _say(self, frame: object) -> None:
+        """A frame of the handshake."""
+        self._transport.writelines(encode_frame(frame))
+
+    def send(self, message: Sequence[Any]) -> None:
         """All that is sent in one turn of the loop goes out in one write."""
-        if not self._unsent:
+        self._packer.add(message)
+        if not self._write_is_due:
+            self._write_is_due = True
             self._turn.write(self._flush)
-        self._unsent += self._packer.encode(message)
 
     def _flush(self) -> None:
-        unsent, self._unsent = self._unsent, []
-        unsent += self._packer.end_write()
-        if unsent and not self.closed.is_set() and not self._transport.is_closing():
-            self._transport.writelines(unsent)
+        self._write_is_due = False
+        if (pieces := self._packer.take_write()) and not self._transport.is_closing():
+            self._transport.writelines(pieces)
         if self._packer.kept and not self._is_ageing:
             self._is_ageing = True
             self._loop.call_later(_AGE_S, self._age)
@@ -154,7 +164,7 @@ class Peer(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.closed.is_set():
             self.closed.set()
-            self._unpacker = Unpacker()
+            self.handlers, self._unpacker = {}, Unpacker()
             self._lift_deadline()
             self.on_close()
 

@@ -7,11 +7,12 @@ import msgpack
 BULK_BYTES_MIN = 32 << 10
 _BINARY = struct.Struct(">BI")
 _BINARY_32 = 0xC6
+_ARRAYS = tuple, list
 
 
 def ends_in_bulk(value: object) -> bool:
     """Bodies and payloads come last in whatever holds them, so this is a quick and fair guess."""
-    while isinstance(value, (tuple, list)) and value:
+    while isinstance(value, _ARRAYS) and value:
         value = value[-1]
     return type(value) is bytes and len(value) >= BULK_BYTES_MIN
 

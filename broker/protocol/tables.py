@@ -14,6 +14,7 @@ from typing import Any
 NESTING_MAX = 32
 
 _LENGTH = struct.Struct(">I")
+_SIZED = struct.Struct(">BI")  # A tag and a length.
 _STRING = ord("S")
 _DECIMAL = struct.Struct(">Bi")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -47,10 +48,12 @@ def decode_value(field: bytes) -> Any:
 def split_table(data: bytes) -> dict[bytes, bytes]:
     """Each name with its tag and value untouched. Nested values are not looked into."""
     fields, at, end = {}, 0, len(data)
+    last_sized, read_sized = end - _SIZED.size, _SIZED.unpack_from
     while at < end:
         start = at + 1 + data[at]
-        stop = start + 5 + int.from_bytes(data[start + 1 : start + 5])
-        if stop > end or data[start] != _STRING:  # Most are strings, and every publish comes here.
+        tag, size = read_sized(data, start) if start <= last_sized else (0, 0)
+        # Most are strings, and every publish comes here.
+        if tag != _STRING or (stop := start + 5 + size) > end:
             stop = _field_end(data, start, end)
         fields[data[at + 1 : start]] = data[start:stop]
         at = stop

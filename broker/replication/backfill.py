@@ -37,9 +37,13 @@ class Backfill:
     @property
     def missing(self) -> Ranges:
         """The live messages whose bodies this replica lacks."""
-        if self._missing:
+        if self._missing.bounds:
             self._missing &= self._replica.machine.live
         return self._missing
+
+    @property
+    def missing_count(self) -> int:
+        return len(self.missing) if self._missing.bounds else 0
 
     def expect(self, live: Ranges) -> Callable[[Ranges], None]:
         """A snapshot made `live` the state. Returns what to call with the numbers found on disk."""
@@ -54,7 +58,8 @@ class Backfill:
 
     def allow(self, allowed: bool) -> None:
         self._allowed = allowed
-        self.resume()
+        if self._missing.bounds:
+            self.resume()
 
     def resume(self) -> None:
         replica = self._replica

@@ -27,6 +27,9 @@ class State(Enum):
     ABSENT = auto()  # Its node is up, and lacks this replica.
 
 
+_NOT_ONLINE = State.OFFLINE, State.ABSENT
+
+
 class Feed:
     def __init__(self, leader: "Leader", node: str, replica_id: int) -> None:
         self._leader, self._replica, self._log = leader, leader.replica, leader.replica.log
@@ -45,7 +48,7 @@ class Feed:
 
     @property
     def online(self) -> bool:
-        return self.state not in (State.OFFLINE, State.ABSENT)
+        return self.state not in _NOT_ONLINE
 
     @property
     def is_current(self) -> bool:
@@ -86,6 +89,8 @@ class Feed:
         self._send([])
 
     def pump(self) -> None:
+        if self.next_index > self._log.last_index:
+            return
         log, stop = self._log, self._leader.sendable_index + 1
         while (
             self.state is State.STREAMING
@@ -137,7 +142,9 @@ class Feed:
         self.next_index += len(entries)
         self._commit_sent = min(commit_index, self.next_index - 1)
         if entries:
-            size = sum(len(e.payload) + len(e.command) + _ENTRY_OVERHEAD_BYTES for e in entries)
+            size = 0
+            for entry in entries:
+                size += len(entry.payload) + len(entry.command) + _ENTRY_OVERHEAD_BYTES
             self._in_flight.append((self.next_index - 1, size))
             self._in_flight_bytes += size
             if self._owed_since is None:

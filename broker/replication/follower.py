@@ -38,10 +38,11 @@ class Follower:
                 replica.truncate(previous)  # Raises, since that entry is committed.
             self._reply(messages.REJECTED, previous, retry)
             return
-        new = [Entry(*entry) for entry in entries]
+        new = [*map(Entry._make, entries)]
         known = 0
-        while known < len(new) and self._holds(new[known].index, new[known].term):
-            known += 1
+        if previous < log.last_index:
+            while known < len(new) and self._holds(new[known].index, new[known].term):
+                known += 1
         if known < len(new):
             if new[known].index <= log.last_index:
                 replica.truncate(new[known].index)
@@ -79,7 +80,7 @@ class Follower:
         log = self._log
         if self._matched_index is None or log.durable_term != log.term:
             return
-        report = min(self._matched_index, log.durable_index), len(self._replica.backfill.missing)
+        report = min(self._matched_index, log.durable_index), self._replica.backfill.missing_count
         if report != self._reported:
             self._reported = report
             self._reply(messages.ACCEPTED, *report)

@@ -47,7 +47,8 @@ class Host(Protocol):
     @property
     def node_id(self) -> str: ...
 
-    def now(self) -> float: ...
+    @property
+    def now(self) -> Callable[[], float]: ...
 
     def between(self, low: float, high: float) -> float:
         """A random number."""

@@ -68,7 +68,7 @@ class Leader:
         kind: int = COMMAND,
     ) -> None:
         """Append an entry. `on_applied` gets the machine's result, unless the term ends first."""
-        if not self.leads:
+        if self.replica.leader is not self:
             return
         index, first = self._log.last_index + 1, self._next_number if size else 0
         self._next_number += size
@@ -76,7 +76,8 @@ class Leader:
             self._on_applied[index] = on_applied
         # Skipping the fsync is safe only where no other replica could outlive the entry.
         sync = sync or not self.replica.roster.is_sole
-        self.replica.append([Entry(index, self.term, kind, first, size, command, payload)], sync)
+        entry = tuple.__new__(Entry, (index, self.term, kind, first, size, command, payload))
+        self.replica.append((entry,), sync)
         self.replica.upkeep.touch()
         if self.feeds and not self._pump_due:
             self._pump_due = True
@@ -86,7 +87,7 @@ class Leader:
 
     def _pump(self) -> None:
         self._pump_due = False
-        if self.leads:
+        if self.replica.leader is self:
             for feed in self.feeds.values():
                 feed.pump()
 
@@ -96,12 +97,19 @@ class Leader:
 
     def advance_commit(self) -> None:
         roster = self.replica.roster
-        if roster.rule is Rule.MIRROR:
+        if roster.is_sole:
+            index = self._log.durable_index
+        elif roster.rule is Rule.MIRROR:
             held = [self._held_by(node, replica_id) for node, replica_id in self.awaited.items()]
             index = min([self._log.durable_index, *held])
         else:
-            held = [self._held_by(n, m.replica_id) for n, m in roster.members.items() if m.votes]
-            index = sorted(held)[(len(held) - 1) // 2]
+            # There is a feed for each other member of this roster, and for no other replica.
+            held = [self._log.durable_index] if self._host.node_id in roster.voters else []
+            for node, feed in self.feeds.items():
+                if node in roster.voters:
+                    held.append(feed.match_index)
+            held.sort()
+            index = held[-roster.majority]
         if roster.copies_min:
             self._pump()  # What waited to be durable here cannot commit without being sent.
             present = [
@@ -169,9 +177,9 @@ class Leader:
         if replica_id != feed.replica_id:
             self.on_absent(node)
         elif kind == messages.ACCEPTED:
-            before = feed.is_current, feed.missing == 0
+            was_current, was_whole = feed.is_current, feed.missing == 0
             feed.on_accepted(*fields)
-            if before != (feed.is_current, feed.missing == 0):
+            if was_whole != (feed.missing == 0) or was_current != feed.is_current:
                 self._host.on_change()
             if feed.match_index > self.replica.commit_index:
                 self.advance_commit()

@@ -64,6 +64,14 @@ class Replica:
 
     def receive(self, node: str, message: Sequence[Any]) -> None:
         kind, term, replica_id, *fields = message
+        if term == self.log.term:  # The two that every entry takes.
+            if kind == messages.APPEND and node == self.leader_node:
+                self.upkeep.touch()
+                self.follower.on_append(*fields)
+                return
+            if kind == messages.ACCEPTED and self.leader:
+                self.leader.on_reply(node, replica_id, kind, fields)
+                return
         match kind:
             case messages.APPEND | messages.SNAPSHOT if term < self.log.term:
                 self._answer_stale_leader(node, term, replica_id)

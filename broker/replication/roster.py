@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import msgpack
@@ -21,7 +22,7 @@ class Member(NamedTuple):
     votes: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Roster:
     """Members by node id. A roster takes effect when it is appended, not when it commits."""
 
@@ -31,15 +32,15 @@ class Roster:
     # needs this many members, learners included, to hold it.
     copies_min: int = 0
 
-    @property
+    @cached_property
     def voters(self) -> list[str]:
         return [node for node, member in self.members.items() if member.votes]
 
-    @property
+    @cached_property
     def majority(self) -> int:
         return len(self.voters) // 2 + 1
 
-    @property
+    @cached_property
     def is_sole(self) -> bool:
         return self.rule is Rule.MAJORITY and len(self.members) == 1
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from broker.listeners.amqp.consuming import Consuming
 from broker.listeners.amqp.content import Content
 from broker.listeners.amqp.errors import AmqpError, Reply
-from broker.listeners.amqp.frames import CONTENT_START, OVERHEAD
+from broker.listeners.amqp.frames import CONTENT_START, OVERHEAD, TagSpan
 from broker.listeners.amqp.methods import Method, encode_close, encode_method
 from broker.listeners.amqp.publishing import Publishing
 from broker.listeners.amqp.topology import Topology
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from broker.listeners.amqp.connection import AmqpConnection
 
 logger = logging.getLogger("broker.amqp")
+
+# What a channel has in flight is counted in whole steps, so a few small messages cost no count.
+_CHARGE_STEP_BYTES = 4096
 
 
 class AmqpChannel:
@@ -107,7 +110,7 @@ class AmqpChannel:
             self.content = Content(self.socket, fields["route"], fields["mandatory"], size_max)
         elif name == "basic.ack":
             span = (fields["tag"], fields["tag"] + 1, fields["multiple"])
-            self.submit(Method(name, {"spans": [span]}), size)
+            self.on_acks([span], size)
         elif name == "channel.open":
             raise AmqpError(Reply.CHANNEL_ERROR, "second 'channel.open' seen")
         elif name in self._handlers:
@@ -135,12 +138,24 @@ class AmqpChannel:
             self.on_messages([message], content.mandatory, sum(map(len, message)))
 
     def on_messages(self, messages: list[Message], mandatory: bool, size: int) -> None:
+        if not (self._running or self.transaction or self.session.node.blocked_reason):
+            self.publishing.publish(messages, mandatory)
+            return
         self.connection.on_publish()
         if self.socket.blocked and not self.session.node.inflow.can_adopt:
             # The node would keep these if the client left, and has too many such. Here they go
             # with the channel.
             self.submit(Method("alarm ends", {}), 0)
         self.submit(Method("basic.publish", {"messages": messages, "mandatory": mandatory}), size)
+
+    def on_acks(self, spans: list[TagSpan], size: int) -> None:
+        if self._running:
+            self.submit(Method("basic.ack", {"spans": spans}), size)
+            return
+        try:
+            self.consuming.ack(spans)
+        except Exception as error:
+            self.fail(error, "basic.ack")
 
     def submit(self, method: Method, size: int) -> None:
         if self._running:
@@ -187,8 +202,10 @@ class AmqpChannel:
 
     def update_charge(self) -> None:
         size = self._waiting_bytes + self.publishing.in_flight_bytes if self.open else 0
-        change, self._charged_bytes = size - self._charged_bytes, size
-        self.socket.charge(change)
+        size -= size % _CHARGE_STEP_BYTES
+        if size != self._charged_bytes:
+            change, self._charged_bytes = size - self._charged_bytes, size
+            self.socket.charge(change)
 
     def update_flow(self) -> None:
         if not self.open:

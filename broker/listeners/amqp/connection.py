@@ -74,6 +74,7 @@ class AmqpConnection(asyncio.Protocol):
             self._source.address,
             held_bytes_max,
             self._node.inflow,
+            self._node.cluster.turn,
             on_flow=self._update_flow,
             on_evicted=lambda: self.fail(AmqpError(Reply.RESOURCE_ERROR, TOO_SLOW)),
         )
@@ -109,7 +110,7 @@ class AmqpConnection(asyncio.Protocol):
         self._needed = 0
         try:
             at = self._read_header(data) if self._state is State.HEADER else 0
-            self._partial = bytearray(data[self._read_frames(data, at) :])
+            self._partial[:] = data[self._read_frames(data, at) :]
         except Exception as error:
             # Where the next frame starts is unknown, so not even close-ok can be read.
             self.fail(error)
@@ -167,7 +168,7 @@ class AmqpConnection(asyncio.Protocol):
         elif ids == _ACK:
             spans, stop = frames.read_acks(data, at, number)
             if spans:
-                channel.submit(Method("basic.ack", {"spans": spans}), stop - at)
+                channel.on_acks(spans, stop - at)
         return stop
 
     def _on_frame(self, kind: int, number: int, payload: bytes) -> None:

@@ -10,6 +10,7 @@ from broker.listeners.liveness import unanswered_s
 from broker.listeners.outflow import Outflow, Piece
 from broker.node.monitoring.inflow import Inflow, Inlet
 from broker.protocol.bulk import BULK_BYTES_MIN
+from broker.turn import Turn
 
 logger = logging.getLogger("broker.amqp")
 
@@ -32,6 +33,7 @@ class AmqpSocket:
         peer: tuple[str, int],
         held_bytes_max: int,
         inflow: Inflow,
+        turn: Turn,
         *,
         on_flow: Callable[[], None],
         on_evicted: Callable[[], None],
@@ -39,7 +41,7 @@ class AmqpSocket:
         self.peer = peer
         self.outflow = Outflow(transport, self._on_writable_changed)
         self.writable, self._on_flow = self.outflow.writable, on_flow
-        self._transport = transport
+        self._transport, self._turn = transport, turn
         self._loop = asyncio.get_running_loop()
         self._output: list[bytes] = []
         self._output_bytes = 0
@@ -74,7 +76,7 @@ class AmqpSocket:
         if self._output_bytes >= _WRITE_BYTES:
             self.flush()
         elif len(self._output) == 1:
-            self._loop.call_soon(self.flush)
+            self._turn.write(self.flush)
 
     def write_all(self, pieces: Sequence[Piece]) -> None:
         """Without a copy, if they are large."""

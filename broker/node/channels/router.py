@@ -41,6 +41,8 @@ class Router:
         # Each by the route, and by the headers where those can matter.
         self._targets: dict[tuple[bytes, bytes], _Targets] = {}
         self._version = -1
+        # A publisher often repeats its headers, even where each message has an id of its own.
+        self._table, self._headers = b"", dict[bytes, bytes]()
 
     def plan(self, route: bytes, properties: bytes) -> Plan:
         """Raises BrokerError."""
@@ -50,8 +52,10 @@ class Router:
             self._reads_headers = self._catalog.routes_by_headers(self._session.vhost)
         try:
             traits = inspect_properties(properties)
-            headers = split_table(traits.headers)
-            matter = self._reads_headers or not _ROUTING_HEADERS.isdisjoint(headers)
+            headers = (
+                self._headers if traits.headers == self._table else self._split(traits.headers)
+            )
+            matter = self._reads_headers or not headers.keys().isdisjoint(_ROUTING_HEADERS)
             key = route, traits.headers if matter else b""
             if (found := self._targets.get(key)) is None:
                 found = self._find_targets(*key)
@@ -68,6 +72,12 @@ class Router:
             return tuple.__new__(Plan, (queue_ids, marks_of(traits, headers), changed, reply_key))
         except ValueError as error:
             raise PreconditionFailed(str(error)) from None
+
+    def _split(self, table: bytes) -> dict[bytes, bytes]:
+        headers = split_table(table)
+        if len(table) <= _CACHED_HEADER_BYTES_MAX:
+            self._table, self._headers = table, headers
+        return headers
 
     def _find_targets(self, route: bytes, table: bytes) -> _Targets:
         session, (name, key) = self._session, decode_route(route)

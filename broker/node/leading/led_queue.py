@@ -38,6 +38,7 @@ logger = logging.getLogger("broker.queues")
 
 READ_BYTES_MAX = 1 << 20
 LETTERS_PER_SLICE = 4096
+_pack = msgpack.Packer().pack
 
 
 class LedQueue:
@@ -100,7 +101,10 @@ class LedQueue:
 
     def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         if not self._stopped:
-            self.hosted.run(callback, *args, **kwargs)
+            try:
+                callback(*args, **kwargs)
+            except Exception as error:
+                self.hosted.contain(error)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """As `run`, for work that waits. It ends with the term."""
@@ -302,7 +306,7 @@ class LedQueue:
         return self._cluster.links.may_be_stale()
 
     def take_room(self, body_bytes: int) -> bool:
-        return self._cluster.headroom.take(self._replica.peers, body_bytes)
+        return self._cluster.headroom.take(self._leader.feeds, body_bytes)
 
     def queue_exists(self, queue_id: int) -> bool:
         return queue_id in self.node.catalog.queues
@@ -323,9 +327,7 @@ class LedQueue:
         self._monitor.busy[self] = None
         if size and on_applied:
             on_applied = self._timed(on_applied)
-        self._leader.propose(
-            msgpack.packb(command), on_applied, payload=payload, size=size, sync=sync
-        )
+        self._leader.propose(_pack(command), on_applied, payload=payload, size=size, sync=sync)
 
     def read_bodies(self, wanted: Ranges, done: Callable[[list[Bodies]], None]) -> None:
         self._replica.log.read_bodies(wanted, READ_BYTES_MAX, lambda found: self.run(done, found))

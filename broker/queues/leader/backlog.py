@@ -73,7 +73,7 @@ class Backlog:
         self.waiting.add(numbers)
         if may_dispatch and self.waiting.sort_by_key():
             self._dispatch()
-        if self.waiting:
+        if self.waiting.has_any:
             self.expiry.watch(numbers)
 
     def _on_due(self, numbers: Ranges) -> None:
@@ -90,12 +90,18 @@ class Backlog:
             if self.expiry.timetable.is_due:
                 return False
         # Returning messages go out ahead of newer ones.
-        return self.waiting.sort_by_key() and not self._returning
+        return self.waiting.sort_by_key() and not self._returning.bounds
 
     def _dispatch(self) -> None:
         settings, finished = self._host.settings, self.dispatcher.dispatch()
         self.waiting.delays.consumer_waits = not finished
-        if finished and settings.drops_head and not self._dropping and not self.is_closing:
+        if (
+            finished
+            and self.waiting.has_any
+            and settings.drops_head
+            and not self._dropping
+            and not self.is_closing
+        ):
             excess = excess_of(self.waiting, self._state, settings, self._elsewhere)
             self._dropping = len(excess) == MESSAGES_PER_SLICE
             self.remove(excess, "maxlen", self._drop_more if self._dropping else None)

@@ -38,6 +38,8 @@ class Consumers:
         self.by_key: dict[Key, Consumer] = {}
         self.subscribed: dict[Key, Consumer] = {}  # The longest unserved first.
         self.active = was_active
+        self._have_priorities = False
+        self.appetite = 0  # About how many messages the subscribers could take at once.
 
     def add(self, node: str, terms: Terms) -> Consumer:
         if terms.subscribed and self.subscribed:
@@ -45,13 +47,16 @@ class Consumers:
             if terms.exclusive or first.terms.exclusive:
                 raise AccessRefused(f"{self._label} in exclusive use")
         consumer = self.by_key[node, terms.id] = Consumer(node, terms)
+        self._have_priorities |= terms.priority != 0
         if terms.subscribed:
             self.subscribed[consumer.key] = consumer
+            self.appetite += _appetite_for(consumer.prefetch)
         return consumer
 
     def unsubscribe(self, consumer: Consumer) -> None:
         consumer.subscribed = False
-        self.subscribed.pop(consumer.key, None)
+        if self.subscribed.pop(consumer.key, None):
+            self.appetite -= _appetite_for(consumer.prefetch)
 
     def remove(self, consumer: Consumer) -> None:
         self.unsubscribe(consumer)
@@ -65,13 +70,10 @@ class Consumers:
         """An ack from an earlier holder may have removed a message that a consumer still holds."""
         return sum(len(consumer.held & queued) for consumer in self.by_key.values())
 
-    @property
-    def appetite(self) -> int:
-        """About how many messages the subscribers could take at once."""
-        return sum(
-            min(consumer.prefetch or _UNLIMITED, _HORIZON_PER_CONSUMER_MAX)
-            for consumer in self.subscribed.values()
-        )
+    def set_prefetch(self, consumer: Consumer, prefetch: int) -> None:
+        if consumer.subscribed:
+            self.appetite += _appetite_for(prefetch) - _appetite_for(consumer.prefetch)
+        consumer.prefetch = prefetch
 
     def with_room(self) -> list[Consumer]:
         """Those to serve now, in turn: the highest priority that has room."""
@@ -79,7 +81,7 @@ class Consumers:
             active = self._choose_active()
             return [active] if active and active.room > 0 else []
         able = [consumer for consumer in self.subscribed.values() if consumer.room > 0]
-        if len(able) < 2:
+        if len(able) < 2 or not self._have_priorities:
             return able
         top = max(consumer.terms.priority for consumer in able)
         return [consumer for consumer in able if consumer.terms.priority == top]
@@ -97,3 +99,7 @@ class Consumers:
             return None  # It makes way once it has settled what it holds.
         self.active = best.key if best else None
         return best
+
+
+def _appetite_for(prefetch: int) -> int:
+    return min(prefetch or _UNLIMITED, _HORIZON_PER_CONSUMER_MAX)

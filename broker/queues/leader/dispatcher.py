@@ -63,8 +63,8 @@ class Dispatcher:
 
     def dispatch(self) -> bool:
         """Returns False if a consumer has room, and is waiting for the disk or the horizon."""
-        finished = self._serve_pulls() and self._serve_subscribers()
-        if self._ready:
+        finished = (not self.pulling or self._serve_pulls()) and self._serve_subscribers()
+        if self._ready.count:
             self._extend_horizon()
         wanted = self._waiting.lowest_due if self._consumers.by_key else None
         if wanted is None:
@@ -79,7 +79,7 @@ class Dispatcher:
         while self.pulling:
             consumer, shipment = self.pulling[0], Shipment()
             if self._consumers.by_key.get(consumer.key) is consumer:
-                if self._ready and not self._take(consumer, 1, shipment):
+                if self._ready.count and not self._take(consumer, 1, shipment):
                     return False
                 self._ship(consumer, shipment)
             del self.pulling[0]
@@ -88,12 +88,12 @@ class Dispatcher:
     def _serve_subscribers(self) -> bool:
         shipments: dict[Consumer, Shipment] = {}
         finished, runs = True, 0
-        while finished and self._ready and (able := self._consumers.with_room()):
+        while finished and self._ready.count and (able := self._consumers.with_room()):
             # Shares shrink with the backlog, down to one each, so a short queue is dealt evenly.
-            waiting = len(self._ready)
+            waiting = self._ready.count
             share = waiting if len(able) == 1 else max(1, waiting // (4 * len(able)))
             for consumer in able:
-                if not self._ready:
+                if not self._ready.count:
                     break
                 shipment = shipments.get(consumer) or Shipment()
                 if not self._take(consumer, min(share, consumer.room), shipment):
@@ -112,14 +112,16 @@ class Dispatcher:
     def _take(self, consumer: Consumer, count: int, shipment: Shipment) -> bool:
         """Move one run of like messages from the front to the consumer, if it is at hand."""
         state, lane, settings = self._state, self._ready.front, self._host.settings
-        first = lane.first
-        stop = self.redelivered.next_bound(first, min(lane.bounds[1], first + count))
+        first = lane.bounds[0]
+        stop, redelivered = min(lane.bounds[1], first + count), False
+        if self.redelivered.bounds:
+            stop, redelivered = self.redelivered.next_bound(first, stop), first in self.redelivered
         if not consumer.terms.auto_ack:
             is_logged = first in state.seen and consumer.node in state.audience.nodes
             if not is_logged or not self.tenure.confirm():
                 return False
             stop = state.seen.next_bound(first, stop)
-        if state.blind:
+        if state.blind.bounds:
             stop = state.blind.next_bound(first, stop)
         attempts = 0
         for used, group in state.attempts.items():
@@ -132,10 +134,9 @@ class Dispatcher:
         if not messages:
             return False
         messages = messages[: max(1, consumer.window_bytes // self._reader.bytes_each)]
-        redelivered = first in self.redelivered
         if redelivered and settings.shows_delivery_count:
             messages = with_delivery_count(messages, attempts)
-        if state.blind and first in state.blind:
+        if state.blind.bounds and first in state.blind:
             messages = without_bcc(messages)
         try:
             messages = _fitting(messages, consumer.terms.properties_bytes_max)
@@ -157,26 +158,23 @@ class Dispatcher:
         return True
 
     def _ship(self, consumer: Consumer, shipment: Shipment) -> None:
-        def send(_: object = None) -> None:
+        def send() -> None:
+            fields = shipment.size_bytes, self._waiting.due_count, shipment.deliveries
+            self._host.send(consumer.node, wire.DELIVER, consumer.terms.id, *fields)
+
+        def on_settled(_: object) -> None:
             self.redelivered -= shipment.numbers
             self.settling -= shipment.numbers
-            self._host.send(
-                consumer.node,
-                wire.DELIVER,
-                consumer.terms.id,
-                shipment.size_bytes,
-                self._waiting.due_count,
-                shipment.deliveries,
-            )
+            send()
             if keys:
                 self._waiting.keys.on_gone(keys)
                 self._wake()
 
-        keys = self.prepare_successors(shipment.numbers)
-        if shipment.numbers:  # Auto-ack: gone for good before it leaves, so at most once.
+        if shipment.numbers.bounds:  # Auto-ack: gone for good before it leaves, so at most once.
+            keys = self.prepare_successors(shipment.numbers)
             self.settling |= shipment.numbers
             sync = self._state.outlives_restart(shipment.numbers)
-            self._host.propose((commands.SETTLE, shipment.numbers.bounds), send, sync=sync)
+            self._host.propose((commands.SETTLE, shipment.numbers.bounds), on_settled, sync=sync)
         elif shipment.deliveries or not shipment.error:
             send()
         if error := shipment.error:
@@ -189,17 +187,19 @@ class Dispatcher:
         """Returns the keys of messages whose removal is about to be logged. The horizon takes in
         what follows them now, so that a key moves on with each commit and not with every other.
         With plenty ready there is no hurry, and a failover would flag them all."""
-        if not self._state.keyed:
+        if not self._state.keyed.bounds:
             return None
         keys = self._waiting.keys.of(leaving)
-        room = max(0, self.horizon - len(self._ready))
+        room = max(0, self.horizon - self._ready.count)
         if unseen := self._waiting.keys.seconds(keys[:room]) - self._state.seen:
             self._host.propose((commands.SEEN, unseen.bounds))
         return keys
 
     def _extend_horizon(self) -> None:
+        if self._horizon_pending:
+            return
         horizon, seen = self.horizon, self._state.seen
-        if self._horizon_pending or not horizon or not self._ready.head(horizon // 2) - seen:
+        if not horizon or not self._ready.head(horizon // 2) - seen:
             return
 
         def done(_: object) -> None:

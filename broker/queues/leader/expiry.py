@@ -15,6 +15,7 @@ class Expiry:
         self, host: QueueHost, state: QueueState, waiting: Waiting, on_due: Callable[[], None]
     ) -> None:
         self._host, self._pages, self._waiting = host, state.table.pages, waiting
+        self._table = state.table
         self.timetable = Timetable(host, state.table, on_due)
 
     def rescan(self) -> None:
@@ -25,6 +26,8 @@ class Expiry:
     def watch(self, numbers: Ranges) -> None:
         """Those of these that are waiting have just begun to, or their `x-delay` has ended."""
         ttl_ms, pages = self._host.settings.message_ttl_ms, self._pages
+        if ttl_ms is None and not self._table.has_ttls(numbers):
+            return
         for key, start, stop in split_by_page(self._waiting.ageing(numbers)):
             if ttl_ms is not None or pages[key].ttls:
                 for _, _, deadline_ms in pages[key].deadlines(start, stop, ttl_ms):

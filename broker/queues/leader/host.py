@@ -26,7 +26,8 @@ class QueueHost(Protocol):
     def letters_are_stuck(self) -> bool:
         """Whether a dead letter has been refused, has nowhere to go, or has long had no answer."""
 
-    def now(self) -> float: ...
+    @property
+    def now(self) -> Callable[[], float]: ...
 
     def wall_ms(self) -> int: ...
 

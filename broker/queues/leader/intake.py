@@ -92,23 +92,27 @@ class Intake:
         self._offers, self._offered_bytes = [], 0
         host, backlog, are_letters = self._host, self._backlog, self._offers_are_letters
         sizes, marks, payload = _joined(offers)
-        marks = [(count, as_queue_reads(mark, host.settings)) for count, mark in marks]
-        doubted = [self._doubted(offer) for offer in offers]
-        parts = [(o.origin, o.bounds, own) for o, own in zip(offers, doubted, strict=True)]
+        own_marks, is_transient, parts = [], True, []
+        for count, mark in marks:
+            own_marks.append((count, own := as_queue_reads(mark, host.settings)))
+            is_transient &= "transient" in own
+        for offer in offers:
+            doubted = () if self._sent_before is None else self._doubted(offer, self._sent_before)
+            parts.append((offer.origin, offer.bounds, doubted))
         acked, on_acked = backlog.take_acks() or (None, None)
         limit = backlog.limit(are_letters)
-        seen = len(backlog.waiting.ready) + self.uncommitted_count <= backlog.dispatcher.horizon
+        seen = backlog.waiting.ready.count + self.uncommitted_count <= backlog.dispatcher.horizon
         # A dead letter that comes round again is the same message, and no duplicate of it.
         now_ms, window_ms = host.wall_ms(), 0 if are_letters else host.settings.dedup_window_ms
-        columns = read_columns(payload, marks, now_ms, window_ms or 0)
+        columns = read_columns(payload, own_marks, now_ms, window_ms or 0)
 
         def answer(result: Enqueued) -> None:
             self.uncommitted_count -= len(sizes)
             self._uncommitted_bytes -= size_bytes
             if on_acked:
                 on_acked()
-            for offer, refused, own in zip(offers, result.refused, doubted, strict=True):
-                self._answer(offer, refused, own)
+            for at, offer in enumerate(offers):
+                self._answer(offer, result.refused[at], parts[at][2])
             self.published_count += len(result.added)
             backlog.add(result.added)
             if limit and limit.dead_letters:
@@ -117,11 +121,11 @@ class Intake:
         # A restart drops transient messages anyway. But the ids that they used must outlive it,
         # and a queue, unlike a client, sends its letters again however long that takes.
         sync = (
-            not all("transient" in mark for _, mark in marks)
+            not is_transient
             or bool(are_letters or window_ms)
             or (acked is not None and self._state.outlives_restart(acked))
         )
-        fields = now_ms, parts, sizes, marks, limit, seen, columns
+        fields = now_ms, parts, sizes, own_marks, limit, seen, columns
         command = commands.ENQUEUE, acked.bounds if acked else (), *fields
         host.propose(command, answer, payload=payload, size=len(sizes), sync=sync)
 
@@ -134,12 +138,12 @@ class Intake:
         last = offer.bounds[-1] - 1
         self._host.send(offer.node, wire.PUBLISHED, producer, epoch, last, refused, unknown)
 
-    def _doubted(self, offer: Offer) -> Sequence[int]:
+    def _doubted(self, offer: Offer, sent_before: dict[bytes, int]) -> Sequence[int]:
         """Its transient messages that were first sent before a restart. The only replica may have
         delivered them without writing them down, so it must not take them again."""
-        if self._sent_before is None or self._offers_are_letters:
+        if self._offers_are_letters:
             return ()
-        below = self._sent_before.setdefault(offer.origin[0], offer.resent_below)
+        below = sent_before.setdefault(offer.origin[0], offer.resent_below)
         if offer.bounds[0] >= below:
             return ()
         marks = chain.from_iterable([mark] * count for count, mark in offer.marks)

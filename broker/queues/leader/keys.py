@@ -23,7 +23,7 @@ class Keys:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._unsorted or self._shortened)
+        return bool(self._unsorted.bounds or self._shortened)
 
     def hold(self, numbers: Ranges) -> Ranges:
         """Keep those of these newcomers that have a key, and return them."""

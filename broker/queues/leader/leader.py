@@ -115,7 +115,8 @@ class QueueLeader:
 
     def _on_consumer_message(self, consumer: Consumer, kind: int, fields: Sequence[int]) -> None:
         if kind == wire.CREDIT:
-            written_bytes, released, consumer.prefetch = fields
+            written_bytes, released, prefetch = fields
+            self.consumers.set_prefetch(consumer, prefetch)
             consumer.window_bytes += written_bytes
             consumer.unreleased = max(0, consumer.unreleased - released)
         elif kind == wire.GET:

@@ -13,12 +13,7 @@ class Ready:
     def __init__(self, state: QueueState, default_priority: int) -> None:
         self._state, self._default = state, default_priority
         self._lanes: dict[int, Ranges] = {}  # Highest priority first; none is empty.
-
-    def __bool__(self) -> bool:
-        return bool(self._lanes)
-
-    def __len__(self) -> int:
-        return sum(map(len, self._lanes.values()))
+        self.count = 0
 
     @property
     def lanes(self) -> Iterable[Ranges]:
@@ -38,20 +33,26 @@ class Ready:
             if found := numbers & marked:
                 self._add_to_lane(priority, found)
                 numbers = numbers - found
-        if numbers:
+        if numbers.bounds:
             self._add_to_lane(self._default, numbers)
 
     def _add_to_lane(self, priority: int, numbers: Ranges) -> None:
-        if priority in self._lanes:
-            self._lanes[priority] |= numbers
+        if (lane := self._lanes.get(priority)) is not None:
+            self.count -= len(lane)
+            lane |= numbers
         else:
-            self._lanes[priority] = numbers.copy()
-            self._lanes = dict(sorted(self._lanes.items(), reverse=True))
+            lane = self._lanes[priority] = numbers.copy()
+            if len(self._lanes) > 1:
+                self._lanes = dict(sorted(self._lanes.items(), reverse=True))
+        self.count += len(lane)
 
     def remove(self, numbers: Ranges) -> None:
+        self.count = 0
         for priority, lane in list(self._lanes.items()):
             lane -= numbers
-            if not lane:
+            if lane.bounds:
+                self.count += len(lane)
+            else:
                 del self._lanes[priority]
 
     def head(self, count: int) -> Ranges:

@@ -25,21 +25,21 @@ class Waiting:
         self._sorting_resumes = False
 
     def __len__(self) -> int:
-        return len(self.ready) + len(self._parked)
+        return self.ready.count + len(self._parked)
 
     @property
     def has_any(self) -> bool:
-        return bool(self.ready or self._parked.bounds)
+        return bool(self.ready.count or self._parked.bounds)
 
     @property
     def due_count(self) -> int:
         """What listings call ready. A message behind its key waits only for consumers."""
-        return len(self) - len(self.delays.pending)
+        return len(self) - len(self.delays.pending) if self._parked.bounds else self.ready.count
 
     @property
     def lowest_due(self) -> int | None:
         """The first whose body may soon be wanted."""
-        return self.ready.lowest_with(self.keys.behind)
+        return self.ready.lowest_with(self.keys.behind) if self.has_any else None
 
     def inherit(self, numbers: Ranges) -> None:
         """As `add`, for a new leader: those that are first of their key are known at once."""
@@ -49,11 +49,11 @@ class Waiting:
 
     def add(self, numbers: Ranges, *, returning: bool = False) -> None:
         """One that is `returning` from a consumer is still the first of its key."""
-        if self._state.keyed and not returning:
+        if self._state.keyed.bounds and not returning:
             self._parked |= self.keys.hold(numbers)
-        if self._state.delayed:
+        if self._state.delayed.bounds:
             self._parked |= self.delays.hold(numbers)
-        self.ready.add(numbers - self._parked if self._parked else numbers)
+        self.ready.add(numbers - self._parked if self._parked.bounds else numbers)
 
     def remove(self, numbers: Ranges) -> None:
         self.ready.remove(numbers)
@@ -94,7 +94,9 @@ class Waiting:
 
     def sort_by_key(self) -> bool:
         """Free what has become the first of its key. If there is more to do, `wake` follows."""
-        if self.keys.is_busy and not self._sorting_resumes:
+        if not self.keys.is_busy:
+            return True
+        if not self._sorting_resumes:
             self._unpark(self.keys.work() - self.delays.pending)
             if self.keys.is_busy:
                 self._sorting_resumes = True

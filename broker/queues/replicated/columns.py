@@ -24,8 +24,10 @@ class Columns(NamedTuple):
 
 def read_columns(payload: bytes, marks: Marks, now_ms: int, window_ms: int) -> Columns | None:
     """None for the usual batch, which needs none."""
-    delays = any("delayed" in mark for _, mark in marks)
-    keyed = any("keyed" in mark for _, mark in marks)
+    delays = keyed = False
+    for _, mark in marks:
+        delays |= "delayed" in mark
+        keyed |= "keyed" in mark
     if not (window_ms or delays or keyed):
         return None
     properties = [each for _, each, _ in shared_messages(payload)]

@@ -104,7 +104,9 @@ class QueueState:
 
     def outlives_restart(self, numbers: Ranges) -> bool:
         """Whether a fact about these messages must be on disk. One about none always must."""
-        return not (self.transient.bounds and numbers.bounds) or bool(numbers - self.transient)
+        if not (self.transient.bounds and numbers.bounds):
+            return True
+        return (numbers & self.transient).bounds != numbers.bounds
 
     def apply(self, entry: Entry) -> Any:
         if entry.kind == GAP:
@@ -120,7 +122,8 @@ class QueueState:
         if entry.term != self._term:
             self._term = entry.term
             self.outbox.enter_term(entry.term)
-        kind, *fields = msgpack.unpackb(entry.command, use_list=False)
+        command = msgpack.unpackb(entry.command, use_list=False)
+        kind, fields = command[0], command[1:]
         match kind:
             case commands.ENQUEUE:
                 if fields[0]:

@@ -58,9 +58,16 @@ def page_span(key: int) -> Ranges:
     return Ranges((key << PAGE_BITS, (key + 1) << PAGE_BITS))
 
 
-def split_by_page(numbers: Ranges) -> Iterator[tuple[int, int, int]]:
+def split_by_page(numbers: Ranges) -> Iterable[tuple[int, int, int]]:
     """(page number, start, stop) for each run, cut where pages end."""
-    for start, stop in numbers.runs():
+    bounds = numbers.bounds
+    if len(bounds) == 2 and (key := bounds[0] >> PAGE_BITS) == (bounds[1] - 1) >> PAGE_BITS:
+        return ((key, bounds[0], bounds[1]),)
+    return _split(numbers.runs())
+
+
+def _split(runs: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
+    for start, stop in runs:
         at = start
         while at < stop:
             key = at >> PAGE_BITS
@@ -74,7 +81,7 @@ class Table:
         self.pages = pages or {}
 
     def add(self, first: int, sizes: Sequence[int], time_ms: int, ttl_ms: int | None) -> None:
-        for key, start, stop in split_by_page(Ranges.span(first, first + len(sizes))):
+        for key, start, stop in _split(((first, first + len(sizes)),)):
             page = self.pages.get(key) or self.pages.setdefault(key, Page(start))
             offset = start - page.start
             if offset > len(page.sizes):  # Those between were refused or duplicates.
@@ -98,6 +105,13 @@ class Table:
             cells, base = getattr(self.pages[key], column), self.pages[key].start
             cells.extend(repeat(0, start - base - len(cells)))
             cells[start - base : stop - base] = array(cells.typecode, values(start, stop))
+
+    def has_ttls(self, numbers: Ranges) -> bool:
+        """Whether any of these may have a TTL of its own."""
+        for key, _, _ in split_by_page(numbers):
+            if (page := self.pages.get(key)) and page.ttls:
+                return True
+        return False
 
     def weigh(self, numbers: Ranges) -> int:
         """The body bytes of these live messages."""
@@ -123,6 +137,9 @@ class Table:
         return max([arrival_ms, *page.ttl_starts[offset : offset + 1]])
 
     def drop_dead_pages(self, removed: Ranges, live: Ranges) -> None:
+        if not live.bounds:
+            self.pages.clear()
+            return
         for key in {key for key, _, _ in split_by_page(removed)}:
             start, stop = key << PAGE_BITS, (key + 1) << PAGE_BITS
             if start not in live and live.next_bound(start, stop) == stop:

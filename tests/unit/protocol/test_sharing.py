@@ -65,11 +65,12 @@ class Link:
         self.sent_bytes = 0
 
     def write(self, *messages):
-        pieces = [piece for message in messages for piece in self.packer.encode(message)]
-        data = b"".join([*pieces, *self.packer.end_write()])
+        for message in messages:
+            self.packer.add(message)
+        data = b"".join(self.packer.take_write())
         self.sent_bytes += len(data)
         arrived = (f if type(f) is tuple else self.unpacker.take(f) for f in self.reader.feed(data))
-        assert tuple(filter(None, arrived)) == messages
+        assert sum(arrived, ()) == messages
 
     @property
     def kept_bytes(self):
