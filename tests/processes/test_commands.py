@@ -35,7 +35,7 @@ def test_a_queue_from_declare_to_delete(shared_cluster):
     run(*declare, "--arg", "x-max-length=5", "--arg", "x-overflow=reject-publish")
     run("publish", "life", "--lines", "-", stdin=b"a\nb\n")
     shared_cluster.wait_replicas("life", 3)
-    assert " ".join(rows(run("queue", "list"))["life"]) == "quorum running node2 2 0 0 0 +2"
+    assert " ".join(rows(run("queue", "list"))["life"]) == "quorum running node2 2 0 0 0 0 +2"
     shown = as_json("queue", "show", "life")
     assert (shown["leader"], shown["arguments"]["x-max-length"]) == ("node2", 5)
     assert "not empty" in error_line(shared_cluster.run("queue", "delete", "life", "--if-empty"))
@@ -77,7 +77,7 @@ def test_a_policy_mirrors_a_queue_and_sync_fills_the_mirrors(shared_cluster):
     assert rows(run("policy", "list"))["ha"][:3] == ["^synced$", "all", "3"]
     shared_cluster.wait_queue("synced", lambda shown: len(shown["online"]) == 3)
     listed = rows(run("queue", "list"))["synced"]
-    assert listed[0] == "mirrored" and listed[7:9] == ["+0", "(unsynchronised:"]
+    assert listed[0] == "mirrored" and listed[8:10] == ["+0", "(unsynchronised:"]
     run("queue", "sync", "synced", "--cancel")
     assert len(shared_cluster.json("queue", "sync", "synced")["synchronised"]) == 3
     run("policy", "delete", "ha")

@@ -96,13 +96,15 @@ async def test_two_full_queues_that_feed_each_other_move_once_one_is_consumed(cl
     to_work = TO_DEAD | {"dead_letter_routing_key": "work"}
     await declare(cluster, "classic", "dead", message_ttl=1000, **FULL_AT_TEN, **to_work)
     work = await declare(cluster, "classic", **FULL_AT_TEN, **TO_DEAD)
-    for _ in range(4):
-        await publish_each(work, 10)
-        while message := await work.get():
-            await message.nack(requeue=False)
-    held = sum([(await cluster.show(name))["messages"] for name in ("work", "dead")])
+    unacked = []
+    for _ in range(3):
+        await work.publish_many(numbered(10))
+        unacked += [await work.get() for _ in range(10)]
+    await work.publish_many(numbered(10))
+    for message in unacked:
+        await message.nack(requeue=False)
     await asyncio.sleep(10)
-    assert len((await bodies(work, idle=5)).split()) == held > 20
+    assert len((await bodies(work, idle=5)).split()) == 40
 
 
 @replicated
