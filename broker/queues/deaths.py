@@ -1,6 +1,8 @@
 """Rewrites a dead-lettered message, and keeps its history in `x-death` as RabbitMQ does."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -9,9 +11,8 @@ from broker.protocol.properties import (
     inspect_properties,
     join_properties,
     split_properties,
-    with_headers,
 )
-from broker.protocol.tables import decode_value, split_table
+from broker.protocol.tables import decode_value, encode_table, join_table, split_table
 from broker.queues.settings import QueueSettings
 
 # Only a history that the broker wrote has this header: a publish strips it. So one that a client
@@ -23,13 +24,21 @@ HISTORY_SUMMARY = [
     for fact in ("queue", "reason", "exchange")
 ]
 HEADER_KEYS_MAX = 1000
+_OWN_HISTORY = OWN_HISTORY.encode()
+# Messages that die together differ in their own headers, and nearly always agree in their history.
+_REMEMBERED = 16
 
 Death = dict[str, Any]
 Headers = dict[bytes, bytes]  # As `split_table` gives them.
 
 
 def headers_of(message: Message) -> Headers:
-    return split_table(inspect_properties(message[1]).headers)
+    """Empty unless some of them bear on its death, which spares most messages the reading."""
+    return _read(inspect_properties(message[1]).headers)
+
+
+def _read(table: bytes) -> Headers:
+    return split_table(table) if b"-death" in table or b"CC" in table else {}
 
 
 def header_keys(headers: Headers, name: bytes) -> list[str]:
@@ -48,10 +57,14 @@ def _as_keys(values: list[Any]) -> list[str]:
     return [key if isinstance(key, str) else key.decode(errors="surrogateescape") for key in keys]
 
 
-def history_of(headers: Headers) -> list[Death]:
-    """Its `x-death` entries, the newest first, if the broker wrote them."""
-    history = decode_value(headers[b"x-death"]) if OWN_HISTORY.encode() in headers else []
-    return [death | {"routing-keys": _as_keys(death["routing-keys"])} for death in history]
+def history_of(headers: Headers) -> Sequence[Death]:
+    """Its `x-death` entries, the newest first, if the broker wrote them. Do not change them."""
+    return _decode_history(headers[b"x-death"]) if _OWN_HISTORY in headers else ()
+
+
+@lru_cache(_REMEMBERED)
+def _decode_history(field: bytes) -> Sequence[Death]:
+    return [each | {"routing-keys": _as_keys(each["routing-keys"])} for each in decode_value(field)]
 
 
 def as_published(message: Message, death: Death) -> Message:
@@ -77,32 +90,52 @@ def dead_letter(
     message: Message, queue: str, reason: str, time_ms: int, settings: QueueSettings
 ) -> Message:
     route, properties, body = message
-    exchange, routing_key = decode_route(route)
     fields = split_properties(properties)
-    headers = split_table(fields.get("headers", b""))
+    table, expiration = fields.get("headers", b""), fields.pop("expiration", None)
+    headers, new_key = _read(table), settings.dead_letter_routing_key
+    past = headers[b"x-death"] if _OWN_HISTORY in headers else None
+    added = _record(route, headers.get(b"CC"), expiration, past, queue, reason, time_ms // 1000)
+    if headers:
+        for name in () if new_key is None else (b"CC", b"BCC"):
+            headers.pop(name, None)
+        fields["headers"] = join_table(headers | split_table(added))
+    else:
+        fields["headers"] = table + added
+    key = decode_route(route)[1] if new_key is None else new_key
+    return encode_route(settings.dead_letter_exchange or "", key), join_properties(fields), body
+
+
+@lru_cache(_REMEMBERED)
+def _record(
+    route: bytes,
+    cc: bytes | None,
+    expiration: bytes | None,
+    past: bytes | None,
+    queue: str,
+    reason: str,
+    time_s: int,
+) -> bytes:
+    """The headers that tell of one more death, as a table. `cc` and `past` are header fields."""
+    exchange, routing_key = decode_route(route)
     death: Death = {
         "count": 1,
         "exchange": exchange,
         "queue": queue,
         "reason": reason,
-        "routing-keys": [routing_key, *header_keys(headers, b"CC")],
-        "time": datetime.fromtimestamp(time_ms // 1000, UTC),
+        "routing-keys": [routing_key, *(_as_keys(decode_value(cc)) if cc else ())],
+        "time": datetime.fromtimestamp(time_s, UTC),
     }
-    if (expiration := fields.pop("expiration", None)) is not None:
+    if expiration is not None:
         death["original-expiration"] = expiration.decode()
-    history = history_of(headers)
-    for earlier in history:
+    others = []
+    for earlier in _decode_history(past) if past else ():
         if (earlier["queue"], earlier["reason"]) == (queue, reason):
-            history.remove(earlier)
             death = earlier | {"count": earlier["count"] + 1}
-            break
-    changes: dict[str, Any] = {"x-death": [death, *history]}
-    for which in ("last",) if history or death["count"] > 1 else ("first", "last"):
+        else:
+            others.append(earlier)
+    changes: dict[str, Any] = {"x-death": [death, *others]}
+    for which in ("last",) if past else ("first", "last"):
         changes[f"x-{which}-death-queue"] = queue
         changes[f"x-{which}-death-reason"] = reason
         changes[f"x-{which}-death-exchange"] = exchange
-    other_keys: list[str] = []
-    if settings.dead_letter_routing_key is not None:
-        routing_key, other_keys = settings.dead_letter_routing_key, ["CC", "BCC"]
-    properties = with_headers(join_properties(fields), changes, other_keys)
-    return encode_route(settings.dead_letter_exchange or "", routing_key), properties, body
+    return encode_table(changes)

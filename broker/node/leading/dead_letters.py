@@ -30,6 +30,7 @@ _END = 1 << 63
 # This many lanes have a batch in memory at once. One that waits longer than a turn makes way.
 TURNS = 8
 TURN_S = 0.5
+LETTERS_AT_ONCE = 1024
 # After a refusal, a lane tries a few letters at a time, at growing intervals.
 PROBE_LETTERS = 16
 RETRY_S = 0.02
@@ -96,8 +97,8 @@ class DeadLetterMover:
             if lane.target == NOWHERE:
                 await self._hold(lane)
             elif lane.target not in self._catalog.queues:  # Unsorted, or bound for a deleted one.
-                await self._sort(lane, lane.waiting.head(BATCH_MESSAGES_ENOUGH))
-            elif await self._send(lane, PROBE_LETTERS if pause_s else BATCH_MESSAGES_ENOUGH):
+                await self._sort(lane, lane.waiting.head(LETTERS_AT_ONCE))
+            elif await self._send(lane, PROBE_LETTERS if pause_s else self._count_for(lane)):
                 self._stuck.discard(lane.target)
                 pause_s, lane.moved_at = 0.0, self._led.now()
             elif not await self._divert(lane):
@@ -152,8 +153,14 @@ class DeadLetterMover:
 
     # Sending.
 
+    def _count_for(self, lane: Lane) -> int:
+        """A queue with a limit gets one batch, or it might refuse the first and take the next."""
+        settings = self._catalog.settings(lane.target)
+        is_limited = settings.length_max is not None or settings.bytes_max is not None
+        return BATCH_MESSAGES_ENOUGH if is_limited else LETTERS_AT_ONCE
+
     async def _send(self, lane: Lane, count: int) -> bool:
-        """One batch. Returns whether the target took all of it."""
+        """Returns whether the target took all that it was sent."""
         if not self._is_worth_waiting_for(lane):
             return False
         async with self._turns:
@@ -219,9 +226,9 @@ class Consignment:
         finished = outbox.gaps_below(letters[0].number)
         source = Source(producer, led.term, _END, outbox.numbers.first, finished)
         self._sender = Sender(led.node.forwarders, self._on_resolved, source)
-        for number, message, mark in routes.addressed(letters, target):
-            # As a mandatory one, it is refused if its target is deleted, and so routed again.
-            self._sender.send(number, [message], [target], mark, mandatory=True)
+        for number, messages, mark in routes.addressed(letters, target):
+            # As mandatory ones, they are refused if their target is deleted, and so routed again.
+            self._sender.send(number, messages, [target], mark, mandatory=True)
 
     def _on_resolved(self, numbers: Ranges, outcome: Outcome, _: str) -> None:
         if outcome is Outcome.CONFIRMED:

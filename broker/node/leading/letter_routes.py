@@ -3,7 +3,7 @@ exchange, and a redriven one back to the queue that it died in."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Final, NamedTuple
 
@@ -12,7 +12,7 @@ from broker.protocol.message import Message
 from broker.protocol.properties import inspect_properties
 from broker.protocol.tables import split_table
 from broker.queues import deaths
-from broker.queues.marks import DELAY, Mark, marks_of
+from broker.queues.marks import DELAY, ORDER_KEY, Mark, marks_of
 from broker.queues.replicated.outbox import REDRIVE
 from broker.ranges import Ranges
 
@@ -86,18 +86,21 @@ class LetterRoutes:
 
     def addressed(
         self, letters: Sequence[Letter], target: int
-    ) -> Iterator[tuple[int, Message, Mark]]:
-        """Each letter's number, and the message as `target` is to hold it."""
+    ) -> list[tuple[int, list[Message], Mark]]:
+        """The messages as `target` is to hold them, in runs, each with its first letter number."""
+        runs: list[tuple[int, list[Message], Mark]] = []
+        next_number, last_mark = 0, None
         for _, group in groupby(letters, Letter.envelope):
             alike = list(group)
             rejoins = alike[0].reason == REDRIVE and target == self._id
             route, properties, _ = alike[0].message if rejoins else self._rewrite(alike[0])
-            traits = inspect_properties(properties)
-            headers = split_table(traits.headers)
-            headers.pop(DELAY, None)  # It has had its delay.
-            mark = marks_of(traits, headers)
-            for letter in alike:
-                yield letter.number, (route, properties, letter.message[2]), mark
+            mark = _mark_of(properties)
+            for number, (_, _, body), _, _ in alike:
+                if number != next_number or mark != last_mark:
+                    runs.append((number, [], mark))
+                runs[-1][1].append((route, properties, body))
+                next_number, last_mark = number + 1, mark
+        return runs
 
     def _rewrite(self, letter: Letter) -> Message:
         _, message, reason, time_ms = letter
@@ -105,3 +108,11 @@ class LetterRoutes:
             return deaths.as_published(message, deaths.history_of(deaths.headers_of(message))[0])
         settings = self._catalog.settings(self._id)
         return deaths.dead_letter(message, self._name, reason, time_ms, settings)
+
+
+def _mark_of(properties: bytes) -> Mark:
+    traits = inspect_properties(properties)
+    has_marks = ORDER_KEY in traits.headers or b"BCC" in traits.headers
+    headers = split_table(traits.headers) if has_marks else {}
+    headers.pop(DELAY, None)  # It has had its delay.
+    return marks_of(traits, headers)
