@@ -30,6 +30,7 @@ from broker.cluster.replicas import Replicas
 from broker.cluster.scrubber import Scrubber
 from broker.cluster.shared_state import SharedState
 from broker.cluster.stamps import Stamps
+from broker.cluster.stores import Stores
 from broker.cluster.tasks import Signal, Tasks
 from broker.cluster.wire import Hello
 from broker.config import Config
@@ -94,8 +95,10 @@ class Cluster:
             self, wire.MEMBERSHIP, self.membership, self.health.why_no_membership
         )
         self.shared = {state.group: state for state in (self.catalog_state, self.membership_state)}
+        self.stores = Stores(disk, self.room, self.turn, config.segment_bytes_max)
+        self.stores.on_fatal = events.on_fatal
         self.replicas = Replicas(self)
-        self._scrubber = Scrubber(self.replicas.hosted, self.calls, self.label)
+        self._scrubber = Scrubber(self.replicas.hosted, self.stores, self.calls, self.label)
         self.queue_replicas = QueueReplicas(self)
         self.placement, self.janitor = Placement(self), Janitor(self)
         self.founding, self.forcing = Founding(self), Forcing(self)
@@ -104,6 +107,7 @@ class Cluster:
         self.identity_file = file = IdentityFile(disk)
         run = random.randbytes(8).hex()
         self.stamps = Stamps(run, config.address, identity, file, self.links, self.was_removed)
+        self.stores.on_written = self.stamps.on_written
         self.copies = Copies(self.links, self.stamps, self.tasks, self.introduce)
         self._review_due = self._has_linked = self._started = False
         self._reviewed: object = None
@@ -155,6 +159,7 @@ class Cluster:
         self.links.start()
         self.tasks.keep(self._scrubber.run)
         self.tasks.keep(self.stamps.keep)
+        self.tasks.keep(self.stores.keep)
 
     async def enter_service(self) -> None:
         self.identity.boot += 1

@@ -13,7 +13,7 @@ from broker.replication.mirrors import RecordedReplica
 from broker.replication.replica import FORCED_TERM_STEP
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat
-from broker.storage.store import Store
+from broker.storage.salvage import Restate
 
 if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
@@ -72,12 +72,11 @@ class Forcing:
             if worth_trying and group in self._replicas.paths:
                 await self._replicas.open(group)
 
-    def _salvager(self, queue_id: int) -> Callable[..., Store]:
+    def _restater(self, queue_id: int) -> Restate:
         catalog, now_ms = self._cluster.catalog, self._cluster.events.wall_ms()
         if queue_id not in catalog.queues:
             raise Unavailable("the queue was deleted meanwhile")
-        restate = partial(restore_state, catalog.settings(queue_id), now_ms)
-        return partial(Store.salvage, restate=restate)
+        return partial(restore_state, catalog.settings(queue_id), now_ms)
 
     async def _force(self, group: int) -> None:
         cluster, replicas = self._cluster, self._replicas
@@ -89,7 +88,7 @@ class Forcing:
         logger.warning("forcing %s to go on from this node's replica alone", cluster.label(group))
         async with replicas.turn(group):
             if group not in replicas.hosted and group in replicas.paths and group > 0:
-                await replicas.open(group, self._salvager(group), start=False)
+                await replicas.open(group, self._restater(group), start=False)
             elif group not in replicas.hosted:
                 await replicas.erase(group, keep_damaged=True)
                 replica_id = cluster.random.getrandbits(62) + FOUNDER + 1

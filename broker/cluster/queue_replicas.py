@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from broker.catalog.definitions import QueueDefinition
 from broker.cluster.tasks import stop_if_it_fails
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
-from broker.storage.store import Store
+from broker.storage.memory_store import AnyStore
 
 if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
@@ -79,7 +79,7 @@ class QueueReplicas:
             hosted.run(hosted.replica.start_as_founder, queue.founders[0][0])
         self._seen_through = max(self._seen_through, *batch)
 
-    async def _prepare(self, queue_id: int) -> tuple[QueueDefinition, Store] | None:
+    async def _prepare(self, queue_id: int) -> tuple[QueueDefinition, AnyStore] | None:
         """Open or delete what is on disk. Returns a founder's new store, not yet running."""
         replicas = self._replicas
         async with replicas.turn(queue_id):

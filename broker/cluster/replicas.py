@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from posixpath import dirname
 from typing import TYPE_CHECKING, Any
 
 from broker.cluster import wire
@@ -14,17 +13,15 @@ from broker.queues.replicated.state import QueueState
 from broker.replication import messages
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat, StorageError, is_shortage
-from broker.storage.jobs import run_job
-from broker.storage.log import CacheBudget, Log
-from broker.storage.store import Store, list_replicas, remove_replica, set_aside
+from broker.storage.memory_store import AnyStore
+from broker.storage.replay import DURABLE, TRANSIENT
+from broker.storage.salvage import Restate
 
 if TYPE_CHECKING:
     from broker.cluster.cluster import Cluster
 
 logger = logging.getLogger("broker.cluster")
 
-DURABLE, TRANSIENT = "replicas", "transient"
-CACHE_BYTES_MAX = 48 << 20
 # How long a replica stays fenced after a shortage, and after any other error from the disk. The
 # second leaves a leader the time to replace it. Either doubles while the trouble keeps returning.
 SHORTAGE_PAUSE_S = 0.5
@@ -36,13 +33,12 @@ _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
 
 class Replicas:
     def __init__(self, cluster: "Cluster") -> None:
-        self._cluster, self._disk = cluster, cluster.disk
+        self._cluster, self._stores = cluster, cluster.stores
         self.hosted: dict[int, HostedReplica] = {}
         self.fenced: dict[int, BaseException] = {}
-        self.paths: dict[int, str] = {}  # Every directory, whether its replica runs or not.
+        self.paths: dict[int, str] = {}  # Of every replica, whether it runs or not.
         self._busy: dict[int, asyncio.Event] = {}
         self._relapses: dict[int, tuple[int, float]] = {}  # How many, and until when more count.
-        self._budget = CacheBudget(CACHE_BYTES_MAX)
         cluster.links.handlers[wire.REPLICATE] = self._receive
         cluster.calls.handlers |= {
             "invite": self.invite,
@@ -51,17 +47,13 @@ class Replicas:
         }
 
     async def scan(self) -> None:
-        """Find the directories, at the start of a spell in service."""
-
-        def job() -> list[str]:
-            self._disk.remove(TRANSIENT)
-            return list_replicas(self._disk, DURABLE)
-
+        """Find the replicas, at the start of a spell in service."""
+        names = [path.removeprefix(f"{DURABLE}/") for path in await self._stores.start()]
         groups = {name: group for group, name in _NAMES.items()}
         self.fenced.clear()
         self.paths = {
             groups.get(name) or int(name): f"{DURABLE}/{name}"
-            for name in await run_job(self._disk, job)
+            for name in names
             if name in groups or name.isdecimal()
         }
 
@@ -95,29 +87,13 @@ class Replicas:
 
     async def create(
         self, group: int, replica_id: int, roster: Roster, *, leader: str | None = None
-    ) -> Store:
+    ) -> AnyStore:
         """Founders begin in term 1, having all voted for `leader`, which spares an election."""
         queue = self._cluster.catalog.queues.get(group)
         durable = queue is None or (queue.durable)
         path = f"{DURABLE if durable else TRANSIENT}/{_NAMES.get(group, group)}"
-
-        def job() -> Store:
-            if self._disk.exists(path):  # Left by an erase or a create that failed.
-                # While this sync fails, so would the create, and each try would leave one more.
-                self._disk.sync_directory(dirname(path))
-                set_aside(self._disk, path)
-            return Store.create(
-                self._disk,
-                path,
-                replica_id=replica_id,
-                term=int(replica_id == FOUNDER),
-                vote=leader,
-                config=roster.encode(),
-                durable=durable,
-                segment_bytes_max=self._cluster.config.segment_bytes_max,
-            )
-
-        store = await run_job(self._disk, job)
+        term = int(replica_id == FOUNDER)
+        store = await self._stores.create(path, replica_id, term, leader, roster.encode())
         self.paths[group] = path
         identity = self._cluster.identity
         if durable and replica_id != FOUNDER and group > identity.founded_through:
@@ -126,37 +102,24 @@ class Replicas:
             await self._cluster.save_identity()
         return store
 
-    async def open(
-        self, group: int, opener: Callable[..., Store] = Store.open, start: bool = True
-    ) -> None:
-        path, size = self.paths[group], self._cluster.config.segment_bytes_max
+    async def open(self, group: int, restate: Restate | None = None, start: bool = True) -> None:
+        """With `restate`, salvage it."""
         was_short = is_shortage(self.fenced.pop(group, None))
         try:
-            store = await run_job(
-                self._disk, lambda: opener(self._disk, path, segment_bytes_max=size)
-            )
-            hosted = self.host(group, store)
+            hosted = self.host(group, await self._stores.open(self.paths[group], restate))
         except Exception as error:
             self.note_fenced(group, error)
         else:
             # A shortage is no restart, so it must not cost the queue its transient messages.
+            # Those that were in memory alone have outlasted the log that failed.
             hosted.replica.has_followed = was_short
             if start:
                 hosted.run(hosted.replica.election.start)
 
-    def host(self, group: int, store: Store) -> HostedReplica:
-        defer = asyncio.get_running_loop().call_soon
-        log = Log(self._disk, store, self._budget, self._cluster.room, defer=defer)
+    def host(self, group: int, store: AnyStore) -> HostedReplica:
+        log = self._stores.log_of(store)
         machine = self._cluster.shared.get(group) or QueueState()
         hosted = self.hosted[group] = HostedReplica(self._cluster, group, log, machine)
-        if store.manifest.durable:
-            tell_replica, stamps = log.on_durable, self._cluster.stamps
-
-            def on_durable() -> None:
-                stamps.on_written()
-                tell_replica()
-
-            log.on_durable = on_durable
         return hosted
 
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
@@ -166,9 +129,8 @@ class Replicas:
         if path := self.paths.pop(group, None):
             # Set aside after a shortage, it would hold for ever the very space that was lacking.
             is_damaged = cause is not None and not is_shortage(cause)
-            remove = set_aside if keep_damaged and is_damaged else remove_replica
             try:
-                await run_job(self._disk, lambda: remove(self._disk, path))
+                await self._stores.remove(path, keep=keep_damaged and is_damaged)
             except OSError as error:  # The next start finds what is left, and tries again.
                 logger.error("cannot delete %s: %s", path, error)
 
@@ -277,5 +239,8 @@ class Replicas:
     async def close_all(self) -> None:
         while self._busy or self.hosted:
             waits = [done.wait() for done in self._busy.values()]
+            for hosted in self.hosted.values():  # So that a clean stop loses no volatile entry.
+                hosted.replica.log.when_durable(lambda: None)
             closing = [self.hosted.pop(group).close() for group in list(self.hosted)]
             await asyncio.gather(*waits, *closing)
+        await self._stores.stop()

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from broker.cluster.calls import Calls
 from broker.cluster.hosted import HostedReplica
+from broker.cluster.stores import Stores
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.ranges import Ranges
 from broker.replication.backfill import FETCH_BYTES_MAX
@@ -31,9 +32,14 @@ REST_S_MIN, REST_S_MAX = 60.0, 86_400.0
 
 class Scrubber:
     def __init__(
-        self, hosted: Mapping[int, HostedReplica], calls: Calls, label: Callable[[int], str]
+        self,
+        hosted: Mapping[int, HostedReplica],
+        stores: Stores,
+        calls: Calls,
+        label: Callable[[int], str],
     ) -> None:
         self._hosted, self._calls, self._label = hosted, calls, label
+        self._stores = stores
         calls.handlers["bodies"] = self._bodies
 
     async def run(self) -> None:
@@ -41,6 +47,7 @@ class Scrubber:
         while True:
             await asyncio.sleep(rest_s)
             began_at = loop.time()
+            await self._stores.scrub()
             for group in list(self._hosted):
                 with suppress(Unavailable):  # The replica has stopped.
                     if (hosted := self._hosted.get(group)) and await self._is_damaged(hosted):

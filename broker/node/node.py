@@ -14,7 +14,6 @@ from broker.cluster import wire
 from broker.cluster.cluster import Cluster
 from broker.cluster.hosted import HostedReplica
 from broker.cluster.identity import Identity, IdentityFile
-from broker.cluster.replicas import DURABLE, TRANSIENT
 from broker.cluster.tasks import Tasks
 from broker.config import DEFAULT_PORT, Config
 from broker.node.access.default_user import DefaultUser
@@ -35,7 +34,8 @@ from broker.node.service import Service
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.storage.disk import Disk
 from broker.storage.jobs import run_job
-from broker.storage.store import list_replicas
+from broker.storage.journal_files import JOURNAL
+from broker.storage.replay import DURABLE, TRANSIENT, Replay
 
 T = TypeVar("T")
 logger = logging.getLogger("broker.node")
@@ -108,8 +108,7 @@ class Node:
         self.monitor = Monitor(self)
         self._disk.on_sync = self.monitor.fsync.observe
         identity = await IdentityFile(self._disk).load()
-        stored = await run_job(self._disk, lambda: list_replicas(self._disk, DURABLE))
-        has_queues = any(name.isdecimal() for name in stored)
+        has_queues = (identity is None or identity.is_reset_and_alone) and await self._has_queues()
         if identity is None and has_queues:
             raise PreconditionFailed(
                 "the data directory has queues, but its file `node` is missing"
@@ -127,6 +126,11 @@ class Node:
             )
         self.assemble(identity)
 
+    async def _has_queues(self) -> bool:
+        size = self.config.segment_bytes_max
+        paths = await run_job(self._disk, lambda: Replay(self._disk, size).paths)
+        return any(path.removeprefix(f"{DURABLE}/").isdecimal() for path in paths)
+
     async def erase(self, name: str, was_reset: bool = False) -> Identity:
         """Become a new, empty node. The identity goes first, so the old one never lacks a file."""
         identity = Identity(self.random.randbytes(8).hex(), name, was_reset=was_reset)
@@ -135,6 +139,7 @@ class Node:
         def job() -> None:
             self._disk.remove(DURABLE)
             self._disk.remove(TRANSIENT)
+            self._disk.remove(JOURNAL)
             self._disk.sync_directory("")
 
         await run_job(self._disk, job)

@@ -8,13 +8,16 @@ from broker.replication.host import Timer
 if TYPE_CHECKING:
     from broker.replication.replica import Replica
 
-TICK_S = 0.1
+TICK_S = 0.25
 IDLE_S = 1.0
 # Nobody waits for a follower to apply, and it does so far more cheaply in bursts than in between
 # an append and its fsync. It holds back this much at most, and for one tick.
 UNAPPLIED_BYTES_MAX = 256 << 10
 UNAPPLIED_ENTRIES_MAX = 32
 CHECKPOINT_ENTRIES = 20_000
+# Between ticks, the cache is trimmed and a checkpoint considered once in this many entries, or in
+# as many bytes as a follower holds back.
+CHORE_ENTRIES = 64
 # A replica that is idle, or has gone this long without a checkpoint, tidies up: it checkpoints for
 # this share of the usual amount, and spares no segment, to give disk space back.
 TIDY_S = 5.0
@@ -36,6 +39,8 @@ class Upkeep:
         self._timer: Timer | None = None
         self._ticking = self._touched = False
         self._bytes_at_apply = 0
+        self._stride_bytes = min(UNAPPLIED_BYTES_MAX, replica.tuning.checkpoint_bytes // 4)
+        self._next_chore_index = self._next_chore_bytes = 0
         self._checkpointing = False
         self._checkpointed_at = self._host.now()
         self._on_renewed: Callable[[None], None] | None = None
@@ -48,7 +53,7 @@ class Upkeep:
         replica = self._replica
         return (
             replica.commit_index - replica.applied_index >= UNAPPLIED_ENTRIES_MAX
-            or self._log.bytes_appended - self._bytes_at_apply >= UNAPPLIED_BYTES_MAX
+            or self._log.bytes_appended - self._bytes_at_apply >= self._stride_bytes
             or bool(replica.backfill.missing)  # Those that were settled are missing no more.
         )
 
@@ -66,6 +71,7 @@ class Upkeep:
             self._jobs_seen, self._disk_moved_at = log.jobs_done, now
         self.disk_stalled = now - self._disk_moved_at > DISK_STALL_S
         replica.apply_committed()
+        self._do_chores()
         in_use, self._touched = self._touched or log.busy, False
         if leader := replica.leader:
             leader.share_commit()
@@ -86,8 +92,21 @@ class Upkeep:
         log.rest()
 
     def on_applied(self) -> None:
-        self._bytes_at_apply = self._log.bytes_appended
-        self.release_cache()
+        self._bytes_at_apply = appended = self._log.bytes_appended
+        if (
+            appended >= self._next_chore_bytes
+            or self._replica.applied_index >= self._next_chore_index
+        ):
+            self._do_chores()
+
+    def release_cache(self) -> None:
+        if self._log.bytes_appended >= self._next_chore_bytes:
+            self._release()
+
+    def _do_chores(self) -> None:
+        self._next_chore_index = self._replica.applied_index + CHORE_ENTRIES
+        self._next_chore_bytes = self._log.bytes_appended + self._stride_bytes
+        self._release()
         self._checkpoint_if_due(idle=False)
 
     def _lowest_needed_index(self) -> int:
@@ -98,7 +117,7 @@ class Upkeep:
                 lowest = min(lowest, feed.next_index)
         return lowest
 
-    def release_cache(self) -> None:
+    def _release(self) -> None:
         wanted = self.next_wanted if self._replica.leader else None
         self._log.release(
             self._replica.applied_index,
@@ -133,6 +152,8 @@ class Upkeep:
         if entries <= 0 and not (idle and self._is_all_settled()):
             return False
         if idle and replica.tuning.eager and entries:
+            return True
+        if entries > 0 and log.has_enough_to_forget(len(replica.machine.live), idle):
             return True
         freed_bytes = replica.machine.freed_bytes - self._freed_at_checkpoint
         gain = max(log.bytes_since_checkpoint, freed_bytes) + (log.bytes_spared if tidy else 0)

@@ -3,15 +3,16 @@
 from bisect import bisect_left, bisect_right
 
 from broker.protocol.bulk import BULK_BYTES_MIN
+from broker.ranges import Ranges
 from broker.storage.entry import Bodies, Entry
 from broker.storage.records import record_bytes
 
 LOG_CACHE_BYTES_MAX = 16 * 1024 * 1024
-_ENTRY_OVERHEAD_BYTES = 400  # The Python objects around an entry's command and payload.
+ENTRY_OVERHEAD_BYTES = 400  # The Python objects around an entry's command and payload.
 
 
 class CacheBudget:
-    """The memory that all the logs of a node may spend on entries that are also on disk."""
+    """The memory that all the logs of a node may spend on their newest entries."""
 
     def __init__(self, bytes_max: int) -> None:
         self.bytes_max = bytes_max
@@ -23,7 +24,7 @@ class CacheBudget:
 
         A payload that several logs share counts once.
         """
-        size, payload_bytes = sign * _weight(entry), len(entry.payload)
+        size, payload_bytes = sign * weight_of(entry), len(entry.payload)
         self.used_bytes += size
         if payload_bytes >= BULK_BYTES_MIN:
             before = self._holders.pop(key := id(entry.payload), 0)
@@ -87,6 +88,21 @@ class TailCache:
             return None
         return Bodies(entry.first, entry.size, entry.payload)
 
+    def find(self, wanted: Ranges, from_index: int, bytes_max: int) -> list[Bodies]:
+        """The records with the lowest wanted numbers, among the entries from `from_index` on."""
+        found: list[Bodies] = []
+        if not wanted:
+            return found
+        lowest = bisect_right(self._firsts, wanted.first) - 1
+        for at in range(max(lowest, bisect_left(self._indexes, from_index)), len(self._indexes)):
+            entry = self._entries[self._indexes[at]]
+            if entry.first > wanted.last or (found and bytes_max <= 0):
+                break
+            if wanted.between(entry.first, entry.first + entry.size):
+                found.append(Bodies(entry.first, entry.size, entry.payload))
+                bytes_max -= len(entry.payload)
+        return found
+
     def evict(self, index: int, needed_index: int, needed_number: int) -> None:
         """Drop entries up to `index`, stopping at a needed one unless memory is short."""
         budget = self._budget
@@ -108,5 +124,5 @@ class TailCache:
             self.evict(index, index + 1, 2**64)
 
 
-def _weight(entry: Entry) -> int:
-    return _ENTRY_OVERHEAD_BYTES + len(entry.command) + len(entry.payload)
+def weight_of(entry: Entry) -> int:
+    return ENTRY_OVERHEAD_BYTES + len(entry.command) + len(entry.payload)

@@ -57,6 +57,7 @@ class Manifest:
     live: tuple[int, list[int]] | None = None
     # For a salvage that has lost the log's end: the number after its last message, as last saved.
     next_number: int = 0
+    position: int = 0  # How many of the log's changes these files hold; see pending.py.
     _has_new_files: bool = False
     _obsolete: list[str] = field(default_factory=list)
 
@@ -84,7 +85,7 @@ class Manifest:
             segment.synced = segment.size
 
     def dump(self) -> dict[str, Any]:
-        saved = {name: getattr(self, name) for name in (*_SAVED_FIELDS, "live")}
+        saved = {name: getattr(self, name) for name in (*_SAVED_FIELDS, "live", "position")}
         saved["next_number"] = max(
             (it.numbers.last + 1 for it in self.log if it.numbers), default=0
         )
@@ -98,6 +99,7 @@ class Manifest:
         saved = read_document(disk, f"{path}/{MANIFEST}", _SAVED_FIELDS)
         manifest = cls(disk, path, **{name: saved[name] for name in _SAVED_FIELDS})
         manifest.live, manifest.next_number = saved.get("live"), saved.get("next_number", 0)
+        manifest.position = saved.get("position", 0)
         manifest.log = [manifest.segment(*each) for each in saved["log"]]
         manifest.archives = [manifest.segment(*each) for each in saved["archives"]]
         return manifest

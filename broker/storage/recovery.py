@@ -59,6 +59,7 @@ def _scan_log_segment(manifest: Manifest, segment: Segment, recovered: Recovered
         if entry.index != expected:
             raise Damaged(segment.path, f"it has entry {entry.index} in place of {expected}")
         expected += 1
+        manifest.position += segment.size > segment.synced  # Appended since the last commit.
         if entry.index > recovered.checkpoint.index:
             recovered.bytes_since_checkpoint += record_bytes(entry)
             if entry.kind == CONFIG:

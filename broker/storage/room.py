@@ -22,12 +22,15 @@ class Room:
         # What peers are told that bodies may take: a power of two, so that it seldom changes.
         self.shared_bytes = 0
         self._unwritten_bytes = 0
+        self.writing_bytes = 0  # The part of those that is in running jobs.
         # Less what is promised. Between looks it only falls, since deletions are not counted.
         self._free_bytes = 0
         self.look()
 
     def look(self) -> None:
-        self._free_bytes = self._disk.free_bytes() - self._unwritten_bytes
+        least = self._disk.free_bytes() - self._unwritten_bytes
+        # The disk may already show what running jobs have written, which must not count twice.
+        self._free_bytes = min(max(self._free_bytes, least), least + self.writing_bytes)
         for_bodies = min(max(self._free_bytes - self._reserve_bytes, 0), _SHARED_BYTES_MAX)
         figures = self._free_bytes < self._alarm_bytes, 1 << for_bodies.bit_length() >> 1
         if figures != (self.is_low, self.shared_bytes):

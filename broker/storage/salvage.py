@@ -5,8 +5,8 @@ interrupted can be run again.
 """
 
 import errno
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 from broker.ranges import Ranges
 from broker.storage.disk import Disk
@@ -26,9 +26,19 @@ from broker.storage.segment import RECORDS_START, Segment
 
 _BLOCK_BYTES = 4096
 _NO_NUMBER = 1 << 64
+UNREAD = b"UNREAD! "
 
 # Makes a checkpoint's state from its messages, ascending, and the count of those that are gone.
 Restate = Callable[[Iterator[Bodies], int], bytes]
+
+
+class Journalled(NamedTuple):
+    """What can still be read of a replica in the journal."""
+
+    replica_id: int
+    position: int
+    entries: Sequence[Entry]
+    votes: Sequence[tuple[int, str | None]]
 
 
 class _PastBadBlocks:
@@ -49,14 +59,20 @@ class _PastBadBlocks:
         stop = min(offset + size, self._disk.size(path))
         if size <= _BLOCK_BYTES:
             # Plain zeros might be right, and the file would then be kept as healthy.
-            return (b"UNREAD! " * size)[: max(stop - offset, 0)]
+            return (UNREAD * size)[: max(stop - offset, 0)]
         starts = range(offset, stop, _BLOCK_BYTES)
         return b"".join(self.read(path, at, min(_BLOCK_BYTES, stop - at)) for at in starts)
 
 
-def rebuild(disk: Disk, path: str, segment_bytes_max: int, restate: Restate) -> None:
+def past_bad_blocks(disk: Disk) -> Disk:
+    return cast(Disk, _PastBadBlocks(disk))
+
+
+def rebuild(
+    disk: Disk, path: str, segment_bytes_max: int, restate: Restate, journalled: Journalled
+) -> None:
     """Leave a replica that opens. Raises NewerFormat, having changed no file."""
-    disk = cast(Disk, _PastBadBlocks(disk))
+    disk = past_bad_blocks(disk)
     damaged: list[str] = []
     try:
         old = Manifest.load(disk, path)
@@ -82,12 +98,18 @@ def rebuild(disk: Disk, path: str, segment_bytes_max: int, restate: Restate) -> 
     new = Manifest(disk, path, old.durable, old.replica_id, old.term, old.vote, old.next_serial)
     new.base_index, new.base_term = checkpoint.index, checkpoint.term
     new.archives, new.live = healthy, old.live
+    new.replica_id = old.replica_id or journalled.replica_id
+    new.position = max(old.position, journalled.position)
+    new.term, new.vote = max(
+        [(old.term, old.vote), *journalled.votes], key=lambda it: (it[0], it[1] is not None)
+    )
     for segment in healthy:
         disk.sync(segment.path)  # A killed process may have left it unsynced.
     for segment in broken:
         new.archive(intact_bodies(disk, segment), segment_bytes_max)
     last_term = checkpoint.term
-    entries = _entries_after(disk, old.log, checkpoint)
+    newest = [entry for entry in journalled.entries if entry.index > old.base_index]
+    entries = _entries_after(disk, old.log, newest, checkpoint)
     lost_stop = 0 if old.next_number - 1 in new.numbers_held() else old.next_number
     for entry in _with_lost_end(entries, checkpoint, lost_stop):
         if not new.log or new.log[-1].size >= segment_bytes_max:
@@ -183,7 +205,7 @@ def _readable(disk: Disk, segment: Segment) -> Iterator[Entry]:
 
 
 def intact_bodies(disk: Disk, segment: Segment) -> list[Bodies]:
-    entries = _readable(cast(Disk, _PastBadBlocks(disk)), segment)
+    entries = _readable(past_bad_blocks(disk), segment)
     return [Bodies(each.first, each.size, each.payload) for each in entries if each.size]
 
 
@@ -192,14 +214,19 @@ def _start(disk: Disk, segment: Segment) -> tuple[int, int]:
     return next(((entry.index, entry.term) for entry in _readable(disk, segment)), (0, 0))
 
 
-def _entries_after(disk: Disk, log: list[Segment], checkpoint: Checkpoint) -> Iterator[Entry]:
+def _entries_after(
+    disk: Disk, log: list[Segment], journalled: Sequence[Entry], checkpoint: Checkpoint
+) -> Iterator[Entry]:
     """Consecutive entries, with an empty one in place of each that is unreadable."""
     index, term = checkpoint.index, checkpoint.term
     starts = [_start(disk, segment) for segment in log]
-    for position, segment in enumerate(log):
+    term_starts = {entry.term: entry.index for entry in reversed(journalled)}
+    starts += [(start, newer) for newer, start in term_starts.items()]
+    sources: list[Iterable[Entry]] = [*(_readable(disk, segment) for segment in log), journalled]
+    for position, source in enumerate(sources):
         later = starts[position + 1 :]
-        for entry in _readable(disk, segment):
-            # Without a manifest, this may be an entry that a newer term has replaced.
+        for entry in source:
+            # A newer term may have replaced it, in the journal or under a manifest that is lost.
             if any(start <= entry.index and newer > entry.term for start, newer in later):
                 break
             if entry.kind == BODIES or entry.index <= index or entry.term < term:

@@ -1,7 +1,7 @@
 """One replica's directory. Everything here blocks, and one job at a time may use a store.
 
-Appends become durable at `sync`. Every other change is durable when its method returns. After
-any exception the store must be dropped: what is on disk is then known only to `Store.open`.
+Appends and votes become durable at `sync`. Every other change is durable when its method returns.
+After any exception the store must be dropped: only `Store.open` then knows what is on disk.
 """
 
 import errno
@@ -17,7 +17,7 @@ from broker.storage.manifest import MANIFEST, Manifest
 from broker.storage.reclaim import Rewrite, retire_segments
 from broker.storage.records import Record, record_bytes
 from broker.storage.recovery import Recovered, recover
-from broker.storage.salvage import Restate, rebuild
+from broker.storage.salvage import Journalled, Restate, rebuild
 from broker.storage.scrub import Place, Step, check, mend
 from broker.storage.segment import Segment
 
@@ -27,9 +27,10 @@ _REMOVED = ".removed"
 class Store:
     def __init__(self, manifest: Manifest, recovered: Recovered, segment_bytes_max: int) -> None:
         self.manifest = manifest
-        self.recovered: Recovered | None = recovered  # Until the Log takes it.
-        self._segment_bytes_max = segment_bytes_max
+        self._recovered = [recovered]  # Until the Log takes it.
+        self.segment_bytes_max = segment_bytes_max
         self._has_grown = False  # Whether the tail is longer than the saved manifest says.
+        self._has_unsaved_vote = False
         self._filling: Segment | None = None  # The archive that last took fetched bodies.
         self._rewrite: Rewrite | None = None
 
@@ -81,14 +82,33 @@ class Store:
         return store
 
     @classmethod
-    def salvage(cls, disk: Disk, path: str, *, segment_bytes_max: int, restate: Restate) -> "Store":
+    def salvage(
+        cls,
+        disk: Disk,
+        path: str,
+        *,
+        segment_bytes_max: int,
+        restate: Restate,
+        journalled: Journalled,
+    ) -> "Store":
         """Open with whatever is readable, keeping a copy of each damaged file.
 
         A lost checkpoint becomes one with the state that `restate` gives and an empty config, and a
         lost entry becomes an empty one.
         """
-        rebuild(disk, path, segment_bytes_max, restate)
+        _make_directories(disk, path, durable=True)
+        rebuild(disk, path, segment_bytes_max, restate, journalled)
         return cls.open(disk, path, segment_bytes_max=segment_bytes_max)
+
+    def take_recovered(self) -> Recovered:
+        return self._recovered.pop()
+
+    def terms(self) -> list[tuple[int, int]]:
+        """(index, term) of the log's entries, at least where each term starts."""
+        return [pair for segment in self.manifest.log for pair in segment.terms]
+
+    def numbers_held(self) -> Ranges:
+        return self.manifest.numbers_held()
 
     @property
     def first_index(self) -> int:
@@ -100,11 +120,6 @@ class Store:
         return log[-1].last_index if log else self.manifest.base_index
 
     @property
-    def is_synced(self) -> bool:
-        tail = self.manifest.tail
-        return tail is None or tail.synced == tail.size
-
-    @property
     def is_at_rest(self) -> bool:
         return not (self._has_grown and self.manifest.durable)
 
@@ -114,17 +129,21 @@ class Store:
 
     def _commit(self) -> None:
         self.manifest.commit()
-        self._has_grown = False
+        self._has_grown = self._has_unsaved_vote = False
 
     def append(self, records: Sequence[Record]) -> None:
-        size_max = self._segment_bytes_max
+        size_max = self.segment_bytes_max
+        if self._has_unsaved_vote:  # A restart finds the position by counting the tail's entries.
+            self._commit()
         while records:
             tail = self.manifest.tail
             # An older broker would misread new records in a file that has its format number.
             if tail is None or tail.size >= size_max or tail.is_old_format:
                 tail = self._open_tail()
             self._has_grown = True
-            records = records[tail.append(records, size_max) :]
+            count = tail.append(records, size_max)
+            self.manifest.position += count
+            records = records[count:]
 
     def _open_tail(self) -> Segment:
         """The commit syncs the old tail, and names the new one so that its loss would show."""
@@ -136,7 +155,9 @@ class Store:
         return tail
 
     def sync(self) -> None:
-        if tail := self.manifest.tail:
+        if self._has_unsaved_vote:
+            self._commit()
+        elif tail := self.manifest.tail:
             self.manifest.sync(tail)
 
     def rest(self) -> None:
@@ -146,12 +167,14 @@ class Store:
 
     def set_vote(self, term: int, vote: str | None) -> None:
         self.manifest.term, self.manifest.vote = term, vote
-        self._commit()
+        self.manifest.position += 1
+        self._has_unsaved_vote = True
 
     def truncate(self, from_index: int) -> None:
         """Seals the log where it is cut, so that old entries can never show through new ones."""
         manifest = self.manifest
         self.sync()
+        manifest.position += 1
         manifest.discard(
             [each for each in manifest.log if not each.terms or each.terms[0][0] >= from_index]
         )
@@ -161,6 +184,16 @@ class Store:
         self._commit()
         if manifest.log:
             manifest.disk.truncate(manifest.log[-1].path, manifest.log[-1].size)
+
+    def skip(self, index: int, term: int, count: int, bodies: Sequence[Bodies]) -> None:
+        """Restart the log after `index`, in place of `count` changes that need never be written,
+        but for these bodies. A checkpoint of that index must follow, and makes this durable."""
+        manifest = self.manifest
+        manifest.archives += manifest.log
+        manifest.log, manifest.tail_is_open = [], False
+        manifest.base_index, manifest.base_term = index, term
+        manifest.position += count
+        manifest.archive(bodies, self.segment_bytes_max)
 
     def checkpoint(
         self,
@@ -184,7 +217,7 @@ class Store:
         self._filling = None
         # Under traffic the newest archive is being consumed, and will soon be dead by itself.
         archives = manifest.archives if seal else manifest.archives[:-1]
-        self._rewrite = Rewrite(manifest, archives, live, weigh, self._segment_bytes_max)
+        self._rewrite = Rewrite(manifest, archives, live, weigh, self.segment_bytes_max)
         self._end_finished_rewrite()
         return sum(each.size for each in manifest.log + manifest.archives[len(archives) :])
 
@@ -201,9 +234,7 @@ class Store:
     def install(self, checkpoint: Checkpoint) -> Ranges:
         """Restart the log after a snapshot, keeping every body. Returns the numbers held."""
         manifest = self.manifest
-        manifest.archives += manifest.log
-        manifest.log, manifest.tail_is_open = [], False
-        manifest.base_index, manifest.base_term = checkpoint.index, checkpoint.term
+        self.skip(checkpoint.index, checkpoint.term, 1, [])
         manifest.live = None
         manifest.write_checkpoint(checkpoint)
         self._commit()
@@ -211,7 +242,7 @@ class Store:
         return manifest.numbers_held()
 
     def add_bodies(self, bodies: Sequence[Bodies]) -> None:
-        self._filling = self.manifest.archive(bodies, self._segment_bytes_max, self._filling)
+        self._filling = self.manifest.archive(bodies, self.segment_bytes_max, self._filling)
         self._commit()
 
     def read_entries(self, start: int, stop: int, bytes_max: int) -> list[Entry]:
@@ -251,7 +282,7 @@ class Store:
 
     def mend(self, live: Ranges, fetched: Sequence[Bodies]) -> Ranges | None:
         self._filling = None
-        return mend(self.manifest, live, fetched, self._segment_bytes_max)
+        return mend(self.manifest, live, fetched, self.segment_bytes_max)
 
     def close(self) -> None:
         """Release open files. Writes nothing, so it is safe after a failure."""

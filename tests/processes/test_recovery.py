@@ -36,8 +36,8 @@ def test_repair_salvages_a_damaged_only_copy(start_cluster):
     for start in range(1000, 1100, 10):
         publish(node.url, "orders", range(start, start + 10))
     node.stop()
-    (segment,) = [path for path in node.data_dir.rglob("*.segment") if b"1055" in path.read_bytes()]
-    segment.write_bytes(segment.read_bytes().replace(b"1055", b"oops"))
+    (file,) = [path for path in node.data_dir.rglob("0*.*") if b"1055" in path.read_bytes()]
+    file.write_bytes(file.read_bytes().replace(b"1055", b"oops"))
 
     cluster.restart(node)
     assert "repair" in error_line(cluster.run("consume", "orders", "--count", 100))

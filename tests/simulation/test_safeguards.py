@@ -15,7 +15,9 @@ from broker.queues.replicated.producers import Producers
 from broker.replication import messages
 from broker.replication.leader import Leader
 from broker.replication.replica import Replica
-from broker.storage.store import Store
+from broker.storage import journal_files
+from broker.storage.journal import Journal
+from broker.storage.log_end import LogEnd
 from broker.storage.writer import Writer
 from tests.simulator.cluster import simulate
 
@@ -26,14 +28,40 @@ def rewritten(method, old, new):
     assert source.count(old) == 1, f"{method.__qualname__} no longer says {old!r}"
     scope = {}
     exec(source.replace(old, new), vars(module), scope)
-    owner = getattr(module, method.__qualname__.partition(".")[0])
+    class_name = method.__qualname__.rpartition(".")[0]
+    owner = getattr(module, class_name) if class_name else module
     return patch.object(owner, method.__name__, scope[method.__name__])
 
 
 async def power_fails_everywhere(cluster):
     orders = await cluster.declare("orders", type="quorum")
-    for _ in range(20):
-        await orders.confirm(5)
+    await asyncio.sleep(2)  # The catalog checkpoints.
+    for _ in range(5):  # A cut may happen to keep what was not synced.
+        for _ in range(4):
+            await orders.confirm(5)
+        cluster.power_cut("abc")
+        await cluster.start("abc")
+    await orders.drain()
+
+
+async def power_fails_after_large_batches(cluster):
+    orders = await cluster.declare("orders", type="quorum")
+    for _ in range(5):
+        await orders.confirm(1, size=100_000)
+    cluster.power_cut("abc")
+    await cluster.start("abc")
+    await orders.drain()
+
+
+async def power_fails_after_a_rollover(cluster):
+    orders, bills = [await cluster.declare(name, type="quorum") for name in ("orders", "bills")]
+    await asyncio.sleep(2)  # The catalog checkpoints, and the queues get their directories.
+    for name in "abc":
+        cluster[name].node.cluster.stores.journal._file_bytes_max = 20_000
+        cluster[name].host.spawn(call(cluster.replica(name, "orders").log.spill))
+    await orders.confirm(5)
+    while any("journal/0000000001.journal" in cluster[name].disk.paths() for name in "abc"):
+        await bills.confirm(1, size=1000)
     cluster.power_cut("abc")
     await cluster.start("abc")
     await orders.drain()
@@ -119,15 +147,26 @@ async def a_busy_leader_turns_away_one_batch_of_several(cluster):
     await orders.drain()
 
 
+LOSS = "lacks committed entry|lost \\d+ confirmed"
 SAFEGUARDS = {
     "the fsync before an acknowledgement": (
         power_fails_everywhere,
-        (Writer._perform, "if job.sync:", "if False:"),
-        "lacks committed entry|lost \\d+ confirmed",
+        (journal_files.write_frame, "        disk.sync(file.path)\n", ""),
+        f"{LOSS}|journal is damaged",
+    ),
+    "the fsync of a batch that skips the journal": (
+        power_fails_after_large_batches,
+        (Writer._perform, "self.store.sync()", "pass"),
+        f"{LOSS}|in neither its files nor the journal",
+    ),
+    "settling the logs before a journal file is deleted": (
+        power_fails_after_a_rollover,
+        (Journal._roll_over, "list(self._roll), {}", "[], {}"),
+        LOSS,
     ),
     "the durable vote": (
         a_voter_restarts_between_two_candidates,
-        (Store.set_vote, "self._commit()", "pass"),
+        (LogEnd.set_vote, "self._add(Vote(term, vote))", "self._report_soon()"),
         "voted twice",
     ),
     "the current-term commit rule": (

@@ -354,7 +354,11 @@ class Cluster:
         return f"replicas/{self.queue_id(queue)}"
 
     def queue_files(self, name):
-        return [path for path in self[name].disk.paths() if re.match(r"replicas/\d", path)]
+        """A replica that is in the journal alone is listed as a file `journal` of its directory."""
+        paths, server = self[name].disk.paths(), self[name].server
+        if server and (journal := server.node.cluster.stores._journal):
+            paths += [f"{path}/journal" for path, it in journal.pending.items() if it.memory]
+        return [path for path in paths if re.match(r"replicas/\d", path)]
 
     def note(self, text):
         self.world.journal.note(f"** {text}")

@@ -13,6 +13,7 @@ from functools import lru_cache
 from posixpath import split
 
 SECTOR_BYTES = 512
+BYSTANDERS = "node.new", "journal/index.new"
 
 
 class PowerCut(BaseException):
@@ -180,14 +181,15 @@ class SimulatedDisk:
     def fail_next_sync(self, *, identity_too=False):
         """The next sync of a file fails with EIO and discards the bytes that it was to save.
 
-        The node's identity is saved beside every spell of writing, so it would often come first.
+        The node's identity and the journal's index are saved beside every spell of writing, so they
+        would often come first.
         """
-        self._fail_next_sync, self._spared = True, None if identity_too else "node.new"
+        self._fail_next_sync, self._spared = True, () if identity_too else BYSTANDERS
 
     def fail_next(self, call, code=errno.EIO, *, path=""):
         """The next such call on a path that matches fails, and changes nothing.
 
-        `call` is "create", "write", "read", "rename" or "sync_directory".
+        `call` is "create", "write", "read", "exists", "rename" or "sync_directory".
         """
         self._failures[call] = code, path
 
@@ -364,7 +366,7 @@ class SimulatedDisk:
         self._call()
         self.syncs += 1
         file = self._find(path)
-        if self._fail_next_sync and path != self._spared:
+        if self._fail_next_sync and path not in self._spared:
             self._fail_next_sync = False
             file.forget()
             raise _error(errno.EIO, path)
@@ -372,6 +374,7 @@ class SimulatedDisk:
 
     def exists(self, path):
         self._call()
+        self._fail_if_due("exists", path)
         return self._has(path)
 
     def rename(self, path, new_path):

@@ -144,7 +144,7 @@ async def test_a_removal_that_is_still_moving_a_classic_queue_says_so(cluster, p
 
 @story()
 async def test_a_node_is_not_removed_before_it_has_founded_a_queue_that_needs_it(cluster):
-    cluster["c"].disk.fail_next("create", errno.ENOSPC, path=r"replicas/\d")
+    cluster["c"].disk.fail_next("exists", errno.ENOMEM, path=r"replicas/\d")
     arguments = {"x-quorum-initial-group-size": 2}
     declaring = cluster.background(
         cluster.declare("orders", via="a", type="quorum", node="c", arguments=arguments)

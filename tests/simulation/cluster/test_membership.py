@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from broker.client import BrokerError, PreconditionFailed, Unavailable
+from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import address_of, story
 
 
@@ -21,7 +22,9 @@ async def members(cluster, via):
 
 
 def stores_catalog(cluster, name):
-    return any(path.startswith("replicas/catalog") for path in cluster[name].disk.paths())
+    disk = cluster[name].disk
+    files = [path.encode() + disk.read(path, 0, disk.size(path)) for path in disk.paths()]
+    return any(b"replicas/catalog" in file for file in files)  # Its directory, or in the journal.
 
 
 @story(started=False)
@@ -147,6 +150,7 @@ async def test_a_node_leaves_service_and_returns_with_its_process_up(cluster, ki
         status = await cluster.call("status", via="a")
         assert (status["ready"], status["reason"]) == (False, "this node is out of service")
         assert await cluster.leader_of("orders", via="b") != "a"
+        await asyncio.sleep(1)  # Its links are made anew.
         await cluster.call("node.start", name="a", via="b")
         await cluster.until_shown("orders", synchronised=list("abc"))
     assert cluster["a"].starts == 1
@@ -215,6 +219,7 @@ async def test_a_running_node_moves_its_classic_queues_as_it_goes(cluster, opera
         assert len(await queue.drain(via="a")) == queue.confirmed >= 100
 
 
+@IN_SEGMENTS
 @pytest.mark.parametrize("fault", ["dead", "out of service", "damaged"])
 @story()
 async def test_destroying_a_last_copy_takes_force(cluster, fault):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
 
@@ -22,6 +23,7 @@ async def test_a_node_that_enters_service_during_a_handshake_is_seen_to_serve(cl
         assert all(node["in_service"] for node in (await cluster.call("status", via=name))["nodes"])
 
 
+@IN_SEGMENTS
 @story()
 async def test_a_leader_whose_followers_are_fenced_makes_way_for_a_repair(cluster):
     orders = await cluster.declare("orders", type="quorum", node="a")

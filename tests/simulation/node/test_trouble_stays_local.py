@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import PreconditionFailed, PublishRefused, Unavailable
+from tests.simulation.steps.disks import no_room_for_queues
 from tests.simulator.cluster import story
 
 
@@ -43,16 +44,8 @@ async def test_a_delete_if_empty_never_takes_a_confirmed_message(cluster):
 
 @story(nodes=1)
 async def test_a_queue_that_the_disk_refused_to_make_starts_once_it_can(cluster):
-    disk = cluster["a"].disk
-    make_directory = disk.make_directory
-
-    def refuse(path):
-        raise OSError(28, "No space left on device")
-
-    disk.make_directory = refuse
-    with pytest.raises(Unavailable, match="No space"):
+    with no_room_for_queues(cluster["a"].disk), pytest.raises(Unavailable, match="No space"):
         await cluster.call("queue.declare", name="orders")
-    disk.make_directory = make_directory
     await cluster.until_shown("orders", state="running")
 
 

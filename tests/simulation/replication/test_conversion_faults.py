@@ -154,7 +154,7 @@ async def test_a_copy_that_lacks_the_backlog_does_not_take_over(cluster, new):
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(200, size=50_000)
     for name in "bc":
-        cluster[name].disk.latency_s = (0.1, 0.1)
+        cluster.network.slow("a", name, bytes_per_s=3_000_000)
     asking = begin_converting(cluster, new)
     if new == "mirrored":
         await cluster.until_shown("orders", lambda shown: shown["syncing"], converting=True)

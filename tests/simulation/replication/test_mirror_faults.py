@@ -24,7 +24,7 @@ async def halfway_through_a_sync(cluster, nodes):
     await orders.confirm(300, size=50_000)
     newcomers = [name for name in nodes if name != "a"]
     for name in newcomers:
-        cluster[name].disk.latency_s = (0.1, 0.1)
+        cluster.network.slow("a", name, bytes_per_s=4_000_000)
     await mirror(cluster, "nodes", list(nodes), **CAREFUL)
     await cluster.until_shown("orders", lambda q: 0 < q["syncing"].get(newcomers[0], 0) < 250)
     return orders

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.replication.backfill import Backfill
+from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import story
 from tests.simulator.loop import current_host
 from tests.simulator.upheavals import SHORT_LOG
@@ -63,6 +64,7 @@ async def test_it_turns_to_another_follower_when_the_leader_sends_none(cluster, 
     assert not cluster.replica("c", "orders").backfill.missing
 
 
+@IN_SEGMENTS
 @story(**SHORT_LOG)
 async def test_once_it_has_them_it_replaces_a_voter_that_was_fenced(cluster, withholding):
     orders, replica = await led_by_c_without_bodies(cluster, withholding)

@@ -8,6 +8,7 @@ import pytest
 from broker.client import PreconditionFailed
 from broker.replication.follower import Follower
 from broker.replication.replica import FORCED_TERM_STEP, Replica
+from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulation.steps.replicas import confirm_everywhere
 from tests.simulator.cluster import story
 from tests.simulator.invariants import group_of
@@ -140,6 +141,7 @@ async def test_a_survivor_whose_repair_was_cut_short_rejoins_the_majority(cluste
     assert len(await orders.drain()) == 10
 
 
+@IN_SEGMENTS
 @story(seeds=2)
 async def test_a_failed_write_and_then_a_lost_disk_are_repaired_without_loss(cluster):
     orders = await cluster.declare("orders", type="quorum", node="a")
@@ -199,6 +201,7 @@ async def test_a_second_repair_outranks_the_first(cluster, restarts):
     assert len(await orders.drain(via=second)) == 15
 
 
+@IN_SEGMENTS
 @story(seeds=2)
 async def test_a_repair_prefers_a_replica_that_only_failed_a_write_to_one_that_lags(cluster):
     orders = await cluster.declare("orders", type="quorum", node="a")

@@ -1,12 +1,12 @@
 """A copy that took another's place is kept, and the one that it replaced never serves again."""
 
-import errno
 from contextlib import suppress
 from unittest.mock import patch
 
 import pytest
 
 from broker.client import BrokerError
+from tests.simulation.steps.disks import no_room_for_queues
 from tests.simulation.steps.replicas import confirm_everywhere
 from tests.simulator.cluster import story
 from tests.simulator.invariants import group_of
@@ -39,8 +39,7 @@ async def test_a_copy_that_was_given_up_does_not_come_back_to_life(cluster, opti
 
 @story()
 async def test_a_founder_that_could_not_make_its_replica_keeps_the_one_made_later(cluster):
-    full = OSError(errno.ENOSPC, "No space left on device")
-    with patch.object(cluster["a"].disk, "make_directory", side_effect=full):
+    with no_room_for_queues(cluster["a"].disk):
         with suppress(BrokerError):
             await cluster.call("queue.declare", name="orders", node="a")
         assert cluster.logged("fenced", on="a")

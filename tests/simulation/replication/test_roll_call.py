@@ -4,9 +4,11 @@ import asyncio
 
 import pytest
 
+from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import story
 
 
+@IN_SEGMENTS
 @pytest.mark.parametrize("cure", ["restart", "repair"])
 @story(seeds=2)
 async def test_a_failed_write_just_after_a_lost_disk_needs_no_loss_accepted(cluster, cure):

@@ -1,11 +1,15 @@
 """Disks that fill up, and what a crash leaves at the end of a log."""
 
 import asyncio
+import errno
+import re
+from unittest.mock import patch
 
 import pytest
 
 EVERY_TYPE = pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
 REPLICATED = pytest.mark.parametrize("kind", ["quorum", "mirrored"])
+IN_SEGMENTS = pytest.mark.usefixtures("in_segments")
 SMALL_FILES = {"segment_bytes_max": 20_000, "checkpoint_bytes": 100_000}
 
 
@@ -34,6 +38,18 @@ async def two_queues(cluster, kind):
         await queue.confirm(20, size=100)
     await asyncio.sleep(3)
     return queues
+
+
+def no_room_for_queues(disk):
+    """A context in which the journal refuses each frame that has a queue's replica in it."""
+    write = disk.write
+
+    def refuse(path, offset, buffers):
+        if path.endswith(".journal") and re.search(rb"replicas/\d", b"".join(buffers)):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, offset, buffers)
+
+    return patch.object(disk, "write", refuse)
 
 
 def fill(disk):

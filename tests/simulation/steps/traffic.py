@@ -14,4 +14,7 @@ async def pass_fifty_segments(cluster, queue, **properties):
             assert message.body == BODY
             await message.ack()
         for name in cluster.names:
-            assert cluster[name].disk.used_bytes() < 12 * SEGMENT_BYTES
+            disk = cluster[name].disk
+            journal = [disk.size(path) for path in disk.paths() if path.endswith(".journal")]
+            assert len(journal) <= 2 and sum(journal) < 4 * SEGMENT_BYTES
+            assert disk.used_bytes() - sum(journal) < 12 * SEGMENT_BYTES

@@ -13,6 +13,7 @@ from tests.simulation.steps.damage import (
 )
 from tests.simulation.steps.disks import (
     EVERY_TYPE,
+    IN_SEGMENTS,
     REPLICATED,
     SMALL_FILES,
     fill,
@@ -91,6 +92,7 @@ async def test_damage_on_a_minority_does_not_destroy_the_good_copy(cluster, dama
     assert len(await orders.drain(via="b")) >= 2000
 
 
+@IN_SEGMENTS
 @pytest.mark.parametrize("leave", [leave_an_empty_segment, leave_half_a_record, leave_zeros])
 @EVERY_TYPE
 @story(nodes=1)
@@ -105,6 +107,7 @@ async def test_an_unsynced_tail_is_trimmed(cluster, leave, kind):
     assert [len(await queue.drain()) for queue in queues] == [25, 25]
 
 
+@IN_SEGMENTS
 @EVERY_TYPE
 @story(nodes=1)
 async def test_a_junk_header_fences_its_queue_alone(cluster, kind):
@@ -122,6 +125,7 @@ async def test_a_junk_header_fences_its_queue_alone(cluster, kind):
     )
 
 
+@IN_SEGMENTS
 @REPLICATED
 @story()
 async def test_a_replica_with_a_junk_header_is_rebuilt_from_its_peers(cluster, kind):
@@ -251,6 +255,7 @@ async def test_a_frozen_follower_costs_bounded_buffers(cluster, kind):
     await cluster.until_shown("orders", synchronised=["a", "b", "c"])
 
 
+@IN_SEGMENTS
 @story()
 async def test_a_node_does_not_leave_with_a_fenced_copy_that_will_come_back(cluster):
     arguments = {"x-quorum-initial-group-size": 1}

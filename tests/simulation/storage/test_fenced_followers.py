@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.simulation.steps.disks import REPLICATED, SMALL_FILES
+from tests.simulation.steps.disks import IN_SEGMENTS, REPLICATED, SMALL_FILES
 from tests.simulator.cluster import story
 
 
@@ -29,6 +29,7 @@ async def test_one_that_met_a_full_disk_gives_its_space_back(cluster, kind):
     assert [path for path in disk.paths() if "damaged" in path] == []
 
 
+@IN_SEGMENTS
 @pytest.mark.parametrize("call", ["rename", "sync_directory"])
 @story()
 async def test_a_directory_left_by_a_failed_call_does_not_bar_the_new_replica(cluster, call):

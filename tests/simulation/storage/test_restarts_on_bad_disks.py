@@ -13,6 +13,7 @@ from tests.simulation.steps.damage import (
 )
 from tests.simulation.steps.disks import (
     EVERY_TYPE,
+    IN_SEGMENTS,
     REPLICATED,
     SMALL_FILES,
     fill,
@@ -69,6 +70,7 @@ async def test_a_declare_that_meets_no_byte_left_leaves_no_half_made_queue(clust
     assert len(await orders.drain()) == 5
 
 
+@IN_SEGMENTS
 @pytest.mark.parametrize("leave", [leave_an_empty_segment, leave_half_a_record, leave_zeros])
 @REPLICATED
 @story()

@@ -8,7 +8,7 @@ import pytest
 
 from broker.client import BrokerError
 from tests.simulation.steps.damage import damage_the_checkpoint, flip_a_bit
-from tests.simulation.steps.disks import SMALL_FILES, newest_segment
+from tests.simulation.steps.disks import IN_SEGMENTS, SMALL_FILES, newest_segment
 from tests.simulator.cluster import story
 
 
@@ -44,6 +44,7 @@ async def restart_fenced(cluster):
     return await cluster.until_shown("orders", lambda shown: "fenced" in str(shown["reason"]))
 
 
+@IN_SEGMENTS
 @story(nodes=1)
 async def test_a_damaged_only_copy_waits_for_a_repair_that_accepts_the_loss(cluster):
     orders = await stopped_with_a_hundred_messages(cluster)
@@ -60,6 +61,7 @@ async def test_a_damaged_only_copy_waits_for_a_repair_that_accepts_the_loss(clus
     assert len(await orders.consume()) == 95
 
 
+@IN_SEGMENTS
 @pytest.mark.parametrize(("share", "lost"), [(0.05, 10), (0.95, 10), (None, 60)])
 @story(nodes=1)
 async def test_what_either_end_of_the_log_lost_is_counted(cluster, share, lost):
@@ -74,6 +76,7 @@ async def test_what_either_end_of_the_log_lost_is_counted(cluster, share, lost):
     assert repaired == {"messages": 100 - lost, "messages_lost": lost}
 
 
+@IN_SEGMENTS
 @story(nodes=1)
 async def test_a_lost_purge_does_not_make_a_full_queue_refuse_what_it_confirmed(cluster):
     arguments = {"x-max-length": 5, "x-overflow": "reject-publish"}
@@ -127,6 +130,7 @@ async def test_messages_keep_their_priorities_and_delays_without_the_checkpoint(
     assert (await cluster.until(queue.get, within_s=90)).body == b"late"
 
 
+@IN_SEGMENTS
 @story(nodes=1)
 async def test_an_unreadable_sector_costs_only_the_records_in_it(cluster):
     await stopped_with_a_hundred_messages(cluster)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.simulation.steps import damage
-from tests.simulation.steps.disks import REPLICATED, SMALL_FILES, newest_segment
+from tests.simulation.steps.disks import IN_SEGMENTS, REPLICATED, SMALL_FILES, newest_segment
 from tests.simulator.cluster import story
 
 
@@ -64,6 +64,7 @@ async def test_replicas_that_are_all_damaged_mend_each_other_under_traffic(clust
     await restart_and_drain(cluster, orders, "b")
 
 
+@IN_SEGMENTS
 @story()
 async def test_damage_in_the_tail_of_the_log_is_mended(cluster):
     orders = await backlog(cluster, "quorum")

@@ -8,6 +8,8 @@ from unittest.mock import patch
 
 import pytest
 
+from broker.storage import journal
+from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import story
 
 EVERY_SHORTAGE = pytest.mark.parametrize("code", ["ENOSPC", "EDQUOT", "EMFILE", "ENFILE"])
@@ -25,7 +27,9 @@ def refusing(disk, code):
 @EVERY_SHORTAGE
 @pytest.mark.parametrize("durable", [True, False])
 @story(nodes=1)
-async def test_a_shortage_costs_no_queue_consumer_or_message(cluster, code, durable):
+async def test_a_shortage_costs_no_queue_consumer_or_message(cluster, code, durable, monkeypatch):
+    if not durable:  # It meets the disk only when it spills.
+        monkeypatch.setattr(journal, "HELD_BYTES_MAX", 0)
     queue = await (await cluster.client()).declare_queue("orders", type="classic", durable=durable)
     await queue.publish(b"before", persistent=False)
     async with queue.consume() as messages:
@@ -35,6 +39,8 @@ async def test_a_shortage_costs_no_queue_consumer_or_message(cluster, code, dura
             await asyncio.sleep(6)
             assert cluster.logged("fenced")
         await during
+        if not durable:  # It did not wait for the disk.
+            assert (await anext(messages)).body == b"during"
         again, second = await anext(messages), await anext(messages)
     assert (first.body, again.body, second.body) == (b"before", b"before", b"during")
     assert again.redelivered
@@ -54,6 +60,7 @@ async def test_a_starting_node_waits_until_it_can_save_its_identity(cluster, cod
     assert len(await orders.drain()) == 5
 
 
+@IN_SEGMENTS
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
 @story(nodes=1)
 async def test_an_only_replica_returns_by_itself_after_an_io_error(cluster, kind):

@@ -4,6 +4,8 @@ import asyncio
 import errno
 from posixpath import dirname
 
+from broker.storage.journal_files import frames
+
 FAILED_CALLS = (
     ("read", errno.EIO),
     ("read", errno.EIO),
@@ -12,8 +14,17 @@ FAILED_CALLS = (
     ("rename", errno.ENOSPC),
     ("create", errno.EMFILE),
     ("write", errno.EDQUOT),
+    ("write", errno.EIO),
     ("sync_directory", errno.EIO),
 )
+
+
+def _exposed_bytes(disk, path):
+    """All of it, but for the last frame of a journal."""
+    if not path.endswith(".journal"):
+        return disk.size(path)
+    data = disk.read(path, 0, disk.size(path))
+    return max((start for start, _, _ in frames(data[16:24], data)), default=0)
 
 
 class DiskFaults:
@@ -72,9 +83,10 @@ class DiskFaults:
             # Damage to the last write cannot be told from a torn one, so spare newest segments.
             newest = {dirname(path): path for path in paths if path.endswith(".segment")}
             exposed = [it for it in paths if dirname(it) and it != newest.get(dirname(it))]
-            path = random.choice([it for it in exposed if disk.size(it)])
+            sizes = {it: size for it in exposed if (size := _exposed_bytes(disk, it))}
+            path = random.choice(list(sizes))
             cluster.note(f"flip a bit of {path}")
-            disk.flip_bit(path, random.randrange(disk.size(path)))
+            disk.flip_bit(path, random.randrange(sizes[path]))
 
         if not self._flipped and self._warden.is_fully_replicated():
             self._flipped = True

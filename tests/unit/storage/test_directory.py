@@ -30,6 +30,10 @@ def cuts(prepare, action, stop=SimulatedDisk.power_cut):
             return
 
 
+def replica_files(disk):
+    return [path for path in disk.paths() if path.startswith("replicas/")]
+
+
 def save(value):
     return lambda disk: save_document(disk, "node", value)
 
@@ -61,7 +65,7 @@ def test_a_replica_is_created_whole_or_not_at_all():
         if list_replicas(disk, "replicas") == ["7"]:
             assert Replica(disk).open().log.vote == "a"
         else:
-            assert not finished and disk.paths() == ["node"]
+            assert not finished and replica_files(disk) == []
 
 
 def test_a_replica_that_was_opened_after_a_kill_stays():
@@ -80,12 +84,12 @@ def test_a_replica_is_removed_whole_or_not_at_all():
         if list_replicas(disk, "replicas"):
             assert not finished and Replica(disk).open().log.last_index == 3
         else:
-            assert disk.paths() == []
+            assert replica_files(disk) == []
 
 
 def test_a_replica_is_never_created_over_another(replica):
     with pytest.raises(FileExistsError):
-        replica.create()
+        replica.found().ask(replica.log.settle)
 
 
 def test_a_replica_that_is_set_aside_is_kept_but_not_listed(replica, disk):

@@ -10,13 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from broker.cluster.stores import Stores
 from broker.storage.ballast import BALLAST_BYTES
 from broker.storage.errors import DataDirectoryLocked
 from broker.storage.jobs import run_job
 from broker.storage.local_disk import DESCRIPTORS_MAX, OPEN_FILES_MAX, LocalDisk
-from broker.storage.log import CacheBudget, Log
 from broker.storage.room import Room
-from broker.storage.store import Store, remove_replica
+from broker.storage.store import Store
+from broker.turn import Turn
 from tests.simulator.disk import SimulatedDisk
 from tests.unit.storage.harness import EVERYTHING, content, entry
 
@@ -121,8 +122,9 @@ async def test_a_job_runs_off_the_loop_and_its_error_comes_back(local):
 
 
 async def test_many_logs_share_a_disk_and_leave_nothing_behind(disk):
-    room = Room(disk, 0)
-    loop, budget, before = asyncio.get_running_loop(), CacheBudget(EVERYTHING), open_files()
+    stores = Stores(disk, Room(disk, 0), Turn(), segment_bytes_max=2000)
+    loop, before = asyncio.get_running_loop(), open_files()
+    await stores.start()
 
     async def ask(method, *arguments):
         future = loop.create_future()
@@ -130,21 +132,19 @@ async def test_many_logs_share_a_disk_and_leave_nothing_behind(disk):
         return await future
 
     async def live(path):
-        settings = {"replica_id": 1, "term": 1, "vote": None, "config": b"", "durable": True}
-        store = await run_job(
-            disk, lambda: Store.create(disk, path, **settings, segment_bytes_max=2000)
-        )
-        log = Log(disk, store, budget, room, defer=loop.call_soon)
+        log = stores.log_of(await stores.create(path, 1, 1, None, b""))
         written = [entry(index) for index in range(1, 16)]
         for each in written:
             log.append([each])
             await ask(log.when_durable)
         assert await ask(log.read_entries, 1, 16, EVERYTHING) == written
         await ask(log.close)
-        await run_job(disk, lambda: remove_replica(disk, path))
+        await stores.remove(path, keep=False)
 
     await asyncio.gather(*(live(f"replicas/{number}") for number in range(12)))
-    assert (disk.list_directory("replicas"), budget.used_bytes, open_files()) == ([], 0, before)
+    assert (await stores.start(), stores._budget.used_bytes) == ([], 0)
+    disk.release("journal")
+    assert (disk.list_directory("replicas"), open_files()) == ([], before)
 
 
 def test_a_power_cut_keeps_what_was_synced_and_does_anything_to_the_rest():

@@ -80,20 +80,23 @@ def test_a_term_is_durable_only_once_it_is_on_disk(replica, simulated):
 def test_transient_appends_skip_the_sync_until_somebody_waits_for_it(replica, simulated):
     replica.write(1)
     syncs = simulated.syncs
-    replica.write(5, sync=False)
+    replica.append(5, sync=False)
     assert (replica.log.durable_index, simulated.syncs) == (6, syncs)
     replica.ask(replica.log.when_durable)
     assert simulated.syncs == syncs + 1
 
 
-def test_a_store_that_is_not_durable_never_syncs(simulated):
-    replica = Replica(simulated).create(durable=False)
-    written = replica.write(50)
+@pytest.mark.parametrize("spills", [False, True])
+def test_a_store_that_is_not_durable_never_syncs(simulated, spills):
+    replica = Replica(simulated).found(durable=False)
+    syncs, written = simulated.syncs, replica.append(50)
+    if spills:
+        replica.log.spill()
     replica.log.set_vote(2, None)
     replica.checkpoint(numbers_of(written[:1]))
     assert replica.readable(numbers_of(written[:1])) == numbers_of(written[:1])
     replica.close()
-    assert simulated.syncs == 0
+    assert simulated.syncs == syncs
 
 
 def test_an_idle_log_does_no_io(replica, simulated):
@@ -140,7 +143,7 @@ def test_an_exception_in_a_callback_fails_the_log(replica):
 def test_closing_finishes_queued_writes_in_silence(replica, simulated):
     answers = []
     replica.log.on_durable = lambda: answers.append("durable")
-    replica.log.append([entry(1)], sync=False)
+    replica.log.append([entry(1)])
     replica.close()
     simulated.power_cut()
     assert (answers, replica.open().entries()) == ([], [entry(1)])

@@ -1,18 +1,21 @@
 """Random work on a log, against a model, with power cuts and kills between any two file calls.
 
-The log does its work in order. So a restart must find one of the states that the model has been
-through, no older than the last one that was reported durable, and must never call it damage.
+A restart must find a log that the model has been through, no older than the last one that was
+reported durable, and likewise a checkpoint. It must never call what it finds damage. The journal
+is small, so it rolls over, and it has a neighbour's changes to carry.
 """
 
+import errno
 from dataclasses import dataclass, field, replace
 from random import Random
 
 import pytest
 
 from broker.ranges import Ranges
+from broker.storage import journal, log_end
 from broker.storage.entry import CONFIG, Checkpoint, Entry
 from tests.simulator.disk import PowerCut, SimulatedDisk
-from tests.unit.storage.harness import EVERYTHING, Replica, bodies
+from tests.unit.storage.harness import EVERYTHING, Node, Replica, bodies
 
 SEEDS_PER_TEST = 25
 STEPS = 300
@@ -24,6 +27,7 @@ class State:
     vote: str | None = "a"
     checkpoint: Checkpoint = field(default=Checkpoint(0, 0, b"founders", b""))
     entries: tuple[Entry, ...] = ()  # After the checkpoint.
+    logged: tuple[Entry, ...] = ()  # Whether checkpointed or not.
     live: Ranges = field(default_factory=Ranges)  # Bodies that must be held besides theirs.
 
     @property
@@ -42,14 +46,19 @@ class Run:
     def __init__(self, seed):
         self.random = random = Random(seed)
         self.disk = SimulatedDisk(random)
-        self.replica = Replica(self.disk, random.choice((300, 2000, 20_000))).create()
+        self.node = Node(self.disk, *random.choices((300, 2000, 20_000), k=2)).start()
+        self.replica, self.neighbour = (
+            Replica(self.node).found(),
+            Replica(self.node, path="replicas/8"),
+        )
+        self.neighbours_entries = self.neighbour.found().append(3)
         self.next_number = 1000
         self.restarts = 0
         self._start_from(State())
 
     def _start_from(self, state):
         self.history = [state]
-        self.oldest_allowed = 0
+        self.oldest_allowed = self.oldest_saved = 0
         self.synced_appends = []  # Positions in the history.
         self.log = self.replica.log
         self.log.on_durable = self._on_durable
@@ -61,14 +70,10 @@ class Run:
     def _change(self, **changes):
         self.history.append(replace(self.state, **changes))
 
-    def _promise(self):
-        """A callback that means: the present state is durable."""
+    def _promise(self, mark="oldest_saved"):
+        """A callback that means: the present checkpoint and bodies, or the log, are durable."""
         position = len(self.history) - 1
-
-        def kept(_=None):
-            self.oldest_allowed = max(self.oldest_allowed, position)
-
-        return kept
+        return lambda _=None: setattr(self, mark, max(getattr(self, mark), position))
 
     def _on_durable(self):
         for position in self.synced_appends:
@@ -87,7 +92,7 @@ class Run:
             kind, command = random.random() < 0.1, b"%d" % self.next_number
             index, term = self.state.last_index + 1, self.state.term
             entry = Entry(index, term, int(kind), *held[:2], command, held[2])
-            self._change(entries=(*self.state.entries, entry))
+            self._change(entries=(*self.state.entries, entry), logged=(*self.state.logged, entry))
             self.log.append([entry], sync)
             if sync:
                 self.synced_appends.append(len(self.history) - 1)
@@ -99,7 +104,8 @@ class Run:
 
     def truncate(self):
         kept = self.random.randint(0, len(self.state.entries))
-        self._change(entries=self.state.entries[:kept])
+        gone, logged = self.state.entries[kept:], self.state.logged
+        self._change(entries=self.state.entries[:kept], logged=logged[: len(logged) - len(gone)])
         self.log.truncate(self.state.last_index + 1)
         self._change(term=self.state.term + 1, vote=None)  # As in Raft: a newer leader's doing.
         self.log.set_vote(self.state.term, None)
@@ -129,7 +135,7 @@ class Run:
         index = self.state.checkpoint.index + self.random.randint(1, 30)
         checkpoint = Checkpoint(index, self.state.term, b"config", self.random.randbytes(8))
         live = self.state.held
-        self._change(checkpoint=checkpoint, entries=(), live=live)
+        self._change(checkpoint=checkpoint, entries=(), logged=(), live=live)
         kept = self._promise()
 
         def done(held):
@@ -146,10 +152,11 @@ class Run:
         self.log.add_bodies(fetched, self._promise())
 
     def wait(self):
-        self.log.when_durable(self._promise())
+        self.log.when_durable(self._promise("oldest_allowed"))
 
     def rest(self):
         self.log.rest()
+        self.node.journal.tick()
 
     def read(self):
         state, log = self.state, self.log
@@ -168,18 +175,48 @@ class Run:
 
     def work(self):
         for _ in range(self.random.randint(1, 5)):
-            if self.replica.turns:
-                self.replica.turn()
-        for failure in self.replica.failures:
+            if self.node.turns:
+                self.node.turn()
+        for failure in self.replica.failures + self.node.fatal:
             if not isinstance(failure, OSError):
                 raise failure
+        if self.node.fatal:
             self.restart()
+        elif self.replica.failures:
+            self.reopen()
 
     def arm(self):
-        if self.random.random() < 0.15:
+        fault = self.random.random()
+        if fault < 0.15:
             self.disk.fail_next_sync()
+        elif fault < 0.4:
+            self.disk.fail_next(self.random.choice(("write", "create", "rename")), errno.ENOSPC)
+        elif fault < 0.5:
+            self.disk.capacity = self.disk.used_bytes() + self.random.randrange(2000)
         else:
             self.disk.interrupt_after(self.random.randrange(40))
+
+    def _mend(self):
+        self.disk.mend()
+        self.disk.capacity = 1 << 40
+        self.disk.interrupt_after(None)
+
+    def reopen(self):
+        """Within the same process, where not even a volatile entry may be lost once reported."""
+        reported = [it for it in self.state.entries if it.index <= self.log.durable_index]
+        closed = []
+        self.log.close(lambda: closed.append(True))
+        while not closed:
+            self.node.turn()
+        self._mend()
+        self.node.settle()
+        if self.node.fatal:
+            self.restart()
+            return
+        self.replica.open()
+        self._start_from(self._check_recovered())
+        assert all(self.log.last_index >= it.index for it in reported)
+        self.replica.ask(self.log.when_durable)
 
     def restart(self):
         while True:
@@ -187,13 +224,16 @@ class Run:
             if self.random.random() < 0.3:
                 self.disk.interrupt_after(self.random.randrange(30))
             try:
+                self.node.start()
                 self.replica.open()
                 break
             except PowerCut:
                 continue
             except OSError as error:
-                assert "Input/output error" in str(error)
-        self.disk.process_died()  # Disarms the interruption.
+                assert error.errno == errno.EIO
+        self._mend()
+        if self.random.random() < 0.3:
+            assert self.neighbour.open().entries() == self.neighbours_entries
         self.restarts += 1
         self._start_from(self._check_recovered())
 
@@ -201,16 +241,16 @@ class Run:
         replica, log = self.replica, self.replica.log
         checkpoint = replica.recovered
         entries = tuple(entry for entry in replica.entries() if entry.index > checkpoint.index)
-        found = State(log.term, log.vote, checkpoint, entries)
-        matches = [
-            state
-            for state in self.history[self.oldest_allowed :]
-            if replace(state, live=Ranges()) == found
-        ]
-        assert matches, "the recovered state is none that the log was allowed to be in"
-        state = matches[0]
+        saved = [it for it in self.history[self.oldest_saved :] if it.checkpoint == checkpoint]
+        assert saved, "the recovered checkpoint is none that was allowed"
+        assert any(
+            (it.term, it.vote, it.last_index) == (log.term, log.vote, log.last_index)
+            and tuple(each for each in it.logged if each.index > checkpoint.index) == entries
+            for it in self.history[self.oldest_allowed :]
+        ), "the recovered log is none that was allowed"
+        state = State(log.term, log.vote, checkpoint, entries, entries, saved[0].live)
         assert replica.readable(state.held) == state.held
-        assert replica.readable(replica.held) == replica.held
+        assert not state.held - replica.held
         assert replica.configs == [(e.index, e.command) for e in entries if e.kind == CONFIG]
         assert log.durable_index == log.last_index == state.last_index
         assert log.term_at(checkpoint.index) == checkpoint.term
@@ -238,10 +278,13 @@ class Run:
             except PowerCut:
                 self.restart()
         self.restart()
+        assert self.neighbour.open().entries() == self.neighbours_entries
 
 
 @pytest.mark.parametrize("first_seed", range(0, 8 * SEEDS_PER_TEST, SEEDS_PER_TEST))
-def test_what_was_reported_durable_outlives_any_crash(first_seed):
+def test_what_was_reported_durable_outlives_any_crash(first_seed, monkeypatch):
+    monkeypatch.setattr(log_end, "DIRECT_BYTES", 2500)
+    monkeypatch.setattr(journal, "HELD_BYTES_MAX", 20_000 if first_seed % 2 else 1 << 20)
     restarts = 0
     for seed in range(first_seed, first_seed + SEEDS_PER_TEST):
         run = Run(seed)

@@ -9,8 +9,8 @@ from broker.storage.errors import Damaged, NewerFormat
 from broker.storage.files import FORMAT_VERSION, preamble
 from broker.storage.records import encode_header, record_bytes, record_of
 from broker.storage.segment import RECORDS_START
-from tests.simulator.disk import SimulatedDisk
-from tests.unit.storage.harness import PATH, Replica, entry, flip, numbers_of, overwrite
+from tests.simulator.disk import PowerCut, SimulatedDisk
+from tests.unit.storage.harness import PATH, Replica, directly, entry, flip, numbers_of, overwrite
 
 
 def assert_refused_untouched(replica, path, error=Damaged):
@@ -47,8 +47,9 @@ def test_whole_records_behind_a_hole_in_the_same_write_are_trimmed_too(replica, 
     written = replica.write(1)
     (path,) = replica.files(".segment")
     start = disk.size(path)
-    replica.log.append([entry(2), entry(3), entry(4)])
-    replica.settle()
+    with directly():
+        replica.log.append([entry(2), entry(3), entry(4)])
+        replica.settle()
     overwrite(disk, path, start, bytes(100))
     assert replica.open().entries() == written
 
@@ -58,8 +59,9 @@ def test_a_body_that_imitates_a_record_does_not_make_a_torn_write_damage(replica
     (path,) = replica.files(".segment")
     start = disk.size(path)
     imitation = encode_header(b"12345678", 1 << 20, record_of(entry(3, size=0)))
-    replica.log.append([entry(2)._replace(payload=imitation)])
-    replica.settle()
+    with directly():
+        replica.log.append([entry(2)._replace(payload=imitation)])
+        replica.settle()
     overwrite(disk, path, start, bytes(20))
     assert replica.open().entries() == written
 
@@ -167,6 +169,7 @@ def test_a_restart_reads_only_what_follows_the_checkpoint(simulated):
     backlog = replica.write(500, size=9)
     replica.checkpoint(numbers_of(backlog))
     backlog += replica.write(3)
+    replica.open()  # Trims the zeros that the journal had written ahead.
     before = simulated.bytes_read
     assert replica.open().held == numbers_of(backlog)
     assert simulated.bytes_read - before < replica.used_bytes() / 20
@@ -185,7 +188,11 @@ def test_damage_behind_the_checkpoint_fails_the_read_that_meets_it(replica, disk
 def test_what_a_restart_adopts_from_the_page_cache_outlives_a_power_cut(seed):
     disk = SimulatedDisk(Random(seed))
     replica = Replica(disk).create()
-    written = replica.write(5, sync=False)
+    written = [*replica.write(4), entry(5)]
+    with directly(), pytest.raises(PowerCut):
+        replica.log.append(written[-1:])
+        disk.interrupt_after(1)
+        replica.settle()
     disk.process_died()
     assert replica.open().log.durable_index == 5
     disk.power_cut()

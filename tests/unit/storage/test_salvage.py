@@ -75,7 +75,7 @@ def test_scattered_live_messages_cost_the_manifest_little_and_are_all_restated(r
     written = replica.write(400)
     live = numbers_of(written[:100] + written[110:])
     replica.checkpoint(live)
-    assert len(replica.log._store.manifest.live[1]) == 2 * LIVE_RUNS_MAX
+    assert len(replica.log._writer.store.manifest.live[1]) == 2 * LIVE_RUNS_MAX
     flip(disk, replica.files(".checkpoint")[0], 40)
     assert replica.salvage().restated == (live, 0)
 

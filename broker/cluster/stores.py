@@ -1,0 +1,140 @@
+"""This node's journal and the stores under it, for coroutines to make, open and remove."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from posixpath import dirname
+from typing import Any
+
+from broker.storage.cache import CacheBudget
+from broker.storage.disk import Disk
+from broker.storage.errors import is_shortage
+from broker.storage.jobs import run_job
+from broker.storage.journal import Journal
+from broker.storage.log import Log
+from broker.storage.manifest import Manifest
+from broker.storage.memory_store import AnyStore, MemoryStore
+from broker.storage.opening import open_store, salvage_store
+from broker.storage.replay import TRANSIENT, Replay
+from broker.storage.room import Room
+from broker.storage.salvage import Restate
+from broker.storage.store import remove_replica, set_aside
+from broker.turn import Turn
+
+logger = logging.getLogger("broker.cluster")
+
+CACHE_BYTES_MAX = 48 << 20
+TICK_S = 1.0
+
+
+class Stores:
+    def __init__(self, disk: Disk, room: Room, turn: Turn, segment_bytes_max: int) -> None:
+        self._disk, self._room, self._turn = disk, room, turn
+        self._segment_bytes_max = segment_bytes_max
+        self.on_written: Callable[[], None] = lambda: None
+        self.on_fatal: Callable[[str], None] = lambda _: None
+        self._budget = CacheBudget(CACHE_BYTES_MAX)
+        self._journal: Journal | None = None
+
+    @property
+    def journal(self) -> Journal:
+        assert self._journal, "the stores have not been started"
+        return self._journal
+
+    async def start(self) -> list[str]:
+        """Replay the journal, and give the path of every replica. Waits out a shortage."""
+
+        def job() -> Replay:
+            self._disk.remove(TRANSIENT)
+            replay = Replay(self._disk, self._segment_bytes_max)
+            replay.adopt()
+            return replay
+
+        await self.stop()
+        while True:
+            try:
+                replay = await run_job(self._disk, job)
+                break
+            except OSError as error:
+                if not is_shortage(error):
+                    raise
+                logger.warning("waiting to open the journal: %s", error.strerror)
+                await asyncio.sleep(TICK_S)
+        for file in replay.files:
+            if file.is_damaged:
+                logger.error("%s is damaged", file.path)
+        turn, size = self._turn, self._segment_bytes_max
+        self._journal = Journal(self._disk, replay, self._room, size, turn.step, turn.write)
+        self._journal.on_written = self.on_written
+        self._journal.on_failure = lambda error: self.on_fatal(f"cannot write the journal: {error}")
+        return replay.paths
+
+    async def keep(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            if self._journal:
+                self._journal.tick()
+
+    async def scrub(self) -> None:
+        if self._journal and (path := await _ask(self._journal.scrub)):
+            logger.error("%s is damaged, and is being replaced from memory", path)
+
+    async def stop(self) -> None:
+        """For when every log has closed."""
+        journal, self._journal = self._journal, None
+        if journal:
+            await _ask(journal.close)
+
+    async def create(
+        self, path: str, replica_id: int, term: int, vote: str | None, config: bytes
+    ) -> MemoryStore:
+        disk, durable = self._disk, not path.startswith(TRANSIENT)
+
+        def clear_the_way() -> None:
+            if disk.exists(path):  # Left by an erase that failed.
+                # While this sync fails, each try would leave one more.
+                disk.sync_directory(dirname(path))
+                set_aside(disk, path)
+
+        if durable:
+            await run_job(disk, clear_the_way)
+        manifest = Manifest(disk, path, durable, replica_id, term, vote)
+        store = MemoryStore(manifest, config, self._segment_bytes_max)
+        if error := await _ask(partial(self.journal.found, store)):
+            raise error
+        return store
+
+    async def open(self, path: str, restate: Restate | None = None) -> AnyStore:
+        """With `restate`, salvage it."""
+        found = self._disk, path, self.journal.pending.get(path), self._segment_bytes_max
+        if restate is None:
+            return await run_job(self._disk, partial(open_store, *found))
+        store = await run_job(self._disk, partial(salvage_store, *found, restate))
+        self.journal.forget(path)
+        return store
+
+    def log_of(self, store: AnyStore) -> Log:
+        return Log(self.journal, store, self._budget)
+
+    async def remove(self, path: str, keep: bool) -> None:
+        """The directory goes first: without the journal's part it would seem to be an older one."""
+        journal = self.journal
+        pending = journal.pending.get(path)
+        if pending is None or not pending.is_in_memory_alone:
+
+            def job() -> None:
+                if keep and self._disk.exists(path):
+                    set_aside(self._disk, path)
+                else:
+                    remove_replica(self._disk, path)
+
+            await run_job(self._disk, job)
+        journal.forget(path)
+
+
+async def _ask(request: Callable[[Callable[..., None]], None]) -> Any:
+    """What the request gives to its callback."""
+    answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    request(lambda result=None: None if answer.done() else answer.set_result(result))
+    return await answer

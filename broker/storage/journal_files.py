@@ -1,0 +1,187 @@
+"""The journal's files: frames, each written and synced alone, and the index that names the files.
+
+A frame is written only once the one before it is synced. So a bad stretch is a torn write if it is
+the last thing in its file and lies beyond the size in the index, and otherwise it is damage.
+
+A damaged frame cannot say whose changes it held. For that, frames and the index carry a roll: the
+position that each log had reached. A log that the intact frames leave short of it has lost some.
+Everything here but `encode_frame` blocks.
+"""
+
+import errno
+import re
+import secrets
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from zlib import crc32
+
+import msgpack
+
+from broker.storage.disk import Disk
+from broker.storage.errors import Damaged, is_shortage
+from broker.storage.files import (
+    PREAMBLE,
+    check_preamble,
+    load_document,
+    name_for_damaged,
+    preamble,
+    save_document,
+)
+from broker.storage.records import MARKER_BYTES
+from broker.storage.salvage import UNREAD, past_bad_blocks
+
+JOURNAL = "journal"
+INDEX = f"{JOURNAL}/index"
+JOURNAL_MAGIC = b"MBROKJNL"
+FRAMES_START = PREAMBLE.size + MARKER_BYTES
+_HEADER = struct.Struct("<8sQII")  # The marker, the frame's offset, its content's length and CRC.
+_NAME = re.compile(r"([0-9]{10})\.journal")
+
+# The kinds of record. Each is followed by a replica's path.
+CHANGED, FOUNDED, FORGOTTEN, DOUBTED = range(4)
+JournalRecord = tuple[Any, ...]
+Row = tuple[str, int, int]  # A replica's path, its id, and its position.
+
+
+@dataclass(slots=True)
+class JournalFile:
+    serial: int
+    marker: bytes
+    size: int = FRAMES_START  # It is synced up to here,
+    roll: list[Row] = field(default_factory=list)  # and in the index, this is the roll as of then.
+    length: int = FRAMES_START  # With the zeros that are written ahead.
+    is_damaged: bool = False
+
+    @property
+    def path(self) -> str:
+        return f"{JOURNAL}/{self.serial:010}.journal"
+
+    def row(self) -> tuple[Any, ...]:
+        return self.serial, self.marker, self.size, self.roll
+
+
+def encode_frame(
+    file: JournalFile, since: int, roll: Sequence[Row], records: Sequence[JournalRecord]
+) -> list[bytes]:
+    """The file's next frame. Its roll covers the frames from the offset `since` up to this one."""
+    content = msgpack.packb((since, roll, records))
+    return [_HEADER.pack(file.marker, file.size, len(content), crc32(content)), content]
+
+
+def frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, memoryview]]:
+    """The start, end and content of each intact frame, whatever lies between them."""
+    offset, view = FRAMES_START, memoryview(data)
+    while 0 <= (offset := data.find(marker, offset)) <= len(data) - _HEADER.size:
+        _, place, size, checksum = _HEADER.unpack_from(data, offset)
+        end = offset + _HEADER.size + size
+        content = view[offset + _HEADER.size : end]
+        if place == offset and 0 < size == len(content) and crc32(content) == checksum:
+            yield offset, end, content
+            offset = end
+        else:
+            offset += 1
+
+
+def write_frame(disk: Disk, file: JournalFile, frame: list[bytes], ahead_bytes: int) -> int:
+    """Make it durable, and return the file's length. After a shortage it is durably absent.
+
+    A sync that changes the length must also write the inode, so zeros are written ahead.
+    """
+    end = file.size + sum(map(len, frame))
+    zeros = [bytes(ahead_bytes)] if ahead_bytes and end > file.length else []
+    try:
+        if not file.length:  # It was lost, and what is written next must show that.
+            disk.create(file.path)
+            disk.sync_directory(JOURNAL)
+        disk.write(file.path, file.size, frame + zeros)
+        disk.sync(file.path)
+    except OSError as error:
+        if not is_shortage(error):
+            raise
+        _take_back(disk, file)
+        if not zeros:
+            raise
+        return write_frame(disk, file, frame, 0)
+    return end + ahead_bytes if zeros else max(end, file.length)
+
+
+def _take_back(disk: Disk, file: JournalFile) -> None:
+    try:
+        if disk.exists(file.path):
+            file.length = min(file.length, file.size)
+            disk.truncate(file.path, file.length)
+            disk.sync(file.path)
+    except OSError as error:
+        raise OSError(errno.EIO, f"cannot take back a failed write: {error}") from error
+
+
+def new_file(disk: Disk, serial: int) -> JournalFile:
+    file = JournalFile(serial, secrets.token_urlsafe(6).encode())
+    disk.create(file.path)
+    disk.write(file.path, 0, [preamble(JOURNAL_MAGIC), file.marker])
+    disk.sync(file.path)
+    disk.sync_directory(JOURNAL)
+    return file
+
+
+def remove_file(disk: Disk, file: JournalFile) -> None:
+    if file.is_damaged and disk.exists(file.path):
+        disk.rename(file.path, name_for_damaged(disk, file.path))
+    disk.remove(file.path)
+
+
+def read_content(disk: Disk, path: str) -> bytes:
+    """Empty if it is missing. A block that cannot be read is given as UNREAD."""
+    if not disk.exists(path):
+        return b""
+    try:
+        data = disk.read(path, 0, disk.size(path))
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        data = past_bad_blocks(disk).read(path, 0, disk.size(path))
+    with suppress(Damaged):  # The index has the marker too, and frames are checked one by one.
+        check_preamble(path, data, JOURNAL_MAGIC)
+    return data
+
+
+def has_unread_block(data: bytes, offset: int) -> bool:
+    return data.find(UNREAD, offset) >= 0
+
+
+def save_index(disk: Disk, rows: list[tuple[Any, ...]]) -> None:
+    save_document(disk, INDEX, {"files": rows})
+
+
+def load_index(disk: Disk) -> list[JournalFile]:
+    """The files, oldest first. Without an index, those that are found to have a frame."""
+    with suppress(Damaged):
+        if saved := load_document(disk, INDEX, ("files",)):
+            return [JournalFile(*row) for row in saved["files"]]
+    found = []
+    for serial in serials(disk):
+        data = read_content(disk, JournalFile(serial, b"").path)
+        for at in PREAMBLE.size, FRAMES_START:  # The first frame starts with the marker too.
+            marker = data[at : at + MARKER_BYTES]
+            if len(marker) == MARKER_BYTES and any(frames(marker, data)):
+                found.append(JournalFile(serial, marker))
+                break
+    return found
+
+
+def serials(disk: Disk) -> list[int]:
+    names = disk.list_directory(JOURNAL) if disk.exists(JOURNAL) else []
+    return [int(match[1]) for name in names if (match := _NAME.fullmatch(name))]
+
+
+def is_intact(disk: Disk, file: JournalFile, size: int) -> bool:
+    """Whether the frames up to `size` can be read back from the medium."""
+    if disk.exists(file.path):
+        disk.evict(file.path)
+    reached = FRAMES_START
+    for start, end, _ in frames(file.marker, read_content(disk, file.path)):
+        reached = end if start == reached else reached
+    return reached >= size

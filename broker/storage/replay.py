@@ -1,0 +1,159 @@
+"""Reading the journal at a start. Blocking.
+
+Its changes go back into memory, where they were before the stop, and reach the replicas' own files
+in the usual way. So a replay needs no free space, and can be interrupted anywhere.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgpack
+
+from broker.storage import journal_files as files
+from broker.storage.disk import Disk
+from broker.storage.entry import Entry
+from broker.storage.errors import StorageError
+from broker.storage.files import read_document
+from broker.storage.journal_files import JOURNAL, JournalFile, Row
+from broker.storage.manifest import MANIFEST, Manifest
+from broker.storage.memory_store import MemoryStore
+from broker.storage.pending import Change, Pending, Vote
+from broker.storage.store import list_replicas
+
+DURABLE, TRANSIENT = "replicas", "transient"
+
+
+class Replay:
+    """Reads, and changes no file of the journal until `adopt`. Raises NewerFormat."""
+
+    def __init__(self, disk: Disk, segment_bytes_max: int) -> None:
+        self._disk, self._segment_bytes_max = disk, segment_bytes_max
+        self.directories = [f"{DURABLE}/{name}" for name in list_replicas(disk, DURABLE)]
+        self.files = files.load_index(disk)
+        self.pending: dict[str, Pending] = {}
+        # Since the last damage that no roll accounts for, if any: who has started afresh.
+        self._cleared: set[str] | None = None
+        for file in self.files:
+            self._read(file)
+        if not self.files:
+            self._doubt([path for path in self.directories if self._had_a_journal(path)])
+        elif self._cleared is not None:
+            self._doubt(sorted({*self.directories, *self.pending} - self._cleared))
+        self._match_directories()
+
+    @property
+    def paths(self) -> list[str]:
+        return sorted({*self.directories, *self.pending})
+
+    def _read(self, file: JournalFile) -> None:
+        data = files.read_content(self._disk, file.path)
+        reached = files.FRAMES_START
+        lost_from: int | None = None  # Where damage starts that no roll has accounted for.
+        cleared: set[str] = set()
+        is_indexed = True  # Whether the index's roll is still to come.
+        for start, end, content in files.frames(file.marker, data):
+            if start > reached:
+                file.is_damaged, lost_from, cleared = True, lost_from or reached, set()
+            if is_indexed and start >= file.size:
+                is_indexed = False
+                if lost_from and lost_from < file.size:
+                    self._call_roll(file.roll)
+                    lost_from = file.size if start > file.size else None
+            since, roll, records = msgpack.unpackb(content, use_list=False)
+            if lost_from and since <= lost_from:
+                self._call_roll(roll)
+                lost_from = None
+            for record in records:
+                self._apply(*record)
+                if record[0] in (files.FOUNDED, files.FORGOTTEN):
+                    cleared.add(record[1])
+                    if self._cleared is not None:
+                        self._cleared.add(record[1])
+            reached = end
+        if lost_from and not (is_indexed and lost_from < file.size):
+            self._cleared = cleared
+        if is_indexed and (lost_from or reached < file.size):
+            file.is_damaged = True
+            self._call_roll(file.roll)
+        # Only the last file may have gone on beyond what the index says.
+        is_cut = len(data) < file.size or files.has_unread_block(data, max(reached, file.size))
+        if is_cut and file is self.files[-1]:
+            file.is_damaged, self._cleared = True, set()
+            reached = max(len(data), file.size) + 1  # Later frames leave the evidence in place.
+        file.size, file.length = max(reached, file.size), len(data)
+
+    def _call_roll(self, roll: Sequence[Row]) -> None:
+        for path, replica_id, position in roll:
+            if position > (pending := self._find(path, replica_id)).end:
+                pending.replay(position, [])
+
+    def _find(self, path: str, replica_id: int) -> Pending:
+        pending = self.pending.get(path)
+        if pending is None or pending.replica_id != replica_id:
+            is_in_doubt = pending is not None and pending.is_in_doubt
+            pending = self.pending[path] = Pending(path, replica_id, is_in_doubt=is_in_doubt)
+        return pending
+
+    def _apply(self, kind: int, path: str, *fields: Any) -> None:
+        if kind == files.CHANGED:
+            replica_id, end, changes = fields
+            self._find(path, replica_id).replay(end, list(map(_decode, changes)))
+        elif kind == files.FOUNDED:
+            replica_id, term, vote, config = fields
+            manifest = Manifest(self._disk, path, True, replica_id, term, vote)
+            memory = MemoryStore(manifest, config, self._segment_bytes_max)
+            self.pending[path] = Pending(
+                path, replica_id, memory=memory, is_founded_in_journal=True
+            )
+        elif kind == files.FORGOTTEN:
+            self.pending.pop(path, None)
+        else:
+            self._doubt([path])
+
+    def _doubt(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            self.pending.setdefault(path, Pending(path, 0)).is_in_doubt = True
+
+    def _had_a_journal(self, path: str) -> bool:
+        with suppress(StorageError):  # Opening it will say so.
+            return "position" in read_document(self._disk, f"{path}/{MANIFEST}", ("term",))
+        return False
+
+    def _match_directories(self) -> None:
+        """A replica with no directory is whole in the journal, damaged, or deleted."""
+        directories, is_damaged = set(self.directories), any(it.is_damaged for it in self.files)
+        for path, pending in list(self.pending.items()):
+            if path in directories:
+                pending.memory = None
+            elif pending.memory is None or pending.start:
+                pending.is_in_doubt |= is_damaged
+                if not pending.is_in_doubt:
+                    del self.pending[path]
+
+    def adopt(self) -> None:
+        """Make what was read durable, since after kill -9 it may have come from the page cache."""
+        disk = self._disk
+        if not self.files:
+            disk.make_directory(JOURNAL)
+            disk.sync_directory("")
+            file = files.new_file(disk, max(files.serials(disk), default=0) + 1)
+            if doubts := [(files.DOUBTED, path) for path in self.pending]:
+                frame = files.encode_frame(file, file.size, [], doubts)
+                file.size = file.length = files.write_frame(disk, file, frame, 0)
+            files.save_index(disk, [file.row()])
+            self.files = [file]
+        for file in self.files:
+            if file.length > file.size:
+                disk.truncate(file.path, file.size)
+                file.length = file.size
+            if file.length:
+                disk.sync(file.path)
+        for serial in set(files.serials(disk)) - {file.serial for file in self.files}:
+            disk.remove(JournalFile(serial, b"").path)
+
+
+def _decode(change: Any) -> Change:
+    if isinstance(change, int):
+        return change
+    return Vote._make(change) if len(change) == len(Vote._fields) else Entry._make(change)

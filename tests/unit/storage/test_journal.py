@@ -1,0 +1,298 @@
+"""One journal under many logs: what it costs, and what its damage and failures cost."""
+
+import errno
+from itertools import count
+from random import Random
+
+import pytest
+
+from broker.ranges import Ranges
+from broker.storage import journal
+from broker.storage.errors import Damaged, NewerFormat
+from broker.storage.files import FORMAT_VERSION, preamble
+from broker.storage.journal_files import INDEX, JOURNAL_MAGIC, frames
+from broker.storage.store import remove_replica
+from tests.simulator.disk import PowerCut, SimulatedDisk
+from tests.unit.storage.harness import (
+    EVERYTHING,
+    Node,
+    Replica,
+    content,
+    entry,
+    flip,
+    numbers_of,
+    overwrite,
+)
+
+FIRST_FILE = "journal/0000000001.journal"
+
+
+@pytest.fixture
+def node(simulated):
+    return Node(simulated, segment_bytes_max=1 << 20).start()
+
+
+def founded(node, number):
+    return [Replica(node, path=f"replicas/{at}").found() for at in range(number)]
+
+
+def spans(node):
+    data = content(node.disk, FIRST_FILE)
+    return [(start, end) for start, end, _ in frames(data[16:24], data)]
+
+
+def after_restart(node, replicas):
+    """Each one's last index, or None if it is damaged."""
+    node.disk.power_cut()
+    node.start()
+    found = []
+    for replica in replicas:
+        try:
+            found.append(replica.open().log.last_index)
+        except Damaged:
+            found.append(None)
+    return found
+
+
+def test_every_logs_changes_share_one_write_one_sync_and_one_job(node, simulated):
+    replicas = founded(node, 200)
+    before = simulated.calls, simulated.syncs, node.jobs
+    for replica in replicas:
+        replica.log.append([entry(1), entry(2)])
+        replica.log.set_vote(2, "b")
+        replica.log.truncate(2)
+    node.settle()
+    for replica in replicas:
+        replica.log.rest()
+    node.settle()
+    assert (simulated.calls - 2, simulated.syncs - 1, node.jobs - 1) == before
+    assert {(it.log.durable_index, it.log.durable_term) for it in replicas} == {(1, 2)}
+    assert simulated.paths() == [FIRST_FILE, INDEX]
+    assert after_restart(node, replicas) == [1] * 200
+    assert {(it.log.term, it.log.vote) for it in replicas} == {(2, "b")}
+
+
+def test_a_large_batch_is_written_once(node, simulated):
+    (replica,) = founded(node, 1)
+    large = entry(1)._replace(payload=b"large" * 20_000)
+    replica.log.append([large])
+    node.settle()
+    written = [large, *replica.append(1)]
+    holders = [path for path in simulated.paths() if large.payload in content(simulated, path)]
+    assert holders == replica.files(".segment")
+    assert after_restart(node, [replica]) == [2] and replica.entries() == written
+
+
+def test_a_replica_whose_directory_is_gone_does_not_come_back_as_it_once_was(node):
+    (replica,) = founded(node, 1)
+    replica.append(1)
+    replica.write(1)
+    remove_replica(node.disk, replica.path)
+    assert node.start().replay.paths == []
+
+
+def test_a_rollover_can_be_cut_anywhere():
+    for calls in count():
+        disk = SimulatedDisk(Random(calls))
+        node = Node(disk, journal_bytes_max=2000).start()
+        replicas = founded(node, 3)
+        written = [replica.append(3) for replica in replicas]
+        replicas[0].close()
+        disk.interrupt_after(calls)
+        try:
+            node.idle()
+        except PowerCut:
+            is_done = False
+        else:
+            is_done = True
+        after_restart(node, replicas)
+        assert [replica.entries() for replica in replicas] == written
+        if is_done:
+            break
+    assert calls > 40 and FIRST_FILE not in disk.paths()
+
+
+@pytest.mark.parametrize("fault", ["cut", "zeros", "flip"])
+def test_a_torn_last_frame_is_trimmed(node, simulated, fault):
+    replicas = founded(node, 2)
+    for replica in replicas:
+        replica.append(2)
+    start, end = spans(node)[-1]
+    match fault:
+        case "cut":
+            simulated.cut_short(FIRST_FILE, end - 1)
+        case "zeros":
+            overwrite(simulated, FIRST_FILE, start, bytes(30))
+        case "flip":
+            flip(simulated, FIRST_FILE, end - 5)
+    assert after_restart(node, replicas) == [2, 1]
+    replicas[0].append(1)
+    assert after_restart(node, replicas) == [3, 1]
+
+
+@pytest.mark.parametrize("at_rest", [False, True])
+def test_a_flipped_bit_anywhere_costs_only_the_replica_in_that_frame(node, simulated, at_rest):
+    replicas = founded(node, 3)
+    for replica in replicas * 2:
+        replica.append(1, size=0)
+    if at_rest:
+        node.idle()
+    image, damaged = simulated.copy(), spans(node)[: None if at_rest else -1]
+    for number, (start, end) in enumerate(damaged):
+        for offset in range(start, end, 7):
+            simulated.restore(image)
+            flip(simulated, FIRST_FILE, offset)
+            expected = [None if at == number % 3 else 2 for at in range(3)]
+            assert after_restart(node, replicas) == expected
+
+
+def test_a_long_bad_stretch_costs_only_those_in_it_and_the_verdict_outlives_the_file(node):
+    replicas = founded(node, 4)
+    for replica in replicas:
+        replica.append(1)
+    replicas[3].append(20)
+    (start, _), (_, end) = spans(node)[5:7]
+    overwrite(node.disk, FIRST_FILE, start, bytes(end - start))
+    assert after_restart(node, replicas) == [1, None, None, 21]
+    node.idle()
+    assert [path for path in node.disk.paths() if FIRST_FILE in path] == [FIRST_FILE + ".damaged-1"]
+    assert after_restart(node, replicas) == [1, None, None, 21]
+
+
+def test_a_salvage_takes_what_the_journal_still_has(node):
+    (replica,) = founded(node, 1)
+    written = replica.append(4)
+    replica.log.set_vote(3, "c")
+    node.settle()
+    flip(node.disk, FIRST_FILE, spans(node)[2][0] + 40)
+    assert after_restart(node, [replica]) == [None]
+    entries = replica.salvage().entries()
+    assert [entries[0], *entries[2:]] == [written[0], *written[2:]] and entries[1].size == 0
+    replica.append(1, term=3)
+    assert after_restart(node, [replica]) == [5] and replica.log.vote == "c"
+
+
+@pytest.mark.parametrize("lost", [[FIRST_FILE], [FIRST_FILE, INDEX]])
+def test_no_replica_is_trusted_once_the_journal_is_lost(node, simulated, lost):
+    replicas = [Replica(node, path=f"replicas/{at}").create() for at in range(2)]
+    replicas[0].append(1)
+    for path in lost:
+        simulated.delete(path)
+    for _ in range(2):
+        assert after_restart(node, replicas) == [None, None]
+        node.idle()
+    replicas[1].salvage().append(1)
+    assert after_restart(node, replicas) == [None, 1]
+
+
+def test_the_index_is_not_needed_to_find_the_frames(node, simulated):
+    replicas = founded(node, 1)
+    replicas[0].append(2)
+    flip(simulated, INDEX, 40)
+    assert after_restart(node, replicas) == [2]
+
+
+def test_a_newer_journal_is_refused(node, simulated):
+    overwrite(simulated, FIRST_FILE, 0, preamble(JOURNAL_MAGIC, FORMAT_VERSION + 1))
+    with pytest.raises(NewerFormat):
+        node.start()
+
+
+def test_a_scrub_replaces_a_damaged_file_from_memory(node, simulated):
+    replicas, found = founded(node, 1), []
+    replicas[0].append(3)
+    node.journal.scrub(found.append)
+    node.settle()
+    flip(simulated, FIRST_FILE, spans(node)[1][0] + 40)
+    node.journal.scrub(found.append)
+    node.idle()
+    assert found == [None, FIRST_FILE] and after_restart(node, replicas) == [3]
+
+
+def test_a_full_disk_fails_only_the_logs_in_that_frame_and_loses_nothing_reported(node, simulated):
+    one, other = founded(node, 2)
+    written = one.append(1) + one.append(2, sync=False)
+    simulated.fail_next("write", errno.ENOSPC)
+    node.journal._ahead_bytes = 0
+    one.append(1)
+    assert (one.failures[0].errno, other.failures, node.fatal) == (errno.ENOSPC, [], [])
+    other.append(1)
+    one.failures.clear()
+    one.close()
+    assert one.open().log.cached(1, 9, EVERYTHING) == written
+    one.append(1)
+    assert after_restart(node, [one, other]) == [4, 1]
+
+
+def test_any_other_failure_stops_the_journal_for_good(node, simulated):
+    one, other = founded(node, 2)
+    simulated.fail_next_sync()
+    one.append(1)
+    calls = simulated.calls
+    other.append(1)
+    node.idle()
+    assert [error.errno for error in node.fatal] == [errno.EIO] and simulated.calls == calls
+    assert (one.log.durable_index, other.log.durable_index) == (0, 0)
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_volatile_entries_are_reported_and_read_without_the_disk(node, simulated, durable):
+    replica = Replica(node).found(durable)
+    before = simulated.calls, node.jobs
+    written = replica.append(50, sync=False)
+    replica.log.release(50, 51, 1 << 60)
+    assert replica.log.durable_index == 50 and replica.entries() == written
+    assert replica.readable(numbers_of(written)) == numbers_of(written)
+    assert (simulated.calls, node.jobs) == before
+
+
+def test_volatile_messages_that_were_consumed_are_never_written(node, simulated):
+    replica = Replica(node).found()
+    written = replica.append(1) + replica.append(20, sync=False)
+    replica.checkpoint(numbers_of([written[0], written[-1]]))
+    written += replica.append(1, sync=False) + replica.append(1)
+    stored = b"".join(content(simulated, path) for path in simulated.paths())
+    assert [it.index for it in written if it.payload in stored] == [1, 21, 22, 23]
+    assert after_restart(node, [replica]) == [23]
+
+
+def test_a_log_that_is_not_durable_lives_and_ends_in_memory(node, simulated):
+    before = simulated.calls, node.jobs
+    replica = Replica(node).found(durable=False)
+    written = replica.append(20)
+    replica.log.set_vote(2, None)
+    replica.log.truncate(20)
+    replica.checkpoint(numbers_of(written[:1]))
+    assert replica.readable(numbers_of(written)) == numbers_of(written[:1])
+    assert replica.log.held_bytes < 1000
+    replica.close()
+    assert (simulated.calls, node.jobs) == before
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_the_largest_holder_spills_when_memory_is_short(node, durable, monkeypatch):
+    monkeypatch.setattr(journal, "HELD_BYTES_MAX", 20_000)
+    large, small = (Replica(node, path=f"replicas/{at}").found(durable) for at in range(2))
+    small.append(2, sync=False)
+    written = large.append(10, sync=False)
+    if not durable:
+        large.checkpoint(numbers_of(written[1:]), index=5, keep_from=4)
+    written += large.append(100, sync=False)
+    assert large.log.held_bytes < 20_000 and node.disk.list_directory("replicas") == ["0"]
+    assert large.readable(numbers_of(written[1:])) == numbers_of(written[1:])
+    assert large.entries() == written[large.log.first_index - 1 :]
+
+
+def test_volatile_entries_wait_once_the_disk_is_far_behind(node, simulated, monkeypatch):
+    monkeypatch.setattr(journal, "HELD_BYTES_MAX", 100_000)
+    replica = Replica(node).found(durable=False)
+    stalled = []
+    monkeypatch.setattr(node, "run", lambda *job: stalled.append(job))
+    replica.append(300, size=9)
+    assert stalled and replica.log.durable_index < 150
+    monkeypatch.undo()
+    node.run(*stalled[0])
+    node.settle()
+    assert replica.log.durable_index == 300
+    replica.checkpoint(Ranges())
+    assert replica.files(".segment") == []
