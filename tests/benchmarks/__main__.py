@@ -1,78 +1,100 @@
 """`make bench`: this broker and RabbitMQ, three nodes each, taking turns at the same work."""
 
 import argparse
-import statistics
 import sys
 import tempfile
-from collections import defaultdict
+import time
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.benchmarks import features, growth, workloads
+from tests.benchmarks import celery_tasks, everyday, features, growth, workloads
 from tests.benchmarks.brokers import MiniBroker, RabbitMQ
+from tests.benchmarks.report import Report
+from tests.benchmarks.syncs import Syncs
 
-
-def shown(samples):
-    def number(value):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
-
-    spread = f" ({number(min(samples))} to {number(max(samples))})" * (len(samples) > 1)
-    return number(statistics.median(samples)) + spread
-
-
-def compare(brokers, work, rounds):
-    samples = defaultdict(lambda: [[] for _ in brokers])
-    for _ in range(rounds):
-        for side, broker in enumerate(brokers):
-            for figure, value in work(broker).items():
-                samples[figure][side].append(value)
-    for figure, sides in samples.items():
-        medians = list(map(statistics.median, sides))
-        ratio = [f"{medians[0] / medians[1]:.2f}"] if len(medians) > 1 else []
-        print("|", " | ".join([figure, *map(shown, sides), *ratio]), "|", flush=True)
-
-
+EVERYDAY = [*everyday.SHAPES, celery_tasks.celery, *everyday.ON_SLOW_DISKS]
 # Each suite has fresh nodes: (RabbitMQ's version, or None for this broker alone; its work).
 SUITES = {
-    "against-4": ("4.2.5", [*workloads.REPEATED, *workloads.ONCE]),
+    "targets": ("4.2.5", [*EVERYDAY, features.dead_letters, *workloads.TARGETS]),
+    "more": ("4.2.5", workloads.MORE),
     "against-3": ("3.13.7", [workloads.mirrored]),  # Mirrored queues are gone from RabbitMQ 4.
     "features": (None, features.WORK),
     "growth": (None, growth.WORK),
 }
-BY_DEFAULT = "against-4", "against-3", "features"
+ONCE = {*everyday.ON_SLOW_DISKS, *workloads.ONCE, *growth.WORK}
+OURS_ALONE = {features.dead_letters}
 
 
-def run_suite(version, works, options):
+def say(*lines):
+    print(*lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def compare(brokers, work, plan, report):
+    """Returns whether every round succeeded. A failure leaves the other work to be measured."""
+    began, rows = time.monotonic(), []
+    sides = [each for each in brokers if isinstance(each, MiniBroker) or work not in OURS_ALONE]
+    for broker in sides * (1 if work in ONCE else plan.rounds):
+        try:
+            for each in brokers:
+                each.settle()
+            rows = report.add(broker.label, work(broker, plan))
+        except Exception:
+            say(f"{work.__name__} failed on {broker.label}:", traceback.format_exc())
+            return False
+    say(f"{work.__name__} took {time.monotonic() - began:.0f} s", *rows)
+    return True
+
+
+def run_suite(version, works, plan, report):
+    """Returns the names of the work that failed."""
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        brokers = [MiniBroker(directory / "mini")]
-        if version and not options.alone:
-            brokers.append(RabbitMQ(directory / "rabbit", options.installs.resolve(), version))
+        syncs, brokers = Syncs(directory), []
+        if plan.only != "rabbitmq":
+            brokers.append(MiniBroker(directory / "mini", syncs))
+        if plan.only != "mini" and version and set(works) - OURS_ALONE:
+            brokers.append(RabbitMQ(directory / "rabbit", syncs, plan.installs.resolve(), version))
         for broker in brokers:
             stack.callback(broker.close)
             broker.open()
-        labels = [broker.label for broker in brokers] + ["Ratio"] * (len(brokers) > 1)
-        print("\n| Work |", " | ".join(labels), "|", flush=True)
-        for work in works:
-            compare(brokers, work, 1 if work in (*workloads.ONCE, *growth.WORK) else options.rounds)
+        return [work.__name__ for work in works if not compare(brokers, work, plan, report)]
+
+
+def parse():
+    listing = {suite: [work.__name__ for work in works] for suite, (_, works) in SUITES.items()}
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.benchmarks",
+        description=__doc__,
+        epilog=" ".join(f"{suite}: {', '.join(names)}." for suite, names in listing.items()),
+    )
+    add = parser.add_argument
+    add("work", nargs="*", default=["targets"], help="suites or their parts; targets by default")
+    add("--only", choices=["mini", "rabbitmq"], help="leave the other broker out")
+    add("--seconds", type=float, default=4, help="the length of a timed run")
+    add("--rounds", type=int, default=3)
+    add("--scale", type=float, default=1, help="multiplies the backlogs and the 1,000 queues")
+    add("--installs", type=Path, default=Path("build/rabbitmq"), help="where RabbitMQ is kept")
+    plan = parser.parse_args()
+    if unknown := set(plan.work).difference(listing, *listing.values()):
+        parser.error(f"no such work: {', '.join(unknown)}")
+    return plan
 
 
 def main():
-    names = [*SUITES, *(work.__name__ for _, works in SUITES.values() for work in works)]
-    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
-    parser.add_argument("work", nargs="*", default=BY_DEFAULT, help=", ".join(names))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--alone", action="store_true", help="leave RabbitMQ out")
-    parser.add_argument("--installs", type=Path, default=Path("build/rabbitmq"))
-    options = parser.parse_args()
-    if unknown := set(options.work) - set(names):
-        sys.exit(f"no such work: {', '.join(unknown)}")
+    plan, failed = parse(), []
     for suite, (version, works) in SUITES.items():
-        chosen = [work for work in works if {suite, work.__name__} & set(options.work)]
-        # Growth reports memory, which must not include an earlier work's.
-        for together in [[work] for work in chosen] if suite == "growth" else [chosen]:
-            if together:
-                run_suite(version, together, options)
+        if not (chosen := [work for work in works if {suite, work.__name__} & set(plan.work)]):
+            continue
+        report = Report()
+        try:
+            # Growth reports memory, which must not include an earlier work's.
+            for together in [[work] for work in chosen] if suite == "growth" else [chosen]:
+                failed += run_suite(version, together, plan, report)
+        finally:
+            print(f"\n{report.tables()}", flush=True)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import time
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import broker
 import broker_cli
@@ -36,7 +37,7 @@ def resident_bytes(pid):
 
 
 class Broker:
-    """Subclasses set `amqp_ports` and `http_ports`, and start and find processes."""
+    """Subclasses set `amqp_ports`, `http_ports` and `syncs`, and start and find processes."""
 
     def api(self, path, method="GET", body=None, node=0):
         request = urllib.request.Request(
@@ -64,11 +65,23 @@ class Broker:
         fields = Path(f"/proc/{self.pid(node)}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
+    def sync_count(self, node):
+        return self.syncs.made_by(self.pid(node))
+
+    def settle(self):
+        """Give the nodes up to 5 s to finish what earlier work left them to do."""
+        for _ in range(25):
+            before = sum(map(self.cpu_s, NODES))
+            time.sleep(0.2)
+            if sum(map(self.cpu_s, NODES)) - before < 0.035:
+                return
+
 
 class MiniBroker(Broker):
     label = "mini-broker"
 
-    def __init__(self, directory):
+    def __init__(self, directory, syncs=None):
+        self.syncs, self._variables = syncs, syncs.variables if syncs else {}
         self.cluster = LocalCluster(directory, http=True)
         nodes = [self.cluster.add() for _ in NODES]
         self.amqp_ports = [node.amqp_port for node in nodes]
@@ -77,10 +90,12 @@ class MiniBroker(Broker):
     def open(self):
         for package in broker, broker_cli:  # As installing does, or each start would compile it.
             compileall.compile_dir(package.__path__[0], quiet=1)
-        self.cluster.found()
+        with patch.dict(os.environ, self._variables):
+            self.cluster.found()
 
     def start(self, node):
-        self.cluster.nodes[node].start()
+        with patch.dict(os.environ, self._variables):
+            self.cluster.nodes[node].start()
 
     def kill(self, node):
         self.cluster.nodes[node].kill()
@@ -103,12 +118,10 @@ def free_ports(count):
 class RabbitMQ(Broker):
     """conda-forge's build, installed under `installs` by micromamba if it is not there."""
 
-    def __init__(self, directory, installs, version):
-        self.label, self._directory, self._prefix = (
-            f"RabbitMQ {version}",
-            directory,
-            installs / version,
-        )
+    label = "RabbitMQ"
+
+    def __init__(self, directory, syncs, installs, version):
+        self._directory, self.syncs, self._prefix = directory, syncs, installs / version
         if not self._prefix.exists():
             create = "micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"
             subprocess.run(
@@ -172,6 +185,7 @@ class RabbitMQ(Broker):
             RABBITMQ_PID_FILE=self._directory / f"{node}.pid",
             # Schedulers that spin while idle would take the other nodes' cores.
             RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="+sbwt none +sbwtdcpu none +sbwtdio none",
+            **self.syncs.variables,
         )
 
     def pid(self, node):

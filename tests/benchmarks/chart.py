@@ -5,9 +5,9 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
-RATE_ROW = re.compile(r"^\| ([^|]+) \(msg/s\) \| ([\d,]+)[^|]*\| ([\d,]+)[^|]*\| [\d.]+ \|", re.M)
+RATE_ROW = re.compile(r"^\| ([^|]+/s\)) \| ([\d,]+)[^|]*\| ([\d,]+)[^|]*\| [\d.]+ \|", re.M)
 SIDES = ("mini-broker", "#2563eb"), ("RabbitMQ", "#94a3b8")
-WIDTH, LABELS, BARS, ROW, BAR = 780, 270, 440, 44, 16
+WIDTH, LABELS, BARS, ROW, BAR = 900, 440, 390, 44, 16
 
 
 def text(x, y, content, anchor="start"):
@@ -20,16 +20,17 @@ def bar(x, y, width, colour):
 
 def draw(page):
     rows = [
-        (work, [int(rate.replace(",", "")) for rate in rates])
+        (work.replace("`", ""), [int(rate.replace(",", "")) for rate in rates])
         for work, *rates in RATE_ROW.findall(page)
     ]
-    scale, height = BARS / max(max(rates) for _, rates in rows), ROW * (len(rows) + 1) + 8
-    parts = [text(LABELS - 10, 25, "Messages a second", "end")]
+    height = ROW * (len(rows) + 1) + 8
+    parts = [text(LABELS - 10, 25, "Each pair has its own scale", "end")]
     for side, (name, colour) in enumerate(SIDES):
         x = LABELS + 130 * side
         parts += bar(x, 12, BAR, colour), text(x + BAR + 6, 25, name)
     for place, (work, rates) in enumerate(rows, 1):
         parts.append(text(LABELS - 10, ROW * place + BAR + 5, work, "end"))
+        scale = BARS / max(rates)
         for side, rate in enumerate(rates):
             y = ROW * place + (BAR + 2) * side
             parts.append(bar(LABELS, y, rate * scale, SIDES[side][1]))

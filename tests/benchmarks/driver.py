@@ -7,6 +7,7 @@ arrives once and in order.
 import selectors
 import socket
 import struct
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -35,6 +36,16 @@ def command(class_id, method_id, *fields):
             value = len(table := encode_table(value)).to_bytes(4) + table
         content += value
     return framed(1, content, channel=int(class_id != 10))
+
+
+class _Scratch(threading.local):
+    """Where reads land. Allocating this much for each read would cost more than the read."""
+
+    def __init__(self):
+        self.buffer = memoryview(bytearray(1 << 20))
+
+
+_scratch = _Scratch()
 
 
 class Wire:
@@ -66,11 +77,16 @@ class Wire:
             reply = self._exactly(int.from_bytes(self._exactly(7)[3:]) + 1)
         if int.from_bytes(reply[:4]) in CLOSES:
             raise ConnectionError(reply[7:-5].decode())
+        return reply
 
     def read(self):
-        if not (data := self.socket.recv(1 << 20)):
+        buffer = _scratch.buffer
+        if not (size := self.socket.recv_into(buffer)):
             raise ConnectionError("the broker closed the connection")
-        return self.rest + data if self.rest else data
+        return self.rest + buffer[:size]
+
+    def depth(self, queue):
+        return int.from_bytes(self.ask(command(50, 10, b"\0\0", queue, b"\x01", {}))[-9:-5])
 
     def delete(self, queue):
         self.ask(command(50, 40, b"\0\0", queue, b"\0"))
@@ -211,6 +227,16 @@ class Outcome:
     per_second: float
     # Between one confirm and the next; with a window of 1, from each publish to its confirm.
     waits_s: list = field(repr=False)
+    cpu_percent: float  # The load generator's, of one core.
+
+
+class Stopwatch:
+    def __init__(self):
+        self._began, self._cpu_s = time.perf_counter(), time.thread_time()
+
+    def outcome(self, count, waits_s):
+        seconds = time.perf_counter() - self._began
+        return Outcome(count / seconds, waits_s, (time.thread_time() - self._cpu_s) / seconds * 100)
 
 
 def drive(publishers, consumers, *, seconds=None, count=None, midway=None):
@@ -234,7 +260,7 @@ def drive(publishers, consumers, *, seconds=None, count=None, midway=None):
         received = sum(consumer.received for consumer in consumers) if consumers else sent
         return sent == confirmed == received and (limit == 0 or sent == limit * len(publishers))
 
-    began = time.perf_counter()
+    began, stopwatch = time.perf_counter(), Stopwatch()
     for publisher in publishers:
         write(publisher)
     while not ((limit == 0 or count) and is_finished()):
@@ -250,8 +276,8 @@ def drive(publishers, consumers, *, seconds=None, count=None, midway=None):
             midway, _ = None, midway()
         if seconds and elapsed > seconds:
             limit = 0
-    rate = sum(publisher.sent for publisher in publishers) / (time.perf_counter() - began)
+    outcome = stopwatch.outcome(sum(each.sent for each in publishers), publishers[0].waits_s[1:])
     selector.close()
     for wire in *publishers, *consumers:
         wire.close()
-    return Outcome(rate, publishers[0].waits_s[1:])
+    return outcome

@@ -26,7 +26,7 @@ def _timed(work):
     return time.perf_counter() - began
 
 
-def long_queue(broker):
+def long_queue(broker, plan):
     figures = {}
     with queues(broker, "quorum") as (name,):
         for count, total in (10**6, 10**6), (8 * 10**6, None), (10**6, 10**7):
@@ -39,7 +39,7 @@ def long_queue(broker):
     return figures
 
 
-def one_at_a_time(broker):
+def one_at_a_time(broker, plan):
     """Ten million confirms in turn would take hours, so this feeds one replica's state directly.
     It is all that a node keeps for a message once the message has left the log's cache."""
     driver, figures, before = Driver(), {}, resident_bytes(os.getpid())
@@ -69,7 +69,7 @@ def _call_many(broker, operation, each):
     return _timed(lambda: asyncio.run(run()))
 
 
-def many_bindings(broker):
+def many_bindings(broker, plan):
     figures, bound = {}, 0
     with queues(broker, "quorum", 2) as (name, other), connect(broker.cluster.url) as client:
         client.declare_exchange("wide", type="topic")
@@ -94,7 +94,7 @@ def many_bindings(broker):
     return figures
 
 
-def exclusive_queues(broker):
+def exclusive_queues(broker, plan):
     figures = {}
     with connect(broker.cluster.nodes[2].url) as client:
 
@@ -131,7 +131,7 @@ def _failover_s(broker, total):
     return seconds
 
 
-def many_idle_queues(broker):
+def many_idle_queues(broker, plan):
     figures, made = {}, 0
     for total in 1000, 10_000:
         leaders = ["node1"] if total == 1000 else ["node1", "node2", "node3"]
@@ -143,7 +143,7 @@ def many_idle_queues(broker):
         time.sleep(3)
         figures[f"{total:,} queues: declaring one (ms)"] = seconds / (total - made) * 1000
         figures[f"{total:,} queues: memory (MiB)"] = _largest_mib(broker)
-        figures[f"{total:,} queues: one more, busy (msg/s)"] = flow(broker).per_second
+        figures[f"{total:,} queues: one more, busy (msg/s)"] = flow(broker, plan).per_second
         led = [each["node"] for each in broker.api("queues?columns=node")].count("node1")
         figures[f"{total:,} queues: failover of {led:,} (s)"] = _failover_s(broker, total)
         made = total
