@@ -24,5 +24,5 @@ SEEK: Final = 9  # last index, last term. "Who leads?", and a pre-vote for the n
 PRE_VOTED: Final = 10  # the seeker's term
 VOTE: Final = 11  # last index, last term
 VOTED: Final = 12
-FETCH: Final = 13  # message numbers
-BODIES: Final = 14  # records
+FETCH: Final = 13  # serial, about how many bytes, message numbers
+BODIES: Final = 14  # the serial of the fetch, records

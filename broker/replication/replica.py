@@ -8,7 +8,6 @@ roles share is here: the term, the roster, the commit index and applying.
 from collections.abc import Sequence
 from typing import Any
 
-from broker.ranges import Ranges
 from broker.replication import messages
 from broker.replication.backfill import Backfill
 from broker.replication.election import BACK_OFF_MAX, Election
@@ -112,9 +111,9 @@ class Replica:
             case messages.VOTED:
                 self.election.on_voted(node, term, replica_id)
             case messages.FETCH:
-                self.backfill.on_fetch(node, Ranges(fields[0]))
+                self.backfill.on_fetch(node, *fields)
             case messages.BODIES:
-                self.backfill.on_bodies(node, fields[0])
+                self.backfill.on_bodies(node, *fields)
 
     def _answer_stale_leader(self, node: str, term: int, replica_id: int) -> None:
         """One that a later term left out is retired, and not taught that term."""

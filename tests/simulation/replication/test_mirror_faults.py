@@ -19,14 +19,19 @@ CAREFUL = {"promote_on_failure": "when-synced", "sync_mode": "automatic"}
 
 
 async def halfway_through_a_sync(cluster, nodes):
-    """Master a holds a backlog, part of which has reached the first other node named."""
+    """Master a holds a backlog, part of which has reached another node named, and none has all."""
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(300, size=50_000)
     newcomers = [name for name in nodes if name != "a"]
     for name in newcomers:
         cluster.network.slow("a", name, bytes_per_s=4_000_000)
     await mirror(cluster, "nodes", list(nodes), **CAREFUL)
-    await cluster.until_shown("orders", lambda q: 0 < q["syncing"].get(newcomers[0], 0) < 250)
+
+    def is_halfway(shown):
+        lacking = shown["syncing"].values()
+        return len(lacking) == len(newcomers) and min(lacking) < 250
+
+    await cluster.until_shown("orders", is_halfway)
     return orders
 
 

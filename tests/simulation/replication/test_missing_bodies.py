@@ -16,9 +16,9 @@ def withholding(monkeypatch):
     """The nodes that leave a request for bodies unanswered."""
     names, on_fetch = set(), Backfill.on_fetch
 
-    def answer_unless_withholding(backfill, node, wanted):
+    def answer_unless_withholding(backfill, *request):
         if current_host().name not in names:
-            on_fetch(backfill, node, wanted)
+            on_fetch(backfill, *request)
 
     monkeypatch.setattr(Backfill, "on_fetch", answer_unless_withholding)
     return names

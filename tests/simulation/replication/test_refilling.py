@@ -1,6 +1,7 @@
 """Filling a new replica: what it may cost, how it stops, and what it may do meanwhile."""
 
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
@@ -109,3 +110,28 @@ async def test_a_wiped_node_refills_as_a_learner_until_the_last_window_is_on_its
     assert max(stored_as_learner) > backlog_bytes - WINDOW_BYTES - 2 * APPEND_BYTES_MAX > 15 * MIB
     cluster.kill("a")
     assert len(await orders.drain(via="b")) == COUNT
+
+
+@pytest.mark.parametrize("size", [1000, MIB])
+@story()
+async def test_a_queue_moves_over_a_slow_link_and_sends_each_body_once(cluster, size):
+    orders, count = await cluster.declare("orders", type="classic", node="c"), 6 * MIB // size
+    await orders.confirm(count, size=size)
+    for name in "ab":
+        cluster.network.slow("c", name, bytes_per_s=100_000)
+    before = cluster.network.bytes_sent
+    await mirror(cluster, "nodes", ["a"])
+    await cluster.until(
+        lambda: cluster.queue_id("orders") not in cluster["c"].replicas, within_s=90
+    )
+    assert cluster.network.bytes_sent - before < 7 * MIB
+    assert len(await orders.drain(via="a")) == count
+
+
+@story()
+async def test_a_fetch_that_its_source_never_saw_is_made_again(cluster):
+    await with_an_empty_mirror(cluster)
+    with patch.object(cluster.replica("a", "orders").backfill, "on_fetch") as ignored:
+        await cluster.call("queue.sync", name="orders")
+        await cluster.until(lambda: ignored.call_count > 1)
+    await cluster.settled("orders")
