@@ -244,10 +244,12 @@ class Node:
 
     def on_state_changed(self, queue_ids: list[int]) -> None:
         for queue_id in queue_ids:
-            if queue_id not in self.catalog.queues:
+            if (queue := self.catalog.queues.get(queue_id)) is None:
                 self.leaders.stop(queue_id)
                 self.forwarders.on_deleted(queue_id)
-            elif led := self.leaders.led.get(queue_id):
+                continue
+            self.exclusive.on_defined(queue)
+            if led := self.leaders.led.get(queue_id):
                 led.on_definition_changed()
         self.sessions.review()
         blocked, ready = self.cluster.health.blocked_reason(), self.unready_reason() is None

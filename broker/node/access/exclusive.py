@@ -20,7 +20,22 @@ class ExclusiveQueues:
         self._node = node
         self._owned: dict[int, list[int]] = {}  # Queue ids, by session.
 
-    def owner_for(self, session: Session) -> Owner:
+    def enrol(self, session: Session) -> Owner:
+        """Before it asks for a queue. Returns the owner that the queue is to name."""
+        if not session.closed:
+            self._owned.setdefault(session.serial, [])
+        return self._owner_for(session)
+
+    def on_defined(self, queue: QueueDefinition) -> None:
+        """A declare can take effect though its answer is lost, so the catalog has the last word."""
+        if queue.owner is None or not self.is_from_here(queue.owner):
+            return
+        if (owned := self._owned.get(queue.owner.session)) is None:
+            self._node.spawn(self._delete(queue.id, queue.owner))
+        elif queue.id not in owned:
+            owned.append(queue.id)
+
+    def _owner_for(self, session: Session) -> Owner:
         node = self._node
         return Owner(session.client_id, node.id, node.cluster.identity.boot, session.serial)
 
@@ -28,9 +43,7 @@ class ExclusiveQueues:
         return (owner.node, owner.boot) == (self._node.id, self._node.cluster.identity.boot)
 
     def is_connected(self, owner: Owner) -> bool:
-        return owner.session in self._owned or any(
-            session.serial == owner.session for session in self._node.sessions
-        )
+        return owner.session in self._owned
 
     def adopt(self, session: Session, queue: QueueDefinition) -> None:
         if queue.owner is not None:
@@ -48,11 +61,11 @@ class ExclusiveQueues:
         owned = self._owned_by(session)
         session.close()
         for queue_id in owned:
-            await self._try_to_delete(queue_id, self.owner_for(session))
+            await self._try_to_delete(queue_id, self._owner_for(session))
 
     def on_session_closed(self, session: Session) -> None:
         for queue_id in self._owned_by(session):
-            self._node.spawn(self._delete(queue_id, self.owner_for(session)))
+            self._node.spawn(self._delete(queue_id, self._owner_for(session)))
         self._owned.pop(session.serial, None)
 
     async def _delete(self, queue_id: int, owner: Owner) -> None:

@@ -62,7 +62,7 @@ async def declare_queue(
     if (exchange := wanted.arguments.get("x-dead-letter-exchange")) is not None:
         session.require("read", "queue", wanted.name)
         session.require("write", "exchange", exchange)
-    wanted = replace(wanted, owner=here.exclusive.owner_for(session) if exclusive else None)
+    wanted = replace(wanted, owner=here.exclusive.enrol(session) if exclusive else None)
     # An exclusive queue made for a client that has just left must still be cleared away.
     return await here.see_through(_declare(session, wanted, node))
 

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 from pamqp.commands import Basic
 
-from broker.client import NotFound, PreconditionFailed, ResourceLocked
+from broker.client import NotFound, PreconditionFailed, ResourceLocked, Unavailable
+from broker.cluster import wire
 from broker.node.leading.led_queue import LedQueue
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import TO_DEAD, bodies, declare, every_type, numbered, replicated
@@ -162,3 +163,22 @@ async def test_a_leader_s_own_pause_does_not_count_as_disuse(cluster):
     cluster.resume("a")
     await asyncio.sleep(2)
     assert (await work.get()).body == b"1"
+
+
+@pytest.mark.parametrize("leaves_first", [False, True])
+@story()
+async def test_an_exclusive_queue_goes_though_its_declare_was_not_answered(cluster, leaves_first):
+    leader = next(name for name in cluster.names if cluster[name].node.cluster.leads(wire.CATALOG))
+    home = cluster.others(leader)[0]
+    client = await cluster.client(home, timeout=5)
+    cluster.cut(cluster.others(home), home, one_way=True)
+    with pytest.raises(Unavailable):
+        await client.declare_queue("private", exclusive=True)
+    assert cluster[leader].node.catalog.find_queue("/", "private")
+    if leaves_first:
+        await client.close()
+    await asyncio.sleep(10)
+    cluster.heal()
+    await cluster.ready()
+    await client.close()
+    await cluster.until(lambda: not cluster[leader].node.catalog.queues, "the queue to go")
