@@ -75,3 +75,19 @@ async def test_an_only_replica_returns_by_itself_after_an_io_error(cluster, kind
     cluster.power_cut("a")
     await cluster.restart("a")
     assert len(await orders.drain()) >= 15
+
+
+@story(nodes=1, seeds=2)
+async def test_a_shortage_after_a_power_cut_brings_back_no_acked_transient_message(cluster):
+    orders = await cluster.declare("orders", type="classic")
+    await orders.confirm(5, persistent=False)
+    await orders.confirm(1)  # Its sync takes them to the disk too. Their acks get none.
+    async with (await orders.client()).queue("orders").consume() as messages:
+        for message in [await anext(messages) for _ in range(5)]:
+            await message.ack()
+        await cluster.until_shown("orders", messages=1)
+        cluster.power_cut("a")
+        cluster["a"].disk.fail_next("create", errno.ENOSPC, path=cluster.directory("orders"))
+        await cluster.restart("a")
+        await cluster.until(lambda: cluster.logged("fenced"))
+        assert (await cluster.settled("orders"))["messages"] == 1
