@@ -62,6 +62,14 @@ class DeadLetterMover:
         """Whether some letter is waiting for more than its turn."""
         return bool(self._stuck)
 
+    def is_moving(self, stop: int) -> bool:
+        """Whether some letter below `stop` is only waiting for its turn."""
+        return any(
+            lane.target not in self._stuck and self._led.now() - lane.moved_at <= STUCK_AFTER_S
+            for lane in self._lanes.values()
+            if lane.waiting and lane.waiting.first < stop
+        )
+
     def wake(self) -> None:
         if fresh := self._outbox.numbers.between(self._sorted_below, _END):
             self._sorted_below = fresh.last + 1
@@ -97,7 +105,8 @@ class DeadLetterMover:
             if lane.target == NOWHERE:
                 await self._hold(lane)
             elif lane.target not in self._catalog.queues:  # Unsorted, or bound for a deleted one.
-                await self._sort(lane, lane.waiting.head(LETTERS_AT_ONCE))
+                if await self._sort(lane, lane.waiting.head(LETTERS_AT_ONCE)):
+                    lane.moved_at = self._led.now()
             elif await self._send(lane, PROBE_LETTERS if pause_s else self._count_for(lane)):
                 self._stuck.discard(lane.target)
                 pause_s, lane.moved_at = 0.0, self._led.now()

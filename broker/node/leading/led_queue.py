@@ -175,14 +175,13 @@ class LedQueue:
         return backlog
 
     async def purge(self, token: int, stop: int, letters_stop: int) -> int:
-        """Messages below `stop`, and such letters below `letters_stop` as do not leave shortly.
+        """Messages below `stop`, and letters below `letters_stop`.
         Returns how many have gone under this token, with any leader."""
         backlog = self.claimed_backlog()
         # From the back, so that no slice frees a key whose next message is yet to go.
         for span in reversed(self.state.table.slices() or [Ranges()]):
             self.run(backlog.purge, token, span.between(0, stop), Ranges())
             await self.hosted.barrier()
-        await self._let_letters_leave(letters_stop)
         while letters := self.state.outbox.numbers.between(0, letters_stop).head(LETTERS_PER_SLICE):
             self._dead_letters().forget(letters)
             self.run(backlog.purge, token, Ranges(), letters)
@@ -194,6 +193,15 @@ class LedQueue:
         if self.serving().backlog.deaths_uncommitted:
             await self.hosted.barrier()
         return await self._let_letters_leave(self.state.outbox.next_number)
+
+    async def see_off(self, stop: int) -> int | None:
+        """As `drain`, for the letters below `stop`. None if some are still moving, so ask again."""
+        self.serving()
+        if await self._let_letters_leave(stop):
+            if self._dead_letters().is_moving(stop):
+                return None
+            await self.hosted.barrier()  # For those that have only just arrived.
+        return len(self.state.outbox.numbers.between(0, stop))
 
     async def _let_letters_leave(self, stop: int) -> int:
         def left() -> int:

@@ -37,6 +37,7 @@ class LedQueues:
             "active": self._active,
             "delete": lambda queue_id, *conditions: self._find(queue_id).delete(*conditions),
             "drain": lambda queue_id: self._find(queue_id).drain(),
+            "see_off": lambda queue_id, stop: self._find(queue_id).see_off(stop),
             "end": self._end,
             "purge": lambda queue_id, *rest: self._find(queue_id).purge(*rest),
             "peek": lambda queue_id, *rest: browsing.peek(self._find(queue_id), *rest),
@@ -79,8 +80,8 @@ class LedQueues:
         """A message number and a letter number that part what the queue holds from what follows."""
         led = self._find(queue_id)
         await led.hosted.barrier()  # A leader that has been replaced would name too low a one.
-        state = led.state
-        return state.queued.last + 1 if state.queued else 0, state.outbox.next_number
+        queued, letters = led.state.queued, led.state.outbox.numbers
+        return queued.last + 1 if queued else 0, letters.last + 1 if letters else 0
 
     async def _sync(self, queue_id: int, on: bool) -> None:
         hosted = self._find(queue_id).hosted

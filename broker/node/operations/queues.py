@@ -1,7 +1,7 @@
 """Declaring, inspecting, purging and deleting queues."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -141,7 +141,9 @@ async def delete_queue(
         with suppress(NotFound, Unavailable):
             counts = Counts(*await call("count", False, False))
             messages = counts.ready + counts.delayed
-            messages += await call("drain") if counts.letters else 0
+            if counts.letters:
+                _, letters_stop = await call("end")
+                messages += await _see_off_letters(call, letters_stop)
     await session.change_catalog(commands.delete_queue(queue.id))
     return messages
 
@@ -152,9 +154,20 @@ async def purge_queue(session: Session, *, name: str) -> int:
     await node.catalog_ready()
     session.require("read", "queue", name)
     call = partial(node.forwarders.call_leader, session.find_queue(name).id)
+    token = node.random.getrandbits(63)
     # A call whose answer is lost is repeated, and must not then take what has arrived since.
-    ends = await call("end", check=session.require_open)
-    return int(await call("purge", node.random.getrandbits(63), *ends))
+    stop, letters_stop = await call("end", check=session.require_open)
+    count = await call("purge", token, stop, 0)
+    if letters_stop and await _see_off_letters(call, letters_stop):
+        count = await call("purge", token, 0, letters_stop)
+    return int(count)
+
+
+async def _see_off_letters(call: Callable[..., Awaitable[Any]], stop: int) -> int:
+    """Waits for as long as the dead letters below `stop` are moving. Returns how many are stuck."""
+    while (stuck := await call("see_off", stop)) is None:
+        pass
+    return int(stuck)
 
 
 def find_any_queue(session: Session, name: str) -> QueueDefinition:

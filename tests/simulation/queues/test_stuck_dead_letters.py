@@ -119,3 +119,21 @@ async def test_a_purge_that_is_repeated_with_the_next_leader_reports_all_it_remo
     cluster.network.cut("a", "b", drop=True)
     cluster.power_cut("a")
     assert await purging == 50
+
+
+@pytest.mark.parametrize("verb", ["purge", "delete"])
+@pytest.mark.parametrize("trouble", ["slow disk", "pause"])
+@story()
+async def test_a_purge_or_a_delete_drops_only_letters_that_are_stuck(cluster, verb, trouble):
+    await declare(cluster, "classic", "full", node="b", max_length=0, overflow="reject-publish")
+    await cluster.declare("healthy", node="c")
+    office = await sorting_office(cluster)
+    await office.publish(b"stuck", routing_key="full")
+    if trouble == "pause":
+        cluster.pause("c")
+        cluster.loop.call_later(2.5, cluster.resume, "c")
+    else:  # It takes longer than any one call may.
+        cluster["c"].disk.latency_s = (0.5, 0.5)
+    await office.publish_many(numbered(6000), routing_key="healthy")
+    assert await cluster.call(f"queue.{verb}", via="b", name="work") == 1
+    await cluster.until_shown("healthy", via="b", messages=6000)
