@@ -129,10 +129,21 @@ class Replicas:
         if path := self.paths.pop(group, None):
             # Set aside after a shortage, it would hold for ever the very space that was lacking.
             is_damaged = cause is not None and not is_shortage(cause)
-            try:
-                await self._stores.remove(path, keep=keep_damaged and is_damaged)
-            except OSError as error:  # The next start finds what is left, and tries again.
-                logger.error("cannot delete %s: %s", path, error)
+            await self._remove(group, path, keep=keep_damaged and is_damaged)
+
+    async def _remove(self, group: int, path: str, keep: bool) -> None:
+        try:
+            await self._stores.remove(path, keep=keep)
+        except OSError as error:
+            logger.error("cannot delete %s: %s", path, error)
+            self._cluster.tasks.spawn(self._remove_later(group, path, keep))
+
+    async def _remove_later(self, group: int, path: str, keep: bool) -> None:
+        """Unless a new replica has taken the path, or a new start has found what was left."""
+        await asyncio.sleep(DISK_ERROR_PAUSE_S)
+        async with self.turn(group):
+            if group not in self.paths and self._cluster.in_service:
+                await self._remove(group, path, keep)
 
     async def _close(self, group: int) -> None:
         if hosted := self.hosted.pop(group, None):

@@ -267,3 +267,14 @@ async def test_a_node_does_not_leave_with_a_fenced_copy_that_will_come_back(clus
     await cluster.call("node.remove", name="c", via="a")
     await cluster.until(lambda: cluster["c"].exit_reason)
     assert len(await orders.drain(via="a")) >= 10
+
+
+@story(nodes=1)
+async def test_files_that_could_not_be_deleted_go_without_a_restart(cluster):
+    orders = await cluster.declare("orders")
+    await orders.confirm(3, size=1 << 20)
+    await cluster.until(lambda: cluster.queue_files("a"))
+    cluster["a"].disk.fail_next("rename", path=r"replicas/\d+$")
+    await cluster.call("queue.delete", name="orders")
+    await cluster.until(lambda: cluster.logged("cannot delete"))
+    await cluster.until(lambda: not cluster.queue_files("a"), "the files to go")
