@@ -24,7 +24,8 @@ class CacheBudget:
 
         A payload that several logs share counts once.
         """
-        size, payload_bytes = sign * weight_of(entry), len(entry.payload)
+        payload_bytes = len(entry.payload)
+        size = sign * (ENTRY_OVERHEAD_BYTES + len(entry.command) + payload_bytes)
         self.used_bytes += size
         if payload_bytes >= BULK_BYTES_MIN:
             before = self._holders.pop(key := id(entry.payload), 0)

@@ -9,8 +9,8 @@ T = TypeVar("T")
 class Disk(Protocol):
     """Paths are relative to the data directory, which is "", and use "/".
 
-    Only `run`, `free_bytes` and `close` may be called on the loop. The rest block, belong inside
-    a job, and raise OSError. A power cut may undo any change to a file until `sync`, and any
+    Only `run`, `run_first`, `free_bytes` and `close` are for the loop. The rest block, belong
+    in a job, and raise OSError. A power cut may undo any change to a file until `sync`, and any
     change to a directory's names until `sync_directory`, in any order.
     """
 
@@ -20,6 +20,11 @@ class Disk(Protocol):
         self, job: Callable[[], T], done: Callable[[T | None, BaseException | None], None]
     ) -> None:
         """Run `job` off the loop, then `done(result, error)` on it. Jobs may overlap."""
+
+    def run_first(
+        self, job: Callable[[], T], done: Callable[[T | None, BaseException | None], None]
+    ) -> None:
+        """As `run`, but it waits for no job that was given to `run`. For the journal's frames."""
 
     def free_bytes(self) -> int: ...
 

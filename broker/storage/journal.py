@@ -226,7 +226,9 @@ class Journal:
                 self._go_on()
 
         ahead_bytes = 0 if self.room.is_low else self._ahead_bytes
-        self._disk.run(partial(files.write_frame, self._disk, file, frame, ahead_bytes), written)
+        self._disk.run_first(
+            partial(files.write_frame, self._disk, file, frame, ahead_bytes), written
+        )
 
     def _note_rows(self, records: list[JournalRecord]) -> None:
         rows: dict[str, Row] = {}
@@ -322,7 +324,7 @@ class Journal:
                 self._note_failure(error)
             self._go_on()
 
-        disk.run(job, done)
+        disk.run_first(job, done)
 
     def _carry_over(self) -> None:
         """In a frame of its own, so that no running log fails if there is no room for it."""

@@ -24,7 +24,7 @@ WRITER_THREADS = 8
 OPEN_FILES_MAX = 128
 # The most that a disk ever has open: its lock, its ballast, the idle files, and four for each
 # thread, which is what deleting a tree of replicas takes. Sockets must leave this many unused.
-DESCRIPTORS_MAX = 2 + OPEN_FILES_MAX + 4 * WRITER_THREADS
+DESCRIPTORS_MAX = 2 + OPEN_FILES_MAX + 4 * (WRITER_THREADS + 1)
 DESCRIPTOR_WAIT_S = 0.02
 BUFFERS_PER_WRITE_MAX = 1024  # IOV_MAX
 
@@ -52,9 +52,11 @@ class LocalDisk:
         self._idle_files_guard = threading.Lock()
         self._closing = threading.Event()
         self._work: SimpleQueue[_Work | None] = SimpleQueue()
+        self._first_work: SimpleQueue[_Work | None] = SimpleQueue()
+        self._queues = [self._first_work, *[self._work] * WRITER_THREADS]  # Of each thread.
         self._threads = [
-            threading.Thread(target=self._serve, name="disk", daemon=True)
-            for _ in range(WRITER_THREADS)
+            threading.Thread(target=self._serve, args=[queue], name="disk", daemon=True)
+            for queue in self._queues
         ]
         for thread in self._threads:
             thread.start()
@@ -64,8 +66,13 @@ class LocalDisk:
     ) -> None:
         self._work.put((asyncio.get_running_loop(), job, done))
 
-    def _serve(self) -> None:
-        while work := self._work.get():
+    def run_first(
+        self, job: Callable[[], T], done: Callable[[T | None, BaseException | None], None]
+    ) -> None:
+        self._first_work.put((asyncio.get_running_loop(), job, done))
+
+    def _serve(self, queue: "SimpleQueue[_Work | None]") -> None:
+        while work := queue.get():
             _perform(*work)
             del work  # An idle thread must not keep its last job's messages in memory.
 
@@ -81,8 +88,8 @@ class LocalDisk:
         if not threads:
             return
         self._closing.set()
-        for _ in threads:
-            self._work.put(None)
+        for queue in self._queues:
+            queue.put(None)
         for thread in threads:
             thread.join()
         while self._idle_files:

@@ -245,11 +245,8 @@ class LogEnd:
             return None
         if self._is_announcing:
             return CHANGED, pending.path, self.replica_id, self._flight_end, ()
-        self._flight_end, self._flight_index, self._flight_term = (
-            self._end,
-            self.last_index,
-            self.term,
-        )
+        self._flight_end = self._end
+        self._flight_index, self._flight_term = self.last_index, self.term
         size, self._unflown_bytes = self._unflown_bytes, 0
         if size < DIRECT_BYTES and self._is_durable and not self._goes_direct:
             changes = pending.changes[max(pending.synced - pending.start, 0) :]

@@ -286,6 +286,9 @@ class SimulatedDisk:
 
         later(perform)
 
+    def run_first(self, job, done):
+        self.run(job, done)
+
     def free_bytes(self):
         return max(self.capacity - self.used_bytes(), 0)
 

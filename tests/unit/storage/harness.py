@@ -91,6 +91,9 @@ class Node:
         self.jobs += 1
         self.turns.append(perform)
 
+    def run_first(self, job, done):
+        self.run(job, done)
+
     def turn(self, count=1):
         for _ in range(count):
             self.turns.popleft()()

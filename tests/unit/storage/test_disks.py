@@ -191,3 +191,11 @@ async def test_power_can_fail_inside_a_job(simulated):
     await cut.wait()
     await run_job(simulated, lambda: simulated.create("after"))
     assert simulated.calls < 50 and reported == []
+
+
+async def test_the_journal_does_not_wait_behind_other_jobs(local):
+    gate, first = threading.Event(), asyncio.get_running_loop().create_future()
+    others = [asyncio.ensure_future(run_job(local, gate.wait)) for _ in range(20)]
+    await asyncio.sleep(0)
+    local.run_first(gate.set, lambda *outcome: first.set_result(outcome))
+    assert await first == (None, None) and all(await asyncio.gather(*others))

@@ -1,7 +1,10 @@
 """A replica written in format 1, which every later version must open."""
 
 import shutil
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -9,6 +12,7 @@ from broker.ranges import Ranges
 from broker.storage import files
 from broker.storage.entry import CONFIG, Checkpoint, Entry
 from broker.storage.errors import NewerFormat
+from tests.simulator.disk import PowerCut, SimulatedDisk
 from tests.unit.storage.harness import PATH, Replica, entry, numbers_of
 
 
@@ -36,3 +40,27 @@ def test_a_format_1_file_takes_no_new_record(local, tmp_path, monkeypatch):
         with pytest.raises(NewerFormat):
             opener()
     assert replica.contents() == after
+
+
+def test_format_1_outlives_a_cut_at_any_step_of_its_first_start():
+    for calls in count():
+        disk = SimulatedDisk(Random(calls))
+        for directory in "replicas", PATH:
+            disk.make_directory(directory)
+        for file in (Path(__file__).parent / "format_1").iterdir():
+            disk.create(f"{PATH}/{file.name}")
+            disk.write(f"{PATH}/{file.name}", 0, [file.read_bytes()])
+        disk.restore(disk.copy())
+        disk.interrupt_after(calls)
+        replica, reported, is_done = Replica(disk), 4, False
+        with suppress(PowerCut):
+            replica.open().append(1, term=2)
+            reported = 5
+            replica.ask(replica.log.settle)
+            is_done = True
+        disk.power_cut()
+        entries = replica.open().entries()
+        assert entries[0] == entry(3, term=2) and entries[-1].index >= reported
+        assert entries[2:] in ([], [entry(5, term=2)])
+        if is_done:
+            break

@@ -94,10 +94,11 @@ def test_a_replica_whose_directory_is_gone_does_not_come_back_as_it_once_was(nod
 def test_a_rollover_can_be_cut_anywhere():
     for calls in count():
         disk = SimulatedDisk(Random(calls))
-        node = Node(disk, journal_bytes_max=2000).start()
+        node = Node(disk).start()
         replicas = founded(node, 3)
         written = [replica.append(3) for replica in replicas]
         replicas[0].close()
+        node.journal._file_bytes_max = 2000
         disk.interrupt_after(calls)
         try:
             node.idle()
