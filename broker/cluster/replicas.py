@@ -39,6 +39,7 @@ class Replicas:
         self.paths: dict[int, str] = {}  # Of every replica, whether it runs or not.
         self._busy: dict[int, asyncio.Event] = {}
         self._relapses: dict[int, tuple[int, float]] = {}  # How many, and until when more count.
+        self._interrupted: set[int] = set()  # Fenced by a shortage, after they had served.
         cluster.links.handlers[wire.REPLICATE] = self._receive
         cluster.calls.handlers |= {
             "invite": self.invite,
@@ -51,6 +52,7 @@ class Replicas:
         names = [path.removeprefix(f"{DURABLE}/") for path in await self._stores.start()]
         groups = {name: group for group, name in _NAMES.items()}
         self.fenced.clear()
+        self._interrupted.clear()
         self.paths = {
             groups.get(name) or int(name): f"{DURABLE}/{name}"
             for name in names
@@ -104,7 +106,7 @@ class Replicas:
 
     async def open(self, group: int, restate: Restate | None = None, start: bool = True) -> None:
         """With `restate`, salvage it."""
-        was_short = is_shortage(self.fenced.pop(group, None))
+        self.fenced.pop(group, None)
         try:
             hosted = self.host(group, await self._stores.open(self.paths[group], restate))
         except Exception as error:
@@ -112,7 +114,9 @@ class Replicas:
         else:
             # A shortage is no restart, so it must not cost the queue its transient messages.
             # Those that were in memory alone have outlasted the log that failed.
-            hosted.replica.has_followed = was_short
+            # But one that follows a restart must not save them, since their acks may be lost.
+            hosted.replica.has_followed = group in self._interrupted
+            self._interrupted.discard(group)
             if start:
                 hosted.run(hosted.replica.election.start)
 
@@ -125,6 +129,7 @@ class Replicas:
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
         await self._close(group)
         self._relapses.pop(group, None)
+        self._interrupted.discard(group)
         cause = self.fenced.pop(group, None)
         if path := self.paths.pop(group, None):
             # Set aside after a shortage, it would hold for ever the very space that was lacking.
@@ -156,6 +161,8 @@ class Replicas:
     def fence(self, hosted: HostedReplica, error: BaseException) -> None:
         """Stop a replica that cannot be trusted. Its files stay, and its leader replaces it."""
         self._stop_then(hosted.group, erase=False)
+        if hosted.replica.has_followed:
+            self._interrupted.add(hosted.group)
         self.note_fenced(hosted.group, error)
         if leader := hosted.replica.leader_node:
             hosted.replica.send(leader, messages.ABSENT)
@@ -175,6 +182,8 @@ class Replicas:
 
     def note_fenced(self, group: int, error: BaseException) -> None:
         self.fenced[group] = error
+        if not is_shortage(error):
+            self._interrupted.discard(group)
         expected = isinstance(error, StorageError | OSError)
         label = self._cluster.label(group)
         logger.error(

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
+from broker.cluster.stores import Stores
 from broker.storage import journal
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import story
@@ -78,7 +79,7 @@ async def test_an_only_replica_returns_by_itself_after_an_io_error(cluster, kind
 
 
 @story(nodes=1, seeds=2)
-async def test_a_shortage_after_a_power_cut_brings_back_no_acked_transient_message(cluster):
+async def test_a_shortage_at_a_start_revives_no_acked_transient_message(cluster, monkeypatch):
     orders = await cluster.declare("orders", type="classic")
     await orders.confirm(5, persistent=False)
     await orders.confirm(1)  # Its sync takes them to the disk too. Their acks get none.
@@ -87,7 +88,15 @@ async def test_a_shortage_after_a_power_cut_brings_back_no_acked_transient_messa
             await message.ack()
         await cluster.until_shown("orders", messages=1)
         cluster.power_cut("a")
-        cluster["a"].disk.fail_next("create", errno.ENOSPC, path=cluster.directory("orders"))
+        shortage = OSError(errno.ENFILE, "not now")
+        opening, directory = Stores.open, cluster.directory("orders")
+
+        async def refuse_once(stores, path, *rest):
+            if path == directory and not cluster.logged("fenced"):
+                raise shortage
+            return await opening(stores, path, *rest)
+
+        monkeypatch.setattr(Stores, "open", refuse_once)
         await cluster.restart("a")
         await cluster.until(lambda: cluster.logged("fenced"))
         assert (await cluster.settled("orders"))["messages"] == 1
