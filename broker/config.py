@@ -1,15 +1,20 @@
 """A node's settings. Flags win, then BROKER_* variables, then the TOML file, then the defaults."""
 
 import difflib
-import math
 import socket
 import ssl
+import sys
 import tomllib
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_origin
+
+from msgspec import Meta
+
+from broker.protocol.checks import between, checked
 
 _MIB = 1024 * 1024
 DEFAULT_PORT = 7670
@@ -17,6 +22,11 @@ MESSAGE_BYTES_CEILING = 512 * _MIB
 # Whoever has the secret owns the cluster, and one overheard handshake lets it be guessed offline.
 SECRET_CHARACTERS_MIN = 16
 _PUBLISHED_SECRET = "the-same-long-random-text-on-every-node"
+
+_Count = Annotated[int, between(1)]
+_Seconds = Annotated[
+    float, Meta(gt=0, le=sys.float_info.max, description="a number of seconds above 0")
+]
 
 
 class ConfigError(ValueError):
@@ -30,32 +40,33 @@ class Config:
     name: str = ""  # Empty: the name in the data directory, or one that the node chooses.
     data_dir: str = "broker-data"
     host: str = "127.0.0.1"
-    port: int = DEFAULT_PORT
-    amqp_port: int = 5672  # 0 turns the listener off.
-    http_port: int = 15672
+    port: Annotated[int, between(1, 65535)] = DEFAULT_PORT
+    amqp_port: Annotated[int, between(0, 65535)] = 5672  # 0 turns the listener off.
+    http_port: Annotated[int, between(0, 65535)] = 15672
     advertise: str = ""
-    peers: tuple[str, ...] = ()
+    peers: Annotated[tuple[str, ...], Meta(description="a list of HOST:PORT")] = ()
     join: str = ""
     node_type: Literal["disc", "ram"] = "disc"
     cluster_secret: str = field(default="", repr=False)
     default_user: str = "guest"
     default_password: str = field(default="guest", repr=False)
-    message_bytes_max: int = 16 * _MIB
-    connections_max: int = 10_000
-    channels_max: int = 2047
-    handshake_timeout_s: float = 10.0
-    publish_timeout_s: float = 15.0
-    operation_timeout_s: float = 10.0
-    peer_silence_s: float = 1.0
-    segment_bytes_max: int = 8 * _MIB
-    checkpoint_bytes: int = 32 * _MIB
-    memory_bytes_max: int = 0  # 0 stands for 60% of the machine's or the container's memory.
-    disk_free_bytes_min: int = 50_000_000
+    message_bytes_max: Annotated[int, between(1, MESSAGE_BYTES_CEILING)] = 16 * _MIB
+    connections_max: _Count = 10_000
+    channels_max: Annotated[int, between(1, 65535)] = 2047
+    handshake_timeout_s: _Seconds = 10.0
+    publish_timeout_s: _Seconds = 15.0
+    operation_timeout_s: _Seconds = 10.0
+    peer_silence_s: _Seconds = 1.0
+    segment_bytes_max: Annotated[int, between(1, 1024 * _MIB)] = 8 * _MIB
+    checkpoint_bytes: _Count = 32 * _MIB
+    # 0 stands for 60% of the machine's or the container's memory.
+    memory_bytes_max: Annotated[int, between(0)] = 0
+    disk_free_bytes_min: Annotated[int, between(0)] = 50_000_000
     tls_cert: str = ""
     tls_key: str = ""
     tls_ca: str = ""
-    log_level: str = "info"
-    log_format: str = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
 
     @property
     def address(self) -> str:
@@ -106,22 +117,7 @@ def join_address(host: str, port: int) -> str:
 
 
 _DEFAULTS: Mapping[str, Any] = {setting.name: setting.default for setting in fields(Config)}
-_CHOICES = {
-    "node_type": ("disc", "ram"),
-    "log_level": ("debug", "info", "warning", "error"),
-    "log_format": ("text", "json"),
-}
-# Whole numbers that are not listed here start at 1.
-_RANGES = {
-    "port": (1, 65535),
-    "amqp_port": (0, 65535),
-    "http_port": (0, 65535),
-    "channels_max": (1, 65535),
-    "message_bytes_max": (1, MESSAGE_BYTES_CEILING),
-    "segment_bytes_max": (1, 1024 * _MIB),
-    "memory_bytes_max": (0, 2**63),
-    "disk_free_bytes_min": (0, 2**63),
-}
+_TYPES: Mapping[str, Any] = {setting.name: setting.type for setting in fields(Config)}
 
 
 def variable_for(key: str) -> str:
@@ -176,19 +172,36 @@ def _read_file(path: str | None) -> dict[str, Any]:
 
 def _convert(key: str, value: object) -> object:
     """The value in the setting's type, from TOML's types or from text. Raises ValueError."""
-    match _DEFAULTS[key]:
-        case int():
-            return _whole_number(value, *_RANGES.get(key, (1, 2**63)))
-        case float():
-            return _seconds(value)
-        case tuple():
-            return _addresses(value)
-    if not isinstance(value, str):
-        raise ValueError("must be text in quotes")
-    if key in _CHOICES:
-        if value.lower() not in _CHOICES[key]:
-            raise ValueError(f"must be one of {', '.join(_CHOICES[key])}, not {value!r}")
-        return value.lower()
+    wanted = _TYPES[key]
+    try:
+        setting = checked(_parsed(key, value), wanted, "", ValueError)
+    except ValueError as error:
+        # Only plain text can be a secret, so any other setting's value can be shown.
+        hint = " in quotes" if wanted is str else f", not {value!r}"
+        raise ValueError(f"{error}{hint}") from None
+    if wanted is str:
+        _check_text(key, setting)
+    if key == "peers" and len(set(map(split_address, setting))) < len(setting):
+        raise ValueError("lists an address twice")
+    return setting
+
+
+def _parsed(key: str, value: object) -> object:
+    """What a flag's or a variable's text stands for. What cannot be parsed is left as it is."""
+    with suppress(ValueError):
+        match _DEFAULTS[key], value:
+            case int(), str(text) if text.strip().isdecimal():
+                return int(text)
+            case float(), _:
+                return float(str(value))
+            case tuple(), str(text):
+                return [part.strip() for part in text.split(",") if part.strip()]
+            case str(), str(text) if get_origin(_TYPES[key]) is Literal:
+                return text.lower()
+    return value
+
+
+def _check_text(key: str, value: str) -> None:
     if key in ("advertise", "join") and value:
         split_address(value)
     if key in ("data_dir", "host", "default_user", "default_password") and not value:
@@ -200,7 +213,6 @@ def _convert(key: str, value: object) -> object:
         raise ValueError("must be at most 255 bytes of printable text")
     if key in ("data_dir", "tls_cert", "tls_key", "tls_ca") and has_control:
         raise ValueError(f"{value!r} has a control character; put a backslash in single quotes")
-    return value
 
 
 def _check_secret(secret: str) -> None:
@@ -209,34 +221,6 @@ def _check_secret(secret: str) -> None:
         raise ValueError(f"must be at least {SECRET_CHARACTERS_MIN} characters: {advice}")
     if secret == _PUBLISHED_SECRET:
         raise ValueError(f"is a published example: {advice}")
-
-
-def _whole_number(value: object, lowest: int, highest: int) -> int:
-    number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
-    if type(number) is not int or not lowest <= number <= highest:
-        span = f"from {lowest}" + (f" to {highest}" if highest < 2**63 else " up")
-        raise ValueError(f"must be a whole number {span}, not {value!r}")
-    return number
-
-
-def _seconds(value: object) -> float:
-    try:
-        seconds = float(str(value))
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"must be a number of seconds above 0, not {value!r}")
-    return seconds
-
-
-def _addresses(value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        value = [part.strip() for part in value.split(",") if part.strip()]
-    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
-        raise ValueError("must be a list of HOST:PORT")
-    if len({split_address(address) for address in value}) < len(value):
-        raise ValueError("lists an address twice")
-    return tuple(value)
 
 
 def _check_together(config: Config, *, password_given: bool) -> None:

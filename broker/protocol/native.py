@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
+from broker.protocol.checks import Unsigned, checked
 from broker.protocol.errors import ProtocolError
 from broker.ranges import Ranges
 
@@ -15,32 +18,42 @@ PREFETCH_MAX = 65535
 NUMBER_LIMIT = 2**62
 RANGE_MEMBERS_MAX = 2**32
 
-# The types of the fields that follow each kind. Later versions may append more.
-Shapes = Mapping[str, tuple[type, ...]]
-CLIENT_FRAMES: Shapes = {
-    "hello": (dict,),
-    "heartbeat": (),
-    "publish": (int, int, bool, tuple),  # first, lowest unresolved, mandatory, messages
-    "settle": (int, int, tuple),  # subscription, settlement, ranges
-    "postpone": (int, int, tuple),  # subscription, delay in ms, ranges
-    "acknowledge": (int, tuple),  # queue id, ranges
-    "call": (int, str, dict),  # request, operation, arguments
-    "consume": (int, int, str, dict),  # request, subscription, queue, options
-    "get": (int, int, str),  # request, subscription, queue
-    "cancel": (int, int),  # request, subscription
-    "flush": (int, int),  # request, queue id
-    "goodbye": (),
+
+class Shape:
+    """The fields that follow a frame's kind, and their types. Later versions may append more."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.fields = fields
+        self.record = msgspec.defstruct("Frame", [("kind", str), *fields.items()], array_like=True)
+
+
+CLIENT_FRAMES: Mapping[str, Shape] = {
+    "hello": Shape(options=dict),
+    "heartbeat": Shape(),
+    # `check_messages` walks the messages, so they are not walked here too.
+    "publish": Shape(first=Unsigned, lowest_unresolved=Unsigned, mandatory=bool, messages=Any),
+    "settle": Shape(subscription=Unsigned, settlement=Unsigned, ranges=tuple),
+    "postpone": Shape(subscription=Unsigned, delay_ms=Unsigned, ranges=tuple),
+    "acknowledge": Shape(queue_id=Unsigned, ranges=tuple),
+    "call": Shape(request=Unsigned, operation=str, arguments=dict),
+    "consume": Shape(request=Unsigned, subscription=Unsigned, queue=str, options=dict),
+    "get": Shape(request=Unsigned, subscription=Unsigned, queue=str),
+    "cancel": Shape(request=Unsigned, subscription=Unsigned),
+    "flush": Shape(request=Unsigned, queue_id=Unsigned),
+    "goodbye": Shape(),
 }
-SERVER_FRAMES: Shapes = {
-    "welcome": (dict,),
-    "heartbeat": (bool,),  # ready
-    "reply": (int, object),  # request, value
-    "error": (int, str, str),  # request, code, text
-    "resolved": (tuple, int, str),  # ranges, outcome, reason
-    "deliver": (int, int, int, bool, tuple),  # subscription, queue id, first, redelivered, messages
-    "cancelled": (int, str, str),  # subscription, code, text
-    "blocked": (str,),  # reason, empty once the alarm is over
-    "closing": (str, str),  # code, text
+SERVER_FRAMES: Mapping[str, Shape] = {
+    "welcome": Shape(options=dict),
+    "heartbeat": Shape(ready=bool),
+    "reply": Shape(request=Unsigned, value=Any),
+    "error": Shape(request=Unsigned, code=str, text=str),
+    "resolved": Shape(ranges=tuple, outcome=Unsigned, reason=str),
+    "deliver": Shape(
+        subscription=Unsigned, queue_id=Unsigned, first=Unsigned, redelivered=bool, messages=tuple
+    ),
+    "cancelled": Shape(subscription=Unsigned, code=str, text=str),
+    "blocked": Shape(reason=str),  # Empty once the alarm is over.
+    "closing": Shape(code=str, text=str),
 }
 
 # The reason given for a mandatory message that no queue would take.
@@ -53,23 +66,21 @@ def kind_of(frame: object) -> str:
     return frame[0]
 
 
-def fields_of(frame: tuple[Any, ...], shape: tuple[type, ...]) -> tuple[Any, ...]:
+def fields_of(frame: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
     """The fields that this version knows, checked against their types."""
-    fields = frame[1 : 1 + len(shape)]
-    if len(fields) < len(shape):
-        raise ProtocolError(f"a {frame[0]} frame needs {len(shape)} fields after its kind")
-    for place, (value, wanted) in enumerate(zip(fields, shape, strict=True), 1):
-        if wanted is not object and not _is_a(value, wanted):
-            raise ProtocolError(f"field {place} of a {frame[0]} frame must be {_NAMES[wanted]}")
-    return fields
+    try:
+        return msgspec.structs.astuple(msgspec.convert(frame, shape.record))[1:]
+    except msgspec.ValidationError:
+        # Only a bad frame pays for finding which field is at fault.
+        for value, (name, wanted) in zip(frame[1:], shape.fields.items(), strict=False):
+            checked(value, wanted, f"the field {name} of a {frame[0]} frame", ProtocolError)
+    raise ProtocolError(f"a {frame[0]} frame needs {len(shape.fields)} fields after its kind")
 
 
 def option(options: Mapping[str, Any], key: str, wanted: type, default: object = None) -> Any:
     """One checked value of a map. It is required unless it has a default."""
     value = options.get(key, default)
-    if not _is_a(value, wanted):
-        raise ProtocolError(f"{key} must be {_NAMES[wanted]}")
-    return value
+    return checked(value, Unsigned if wanted is int else wanted, key, ProtocolError)
 
 
 def ranges_of(bounds: tuple[Any, ...]) -> Ranges:
@@ -96,17 +107,3 @@ def check_messages(messages: tuple[Any, ...]) -> None:
             if key_at >= len(route) or key_at + 1 + route[key_at] != len(route):
                 raise ProtocolError("a route must be two short strings: exchange and routing key")
             checked_route = route
-
-
-def _is_a(value: Any, wanted: type) -> bool:
-    return type(value) is wanted and not (type(value) is int and value < 0)
-
-
-_NAMES: Mapping[type, str] = {
-    int: "an unsigned integer",
-    bool: "a boolean",
-    str: "a string",
-    bytes: "binary",
-    tuple: "an array",
-    dict: "a map",
-}

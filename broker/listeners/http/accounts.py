@@ -10,6 +10,7 @@ from broker.listeners.http.bodies import read_body
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Row, having, listed, one
 from broker.node.operations.surveys import depths_by_vhost
+from broker.protocol.checks import checked
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX
 from broker.protocol.errors import NotFound, PreconditionFailed
 
@@ -59,9 +60,8 @@ async def list_users_without_permissions(call: Call) -> Any:
 @api.route("POST", "users/bulk-delete")
 async def delete_users(call: Call) -> None:
     call.session.require_tag("administrator")
-    users = (await call.fields()).get("users")
-    if not isinstance(users, list) or not all(isinstance(name, str) for name in users):
-        raise PreconditionFailed("'users' must be a list of names")
+    given = (await call.fields()).get("users")
+    users = checked(given, list[str], "'users'", PreconditionFailed)
     # The caller goes last, or it would lose the right to delete the rest.
     for name in sorted(users, key=lambda name: name == call.session.user):
         with suppress(NotFound):

@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from aiohttp import BasicAuth, web
 
-from broker.catalog.names import quoted
 from broker.listeners.http.bodies import read_body
 from broker.listeners.http.connection import source_of
 from broker.node.access.session import Session
 from broker.node.access.visit import enter, visible_vhosts, visit
 from broker.node.node import Node
 from broker.node.operations import perform
+from broker.protocol.checks import INTEGER_MAX, between, checked
 from broker.protocol.documents import read_json
 from broker.protocol.errors import AccessRefused, BrokerError, PreconditionFailed
 
@@ -48,35 +48,30 @@ class Fields(dict[str, Any]):
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.get(name, default)
         value = _BOOLEANS.get(value, value) if isinstance(value, str) else value
-        if not isinstance(value, bool):
-            raise PreconditionFailed(f"'{name}' must be true or false")
-        return value
+        return bool(_field(name, value, bool))
 
     def number(self, name: str, default: int | None = None, *, low: int, high: int) -> int:
         value = self.get(name, default)
         if isinstance(value, str) and value.removeprefix("-").isdecimal() and len(value) < 20:
             value = int(value)
-        if type(value) is not int or not low <= value <= high:
-            raise PreconditionFailed(f"'{name}' must be an integer, {low} to {high}")
-        return value
+        if type(value) is int and INTEGER_MAX < value <= high:
+            return value  # A timestamp may be higher than any bound that `between` can state.
+        return int(_field(name, value, Annotated[int, between(low, high)]))
 
     def text(self, name: str, default: str | None = None) -> str:
-        if not isinstance(value := self.get(name, default), str):
-            raise PreconditionFailed(f"'{name}' must be given, as a string")
-        return value
+        return str(_field(name, self.get(name, default), str))
 
     def choice(self, name: str, *choices: str, default: str | None = None) -> str:
-        if (value := self.text(name, default)) not in choices:
-            raise PreconditionFailed(
-                f"'{name}' is one of {', '.join(choices)}: not {quoted(value)}"
-            )
-        return value
+        return str(_field(name, self.get(name, default), Literal[choices]))
 
     def table(self, name: str) -> dict[str, Any]:
         """Erlang and PHP write an empty object as an empty list."""
-        if not isinstance(value := self.get(name) or {}, dict):
-            raise PreconditionFailed(f"'{name}' must be an object")
-        return value
+        return dict(_field(name, self.get(name) or {}, dict))
+
+
+def _field(name: str, value: object, wanted: object) -> Any:
+    subject = f"'{name}' is needed, and" if value is None else f"'{name}'"
+    return checked(value, wanted, subject, PreconditionFailed)
 
 
 class Call:

@@ -1,7 +1,6 @@
 """A native connection's publishes: numbering, credit and outcomes."""
 
 from collections.abc import Callable
-from typing import Any
 
 from broker.listeners.native.socket_io import NativeSocket
 from broker.node.access.session import Session
@@ -45,14 +44,14 @@ class Publishing:
         return self.channel.unresolved_bytes + self._unresolved * ITEM_BYTES
 
     def publish(
-        self, first: int, lowest_unresolved: int, mandatory: bool, messages: tuple[Any, ...]
+        self, first: int, lowest_unresolved: int, mandatory: bool, messages: object
     ) -> None:
         if not self._next_number <= first < NUMBER_LIMIT:
             raise ProtocolError(f"publish numbers must rise: the next is {self._next_number}")
         if not 1 <= lowest_unresolved <= first:
             raise ProtocolError("the lowest unresolved number must be from 1 to the frame's first")
-        if not messages:
-            raise ProtocolError("a publish frame needs at least one message")
+        if type(messages) is not tuple or not messages:
+            raise ProtocolError("a publish frame needs an array of at least one message")
         # Twice the credit, because the channel counts properties after it has rewritten them.
         if (
             self._unresolved + len(messages) > CREDIT_MESSAGES

@@ -5,12 +5,12 @@ arrives is checked against the annotations, so the function can trust their type
 """
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from broker.catalog.names import quoted
 from broker.node.access.session import Session
+from broker.protocol.checks import checked
 from broker.protocol.errors import PreconditionFailed
 
 _Function = TypeVar("_Function", bound=Callable[..., Awaitable[Any]])
@@ -47,28 +47,9 @@ async def perform(session: Session, name: str, arguments: Mapping[str, Any]) -> 
     for key, value in arguments.items():
         if key not in parameters:
             raise PreconditionFailed(f"{name} takes no argument {quoted(key)}")
-        annotation = parameters[key].annotation
-        if not _fits(value, annotation):
-            wanted = inspect.formatannotation(annotation).replace("collections.abc.", "")
-            raise PreconditionFailed(f"the argument '{key}' of {name} must be {wanted}")
+        subject = f"the argument '{key}' of {name}"
+        checked(value, parameters[key].annotation, subject, PreconditionFailed)
     for key, parameter in parameters.items():
         if parameter.default is parameter.empty and key not in arguments:
             raise PreconditionFailed(f"{name} needs the argument '{key}'")
     return await function(session, **arguments)
-
-
-def _fits(value: object, annotation: Any) -> bool:
-    origin, members = get_origin(annotation) or annotation, get_args(annotation)
-    if origin is Any:
-        return True
-    if origin in (Union, UnionType):
-        return any(_fits(value, member) for member in members)
-    if origin is Literal:
-        return value in members
-    if origin in (list, tuple, Sequence):
-        return isinstance(value, list | tuple) and all(_fits(item, members[0]) for item in value)
-    if origin in (dict, Mapping):
-        return isinstance(value, dict) and all(
-            _fits(key, members[0]) and _fits(item, members[1]) for key, item in value.items()
-        )
-    return type(value) is (origin or NoneType)

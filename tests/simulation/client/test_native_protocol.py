@@ -63,6 +63,7 @@ AFTER_LOGIN = [
     (frame("publish", 2**63, 1, True, [MESSAGE]), "must rise"),
     (frame("publish", 1, 2, True, [MESSAGE]), "lowest unresolved"),
     (frame("publish", 1, 1, True, []), "at least one"),
+    (frame("publish", 1, 1, True, 7), "an array of at least one"),
     (frame("publish", 1, 1, True, [MESSAGE, MESSAGE[:2]]), "route, properties and body"),
     (frame("publish", 1, 1, True, [[*MESSAGE[:2], "text"]]), "must be binary"),
     (frame("publish", 1, 1, True, [[b"", *MESSAGE[1:]]]), "two short strings"),
