@@ -58,7 +58,8 @@ class Stores:
                 break
             except OSError as error:
                 if not is_shortage(error):
-                    raise
+                    self.on_fatal(f"cannot open the journal: {error}")
+                    await asyncio.Event().wait()  # No replica may start without it.
                 logger.warning("waiting to open the journal: %s", error.strerror)
                 await asyncio.sleep(TICK_S)
         for file in replay.files:

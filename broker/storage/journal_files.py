@@ -139,7 +139,7 @@ def read_content(disk: Disk, path: str) -> bytes:
         return b""
     try:
         data = disk.read(path, 0, disk.size(path))
-    except OSError as error:
+    except OSError as error:  # One that passes must not cost a block.
         if error.errno != errno.EIO:
             raise
         data = past_bad_blocks(disk).read(path, 0, disk.size(path))
@@ -159,7 +159,7 @@ def save_index(disk: Disk, rows: list[tuple[Any, ...]]) -> None:
 def load_index(disk: Disk) -> list[JournalFile]:
     """The files, oldest first. Without an index, those that are found to have a frame."""
     with suppress(Damaged):
-        if saved := load_document(disk, INDEX, ("files",)):
+        if saved := load_document(past_bad_blocks(disk), INDEX, ("files",)):
             return [JournalFile(*row) for row in saved["files"]]
     found = []
     for serial in serials(disk):

@@ -14,6 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from broker.storage import lane
 from broker.storage.ballast import Ballast
 from broker.storage.errors import DataDirectoryLocked
 
@@ -22,9 +23,9 @@ _Work = tuple[asyncio.AbstractEventLoop, Callable[[], Any], Callable[..., None]]
 
 WRITER_THREADS = 8
 OPEN_FILES_MAX = 128
-# The most that a disk ever has open: its lock, its ballast, the idle files, and four for each
-# thread, which is what deleting a tree of replicas takes. Sockets must leave this many unused.
-DESCRIPTORS_MAX = 2 + OPEN_FILES_MAX + 4 * (WRITER_THREADS + 1)
+# The most that a disk ever has open: its lock, its ballast, its lane, the idle files, and four
+# for each thread, which is what deleting a tree of replicas takes. Sockets must leave these unused.
+DESCRIPTORS_MAX = 2 + lane.DESCRIPTORS + OPEN_FILES_MAX + 4 * (WRITER_THREADS + 1)
 DESCRIPTOR_WAIT_S = 0.02
 BUFFERS_PER_WRITE_MAX = 1024  # IOV_MAX
 
@@ -52,11 +53,10 @@ class LocalDisk:
         self._idle_files_guard = threading.Lock()
         self._closing = threading.Event()
         self._work: SimpleQueue[_Work | None] = SimpleQueue()
-        self._first_work: SimpleQueue[_Work | None] = SimpleQueue()
-        self._queues = [self._first_work, *[self._work] * WRITER_THREADS]  # Of each thread.
+        self._lane = lane.Lane()
         self._threads = [
-            threading.Thread(target=self._serve, args=[queue], name="disk", daemon=True)
-            for queue in self._queues
+            threading.Thread(target=self._serve, name="disk", daemon=True)
+            for _ in range(WRITER_THREADS)
         ]
         for thread in self._threads:
             thread.start()
@@ -69,10 +69,10 @@ class LocalDisk:
     def run_first(
         self, job: Callable[[], T], done: Callable[[T | None, BaseException | None], None]
     ) -> None:
-        self._first_work.put((asyncio.get_running_loop(), job, done))
+        self._lane.run(job, done)
 
-    def _serve(self, queue: "SimpleQueue[_Work | None]") -> None:
-        while work := queue.get():
+    def _serve(self) -> None:
+        while work := self._work.get():
             _perform(*work)
             del work  # An idle thread must not keep its last job's messages in memory.
 
@@ -88,8 +88,9 @@ class LocalDisk:
         if not threads:
             return
         self._closing.set()
-        for queue in self._queues:
-            queue.put(None)
+        self._lane.close()
+        for _ in threads:
+            self._work.put(None)
         for thread in threads:
             thread.join()
         while self._idle_files:

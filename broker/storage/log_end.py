@@ -328,13 +328,18 @@ class LogEnd:
         return lambda result: None if self._is_stopped else done(result)
 
     def _answer(self, done: Callable[[T], None], result: T) -> None:
+        """For what needs no store. It still waits its turn behind earlier work."""
+
         def answer() -> None:
             try:
                 self._told(done)(result)
             except Exception as error:
                 self._fail(error)
 
-        self._journal.step(answer)
+        if self._writer.busy:
+            self._writer.add(lambda _: result, self._told(done))
+        else:
+            self._journal.step(answer)
 
     def spill(self) -> None:
         """Write all that it holds, since memory is short."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from tests.simulator.cluster import address_of
 
 # A node may exit only with one of these.
-REMOVED, DISK_FAILED = "was removed", r"cannot write.*Errno 5\]"
+REMOVED, DISK_FAILED = "was removed", r"cannot (write|open the journal).*Errno 5\]"
 
 
 def _leads_a_queue(machine):

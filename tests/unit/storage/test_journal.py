@@ -297,3 +297,20 @@ def test_volatile_entries_wait_once_the_disk_is_far_behind(node, simulated, monk
     assert replica.log.durable_index == 300
     replica.checkpoint(Ranges())
     assert replica.files(".segment") == []
+
+
+def test_a_read_from_memory_does_not_overtake_one_from_the_disk(node):
+    replica, answers = Replica(node).found(), []
+    written = replica.write(1) + replica.append(1, sync=False)
+    for each in written:
+        replica.log.read_bodies(numbers_of([each]), 1, answers.extend)
+    node.settle()
+    assert [each.first for each in answers] == [each.first for each in written]
+
+
+@pytest.mark.parametrize("path", [INDEX, FIRST_FILE])
+def test_one_failed_read_at_a_start_costs_nothing(node, simulated, path):
+    replicas = founded(node, 1)
+    replicas[0].append(2)
+    simulated.fail_next("read", path=path)
+    assert after_restart(node, replicas) == [2]
