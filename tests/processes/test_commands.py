@@ -119,7 +119,10 @@ def test_vhosts_users_and_permissions(shared_cluster):
 )
 def test_bench_reports_and_leaves_no_queue(shared_cluster, options):
     result = shared_cluster.json("bench", "--size", 64, "--in-flight", 100, *options)
-    assert result["messages"] == 2000 or "--duration" in options
+    if "--count" in options:
+        assert result["messages"] == 2000
+    else:
+        assert result["messages"] > 0 and result["seconds"] >= 0.2
     assert result["per_second"] == pytest.approx(result["messages"] / result["seconds"], rel=0.05)
     assert 0 < result["latency_ms"]["p50"] <= result["latency_ms"]["p99"]
     assert not [q for q in shared_cluster.call("queue.list") if q["name"].startswith("bench")]

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from broker.node.channels import router as routing
 from broker.node.channels.ack_timeout import AckTimeout
 from tests.simulator.cluster import story
 
@@ -15,23 +16,33 @@ async def test_a_short_ack_timeout_does_no_work_while_nothing_is_held(cluster, m
         await queue.publish(b"1")
         await (await anext(messages)).ack()
         await asyncio.sleep(10)
-    assert len(ticks) < 10
+    assert 0 < len(ticks) < 10
+
+
+def the_router(cluster):
+    sessions = cluster["a"].node.sessions
+    routers = [channel._publisher.router for session in sessions for channel in session.channels]
+    (used,) = [router for router in routers if router._targets]
+    return used
 
 
 @story(nodes=1)
-async def test_a_channel_does_not_keep_large_headers(cluster):
+async def test_a_channel_keeps_small_headers_and_not_large_ones(cluster):
+    queue = await (await cluster.client()).declare_queue("orders")
+    for width in 10, 20_000:
+        for number in range(20):  # With CC, the headers are part of the cached route.
+            await queue.publish(b"", headers={"CC": ["other"], "trace": f"{number:{width}}"})
+    router = the_router(cluster)
+    sizes = [len(headers) for _, headers in router._targets]
+    assert len(sizes) == 20 and 0 < min(sizes) <= max(sizes) < 100
+    assert 0 < len(router._table) < 100
+
+
+@story(nodes=1)
+async def test_a_channel_keeps_only_so_many_routes(cluster, monkeypatch):
+    monkeypatch.setattr(routing, "_CACHED_MAX", 8)
     queue = await (await cluster.client()).declare_queue("orders")
     for number in range(20):
-        await queue.publish(b"", headers={"trace": f"{number:20000}"})
-    channels = [each for session in cluster["a"].node.sessions for each in session.channels]
-    kept = [headers for each in channels for _, headers in each._publisher.router._targets]
-    assert channels and sum(map(len, kept)) < 20_000
-
-
-@story(nodes=1)
-async def test_a_byte_limit_leaves_out_what_is_on_its_way_to_an_auto_ack_consumer(cluster):
-    client = await cluster.client()
-    queue = await client.declare_queue("orders", arguments={"x-max-length-bytes": 3})
-    async with queue.consume(auto_ack=True, prefetch=2, idle=1) as messages:
-        await queue.publish_many([b"a", b"b", b"c", b"d", b"e", b"f"])
-        assert b"".join([message.body async for message in messages]) == b"abdef"
+        await queue.publish(b"", headers={"CC": [f"key {number}"]})
+    router = the_router(cluster)
+    assert 0 < len(router._targets) <= 8 + 1

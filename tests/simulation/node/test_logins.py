@@ -106,9 +106,9 @@ async def test_a_flood_of_wrong_logins_costs_few_hashes_before_a_right_one(clust
             for raw in crowd:
                 raw.transport.close()
         await log_in()
-        assert scrypt.call_count < 15
+        assert 0 < scrypt.call_count < 15
         await asyncio.sleep(30)
-        assert scrypt.call_count < 15 or flood == "unknown users"
+        assert scrypt.call_count < 15 + (len(crowd) if flood == "unknown users" else 0)
 
 
 @story(nodes=1, **AS_GUEST)

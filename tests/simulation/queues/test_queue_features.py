@@ -289,3 +289,12 @@ async def test_the_leader_locator_is_honoured(cluster):
         assert (await queue.show())["leader"] == "b"
     queue = await client.declare_queue("spread", arguments={"x-queue-leader-locator": "balanced"})
     assert (await queue.show())["leader"] != "b"
+
+
+@story(nodes=1)
+async def test_a_byte_limit_leaves_out_what_is_on_its_way_to_an_auto_ack_consumer(cluster):
+    client = await cluster.client()
+    queue = await client.declare_queue("orders", arguments={"x-max-length-bytes": 3})
+    async with queue.consume(auto_ack=True, prefetch=2, idle=1) as messages:
+        await queue.publish_many([b"a", b"b", b"c", b"d", b"e", b"f"])
+        assert b"".join([message.body async for message in messages]) == b"abdef"

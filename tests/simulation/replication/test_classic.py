@@ -134,6 +134,9 @@ async def test_transient_messages_cost_no_fsync(cluster):
     for _ in range(20):
         await queue.publish(b"event", persistent=False)
     assert cluster["a"].disk.syncs - before < 5  # The catalog may checkpoint meanwhile.
+    for _ in range(20):
+        await queue.publish(b"event")
+    assert cluster["a"].disk.syncs - before >= 20
 
 
 @story(seeds=6)

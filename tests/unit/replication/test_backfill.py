@@ -61,6 +61,8 @@ def test_a_slow_member_is_not_asked_for_a_second_piece_and_its_late_answer_count
     a.said()
     a.wait(ANSWER_TIMEOUT_S)
     assert fetches(a) == ["c: fetch #1 []", "b: fetch #2 [10, 11, 12]"]
+    a.wait(ANSWER_TIMEOUT_S)
+    assert fetches(a) == ["c: fetch #1 []", "b: fetch #2 []"]
     a.hear("c", BODIES, 1, [(10, 3, b"xyz")])
     a.log.sync()
     assert a.replica.backfill.missing_count == 0

@@ -73,10 +73,10 @@ def test_a_long_replay_yields_between_slices():
 def test_entries_that_a_snapshot_overtook_are_not_applied():
     a = Driver(terms=[1, 1], eager=True)
     a.log.is_cached, read = False, list(a.log.entries)
-    a.log.read_entries = lambda start, stop, bytes_max, done: a.soon(lambda: done(read))
+    a.log.read_entries = lambda start, stop, bytes_max, done: a.log.when_durable(lambda: done(read))
     a.hear_append("b", term=1, after=(2, 1), commit=2)
     a.hear_snapshot("b", term=1, index=9)
-    a.wait()
+    a.log.sync()
     assert (a.machine.applied, a.replica.applied_index) == (["snapshot"], 9)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from broker.protocol.message import Settlement
+from broker.queues import wire
 from broker.queues.leader.backlog import ACK_WAIT_S
 from broker.ranges import Ranges
 from tests.unit.queues.leader.driver import Driver
@@ -79,7 +80,20 @@ def test_a_limit_that_refuses_does_not_count_what_consumers_hold():
 def test_a_queue_whose_dead_letters_are_stuck_counts_them_and_refuses():
     q = Driver(length_max=2, dead_letter_exchange="dead")
     q.fill("abc")
+    q.consume("x1", prefetch=1)
+    assert q.said() == ["x1: b"]
     q.letters_are_stuck = True
     q.publish("d")
     q.commit()
     assert (q.queued, q.dead_letters, q.said()) == ("bc", "a", ["p: confirmed 4, refused [4]"])
+
+
+@pytest.mark.parametrize("is_acked_first", [True, False])
+def test_a_message_that_an_earlier_holder_acks_does_not_go_out_again(is_acked_first):
+    q = holding_a()
+    steps = [lambda: q.tell("x1", wire.CLOSE), lambda: q.ack("y1", "a")]
+    for step in reversed(steps) if is_acked_first else steps:
+        step()
+    q.attach("x2")
+    q.commit(after_s=ACK_WAIT_S)
+    assert (q.queued, q.said()) == ("", ["x2: attached", "y: settled"])

@@ -40,3 +40,12 @@ def test_the_next_leader_keeps_a_requeues_own_delay():
     q = q.fail_over()
     q.claim("x1", held="")
     arrives_after(q, 5, "x1: a again")
+
+
+def test_a_short_delay_overtakes_a_long_one_and_does_not_release_it():
+    q = Driver()
+    q.consume("x1")
+    q.fill("a", headers={"x-delay": 3000})
+    q.fill("b", headers={"x-delay": 1000})
+    arrives_after(q, 1, "x1: b")
+    arrives_after(q, 1.99, "x1: a")

@@ -69,3 +69,23 @@ def test_a_message_on_its_last_attempt_travels_alone():
     assert q.said() == ["x1: a again", "x: settled"]
     q.ack("x1", "a")
     assert q.said() == ["x1: b again"]
+
+
+def test_a_run_stops_at_the_horizon():
+    q = Driver()
+    q.fill("a" * 100)
+    q.consume("x1", prefetch=1)
+    q.said()
+    q.tell("x1", wire.CREDIT, 0, 0, 100)
+    assert q.said() == ["x1: " + ", ".join("a" * (1 + HORIZON_MIN))]
+
+
+def test_the_next_leader_flags_all_that_may_have_been_seen_and_nothing_else():
+    q = Driver()
+    q.consume("x1")
+    q.fill("a")
+    q.tell("x1", wire.CLOSE)
+    q.fill("b")
+    q = q.fail_over()
+    q.consume("y1")
+    assert q.said() == ["y1: a again", "y1: b"]

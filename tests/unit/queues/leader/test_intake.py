@@ -81,3 +81,12 @@ def test_a_producer_is_forgotten_only_after_a_whole_period_of_silence():
     assert list(q.state.producers.by_id) == [b"p"]
     q.commit(after_s=PRODUCER_IDLE_S)
     assert not q.state.producers.by_id
+
+
+def test_a_transient_publish_that_carries_the_ack_of_a_persistent_message_is_synced():
+    q = Driver()
+    q.consume("x1")
+    q.fill("a")
+    q.ack("x1", "a")
+    q.publish("b", delivery_mode=1)
+    assert (q.proposed, q.syncs[-1]) == (["ENQUEUE"], True)
