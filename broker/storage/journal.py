@@ -63,7 +63,7 @@ class Journal:
         *self._old_files, self._file = replay.files
         self._file_bytes_max, self._carried_bytes = file_bytes_max, 0
         self._ahead_bytes = min(file_bytes_max // 32, AHEAD_BYTES_MAX)
-        self._held_bytes = 0
+        self._held_bytes = self.backlog_bytes = 0  # The sums of those of every `Writer`.
         self._is_relieving = False
 
         self._due: list[Member] = []
@@ -139,7 +139,7 @@ class Journal:
 
     @property
     def is_behind(self) -> bool:
-        return self.room.writing_bytes > HELD_BYTES_MAX // 2
+        return self.backlog_bytes > HELD_BYTES_MAX // 2
 
     def hold(self, size: int) -> None:
         self._held_bytes += size

@@ -148,7 +148,9 @@ class LogEnd:
         self._unflown_bytes += size
         if sync and self._is_durable:
             self._fly()
-        elif self._writer.held_bytes > DIRECT_BYTES and self._journal.is_behind:
+        elif (
+            self._journal.is_behind and self.held_bytes + self._writer.backlog_bytes > DIRECT_BYTES
+        ):
             self._goes_direct = True  # Its publishers wait, or memory would have no bound.
             self._writer.spill()
             self._fly()

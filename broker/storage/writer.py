@@ -42,6 +42,8 @@ class Writer:
         self.handed = self._job_end = pending.start
         # The memory that only writing or a checkpoint can free, and the store's part of it.
         self.held_bytes = self._memory_bytes = 0
+        # The memory of what has been handed over but not written, and the running job's part.
+        self.backlog_bytes = self._job_backlog_bytes = 0
         # What the room has promised to waiting changes, to the queued job and to the running one.
         self._waiting_bytes = self._queued_bytes = self._job_bytes = 0
         self._count_memory()
@@ -93,7 +95,9 @@ class Writer:
         changes = self._pending.changes[self.handed - start : position - start]
         sizes = [record_bytes(change) for change in changes if type(change) is Entry]
         self.handed, size = position, sum(sizes)
-        self._change_held(-size - ENTRY_OVERHEAD_BYTES * len(sizes))
+        weight = size + ENTRY_OVERHEAD_BYTES * len(sizes)
+        self._change_held(-weight)
+        self._change_backlog(weight)
         self._waiting_bytes -= size
         self._queued_bytes += size
         return changes
@@ -101,6 +105,7 @@ class Writer:
     def spill(self) -> None:
         """Write all that is held, and give the replica a directory if it has none."""
         self.stays_in_memory = False
+        self._change_backlog(self._memory_bytes)
         self.hand_over(self._pending.end)
         self.add(methodcaller("sync"))
         self._count_memory()
@@ -113,6 +118,10 @@ class Writer:
     def _change_held(self, size: int) -> None:
         self.held_bytes += size
         self._journal.hold(size)
+
+    def _change_backlog(self, size: int) -> None:
+        self.backlog_bytes += size
+        self._journal.backlog_bytes += size
 
     # Jobs.
 
@@ -151,6 +160,7 @@ class Writer:
             return
         self._job_end, self._job_bytes, self._queued_bytes = self.handed, self._queued_bytes, 0
         self._room.writing_bytes += self._job_bytes
+        self._job_backlog_bytes = self.backlog_bytes
         if not self.stays_in_memory:
             self._disk.run(partial(self._perform, job), partial(self._finish, job))
             return
@@ -174,6 +184,7 @@ class Writer:
         self.jobs_done += 1
         self._room.release(self._job_bytes)
         self._room.writing_bytes -= self._job_bytes
+        self._change_backlog(-self._job_backlog_bytes)
         if error is None:
             try:
                 self._announce(job, results or [])
@@ -207,6 +218,7 @@ class Writer:
         if error is not None:
             self._fail(error)
         self._change_held(-self.held_bytes)
+        self._change_backlog(-self.backlog_bytes)
         self._room.release(self._waiting_bytes + self._queued_bytes)
         self._waiting_bytes = self._queued_bytes = 0
         closers, self._closers, self.busy = self._closers, [], False

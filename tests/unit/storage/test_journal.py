@@ -284,17 +284,18 @@ def test_the_largest_holder_spills_when_memory_is_short(node, durable, monkeypat
     assert large.entries() == written[large.log.first_index - 1 :]
 
 
-def test_volatile_entries_wait_once_the_disk_is_far_behind(node, simulated, monkeypatch):
+@pytest.mark.parametrize("size", [0, 9])
+def test_volatile_entries_wait_once_the_disk_is_far_behind(node, monkeypatch, size):
     monkeypatch.setattr(journal, "HELD_BYTES_MAX", 100_000)
     replica = Replica(node).found(durable=False)
     stalled = []
     monkeypatch.setattr(node, "run", lambda *job: stalled.append(job))
-    replica.append(300, size=9)
-    assert stalled and replica.log.durable_index < 150
+    replica.append(900, size=size)
+    assert stalled and replica.log.durable_index < 400
     monkeypatch.undo()
     node.run(*stalled[0])
     node.settle()
-    assert replica.log.durable_index == 300
+    assert replica.log.durable_index == 900
     replica.checkpoint(Ranges())
     assert replica.files(".segment") == []
 
