@@ -247,7 +247,7 @@ class LogEnd:
             return None
         if self._is_announcing:
             return CHANGED, pending.path, self.replica_id, self._flight_end, ()
-        self._flight_end = self._end
+        self._firm = self._flight_end = self._end  # Volatile entries that came since go too.
         self._flight_index, self._flight_term = self.last_index, self.term
         size, self._unflown_bytes = self._unflown_bytes, 0
         if size < DIRECT_BYTES and self._is_durable and not self._goes_direct:

@@ -315,3 +315,14 @@ def test_one_failed_read_at_a_start_costs_nothing(node, simulated, path):
     replicas[0].append(2)
     simulated.fail_next("read", path=path)
     assert after_restart(node, replicas) == [2]
+
+
+def test_a_rollover_settles_a_volatile_entry_that_shared_a_frame(node):
+    (replica,) = founded(node, 1)
+    replica.log.append([entry(1)])
+    replica.append(1, sync=False)
+    node.journal._file_bytes_max = 100
+    node.idle()
+    node.journal._file_bytes_max = EVERYTHING
+    replica.append(1)
+    assert after_restart(node, [replica]) == [3]
