@@ -1,5 +1,7 @@
 """Real processes, killed and frozen."""
 
+import signal
+
 import pytest
 
 from broker_cli.local_cluster import url_of
@@ -105,3 +107,11 @@ def test_a_rolling_restart_under_load_fails_no_publish(cluster):
             cluster.wait_replicas("mirrored", 3)
     assert_holds(cluster, "quorum", quorum.numbers)
     assert_holds(cluster, "mirrored", mirrored.numbers)
+
+
+def test_a_node_outlives_signals_that_do_not_ask_it_to_stop(start_cluster):
+    (node,) = start_cluster(1).nodes
+    for number in signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
+        node.send(number)
+        assert node.call("status")["ready"]
+    assert node.stop() == 0

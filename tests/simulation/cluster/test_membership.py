@@ -341,3 +341,17 @@ async def test_one_of_two_nodes_goes_on_serving_its_classic_queues(cluster):
     await asyncio.sleep(5)
     await orders.confirm(5, via="a")
     assert len(await orders.drain(via="a")) == 5
+
+
+@pytest.mark.parametrize("after_s", [0.4, 0.5, 0.6])
+@story()
+async def test_a_node_that_enters_service_during_a_handshake_is_seen_to_serve(cluster, after_s):
+    for name in "bc":
+        cluster.network.slow(name, "a", delay_s=0.15)
+    client = await cluster.client("a")
+    await client.call("node.stop", name="a")
+    await asyncio.sleep(after_s)
+    await client.call("node.start", name="a")
+    await asyncio.sleep(5)
+    for name in "bc":
+        assert all(node["in_service"] for node in (await cluster.call("status", via=name))["nodes"])

@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from broker.client import BrokerError
+from broker.client import BrokerError, Unavailable
 from broker.cluster.hosted import HostedReplica
 from broker.node.channels.subscription import QueueSubscription
 from broker.node.forwarding.forwarder import Forwarder
@@ -91,3 +91,33 @@ async def test_queue_churn_leaves_nothing_behind(cluster):
     await asyncio.gather(*map(churn, range(10)))
     await asyncio.sleep(30)
     assert footprint() == before
+
+
+@story()
+async def test_an_ack_to_a_queue_that_is_down_holds_up_no_other(cluster):
+    for name, node in ("down", "a"), ("fine", "b"):
+        await (await cluster.declare(name, node=node)).confirm(2)
+    client = await cluster.client("c")
+    with pytest.raises(Unavailable, match="home node 'a'"):
+        async with client.queue("down").consume(prefetch=1) as messages:
+            message = await anext(messages)
+            cluster.kill("a")
+            await message.ack()
+    began = cluster.loop.time()
+    async with client.queue("fine").consume(prefetch=1) as messages:
+        await (await anext(messages)).ack()
+    assert (await client.queue("fine").show())["messages"] == 1
+    assert cluster.loop.time() - began < 1
+    await cluster.start("a")
+    await cluster.until_shown("down", messages=1)
+
+
+@story()
+async def test_a_listing_survives_a_queue_that_is_deleted_while_it_waits(cluster):
+    await cluster.declare("brief", type="mirrored", node="a")
+    await cluster.declare("orders", type="classic", node="c")
+    lister = await cluster.client("b")
+    cluster.network.slow("b", "a", delay_s=0.3)
+    listing = cluster.background(lister.call("queue.list"))
+    await cluster.call("queue.delete", via="c", name="brief")
+    assert {it["name"]: it["state"] for it in await listing}["orders"] == "running"

@@ -228,3 +228,11 @@ async def test_a_bad_request_is_refused_with_the_reason_and_changes_nothing(clus
         with pytest.raises(error, match=text):
             await client.call(operation, **arguments)
     assert cluster["a"].node.catalog.dump() == before
+
+
+@story(nodes=1)
+async def test_properties_that_no_amqp_consumer_could_take_are_refused(cluster):
+    queue = await (await cluster.client()).declare_queue("orders")
+    await queue.publish(b"fits", headers={"note": "x" * 131_000})
+    with pytest.raises(PublishRefused, match="131052"):
+        await queue.publish(b"does not", headers={"note": "x" * 131_072})

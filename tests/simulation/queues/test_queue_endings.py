@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from pamqp.commands import Basic
 
-from broker.client import NotFound, PreconditionFailed, ResourceLocked, Unavailable
+from broker.client import NotFound, PreconditionFailed, PublishRefused, ResourceLocked, Unavailable
 from broker.cluster import wire
 from broker.node.leading.led_queue import LedQueue
 from tests.simulator.cluster import story
@@ -182,3 +182,17 @@ async def test_an_exclusive_queue_goes_though_its_declare_was_not_answered(clust
     await cluster.ready()
     await client.close()
     await cluster.until(lambda: not cluster[leader].node.catalog.queues, "the queue to go")
+
+
+@story(seeds=8)
+async def test_a_delete_if_empty_never_takes_a_confirmed_message(cluster):
+    await cluster.declare("orders", type="quorum")
+    deleter, publisher = await cluster.client("a"), await cluster.client("b")
+
+    async def publish():
+        await asyncio.sleep(cluster.random.uniform(0, 0.02))
+        await publisher.queue("orders").publish(b"just in time")
+
+    deletion = deleter.queue("orders").delete(if_empty=True)
+    outcomes = await asyncio.gather(deletion, publish(), return_exceptions=True)
+    assert tuple(map(type, outcomes)) in ((int, PublishRefused), (PreconditionFailed, type(None)))

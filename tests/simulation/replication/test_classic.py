@@ -5,9 +5,17 @@ from contextlib import suppress
 
 import pytest
 
-from broker.client import BrokerError, NotFound, PublishRefused, PublishUnknown, ResourceLocked
+from broker.client import (
+    BrokerError,
+    NotFound,
+    PublishRefused,
+    PublishUnknown,
+    ResourceLocked,
+    Unavailable,
+)
 from broker.cluster import wire
 from broker.cluster.absences import GONE_AFTER_S
+from tests.simulation.steps.disks import no_room_for_queues
 from tests.simulator.cluster import story
 
 
@@ -218,3 +226,10 @@ async def test_an_auto_delete_queue_goes_when_its_consumers_node_dies(cluster):
     await (await cluster.client("b")).queue("chat").consume().__aenter__()
     cluster.kill("b")
     await until_gone(cluster, "chat", "a")
+
+
+@story(nodes=1)
+async def test_a_queue_that_the_disk_refused_to_make_starts_once_it_can(cluster):
+    with no_room_for_queues(cluster["a"].disk), pytest.raises(Unavailable, match="No space"):
+        await cluster.call("queue.declare", name="orders")
+    await cluster.until_shown("orders", state="running")

@@ -162,3 +162,19 @@ async def test_a_replica_removed_in_its_absence_is_retired_by_a_leader_it_never_
         await cluster.call("queue.remove_member", name="orders", node=name)
     await cluster.restart("c")
     await cluster.until(lambda: not cluster.queue_files("c"))
+
+
+@story(nodes=4, seeds=2)
+async def test_a_member_is_retired_though_the_leader_that_removed_it_stepped_down(cluster):
+    await cluster.declare("orders", type="quorum", node="a")
+    replica = cluster.replica("a", "orders")
+    for name in "bc":
+        cluster.network.slow(name, "a", delay_s=0.2)
+    removal = cluster.background(cluster.call("queue.remove_member", name="orders", node="d"))
+    while len(replica.roster.members) == 4:
+        await asyncio.sleep(0.01)
+    cluster.network.break_links("a", "b")
+    cluster.network.break_links("a", "c")
+    cluster.heal()
+    await removal
+    await cluster.until(lambda: not cluster.queue_files("d"))

@@ -135,3 +135,14 @@ async def test_a_fetch_that_its_source_never_saw_is_made_again(cluster):
         await cluster.call("queue.sync", name="orders")
         await cluster.until(lambda: ignored.call_count > 1)
     await cluster.settled("orders")
+
+
+@story()
+async def test_a_sync_ends_even_if_each_piece_takes_seconds_to_arrive(cluster):
+    await mirror(cluster, "nodes", ["a", "b"], sync_mode="automatic")
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(20, via="a", size=100_000)
+    for name in "ab":
+        cluster.network.slow(name, "c", bytes_per_s=500_000)
+    await mirror(cluster, "all", sync_mode="automatic")
+    await cluster.until_shown("orders", via="a", synchronised=list("abc"))

@@ -248,3 +248,17 @@ async def test_the_survivor_of_two_nodes_repairs_a_quorum_queue(cluster):
     await cluster.start("b")
     await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 2)
     assert len(await orders.drain()) == 15
+
+
+@IN_SEGMENTS
+@story()
+async def test_a_leader_whose_followers_are_fenced_makes_way_for_a_repair(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(10)
+    await asyncio.sleep(3)
+    for name in "bc":
+        cluster[name].disk.fail_next_sync()
+    await orders.publish(1, via="a")
+    await cluster.call("queue.repair", name="orders")
+    await orders.confirm(1, via="a")
+    await orders.drain()

@@ -1,7 +1,6 @@
 """What a node makes of a proxy's header, of the name that a browser uses, and of early logins."""
 
 import json
-import signal
 import socket
 import ssl
 from base64 import b64encode
@@ -101,14 +100,6 @@ def test_pika_does_not_blame_the_password_for_a_starting_node(start_cluster):
     second.start()
     with pika.BlockingConnection(pika.URLParameters(f"{first.amqp_url}?connection_attempts=20")):
         pass
-
-
-def test_a_node_outlives_signals_that_do_not_ask_it_to_stop(start_cluster):
-    (node,) = start_cluster(1).nodes
-    for number in signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
-        node.send(number)
-        assert node.call("status")["ready"]
-    assert node.stop() == 0
 
 
 def test_a_default_user_that_is_set_later_takes_the_place_of_guest(start_cluster):

@@ -1,4 +1,4 @@
-"""What one client publishes must not cost the others that share its node."""
+"""Connections that use the same producer id must not cost the others that share their node."""
 
 import asyncio
 
