@@ -102,7 +102,7 @@ class Dispatcher:
                 shipments[consumer] = shipment
                 self._consumers.note_served(consumer)
             runs += len(able)
-            if runs > RUNS_PER_SLICE:
+            if finished and runs > RUNS_PER_SLICE:  # Otherwise what it waits for will wake it.
                 finished = False
                 self._host.later(0, self._wake)
         for consumer, shipment in shipments.items():
