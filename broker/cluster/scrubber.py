@@ -26,6 +26,7 @@ logger = logging.getLogger("broker.cluster")
 
 BYTES_PER_S = 4 << 20
 STEP_PAUSE_S = 0.01
+FETCH_TIMEOUT_S = 600.0  # A link may be slow, and one that is lost ends the call at once.
 # The rest between passes is ten times the last pass, within these bounds.
 REST_S_MIN, REST_S_MAX = 60.0, 86_400.0
 
@@ -93,7 +94,8 @@ class Scrubber:
     async def _fetch(self, hosted: HostedReplica, wanted: Ranges) -> list[Bodies]:
         for node in filter(hosted.reachable, hosted.replica.peers):
             with suppress(BrokerError):
-                if records := await self._calls.call(node, "bodies", hosted.group, wanted.bounds):
+                request = "bodies", hosted.group, wanted.bounds
+                if records := await self._calls.call(node, *request, timeout_s=FETCH_TIMEOUT_S):
                     return [Bodies(*record) for record in records]
         return []
 

@@ -91,3 +91,15 @@ async def test_damage_that_nobody_can_mend_is_reported_and_the_queue_goes_on(clu
     assert cluster.logged(path) and path in disk.paths()
     await orders.confirm(5)
     assert not cluster.logged("fenced")
+
+
+@story()
+async def test_a_large_body_is_mended_over_a_slow_link(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(1, size=2 << 20)
+    await asyncio.sleep(3)
+    cluster["b"].disk.flip_bit(newest_segment(cluster, "b", "orders"), 1 << 20)
+    for name in "ac":
+        cluster.network.slow(name, "b", bytes_per_s=100_000)
+    await until_mended(cluster, "b")
+    await restart_and_drain(cluster, orders, "b")
