@@ -27,6 +27,7 @@ class Identity:
     # Every queue up to this id that named this node as a founder has had its replica made. If the
     # files are gone, they were lost, and that replica must never be made again.
     founded_through: int = 0
+    unfounded: list[int] = field(default_factory=list)  # But for these, which the disk refused.
     was_reset: bool = False
     runs: list[Any] = field(default_factory=list)  # (run, last stamp) of each; see stamps.py.
     sightings: dict[str, Any] = field(default_factory=dict)  # Each peer's latest `Sighting`.

@@ -21,7 +21,7 @@ class QueueReplicas:
         self._cluster, self._replicas = cluster, cluster.replicas
         self._pending: set[int] = set()
         self._worker: asyncio.Task[None] | None = None
-        self._unfounded: set[int] = set()  # The disk refused them, so they never took part.
+        self._unfounded = set(cluster.identity.unfounded)  # The disk refused them: none took part.
         self._started = False
         # Queues are taken in order of id. Up to this one, each has been opened or founded.
         self._seen_through = 0
@@ -71,19 +71,31 @@ class QueueReplicas:
         cluster, identity = self._cluster, self._cluster.identity
         founded = [pair for pair in await asyncio.gather(*map(self._prepare, batch)) if pair]
         # The mark is durable before a founder takes part, so that none is ever made twice.
-        if durable := [queue.id for queue, _ in founded if queue.durable]:
-            identity.founded_through = max(identity.founded_through, *durable)
+        durable = [queue.id for queue, _ in founded if queue.durable]
+        identity.founded_through = max([identity.founded_through, *durable])
+        unfounded = sorted(filter(self._is_passed_over, self._unfounded))
+        if durable or unfounded != identity.unfounded:
+            identity.unfounded = unfounded
             await cluster.save_identity()
         for queue, store in founded:
             hosted = self._replicas.host(queue.id, store)
             hosted.run(hosted.replica.start_as_founder, queue.founders[0][0])
         self._seen_through = max(self._seen_through, *batch)
 
+    def _is_passed_over(self, queue_id: int) -> bool:
+        """Whether a restart would take this unfounded queue for one whose replica was made."""
+        cluster = self._cluster
+        queue = cluster.catalog.queues.get(queue_id)
+        may_be_durable = queue.durable if queue else queue_id > cluster.catalog_state.index
+        return may_be_durable and queue_id <= cluster.identity.founded_through
+
     async def _prepare(self, queue_id: int) -> tuple[QueueDefinition, AnyStore] | None:
         """Open or delete what is on disk. Returns a founder's new store, not yet running."""
         replicas = self._replicas
         async with replicas.turn(queue_id):
             queue = self._cluster.catalog.queues.get(queue_id)
+            if queue_id in replicas.paths:  # Its leader may have replaced an unfounded one.
+                self._unfounded.discard(queue_id)
             if queue is None:
                 self._unfounded.discard(queue_id)
                 await replicas.erase(queue_id)
@@ -109,7 +121,7 @@ class QueueReplicas:
 
     def _is_to_found(self, queue: QueueDefinition) -> bool:
         if queue.id in self._unfounded:
-            return queue.id not in self._replicas.paths  # Unless its leader has replaced it.
+            return True
         identity = self._cluster.identity
         boot = dict(queue.founders).get(identity.id)
         if boot is None or queue.id <= self._seen_through:

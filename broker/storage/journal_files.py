@@ -31,7 +31,7 @@ from broker.storage.files import (
     save_document,
 )
 from broker.storage.records import MARKER_BYTES
-from broker.storage.salvage import UNREAD, past_bad_blocks
+from broker.storage.salvage import PastBadBlocks, past_bad_blocks
 
 JOURNAL = "journal"
 INDEX = f"{JOURNAL}/index"
@@ -133,23 +133,20 @@ def remove_file(disk: Disk, file: JournalFile) -> None:
     disk.remove(file.path)
 
 
-def read_content(disk: Disk, path: str) -> bytes:
-    """Empty if it is missing. A block that cannot be read is given as UNREAD."""
+def read_content(disk: Disk, path: str) -> tuple[bytes, int]:
+    """Empty if it is missing. Also gives where the last block that cannot be read ends, or 0."""
     if not disk.exists(path):
-        return b""
+        return b"", 0
+    lenient = PastBadBlocks(disk)
     try:
         data = disk.read(path, 0, disk.size(path))
     except OSError as error:  # One that passes must not cost a block.
         if error.errno != errno.EIO:
             raise
-        data = past_bad_blocks(disk).read(path, 0, disk.size(path))
+        data = lenient.read(path, 0, disk.size(path))
     with suppress(Damaged):  # The index has the marker too, and frames are checked one by one.
         check_preamble(path, data, JOURNAL_MAGIC)
-    return data
-
-
-def has_unread_block(data: bytes, offset: int) -> bool:
-    return data.find(UNREAD, offset) >= 0
+    return data, lenient.unread_until
 
 
 def save_index(disk: Disk, rows: list[tuple[Any, ...]]) -> None:
@@ -163,7 +160,7 @@ def load_index(disk: Disk) -> list[JournalFile]:
             return [JournalFile(*row) for row in saved["files"]]
     found = []
     for serial in serials(disk):
-        data = read_content(disk, JournalFile(serial, b"").path)
+        data, _ = read_content(disk, JournalFile(serial, b"").path)
         for at in PREAMBLE.size, FRAMES_START:  # The first frame starts with the marker too.
             marker = data[at : at + MARKER_BYTES]
             if len(marker) == MARKER_BYTES and any(frames(marker, data)):
@@ -182,6 +179,6 @@ def is_intact(disk: Disk, file: JournalFile, size: int) -> bool:
     if disk.exists(file.path):
         disk.evict(file.path)
     reached = FRAMES_START
-    for start, end, _ in frames(file.marker, read_content(disk, file.path)):
+    for start, end, _ in frames(file.marker, read_content(disk, file.path)[0]):
         reached = end if start == reached else reached
     return reached >= size

@@ -47,7 +47,7 @@ class Replay:
         return sorted({*self.directories, *self.pending})
 
     def _read(self, file: JournalFile) -> None:
-        data = files.read_content(self._disk, file.path)
+        data, unread_until = files.read_content(self._disk, file.path)
         reached = files.FRAMES_START
         lost_from: int | None = None  # Where damage starts that no roll has accounted for.
         cleared: set[str] = set()
@@ -77,7 +77,7 @@ class Replay:
             file.is_damaged = True
             self._call_roll(file.roll)
         # Only the last file may have gone on beyond what the index says.
-        is_cut = len(data) < file.size or files.has_unread_block(data, max(reached, file.size))
+        is_cut = len(data) < file.size or unread_until > max(reached, file.size)
         if is_cut and file is self.files[-1]:
             file.is_damaged, self._cleared = True, set()
             reached = max(len(data), file.size) + 1  # Later frames leave the evidence in place.

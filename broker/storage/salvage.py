@@ -26,7 +26,6 @@ from broker.storage.segment import RECORDS_START, Segment
 
 _BLOCK_BYTES = 4096
 _NO_NUMBER = 1 << 64
-UNREAD = b"UNREAD! "
 
 # Makes a checkpoint's state from its messages, ascending, and the count of those that are gone.
 Restate = Callable[[Iterator[Bodies], int], bytes]
@@ -41,11 +40,12 @@ class Journalled(NamedTuple):
     votes: Sequence[tuple[int, str | None]]
 
 
-class _PastBadBlocks:
+class PastBadBlocks:
     """A disk on which an unreadable block reads as filler, for the checksums to reject."""
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
+        self.unread_until = 0  # Where the furthest such block ends.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._disk, name)
@@ -58,14 +58,15 @@ class _PastBadBlocks:
                 raise
         stop = min(offset + size, self._disk.size(path))
         if size <= _BLOCK_BYTES:
+            self.unread_until = max(self.unread_until, stop)
             # Plain zeros might be right, and the file would then be kept as healthy.
-            return (UNREAD * size)[: max(stop - offset, 0)]
+            return (b"UNREAD! " * size)[: max(stop - offset, 0)]
         starts = range(offset, stop, _BLOCK_BYTES)
         return b"".join(self.read(path, at, min(_BLOCK_BYTES, stop - at)) for at in starts)
 
 
 def past_bad_blocks(disk: Disk) -> Disk:
-    return cast(Disk, _PastBadBlocks(disk))
+    return cast(Disk, PastBadBlocks(disk))
 
 
 def rebuild(

@@ -40,12 +40,12 @@ async def two_queues(cluster, kind):
     return queues
 
 
-def no_room_for_queues(disk):
+def no_room_for_queues(disk, pattern=r"replicas/\d"):
     """A context in which the journal refuses each frame that has a queue's replica in it."""
     write = disk.write
 
     def refuse(path, offset, buffers):
-        if path.endswith(".journal") and re.search(rb"replicas/\d", b"".join(buffers)):
+        if path.endswith(".journal") and re.search(pattern.encode(), b"".join(buffers)):
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, offset, buffers)
 

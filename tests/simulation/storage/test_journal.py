@@ -5,9 +5,17 @@ import asyncio
 import msgpack
 import pytest
 
+from broker.protocol.errors import Unavailable
 from broker.storage.journal_files import frames
-from tests.simulation.steps.disks import EVERY_TYPE, REPLICATED, SMALL_FILES, two_queues
+from tests.simulation.steps.disks import (
+    EVERY_TYPE,
+    REPLICATED,
+    SMALL_FILES,
+    no_room_for_queues,
+    two_queues,
+)
 from tests.simulator.cluster import story
+from tests.simulator.traffic import Traffic
 
 JOURNAL = "journal/0000000001.journal"
 
@@ -114,3 +122,17 @@ async def test_transient_messages_that_are_soon_consumed_are_never_written(clust
         await queue.publish(b"<call>" + bytes(120_000), persistent=False)
         await (await queue.get()).ack()
     assert sum(written) <= (10 if durable else 0)  # Each checkpoint may find one still out.
+
+
+@story(nodes=1)
+async def test_a_queue_that_had_no_room_is_founded_after_a_later_one_and_a_restart(cluster):
+    with no_room_for_queues(cluster["a"].disk), pytest.raises(Unavailable):
+        await cluster.call("queue.declare", name="orders")
+    with no_room_for_queues(cluster["a"].disk, cluster.directory("orders")):
+        await cluster.declare("bills")
+        await cluster.stop("a")
+    await cluster.start("a")
+    await cluster.until_shown("orders", state="running")
+    await Traffic(cluster, "orders").confirm(5)
+    await cluster.restart("a")
+    await cluster.until_shown("orders", messages=5)

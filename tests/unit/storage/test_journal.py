@@ -326,3 +326,25 @@ def test_a_rollover_settles_a_volatile_entry_that_shared_a_frame(node):
     node.journal._file_bytes_max = EVERYTHING
     replica.append(1)
     assert after_restart(node, [replica]) == [3]
+
+
+def test_no_body_makes_a_torn_frame_pass_for_an_unreadable_one(node, simulated):
+    (replica,) = founded(node, 1)
+    replica.log.append([entry(1)._replace(payload=b"UNREAD! " * 600)])
+    node.settle()
+    flip(simulated, FIRST_FILE, spans(node)[-1][0])
+    assert after_restart(node, [replica]) == [0]
+
+
+def test_an_unreadable_last_frame_does_not_pass_for_a_torn_one(node, simulated, monkeypatch):
+    (replica,) = founded(node, 1)
+    replica.append(20)
+    read, (bad, _) = simulated.read, spans(node)[-1]
+
+    def read_around(path, offset, size):
+        if path == FIRST_FILE and offset <= bad < offset + size:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path, offset, size)
+
+    monkeypatch.setattr(simulated, "read", read_around)
+    assert after_restart(node, [replica]) == [None]
