@@ -155,10 +155,7 @@ class Node:
         )
         self.service, self.clients = Service(self), Clients(self)
         self._assemble_access()
-        self.cluster.calls.handlers |= {
-            "resources": self.monitor.resources,
-            "totals": self.monitor.totals,
-        }
+        self.cluster.calls.handlers["report"] = self.monitor.report
 
     def _assemble_access(self) -> None:
         config, catalog, cluster = self.config, self.catalog, self.cluster

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 from broker.catalog.patterns import matcher
 from broker.listeners.http.call import Fields
-from broker.node.leading.figures import field_at
 from broker.protocol.errors import NotFound, PreconditionFailed
 
 T = TypeVar("T")
@@ -56,7 +55,7 @@ class Listing:
 
     def arrange(self, rows: list[Row]) -> list[Row]:
         if self.sort:
-            rows = self.order(rows, [field_at(row, self.sort) for row in rows])
+            rows = self.order(rows, [_field_at(row, self.sort) for row in rows])
         return self.cut(rows)
 
     def wrap(self, rows: list[Row]) -> list[Row] | Row:
@@ -104,6 +103,13 @@ def _picked(value: Any, paths: list[list[str]]) -> Any:
         for name in dict.fromkeys(path[0] for path in paths)
         if name in value
     }
+
+
+def _field_at(shown: Any, path: str) -> Any:
+    """A field by its dotted name, or None."""
+    for name in path.split("."):
+        shown = shown.get(name) if isinstance(shown, dict) else None
+    return shown
 
 
 def _rank(value: Any) -> tuple[float, str]:

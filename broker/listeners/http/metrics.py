@@ -4,8 +4,9 @@ A name that starts with `rabbitmq_` means what it does there, so that dashboards
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from aiohttp import web
@@ -13,11 +14,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 
 from broker.listeners.http.call import NODE, Api, Call
-from broker.node.leading.figures import DEPTHS, feeds_of, head_age_ms, is_degraded, lag_of
-from broker.node.leading.led_queue import LedQueue
+from broker.node.leading.stats import QueueStats, total
 from broker.node.meters import LATENCY_BOUNDS_S, Histogram
 from broker.node.node import Node
-from broker.node.operations.describing import SLICE
+from broker.node.operations.surveys import led_here
 
 api = Api()
 
@@ -32,25 +32,41 @@ _TRAFFIC = {
     "redeliver": ("rabbitmq_global_messages_redelivered", "Deliveries flagged as redelivered"),
     "ack": ("rabbitmq_global_messages_acknowledged", "Acks from this node's clients"),
 }
-# In the order of `_gauges_of`, each with the way that many queues come to one number.
-_QUEUE_GAUGES: tuple[tuple[str, str, Callable[[list[float]], float]], ...] = (
-    ("rabbitmq_queue_messages", "Messages in any state", sum),
-    ("rabbitmq_queue_messages_ready", "Messages waiting for a consumer", sum),
-    ("rabbitmq_queue_messages_unacked", "Messages delivered and not yet settled", sum),
-    ("broker_queue_messages_delayed", "Messages waiting out a delay or a back-off", sum),
-    ("broker_queue_messages_dead_lettering", "Dead letters that no queue has taken yet", sum),
-    ("rabbitmq_queue_messages_bytes", "Bytes in the bodies of those messages", sum),
-    ("rabbitmq_queue_consumers", "Consumers", sum),
-    ("broker_queue_messages_lost", "Messages given up in a promotion or a repair", sum),
-    ("broker_queue_degraded", "Queues with a replica that could not take over now", sum),
-    ("broker_queue_oldest_message_age_seconds", "Age of the oldest message", max),
-    ("broker_queue_replica_lag_entries", "Committed entries that the slowest replica lacks", max),
-)
-_QUEUE_COUNTERS = (
-    ("rabbitmq_queue_messages_published", "Messages stored under this leader"),
-    ("rabbitmq_queue_messages_delivered", "Messages delivered under this leader"),
-    ("rabbitmq_queue_messages_acked", "Messages acked under this leader"),
-)
+# By the field of `QueueStats` that each shows.
+_QUEUE_GAUGES = {
+    "counts.messages": ("rabbitmq_queue_messages", "Messages in any state"),
+    "counts.messages_ready": ("rabbitmq_queue_messages_ready", "Messages waiting for a consumer"),
+    "counts.messages_unacknowledged": (
+        "rabbitmq_queue_messages_unacked",
+        "Messages delivered and not yet settled",
+    ),
+    "counts.messages_delayed": (
+        "broker_queue_messages_delayed",
+        "Messages waiting out a delay or a back-off",
+    ),
+    "counts.messages_dead_lettering": (
+        "broker_queue_messages_dead_lettering",
+        "Dead letters that no queue has taken yet",
+    ),
+    "message_bytes": ("rabbitmq_queue_messages_bytes", "Bytes in the bodies of those messages"),
+    "consumers": ("rabbitmq_queue_consumers", "Consumers"),
+    "messages_lost": ("broker_queue_messages_lost", "Messages given up in a promotion or a repair"),
+    "degraded": ("broker_queue_degraded", "Queues with a replica that could not take over now"),
+    "head_message_age_s": ("broker_queue_oldest_message_age_seconds", "Age of the oldest message"),
+    "replica_lag_max": (
+        "broker_queue_replica_lag_entries",
+        "Committed entries that the slowest replica lacks",
+    ),
+}
+_TERM = {"term": ("rabbitmq_raft_term", "The leader's term")}
+_QUEUE_COUNTERS = {
+    "counts.publish": ("rabbitmq_queue_messages_published", "Messages stored under this leader"),
+    "counts.deliver_get": (
+        "rabbitmq_queue_messages_delivered",
+        "Messages delivered under this leader",
+    ),
+    "counts.ack": ("rabbitmq_queue_messages_acked", "Messages acked under this leader"),
+}
 _Samples = list[tuple[dict[str, str], float]]
 
 
@@ -58,11 +74,8 @@ _Samples = list[tuple[dict[str, str], float]]
 async def summed(request: web.Request) -> web.Response:
     """Names no queue, vhost or user, so it takes no login."""
     node = request.app[NODE]
-    rows = [_gauges_of(led) async for led, _ in _led_queues(node)]
-    families = [
-        _family(name, text, [({}, combine([0, *(row[at] for row in rows)]))])
-        for at, (name, text, combine) in enumerate(_QUEUE_GAUGES)
-    ]
+    sums = total([stats for _, stats in await led_here(node)])
+    families = _of_queues(_QUEUE_GAUGES, [({}, sums)])
     return _response(_render([*_of_node(node, await node.monitor.resources()), *families]))
 
 
@@ -71,43 +84,25 @@ async def per_queue(call: Call) -> web.Response:
     call.session.require_tag("monitoring")
     node = call.node
     own = list(_of_node(node, await node.monitor.resources()))
-    rows = [
-        (labels, (*_gauges_of(led), led.term, *led.readings()[-len(_QUEUE_COUNTERS) :]))
-        async for led, labels in _led_queues(node)
-    ]
-    columns = [(name, text, "gauge") for name, text, _ in _QUEUE_GAUGES]
-    columns += [("rabbitmq_raft_term", "The leader's term", "gauge")]
-    columns += [(name, text, "counter") for name, text in _QUEUE_COUNTERS]
+    led = await led_here(node)
 
     def render() -> bytes:
-        families = [
-            _family(name, text, [(labels, row[at]) for labels, row in rows], kind)
-            for at, (name, text, kind) in enumerate(columns)
-        ]
-        return _render(own + families)
+        rows = [({"vhost": queue.vhost, "queue": queue.name}, stats) for queue, stats in led]
+        gauges = _of_queues(_QUEUE_GAUGES | _TERM, rows)
+        return _render([*own, *gauges, *_of_queues(_QUEUE_COUNTERS, rows, "counter")])
 
     # For thousands of queues it takes longer than peers would wait for a heartbeat.
     return _response(await asyncio.get_running_loop().run_in_executor(None, render))
 
 
-async def _led_queues(node: Node) -> AsyncIterator[tuple[LedQueue, dict[str, str]]]:
-    for count, queue_id in enumerate(list(node.leaders.led), 1):
-        if count % SLICE == 0:
-            await asyncio.sleep(0)
-        if (led := node.leaders.led.get(queue_id)) and (queue := node.catalog.queues.get(queue_id)):
-            yield led, {"vhost": queue.vhost, "queue": queue.name}
-
-
-def _gauges_of(led: LedQueue) -> tuple[float, ...]:
-    return (
-        *led.readings()[: len(DEPTHS)],
-        led.state.queued_bytes + led.state.outbox_bytes,
-        len(led.queue.consumers.subscribed) if led.queue else 0,
-        led.state.lost,
-        is_degraded(led),
-        (head_age_ms(led) or 0) / 1000,
-        max((lag_of(led, feed) or 0 for feed in feeds_of(led).values()), default=0),
-    )
+def _of_queues(
+    metrics: dict[str, tuple[str, str]],
+    rows: list[tuple[dict[str, str], QueueStats]],
+    kind: str = "gauge",
+) -> Iterator[Metric]:
+    for field, (name, text) in metrics.items():
+        value_of = attrgetter(field)
+        yield _family(name, text, [(labels, value_of(stats)) for labels, stats in rows], kind)
 
 
 def _of_node(node: Node, resources: dict[str, Any]) -> Iterator[Metric]:

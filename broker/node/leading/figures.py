@@ -1,82 +1,91 @@
-"""What a queue's leader can tell about it, in the fields of RabbitMQ's HTTP API."""
+"""Takes the statistics of a queue that this node leads."""
 
-import asyncio
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from broker.node.leading.led_queue import LedQueue
+from broker.node.leading.stats import Detail, QueueStats, Readings, Replicas
+from broker.replication.roster import Rule
 
 if TYPE_CHECKING:
-    from broker.node.leading.led_queue import LedQueue
     from broker.replication.feed import Feed
 
-# Together, the order of `LedQueue.readings`.
-DEPTHS = (
-    "messages",
-    "messages_ready",
-    "messages_unacknowledged",
-    "messages_delayed",
-    "messages_dead_lettering",
-)
-TRAFFIC = ("publish", "deliver_get", "ack")
 
-
-def with_rates(rows: Iterable[tuple[str, int, float]]) -> dict[str, Any]:
-    shown: dict[str, Any] = {}
-    for name, count, rate in rows:
-        shown[name], shown[f"{name}_details"] = count, {"rate": rate}
-    return shown
-
-
-def figures_of(led: "LedQueue") -> dict[str, Any]:
+def measure(led: LedQueue, detail: Detail) -> QueueStats:
+    if detail == Detail.HEALTH:
+        return QueueStats(id=led.id, degraded=int(is_degraded(led)))
     state = led.state
-    figures = {
-        "message_bytes": state.queued_bytes + state.outbox_bytes,
-        "messages_lost": state.lost,
-    }
-    if led.queue is None:
-        return figures
-    rates = led.meter.rates(asyncio.get_running_loop().time())
-    rows = list(zip((*DEPTHS, *TRAFFIC), led.readings(), rates, strict=True))
-    return figures | {
-        **with_rates(rows[: len(DEPTHS)]),
-        "consumers": len(led.queue.consumers.subscribed),
-        "head_message_age_ms": head_age_ms(led),
-        "message_stats": with_rates(rows[len(DEPTHS) :]),
-    }
+    stats = QueueStats(
+        id=led.id,
+        vhost=led.vhost,
+        term=led.term,
+        degraded=int(is_degraded(led)),
+        is_serving=led.queue is not None,
+        counts=led.readings(),
+        message_bytes=state.queued_bytes + state.outbox_bytes,
+        messages_lost=state.lost,
+    )
+    if queue := led.queue:
+        stats.consumers = len(queue.consumers.subscribed)
+        stats.active_consumer = queue.consumers.active
+        stats.deaths_uncommitted = queue.backlog.deaths_uncommitted
+    if led in led.node.monitor.busy:
+        stats.rates = Readings(*led.meter.rates(led.now()))
+    if detail >= Detail.LAGS:
+        stats.head_message_age_ms = _head_age_ms(led)
+        lags = (_lag_of(led, feed) or 0 for feed in _feeds_of(led).values())
+        stats.replica_lag_max = max(lags, default=0)
+    if detail >= Detail.REPLICAS:
+        stats.replicas = _replicas_of(led)
+    return stats
 
 
-def depth_rates(led: "LedQueue", now: float) -> Iterator[tuple[str, float]]:
-    return zip(DEPTHS, led.meter.rates(now), strict=False)
-
-
-def head_age_ms(led: "LedQueue") -> int | None:
+def _head_age_ms(led: LedQueue) -> int | None:
     """Of the oldest message, ready or unacked. An earlier leader's clock may have dated it."""
     oldest = led.queue.backlog.oldest if led.queue else None
     return None if oldest is None else max(0, led.wall_ms() - led.state.table.ttl_start_ms(oldest))
 
 
-def feeds_of(led: "LedQueue") -> "dict[str, Feed]":
+def _feeds_of(led: LedQueue) -> "dict[str, Feed]":
     leader = led.hosted.replica.leader
     return leader.feeds if leader else {}
 
 
-def lag_of(led: "LedQueue", feed: "Feed | None") -> int | None:
+def _lag_of(led: LedQueue, feed: "Feed | None") -> int | None:
     """The committed entries that a follower lacks. None until it has answered in this term."""
     if feed is None or not feed.match_index:
         return None
     return max(0, led.hosted.replica.commit_index - feed.match_index)
 
 
-def is_degraded(led: "LedQueue") -> bool:
+def is_degraded(led: LedQueue) -> bool:
     """Whether one of its replicas could not take over now, or its policy asks for more."""
-    feeds, cluster = feeds_of(led).values(), led.hosted.cluster
+    feeds, cluster = _feeds_of(led).values(), led.hosted.cluster
     if any(not feed.is_current or feed.missing for feed in feeds):
         return True
     queue = cluster.catalog.queues.get(led.id)
     return queue is not None and 1 + len(feeds) < cluster.placement.replicas_asked(queue)
 
 
-def field_at(shown: Any, path: str) -> Any:
-    """A field by its dotted name, or None."""
-    for name in path.split("."):
-        shown = shown.get(name) if isinstance(shown, dict) else None
-    return shown
+def _replicas_of(led: LedQueue) -> Replicas:
+    cluster, replica = led.hosted.cluster, led.hosted.replica
+    assert replica.leader is not None
+    feeds, name_of = replica.leader.feeds, cluster.membership.name_of
+    if replica.roster.rule is Rule.MIRROR:
+        record = cluster.membership.record_of(cluster.catalog.queues[led.id])
+        others = list(record.awaited)
+        whole = [mirror.node for mirror in record.mirrors if mirror.synchronised]
+    else:
+        others = list(feeds)
+        whole = replica.leader.successors()
+    online = [node for node in others if node in feeds and feeds[node].online]
+    return Replicas(
+        members=[name_of(node) for node in (cluster.id, *others)],
+        online=[name_of(node) for node in (cluster.id, *online)],
+        synchronised=[name_of(n) for n in (cluster.id, *online) if n in (cluster.id, *whole)],
+        syncing={
+            name_of(node): feeds[node].missing
+            for node in online
+            if feeds[node].may_fetch and feeds[node].missing
+        },
+        lags=[0, *(_lag_of(led, feeds.get(node)) for node in others)],
+    )

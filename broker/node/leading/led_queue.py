@@ -14,6 +14,7 @@ from broker.cluster.hosted import HostedReplica
 from broker.cluster.tasks import Signal, Tasks
 from broker.node.leading.dead_letters import DeadLetterMover
 from broker.node.leading.letter_routes import LetterRoutes
+from broker.node.leading.stats import NOTHING, Readings
 from broker.node.meters import Meter
 from broker.protocol.errors import BrokerError, NotFound, Unavailable
 from broker.protocol.message import PRODUCER_IDLE_S, Message, unpack_messages
@@ -150,14 +151,14 @@ class LedQueue:
             raise Unavailable(f"{self._cluster.label(self.id)} is being deleted")
         return self.queue
 
-    def readings(self) -> tuple[int, ...]:
-        """Its depth, then its traffic in this term. `figures` names them."""
+    def readings(self) -> Readings[int]:
         if (queue := self.queue) is None:
-            return 0, 0, 0, 0, 0, 0, 0, 0
+            return NOTHING
         waiting, unacked = queue.backlog.waiting, queue.consumers.held_count(self.state.queued)
         parts = waiting.due_count, unacked, len(waiting.delays.pending), len(self.state.outbox)
         delivered = queue.backlog.dispatcher.delivered_count
-        return sum(parts), *parts, queue.intake.published_count, delivered, queue.acked_count
+        published = queue.intake.published_count
+        return Readings(sum(parts), *parts, published, delivered, queue.acked_count)
 
     def _timed(self, on_applied: Callable[[Any], object]) -> Callable[[Any], None]:
         proposed_at = self.hosted.now()

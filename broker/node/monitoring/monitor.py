@@ -6,7 +6,6 @@ from dataclasses import asdict, astuple
 from typing import TYPE_CHECKING, Any
 
 from broker import __version__
-from broker.node.leading.figures import DEPTHS, depth_rates, is_degraded
 from broker.node.meters import SAMPLE_S, Counters, Histogram, Meter
 from broker.node.monitoring.memory import memory_bytes_max, resident_bytes
 
@@ -76,30 +75,14 @@ class Monitor:
             ],
         }
 
-    async def totals(self, vhosts: list[str] | None, user: str | None) -> dict[str, Any]:
-        """Sums over the queues led here in those vhosts, and over that user's connections.
-
-        Traffic is counted per node, so only those who see every vhost are told it.
-        """
-        node, now = self._node, self._loop.time()
-        counts = dict.fromkeys((*DEPTHS, "consumers", "running", "degraded"), 0)
-        rates = dict.fromkeys(DEPTHS, 0.0)
-        for led in node.leaders.led.values():
-            queue = node.catalog.queues.get(led.id)
-            if queue is None or (vhosts is not None and queue.vhost not in vhosts):
-                continue
-            for name, count in zip(DEPTHS, led.readings(), strict=False):
-                counts[name] += count
-            counts["consumers"] += len(led.queue.consumers.subscribed) if led.queue else 0
-            counts["running"] += 1
-            counts["degraded"] += is_degraded(led)
-            if led in self.busy:
-                for name, rate in depth_rates(led, now):
-                    rates[name] += rate
-        sessions = [session for session in node.sessions if user in (None, session.user)]
-        counts["connections"] = len(sessions)
-        counts["channels"] = sum(len(session.channels) for session in sessions)
-        if vhosts is None:
-            counts |= (traffic := asdict(self.counters))
-            rates |= dict(zip(traffic, self._traffic.rates(now), strict=True))
-        return {"counts": counts, "rates": rates}
+    async def report(self, user: str | None) -> dict[str, Any]:
+        """Its resources, its traffic, and how many connections that user has, or all users."""
+        sessions = [session for session in self._node.sessions if user in (None, session.user)]
+        traffic = asdict(self.counters)
+        return {
+            "resources": await self.resources(),
+            "connections": len(sessions),
+            "channels": sum(len(session.channels) for session in sessions),
+            "traffic": traffic,
+            "rates": dict(zip(traffic, self._traffic.rates(self._loop.time()), strict=True)),
+        }

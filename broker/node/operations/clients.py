@@ -7,8 +7,10 @@ from typing import Any
 
 from broker.catalog.names import quoted
 from broker.node.access.session import Session
+from broker.node.leading.stats import Detail
 from broker.node.monitoring.monitor import ASK_TIMEOUT_S
 from broker.node.node import Node
+from broker.node.operations.describing import stats_of
 from broker.node.operations.registry import operation
 from broker.protocol.errors import NotFound
 
@@ -56,19 +58,17 @@ async def describe_consumers(
     node: Node, vhosts: Sequence[str], queue_id: int | None = None
 ) -> list[dict[str, Any]]:
     """A client's node knows its consumers, but only the leader knows which one is active."""
-    rows, cluster = await _gathered(node, "consumers", vhosts, queue_id), node.cluster
+    rows = await _gathered(node, "consumers", vhosts, queue_id)
     keys = [tuple(row.pop("key")) for row in rows]
     single = {
-        each: lead.node
+        each
         for each, _, _ in keys
         if each in node.catalog.queues
         and node.catalog.settings(each).single_active_consumer
-        and (lead := cluster.directory.lead(each))
+        and node.cluster.directory.lead(each)
     }
-    answers = await cluster.calls.call_each(
-        list(dict.fromkeys(single.values())), "active", list(single), timeout_s=ASK_TIMEOUT_S
-    )
-    active = {tuple(key) for answer in answers.values() for key in answer}
+    stats = await stats_of(node, sorted(single), Detail.COUNTS, ASK_TIMEOUT_S)
+    active = {(each.id, *each.active_consumer) for each in stats.values() if each.active_consumer}
     for row, key in zip(rows, keys, strict=True):
         status = "up" if key[0] not in single else "single_active" if key in active else "waiting"
         row |= {"active": status != "waiting", "activity_status": status}

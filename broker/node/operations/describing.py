@@ -1,13 +1,17 @@
 """A queue as `queue show` and the HTTP API present it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
+
+from msgspec.structs import asdict
 
 from broker.catalog import names
 from broker.catalog.definitions import QueueDefinition
-from broker.node.leading.figures import DEPTHS
+from broker.node.leading.stats import DEPTHS, TRAFFIC, Detail, Query, QueueStats, unpack_stats
 from broker.node.node import Node
+from broker.protocol.errors import BrokerError
 
 DESCRIBE_TIMEOUT_S = 2.0
 # Described at one go. Between slices the node goes on with its other work.
@@ -23,25 +27,57 @@ async def describe_many(node: Node, queues: Sequence[QueueDefinition]) -> list[d
 
 
 async def describe_queues(node: Node, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
-    """One call to each leading node. A queue whose leader does not answer shows as down."""
-    cluster = node.cluster
+    """A queue whose leader does not answer shows as down."""
+    stats = await stats_of(node, [queue.id for queue in queues], Detail.REPLICAS)
+    return [_describe(node, queue, stats.get(queue.id)) for queue in queues]
+
+
+async def stats_of(
+    node: Node, queue_ids: Iterable[int], detail: Detail, timeout_s: float = DESCRIBE_TIMEOUT_S
+) -> dict[int, QueueStats]:
+    """One call to each leading node. A queue whose leader does not answer is left out."""
     by_leader: dict[str, list[int]] = {}
-    for queue in queues:
-        if lead := cluster.directory.lead(queue.id):
-            by_leader.setdefault(lead.node, []).append(queue.id)
-    live: dict[int, dict[str, Any]] = {}
+    for queue_id in queue_ids:
+        if lead := node.cluster.directory.lead(queue_id):
+            by_leader.setdefault(lead.node, []).append(queue_id)
+    found: dict[int, QueueStats] = {}
 
     async def ask(leader: str, ids: list[int]) -> None:
-        answers = await cluster.calls.call_each(
-            [leader], "describe", ids, timeout_s=DESCRIBE_TIMEOUT_S
-        )
-        live.update(answers.get(leader, ()))
+        with suppress(BrokerError):
+            query = Query(detail, ids)
+            packed = await node.cluster.calls.call(leader, "stats", *query, timeout_s=timeout_s)
+            found.update((stats.id, stats) for stats in unpack_stats(packed))
 
     await asyncio.gather(*(ask(*pair) for pair in by_leader.items()))
-    return [_describe(node, queue, live.get(queue.id)) for queue in queues]
+    return found
 
 
-def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -> dict[str, Any]:
+def with_rates(names: Iterable[str], counts: object, rates: object) -> dict[str, Any]:
+    """Those fields of two records, as RabbitMQ shows a count and its change per second."""
+    shown: dict[str, Any] = {}
+    for name in names:
+        shown[name] = getattr(counts, name)
+        shown[f"{name}_details"] = {"rate": getattr(rates, name)}
+    return shown
+
+
+def _figures(stats: QueueStats) -> dict[str, Any]:
+    assert stats.replicas is not None
+    shown = asdict(stats.replicas) | {
+        "term": stats.term,
+        "message_bytes": stats.message_bytes,
+        "messages_lost": stats.messages_lost,
+    }
+    if stats.is_serving:
+        shown |= with_rates(DEPTHS, stats.counts, stats.rates) | {
+            "consumers": stats.consumers,
+            "head_message_age_ms": stats.head_message_age_ms,
+            "message_stats": with_rates(TRAFFIC, stats.counts, stats.rates),
+        }
+    return shown
+
+
+def _describe(node: Node, queue: QueueDefinition, live: QueueStats | None) -> dict[str, Any]:
     cluster, catalog = node.cluster, node.catalog
     holders, name_of = cluster.health.holders(queue), cluster.membership.name_of
     online = [holder for holder in holders if cluster.reachable(holder)]
@@ -69,14 +105,9 @@ def _describe(node: Node, queue: QueueDefinition, live: dict[str, Any] | None) -
         "message_stats": {},
         "head_message_age_ms": None,
     }
-    counts = (
-        *DEPTHS,
-        "consumers",
-        "term",
-        "message_bytes",
-        "messages_lost",
-    )
-    shown |= dict.fromkeys(counts) | (live or {})
+    shown |= dict.fromkeys((*DEPTHS, "consumers", "term", "message_bytes", "messages_lost"))
+    if live:
+        shown |= _figures(live)
     shown["leader"] = shown["members"][0] if live else None
     shown["node"] = shown["members"][0]
     lags = shown.pop("lags", [None] * len(shown["members"]))

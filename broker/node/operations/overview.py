@@ -1,8 +1,7 @@
 """The whole cluster at a glance. A node out of reach is left out of the sums."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,11 +9,13 @@ from broker import __version__
 from broker.catalog.matchers import MATCHERS
 from broker.node.access.session import Session
 from broker.node.access.visit import visible_vhosts
-from broker.node.leading.figures import DEPTHS, with_rates
+from broker.node.leading.stats import DEPTHS, Query, total
 from broker.node.meters import Counters
 from broker.node.operations.clients import own_unless
+from broker.node.operations.describing import with_rates
 from broker.node.operations.nodes import status
 from broker.node.operations.registry import operation
+from broker.node.operations.surveys import survey
 
 # Tools choose their requests by this. It is the last RabbitMQ that had mirrored queues.
 RABBITMQ_VERSION = "3.13.0"
@@ -37,16 +38,13 @@ async def overview(session: Session) -> dict[str, Any]:
     """Without the monitoring tag: the user's own vhosts and connections, and no traffic."""
     node, user, vhosts = session.node, own_unless(session, "monitoring"), visible_vhosts(session)
     hosts = [node.catalog.vhost(name) for name in vhosts]
-    totals, resources = await asyncio.gather(
-        node.monitor.ask_all("totals", vhosts if user else None, user),
-        node.monitor.ask_all("resources"),
+    parts, answers = await asyncio.gather(
+        survey(node, Query(by_vhost=True)), node.monitor.ask_all("report", user)
     )
-    counts = _summed(answer["counts"] for answer in totals.values())
-    rates = _summed(answer["rates"] for answer in totals.values())
-
-    def metered(names: Iterable[str]) -> dict[str, Any]:
-        return with_rates((name, counts[name], round(rates[name], 1)) for name in names)
-
+    visible = set(vhosts)
+    sums = total([part for part in parts if part.vhost in visible])
+    reports = list(answers.values())
+    listeners = [listener for each in reports for listener in each["resources"]["listeners"]]
     state, queues = await status(session), sum(len(host.queue_ids) for host in hosts)
     return product() | {
         "management_version": RABBITMQ_VERSION,
@@ -61,29 +59,26 @@ async def overview(session: Session) -> dict[str, Any]:
         ],
         "rates_mode": "basic",
         "exchange_types": [{"name": name, "enabled": True} for name in MATCHERS],
-        "listeners": [
-            listener for each in resources.values() for listener in each["listeners"] if not user
-        ],
-        "message_stats": {} if user else metered(asdict(Counters())),
-        "queue_totals": metered(DEPTHS),
-        "queue_health": {
-            "down": max(0, queues - counts["running"]),
-            "degraded": counts["degraded"],
-        },
+        "listeners": [] if user else listeners,
+        "message_stats": {} if user else _traffic(reports),
+        "queue_totals": with_rates(DEPTHS, sums.counts, sums.rates),
+        "queue_health": {"down": max(0, queues - sums.queues), "degraded": sums.degraded},
         "object_totals": {
-            **{name: counts[name] for name in ("connections", "channels", "consumers")},
+            "connections": sum(each["connections"] for each in reports),
+            "channels": sum(each["channels"] for each in reports),
+            "consumers": sums.consumers,
             "exchanges": sum(len(host.exchanges) for host in hosts),
             "queues": queues,
         },
     }
 
 
-def _summed(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    sums: dict[str, Any] = defaultdict(int)
-    for table in tables:
-        for name, value in table.items():
-            sums[name] += value
-    return sums
+def _traffic(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    shown: dict[str, Any] = {}
+    for name in asdict(Counters()):
+        shown[name] = sum(each["traffic"][name] for each in reports)
+        shown[f"{name}_details"] = {"rate": round(sum(each["rates"][name] for each in reports), 1)}
+    return shown
 
 
 @operation("node.list", http_only=True)
@@ -92,9 +87,9 @@ async def list_nodes(session: Session) -> list[dict[str, Any]]:
     session.require_tag("management")
     name_of = session.node.cluster.membership.name_of
     answers = (
-        await session.node.monitor.ask_all("resources") if session.has_tag("monitoring") else {}
+        await session.node.monitor.ask_all("report", None) if session.has_tag("monitoring") else {}
     )
-    resources = {name_of(node): figures for node, figures in answers.items()}
+    resources = {name_of(node): report["resources"] for node, report in answers.items()}
     return [
         each
         | {"partitions": [], "being_drained": each["running"] and not each["in_service"]}

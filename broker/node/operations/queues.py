@@ -12,7 +12,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.queue_rules import check_equivalent, new_queue
 from broker.node.access.session import Session
 from broker.node.channels.replies import REPLY_TO
-from broker.node.leading.led_queues import Counts
+from broker.node.leading.stats import unpack_stats
 from broker.node.node import Node
 from broker.node.operations.clients import describe_consumers
 from broker.node.operations.describing import describe_many, describe_queues
@@ -115,8 +115,12 @@ def _was_left_behind(node: Node, queue: QueueDefinition, wanted: QueueDefinition
 
 
 async def _counted(node: Node, queue: QueueDefinition, redeclares: bool = True) -> dict[str, Any]:
-    counts = Counts(*await node.forwarders.call_leader(queue.id, "count", True, redeclares))
-    return {"name": queue.name, "messages": counts.ready, "consumers": counts.consumers}
+    (stats,) = unpack_stats(await node.forwarders.call_leader(queue.id, "touch", True, redeclares))
+    return {
+        "name": queue.name,
+        "messages": stats.counts.messages_ready,
+        "consumers": stats.consumers,
+    }
 
 
 @operation("queue.delete")
@@ -139,9 +143,9 @@ async def delete_queue(
     elif node.cluster.directory.lead(queue.id):
         # One that cannot answer can still be deleted: that is the way out for a lost queue.
         with suppress(NotFound, Unavailable):
-            counts = Counts(*await call("count", False, False))
-            messages = counts.ready + counts.delayed
-            if counts.letters:
+            (stats,) = unpack_stats(await call("touch", False, False))
+            messages = stats.counts.messages_ready + stats.counts.messages_delayed
+            if stats.counts.messages_dead_lettering or stats.deaths_uncommitted:
                 _, letters_stop = await call("end")
                 messages += await _see_off_letters(call, letters_stop)
     await session.change_catalog(commands.delete_queue(queue.id))

@@ -54,7 +54,7 @@ async def _quorum_queue(session: Session, name: str) -> QueueDefinition:
     if queue.type != "quorum":
         label = session.node.cluster.label(queue.id)
         raise PreconditionFailed(f"{label} is not a quorum queue: a policy places its mirrors")
-    await session.node.forwarders.call_leader(queue.id, "count", False, False)
+    await session.node.forwarders.call_leader(queue.id, "touch", False, False)
     return find_any_queue(session, name)
 
 
@@ -123,7 +123,7 @@ async def rebalance(session: Session) -> list[dict[str, str]]:
         try:
             heir = cluster.membership.find(target)
             if await node.forwarders.call_leader(queue.id, "hand_over", heir):
-                await node.forwarders.call_leader(queue.id, "count", False, False)
+                await node.forwarders.call_leader(queue.id, "touch", False, False)
                 led.update({source: -1, target: 1})
                 moves.append(
                     {"vhost": queue.vhost, "name": queue.name, "from": source, "to": target}

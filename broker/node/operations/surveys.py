@@ -1,16 +1,36 @@
 """Questions about many queues at once, which cost less than describing each."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from broker.catalog.definitions import QueueDefinition
 from broker.node.access.session import Session
 from broker.node.access.visit import enter
-from broker.node.leading.figures import DEPTHS
+from broker.node.leading.stats import DEPTHS, TRAFFIC, Detail, Query, QueueStats, unpack_stats
 from broker.node.node import Node
 from broker.node.operations.describing import describe_many
 
-_FIGURES = (*DEPTHS, "message", "consumers", "head_message_age_ms")
+# The fields of a described queue that come from its statistics, and where those hold them.
+_FIGURES = {
+    **{name: name for name in ("consumers", "message_bytes", "messages_lost")},
+    **{name: f"counts.{name}" for name in DEPTHS},
+    **{f"{name}_details.rate": f"rates.{name}" for name in DEPTHS},
+    **{f"message_stats.{name}": f"counts.{name}" for name in TRAFFIC},
+    **{f"message_stats.{name}_details.rate": f"rates.{name}" for name in TRAFFIC},
+    "head_message_age_ms": "head_message_age_ms",
+}
+
+
+async def survey(node: Node, query: Query) -> list[QueueStats]:
+    """The statistics of every queue whose leader is in reach, or each node's totals by vhost."""
+    answers = await node.monitor.ask_all("stats", *query)
+    return [stats for packed in answers.values() for stats in unpack_stats(packed)]
+
+
+async def led_here(node: Node) -> list[tuple[QueueDefinition, QueueStats]]:
+    records = await node.leaders.measure(Query(Detail.LAGS))
+    return [(queue, stats) for stats in records if (queue := node.catalog.queues.get(stats.id))]
 
 
 def queues_in(session: Session, vhosts: Sequence[str]) -> list[QueueDefinition]:
@@ -25,7 +45,8 @@ def queues_in(session: Session, vhosts: Sequence[str]) -> list[QueueDefinition]:
 
 async def unhealthy(node: Node, queues: Sequence[QueueDefinition]) -> list[QueueDefinition]:
     """Those that are down or degraded."""
-    healthy = {each for ids in (await node.monitor.ask_all("healthy")).values() for each in ids}
+    records = await survey(node, Query(Detail.HEALTH))
+    healthy = {stats.id for stats in records if not stats.degraded}
     return [queue for queue in queues if queue.id not in healthy]
 
 
@@ -40,20 +61,20 @@ async def column(node: Node, queues: Sequence[QueueDefinition], field: str) -> l
         if field == "state":
             return [lead is not None for lead in leads]
         return [lead and node.cluster.membership.name_of(lead.node) for lead in leads]
-    if field.startswith(_FIGURES):
-        answers = await node.monitor.ask_all("column", field.encode(errors="replace").decode())
-        values = dict(pair for pairs in answers.values() for pair in pairs)
+    if field in _FIGURES:
+        records = await survey(node, Query(Detail.LAGS if "age_ms" in field else Detail.COUNTS))
+        value_of = attrgetter(_FIGURES[field])
+        values = {stats.id: value_of(stats) for stats in records if stats.is_serving}
         return [values.get(queue.id) for queue in queues]
     return None
 
 
 async def depths_by_vhost(node: Node) -> dict[str, dict[str, int]]:
+    parts = await survey(node, Query(skips_empty=True, by_vhost=True))
     depths = {vhost: dict.fromkeys(DEPTHS, 0) for vhost in node.catalog.vhosts}
-    for rows in (await node.monitor.ask_all("depths")).values():
-        for vhost, counts in rows:
-            for name, count in zip(DEPTHS, counts, strict=True):
-                if vhost in depths:
-                    depths[vhost][name] += count
+    for part in parts:
+        for name in depths.get(part.vhost, ()):
+            depths[part.vhost][name] += getattr(part.counts, name)
     return depths
 
 
