@@ -3,6 +3,7 @@
 import json
 import ssl
 
+import pika
 import trustme
 
 from tests.processes.api import Api, path
@@ -31,6 +32,30 @@ def test_names_stay_inside_their_labels(shared_cluster):
     assert summed["rabbitmq_queue_messages"] >= 1 and summed["broker_ready"] == 1
     assert summed["broker_commit_seconds_count"] > 0 and summed["broker_fsync_seconds_sum"] > 0
     wait_until(lambda: totals(api.node)["broker_event_loop_lag_seconds_count"])
+    api.do("DELETE", path("vhosts", vhost))
+
+
+def test_another_nodes_queues_are_sorted_summed_and_show_their_active_consumer(shared_cluster):
+    api, vhost = Api(shared_cluster.nodes[0]), "statistics"
+    api.do("PUT", path("vhosts", vhost))
+    for name, node, depth in ("a", "node2", 1), ("b", "node3", 3), ("c", "node1", 2):
+        api.do("PUT", path("queues", vhost, name), {"node": node})
+        for _ in range(depth):
+            api.publish(vhost, name, "m")
+    for field in "messages", "message_bytes", "message_stats.publish":
+        assert [row["name"] for row in api.get(f"queues/{vhost}?sort={field}")] == ["a", "c", "b"]
+    assert api.get(path("vhosts", vhost))["messages_ready"] == 6
+
+    single = {"node": "node2", "arguments": {"x-single-active-consumer": True}}
+    api.do("PUT", path("queues", vhost, "single"), single)
+    parameters = pika.ConnectionParameters("127.0.0.1", api.node.amqp_port, vhost)
+    with pika.BlockingConnection(parameters) as connection:
+        for tag in "first", "second":
+            connection.channel().basic_consume("single", print, consumer_tag=tag)
+        api.publish(vhost, "single", "m")
+        consumers = api.get(path("consumers", vhost))
+    statuses = {row["consumer_tag"]: row["activity_status"] for row in consumers}
+    assert statuses == {"first": "single_active", "second": "waiting"}
     api.do("DELETE", path("vhosts", vhost))
 
 

@@ -44,9 +44,8 @@ def is_from_page(request: web.Request) -> bool:
 
 
 @api.route("GET", "whoami")
-async def whoami(call: Call) -> dict[str, Any]:
-    user = call.node.catalog.user(call.session.user)
-    return {"name": user.name, "tags": user.tags}
+async def whoami(call: Call) -> Any:
+    return await call.perform("whoami")
 
 
 @api.open_route("POST", "login")

@@ -35,7 +35,7 @@ async def show_vhost(call: Call) -> Any:
 @api.route("PUT", "vhosts/{name}")
 async def add_vhost(call: Call) -> web.Response:
     queue_type = (await call.fields()).get("default_queue_type") or None
-    existed = call.path["name"] in call.node.catalog.vhosts
+    existed = await call.perform("exists", kind="vhost", **call.path)
     await call.perform("vhost.add", **call.path, default_queue_type=queue_type)
     return stored(existed)
 
@@ -75,7 +75,8 @@ async def show_user(call: Call) -> Any:
 
 @api.route("PUT", "users/{name}")
 async def put_user(call: Call) -> web.Response:
-    fields, existed = await call.fields(), call.path["name"] in call.node.catalog.users
+    fields = await call.fields()
+    existed = await call.perform("exists", kind="user", **call.path)
     given = {
         name: fields[name]
         for name in ("tags", "password", "password_hash", "hashing_algorithm")
@@ -94,7 +95,7 @@ async def delete_user(call: Call) -> None:
 async def list_permissions(call: Call) -> Any:
     rows = await call.perform("permission.list")
     if "user" in call.path:
-        call.node.catalog.user(call.path["user"])
+        await call.perform("require", kind="user", name=call.path["user"])
     return listed(call.query, having(rows, **call.path), "user")
 
 
@@ -123,7 +124,7 @@ async def clear_permission(call: Call) -> None:
 async def list_topic_permissions(call: Call) -> Any:
     rows = await call.perform("topic_permission.list")
     if "user" in call.path:
-        call.node.catalog.user(call.path["user"])
+        await call.perform("require", kind="user", name=call.path["user"])
     return listed(call.query, having(rows, **call.path), "user")
 
 

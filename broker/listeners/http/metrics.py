@@ -17,6 +17,7 @@ from broker.listeners.http.call import NODE, Api, Call
 from broker.node.leading.stats import QueueStats, total
 from broker.node.meters import LATENCY_BOUNDS_S, Histogram
 from broker.node.node import Node
+from broker.node.operations.overview import node_figures
 from broker.node.operations.surveys import led_here
 
 api = Api()
@@ -76,14 +77,14 @@ async def summed(request: web.Request) -> web.Response:
     node = request.app[NODE]
     sums = total([stats for _, stats in await led_here(node)])
     families = _of_queues(_QUEUE_GAUGES, [({}, sums)])
-    return _response(_render([*_of_node(node, await node.monitor.resources()), *families]))
+    return _response(_render([*_of_node(node, await node_figures(node)), *families]))
 
 
 @api.route("GET", "/metrics/per-object")
 async def per_queue(call: Call) -> web.Response:
     call.session.require_tag("monitoring")
     node = call.node
-    own = list(_of_node(node, await node.monitor.resources()))
+    own = list(_of_node(node, await node_figures(node)))
     led = await led_here(node)
 
     def render() -> bytes:
@@ -105,31 +106,28 @@ def _of_queues(
         yield _family(name, text, [(labels, value_of(stats)) for labels, stats in rows], kind)
 
 
-def _of_node(node: Node, resources: dict[str, Any]) -> Iterator[Metric]:
-    cluster, monitor = node.cluster, node.monitor
-    identity = {"rabbitmq_node": node.name, "rabbitmq_cluster": cluster.identity.cluster_id}
+def _of_node(node: Node, figures: dict[str, Any]) -> Iterator[Metric]:
+    monitor = node.monitor
+    identity = {"rabbitmq_node": node.name, "rabbitmq_cluster": figures["cluster_id"]}
     yield _family("rabbitmq_identity_info", "This node", [(identity, 1)])
-    yield _family("broker_build_info", "Its version", [({"version": resources["version"]}, 1)])
-    leaderless = sum(cluster.directory.lead(each) is None for each in node.catalog.queues)
-    channels = sum(len(session.channels) for session in node.sessions)
-    members = cluster.membership.nodes
+    yield _family("broker_build_info", "Its version", [({"version": figures["version"]}, 1)])
     for name, text, value in (
-        ("broker_ready", "Whether it can serve clients", node.unready_reason() is None),
-        ("broker_uptime_seconds", "Time since it started", resources["uptime"] / 1000),
-        ("broker_cluster_nodes", "Members of the cluster", len(members)),
-        ("broker_cluster_nodes_reachable", "Those in reach", sum(map(cluster.reachable, members))),
-        ("broker_cluster_queues_down", "Queues with no leader in reach", leaderless),
-        ("broker_replicas", "Queue replicas that it holds", resources["replicas"]),
-        ("broker_replicas_fenced", "Replicas stopped by a fault", len(cluster.replicas.fenced)),
-        ("rabbitmq_queues", "Queues that it leads", len(node.leaders.led)),
-        ("rabbitmq_connections", "Open connections", resources["connections"]),
-        ("rabbitmq_channels", "Open channels", channels),
-        ("rabbitmq_process_resident_memory_bytes", "Memory in use", resources["mem_used"]),
-        ("rabbitmq_resident_memory_limit_bytes", "The alarm's level", resources["mem_limit"]),
-        ("rabbitmq_alarms_memory_used_watermark", "The memory alarm", resources["mem_alarm"]),
-        ("rabbitmq_disk_space_available_bytes", "Free disk", resources["disk_free"]),
-        ("rabbitmq_disk_space_available_limit_bytes", "Its floor", resources["disk_free_limit"]),
-        ("rabbitmq_alarms_free_disk_space_watermark", "Disk alarm", resources["disk_free_alarm"]),
+        ("broker_ready", "Whether it can serve clients", figures["ready"]),
+        ("broker_uptime_seconds", "Time since it started", figures["uptime"] / 1000),
+        ("broker_cluster_nodes", "Members of the cluster", figures["nodes"]),
+        ("broker_cluster_nodes_reachable", "Those in reach", figures["nodes_reachable"]),
+        ("broker_cluster_queues_down", "Queues with no leader in reach", figures["queues_down"]),
+        ("broker_replicas", "Queue replicas that it holds", figures["replicas"]),
+        ("broker_replicas_fenced", "Replicas stopped by a fault", figures["replicas_fenced"]),
+        ("rabbitmq_queues", "Queues that it leads", figures["queues_led"]),
+        ("rabbitmq_connections", "Open connections", figures["connections"]),
+        ("rabbitmq_channels", "Open channels", figures["channels"]),
+        ("rabbitmq_process_resident_memory_bytes", "Memory in use", figures["mem_used"]),
+        ("rabbitmq_resident_memory_limit_bytes", "The alarm's level", figures["mem_limit"]),
+        ("rabbitmq_alarms_memory_used_watermark", "The memory alarm", figures["mem_alarm"]),
+        ("rabbitmq_disk_space_available_bytes", "Free disk", figures["disk_free"]),
+        ("rabbitmq_disk_space_available_limit_bytes", "Its floor", figures["disk_free_limit"]),
+        ("rabbitmq_alarms_free_disk_space_watermark", "Disk alarm", figures["disk_free_alarm"]),
     ):
         yield _family(name, text, [({}, value)])
     for counter, (name, text) in _TRAFFIC.items():

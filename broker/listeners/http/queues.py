@@ -8,7 +8,6 @@ from aiohttp import web
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Listing, with_columns
 from broker.node.operations.describing import describe_many
-from broker.node.operations.queues import find_any_queue
 from broker.node.operations.surveys import column, queues_in, unhealthy
 
 api = Api()
@@ -37,7 +36,7 @@ async def show_queue(call: Call) -> Any:
 @api.route("PUT", "queues/{vhost}/{name}")
 async def declare_queue(call: Call) -> web.Response:
     fields, name = await call.fields(), call.path["name"]
-    existed = call.node.catalog.find_queue(call.path["vhost"], name) is not None
+    existed = await call.perform("exists", kind="queue", name=name)
     await call.perform(
         "queue.declare",
         name=name,
@@ -52,9 +51,10 @@ async def declare_queue(call: Call) -> web.Response:
 
 @api.route("DELETE", "queues/{vhost}/{name}")
 async def delete_queue(call: Call) -> None:
+    await call.perform("require", kind="queue", name=call.path["name"])
     await call.perform(
         "queue.delete",
-        name=find_any_queue(call.in_vhost, call.path["name"]).name,
+        name=call.path["name"],
         if_unused=call.query.flag("if-unused"),
         if_empty=call.query.flag("if-empty"),
     )

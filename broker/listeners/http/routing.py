@@ -10,7 +10,6 @@ from aiohttp import web
 from broker.catalog import names
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Row, having, listed, one
-from broker.node.operations.queues import find_any_queue
 from broker.protocol.errors import NotFound
 
 api = Api()
@@ -24,10 +23,9 @@ def exchange_in(call: Call, part: str = "name") -> str:
     return "" if call.path[part] == "amq.default" else call.path[part]
 
 
-def _existing_exchange(call: Call) -> str:
-    vhost, name = call.in_vhost.vhost, exchange_in(call)
-    if call.node.catalog.find_exchange(vhost, name) is None:
-        raise names.not_found("exchange", name, vhost)
+async def _existing_exchange(call: Call) -> str:
+    name = exchange_in(call)
+    await call.perform("require", kind="exchange", name=name)
     return name
 
 
@@ -38,14 +36,14 @@ async def list_exchanges(call: Call) -> Any:
 
 @api.route("GET", "exchanges/{vhost}/{name}")
 async def show_exchange(call: Call) -> Any:
-    name = _existing_exchange(call)
+    name = await _existing_exchange(call)
     return one(call.query, await call.perform("exchange.list"), "exchange", name=name)
 
 
 @api.route("PUT", "exchanges/{vhost}/{name}")
 async def declare_exchange(call: Call) -> web.Response:
     fields, name = await call.fields(), exchange_in(call)
-    existed = call.node.catalog.find_exchange(call.path["vhost"], name) is not None
+    existed = await call.perform("exists", kind="exchange", name=name)
     await call.perform(
         "exchange.declare",
         name=name,
@@ -60,7 +58,7 @@ async def declare_exchange(call: Call) -> web.Response:
 
 @api.route("DELETE", "exchanges/{vhost}/{name}")
 async def delete_exchange(call: Call) -> None:
-    name, if_unused = _existing_exchange(call), call.query.flag("if-unused")
+    name, if_unused = await _existing_exchange(call), call.query.flag("if-unused")
     await call.perform("exchange.delete", name=name, if_unused=if_unused)
 
 
@@ -97,19 +95,22 @@ async def list_bindings(call: Call) -> Any:
 
 @api.route("GET", "queues/{vhost}/{name}/bindings")
 async def list_bindings_of_queue(call: Call) -> Any:
-    name = find_any_queue(call.in_vhost, call.path["name"]).name
+    name = call.path["name"]
+    await call.perform("require", kind="queue", name=name)
     rows = await _bindings(call, destination_type="queue", destination=name)
     return listed(call.query, rows, "source")
 
 
 @api.route("GET", "exchanges/{vhost}/{name}/bindings/source")
 async def list_bindings_from(call: Call) -> Any:
-    return listed(call.query, await _bindings(call, source=_existing_exchange(call)), "destination")
+    rows = await _bindings(call, source=await _existing_exchange(call))
+    return listed(call.query, rows, "destination")
 
 
 @api.route("GET", "exchanges/{vhost}/{name}/bindings/destination")
 async def list_bindings_to(call: Call) -> Any:
-    rows = await _bindings(call, destination_type="exchange", destination=_existing_exchange(call))
+    name = await _existing_exchange(call)
+    rows = await _bindings(call, destination_type="exchange", destination=name)
     return listed(call.query, rows, "source")
 
 
@@ -144,12 +145,10 @@ async def show_binding(call: Call) -> Any:
 
 @api.route("DELETE", _BETWEEN + "/{key}")
 async def unbind(call: Call) -> None:
-    """Looks in the catalog, since a listing cannot show every key and argument exactly."""
     ends = _ends(call)
     by_key = {
         _properties_key(names.plain(binding.key), names.plain(binding.arguments)): binding
-        for binding in call.node.catalog.vhost(call.in_vhost.vhost).bindings
-        if all(getattr(binding, end) == name for end, name in ends.items())
+        for binding in await call.perform("binding.between", **ends)
     }
     loosely = (binding for key, binding in by_key.items() if _is_named(call, key))
     if (found := by_key.get(call.path["key"]) or next(loosely, None)) is None:

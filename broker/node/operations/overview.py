@@ -11,6 +11,7 @@ from broker.node.access.session import Session
 from broker.node.access.visit import visible_vhosts
 from broker.node.leading.stats import DEPTHS, Query, total
 from broker.node.meters import Counters
+from broker.node.node import Node
 from broker.node.operations.clients import own_unless
 from broker.node.operations.describing import with_rates
 from broker.node.operations.nodes import status
@@ -79,6 +80,21 @@ def _traffic(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
         shown[name] = sum(each["traffic"][name] for each in reports)
         shown[f"{name}_details"] = {"rate": round(sum(each["rates"][name] for each in reports), 1)}
     return shown
+
+
+async def node_figures(node: Node) -> dict[str, Any]:
+    """This node's resources and its view of the cluster. They name no queue, vhost or user."""
+    cluster, members = node.cluster, node.cluster.membership.nodes
+    return await node.monitor.resources() | {
+        "cluster_id": cluster.identity.cluster_id,
+        "ready": node.unready_reason() is None,
+        "nodes": len(members),
+        "nodes_reachable": sum(map(cluster.reachable, members)),
+        "queues_down": sum(cluster.directory.lead(each) is None for each in node.catalog.queues),
+        "queues_led": len(node.leaders.led),
+        "replicas_fenced": len(cluster.replicas.fenced),
+        "channels": sum(len(session.channels) for session in node.sessions),
+    }
 
 
 @operation("node.list", http_only=True)
