@@ -166,8 +166,9 @@ class Feed:
             self._owed_since = self._replica.host.now()
         if self.state in (State.PROBING, State.SNAPSHOT):
             self.state, self._snapshot = State.STREAMING, None
+            unsent = self.next_index
             self.pump()
-            self.share_commit(force=True)
+            self.share_commit(force=self.next_index == unsent)
         else:
             self.pump()
 

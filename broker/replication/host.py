@@ -35,8 +35,9 @@ class Machine(Protocol):
 
 class Tuning(NamedTuple):
     checkpoint_bytes: int
-    # For the cluster's own small groups: followers hear of a commit at once, and every change is
-    # checkpointed when idle, so that a node restarted alone knows its users and its peers.
+    # For the cluster's own small groups: followers hear of a term's first commit at once, and
+    # apply all that they hear of. Every change is checkpointed when idle, so that a node restarted
+    # alone knows its users and its peers.
     eager: bool
 
 

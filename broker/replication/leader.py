@@ -54,6 +54,8 @@ class Leader:
 
     def _establish(self, _: object) -> None:
         self.established = True
+        if self.replica.tuning.eager:
+            self.share_commit()
         self._host.on_established()
         self._host.on_change()
 
@@ -122,8 +124,6 @@ class Leader:
         if index > self.replica.commit_index and self._log.term_at(index) == self.term:
             self.replica.commit(index)
             self.replica.upkeep.touch()
-            if self.replica.tuning.eager:
-                self.share_commit()
 
     def _held_by(self, node: str, replica_id: int) -> int:
         if node == self._host.node_id:
@@ -203,9 +203,12 @@ class Leader:
             else:
                 self._host.on_change()
 
-    def on_seek(self, node: str, replica_id: int) -> None:
+    def on_seek(self, node: str, replica_id: int, last_index: int) -> None:
         if self.replica.roster.has(node, replica_id):
-            self.feeds[node].probe(self._log.last_index)
+            # The logs cannot agree beyond the end of its own. One that has lost what it once
+            # acknowledged is found out by its refusal.
+            feed = self.feeds[node]
+            feed.probe(min(max(last_index, feed.match_index), self._log.last_index))
         elif self.roster_is_committed:
             self._retire(node, replica_id)
 

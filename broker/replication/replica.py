@@ -97,7 +97,7 @@ class Replica:
                 if fields[1] == self.log.replica_id and self.may_discard(term, fields[0]):
                     self.host.on_retired()
             case messages.SEEK if self.leader:
-                self.leader.on_seek(node, replica_id)
+                self.leader.on_seek(node, replica_id, fields[0])
             case messages.SEEK:
                 if node == self.leader_node:
                     self._lose_leader()
