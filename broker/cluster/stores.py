@@ -36,6 +36,7 @@ class Stores:
         self.on_fatal: Callable[[str], None] = lambda _: None
         self._budget = CacheBudget(CACHE_BYTES_MAX)
         self._journal: Journal | None = None
+        self._half_removed: set[str] = set()  # A power cut could still bring these back.
 
     @property
     def journal(self) -> Journal:
@@ -98,6 +99,8 @@ class Stores:
                 disk.sync_directory(dirname(path))
                 set_aside(disk, path)
 
+        if path in self._half_removed:
+            await self.remove(path, keep=True)
         if durable:
             await run_job(disk, clear_the_way)
         manifest = Manifest(disk, path, durable, replica_id, term, vote)
@@ -130,7 +133,9 @@ class Stores:
                 else:
                     remove_replica(self._disk, path)
 
+            self._half_removed.add(path)
             await run_job(self._disk, job)
+            self._half_removed.discard(path)
         journal.forget(path)
 
 

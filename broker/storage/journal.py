@@ -61,6 +61,7 @@ class Journal:
         self.pending = replay.pending
         self._logs: dict[str, Member] = {}
         *self._old_files, self._file = replay.files
+        self._next_file: JournalFile | None = None
         self._file_bytes_max, self._carried_bytes = file_bytes_max, 0
         self._ahead_bytes = min(file_bytes_max // 32, AHEAD_BYTES_MAX)
         self._held_bytes = self.backlog_bytes = 0  # The sums of those of every `Writer`.
@@ -309,7 +310,8 @@ class Journal:
         old.roll, self._is_indexing = list(self._roll.values()), True
 
         def job() -> JournalFile:
-            new = files.new_file(disk, old.serial + 1)
+            # A try that failed late may have left it in the index, so it is never made twice.
+            new = self._next_file = self._next_file or files.new_file(disk, old.serial + 1)
             files.save_index(disk, [old.row(), new.row()])
             return new
 
@@ -317,7 +319,7 @@ class Journal:
             self._is_indexing = False
             if new:
                 self._old_files, self._file, self._carried_bytes = [old], new, 0
-                self._is_quiet = False
+                self._next_file, self._is_quiet = None, False
                 self._unsettled, self._roll, self._last_roll = list(self._roll), {}, []
                 self._last_offset = self._full_roll_offset = self._indexed_size = new.size
             elif error:

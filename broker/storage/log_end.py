@@ -146,13 +146,12 @@ class LogEnd:
         self._end += len(entries)
         self.bytes_appended += size
         self._unflown_bytes += size
-        if sync and self._is_durable:
-            self._fly()
-        elif (
-            self._journal.is_behind and self.held_bytes + self._writer.backlog_bytes > DIRECT_BYTES
-        ):
-            self._goes_direct = True  # Its publishers wait, or memory would have no bound.
+        if self._journal.is_behind and self.held_bytes + self._writer.backlog_bytes > DIRECT_BYTES:
+            # Its publishers wait for its own files, or memory would have no bound.
+            self._goes_direct = True
             self._writer.spill()
+            self._fly()
+        elif sync and self._is_durable:
             self._fly()
         else:
             self._report_soon()

@@ -291,11 +291,12 @@ class Store:
 
 def remove_replica(disk: Disk, path: str) -> None:
     """The directory disappears as one durable step. It may be missing already."""
-    disk.remove(path + _REMOVED)
     if disk.exists(path):
-        disk.rename(path, path + _REMOVED)
-        disk.sync_directory(dirname(path))
         disk.remove(path + _REMOVED)
+        disk.rename(path, path + _REMOVED)
+    if disk.exists(dirname(path)):  # Even if it was missing: an earlier try may have failed here.
+        disk.sync_directory(dirname(path))
+    disk.remove(path + _REMOVED)
 
 
 def set_aside(disk: Disk, path: str) -> str:

@@ -11,6 +11,8 @@ from broker.storage import journal
 from broker.storage.errors import Damaged, NewerFormat
 from broker.storage.files import FORMAT_VERSION, preamble
 from broker.storage.journal_files import INDEX, JOURNAL_MAGIC, frames
+from broker.storage.manifest import Manifest
+from broker.storage.memory_store import MemoryStore
 from broker.storage.store import remove_replica
 from tests.simulator.disk import PowerCut, SimulatedDisk
 from tests.unit.storage.harness import (
@@ -348,3 +350,70 @@ def test_an_unreadable_last_frame_does_not_pass_for_a_torn_one(node, simulated, 
 
     monkeypatch.setattr(simulated, "read", read_around)
     assert after_restart(node, [replica]) == [None]
+
+
+def test_a_rollover_that_is_short_of_room_twice_costs_nothing(node, simulated):
+    replicas = founded(node, 1)
+    replicas[0].append(2)
+    node.journal._file_bytes_max = 200
+    sync_directory = simulated.sync_directory
+
+    def fail_after_the_rename(path):
+        if b"\x92\x94" in content(simulated, INDEX):  # It lists two files.
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync_directory(path)
+
+    simulated.sync_directory = fail_after_the_rename
+    node.journal.tick()
+    node.settle()
+    del simulated.sync_directory
+    replicas[0].append(1)
+    simulated.fail_next("write", errno.ENOSPC)
+    node.journal.tick()
+    node.settle()
+    simulated.process_died()
+    node.start()
+    assert replicas[0].open().log.last_index == 3
+
+
+def test_the_index_is_not_needed_just_after_a_rollover(node, simulated):
+    replicas = founded(node, 1)
+    replicas[0].append(20)
+    node.journal._file_bytes_max = 4096
+    node.idle()
+    assert FIRST_FILE not in simulated.paths()
+    flip(simulated, INDEX, 40)
+    assert after_restart(node, replicas) == [20]
+
+
+def test_replicas_that_come_and_go_without_a_pause_do_not_put_off_a_rollover(node, simulated):
+    node.journal._file_bytes_max = 4096
+    sizes = []
+
+    def churn(error=None):
+        assert error is None
+        node.journal.forget(f"replicas/{len(sizes)}")
+        sizes.append(simulated.used_bytes())
+        if len(sizes) < 500:
+            manifest = Manifest(node, f"replicas/{len(sizes)}")
+            node.journal.found(MemoryStore(manifest, b"founders", 4096), churn)
+
+    churn()
+    node.settle()
+    assert len(sizes) == 500 and max(sizes) < 4096 + 2 * node.journal._ahead_bytes
+    assert max(sizes) > 4096 and FIRST_FILE not in simulated.paths()
+    assert node.start().replay.paths == []
+
+
+def test_synced_entries_wait_once_their_own_files_are_far_behind(node, monkeypatch):
+    monkeypatch.setattr(journal, "HELD_BYTES_MAX", 100_000)
+    (replica,) = founded(node, 1)
+    stalled = []
+    monkeypatch.setattr(node, "run_first", node.run)
+    monkeypatch.setattr(node, "run", lambda *job: stalled.append(job))
+    replica.append(900)
+    assert stalled and replica.log.durable_index < 400
+    monkeypatch.undo()
+    node.run(*stalled[0])
+    node.settle()
+    assert replica.log.durable_index == 900 and after_restart(node, [replica]) == [900]
