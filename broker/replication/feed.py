@@ -103,19 +103,28 @@ class Feed:
             else:
                 self._send(entries)
 
+    def _stream(self) -> None:
+        """After a pause. Even with no entry to send, it must hear whether it may fetch."""
+        self.state, self._snapshot = State.STREAMING, None
+        unsent = self.next_index
+        self.pump()
+        self.share_commit(force=self.next_index == unsent)
+
     def share_commit(self, force: bool = False) -> None:
         behind = self._commit_sent < min(self._replica.commit_index, self.next_index - 1)
         if self.state is State.STREAMING and (behind or force):
             self._send([])
 
     def _read(self) -> None:
-        self.state, attempt = State.READING, self._attempt
+        self.state, attempt, start = State.READING, self._attempt, self.next_index
 
         def send(entries: list[Entry]) -> None:
             if attempt != self._attempt or not self._leader.leads:
                 return
             self.state = State.STREAMING
-            if entries:
+            if self.next_index != start:  # It has acknowledged some of these meanwhile.
+                self._stream()
+            elif entries:
                 self._send(entries)
                 self.pump()
             else:
@@ -165,10 +174,7 @@ class Feed:
         elif progressed:
             self._owed_since = self._replica.host.now()
         if self.state in (State.PROBING, State.SNAPSHOT):
-            self.state, self._snapshot = State.STREAMING, None
-            unsent = self.next_index
-            self.pump()
-            self.share_commit(force=self.next_index == unsent)
+            self._stream()
         else:
             self.pump()
 

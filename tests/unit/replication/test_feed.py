@@ -1,7 +1,7 @@
 """The leader's stream to one follower: probing, the window, reading back and snapshots."""
 
 from broker.replication.feed import APPEND_BYTES_MAX, SNAPSHOT_PIECE_BYTES, WINDOW_BYTES
-from broker.replication.messages import REJECTED, SNAPSHOT_MORE
+from broker.replication.messages import REJECTED, SEEK, SNAPSHOT_MORE
 from tests.unit.replication.driver import Driver, roster
 
 PAIR = roster("ab")
@@ -69,6 +69,19 @@ def test_a_read_that_outlasts_its_link_is_dropped():
     a.link("b", up=False)
     a.log.sync()
     assert a.said() == []
+
+
+def test_a_read_that_an_acknowledgement_overtakes_is_made_again():
+    a = Driver(terms=[1, 1, 1, 1])
+    a.lead()
+    a.log.is_cached = False
+    a.hear("b", SEEK, 1, 1)  # It was slow to come, and the last leader has fed "b" since.
+    assert a.said(to="b") == ["b: append [] after 4, commit 0", "b: append [] after 1, commit 0"]
+    a.hear_accepted("b", 2)  # The first probe matched, and its disk is catching up.
+    a.hear_accepted("b", 4)
+    a.log.sync()
+    a.log.sync()
+    assert a.said(to="b") == ["b: append [5] after 4, commit 0"]
 
 
 def test_a_read_that_outlasts_its_term_is_dropped():
