@@ -78,12 +78,15 @@ class Feed:
         self.suspend(State.PROBING)
         self._owed_since = self._replica.host.now()
         self.next_index = previous + 1
-        # A new mirror starts from the queue's state, without the backlog.
-        new_mirror = self._replica.roster.rule is Rule.MIRROR and self.replica_id != FOUNDER
-        if self._log.term_at(previous) is None or (previous == 0 and new_mirror):
+        if self.needs_snapshot(previous):
             self._start_snapshot()
         else:
             self._send([])
+
+    def needs_snapshot(self, previous: int) -> bool:
+        # A new mirror starts from the queue's state, without the backlog.
+        new_mirror = self._replica.roster.rule is Rule.MIRROR and self.replica_id != FOUNDER
+        return self._log.term_at(previous) is None or (previous == 0 and new_mirror)
 
     def repeat_probe(self) -> None:
         self._send([])

@@ -208,7 +208,9 @@ class Leader:
             # The logs cannot agree beyond the end of its own. One that has lost what it once
             # acknowledged is found out by its refusal.
             feed = self.feeds[node]
-            feed.probe(min(max(last_index, feed.match_index), self._log.last_index))
+            previous = min(max(last_index, feed.match_index), self._log.last_index)
+            # It must hear from us at once, or each further seek would start a snapshot again.
+            feed.probe(self._log.last_index if feed.needs_snapshot(previous) else previous)
         elif self.roster_is_committed:
             self._retire(node, replica_id)
 

@@ -103,3 +103,16 @@ def test_a_follower_behind_the_start_of_the_log_gets_a_snapshot_and_then_the_res
     assert a.said() == [f"b: snapshot at 5, from byte {SNAPSHOT_PIECE_BYTES}"]
     a.hear_accepted("b", 5)
     assert a.said()[0] == "b: append [6] after 5, commit 5"
+
+
+def test_a_seeker_hears_of_its_leader_before_a_snapshot_is_made_for_it():
+    """It seeks until it does, and each time the making of the snapshot would start again."""
+    a = Driver(PAIR, checkpoint_index=5)
+    a.offload = lambda job, done: a.later(3, lambda: done(job()))
+    a.lead()
+    a.said()
+    a.hear("b", SEEK, 2, 1)
+    assert a.said() == ["b: append [] after 6, commit 5"]
+    a.hear("b", REJECTED, 6, 2)
+    a.wait(3)
+    assert a.said() == ["b: snapshot at 5, from byte 0"]
