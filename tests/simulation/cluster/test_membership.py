@@ -2,12 +2,15 @@
 
 import asyncio
 from collections import Counter
+from random import Random
 
 import pytest
 
 from broker.client import BrokerError, PreconditionFailed, Unavailable
+from broker.storage.replay import Replay
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import address_of, story
+from tests.simulator.disk import SimulatedDisk
 
 
 async def start_with_one_disc_node(cluster):
@@ -22,9 +25,10 @@ async def members(cluster, via):
 
 
 def stores_catalog(cluster, name):
-    disk = cluster[name].disk
-    files = [path.encode() + disk.read(path, 0, disk.size(path)) for path in disk.paths()]
-    return any(b"replicas/catalog" in file for file in files)  # Its directory, or in the journal.
+    """Whether a start would find it, in its directory or in the journal."""
+    copy = SimulatedDisk(Random(0))
+    copy.restore(cluster[name].disk.copy())
+    return "replicas/catalog" in Replay(copy, 1 << 20).paths
 
 
 @story(started=False)
