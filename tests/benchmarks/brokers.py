@@ -10,6 +10,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -170,7 +171,12 @@ class RabbitMQ(Broker):
         for node in NODES:
             (self._directory / f"{node}.conf").write_text(self._settings(node))
             self.start(node)
-            retry(lambda node=node: self.api("overview", node=node))
+            retry(partial(self._check_serving, node))
+
+    def _check_serving(self, node):
+        if self._processes[node].poll() is not None:
+            raise RuntimeError((self._directory / f"{node}.out").read_text())
+        self.api("overview", node=node)
 
     def start(self, node):
         self._spawn(
