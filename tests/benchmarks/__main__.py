@@ -13,7 +13,7 @@ from tests.benchmarks.brokers import MiniBroker, RabbitMQ
 from tests.benchmarks.report import Report
 from tests.benchmarks.syncs import Syncs
 
-EVERYDAY = [*everyday.SHAPES, celery_tasks.celery, *everyday.ON_SLOW_DISKS]
+EVERYDAY = [*everyday.SHAPES, everyday.long_queues, celery_tasks.celery, *everyday.ON_SLOW_DISKS]
 # Each suite has fresh nodes: (RabbitMQ's version, or None for this broker alone; its work).
 SUITES = {
     "targets": ("4.2.5", [*EVERYDAY, features.dead_letters, *workloads.TARGETS]),
@@ -22,7 +22,7 @@ SUITES = {
     "features": (None, features.WORK),
     "growth": (None, growth.WORK),
 }
-ONCE = {*everyday.ON_SLOW_DISKS, *workloads.ONCE, *growth.WORK}
+ONCE = {everyday.long_queues, *everyday.ON_SLOW_DISKS, *workloads.ONCE, *growth.WORK}
 OURS_ALONE = {features.dead_letters}
 
 

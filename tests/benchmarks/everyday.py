@@ -1,6 +1,7 @@
 """Work shaped like an application's: many connections, small prefetches, one ack a message."""
 
 import uuid
+from argparse import Namespace
 from contextlib import closing, contextmanager
 
 from tests.benchmarks.brokers import NODES
@@ -21,6 +22,7 @@ from tests.benchmarks.workloads import each_node
 
 DURABLE, QUORUM = b"\x02", {"x-queue-type": "quorum"}
 SLOW_SYNC_S = 0.002
+LONG_RUN_FACTOR = 8
 
 
 def _fresh(prefix):
@@ -103,6 +105,18 @@ def queues(broker, plan):
     label = "`queues`: the busiest node's syncs for each message"
     return _figures(outcome, "queues", "150 quorum queues", 1.5) | {
         Figure(label, EVERYDAY, at_most=0.2, absolute=True): max(syncs)
+    }
+
+
+def long_queues(broker, plan):
+    """A short run ends before the journal rolls over, which syncs each queue's own files."""
+    seconds = LONG_RUN_FACTOR * plan.seconds
+    outcome, syncs = _queues(broker, Namespace(seconds=seconds))
+    name = f"`queues` for {seconds:g} s"
+    label = f"{name}: the busiest node's syncs for each message"
+    return {
+        Figure(f"{name} (msg/s)", EVERYDAY): outcome.per_second,
+        Figure(label, EVERYDAY, at_most=0.2, absolute=True): max(syncs),
     }
 
 
