@@ -133,9 +133,12 @@ class Founding:
             check = partial(self._check_namesake, hello)
             await cluster.changed.until(lambda: not self._why_to_wait(hello), NAMESAKE_WAIT_S)
             check()
+            # Both groups must be able to commit without a namesake. Otherwise the join would wait
+            # in the log, and the old node, by returning, would commit its own removal.
+            for state in cluster.shared.values():
+                await state.change(commands.noop())
             if (old := self._namesake(hello)) and not await cluster.janitor.is_gone_for_all(old):
                 raise Unavailable(f"a running node is named {quoted(hello.name)}")
-            await cluster.catalog_state.change(commands.noop())  # Joins need the disc nodes.
             command = "join", hello.id, hello.name, hello.address, hello.type
             await cluster.membership_state.change(command, check=check)
             logger.info("node %r joined", hello.name)

@@ -61,6 +61,8 @@ class Membership:
 
     def apply(self, index: int, command: Sequence[Any]) -> Any:
         match command:
+            case ("noop",):
+                return None
             case ("swap_record", queue_id, fields):
                 return self._swap_record(queue_id, MirrorRecord.decode(fields))
             case ("drop_records", queue_ids):

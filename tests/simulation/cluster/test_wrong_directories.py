@@ -110,6 +110,26 @@ async def test_an_empty_namesake_waits_while_a_queue_needs_the_old_vote(cluster)
     assert len(await orders.drain(via="e")) == 10
 
 
+@story(started=False, seeds=3)
+async def test_a_node_that_returns_does_not_commit_its_own_replacement(cluster):
+    """The join of its empty namesake lacked a majority, which the real directory completes."""
+    for name in "bc":
+        cluster[name].settings["node_type"] = "ram"
+    await cluster.start("abc")
+    await cluster.ready()
+    await cluster.stop("b")
+    await cluster.restart("b")
+    await cluster.stop("c")
+    await asyncio.sleep(2)
+    cluster["b"].disk.stall()
+    real = await start_empty(cluster, "c")
+    await asyncio.sleep(1)
+    await restart_with(cluster, "c", real)
+    cluster["b"].disk.resume()
+    await asyncio.sleep(30)
+    assert cluster["c"].is_up and not cluster.logged("joined")
+
+
 @story(nodes=2)
 async def test_an_empty_namesake_of_one_of_two_nodes_names_the_command(cluster):
     cluster.kill("b")
