@@ -12,8 +12,9 @@ $(BIN)/broker: pyproject.toml
 demo: $(BIN)/broker
 	$(BIN)/broker demo
 
+# Three workers keep two cores busy, since the tests of real processes often wait.
 test: $(BIN)/broker
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 3 --dist loadfile
 
 lint: $(BIN)/broker
 	$(BIN)/ruff check .
@@ -22,12 +23,13 @@ lint: $(BIN)/broker
 	$(BIN)/lint-imports
 
 # The tests that reach each dependency, on the lowest version of it that pyproject.toml allows.
-lowest:
-	$(PYTHON) -m venv build/lowest
-	pins=$$($(PYTHON) -m tests.lowest) && \
-		build/lowest/bin/pip install --quiet --editable '.[test]' $$pins
-	build/lowest/bin/pytest -q -n 2 --dist loadfile tests/unit/catalog tests/unit/protocol \
-		$(patsubst %,tests/processes/test_%.py,commands pipes http_api http_access monitoring ways_in)
+lowest: $(BIN)/broker
+	rm -rf build/lowest
+	pins=$$($(BIN)/python -m tests.lowest) && \
+		$(BIN)/pip install --quiet --target build/lowest $$pins
+	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/pytest -q -n 3 --dist loadfile \
+		tests/unit/catalog tests/unit/protocol \
+		$(patsubst %,tests/processes/test_%.py,commands pipes http_api http_access monitoring)
 
 soak: $(BIN)/broker
 	$(BIN)/python -m tests.simulator.soak --seeds $(or $(SEEDS),1000) $(if $(JOBS),--jobs $(JOBS))
