@@ -29,7 +29,9 @@ class DirectoryFaults:
 
     async def start_empty(self):
         cluster, warden, name = self._cluster, self._warden, self._warden.victim()
-        if not name or len(cluster.names) == 1 or self._is_one_empty or warden.held:
+        if not name or self._is_one_empty or warden.held:
+            return
+        if len(cluster[name].node.cluster.membership.staying()) < 2:  # A removed node is erased.
             return
         self._is_one_empty = True
         with warden.holding(name):
