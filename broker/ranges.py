@@ -1,12 +1,14 @@
 """Sets of integers held as runs, so that a million consecutive messages cost two numbers."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from operator import sub
 
 # Beyond this many bounds, one pass costs less than shifting a long list once for each run.
 _FEW_BOUNDS = 32
+
+Bounds = Sequence[int]  # A set of numbers as it is sent or stored: `Ranges.bounds`.
 
 
 class Ranges:

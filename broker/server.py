@@ -6,16 +6,20 @@ import os
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from random import Random
 
+from broker.admin.memory import memory_bytes_max
 from broker.config import Config, ConfigError, join_address
+from broker.hosting.data_directory import erase, open_identity
 from broker.listeners.amqp.connection import AmqpConnection
 from broker.listeners.entrance import Admit
 from broker.listeners.native.connection import NativeConnection
 from broker.listeners.sockets import SocketLimit
-from broker.node.node import Node
+from broker.metadata.identity import Identity
+from broker.node import Node
+from broker.sessions.inflow import Inflow, input_bytes_max
 from broker.storage.disk import Disk
+from broker.tasks import Tasks, stop_if_it_fails
 
 logger = logging.getLogger("broker.node")
 
@@ -35,7 +39,11 @@ class Server:
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self.config = config
-        self.node = Node(config, disk, random=random, wall_clock=wall_clock)
+        self._disk = disk
+        self._random = random or Random()
+        self._wall_clock = wall_clock
+        self._inflow = Inflow(input_bytes_max(memory_bytes_max(config)))
+        self._tasks = Tasks()
         self._listeners: list[asyncio.Server] = []
         self._stop_http: Callable[[], Awaitable[None]] | None = None
 
@@ -44,12 +52,14 @@ class Server:
         tls = self.config.server_tls()
         self._sockets = SocketLimit(tls, self.config.handshake_timeout_s)
         self.config.peer_tls()  # A bad tls_ca fails here, not at the first dial.
-        await self.node.open()
+        # Resolves with the cause if the node cannot go on.
+        self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.node = self._make_node(await open_identity(self.config, self._disk, self._random))
         try:
-            await self._listen("port", self.config.port, partial(NativeConnection, self.node))
+            await self._listen("port", self.config.port, self._admitting(NativeConnection))
             if self.config.amqp_port:
                 await self._listen(
-                    "amqp_port", self.config.amqp_port, partial(AmqpConnection, self.node)
+                    "amqp_port", self.config.amqp_port, self._admitting(AmqpConnection)
                 )
             if self.config.http_port:
                 await self._listen_http()
@@ -67,10 +77,41 @@ class Server:
             "on" if tls else "off",
         )
 
+    def _make_node(self, identity: Identity) -> Node:
+        return Node(
+            self.config,
+            self._disk,
+            identity,
+            random=self._random,
+            wall_clock=self._wall_clock,
+            inflow=self._inflow,
+            on_reset=self._on_reset,
+            on_fatal=self._on_fatal,
+        )
+
+    def _admitting(self, connection: type[NativeConnection | AmqpConnection]) -> Admit:
+        return lambda source, deadline: connection(self.node.backend, source, deadline)
+
+    def _on_fatal(self, cause: str) -> None:
+        if not self.failed.done():
+            self.failed.set_result(cause)
+
+    def _on_reset(self) -> None:
+        stop_if_it_fails(self._tasks.spawn(self._reset()), "reset the node", self._on_fatal)
+
+    async def _reset(self) -> None:
+        """Come back as a cluster of one, with nothing in it."""
+        logger.warning("resetting: erasing all data")
+        await self.node.stop_for_reset()
+        identity = await erase(self._disk, self._random, self.node.name, was_reset=True)
+        self.node = self._make_node(identity)
+        self.node.start()
+
     async def stop(self) -> None:
         # The listeners outlast the node: while it hands over, peers may have to dial it.
+        self._tasks.cancel()
         try:
-            await self.node.stop()
+            await self.node.stop("the node is shutting down")
         finally:
             for listener in self._listeners:
                 listener.close()
@@ -82,7 +123,7 @@ class Server:
     async def _listen_http(self) -> None:
         from broker.listeners.http.app import start_http  # aiohttp is slow to import.
 
-        runner, admit = await start_http(self.node)
+        runner, admit = await start_http(lambda: self.node.backend)
         self._stop_http = runner.cleanup
         await self._listen("http_port", self.config.http_port, admit)
 

@@ -87,7 +87,7 @@ async def _serve(config: Config) -> None:
         server = Server(config, disk)
         await server.start()
         _calm_the_collector()
-        failed = server.node.failed
+        failed = server.failed
         failed.add_done_callback(lambda _: stop_wanted.set())
         await stop_wanted.wait()
         cause = failed.result() if failed.done() else None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from broker.listeners.proxy_header import Header, read_header
-from broker.node.access.source import Source
+from broker.sessions.access.source import Source
 
 logger = logging.getLogger("broker.node")
 

@@ -21,12 +21,12 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import cast
 
-from broker.cluster.peer import HANDSHAKE_TIMEOUT_S, Peer
-from broker.cluster.tasks import Tasks
 from broker.listeners.entrance import Admit, Entrance, hand_over, take_source
-from broker.node.access.source import Source
+from broker.peers.peer import HANDSHAKE_TIMEOUT_S, Peer
 from broker.protocol.frames import PEER_PREAMBLE
+from broker.sessions.access.source import Source
 from broker.storage.local_disk import DESCRIPTORS_MAX
+from broker.tasks import Tasks
 
 logger = logging.getLogger("broker.node")
 

@@ -82,7 +82,7 @@ class Backfill:
         if not sources or not self.missing:
             return
         for node, request in self._owed.items():
-            replica.send(node, messages.FETCH, request.serial, 0, ())
+            replica.send(node, messages.Fetch(request.serial, 0, ()))
         if free := [node for node in sources if node not in self._owed]:
             free.sort(key=lambda node: node != replica.leader_node)
             self._ask(free[self._failures % len(free)])
@@ -92,7 +92,7 @@ class Backfill:
         self._serial += 1
         self._source, self._owed[node] = node, _Request(self._serial, self._host.now())
         wanted = self._missing.head(FETCH_MESSAGES_MAX)
-        self._replica.send(node, messages.FETCH, self._serial, self._piece_bytes, wanted.bounds)
+        self._replica.send(node, messages.Fetch(self._serial, self._piece_bytes, wanted.bounds))
 
     def _give_up_in(self, delay_s: float) -> None:
         if self._timer:
@@ -113,7 +113,7 @@ class Backfill:
 
     def on_fetch(self, node: str, serial: int, bytes_max: int, bounds: Sequence[int]) -> None:
         def reply(records: list[Bodies]) -> None:
-            self._replica.send(node, messages.BODIES, serial, records)
+            self._replica.send(node, messages.Fetched(serial, records))
 
         bytes_max = min(bytes_max, FETCH_BYTES_MAX)
         self._replica.log.read_bodies(Ranges(bounds), bytes_max, self._host.guard(reply))

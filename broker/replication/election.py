@@ -38,7 +38,9 @@ class Election:
         if self._timer:
             self._timer.cancel()
         self._back_off = back_off
-        self._timer = self._host.later(self._host.between(*TIMEOUT_S) * back_off, self._seek)
+        self._timer = self._host.later(
+            self._host.between(*TIMEOUT_S) * back_off, self._ask_for_pre_votes
+        )
 
     def stop(self) -> None:
         if self._timer:
@@ -53,7 +55,7 @@ class Election:
     def _is_majority(self, nodes: set[str]) -> bool:
         return len(nodes) >= self._replica.roster.majority
 
-    def _seek(self) -> None:
+    def _ask_for_pre_votes(self) -> None:
         self.start_timer(min(self._back_off * 1.5, BACK_OFF_MAX))
         self._pre_votes = None
         peers, announced = self._replica.peers, self._host.announced_leader()
@@ -61,7 +63,7 @@ class Election:
         if announced is not None and announced not in peers:
             peers.append(announced)
         for node in peers:
-            self._replica.send(node, messages.SEEK, self._log.last_index, self._log.last_term)
+            self._replica.send(node, messages.PreVote(self._log.last_index, self._log.last_term))
         if self._replica.roster.rule is Rule.MIRROR:
             self._host.on_masterless()
         elif self._may_stand() and self._log.durable_term == self._log.term:
@@ -71,14 +73,14 @@ class Election:
     def _is_as_complete(self, last_index: int, last_term: int) -> bool:
         return (last_term, last_index) >= (self._log.last_term, self._log.last_index)
 
-    def on_seek(self, node: str, term: int, last_index: int, last_term: int) -> None:
-        # A reply with a later term is no pre-vote: it only brings the seeker up to date.
+    def on_pre_vote(self, node: str, term: int, last_index: int, last_term: int) -> None:
+        # A reply with a later term is no pre-vote: it only brings the asker up to date.
         log = self._log
         if self._replica.leader_node or not self._is_as_complete(last_index, last_term):
             return
         if log.durable_term != log.term:
             return  # A vote is on its way to disk, and a new round would only waste it.
-        # When a node that led thousands dies, timers alone no longer keep two seekers apart.
+        # When a node that led thousands dies, timers alone no longer keep two candidates apart.
         rivals = self._pre_votes is not None and self._may_insist
         level = (term, last_term, last_index) == (log.term, log.last_term, log.last_index)
         if rivals and level and (self._host.node_id < node) == (log.last_index % 2 == 0):
@@ -86,7 +88,7 @@ class Election:
             return
         if rivals:
             self._pre_votes = None
-        self._replica.send(node, messages.PRE_VOTED, term)
+        self._replica.send(node, messages.PreVoted(term))
 
     def on_pre_voted(self, node: str, replica_id: int, asked_in_term: int) -> None:
         if self._pre_votes is None or asked_in_term != self._log.term:
@@ -109,7 +111,7 @@ class Election:
                 for node in self._replica.roster.voters:
                     if node != self._host.node_id:
                         self._replica.send(
-                            node, messages.VOTE, self._log.last_index, self._log.last_term
+                            node, messages.Vote(self._log.last_index, self._log.last_term)
                         )
                 self.on_voted(self._host.node_id, term, self._log.replica_id)
 
@@ -126,7 +128,7 @@ class Election:
 
         def reply() -> None:
             if self._log.term == term:
-                self._replica.send(node, messages.VOTED)
+                self._replica.send(node, messages.Voted())
 
         self._log.when_durable(self._host.guard(reply))
 

@@ -1,7 +1,6 @@
 """Taking entries and snapshots from the leader."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from broker.replication import messages
 from broker.storage.entry import Checkpoint, Entry
@@ -21,24 +20,18 @@ class Follower:
         self._reported: tuple[int, int] | None = None
         self._snapshot = bytearray()
 
-    def on_append(
-        self,
-        previous: int,
-        previous_term: int,
-        commit_index: int,
-        fetch_bodies: bool,
-        entries: Sequence[Sequence[Any]],
-    ) -> None:
+    def on_append(self, append: messages.Append) -> None:
         replica, log = self._replica, self._log
+        previous = append.previous_index
         # What lies below the start of this log is committed, so it matches every leader's.
-        if previous >= log.first_index - 1 and log.term_at(previous) != previous_term:
+        if previous >= log.first_index - 1 and log.term_at(previous) != append.previous_term:
             retry = log.last_index if previous > log.last_index else log.term_start(previous) - 1
             retry = max(retry, replica.commit_index)
             if retry >= previous:
                 replica.truncate(previous)  # Raises, since that entry is committed.
-            self._reply(messages.REJECTED, previous, retry)
+            self._reply(messages.Rejected(previous, retry))
             return
-        new = [*map(Entry._make, entries)]
+        new = [*map(Entry._make, append.entries)]
         known = 0
         if previous < log.last_index:
             while known < len(new) and self._holds(new[known].index, new[known].term):
@@ -51,25 +44,24 @@ class Follower:
             self._reported = None  # Nothing to write, so answer now.
         matched = previous + len(new)
         self._matched_index = max(self._matched_index or 0, matched)
-        replica.commit(min(commit_index, matched))
-        replica.backfill.allow(fetch_bodies)
+        replica.commit(min(append.commit_index, matched))
+        replica.backfill.allow(append.fetch_bodies)
         self.acknowledge()
 
     def _holds(self, index: int, term: int) -> bool:
         return index < self._log.first_index or self._log.term_at(index) == term
 
-    def on_snapshot(
-        self, index: int, term: int, roster: bytes, total: int, offset: int, piece: bytes
-    ) -> None:
+    def on_snapshot(self, snapshot: messages.Snapshot) -> None:
+        index, term = snapshot.index, snapshot.term
         if not self._holds(index, term):
-            if offset == 0:
+            if snapshot.offset == 0:
                 self._snapshot.clear()
-            if offset == len(self._snapshot):
-                self._snapshot += piece
-            if len(self._snapshot) < total:
-                self._reply(messages.SNAPSHOT_MORE, index, len(self._snapshot))
+            if snapshot.offset == len(self._snapshot):
+                self._snapshot += snapshot.piece
+            if len(self._snapshot) < snapshot.total_bytes:
+                self._reply(messages.SnapshotMore(index, len(self._snapshot)))
                 return
-            self._replica.install(Checkpoint(index, term, roster, bytes(self._snapshot)))
+            self._replica.install(Checkpoint(index, term, snapshot.roster, bytes(self._snapshot)))
         self.reset()
         self._matched_index = index
         self._replica.commit(index)
@@ -83,8 +75,8 @@ class Follower:
         report = min(self._matched_index, log.durable_index), self._replica.backfill.missing_count
         if report != self._reported:
             self._reported = report
-            self._reply(messages.ACCEPTED, *report)
+            self._reply(messages.Accepted(*report))
 
-    def _reply(self, kind: int, *fields: int) -> None:
+    def _reply(self, message: messages.Message) -> None:
         if self._replica.leader_node is not None:
-            self._replica.send(self._replica.leader_node, kind, *fields)
+            self._replica.send(self._replica.leader_node, message)

@@ -1,10 +1,10 @@
 """Leading a group for one term: proposing entries, and deciding when they are committed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from broker.replication import messages
-from broker.replication.feed import Feed, State
+from broker.replication.progress import Progress, State
 from broker.replication.roster import Roster, Rule
 from broker.storage.entry import COMMAND, CONFIG, NUMBER_BITS, Entry
 
@@ -19,7 +19,7 @@ class Leader:
     def __init__(self, replica: "Replica", awaited: dict[str, int]) -> None:
         self.replica, self._log, self._host = replica, replica.log, replica.host
         self.term = self._log.term
-        self.feeds: dict[str, Feed] = {}
+        self.progress: dict[str, Progress] = {}
         # Under the mirror rule, the replica id on each node that every commit waits for.
         self.awaited = awaited
         self.syncing = False  # Whether every mirror may fetch the backlog.
@@ -48,7 +48,7 @@ class Leader:
         return index - 1 if unsafe and len(roster.voters) == 1 else self._log.last_index
 
     def start(self) -> None:
-        self._match_feeds_to_roster()
+        self._match_progress_to_roster()
         self.propose(b"", self._establish)
         self._host.on_change()
 
@@ -81,7 +81,7 @@ class Leader:
         entry = tuple.__new__(Entry, (index, self.term, kind, first, size, command, payload))
         self.replica.append((entry,), sync)
         self.replica.upkeep.touch()
-        if self.feeds and not self._pump_due:
+        if self.progress and not self._pump_due:
             self._pump_due = True
             self._host.at_end_of_turn(self._pump)
         if (self._next_number + _NUMBERS_IN_RESERVE) >> NUMBER_BITS != self.term:
@@ -90,8 +90,8 @@ class Leader:
     def _pump(self) -> None:
         self._pump_due = False
         if self.replica.leader is self:
-            for feed in self.feeds.values():
-                feed.pump()
+            for follower in self.progress.values():
+                follower.pump()
 
     def on_applied(self, index: int, result: object) -> None:
         if callback := self._on_applied.pop(index, None):
@@ -105,11 +105,11 @@ class Leader:
             held = [self._held_by(node, replica_id) for node, replica_id in self.awaited.items()]
             index = min([self._log.durable_index, *held])
         else:
-            # There is a feed for each other member of this roster, and for no other replica.
+            # There is progress for each other member of this roster, and for no other replica.
             held = [self._log.durable_index] if self._host.node_id in roster.voters else []
-            for node, feed in self.feeds.items():
+            for node, follower in self.progress.items():
                 if node in roster.voters:
-                    held.append(feed.match_index)
+                    held.append(follower.match_index)
             held.sort()
             index = held[-roster.majority]
         if roster.copies_min:
@@ -128,13 +128,13 @@ class Leader:
     def _held_by(self, node: str, replica_id: int) -> int:
         if node == self._host.node_id:
             return self._log.durable_index
-        feed = self.feeds.get(node)
-        return feed.match_index if feed and feed.replica_id == replica_id else 0
+        follower = self.progress.get(node)
+        return follower.match_index if follower and follower.replica_id == replica_id else 0
 
     def share_commit(self, force: bool = False) -> None:
         if self.leads:
-            for feed in self.feeds.values():
-                feed.share_commit(force)
+            for follower in self.progress.values():
+                follower.share_commit(force)
 
     # Members.
 
@@ -142,60 +142,65 @@ class Leader:
         """The caller changes at most one voter, and never removes this replica."""
         if not self.roster_is_committed:
             raise RuntimeError("a roster change is already under way")
-        removed = [f for f in self.feeds.values() if not roster.has(f.node, f.replica_id)]
+        removed = [f for f in self.progress.values() if not roster.has(f.node, f.replica_id)]
 
         def finish(_: object) -> None:
-            for feed in removed:
-                self._retire(feed.node, feed.replica_id)
+            for follower in removed:
+                self._retire(follower.node, follower.replica_id)
             self._pump()
             self._host.on_change()
 
         self.propose(roster.encode(), finish, kind=CONFIG)
-        for feed in removed:  # It asks from now on, so any later leader can retire it too.
-            self.replica.send(feed.node, messages.RESIGN)
-        self._match_feeds_to_roster()
+        for follower in removed:  # It asks from now on, so any later leader can retire it too.
+            self.replica.send(follower.node, messages.Resign())
+        self._match_progress_to_roster()
 
-    def _match_feeds_to_roster(self) -> None:
+    def _match_progress_to_roster(self) -> None:
         roster = self.replica.roster
-        for feed in list(self.feeds.values()):
-            if not roster.has(feed.node, feed.replica_id):
-                feed.suspend(State.OFFLINE)
-                del self.feeds[feed.node]
+        for follower in list(self.progress.values()):
+            if not roster.has(follower.node, follower.replica_id):
+                follower.suspend(State.OFFLINE)
+                del self.progress[follower.node]
         for node in self.replica.peers:
-            if node not in self.feeds:
-                feed = self.feeds[node] = Feed(self, node, roster.members[node].replica_id)
+            if node not in self.progress:
+                follower = self.progress[node] = Progress(
+                    self, node, roster.members[node].replica_id
+                )
                 if self._host.reachable(node):
-                    feed.probe(self._log.last_index)
+                    follower.probe(self._log.last_index)
 
     def _retire(self, node: str, replica_id: int) -> None:
-        self.replica.send(node, messages.RETIRE, self.replica.commit_index, replica_id)
+        self.replica.send(node, messages.Retire(self.replica.commit_index, replica_id))
 
-    def on_reply(self, node: str, replica_id: int, kind: int, fields: Sequence[int]) -> None:
-        feed = self.feeds.get(node)
-        if feed is None:
+    def on_reply(self, node: str, replica_id: int, reply: messages.Message) -> None:
+        follower = self.progress.get(node)
+        if follower is None:
             return
-        if replica_id != feed.replica_id:
-            self.on_absent(node)
-        elif kind == messages.ACCEPTED:
-            was_current, was_whole = feed.is_current, feed.missing == 0
-            feed.on_accepted(*fields)
-            if was_whole != (feed.missing == 0) or was_current != feed.is_current:
-                self._host.on_change()
-            if feed.match_index > self.replica.commit_index:
-                self.advance_commit()
-        elif kind == messages.REJECTED and 0 < fields[0] <= feed.match_index:
-            # It lacks what it said was on its disk, so it is not the replica that promised.
-            self.on_absent(node)
-        elif kind == messages.REJECTED:
-            feed.on_rejected(*fields)
-        else:
-            feed.on_snapshot_more(*fields)
+        match reply:
+            case _ if replica_id != follower.replica_id:
+                self.on_absent(node)
+            case messages.Accepted():
+                was_current, was_whole = follower.is_current, follower.missing == 0
+                follower.on_accepted(reply.index, reply.missing_bodies)
+                if was_whole != (follower.missing == 0) or was_current != follower.is_current:
+                    self._host.on_change()
+                if follower.match_index > self.replica.commit_index:
+                    self.advance_commit()
+            case messages.Rejected(previous_index, _) if 0 < previous_index <= follower.match_index:
+                # It lacks what it said was on its disk, so it is not the replica that promised.
+                self.on_absent(node)
+            case messages.Rejected(previous_index, retry_index):
+                follower.on_rejected(previous_index, retry_index)
+            case messages.SnapshotMore(index, offset):
+                follower.on_snapshot_more(index, offset)
 
     def on_absent(self, node: str) -> None:
-        if (feed := self.feeds.get(node)) and feed.online:
-            feed.suspend(State.ABSENT)
+        if (follower := self.progress.get(node)) and follower.online:
+            follower.suspend(State.ABSENT)
             voters = self.replica.roster.voters
-            left = len(voters) - sum(f.node in voters and not f.online for f in self.feeds.values())
+            left = len(voters) - sum(
+                f.node in voters and not f.online for f in self.progress.values()
+            )
             # If not even a removal could commit, a leader would only hide the need for a repair.
             can_go_on = 2 * left > len(voters) - self.roster_is_committed
             if self.replica.roster.rule is Rule.MAJORITY and not can_go_on:
@@ -203,23 +208,23 @@ class Leader:
             else:
                 self._host.on_change()
 
-    def on_seek(self, node: str, replica_id: int, last_index: int) -> None:
+    def on_pre_vote(self, node: str, replica_id: int, last_index: int) -> None:
         if self.replica.roster.has(node, replica_id):
             # The logs cannot agree beyond the end of its own. One that has lost what it once
             # acknowledged is found out by its refusal.
-            feed = self.feeds[node]
-            previous = min(max(last_index, feed.match_index), self._log.last_index)
-            # It must hear from us at once, or each further seek would start a snapshot again.
-            feed.probe(self._log.last_index if feed.needs_snapshot(previous) else previous)
+            follower = self.progress[node]
+            previous = min(max(last_index, follower.match_index), self._log.last_index)
+            # It must hear from us at once, or each further pre-vote would start a snapshot again.
+            follower.probe(self._log.last_index if follower.needs_snapshot(previous) else previous)
         elif self.roster_is_committed:
             self._retire(node, replica_id)
 
     def on_peer(self, node: str, up: bool) -> None:
-        if feed := self.feeds.get(node):
+        if follower := self.progress.get(node):
             if up:
-                feed.probe(self._log.last_index)
+                follower.probe(self._log.last_index)
             else:
-                feed.suspend(State.OFFLINE)
+                follower.suspend(State.OFFLINE)
         roster = self.replica.roster
         in_reach = [n for n in roster.voters if n == self._host.node_id or self._host.reachable(n)]
         if not up and roster.rule is Rule.MAJORITY and len(in_reach) < roster.majority:
@@ -229,19 +234,19 @@ class Leader:
 
     def is_stalled(self, node: str) -> bool:
         """Whether that member is gone, or has stopped acknowledging."""
-        feed = self.feeds.get(node)
-        return feed is None or not feed.online or feed.silent_s() > STALL_S
+        follower = self.progress.get(node)
+        return follower is None or not follower.online or follower.silent_s() > STALL_S
 
     def successors(self, learners_too: bool = False) -> list[str]:
         """The voters that could take over at once, the furthest ahead first."""
-        voters = self.feeds if learners_too else self.replica.roster.voters
-        ready = [f for f in self.feeds.values() if f.node in voters and f.is_current]
-        ready.sort(key=lambda feed: -feed.match_index)
-        return [feed.node for feed in ready if feed.missing == 0]
+        voters = self.progress if learners_too else self.replica.roster.voters
+        ready = [f for f in self.progress.values() if f.node in voters and f.is_current]
+        ready.sort(key=lambda follower: -follower.match_index)
+        return [follower.node for follower in ready if follower.missing == 0]
 
     def hand_over(self, node: str) -> None:
         """Stop leading, and have `node` stand without waiting for its timer."""
         # The link is ordered, so it has our whole log by the time that it reads this.
-        self.feeds[node].pump()
-        self.replica.send(node, messages.CAMPAIGN)
+        self.progress[node].pump()
+        self.replica.send(node, messages.Campaign())
         self.replica.step_down()

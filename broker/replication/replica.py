@@ -8,6 +8,8 @@ roles share is here: the term, the roster, the commit index and applying.
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import astuple
+
 from broker.replication import messages
 from broker.replication.backfill import Backfill
 from broker.replication.election import BACK_OFF_MAX, Election
@@ -58,70 +60,69 @@ class Replica:
     def peers(self) -> list[str]:
         return [node for node in self.roster.members if node != self.host.node_id]
 
-    def send(self, node: str, kind: int, *fields: object) -> None:
-        self.host.send(node, (kind, self.log.term, self.log.replica_id, *fields))
+    def send(self, node: str, message: messages.Message) -> None:
+        log = self.log
+        self.host.send(node, (message.kind, log.term, log.replica_id, *astuple(message)))
 
-    def receive(self, node: str, message: Sequence[Any]) -> None:
-        kind, term, replica_id, *fields = message
-        if term == self.log.term:  # The two that every entry takes.
-            if kind == messages.APPEND and node == self.leader_node:
-                self.upkeep.touch()
-                self.follower.on_append(*fields)
-                return
-            if kind == messages.ACCEPTED and self.leader:
-                self.leader.on_reply(node, replica_id, kind, fields)
-                return
-        match kind:
-            case messages.APPEND | messages.SNAPSHOT if term < self.log.term:
+    def receive(self, node: str, array: Sequence[Any]) -> None:
+        kind, term, replica_id, *fields = array
+        message = messages.BY_KIND[kind](*fields)
+        match message:
+            case messages.Accepted() | messages.Rejected() | messages.SnapshotMore():
+                self._on_reply(node, term, replica_id, message)
+            case messages.Append() | messages.Snapshot() if term < self.log.term:
                 self._answer_stale_leader(node, term, replica_id)
-            case messages.APPEND:
+            case messages.Append():
                 self._follow(node, term)
-                self.follower.on_append(*fields)
-            case messages.SNAPSHOT:
+                self.follower.on_append(message)
+            case messages.Snapshot():
                 self._follow(node, term)
-                self.follower.on_snapshot(*fields)
-            case messages.REJECTED | messages.PRE_VOTED if self._is_parted(node, term, replica_id):
-                pass
-            case messages.ACCEPTED | messages.REJECTED | messages.SNAPSHOT_MORE:
-                self._observe(term)
-                if self.leader and term == self.log.term:
-                    self.leader.on_reply(node, replica_id, kind, fields)
-            case messages.ABSENT if self.leader:
+                self.follower.on_snapshot(message)
+            case messages.Absent() if self.leader:
                 self.leader.on_absent(node)
-            case messages.RESIGN if node == self.leader_node and term == self.log.term:
+            case messages.Resign() if node == self.leader_node and term == self.log.term:
                 self._lose_leader()
-            case messages.CAMPAIGN if node == self.leader_node and term == self.log.term:
+            case messages.Campaign() if node == self.leader_node and term == self.log.term:
                 self._lose_leader()
                 self.election.campaign()
-            case messages.RETIRE:
-                if fields[1] == self.log.replica_id and self.may_discard(term, fields[0]):
+            case messages.Retire(commit_index, retired_id):
+                if retired_id == self.log.replica_id and self.may_discard(term, commit_index):
                     self.host.on_retired()
-            case messages.SEEK if self.leader:
-                self.leader.on_seek(node, replica_id, fields[0])
-            case messages.SEEK:
+            case messages.PreVote(last_index, _) if self.leader:
+                self.leader.on_pre_vote(node, replica_id, last_index)
+            case messages.PreVote(last_index, last_term):
                 if node == self.leader_node:
                     self._lose_leader()
-                self.election.on_seek(node, term, *fields)
-            case messages.PRE_VOTED:
+                self.election.on_pre_vote(node, term, last_index, last_term)
+            case messages.PreVoted(asked_in_term) if not self._is_parted(node, term, replica_id):
                 self._observe(term)
-                self.election.on_pre_voted(node, replica_id, *fields)
-            case messages.VOTE:
+                self.election.on_pre_voted(node, replica_id, asked_in_term)
+            case messages.Vote(last_index, last_term):
                 self._observe(term)
-                self.election.on_vote(node, term, *fields)
-            case messages.VOTED:
+                self.election.on_vote(node, term, last_index, last_term)
+            case messages.Voted():
                 self.election.on_voted(node, term, replica_id)
-            case messages.FETCH:
-                self.backfill.on_fetch(node, *fields)
-            case messages.BODIES:
-                self.backfill.on_bodies(node, *fields)
+            case messages.Fetch(serial, bytes_max, bounds):
+                self.backfill.on_fetch(node, serial, bytes_max, bounds)
+            case messages.Fetched(serial, records):
+                self.backfill.on_bodies(node, serial, records)
+
+    def _on_reply(self, node: str, term: int, replica_id: int, reply: messages.Message) -> None:
+        if term != self.log.term:
+            if not (
+                isinstance(reply, messages.Rejected) and self._is_parted(node, term, replica_id)
+            ):
+                self._observe(term)
+        elif self.leader:
+            self.leader.on_reply(node, replica_id, reply)
 
     def _answer_stale_leader(self, node: str, term: int, replica_id: int) -> None:
         """One that a later term left out is retired, and not taught that term."""
         applied_term = self.log.term_at(self.applied_index) or 0
         if applied_term > term and not any(r.has(node, replica_id) for _, r in self.rosters):
-            self.send(node, messages.RETIRE, self.commit_index, replica_id)
+            self.send(node, messages.Retire(self.commit_index, replica_id))
         elif not self._is_parted(node, term, replica_id):
-            self.send(node, messages.REJECTED, 0, 0)
+            self.send(node, messages.Rejected(0, 0))
 
     def _is_parted(self, node: str, term: int, replica_id: int) -> bool:
         """Whether a forced leader's leap lies between this replica and one that its roster lacks.
@@ -159,7 +160,8 @@ class Replica:
             self._lose_leader()
 
     def _follow(self, node: str, term: int) -> None:
-        self._observe(term)
+        if term > self.log.term:
+            self._observe(term)
         if self.leader_node != node:
             self.leader_node, self.has_followed = node, True
             self.election.stop()
@@ -183,7 +185,7 @@ class Replica:
         if first_leader == self.host.node_id:
             self.lead(dict.fromkeys(self.peers, FOUNDER) if self.roster.rule is Rule.MIRROR else {})
         else:
-            self.send(first_leader, messages.SEEK, 0, 0)
+            self.send(first_leader, messages.PreVote(0, 0))
             self.election.start_timer(back_off=BACK_OFF_MAX)
 
     def lead_epoch(self, epoch: int, awaited: dict[str, int]) -> None:
@@ -204,7 +206,7 @@ class Replica:
             return
         self.leader = None
         for node in self.peers:
-            self.send(node, messages.RESIGN)
+            self.send(node, messages.Resign())
         self._lose_leader()
         self.host.on_deposed()
 

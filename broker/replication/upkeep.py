@@ -112,9 +112,9 @@ class Upkeep:
     def _lowest_needed_index(self) -> int:
         """The lowest entry that a reachable follower may still have to be sent."""
         leader, lowest = self._replica.leader, self._log.last_index + 1
-        for feed in leader.feeds.values() if leader else ():
-            if feed.online:
-                lowest = min(lowest, feed.next_index)
+        for follower in leader.progress.values() if leader else ():
+            if follower.online:
+                lowest = min(lowest, follower.next_index)
         return lowest
 
     def _release(self) -> None:

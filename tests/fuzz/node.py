@@ -4,9 +4,9 @@ import asyncio
 import json
 from unittest.mock import patch
 
+from broker.admin import perform
+from broker.admin.scope import request_session
 from broker.client import connect
-from broker.node.access.visit import visit
-from broker.node.operations import perform
 from tests.simulator.cluster import PASSWORD, USER, simulate
 
 NATIVE_PORT, AMQP_PORT = 7670, 5672
@@ -69,16 +69,15 @@ def beside_a_bystander(talk, *, trusted):
             async def look():
                 json.dumps(await bystander.call("definitions.export"))
                 for listing in ("connection.list", "channel.list"):
-                    json.dumps(
-                        await perform(visit(node, USER, ("", 0), lambda: False), listing, {})
-                    )
+                    session = request_session(node.metadata, USER, ("", 0), lambda: False)
+                    json.dumps(await perform(node.backend.admin, session, listing, {}))
 
-            sessions, version = list(node.sessions), node.catalog.version
+            sessions, version = list(node.sessions), node.metadata.catalog.version
             with patch.object(node.sessions, "open", wraps=node.sessions.open) as logins:
                 lines.append(line := await talk(cluster, look))
                 if not trusted:
                     await cluster.until(lambda: line.closed, "the node to hang up", within_s=15)
-                    assert (logins.call_count, node.catalog.version) == (0, version)
+                    assert (logins.call_count, node.metadata.catalog.version) == (0, version)
             line.transport.close()
             await cluster.until(lambda: list(node.sessions) == sessions, "only the bystander")
             await queue.publish(b"after")

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import msgpack
 
-from broker.cluster import wire
+from broker.peers import wire
 from broker.protocol.errors import BrokerError
 from broker.protocol.frames import PEER_PREAMBLE, FrameReader
 from tests.fuzz.clients import ONLY_IN_MSGPACK, native_frame
@@ -31,7 +31,7 @@ def peer(data):
     async def be_dialled(cluster, links):
         async def dial():
             with suppress(BrokerError):
-                await links.dial("client:1", cluster["a"].node.cluster.introduce, on_open)
+                await links.dial("client:1", cluster["a"].node.links.admission.introduce, on_open)
 
         line = Line()
         await cluster.loop.create_server(lambda: line, port=1)
@@ -49,7 +49,7 @@ def peer(data):
         return piece
 
     async def talk(cluster, look):
-        links = cluster["a"].node.cluster.links
+        links = cluster["a"].node.links
         with patch.object(links, "_consider", on_open):
             if node_dials:
                 line = await be_dialled(cluster, links)
@@ -67,7 +67,7 @@ def peer(data):
             proof = hmac.digest(secret.encode(), role + nonces + HELLO, "sha256")
             echo = flaw == "echo" and answers[-1:]
             said += await say(line, echo[0] if echo else [HELLO, proof])
-            said += await say(line, [wire.EXPELLED])
+            said += await say(line, wire.EXPELLED())
         if opened:
             assert not flaw and all(part in said for part in (NONCE, HELLO, proof))
         elif not node_dials:

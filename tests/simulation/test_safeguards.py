@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import pytest
 
-from broker.cluster.membership import Membership
-from broker.cluster.wire import MEMBERSHIP
+from broker.metadata.membership import Membership
+from broker.peers.wire import MEMBERSHIP
 from broker.queues.leader import intake
 from broker.queues.replicated.producers import Producers
 from broker.replication import messages
@@ -20,6 +20,7 @@ from broker.storage.journal import Journal
 from broker.storage.log_end import LogEnd
 from broker.storage.writer import Writer
 from tests.simulator.cluster import simulate
+from tests.simulator.invariants import reconciler_of
 
 
 def rewritten(method, old, new):
@@ -57,7 +58,7 @@ async def power_fails_after_a_rollover(cluster):
     orders, bills = [await cluster.declare(name, type="quorum") for name in ("orders", "bills")]
     await asyncio.sleep(2)  # The catalog checkpoints, and the queues get their directories.
     for name in "abc":
-        cluster[name].node.cluster.stores.journal._file_bytes_max = 20_000
+        cluster[name].node.stores.journal._file_bytes_max = 20_000
         cluster[name].host.spawn(call(cluster.replica(name, "orders").log.spill))
     await orders.confirm(5)
     while any("journal/0000000001.journal" in cluster[name].disk.paths() for name in "abc"):
@@ -70,7 +71,7 @@ async def power_fails_after_a_rollover(cluster):
 async def a_voter_restarts_between_two_candidates(cluster):
     cluster.isolate("c")
     log = cluster["c"].replicas[MEMBERSHIP].log
-    request = messages.VOTE, log.term + 5, 1, log.last_index + 9, log.term + 4
+    request = messages.Vote.kind, log.term + 5, 1, log.last_index + 9, log.term + 4
     for candidate in "ab":
         voter = cluster["c"].replicas[MEMBERSHIP]
         cluster["c"].host.spawn(call(voter.receive, cluster[candidate].node.id, request))
@@ -92,9 +93,9 @@ async def an_old_entry_reaches_a_majority_and_is_overwritten(cluster):
     receive = Replica.receive
 
     def hear_little(replica, node, message):
-        if replica in (a, b, c) and message[0] == messages.SEEK:
+        if replica in (a, b, c) and message[0] == messages.PreVote.kind:
             return
-        if replica in (a, b, c) and message[0] == messages.APPEND:
+        if replica in (a, b, c) and message[0] == messages.Append.kind:
             if replica is not c or message[1] != 3:
                 return
             old_entries = [entry for entry in message[-1] if entry[1] < 3]
@@ -117,13 +118,13 @@ async def a_dropped_mirrors_bid_arrives_late(cluster):
     await cluster.call("policy.set", name="ha", pattern="orders", definition=ha)
     orders = await cluster.declare("orders", node="a")
     node, mirror = cluster["b"].node, cluster.replica("b", "orders")
-    stale = node.cluster.membership.record_of(node.catalog.find_queue("/", "orders"))
+    stale = node.metadata.membership.record_of(node.metadata.catalog.find_queue("/", "orders"))
     cluster.isolate("b", drop=True)
     await orders.confirm(10, via="a")
     cluster.kill("a")
     cluster.heal()
     await asyncio.sleep(5)
-    await cluster["b"].host.spawn(mirror.host.steward.mirrors.take_over(stale, stale.mirrors[0]))
+    await cluster["b"].host.spawn(reconciler_of(mirror).mirrors.take_over(stale, stale.mirrors[0]))
     await asyncio.sleep(1)
     await cluster.start("a")
     await orders.drain()

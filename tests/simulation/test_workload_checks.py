@@ -6,12 +6,14 @@ from unittest.mock import patch
 
 import pytest
 
+from broker.admin.monitor import Monitor
 from broker.catalog.vhost import VirtualHost
-from broker.cluster import absences, copies
-from broker.cluster.copies import Copies
-from broker.cluster.founding import Founding
-from broker.node.leading.led_queue import LedQueue
-from broker.node.monitoring.alarms import Alarms
+from broker.control.bootstrap import Bootstrap
+from broker.hosting.led_queue import LedQueue
+from broker.metadata import copies
+from broker.metadata.copies import Copies
+from broker.peers import absences
+from broker.queues.jobs import clearing
 from broker.queues.leader.lifetime import Lifetime
 from tests.simulator.amqp_roles import AmqpRoles
 from tests.simulator.attendance import Attendance
@@ -89,7 +91,7 @@ def wrong_directory(fault):
     return tell
 
 
-async def count_nothing(*arguments, purge=LedQueue.purge):
+async def count_nothing(*arguments, purge=clearing.purge):
     await purge(*arguments)
     return 0
 
@@ -119,12 +121,12 @@ CUTS = {
         (absences, "GONE_AFTER_S", 1),
         "was cancelled|has gone",
     ),
-    "the work of a purge": (purges, (LedQueue, "purge", take_nothing), "outlived a purge"),
-    "the count of a purge": (purges, (LedQueue, "purge", count_nothing), "lost \\d+ confirmed"),
-    "the alarms": (alarms, (Alarms, "raised", lambda *_: ()), "in spite of its alarm"),
+    "the work of a purge": (purges, (clearing, "purge", take_nothing), "outlived a purge"),
+    "the count of a purge": (purges, (clearing, "purge", count_nothing), "lost \\d+ confirmed"),
+    "the alarms": (alarms, (Monitor, "_raised_alarms", lambda *_: ()), "in spite of its alarm"),
     "the wait of an empty namesake": (
         wrong_directory(DirectoryFaults.start_empty),
-        (Founding, "_why_to_wait", never),
+        (Bootstrap, "_why_to_wait", never),
         "to drain",
     ),
     "the refusal of an old copy": (

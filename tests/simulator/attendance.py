@@ -9,7 +9,7 @@ SILENCE_S = 57
 
 
 def _has_started(machine):
-    return machine.server is not None and hasattr(machine.node, "cluster")
+    return hasattr(machine.server, "node")
 
 
 class Attendance:
@@ -52,7 +52,7 @@ class Attendance:
             or machine.host is not self._hosts.get(name)
             or not _has_started(machine)
             or name in self._sent_away
-            or bool(machine.node.cluster.replicas.fenced)
+            or bool(machine.node.replicas.fenced)
         )
 
     def _is_long_silent(self, name, machine):
@@ -60,7 +60,7 @@ class Attendance:
         cluster, now, is_silent = self._cluster, self._cluster.loop.now, False
         for peer in cluster.running.replace(name, ""):
             other = cluster[peer]
-            if _has_started(other) and other.node.cluster.reachable(machine.node.id):
+            if _has_started(other) and other.node.links.reachable(machine.node.id):
                 self._heard_at[peer, name] = now
             heard_at = self._heard_at.setdefault((peer, name), now)
             is_unheard = heard_at < now and heard_at <= self._gone_at.get(name, -1)

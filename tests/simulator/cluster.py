@@ -55,7 +55,7 @@ class Machine:
     @property
     def replicas(self):
         """Those that run here, by group."""
-        return {group: it.replica for group, it in self.node.cluster.replicas.hosted.items()}
+        return {group: it.replica for group, it in self.node.replicas.hosted.items()}
 
     @property
     def is_up(self):
@@ -130,7 +130,7 @@ class Cluster:
         machine.host.spawn(self._exit_on_failure(machine))
 
     async def _exit_on_failure(self, machine):
-        machine.exit_reason = await machine.node.failed
+        machine.exit_reason = await machine.server.failed
         self.note(f"{machine.name} exits: {machine.exit_reason}")
         await machine.server.stop()
         self.kill(machine.name)
@@ -303,7 +303,9 @@ class Cluster:
 
     async def ready(self, names=""):
         def reasons():
-            pairs = [(name, self[name].node.unready_reason()) for name in names or self.running]
+            pairs = [
+                (name, self[name].node.backend.unready_reason()) for name in names or self.running
+            ]
             return {name: reason for name, reason in pairs if reason}
 
         await self.until(lambda: not reasons(), lambda: f"ready nodes: {reasons()}")
@@ -340,14 +342,14 @@ class Cluster:
 
     def queue_id(self, queue):
         nodes = [machine.node for machine in self.machines.values() if machine.server]
-        found = (node.catalog.find_queue("/", queue) for node in nodes)
+        found = (node.metadata.catalog.find_queue("/", queue) for node in nodes)
         return next(filter(None, found)).id
 
     def replica(self, name, queue):
         return self[name].replicas[self.queue_id(queue)]
 
     def history(self, queue):
-        cluster_id = self[self.running[0]].node.cluster.identity.cluster_id
+        cluster_id = self[self.running[0]].node.metadata.identity.cluster_id
         return self.invariants.histories[cluster_id, self.queue_id(queue)]
 
     def directory(self, queue):
@@ -356,7 +358,7 @@ class Cluster:
     def queue_files(self, name):
         """A replica that is in the journal alone is listed as a file `journal` of its directory."""
         paths, server = self[name].disk.paths(), self[name].server
-        if server and (journal := server.node.cluster.stores._journal):
+        if server and (journal := server.node.stores._journal):
             paths += [f"{path}/journal" for path, it in journal.pending.items() if it.memory]
         return [path for path in paths if re.match(r"replicas/\d", path)]
 

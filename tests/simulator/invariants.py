@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from unittest.mock import patch
 
-from broker.cluster.shared_state import SharedState
-from broker.node.channels.subscription import QueueSubscription
+from broker.metadata.shared_state import SharedState
 from broker.replication import messages
 from broker.replication.replica import Replica
+from broker.sessions.subscription import QueueSubscription
 from tests.simulator.loop import current_host
 
 # Encoding a whole state is slow, so it is compared at every so many entries.
@@ -36,9 +36,17 @@ class History:
         }
 
 
+def _node_of(part):
+    return part._links._events
+
+
+def reconciler_of(replica):
+    return _node_of(replica.host).reconcilers.of(replica.host)
+
+
 def group_of(replica):
     """A node that was reset founds another cluster, whose groups have the same numbers."""
-    return replica.host.cluster.identity.cluster_id, replica.host.group
+    return _node_of(replica.host).metadata.identity.cluster_id, replica.host.group
 
 
 def _digest(entry):
@@ -60,10 +68,10 @@ class Invariants:
         construct, apply_shared = Replica.__init__, SharedState._apply
         close, send = QueueSubscription.close, Replica.send
 
-        def check_and_send(replica, node, kind, *fields):
-            if kind in (messages.VOTE, messages.VOTED):
+        def check_and_send(replica, node, message):
+            if (kind := message.kind) in (messages.Vote.kind, messages.Voted.kind):
                 self._before_vote(replica, self.histories[group_of(replica)], node, kind)
-            send(replica, node, kind, *fields)
+            send(replica, node, message)
 
         def construct_and_watch(replica, *arguments, **options):
             construct(replica, *arguments, **options)
@@ -118,7 +126,7 @@ class Invariants:
 
     def _before_vote(self, replica, history, node, kind):
         log, own = replica.log, replica.host.node_id
-        candidate = own if kind == messages.VOTE else node
+        candidate = own if kind == messages.Vote.kind else node
         first = history.votes.setdefault((log.term, own, log.replica_id), candidate)
         self._require(first == candidate, replica, f"voted twice in term {log.term}")
 
@@ -163,7 +171,7 @@ class Invariants:
 
     def _compare_shared(self, shared):
         """RAM nodes have no replica of the catalog, so it is watched where it is applied."""
-        history = self.histories[shared._cluster.identity.cluster_id, shared.group]
+        history = self.histories[_node_of(shared).metadata.identity.cluster_id, shared.group]
         state = zlib.crc32(shared.freeze()[0]())
         if history.states.setdefault(shared.index, state) != state:
             place = f"group {shared.group} on {current_host().name}"

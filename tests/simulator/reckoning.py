@@ -78,5 +78,6 @@ def _stray_directories(cluster):
         (name, directory)
         for name in cluster.names
         for directory in (path.split("/")[1] for path in cluster.queue_files(name))
-        if directory.isdecimal() and int(directory) not in cluster[name].node.catalog.queues
+        if directory.isdecimal()
+        and int(directory) not in cluster[name].node.metadata.catalog.queues
     }

@@ -5,6 +5,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from broker.control.reconcilers import HAND_OVER
+
 every_type = pytest.mark.parametrize("kind", ["classic", "mirrored", "quorum"])
 replicated = pytest.mark.parametrize("kind", ["mirrored", "quorum"])
 every_upheaval = pytest.mark.parametrize(
@@ -50,8 +52,8 @@ async def followed_by(cluster, upheaval, queue="work"):
         await cluster.restart("c")
         await cluster.until_shown(queue, synchronised=["a", "b", "c"])
         assert cluster.history(queue).snapshots_installed > before
-        call, heir = cluster["b"].node.forwarders.call_leader, cluster["c"].node.cluster.id
-        await cluster["b"].host.spawn(call(cluster.queue_id(queue), "hand_over", heir))
+        call, heir = cluster["b"].node.forwarders.call_leader, cluster["c"].node.id
+        await cluster["b"].host.spawn(call(HAND_OVER(cluster.queue_id(queue), heir)))
         await cluster.until_shown(queue, leader="c", state="running")
 
 

@@ -104,8 +104,8 @@ class World:
         stack.enter_context(patch("os.urandom", entropy))
         stack.enter_context(patch("random._urandom", entropy))  # What `secrets` draws on.
         stack.enter_context(patch("hashlib.scrypt", _cheap_scrypt))
-        stack.enter_context(patch("broker.node.monitoring.memory.resident_bytes", self._resident))
-        stack.enter_context(patch("broker.node.monitoring.memory.reclaim", lambda: None))
+        stack.enter_context(patch("broker.admin.memory.resident_bytes", self._resident))
+        stack.enter_context(patch("broker.admin.memory.reclaim", lambda: None))
         # With one thread, one packer will do, and making one for each call is slow.
         stack.enter_context(patch("msgpack.packb", msgpack.Packer().pack))
         stack.callback(random.setstate, random.getstate())

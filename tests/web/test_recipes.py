@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from broker.client.blocking import connect
-from broker.node.leading.browsing import MESSAGES_MAX
+from broker.queues.jobs.browsing import MESSAGES_MAX
 from tests.processes.dead_letters import with_dead_letters
 from tests.web.conftest import CHROMIUM
 from tests.web.steps import MARKUP, assert_shown_as_text, card, fill_in, go, log_in, tile

@@ -18,10 +18,11 @@ from broker.listeners.amqp.methods import Method, encode_close, encode_method
 from broker.listeners.amqp.publishing import Publishing
 from broker.listeners.amqp.topology import Topology
 from broker.listeners.amqp.transaction import Transaction
-from broker.node.access.session import Session
-from broker.node.channels.channel import Channel
-from broker.node.monitoring.inflow import ITEM_BYTES
+from broker.listeners.backend import Backend
 from broker.protocol.message import Message
+from broker.sessions.channel import Channel
+from broker.sessions.inflow import ITEM_BYTES
+from broker.sessions.session import Session
 
 if TYPE_CHECKING:
     from broker.listeners.amqp.connection import AmqpConnection
@@ -33,10 +34,13 @@ _CHARGE_STEP_BYTES = 4096
 
 
 class AmqpChannel:
-    def __init__(self, connection: "AmqpConnection", session: Session, number: int) -> None:
+    def __init__(
+        self, connection: "AmqpConnection", backend: Backend, session: Session, number: int
+    ) -> None:
         self.connection = connection
         self.session = session
         self.number = number
+        self.backend = backend
         self.socket = connection.socket
         self.frame_max = connection.frame_max
         self.open = True
@@ -45,7 +49,7 @@ class AmqpChannel:
         self.publishing = Publishing(self)
         self.consuming = Consuming(self)
         self.topology = Topology(self)
-        self.core = Channel(session, self.publishing)
+        self.core = Channel(backend.messaging, session, self.publishing)
         self.core.number = number
         self.core.properties_bytes_max = self.frame_max - OVERHEAD - CONTENT_START.size
         self._running: asyncio.Task[None] | None = None
@@ -106,7 +110,7 @@ class AmqpChannel:
             if fields["immediate"]:
                 raise AmqpError(Reply.NOT_IMPLEMENTED, "immediate=true")
             self.connection.on_publish()  # So that an alarm spares the node the body.
-            size_max = self.session.node.config.message_bytes_max
+            size_max = self.backend.config.message_bytes_max
             self.content = Content(self.socket, fields["route"], fields["mandatory"], size_max)
         elif name == "basic.ack":
             span = (fields["tag"], fields["tag"] + 1, fields["multiple"])
@@ -138,11 +142,11 @@ class AmqpChannel:
             self.on_messages([message], content.mandatory, sum(map(len, message)))
 
     def on_messages(self, messages: list[Message], mandatory: bool, size: int) -> None:
-        if not (self._running or self.transaction or self.session.node.blocked_reason):
+        if not (self._running or self.transaction or self.backend.gate.blocked_reason):
             self.publishing.publish(messages, mandatory)
             return
         self.connection.on_publish()
-        if self.socket.blocked and not self.session.node.inflow.can_adopt:
+        if self.socket.blocked and not self.backend.inflow.can_adopt:
             # The node would keep these if the client left, and has too many such. Here they go
             # with the channel.
             self.submit(Method("alarm ends", {}), 0)
@@ -163,7 +167,7 @@ class AmqpChannel:
             self._waiting_bytes += size + ITEM_BYTES
             self.update_charge()
         elif rest := self._begin(method):
-            self._running = self.session.node.spawn(self._run(method, rest))
+            self._running = self.backend.tasks.spawn(self._run(method, rest))
 
     def _begin(self, method: Method) -> Awaitable[None] | None:
         """Run a method as far as it goes without waiting."""
@@ -263,7 +267,7 @@ class AmqpChannel:
         if self.transaction:
             self.transaction.clear()
         self.core.close()
-        self.session.node.inflow.adopt(lambda: self.core.unresolved_bytes)
+        self.backend.inflow.adopt(lambda: self.core.unresolved_bytes)
         self.update_charge()
 
     async def _close(self, **_: Any) -> None:

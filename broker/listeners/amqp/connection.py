@@ -10,11 +10,11 @@ from broker.listeners.amqp.channel import AmqpChannel
 from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.methods import Method, decode_method, encode_close, encode_method
 from broker.listeners.amqp.socket_io import AmqpSocket
-from broker.node.access.session import Session
-from broker.node.access.source import Source
-from broker.node.monitoring.inflow import TOO_SLOW
-from broker.node.node import Node
+from broker.listeners.backend import Backend
 from broker.protocol.errors import Unavailable
+from broker.sessions.access.source import Source
+from broker.sessions.inflow import TOO_SLOW
+from broker.sessions.session import Session
 
 logger = logging.getLogger("broker.amqp")
 
@@ -47,13 +47,13 @@ class AmqpConnection(asyncio.Protocol):
 
     socket: AmqpSocket
 
-    def __init__(self, node: Node, source: Source, deadline: float) -> None:
+    def __init__(self, backend: Backend, source: Source, deadline: float) -> None:
         self.frame_max = handshake.HANDSHAKE_FRAME_BYTES_MAX
-        self._node, self._source, self._deadline = node, source, deadline
+        self._backend, self._source, self._deadline = backend, source, deadline
         self._state = State.HEADER
         self._session: Session | None = None
         self._channels: dict[int, AmqpChannel] = {}
-        self._channel_max = min(node.config.channels_max, 0xFFFF)
+        self._channel_max = min(backend.config.channels_max, 0xFFFF)
         self._heartbeat_s = 0
         self._user = ""
         self._client: dict[str, Any] = {}
@@ -67,14 +67,14 @@ class AmqpConnection(asyncio.Protocol):
     # The socket
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        config = self._node.config
+        config = self._backend.config
         held_bytes_max = max(HELD_BYTES_MAX, 2 * config.message_bytes_max)
         self.socket = AmqpSocket(
             cast(asyncio.Transport, transport),
             self._source.address,
             held_bytes_max,
-            self._node.inflow,
-            self._node.cluster.turn,
+            self._backend.inflow,
+            self._backend.turn,
             on_flow=self._update_flow,
             on_evicted=lambda: self.fail(AmqpError(Reply.RESOURCE_ERROR, TOO_SLOW)),
         )
@@ -122,8 +122,8 @@ class AmqpConnection(asyncio.Protocol):
     def _read_header(self, data: bytes) -> int:
         if data.startswith(frames.PROTOCOL_HEADER):
             self._state = State.STARTING
-            if self._node.logins.is_starting or not self._node.in_service:
-                self._node.spawn(self._start_later())
+            if self._backend.logins.is_starting or not self._backend.gate.in_service:
+                self._backend.tasks.spawn(self._start_later())
             else:
                 self._start()
             return len(frames.PROTOCOL_HEADER)
@@ -161,7 +161,7 @@ class AmqpConnection(asyncio.Protocol):
             return at
         ids, stop = data[at + 7 : at + 11], at
         if ids == _PUBLISH:
-            size_max = min(self.frame_max, self._node.config.message_bytes_max)
+            size_max = min(self.frame_max, self._backend.config.message_bytes_max)
             messages, mandatory, stop = frames.read_publishes(data, at, number, size_max)
             if messages:
                 channel.on_messages(messages, mandatory, stop - at)
@@ -214,7 +214,7 @@ class AmqpConnection(asyncio.Protocol):
                     f"number of channels opened ({len(self._channels)}) has reached the"
                     f" negotiated channel_max ({self._channel_max})",
                 )
-            self._channels[number] = AmqpChannel(self, self._session, number)
+            self._channels[number] = AmqpChannel(self, self._backend, self._session, number)
             self.socket.send(encode_method(number, "channel.open-ok"))
 
     def forget(self, channel: AmqpChannel) -> None:
@@ -230,9 +230,9 @@ class AmqpConnection(asyncio.Protocol):
         """Clients take any close after connection.start for a wrong password or a lack of rights,
         and give up. So a node that cannot serve says so in its place."""
         try:
-            if not self._node.in_service:
-                raise Unavailable(f"node '{self._node.name}' is out of service")
-            await self._node.logins.until_started()
+            if not self._backend.gate.in_service:
+                raise Unavailable(f"node '{self._backend.node_name}' is out of service")
+            await self._backend.logins.until_started()
         except Unavailable as error:
             self.fail(AmqpError(Reply.CONNECTION_FORCED, str(error)))
         if self._state is State.STARTING:
@@ -247,7 +247,7 @@ class AmqpConnection(asyncio.Protocol):
                 self._state = State.FINISHING
                 for channel in self._channels.values():
                     channel.stop_deliveries()
-                self._node.spawn(self._finish())
+                self._backend.tasks.spawn(self._finish())
             case _, "connection.close":
                 self.socket.send(encode_method(0, "connection.close-ok"))
                 self._hang_up()
@@ -256,7 +256,7 @@ class AmqpConnection(asyncio.Protocol):
             case State.START_OK, "connection.start-ok":
                 self._state, self._client = State.LOGGING_IN, fields["client"]
                 credentials = handshake.read_credentials(fields["mechanism"], fields["response"])
-                self._node.spawn(self._log_in(*credentials))
+                self._backend.tasks.spawn(self._log_in(*credentials))
             case State.TUNE_OK, "connection.tune-ok":
                 self._tune(**fields)
             case State.OPEN, "connection.open":
@@ -270,7 +270,7 @@ class AmqpConnection(asyncio.Protocol):
 
     async def _log_in(self, user: str, password: str) -> None:
         try:
-            await self._node.logins.authenticate(
+            await self._backend.logins.authenticate(
                 user, password, self._source, lambda: self._state is not State.LOGGING_IN
             )
             self._user = user
@@ -290,9 +290,11 @@ class AmqpConnection(asyncio.Protocol):
         self._state, self._heartbeat_s = State.OPEN, heartbeat_s
 
     def _open(self, vhost: str) -> None:
-        if not self._node.in_service:
-            raise AmqpError(Reply.CONNECTION_FORCED, f"node '{self._node.name}' is out of service")
-        self._session = self._node.sessions.open(
+        if not self._backend.gate.in_service:
+            raise AmqpError(
+                Reply.CONNECTION_FORCED, f"node '{self._backend.node_name}' is out of service"
+            )
+        self._session = self._backend.sessions.open(
             self._user,
             vhost,
             events=self,
@@ -313,7 +315,7 @@ class AmqpConnection(asyncio.Protocol):
 
     def on_publish(self) -> None:
         """An alarm blocks a connection only once it publishes, so that consumers can clear it."""
-        reason = self._node.blocked_reason
+        reason = self._backend.gate.blocked_reason
         if reason is not None and not self.socket.blocked:
             self.socket.set_blocked(True)
             if self.understands("connection.blocked"):
@@ -352,7 +354,7 @@ class AmqpConnection(asyncio.Protocol):
         for channel in list(self._channels.values()):
             await channel.finish()
         if self._session:
-            await self._node.exclusive.finish_session(self._session)
+            await self._backend.exclusive.finish_session(self._session)
         self._release()
         if self._state is State.FINISHING:
             self.socket.send(encode_method(0, "connection.close-ok"))

@@ -7,10 +7,10 @@ from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import TagSpan, content_pieces, encode_deliveries
 from broker.listeners.amqp.methods import Method, encode_method
 from broker.listeners.amqp.tags import DeliveryTags
-from broker.node.channels.subscription import Subscription
 from broker.protocol.errors import BrokerError, PropertiesTooLarge
 from broker.protocol.message import Delivery, Settlement
 from broker.ranges import Ranges
+from broker.sessions.subscription import Subscription
 
 if TYPE_CHECKING:
     from broker.listeners.amqp.channel import AmqpChannel
@@ -46,7 +46,7 @@ class Consuming:
         if tag in self._consumers:
             raise AmqpError(Reply.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
         if not tag:
-            token = urlsafe_b64encode(channel.session.node.random.randbytes(16))
+            token = urlsafe_b64encode(channel.backend.random.randbytes(16))
             tag = f"amq.ctag-{token.decode().rstrip('=')}"
         subscription = await channel.core.consume(
             channel.topology.queue_name(queue),

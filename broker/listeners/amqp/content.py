@@ -3,8 +3,8 @@
 from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import BASIC_CONTENT, CONTENT_START, HEADER
 from broker.listeners.amqp.socket_io import AmqpSocket
-from broker.node.monitoring.inflow import ITEM_BYTES
 from broker.protocol.message import Message
+from broker.sessions.inflow import ITEM_BYTES
 
 
 class Content:

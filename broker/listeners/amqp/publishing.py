@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from broker.listeners.amqp.errors import Reply
 from broker.listeners.amqp.frames import ACK, NACK, encode_confirms, encode_content
 from broker.listeners.amqp.methods import encode_method
-from broker.node.channels.publisher import URGENT_CONFIRMS
-from broker.node.monitoring.inflow import ITEM_BYTES
 from broker.protocol.errors import BrokerError
 from broker.protocol.message import Message, Outcome
 from broker.ranges import Ranges
+from broker.sessions.inflow import ITEM_BYTES
+from broker.sessions.publisher import URGENT_CONFIRMS
 
 if TYPE_CHECKING:
     from broker.listeners.amqp.channel import AmqpChannel

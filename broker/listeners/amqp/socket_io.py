@@ -8,8 +8,8 @@ from broker.listeners.amqp.errors import AmqpError, Reply
 from broker.listeners.amqp.frames import HEARTBEAT, encode_frame
 from broker.listeners.liveness import unanswered_s
 from broker.listeners.outflow import Outflow, Piece
-from broker.node.monitoring.inflow import Inflow, Inlet
 from broker.protocol.bulk import BULK_BYTES_MIN
+from broker.sessions.inflow import Inflow, Inlet
 from broker.turn import Turn
 
 logger = logging.getLogger("broker.amqp")

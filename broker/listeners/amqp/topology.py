@@ -6,8 +6,8 @@ overtake them.
 
 from typing import TYPE_CHECKING, Any
 
+from broker.admin import exchanges, queues
 from broker.listeners.amqp.errors import AmqpError, Reply
-from broker.node.operations import exchanges, queues
 
 if TYPE_CHECKING:
     from broker.listeners.amqp.channel import AmqpChannel
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class Topology:
     def __init__(self, channel: "AmqpChannel") -> None:
         self._channel = channel
+        self._admin = channel.backend.admin
         self._session = channel.session
         self._last_declared = ""
 
@@ -27,28 +28,30 @@ class Topology:
 
     async def declare_exchange(self, **fields: Any) -> None:
         await self._channel.flush()
-        await exchanges.declare_exchange(self._session, **fields)
+        await exchanges.declare_exchange(self._admin, self._session, **fields)
         self._channel.reply("exchange.declare-ok")
 
     async def delete_exchange(self, **fields: Any) -> None:
         await self._channel.flush()
-        await exchanges.delete_exchange(self._session, **fields)
+        await exchanges.delete_exchange(self._admin, self._session, **fields)
         self._channel.reply("exchange.delete-ok")
 
     async def bind_exchange(self, **fields: Any) -> None:
         await self._channel.flush()
-        await exchanges.bind(self._session, destination_type="exchange", **fields)
+        await exchanges.bind(self._admin, self._session, destination_type="exchange", **fields)
         self._channel.reply("exchange.bind-ok")
 
     async def unbind_exchange(self, **fields: Any) -> None:
         await self._channel.flush()
-        await exchanges.unbind(self._session, destination_type="exchange", **fields)
+        await exchanges.unbind(self._admin, self._session, destination_type="exchange", **fields)
         self._channel.reply("exchange.unbind-ok")
 
     async def declare_queue(self, queue: str, passive: bool, **fields: Any) -> None:
         await self._channel.flush()
         name = self.queue_name(queue) if passive else queue
-        declared = await queues.declare_queue(self._session, name=name, passive=passive, **fields)
+        declared = await queues.declare_queue(
+            self._admin, self._session, name=name, passive=passive, **fields
+        )
         self._last_declared = declared["name"]
         self._channel.reply(
             "queue.declare-ok",
@@ -59,22 +62,24 @@ class Topology:
 
     async def purge_queue(self, queue: str) -> None:
         await self._channel.flush()
-        count = await queues.purge_queue(self._session, name=self.queue_name(queue))
+        count = await queues.purge_queue(self._admin, self._session, name=self.queue_name(queue))
         self._channel.reply("queue.purge-ok", messages=count)
 
     async def delete_queue(self, queue: str, **fields: Any) -> None:
         await self._channel.flush()
-        count = await queues.delete_queue(self._session, name=self.queue_name(queue), **fields)
+        count = await queues.delete_queue(
+            self._admin, self._session, name=self.queue_name(queue), **fields
+        )
         self._channel.reply("queue.delete-ok", messages=count)
 
     async def bind_queue(self, **fields: Any) -> None:
         await self._channel.flush()
-        await exchanges.bind(self._session, **self._binding(**fields))
+        await exchanges.bind(self._admin, self._session, **self._binding(**fields))
         self._channel.reply("queue.bind-ok")
 
     async def unbind_queue(self, **fields: Any) -> None:
         await self._channel.flush()
-        await exchanges.unbind(self._session, **self._binding(**fields))
+        await exchanges.unbind(self._admin, self._session, **self._binding(**fields))
         self._channel.reply("queue.unbind-ok")
 
     def _binding(self, queue: str, routing_key: str, **fields: Any) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from broker.listeners.amqp.errors import AmqpError, Reply
-from broker.node.monitoring.inflow import ITEM_BYTES
 from broker.protocol.message import Message, Settlement
 from broker.ranges import Ranges
+from broker.sessions.inflow import ITEM_BYTES
 
 if TYPE_CHECKING:
     from broker.listeners.amqp.channel import AmqpChannel

@@ -7,15 +7,15 @@ from aiohttp.typedefs import Handler
 
 from broker.catalog.passwords import PUBLISHED_PASSWORDS
 from broker.listeners.http.call import (
-    NODE,
     Api,
     Call,
+    backend_of,
     check_password,
     cookie_name,
     read_fields,
     reply,
 )
-from broker.node.access.tickets import LIFETIME_S
+from broker.sessions.access.tokens import LIFETIME_S
 
 api = Api()
 
@@ -38,7 +38,7 @@ def is_from_page(request: web.Request) -> bool:
     """The page has its own form, and the browser must not put up another."""
     return (
         "X-Requested-With" in request.headers
-        or cookie_name(request.app[NODE]) in request.cookies
+        or cookie_name(request) in request.cookies
         or request.path.startswith("/api/login")
     )
 
@@ -50,13 +50,13 @@ async def whoami(call: Call) -> Any:
 
 @api.open_route("POST", "login")
 async def log_in(request: web.Request) -> web.Response:
-    node, fields = request.app[NODE], await read_fields(request, _LOGIN_BYTES_MAX)
+    fields = await read_fields(request, _LOGIN_BYTES_MAX)
     password = fields.text("password")
     user = await check_password(request, fields.text("username"), password)
     response = reply(await whoami(Call(request, user)))
     response.set_cookie(
-        cookie_name(node),
-        node.tickets.issue(user, published=password in PUBLISHED_PASSWORDS),
+        cookie_name(request),
+        backend_of(request).tokens.issue(user, published=password in PUBLISHED_PASSWORDS),
         max_age=LIFETIME_S,
         httponly=True,
         samesite="Strict",
@@ -67,8 +67,9 @@ async def log_in(request: web.Request) -> web.Response:
 
 @api.open_route("POST", "logout")
 async def log_out(request: web.Request) -> web.Response:
-    node = request.app[NODE]
-    secret = request.cookies.get(cookie_name(node))
-    response = web.Response(status=202 if secret and not await node.tickets.revoke(secret) else 204)
-    response.del_cookie(cookie_name(node))
+    secret = request.cookies.get(cookie_name(request))
+    response = web.Response(
+        status=202 if secret and not await backend_of(request).tokens.revoke(secret) else 204
+    )
+    response.del_cookie(cookie_name(request))
     return response

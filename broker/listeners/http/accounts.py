@@ -5,11 +5,11 @@ from typing import Any
 
 from aiohttp import web
 
+from broker.admin.surveys import depths_by_vhost
 from broker.catalog.definitions import Permission
 from broker.listeners.http.bodies import read_body
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Row, having, listed, one
-from broker.node.operations.surveys import depths_by_vhost
 from broker.protocol.checks import checked
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX
 from broker.protocol.errors import NotFound, PreconditionFailed
@@ -18,7 +18,7 @@ api = Api()
 
 
 async def _vhosts(call: Call) -> list[Row]:
-    depths = await depths_by_vhost(call.node)
+    depths = await depths_by_vhost(call.admin)
     return [row | depths.get(row["name"], {}) for row in await call.perform("vhost.list")]
 
 

@@ -1,6 +1,7 @@
 """Puts the routes together, and turns every failure into RabbitMQ's JSON error."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from broker.admin.messages import InDoubt, Refused
+from broker.listeners.backend import Backend
 from broker.listeners.entrance import Admit
 from broker.listeners.http import (
     access,
@@ -20,11 +23,9 @@ from broker.listeners.http import (
     routing,
 )
 from broker.listeners.http.bodies import count_bodies
-from broker.listeners.http.call import NODE, NotAuthenticated, reply
+from broker.listeners.http.call import BACKEND, NotAuthenticated, reply
 from broker.listeners.http.connection import HttpConnection
 from broker.listeners.http.page import add_page
-from broker.node.node import Node
-from broker.node.operations.messages import InDoubt, Refused
 from broker.protocol import errors
 
 logger = logging.getLogger("broker.http")
@@ -42,12 +43,12 @@ _STATUSES = (
 )
 
 
-async def start_http(node: Node) -> tuple[web.AppRunner, Admit]:
+async def start_http(backend: Callable[[], Backend]) -> tuple[web.AppRunner, Admit]:
     """Also returns what makes each connection's protocol. End it with the runner's `cleanup`."""
     app = web.Application(
-        middlewares=[_report_errors, access.refuse_foreign_writes, count_bodies(node.inflow)]
+        middlewares=[_report_errors, access.refuse_foreign_writes, count_bodies(backend().inflow)]
     )
-    app[NODE] = node
+    app[BACKEND] = backend
     for module in (access, accounts, cluster, health, messages, metrics, queues, routing):
         module.api.add_to(app)
     add_page(app)

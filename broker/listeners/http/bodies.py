@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from aiohttp import StreamReader, web
 from aiohttp.typedefs import Handler, Middleware
 
-from broker.node.monitoring.inflow import TOO_SLOW, Inflow, Inlet
 from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.sessions.inflow import TOO_SLOW, Inflow, Inlet
 
 BODY_TIMEOUT_S = 60.0
 

@@ -6,17 +6,18 @@ from typing import Annotated, Any, Literal
 
 from aiohttp import BasicAuth, web
 
+from broker.admin import perform
+from broker.admin.scope import enter, request_session, visible_vhosts
+from broker.listeners.backend import Backend
 from broker.listeners.http.bodies import read_body
 from broker.listeners.http.connection import source_of
-from broker.node.access.session import Session
-from broker.node.access.visit import enter, visible_vhosts, visit
-from broker.node.node import Node
-from broker.node.operations import perform
 from broker.protocol.checks import INTEGER_MAX, between, checked
 from broker.protocol.documents import read_json
 from broker.protocol.errors import AccessRefused, BrokerError, PreconditionFailed
+from broker.sessions.session import Session
 
-NODE = web.AppKey("node", Node)
+# A node that is reset gets a new backend, so each request asks for it.
+BACKEND = web.AppKey[Callable[[], Backend]]("backend")
 BODY_BYTES_MAX = 1 << 20
 _BOOLEANS = {"true": True, "false": False}
 
@@ -76,10 +77,15 @@ def _field(name: str, value: object, wanted: object) -> Any:
 
 class Call:
     def __init__(self, request: web.Request, user: str) -> None:
-        self.request, self.node, self.path = request, request.app[NODE], request.match_info
+        self.request = request
+        self.path = request.match_info
+        self.backend = backend_of(request)
+        self.admin = self.backend.admin
         self.query = Fields(request.query)
         peer = source_of(request).address
-        self.session = visit(self.node, user, peer, has_left=lambda: request.transport is None)
+        self.session = request_session(
+            self.admin.metadata, user, peer, has_left=lambda: request.transport is None
+        )
 
     @property
     def in_vhost(self) -> Session:
@@ -96,12 +102,16 @@ class Call:
 
     async def perform(self, operation: str, /, **arguments: Any) -> Any:
         session = self.in_vhost if "vhost" in self.path else self.session
-        return await perform(session, operation, arguments)
+        return await perform(self.admin, session, operation, arguments)
 
     async def rows(self, operation: str, /, **arguments: Any) -> list[dict[str, Any]]:
         """A vhost's listing, for each of `vhosts`."""
         sessions = [enter(self.session, vhost) for vhost in self.vhosts]
-        return [row for each in sessions for row in await perform(each, operation, arguments)]
+        return [
+            row
+            for each in sessions
+            for row in await perform(self.admin, each, operation, arguments)
+        ]
 
 
 Endpoint = Callable[[Call], Awaitable[Any]]
@@ -144,13 +154,17 @@ class Api:
                 app.router.add_route(method, variant, handler)
 
 
-def cookie_name(node: Node) -> str:
+def backend_of(request: web.Request) -> Backend:
+    return request.app[BACKEND]()
+
+
+def cookie_name(request: web.Request) -> str:
     """Cookies ignore ports, so two clusters on one host need two names."""
-    return f"broker-{node.cluster.identity.cluster_id}"
+    return f"broker-{backend_of(request).admin.metadata.identity.cluster_id}"
 
 
 async def check_password(request: web.Request, user: str, password: str) -> str:
-    logins = request.app[NODE].logins
+    logins = backend_of(request).logins
     try:
         await logins.authenticate(
             user, password, source_of(request), lambda: request.transport is None
@@ -161,19 +175,18 @@ async def check_password(request: web.Request, user: str, password: str) -> str:
 
 
 async def authenticate(request: web.Request) -> str:
-    node = request.app[NODE]
     if header := request.headers.get("Authorization"):
         try:
             login = BasicAuth.decode(header, encoding="utf-8")
         except ValueError:
             raise NotAuthenticated("expected basic authentication, in UTF-8") from None
         return await check_password(request, login.login, login.password)
-    if secret := request.cookies.get(cookie_name(node)):
+    if secret := request.cookies.get(cookie_name(request)):
         # No other site's page can add a header to a request.
         if "X-Requested-With" not in request.headers:
             raise NotAuthenticated("a cookie counts only with the header X-Requested-With")
         try:
-            return await node.tickets.holder(secret, source_of(request))
+            return await backend_of(request).tokens.holder(secret, source_of(request))
         except AccessRefused as error:
             raise NotAuthenticated(str(error)) from None
     raise NotAuthenticated("this needs a login")

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from broker.admin.clients import describe_consumers
+from broker.admin.overview import cluster_name
 from broker.listeners.http.call import Api, Call
 from broker.listeners.http.listing import having, listed, one, with_columns
-from broker.node.operations.clients import describe_consumers
-from broker.node.operations.overview import cluster_name
 
 api = Api()
 
@@ -17,7 +17,7 @@ async def overview(call: Call) -> Any:
 
 @api.route("GET", "cluster-name")
 async def show_cluster_name(call: Call) -> Any:
-    return {"name": cluster_name(call.session)}
+    return {"name": cluster_name(call.admin, call.session)}
 
 
 @api.route("GET", "nodes")
@@ -74,4 +74,4 @@ async def list_channels_of_connection(call: Call) -> Any:
 
 @api.route("GET", "consumers", "consumers/{vhost}")
 async def list_consumers(call: Call) -> Any:
-    return listed(call.query, await describe_consumers(call.node, call.vhosts), "consumer_tag")
+    return listed(call.query, await describe_consumers(call.admin, call.vhosts), "consumer_tag")

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from broker.node.access.source import Source, is_loopback_address
+from broker.sessions.access.source import Source, is_loopback_address
 
 _HOST = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?")
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")

@@ -2,8 +2,9 @@
 
 from aiohttp import web
 
-from broker.listeners.http.call import NODE, Api, Call, reply
-from broker.node.operations.surveys import critical_queues
+from broker.admin.scope import enter
+from broker.admin.surveys import critical_queues
+from broker.listeners.http.call import Api, Call, backend_of, reply
 
 api = Api()
 
@@ -22,7 +23,7 @@ async def live(_: web.Request) -> web.Response:
 @api.open_route("GET", "/health/ready")
 async def ready(request: web.Request) -> web.Response:
     """The real reason names nodes, so it takes a login."""
-    return _verdict(request.app[NODE].unready_reason() and "this node cannot serve clients")
+    return _verdict(backend_of(request).unready_reason() and "this node cannot serve clients")
 
 
 @api.route(
@@ -33,22 +34,23 @@ async def ready(request: web.Request) -> web.Response:
     "healthchecks/node",
 )
 async def serves(call: Call) -> web.Response:
-    return _verdict(call.node.unready_reason())
+    return _verdict(call.backend.unready_reason())
 
 
 @api.route("GET", "aliveness-test/{vhost}")
 async def serves_vhost(call: Call) -> web.Response:
-    return _verdict(call.in_vhost.node.unready_reason())
+    enter(call.session, call.path["vhost"])  # It raises if the user may not look into it.
+    return _verdict(call.backend.unready_reason())
 
 
 @api.route("GET", "health/checks/alarms")
 async def alarms(call: Call) -> web.Response:
-    return _verdict(call.node.cluster.health.blocked_reason())
+    return _verdict(call.backend.gate.blocked_reason)
 
 
 @api.route("GET", "health/checks/local-alarms")
 async def local_alarms(call: Call) -> web.Response:
-    return _verdict(", ".join(f"low on {kind}" for kind in call.node.cluster.health.alarms))
+    return _verdict(", ".join(f"low on {kind}" for kind in call.admin.metadata.reports.own_alarms))
 
 
 @api.route(
@@ -56,20 +58,20 @@ async def local_alarms(call: Call) -> web.Response:
 )
 async def listens(call: Call) -> web.Response:
     ((field, wanted),) = call.path.items()
-    found = [each[field] for each in (await call.node.monitor.resources())["listeners"]]
+    found = [each[field] for each in (await call.admin.monitor.resources())["listeners"]]
     missing = wanted.lower() not in map(str, found)
     return _verdict("no active listener" if missing else None, **{f"{field}s": found})
 
 
 @api.route("GET", "health/checks/node-is-quorum-critical")
 async def quorum_critical(call: Call) -> web.Response:
-    queues = await critical_queues(call.session, quorum=True)
+    queues = await critical_queues(call.admin, call.session, quorum=True)
     reason = "there are quorum queues that would lose their majority without this node"
     return _verdict(reason if queues else None, queues=queues)
 
 
 @api.route("GET", "health/checks/node-is-mirror-sync-critical")
 async def mirror_critical(call: Call) -> web.Response:
-    queues = await critical_queues(call.session, quorum=False)
+    queues = await critical_queues(call.admin, call.session, quorum=False)
     reason = "there are mirrored queues with no synchronised mirror online"
     return _verdict(reason if queues else None, queues=queues)

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import fields as fields_of
 from typing import Any
 
+from broker.admin.messages import FETCHED_BYTES_MAX, Refused, get_some, publish_one
 from broker.catalog import names
 from broker.listeners.http.call import BODY_BYTES_MAX, Api, Call, Fields
 from broker.listeners.http.routing import exchange_in
-from broker.node.operations.messages import FETCHED_BYTES_MAX, Refused, get_some, publish_one
 from broker.protocol.errors import PreconditionFailed
 from broker.protocol.message import Message, Settlement, decode_route, encode_route
 from broker.protocol.properties import Properties, encode_properties, split_properties
@@ -30,11 +30,13 @@ _ACK_MODES = {
 @api.route("POST", "exchanges/{vhost}/{name}/publish")
 async def publish(call: Call) -> Any:
     session = call.in_vhost
-    if reason := call.node.blocked_reason:  # Before its body waits for room that cannot come.
+    if (
+        reason := call.backend.gate.blocked_reason
+    ):  # Before its body waits for room that cannot come.
         raise Refused(f"the message was refused: {reason}")
-    bytes_max = 2 * call.node.config.message_bytes_max + BODY_BYTES_MAX
+    bytes_max = 2 * call.admin.config.message_bytes_max + BODY_BYTES_MAX
     message = _message(call, await call.fields(bytes_max))
-    return {"routed": await publish_one(session, message)}
+    return {"routed": await publish_one(call.admin, session, message)}
 
 
 def _message(call: Call, fields: Fields) -> Message:
@@ -69,7 +71,7 @@ async def get(call: Call) -> Any:
     count = fields.number("count", low=1, high=GET_COUNT_MAX)
     how = _ACK_MODES[fields.choice("ackmode", *_ACK_MODES)]
     style = _style(fields)
-    fetched = await get_some(call.in_vhost, call.path["name"], count, how)
+    fetched = await get_some(call.admin, call.in_vhost, call.path["name"], count, how)
     return [
         _shown(delivery.messages[0], delivery.redelivered, *style) | {"message_count": remaining}
         for _, delivery, remaining in fetched

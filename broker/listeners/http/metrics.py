@@ -13,12 +13,12 @@ from aiohttp import web
 from prometheus_client import generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 
-from broker.listeners.http.call import NODE, Api, Call
-from broker.node.leading.stats import QueueStats, total
-from broker.node.meters import LATENCY_BOUNDS_S, Histogram
-from broker.node.node import Node
-from broker.node.operations.overview import node_figures
-from broker.node.operations.surveys import led_here
+from broker.admin.overview import node_figures
+from broker.admin.parts import Admin
+from broker.admin.surveys import led_here
+from broker.hosting.stats import QueueStats, total
+from broker.listeners.http.call import Api, Call, backend_of
+from broker.meters import LATENCY_BOUNDS_S, Histogram
 
 api = Api()
 
@@ -74,18 +74,18 @@ _Samples = list[tuple[dict[str, str], float]]
 @api.open_route("GET", "/metrics")
 async def summed(request: web.Request) -> web.Response:
     """Names no queue, vhost or user, so it takes no login."""
-    node = request.app[NODE]
-    sums = total([stats for _, stats in await led_here(node)])
+    admin = backend_of(request).admin
+    sums = total([stats for _, stats in await led_here(admin)])
     families = _of_queues(_QUEUE_GAUGES, [({}, sums)])
-    return _response(_render([*_of_node(node, await node_figures(node)), *families]))
+    return _response(_render([*_of_node(admin, await node_figures(admin)), *families]))
 
 
 @api.route("GET", "/metrics/per-object")
 async def per_queue(call: Call) -> web.Response:
     call.session.require_tag("monitoring")
-    node = call.node
-    own = list(_of_node(node, await node_figures(node)))
-    led = await led_here(node)
+    admin = call.admin
+    own = list(_of_node(admin, await node_figures(admin)))
+    led = await led_here(admin)
 
     def render() -> bytes:
         rows = [({"vhost": queue.vhost, "queue": queue.name}, stats) for queue, stats in led]
@@ -106,9 +106,9 @@ def _of_queues(
         yield _family(name, text, [(labels, value_of(stats)) for labels, stats in rows], kind)
 
 
-def _of_node(node: Node, figures: dict[str, Any]) -> Iterator[Metric]:
-    monitor = node.monitor
-    identity = {"rabbitmq_node": node.name, "rabbitmq_cluster": figures["cluster_id"]}
+def _of_node(admin: Admin, figures: dict[str, Any]) -> Iterator[Metric]:
+    meters = admin.monitor.meters
+    identity = {"rabbitmq_node": admin.node_name, "rabbitmq_cluster": figures["cluster_id"]}
     yield _family("rabbitmq_identity_info", "This node", [(identity, 1)])
     yield _family("broker_build_info", "Its version", [({"version": figures["version"]}, 1)])
     for name, text, value in (
@@ -131,12 +131,12 @@ def _of_node(node: Node, figures: dict[str, Any]) -> Iterator[Metric]:
     ):
         yield _family(name, text, [({}, value)])
     for counter, (name, text) in _TRAFFIC.items():
-        yield _family(name, text, [({}, getattr(monitor.counters, counter))], "counter")
+        yield _family(name, text, [({}, getattr(meters.counters, counter))], "counter")
     won = "Times that it took over a queue, by election, promotion, hand-over or restart"
-    yield _family("broker_leader_takeovers", won, [({}, monitor.takeovers)], "counter")
-    yield _histogram("broker_fsync_seconds", "Time of each fdatasync", monitor.fsync)
-    yield _histogram("broker_commit_seconds", "Time to commit a batch of messages", monitor.commit)
-    yield _histogram("broker_event_loop_lag_seconds", "How late timers fire", monitor.loop_lag)
+    yield _family("broker_leader_takeovers", won, [({}, meters.takeovers)], "counter")
+    yield _histogram("broker_fsync_seconds", "Time of each fdatasync", meters.fsync)
+    yield _histogram("broker_commit_seconds", "Time to commit a batch of messages", meters.commit)
+    yield _histogram("broker_event_loop_lag_seconds", "How late timers fire", meters.loop_lag)
 
 
 def _family(name: str, text: str, samples: _Samples, kind: str = "gauge") -> Metric:

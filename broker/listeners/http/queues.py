@@ -5,10 +5,10 @@ from typing import Any
 
 from aiohttp import web
 
+from broker.admin.describing import describe_many
+from broker.admin.surveys import column, queues_in, unhealthy
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Listing, with_columns
-from broker.node.operations.describing import describe_many
-from broker.node.operations.surveys import column, queues_in, unhealthy
 
 api = Api()
 
@@ -16,16 +16,16 @@ api = Api()
 @api.route("GET", "queues", "queues/{vhost}")
 async def list_queues(call: Call) -> Any:
     """Leaders describe only the queues on the page, unless its order depends on all they say."""
-    listing, node = Listing(call.query), call.node
-    queues = queues_in(call.session, call.vhosts)
+    listing, admin = Listing(call.query), call.admin
+    queues = queues_in(call.admin, call.session, call.vhosts)
     if call.query.flag("unhealthy"):
-        queues = await unhealthy(node, queues)
+        queues = await unhealthy(admin, queues)
     queues = listing.filter(queues, attrgetter("name"))
     if listing.sort:
-        if (values := await column(node, queues, listing.sort)) is None:
-            return listing.wrap(listing.arrange(await describe_many(node, queues)))
+        if (values := await column(admin, queues, listing.sort)) is None:
+            return listing.wrap(listing.arrange(await describe_many(admin, queues)))
         queues = listing.order(queues, values)
-    return listing.wrap(await describe_many(node, listing.cut(queues)))
+    return listing.wrap(await describe_many(admin, listing.cut(queues)))
 
 
 @api.route("GET", "queues/{vhost}/{name}")

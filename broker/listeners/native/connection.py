@@ -13,21 +13,21 @@ from functools import partial
 from typing import Any, cast
 
 from broker import __version__
-from broker.cluster.peer import refusal_of_version
+from broker.admin import perform
+from broker.listeners.backend import Backend
 from broker.listeners.liveness import unanswered_s
 from broker.listeners.native.consuming import Consuming, Reply, Work
 from broker.listeners.native.publishing import CREDIT_BYTES, CREDIT_MESSAGES, Publishing
 from broker.listeners.native.socket_io import NativeSocket
-from broker.node.access.session import Session
-from broker.node.access.source import Source
-from broker.node.channels.channel import Channel
-from broker.node.monitoring.inflow import TOO_SLOW, Inlet
-from broker.node.node import Node
-from broker.node.operations import perform
+from broker.peers.peer import refusal_of_version
 from broker.protocol import native
 from broker.protocol.errors import BrokerError, ProtocolError, Unavailable
 from broker.protocol.frames import CLIENT_PREAMBLE, PEER_PREAMBLE, FrameReader, encode_frame
 from broker.protocol.native import option
+from broker.sessions.access.source import Source
+from broker.sessions.channel import Channel
+from broker.sessions.inflow import TOO_SLOW, Inlet
+from broker.sessions.session import Session
 
 logger = logging.getLogger("broker.native")
 
@@ -39,8 +39,8 @@ _INTERNAL_ERROR = "the node failed unexpectedly; its log has the details"
 
 
 class NativeConnection(asyncio.Protocol):
-    def __init__(self, node: Node, source: Source, deadline: float) -> None:
-        self._node, self._source, self._deadline = node, source, deadline
+    def __init__(self, backend: Backend, source: Source, deadline: float) -> None:
+        self._backend, self._source, self._deadline = backend, source, deadline
         self._peer = source.address
         self._loop = asyncio.get_running_loop()
         self._preamble: bytes | None = b""  # None once it has been accepted.
@@ -52,13 +52,15 @@ class NativeConnection(asyncio.Protocol):
         self._requests = 0
         self._silent_heartbeats = 0
         self._heartbeat: asyncio.TimerHandle | None = None
-        self._inlet = Inlet(node.inflow, self._throttle, lambda: self._fail(Unavailable(TOO_SLOW)))
+        self._inlet = Inlet(
+            backend.inflow, self._throttle, lambda: self._fail(Unavailable(TOO_SLOW))
+        )
         self._is_reading = True
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._socket = NativeSocket(self._transport, self._update_flow)
-        timeout_s = self._node.config.handshake_timeout_s
+        timeout_s = self._backend.config.handshake_timeout_s
         self._login_deadline = self._loop.call_at(
             self._deadline, self._fail, Unavailable(f"no login within {timeout_s:g} s")
         )
@@ -88,7 +90,7 @@ class NativeConnection(asyncio.Protocol):
     def _throttle(self) -> None:
         # Only settles may be able to end an alarm, so during one a consumer is always read.
         consumes = self._messaging and self._messaging[1].channel.subscriptions
-        is_reading = self._inlet.is_open or bool(consumes and self._node.blocked_reason)
+        is_reading = self._inlet.is_open or bool(consumes and self._backend.gate.blocked_reason)
         if is_reading != self._is_reading and not self._transport.is_closing():
             self._is_reading = is_reading
             (self._transport.resume_reading if is_reading else self._transport.pause_reading)()
@@ -128,7 +130,7 @@ class NativeConnection(asyncio.Protocol):
             return rest
         if preamble == PEER_PREAMBLE:
             self._login_deadline.cancel()
-            peer = self._node.accept_peer()
+            peer = self._backend.accept_peer()
             self._transport.set_protocol(peer)
             peer.connection_made(self._transport)
             if rest:
@@ -163,7 +165,7 @@ class NativeConnection(asyncio.Protocol):
             raise ProtocolError(f"a {kind} frame came before the login was complete")
         elif kind == "goodbye":
             self._leaving = True
-            self._node.spawn(self._closing_on_error(self._finish(session)))
+            self._backend.tasks.spawn(self._closing_on_error(self._finish(session)))
         elif kind == "call":
             self._request(fields[0], self._call(session, *fields[1:]))
         elif kind == "flush":
@@ -209,7 +211,7 @@ class NativeConnection(asyncio.Protocol):
             option(hello, "properties", dict, {}),
             option(hello, "messaging", bool, False),
         )
-        self._node.spawn(self._closing_on_error(login))
+        self._backend.tasks.spawn(self._closing_on_error(login))
 
     async def _log_in(
         self,
@@ -220,11 +222,11 @@ class NativeConnection(asyncio.Protocol):
         properties: dict[str, Any],
         messaging: bool,
     ) -> None:
-        node = self._node
-        await node.logins.authenticate(user, password, self._source, lambda: self._socket.closed)
+        backend = self._backend
+        await backend.logins.authenticate(user, password, self._source, lambda: self._socket.closed)
         if self._socket.closed:
             return
-        self._session = node.sessions.open(
+        self._session = backend.sessions.open(
             user,
             vhost,
             events=self,
@@ -236,21 +238,23 @@ class NativeConnection(asyncio.Protocol):
         if messaging:
             self._open_channels(self._session)
         self._login_deadline.cancel()
-        self._reader.frame_bytes_max = node.config.message_bytes_max + native.FRAME_OVERHEAD_BYTES
+        self._reader.frame_bytes_max = (
+            backend.config.message_bytes_max + native.FRAME_OVERHEAD_BYTES
+        )
         self._socket.widen()
         welcome = {
-            "node": node.name,
+            "node": backend.node_name,
             "version": __version__,
             "ready": self._is_ready(),
             "frame_bytes_max": self._reader.frame_bytes_max,
-            "message_bytes_max": node.config.message_bytes_max,
+            "message_bytes_max": backend.config.message_bytes_max,
             "credit_bytes": CREDIT_BYTES,
             "credit_messages": CREDIT_MESSAGES,
             "requests_max": REQUESTS_MAX,
         }
         self._socket.send("welcome", welcome)
-        if node.blocked_reason:
-            self.on_blocked(node.blocked_reason)
+        if backend.gate.blocked_reason:
+            self.on_blocked(backend.gate.blocked_reason)
 
     async def _closing_on_error(self, work: Coroutine[Any, Any, None]) -> None:
         try:
@@ -261,23 +265,27 @@ class NativeConnection(asyncio.Protocol):
     async def _finish(self, session: Session) -> None:
         """Hang up only once a new connection would find requeues and deletes done."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._node.config.operation_timeout_s):
+            async with asyncio.timeout(self._backend.config.operation_timeout_s):
                 for channel in self._channels():
                     await channel.finish()
-        await self._node.exclusive.finish_session(session)
+        await self._backend.exclusive.finish_session(session)
         self._close()
 
     def _open_channels(self, session: Session) -> tuple[Publishing, Consuming]:
         """Only on first use, so that a node out of service can still be administered."""
         if self._messaging is None:
             publishing = Publishing(
+                self._backend.messaging,
                 session,
                 self._socket,
                 self._account,
                 epoch=self._epoch,
                 resent_below=self._resent_below,
             )
-            self._messaging = publishing, Consuming(session, self._socket, publishing.channel)
+            self._messaging = (
+                publishing,
+                Consuming(self._backend.messaging, session, self._socket, publishing.channel),
+            )
             self._update_flow()
         return self._messaging
 
@@ -286,7 +294,7 @@ class NativeConnection(asyncio.Protocol):
 
     def _call(self, session: Session, operation: str, arguments: dict[str, Any]) -> Work:
         async def work(reply: Reply) -> None:
-            reply(await perform(session, operation, arguments))
+            reply(await perform(self._backend.admin, session, operation, arguments))
 
         return work
 
@@ -299,7 +307,7 @@ class NativeConnection(asyncio.Protocol):
         if self._requests >= REQUESTS_MAX:
             raise ProtocolError(f"more than {REQUESTS_MAX} requests are in flight")
         self._requests += 1
-        self._node.spawn(self._answer(id, work))
+        self._backend.tasks.spawn(self._answer(id, work))
 
     async def _answer(self, id: int, work: Work) -> None:
         """Once begun, the work runs to its end even if the client leaves."""
@@ -316,7 +324,7 @@ class NativeConnection(asyncio.Protocol):
             self._requests -= 1
 
     def _is_ready(self) -> bool:
-        return self._node.unready_reason() is None
+        return self._backend.unready_reason() is None
 
     def _beat(self) -> None:
         # Counting beats instead of seconds means that our own stall is not blamed on the client.
@@ -353,7 +361,7 @@ class NativeConnection(asyncio.Protocol):
         if self._session is not None:
             self._session.close()
         if messaging:
-            self._node.inflow.adopt(lambda: messaging[0].channel.unresolved_bytes)
+            self._backend.inflow.adopt(lambda: messaging[0].channel.unresolved_bytes)
         self._reader = FrameReader(0)
         self._inlet.update(0, 0)
 

@@ -5,14 +5,15 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from broker.listeners.native.socket_io import NativeSocket
-from broker.node.access.session import Session
-from broker.node.channels.channel import Channel
-from broker.node.channels.replies import REPLY_TO
-from broker.node.channels.subscription import Subscription
 from broker.protocol.errors import BrokerError, NotAllowed, ProtocolError
 from broker.protocol.message import DURATION_MS_MAX, Delivery, Message, Outcome, Settlement
 from broker.protocol.native import PREFETCH_MAX, option, ranges_of
 from broker.ranges import Ranges
+from broker.sessions.channel import Channel
+from broker.sessions.messaging import Messaging
+from broker.sessions.replies import REPLY_TO
+from broker.sessions.session import Session
+from broker.sessions.subscription import Subscription
 
 # A checked request, to be run in a task. It is given the function that sends its reply.
 Reply = Callable[[object], None]
@@ -67,14 +68,20 @@ class _Sink:
 class Consuming:
     """Has a channel of its own, so that settles never wait for publishes held by an alarm."""
 
-    def __init__(self, session: Session, socket: NativeSocket, publishing_channel: Channel) -> None:
+    def __init__(
+        self,
+        messaging: Messaging,
+        session: Session,
+        socket: NativeSocket,
+        publishing_channel: Channel,
+    ) -> None:
         self._socket = socket
-        self._consumers_max = session.node.config.channels_max
+        self._consumers_max = messaging.config.channels_max
         self._publishing_channel = publishing_channel
         self._sinks: dict[int, _Sink] = {}
         self._one_get_at_a_time = asyncio.Lock()
         self._refusals: dict[int, BrokerError] = {}
-        self.channel = Channel(session, _NoPublishes())
+        self.channel = Channel(messaging, session, _NoPublishes())
 
     def consume(self, id: int, queue: str, options: dict[str, Any]) -> Work:
         prefetch = option(options, "prefetch", int, 0)

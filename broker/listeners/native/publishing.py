@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 from broker.listeners.native.socket_io import NativeSocket
-from broker.node.access.session import Session
-from broker.node.channels.channel import Channel
-from broker.node.channels.publisher import URGENT_CONFIRMS
-from broker.node.monitoring.inflow import ITEM_BYTES
 from broker.protocol.errors import BrokerError, ProtocolError
 from broker.protocol.message import Message, Outcome
 from broker.protocol.native import NUMBER_LIMIT, UNROUTABLE, check_messages
 from broker.ranges import Ranges
+from broker.sessions.channel import Channel
+from broker.sessions.inflow import ITEM_BYTES
+from broker.sessions.messaging import Messaging
+from broker.sessions.publisher import URGENT_CONFIRMS
+from broker.sessions.session import Session
 
 # A client may send another frame while its unresolved bytes are below the credit, so a message of
 # any legal size always fits.
@@ -23,6 +24,7 @@ class Publishing:
 
     def __init__(
         self,
+        messaging: Messaging,
         session: Session,
         socket: NativeSocket,
         on_resolved: Callable[[], None],
@@ -36,7 +38,12 @@ class Publishing:
         self._unresolved = 0
         self._returned = Ranges()
         self.channel = Channel(
-            session, self, producer=session.client_id, epoch=epoch, resent_below=resent_below
+            messaging,
+            session,
+            self,
+            producer=session.client_id,
+            epoch=epoch,
+            resent_below=resent_below,
         )
 
     @property

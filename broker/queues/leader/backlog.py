@@ -4,7 +4,6 @@ Only the leader knows which messages consumers hold, so it decides, and logs exp
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from broker.queues.leader.consumers import Consumers
 from broker.queues.leader.dispatcher import Dispatcher
@@ -114,24 +113,24 @@ class Backlog:
         """Settle these messages. With a reason, dead-letter them if the queue does that."""
         if reason == REDRIVE or (reason and self._host.settings.dead_letter_exchange is not None):
             if numbers or done:
-                command = commands.DEAD_LETTER, numbers.bounds, reason, self._host.wall_ms()
+                command = commands.DeadLetter(numbers.bounds, reason, self._host.wall_ms())
                 self._log_removal(numbers, command, done)
         elif numbers or done:
-            self._log_removal(numbers, (commands.SETTLE, numbers.bounds), done)
+            self._log_removal(numbers, commands.Settle(numbers.bounds), done)
 
     def purge(self, token: int, span: Ranges, letters: Ranges) -> None:
         """Drop these dead letters, and the waiting messages in this span."""
         numbers = self.waiting.among(span) | ((self._returning | self._postponing) & span)
-        self._log_removal(numbers, (commands.PURGE, token, numbers.bounds, letters.bounds), None)
+        self._log_removal(numbers, commands.Purge(token, numbers.bounds, letters.bounds), None)
 
-    def _log_removal(self, numbers: Ranges, command: tuple[Any, ...], done: Done | None) -> None:
+    def _log_removal(self, numbers: Ranges, command: commands.Command, done: Done | None) -> None:
         def finish(_: object) -> None:
             if is_death:
                 self.deaths_uncommitted -= 1
                 self._host.on_dead_letters()
             on_removed()
 
-        is_death = command[0] == commands.DEAD_LETTER
+        is_death = isinstance(command, commands.DeadLetter)
         self.deaths_uncommitted += is_death
         self.waiting.remove(numbers)
         self._leaving |= numbers
@@ -179,7 +178,7 @@ class Backlog:
         if acks := self.take_acks():
             acked, on_removed = acks
             sync = self._state.outlives_restart(acked)
-            self._host.propose((commands.SETTLE, acked.bounds), lambda _: on_removed(), sync=sync)
+            self._host.propose(commands.Settle(acked.bounds), lambda _: on_removed(), sync=sync)
 
     def release(self, numbers: Ranges) -> None:
         """Have delivered messages wait again, at no cost in attempts."""
@@ -217,9 +216,9 @@ class Backlog:
         for group, wait_ms in self._waits(numbers, delay_ms):
             if group and wait_ms:
                 self._postponing |= group
-                self._host.propose((commands.POSTPONE, group.bounds, now_ms + wait_ms))
+                self._host.propose(commands.Postpone(group.bounds, now_ms + wait_ms))
         self._returning |= numbers - self._postponing
-        self._host.propose((commands.RETURN, numbers.bounds if counts else ()), finish)
+        self._host.propose(commands.Return(numbers.bounds if counts else ()), finish)
 
     def _waits(self, numbers: Ranges, delay_ms: int | None) -> Iterator[tuple[Ranges, int]]:
         steps_ms = self._host.settings.backoff_ms if delay_ms is None else (delay_ms,)

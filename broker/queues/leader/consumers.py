@@ -2,7 +2,7 @@
 failover each node claims its consumers again."""
 
 from broker.protocol.errors import AccessRefused
-from broker.queues.wire import Terms
+from broker.queues.wire import ConsumerOptions
 from broker.ranges import Ranges
 
 # Delivered and not yet written to the client's socket: all that a consumer which never reads costs.
@@ -14,9 +14,9 @@ Key = tuple[str, int]
 
 
 class Consumer:
-    def __init__(self, node: str, terms: Terms) -> None:
-        self.node, self.terms, self.key = node, terms, (node, terms.id)
-        self.subscribed, self.prefetch = terms.subscribed, terms.prefetch
+    def __init__(self, node: str, options: ConsumerOptions) -> None:
+        self.node, self.options, self.key = node, options, (node, options.id)
+        self.subscribed, self.prefetch = options.subscribed, options.prefetch
         self.held = Ranges()
         self.unreleased = 0  # Auto-acked deliveries that still count against the prefetch.
         self.window_bytes = WINDOW_BYTES
@@ -41,14 +41,14 @@ class Consumers:
         self._have_priorities = False
         self.appetite = 0  # About how many messages the subscribers could take at once.
 
-    def add(self, node: str, terms: Terms) -> Consumer:
-        if terms.subscribed and self.subscribed:
+    def add(self, node: str, options: ConsumerOptions) -> Consumer:
+        if options.subscribed and self.subscribed:
             first = next(iter(self.subscribed.values()))
-            if terms.exclusive or first.terms.exclusive:
+            if options.exclusive or first.options.exclusive:
                 raise AccessRefused(f"{self._label} in exclusive use")
-        consumer = self.by_key[node, terms.id] = Consumer(node, terms)
-        self._have_priorities |= terms.priority != 0
-        if terms.subscribed:
+        consumer = self.by_key[node, options.id] = Consumer(node, options)
+        self._have_priorities |= options.priority != 0
+        if options.subscribed:
             self.subscribed[consumer.key] = consumer
             self.appetite += _appetite_for(consumer.prefetch)
         return consumer
@@ -83,8 +83,8 @@ class Consumers:
         able = [consumer for consumer in self.subscribed.values() if consumer.room > 0]
         if len(able) < 2 or not self._have_priorities:
             return able
-        top = max(consumer.terms.priority for consumer in able)
-        return [consumer for consumer in able if consumer.terms.priority == top]
+        top = max(consumer.options.priority for consumer in able)
+        return [consumer for consumer in able if consumer.options.priority == top]
 
     def note_served(self, consumer: Consumer) -> None:
         if not self._single_active:
@@ -92,8 +92,8 @@ class Consumers:
 
     def _choose_active(self) -> Consumer | None:
         active = self.subscribed.get(self.active) if self.active else None
-        best = max(self.subscribed.values(), key=lambda c: c.terms.priority, default=None)
-        if active and best and best.terms.priority <= active.terms.priority:
+        best = max(self.subscribed.values(), key=lambda c: c.options.priority, default=None)
+        if active and best and best.options.priority <= active.options.priority:
             return active
         if active and active.held:
             return None  # It makes way once it has settled what it holds.

@@ -116,7 +116,7 @@ class Dispatcher:
         stop, redelivered = min(lane.bounds[1], first + count), False
         if self.redelivered.bounds:
             stop, redelivered = self.redelivered.next_bound(first, stop), first in self.redelivered
-        if not consumer.terms.auto_ack:
+        if not consumer.options.auto_ack:
             is_logged = first in state.seen and consumer.node in state.audience.nodes
             if not is_logged or not self.tenure.confirm():
                 return False
@@ -139,13 +139,13 @@ class Dispatcher:
         if state.blind.bounds and first in state.blind:
             messages = without_bcc(messages)
         try:
-            messages = _fitting(messages, consumer.terms.properties_bytes_max)
+            messages = _fitting(messages, consumer.options.properties_bytes_max)
         except PropertiesTooLarge as error:
             consumer.is_halted, shipment.error = True, error
             return True
         run = Ranges((first, first + len(messages)))
         self._ready.remove(run)
-        if consumer.terms.auto_ack:
+        if consumer.options.auto_ack:
             consumer.unreleased += len(messages) if consumer.prefetch else 0
             shipment.numbers |= run
         else:
@@ -160,7 +160,7 @@ class Dispatcher:
     def _ship(self, consumer: Consumer, shipment: Shipment) -> None:
         def send() -> None:
             fields = shipment.size_bytes, self._waiting.due_count, shipment.deliveries
-            self._host.send(consumer.node, wire.DELIVER, consumer.terms.id, *fields)
+            self._host.send(consumer.node, wire.Deliver(consumer.options.id, *fields))
 
         def on_settled(_: object) -> None:
             self.redelivered -= shipment.numbers
@@ -174,14 +174,12 @@ class Dispatcher:
             keys = self.prepare_successors(shipment.numbers)
             self.settling |= shipment.numbers
             sync = self._state.outlives_restart(shipment.numbers)
-            self._host.propose((commands.SETTLE, shipment.numbers.bounds), on_settled, sync=sync)
+            self._host.propose(commands.Settle(shipment.numbers.bounds), on_settled, sync=sync)
         elif shipment.deliveries or not shipment.error:
             send()
         if error := shipment.error:
-            ended = wire.ATTACHED, consumer.terms.id, (error.code, str(error)), ()
-            self._host.propose(
-                (commands.SEEN, ()), lambda _: self._host.send(consumer.node, *ended)
-            )
+            ended = wire.Attached(consumer.options.id, (error.code, str(error)), ())
+            self._host.propose(commands.Seen(()), lambda _: self._host.send(consumer.node, ended))
 
     def prepare_successors(self, leaving: Ranges) -> "array[int] | None":
         """Returns the keys of messages whose removal is about to be logged. The horizon takes in
@@ -192,7 +190,7 @@ class Dispatcher:
         keys = self._waiting.keys.of(leaving)
         room = max(0, self.horizon - self._ready.count)
         if unseen := self._waiting.keys.seconds(keys[:room]) - self._state.seen:
-            self._host.propose((commands.SEEN, unseen.bounds))
+            self._host.propose(commands.Seen(unseen.bounds))
         return keys
 
     def _extend_horizon(self) -> None:
@@ -209,7 +207,7 @@ class Dispatcher:
         self._horizon_pending = True
         unseen = self._ready.head(horizon) - seen
         sync = self._state.outlives_restart(unseen)
-        self._host.propose((commands.SEEN, unseen.bounds), done, sync=sync)
+        self._host.propose(commands.Seen(unseen.bounds), done, sync=sync)
 
 
 def _fitting(messages: Sequence[Message], properties_bytes_max: int) -> Sequence[Message]:

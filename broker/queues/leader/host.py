@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from broker.queues import wire
+from broker.queues.replicated import commands
 from broker.queues.settings import QueueSettings
 from broker.ranges import Ranges
 from broker.storage.entry import Bodies
@@ -58,11 +60,11 @@ class QueueHost(Protocol):
 
     def queue_exists(self, queue_id: int) -> bool: ...
 
-    def send(self, node: str, *message: object) -> None: ...
+    def send(self, node: str, message: wire.FromLeader) -> None: ...
 
     def propose(
         self,
-        command: tuple[Any, ...],
+        command: commands.Command,
         on_applied: Callable[[Any], object] | None = None,
         *,
         payload: bytes = b"",

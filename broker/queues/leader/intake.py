@@ -3,7 +3,8 @@ answered once that is applied."""
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from broker.protocol.message import PRODUCER_IDLE_S, join_payloads
 from broker.queues import wire
@@ -22,16 +23,11 @@ UNCOMMITTED_BYTES_MAX = 64 << 20
 JOINED_BYTES_MAX = 32 << 10
 
 
-class Offer(NamedTuple):
+class Offer(Struct, gc=False):
     """A batch as it arrives, with the node that sent it."""
 
     node: str
-    origin: Sequence[Any]
-    bounds: Sequence[int]
-    resent_below: int
-    sizes: Sequence[int]
-    marks: Marks
-    payload: bytes
+    batch: wire.Publish
 
 
 class Intake:
@@ -51,13 +47,14 @@ class Intake:
             host.later(PRODUCER_IDLE_S, self._stop_doubting)
         self._sweep()
 
-    def offer(self, offer: Offer) -> None:
+    def offer(self, node: str, batch: wire.Publish) -> None:
         """Take a batch for the next entry, which `log` makes."""
-        producer, size_bytes = offer.origin[0], len(offer.payload)
+        offer = Offer(node, batch)
+        producer, size_bytes = batch.origin[0], len(batch.payload)
         if self._idle:
             self._idle.pop(producer, None)
         if self._turned_away:
-            if self._turned_away.get(producer) == offer.origin[1]:
+            if self._turned_away.get(producer) == batch.origin[1]:
                 return  # Its chain is broken, so logging it would only waste space.
             self._turned_away.pop(producer, None)
         if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX or not self._host.take_room(size_bytes):
@@ -70,18 +67,18 @@ class Intake:
         self._offers.append(offer)
         self._offered_bytes += size_bytes
         self._offers_are_letters = are_letters
-        self.uncommitted_count += len(offer.sizes)
+        self.uncommitted_count += len(batch.sizes)
         self._uncommitted_bytes += size_bytes
 
     def _turn_away(self, offer: Offer) -> None:
         def answer(_: object = None) -> None:
-            self._host.send(offer.node, wire.RESEND, *offer.origin[:2])
+            self._host.send(offer.node, wire.Resend(*offer.batch.origin[:2]))
 
-        self._turned_away[offer.origin[0]] = offer.origin[1]
+        self._turned_away[offer.batch.origin[0]] = offer.batch.origin[1]
         # In its turn, after the answers to the batches before it, or they would be resent too.
         if self.uncommitted_count:
             self.log()
-            self._host.propose((commands.FORGET, ()), answer)
+            self._host.propose(commands.Forget(()), answer)
         else:
             answer()
 
@@ -98,7 +95,7 @@ class Intake:
             is_transient &= "transient" in own
         for offer in offers:
             doubted = () if self._sent_before is None else self._doubted(offer, self._sent_before)
-            parts.append((offer.origin, offer.bounds, doubted))
+            parts.append((offer.batch.origin, offer.batch.bounds, doubted))
         acked, on_acked = backlog.take_acks() or (None, None)
         limit = backlog.limit(are_letters)
         seen = backlog.waiting.ready.count + self.uncommitted_count <= backlog.dispatcher.horizon
@@ -125,36 +122,37 @@ class Intake:
             or bool(are_letters or window_ms)
             or (acked is not None and self._state.outlives_restart(acked))
         )
-        fields = now_ms, parts, sizes, own_marks, limit, seen, columns
-        command = commands.ENQUEUE, acked.bounds if acked else (), *fields
+        command = commands.Enqueue(
+            acked.bounds if acked else (), now_ms, parts, sizes, own_marks, limit, seen, columns
+        )
         host.propose(command, answer, payload=payload, size=len(sizes), sync=sync)
 
     def _answer(self, offer: Offer, refused: Sequence[int] | None, doubted: Sequence[int]) -> None:
-        producer, epoch = offer.origin[:2]
+        producer, epoch = offer.batch.origin[:2]
         if refused is None:
-            self._host.send(offer.node, wire.RESEND, producer, epoch)
+            self._host.send(offer.node, wire.Resend(producer, epoch))
             return
         unknown = (Ranges(refused) & Ranges(doubted)).bounds if doubted else ()
-        last = offer.bounds[-1] - 1
-        self._host.send(offer.node, wire.PUBLISHED, producer, epoch, last, refused, unknown)
+        last = offer.batch.bounds[-1] - 1
+        self._host.send(offer.node, wire.Published(producer, epoch, last, refused, unknown))
 
     def _doubted(self, offer: Offer, sent_before: dict[bytes, int]) -> Sequence[int]:
         """Its transient messages that were first sent before a restart. The only replica may have
         delivered them without writing them down, so it must not take them again."""
         if self._offers_are_letters:
             return ()
-        below = sent_before.setdefault(offer.origin[0], offer.resent_below)
-        if offer.bounds[0] >= below:
+        below = sent_before.setdefault(offer.batch.origin[0], offer.batch.resent_below)
+        if offer.batch.bounds[0] >= below:
             return ()
-        marks = chain.from_iterable([mark] * count for count, mark in offer.marks)
-        numbered = zip(Ranges(offer.bounds).between(0, below), marks, strict=False)
+        marks = chain.from_iterable([mark] * count for count, mark in offer.batch.marks)
+        numbered = zip(Ranges(offer.batch.bounds).between(0, below), marks, strict=False)
         return Ranges.of(number for number, mark in numbered if "transient" in mark).bounds
 
     def _stop_doubting(self) -> None:
         self._sent_before = None
 
     def forget(self, producer: bytes) -> None:
-        self._host.propose((commands.FORGET, [producer]), sync=False)
+        self._host.propose(commands.Forget([producer]), sync=False)
 
     def _gives_up(self, producer: bytes) -> bool:
         """A client resends only for so long. A queue does whenever it runs again."""
@@ -164,25 +162,30 @@ class Intake:
     def _sweep(self) -> None:
         self._turned_away.clear()
         if self._idle:
-            self._host.propose((commands.FORGET, list(self._idle)))
+            self._host.propose(commands.Forget(list(self._idle)))
         producers = filter(self._gives_up, self._state.producers.by_id)
         self._idle = {p: None for p in producers if p not in self._idle}
         expired_ms = self._host.wall_ms() - (self._host.settings.dedup_window_ms or 0)
         if self._state.recent_ids and self._state.recent_ids.latest_ms < expired_ms:
-            self._host.propose((commands.FORGET_IDS, expired_ms))
+            self._host.propose(commands.ForgetIds(expired_ms))
         self._host.later(PRODUCER_IDLE_S, self._sweep)
 
 
 def _joined(offers: Sequence[Offer]) -> tuple[Sequence[int], Marks, bytes]:
     if len(offers) == 1:
-        return offers[0][-3:]
+        only = offers[0].batch
+        return only.sizes, only.marks, only.payload
     sizes: list[int] = []
     marks: list[tuple[int, Mark]] = []
     for offer in offers:
-        sizes += offer.sizes
-        for count, mark in offer.marks:
+        sizes += offer.batch.sizes
+        for count, mark in offer.batch.marks:
             if marks and marks[-1][1] == mark:
                 marks[-1] = marks[-1][0] + count, mark
             else:
                 marks.append((count, mark))
-    return sizes, marks, join_payloads([(len(offer.sizes), offer.payload) for offer in offers])
+    return (
+        sizes,
+        marks,
+        join_payloads([(len(offer.batch.sizes), offer.batch.payload) for offer in offers]),
+    )

@@ -1,8 +1,7 @@
 """A queue as its leader serves it for one term: what other nodes ask of it, and who is attached."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from broker.protocol.errors import BrokerError, NotFound, Unavailable
 from broker.protocol.message import Settlement
@@ -10,11 +9,11 @@ from broker.queues import wire
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.consumers import Consumer, Consumers
 from broker.queues.leader.host import QueueHost, Timer
-from broker.queues.leader.intake import Intake, Offer
+from broker.queues.leader.intake import Intake
 from broker.queues.leader.lifetime import Lifetime
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import Audience, QueueState
-from broker.queues.wire import Terms
+from broker.queues.wire import ConsumerOptions
 from broker.ranges import Ranges
 
 # How long a node may be out of reach before what its consumers hold goes to others. It hears
@@ -43,9 +42,9 @@ class QueueLeader:
         self._away = set(state.audience.away)
         self._away_timer: Timer | None = None
         # What must wait for their claims. `_thaw` takes these in this order.
-        self._early_rejects: list[tuple[str, Sequence[Any]]] = []
-        self._repeated_requeues: list[tuple[str, Sequence[Any]]] = []
-        self._deferred: dict[str, list[Sequence[Any]]] = {}  # Each node's, from an ATTACH on.
+        self._early_rejects: list[tuple[str, wire.Settle]] = []
+        self._repeated_requeues: list[tuple[str, wire.Postpone]] = []
+        self._deferred: dict[str, list[wire.ToLeader]] = {}  # Each node's, from an attach on.
         self._evictions: dict[str, Timer] = {}
 
     def start(self) -> None:
@@ -58,7 +57,7 @@ class QueueLeader:
                 del self._awaited[node]
                 self._away.add(node)
         for node in filter(self._host.reachable, sorted(self._away)):
-            self._host.send(node, wire.RECALL)
+            self._host.send(node, wire.Recall())
         if self._state.has_tombstone:
             self._host.on_tombstone()
         self._on_consumers_changed()
@@ -68,44 +67,49 @@ class QueueLeader:
         self.lifetime.note_use()
         self.backlog.advance()
 
-    @property
-    def _holds_newcomers(self) -> bool:
-        """They wait for those with a prior claim, to exclusive use for one, and for a tombstone."""
-        return bool(self._awaited) or self.lifetime.is_deciding
-
-    def receive(self, node: str, message: Sequence[Any]) -> None:
+    def receive(self, node: str, message: wire.ToLeader) -> None:
         """Publishes, acks and credit are only recorded here. `_step` acts on a turn's worth."""
-        kind, fields = message[0], message[1:]
         if not self._step_is_due:
             self._step_is_due = True
             self._host.at_end_of_turn(self._step)
-        if kind == wire.PUBLISH:
-            if not self._state.has_tombstone:  # Otherwise its sender waits, and sees the queue go.
-                self.intake.offer(tuple.__new__(Offer, (node, *fields)))
-        elif kind == wire.ACK and node not in self._deferred:
-            self._ack(node, *fields)
-        elif kind == wire.FORGET:
-            self.intake.forget(*fields)
-        elif kind == wire.CLAIM and self._was_evicted(node, *fields):
-            self._deferred[node] = [message]  # It may have only what no rightful holder claims.
-        elif kind == wire.CLAIM:
-            self._claim(node, *fields)
-        elif self._holds_newcomers and (kind == wire.ATTACH or node in self._deferred):
-            self._deferred.setdefault(node, []).append(message)
-        elif kind == wire.ATTACH:
-            self._attach(node, Terms(*fields[0]), Ranges())
-            self._on_consumers_changed()
-        elif kind == wire.SETTLE and self._awaited and fields[2] == Settlement.REJECT:
-            # It may be an evicted holder's, ahead of the claim of the consumer that has it now.
-            self._early_rejects.append((node, fields))
-        elif kind == wire.SETTLE:
-            self._settle(node, *fields)
-        elif kind == wire.POSTPONE:
-            self._repeated_requeues.append((node, fields))
-        elif consumer := self.consumers.by_key.get((node, fields[0])):
-            self._on_consumer_message(consumer, kind, fields[1:])
-        elif kind == wire.DETACH:
-            self._answer_detach(node, fields[0], auto_ack=False)
+        match message:
+            case wire.Publish():
+                # After a tombstone its sender waits, and sees the queue go.
+                if not self._state.has_tombstone:
+                    self.intake.offer(node, message)
+            case wire.Ack() if node not in self._deferred:
+                self._ack(node, message)
+            case wire.Forget(producer):
+                self.intake.forget(producer)
+            case wire.Claim() if self._was_evicted(node, message):
+                self._deferred[node] = [message]  # It may have only what no rightful holder claims.
+            case wire.Claim():
+                self._claim(node, message)
+            case _ if self._must_wait(node, message):
+                self._deferred.setdefault(node, []).append(message)
+            case wire.Attach(options):
+                self._attach(node, ConsumerOptions(*options), Ranges())
+                self._on_consumers_changed()
+            case wire.Settle(how=Settlement.REJECT) if self._awaited:
+                # It may be an evicted holder's, ahead of the claim of the consumer that has it now.
+                self._early_rejects.append((node, message))
+            case wire.Settle():
+                self._settle(node, message)
+            case wire.Postpone():
+                self._repeated_requeues.append((node, message))
+            case wire.Credit() | wire.Get() | wire.Close() | wire.Detach():
+                if consumer := self.consumers.by_key.get((node, message.consumer_id)):
+                    self._on_consumer_message(consumer, message)
+                elif isinstance(message, wire.Detach):
+                    self._answer_detach(node, message.consumer_id, auto_ack=False)
+
+    def _must_wait(self, node: str, message: wire.ToLeader) -> bool:
+        """A new consumer waits for those with a prior claim, and for a decision on the tombstone.
+        What its node sends afterwards waits behind it, to stay in order."""
+        if node in self._deferred:
+            return True
+        is_undecided = bool(self._awaited) or self.lifetime.is_deciding
+        return is_undecided and isinstance(message, wire.Attach)
 
     def _step(self) -> None:
         self._step_is_due = False
@@ -113,38 +117,38 @@ class QueueLeader:
         if self.backlog.waiting.has_any or self.backlog.dispatcher.pulling:
             self.backlog.advance()
 
-    def _on_consumer_message(self, consumer: Consumer, kind: int, fields: Sequence[int]) -> None:
-        if kind == wire.CREDIT:
-            written_bytes, released, prefetch = fields
-            self.consumers.set_prefetch(consumer, prefetch)
-            consumer.window_bytes += written_bytes
-            consumer.unreleased = max(0, consumer.unreleased - released)
-        elif kind == wire.GET:
-            self.backlog.dispatcher.pulling.append(consumer)
-            self.lifetime.note_use()
-        elif kind == wire.CLOSE:
-            self._drop(consumer)
-            self._on_consumers_changed()
-        else:
-            self.consumers.unsubscribe(consumer)
-            self._on_consumers_changed()
-            self._answer_detach(consumer.node, consumer.terms.id, consumer.terms.auto_ack)
+    def _on_consumer_message(self, consumer: Consumer, message: wire.ToLeader) -> None:
+        match message:
+            case wire.Credit():
+                self.consumers.set_prefetch(consumer, message.prefetch)
+                consumer.window_bytes += message.written_bytes
+                consumer.unreleased = max(0, consumer.unreleased - message.released_count)
+            case wire.Get():
+                self.backlog.dispatcher.pulling.append(consumer)
+                self.lifetime.note_use()
+            case wire.Close():
+                self._drop(consumer)
+                self._on_consumers_changed()
+            case wire.Detach():
+                self.consumers.unsubscribe(consumer)
+                self._on_consumers_changed()
+                self._answer_detach(consumer.node, consumer.options.id, consumer.options.auto_ack)
 
     def _answer_detach(self, node: str, consumer_id: int, auto_ack: bool) -> None:
         """Waits for its last auto-acked deliveries, and to know whether the queue went with it."""
 
         def reply() -> None:
-            self._host.send(node, wire.DETACHED, consumer_id, self._state.has_tombstone)
+            self._host.send(node, wire.Detached(consumer_id, self._state.has_tombstone))
 
         if auto_ack:
             self.backlog.remove(Ranges(), done=lambda: self.lifetime.when_settled(reply))
         else:
             self.lifetime.when_settled(reply)
 
-    def _ack(self, node: str, serial: int, acks: Sequence[tuple[int, Sequence[int]]]) -> None:
+    def _ack(self, node: str, ack: wire.Ack) -> None:
         """An ack stands whoever holds the message by now, since the work was done."""
         acked, unheld = Ranges(), Ranges()
-        for consumer_id, bounds in acks:
+        for consumer_id, bounds in ack.acks:
             numbers, consumer = Ranges(bounds), self.consumers.by_key.get((node, consumer_id))
             held_count = len(consumer.held) if consumer else 0
             if consumer:
@@ -154,32 +158,24 @@ class QueueLeader:
                 numbers &= self._state.seen
                 unheld |= numbers
             acked |= numbers
-        self.backlog.ack(acked, unheld, partial(self._host.send, node, wire.SETTLED, serial))
+        self.backlog.ack(acked, unheld, partial(self._host.send, node, wire.Settled(ack.serial)))
 
-    def _settle(
-        self,
-        node: str,
-        serial: int,
-        consumer_id: int,
-        how: int,
-        bounds: list[int],
-        delay_ms: int | None,
-    ) -> None:
+    def _settle(self, node: str, settle: wire.Settle) -> None:
         def done() -> None:
-            self._host.send(node, wire.SETTLED, serial)
+            self._host.send(node, wire.Settled(settle.serial))
 
-        numbers, own = Ranges(bounds), Ranges()
-        if consumer := self.consumers.by_key.get((node, consumer_id)):
+        numbers, own = Ranges(settle.bounds), Ranges()
+        if consumer := self.consumers.by_key.get((node, settle.consumer_id)):
             own = numbers & consumer.held
             consumer.held -= own
         # A reject stands unless another consumer has the message. The rest need the holder.
-        if how == Settlement.REJECT:
+        if settle.how == Settlement.REJECT:
             rejected = numbers & self._state.seen
             for other in self.consumers.by_key.values() if own != numbers else ():
                 rejected -= other.held
             self.backlog.remove(rejected, "rejected", done)
-        elif how == Settlement.REQUEUE:
-            self.backlog.requeue(own, delay_ms, done)
+        elif settle.how == Settlement.REQUEUE:
+            self.backlog.requeue(own, settle.delay_ms, done)
         else:
             self.backlog.release(own)
             done()
@@ -187,18 +183,20 @@ class QueueLeader:
 
     # Consumers coming and going.
 
-    def _attach(self, node: str, terms: Terms, claimed: Ranges) -> None:
+    def _attach(self, node: str, options: ConsumerOptions, claimed: Ranges) -> None:
         try:
             if self._state.has_tombstone:
                 raise NotFound(f"no {self._label}")
-            consumer = self.consumers.add(node, terms)
+            consumer = self.consumers.add(node, options)
         except BrokerError as error:
-            self._host.send(node, wire.ATTACHED, terms.id, (error.code, str(error)), claimed.bounds)
+            self._host.send(
+                node, wire.Attached(options.id, (error.code, str(error)), claimed.bounds)
+            )
             return
-        self._had_consumers |= terms.subscribed
+        self._had_consumers |= options.subscribed
         consumer.held = self.backlog.waiting.among(claimed)
         self.backlog.waiting.remove(consumer.held)
-        self._host.send(node, wire.ATTACHED, terms.id, None, (claimed - consumer.held).bounds)
+        self._host.send(node, wire.Attached(options.id, None, (claimed - consumer.held).bounds))
 
     def _drop(self, consumer: Consumer) -> None:
         self.consumers.remove(consumer)
@@ -213,14 +211,14 @@ class QueueLeader:
         if timer := self._evictions.pop(node, None):
             timer.cancel()
 
-    def _was_evicted(self, node: str, claims: Sequence[Any]) -> bool:
+    def _was_evicted(self, node: str, claim: wire.Claim) -> bool:
         """While claims are awaited: whether it has consumers that the last leader gave up on."""
-        return bool(self._awaited and claims) and node not in self._state.audience.nodes
+        return bool(self._awaited and claim.consumers) and node not in self._state.audience.nodes
 
-    def _claim(self, node: str, claims: Sequence[Any]) -> None:
+    def _claim(self, node: str, claim: wire.Claim) -> None:
         self._forget_node(node)
-        for terms, held in claims:
-            self._attach(node, Terms(*terms), Ranges(held))
+        for options, held in claim.consumers:
+            self._attach(node, ConsumerOptions(*options), Ranges(held))
         self._on_consumers_changed()
 
     def _evict(self, node: str) -> None:
@@ -246,7 +244,7 @@ class QueueLeader:
             self.lifetime.note_use()  # Its clients may have been waiting to use the queue.
         is_present = node in self._awaited or node in self.consumers.nodes
         if up and (is_present or node in self._away):
-            self._host.send(node, wire.RECALL)
+            self._host.send(node, wire.Recall())
         if not is_present:
             return
         if not up:  # Whatever is sent to it now is lost, so send nothing until it claims again.
@@ -259,13 +257,12 @@ class QueueLeader:
     def _thaw(self) -> None:
         """Every claim is in, so it is known which messages consumers hold."""
         while self._early_rejects:  # While still frozen, so that none of them is handed out.
-            node, fields = self._early_rejects.pop(0)
-            self._settle(node, *fields)
+            self._settle(*self._early_rejects.pop(0))
         self.backlog.frozen = False
         while self._repeated_requeues:  # Only now is it known that no consumer has them again.
-            node, (serial, bounds, delay_ms) = self._repeated_requeues.pop()
-            done = partial(self._host.send, node, wire.SETTLED, serial)
-            self.backlog.postpone(Ranges(bounds), delay_ms, done)
+            node, requeue = self._repeated_requeues.pop()
+            done = partial(self._host.send, node, wire.Settled(requeue.serial))
+            self.backlog.postpone(Ranges(requeue.bounds), requeue.delay_ms, done)
         if self.lifetime.is_deciding:
             return
         deferred, self._deferred = self._deferred, {}
@@ -289,7 +286,7 @@ class QueueLeader:
         )
         if audience != self._logged:
             self._logged = audience
-            self._host.propose((commands.CONSUMERS, *audience), lambda _: self.backlog.advance())
+            self._host.propose(commands.SetAudience(*audience), lambda _: self.backlog.advance())
         in_use = bool(self.consumers.subscribed or self._away)
         self.lifetime.on_consumers(in_use, self._auto_delete and self._had_consumers and not in_use)
         self.backlog.advance()

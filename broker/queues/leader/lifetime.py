@@ -118,7 +118,7 @@ class Lifetime:
         )
         if self._backlog.is_closing and not self._state.outbox:
             self.is_deciding = True
-            self._host.propose((commands.TOMBSTONE,), self._on_applied)
+            self._host.propose(commands.Tombstone(), self._on_applied)
         elif is_due:
             next_s = min(2 * pause_s, REVIEW_S_MAX)
             self._review_timer = self._host.later(pause_s, lambda: self._review(next_s))

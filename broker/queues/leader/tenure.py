@@ -31,5 +31,5 @@ class Tenure:
                 self._asking, self._doubts_dispelled = False, doubts
                 self._wake()
 
-            self._host.propose((commands.SEEN, ()), done)
+            self._host.propose(commands.Seen(()), done)
         return False

@@ -1,27 +1,156 @@
-"""The facts that a queue's log holds: (kind, *fields). These numbers are part of the disk format.
+"""The facts that a queue's log holds. Their kinds and fields are part of the disk format.
 
-Sets of messages are `Ranges.bounds`. Times are the leader's, in milliseconds since 1970.
+Times are the leader's, in milliseconds since 1970. A dead letter has a number of its own in the
+outbox, which `letters` fields hold.
 """
 
-from typing import Final
+from collections.abc import Sequence
+from typing import Any
 
-# Only in format 1: an ENQUEUE with one origin and its numbers in place of the parts, and no acks.
-ENQUEUE_ONE: Final = 0
-SETTLE: Final = 1  # messages: acked or dropped
-RETURN: Final = 2  # messages: each has used a delivery attempt
-SEEN: Final = 3  # messages: may be delivered from now on
-DEAD_LETTER: Final = 4  # messages, reason, time: moved to the outbox
-MOVED: Final = 5  # Only in format 1: messages that left the outbox, messages that go to its back
-LOSE: Final = 6  # messages whose bodies no remaining replica holds
-# nodes with consumers, the active consumer, whether there has been one, nodes that are away
-CONSUMERS: Final = 7
-FORGET: Final = 8  # producers
-POSTPONE: Final = 9  # messages, the time before which they are not to be delivered
-FORGET_IDS: Final = 10  # time: empty the deduplication window, if nothing came since then
-PERSIST: Final = 11  # The transient messages are persistent from now on.
-DELIVERED: Final = 12  # letter numbers: left the outbox
-PURGE: Final = 13  # token, messages, letter numbers: removed, and counted under the token
-TOMBSTONE: Final = 14  # If the outbox is empty, the queue has ended, and takes nothing more.
-# messages acked, time, parts, body sizes, marks, limit, whether already seen, columns.
-# See producers.py, marks.py, admission.py and columns.py.
-ENQUEUE: Final = 15
+from broker.queues.marks import Marks
+from broker.queues.replicated.producers import Part
+from broker.ranges import Bounds
+from broker.records import Record, parser
+
+
+class Command(Record):
+    """Any command in a queue's log."""
+
+
+class Enqueue(Command):
+    """The batches of one turn, whose bodies are the entry's payload, and that turn's acks."""
+
+    kind = 15
+    acked: Bounds
+    time_ms: int
+    parts: Sequence[Part]
+    sizes: Sequence[int]
+    marks: Marks
+    limit: Sequence[Any] | None  # See admission.py.
+    seen: bool  # Whether these messages may be delivered without a `Seen`.
+    columns: Sequence[Any] | None  # See columns.py.
+
+
+class Settle(Command):
+    """These messages were acked or dropped."""
+
+    kind = 1
+    messages: Bounds
+
+
+class Return(Command):
+    """Each of these messages has used a delivery attempt."""
+
+    kind = 2
+    messages: Bounds
+
+
+class Seen(Command):
+    """These messages may be delivered from now on, so a later leader flags them as redelivered."""
+
+    kind = 3
+    messages: Bounds
+
+
+class DeadLetter(Command):
+    """These messages move to the outbox."""
+
+    kind = 4
+    messages: Bounds
+    reason: str
+    time_ms: int
+
+
+class Lose(Command):
+    """No remaining replica holds the bodies of these messages."""
+
+    kind = 6
+    messages: Bounds
+
+
+class SetAudience(Command):
+    """What the next leader must know of the consumers. See `Audience`."""
+
+    kind = 7
+    nodes: tuple[str, ...]
+    active: tuple[str, int] | None
+    has_subscribed: bool
+    away: tuple[str, ...] = ()  # Format 1 lacks it.
+
+
+class Forget(Command):
+    """These producers will send nothing again."""
+
+    kind = 8
+    producers: Sequence[bytes]
+
+
+class Postpone(Command):
+    """These messages are not to be delivered before `due_ms`."""
+
+    kind = 9
+    messages: Bounds
+    due_ms: int
+
+
+class ForgetIds(Command):
+    """Empty the deduplication window, if nothing has come since `before_ms`."""
+
+    kind = 10
+    before_ms: int
+
+
+class Persist(Command):
+    """The transient messages are persistent from now on."""
+
+    kind = 11
+
+
+class Delivered(Command):
+    """These dead letters have left the outbox."""
+
+    kind = 12
+    letters: Bounds
+
+
+class Purge(Command):
+    """These messages and dead letters are removed, and counted under the token."""
+
+    kind = 13
+    token: int
+    messages: Bounds
+    letters: Bounds
+
+
+class Tombstone(Command):
+    """If the outbox is empty, the queue has ended and takes nothing more."""
+
+    kind = 14
+
+
+# Only logs of format 1 hold these two.
+
+
+class EnqueueOne(Command):
+    """As `Enqueue`, with one producer's batch and no acks."""
+
+    kind = 0
+    time_ms: int
+    origin: Sequence[Any]
+    bounds: Bounds
+    sizes: Sequence[int]
+    marks: Marks
+    limit: Sequence[Any] | None
+    seen: bool
+    columns: Sequence[Any] | None
+
+
+class Moved(Command):
+    """Some messages have left the outbox, and others go to its back."""
+
+    kind = 5
+    left: Bounds
+    again: Bounds
+
+
+parse = parser(Command)

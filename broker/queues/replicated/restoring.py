@@ -18,6 +18,7 @@ from broker.queues.replicated.columns import read_columns
 from broker.queues.replicated.producers import Origin
 from broker.queues.replicated.state import QueueState
 from broker.queues.settings import QueueSettings
+from broker.records import flatten
 from broker.storage.entry import COMMAND, Bodies, Entry
 
 _PRODUCER = b""  # Neither a client nor a queue has this id.
@@ -30,17 +31,17 @@ def restore_state(
     """`found` is in ascending order. Blocking."""
     state = QueueState()
 
-    def apply(first: int, *command: object) -> None:
-        state.apply(Entry(0, 0, COMMAND, first, 0, msgpack.packb(command), b""))
+    def apply(first: int, command: commands.Command) -> None:
+        state.apply(Entry(0, 0, COMMAND, first, 0, msgpack.packb(flatten(command)), b""))
 
     for first, size, payload in found:
         messages = unpack_messages(payload)
         sizes, marks = [len(body) for _, _, body in messages], _marks(messages, settings)
         parts = [(Origin(_PRODUCER, (0, 0), 0, 0), (1, 1 + size), ())]
         columns = read_columns(payload, marks, now_ms, 0)
-        apply(first, commands.ENQUEUE, (), now_ms, parts, sizes, marks, None, False, columns)
-        apply(0, commands.FORGET, [_PRODUCER])
-    apply(0, commands.SEEN, state.queued.bounds)
+        apply(first, commands.Enqueue((), now_ms, parts, sizes, marks, None, False, columns))
+        apply(0, commands.Forget([_PRODUCER]))
+    apply(0, commands.Seen(state.queued.bounds))
     # That count covers what is missing before the log's first message, which must not count again.
     state.lost, state.next_number = lost_count, _NO_NUMBER
     encode, _ = state.freeze()

@@ -122,69 +122,58 @@ class QueueState:
         if entry.term != self._term:
             self._term = entry.term
             self.outbox.enter_term(entry.term)
-        command = msgpack.unpackb(entry.command, use_list=False)
-        kind, fields = command[0], command[1:]
-        match kind:
-            case commands.ENQUEUE:
-                if fields[0]:
-                    self._free(*self._dequeue(Ranges(fields[0])))
-                return self._enqueue(entry.first, *fields[1:])
-            case commands.SETTLE:
-                self._free(*self._dequeue(Ranges(fields[0])))
-            case commands.ENQUEUE_ONE:
-                time_ms, origin, bounds, *rest = fields
-                return self._enqueue(entry.first, time_ms, [(Origin(*origin), bounds, ())], *rest)
-            case commands.RETURN:
-                self._count_attempt(Ranges(fields[0]) & self.queued)
-            case commands.SEEN:
-                self.seen |= Ranges(fields[0]) & self.queued
-            case commands.DEAD_LETTER:
-                self._post(*self._dequeue(Ranges(fields[0])), *fields[1:])
-            case commands.DELIVERED:
-                self._leave_outbox(Ranges(fields[0]))
-            case commands.MOVED:
-                self._leave_outbox(self.outbox.numbers_of(Ranges(fields[0])))
-                again = self.outbox.numbers_of(Ranges(fields[1]))
-                for parcel in list(self.outbox.parcels_of(again)):
-                    messages = self.outbox.take(Ranges((parcel.first_number, parcel.stop_number)))
-                    self.outbox.add(messages, parcel.reason, parcel.time_ms)
-            case commands.PURGE:
-                self._purge(fields[0], Ranges(fields[1]), Ranges(fields[2]))
-            case commands.TOMBSTONE:
+        command = commands.parse(msgpack.unpackb(entry.command, use_list=False))
+        match command:
+            case commands.Enqueue():
+                if command.acked:
+                    self._free(*self._dequeue(Ranges(command.acked)))
+                return self._enqueue(entry.first, command.parts, command)
+            case commands.Settle():
+                self._free(*self._dequeue(Ranges(command.messages)))
+            case commands.EnqueueOne():
+                part = Origin(*command.origin), command.bounds, ()
+                return self._enqueue(entry.first, [part], command)
+            case commands.Return(messages):
+                self._count_attempt(Ranges(messages) & self.queued)
+            case commands.Seen(messages):
+                self.seen |= Ranges(messages) & self.queued
+            case commands.DeadLetter(messages, reason, time_ms):
+                self._post(*self._dequeue(Ranges(messages)), reason, time_ms)
+            case commands.Delivered(letters):
+                self._leave_outbox(Ranges(letters))
+            case commands.Moved(left, again):
+                self._leave_outbox(self.outbox.numbers_of(Ranges(left)))
+                for parcel in list(self.outbox.parcels_of(self.outbox.numbers_of(Ranges(again)))):
+                    taken = self.outbox.take(Ranges((parcel.first_number, parcel.stop_number)))
+                    self.outbox.add(taken, parcel.reason, parcel.time_ms)
+            case commands.Purge(token, messages, letters):
+                self._purge(token, Ranges(messages), Ranges(letters))
+            case commands.Tombstone():
                 self.has_tombstone |= not self.outbox
-            case commands.LOSE:
-                lost = Ranges(fields[0]) & self.live
-                self.lost, self.has_gaps = self.lost + len(lost), False
+            case commands.Lose(messages):
+                lost = Ranges(messages) & self.live
+                self.lost += len(lost)
+                self.has_gaps = False
                 self._free(*self._dequeue(lost))
                 self._leave_outbox(self.outbox.numbers_of(lost))
-            case commands.CONSUMERS:
-                self.audience = Audience(*fields)
-            case commands.FORGET:
-                for producer in fields[0]:
+            case commands.SetAudience(nodes, active, has_subscribed, away):
+                self.audience = Audience(nodes, active, has_subscribed, away)
+            case commands.Forget(producers):
+                for producer in producers:
                     self.producers.by_id.pop(producer, None)
-            case commands.POSTPONE:
-                postponed = Ranges(fields[0]) & self.queued
+            case commands.Postpone(messages, due_ms):
+                postponed = Ranges(messages) & self.queued
                 self.delayed |= postponed
-                self.table.put("dues", postponed, lambda a, b: repeat(fields[1], b - a))
-            case commands.FORGET_IDS:
-                if self.recent_ids.latest_ms < fields[0]:
+                self.table.put("dues", postponed, lambda a, b: repeat(due_ms, b - a))
+            case commands.ForgetIds(before_ms):
+                if self.recent_ids.latest_ms < before_ms:
                     self.recent_ids = RecentIds()
-            case commands.PERSIST:
+            case commands.Persist():
                 self.transient = Ranges()
-            case _:
-                raise ValueError(f"entry {entry.index} is of unknown kind {kind}")
         return None
 
     def _enqueue(
-        self,
-        first: int,
-        time_ms: int,
-        parts: Sequence[Part],
-        sizes: Sequence[int],
-        marks: Marks,
-        limit_fields: Sequence[Any] | None,
-        seen: bool,
-        column_fields: Sequence[Any] | None,
+        self, first: int, parts: Sequence[Part], command: commands.Enqueue | commands.EnqueueOne
     ) -> Enqueued:
         if self.has_tombstone:
             return Enqueued(Ranges(), [None] * len(parts))
@@ -194,20 +183,22 @@ class QueueState:
             news.append(new := self.producers.admit(part, self.has_gaps))
             refused.append(None if new is None else ())
             new_count += 0 if new is None else len(new)
-        added, dead = Ranges((first, first + len(sizes))), None
-        columns = Columns(*column_fields) if column_fields else None
-        if new_count < len(sizes) or limit_fields or (columns and columns.ids):
+        added, dead = Ranges((first, first + len(command.sizes))), None
+        columns = Columns(*command.columns) if command.columns else None
+        if new_count < len(command.sizes) or command.limit or (columns and columns.ids):
             # A gap may have held what made room for these, and they may have been confirmed.
-            limit = Limit(*limit_fields) if limit_fields and not self.has_gaps else NO_LIMIT
-            left_out, excess = self._screen(parts, news, sizes, limit, columns, time_ms)
+            limit = Limit(*command.limit) if command.limit and not self.has_gaps else NO_LIMIT
+            left_out, excess = self._screen(
+                parts, news, command.sizes, limit, columns, command.time_ms
+            )
             added -= left_out.shifted(first)
             dead = excess.shifted(first) if limit.dead_letters else None
             for at, part in enumerate(parts if left_out else ()):
                 refused[at] = None if news[at] is None else self.producers.refused(part)
-        self._record(first, sizes, marks, time_ms, added, dead)
+        self._record(first, command.sizes, command.marks, command.time_ms, added, dead)
         if columns:
             self._record_columns(first, columns, added)
-        if seen:
+        if command.seen:
             self.seen |= added - self.delayed if self.delayed.bounds else added
         return tuple.__new__(Enqueued, (added, refused))
 

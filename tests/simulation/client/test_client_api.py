@@ -341,7 +341,7 @@ async def test_connect_says_why_each_node_will_not_do(cluster):
     await cluster.start("a")
     with pytest.raises(ConnectionFailed) as caught:
         await connect(f"broker://{USER}:{PASSWORD}@a")
-    assert cluster["a"].node.unready_reason() in str(caught.value)
+    assert cluster["a"].node.backend.unready_reason() in str(caught.value)
     await cluster.start("bc")
     await cluster.ready()
     with pytest.raises(AccessRefused, match="wrong user name or password"):

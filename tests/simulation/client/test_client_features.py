@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import NotFound, PreconditionFailed, Redriven
-from broker.node.leading.browsing import MESSAGES_MAX
+from broker.queues.jobs.browsing import MESSAGES_MAX
 from tests.simulation.steps.messages import counts, drain, numbered
 from tests.simulator.cluster import story
 

@@ -74,7 +74,7 @@ async def test_a_frozen_node_is_left_within_seconds(cluster):
 @story()
 async def test_a_node_without_a_majority_is_the_last_resort(cluster):
     cluster.isolate("a")
-    await cluster.until(cluster["a"].node.unready_reason)
+    await cluster.until(cluster["a"].node.backend.unready_reason)
     assert (await cluster.client("ab")).node == "b"
     cluster.kill("b")
     status = await (await cluster.client("ab")).call("status")
@@ -87,7 +87,7 @@ async def test_with_no_majority_anywhere_the_client_stays_and_hears_why(cluster)
     client = await cluster.client()
     cluster.kill("c")
     cluster.isolate("a")
-    await cluster.until(cluster["a"].node.unready_reason)
+    await cluster.until(cluster["a"].node.backend.unready_reason)
     with pytest.raises(PublishRefused, match="majority"):
         await client.queue("q").publish(b"")
     assert not cluster.logged("lost the connection", on=CLIENT)

@@ -4,18 +4,18 @@ import asyncio
 
 import pytest
 
-from broker.cluster.absences import GONE_AFTER_S
+from broker.peers.absences import GONE_AFTER_S
 from tests.simulator.cluster import story
 
 
 def is_gone(cluster, name, *, seen_from="a"):
-    return cluster[seen_from].node.cluster.links.is_gone(cluster[name].node.id)
+    return cluster[seen_from].node.links.is_gone(cluster[name].node.id)
 
 
 @story()
 async def test_a_peer_whose_port_refuses_is_gone_until_it_returns(cluster):
-    links, node = cluster["a"].node.cluster.links, cluster["c"].node
-    boot = node.cluster.identity.boot
+    links, node = cluster["a"].node.links, cluster["c"].node
+    boot = node.metadata.identity.boot
     cluster.kill("c")
     await cluster.until(lambda: is_gone(cluster, "c"), within_s=0.5)
     await cluster.restart("c")

@@ -4,7 +4,7 @@ import asyncio
 
 from pamqp.commands import Queue
 
-from broker.cluster import wire
+from broker.peers import wire
 from broker.replication import messages
 from tests.simulator.cluster import story
 
@@ -13,10 +13,10 @@ def overhear(cluster):
     """A list that gains (group, kind, fields) for each replication message."""
     heard = []
     for name in cluster.names:
-        links = cluster[name].node.cluster.links
+        links = cluster[name].node.links
 
         def send(node, message, send=links.send):
-            if message[0] == wire.REPLICATE:
+            if message[0] == wire.REPLICATE.number:
                 heard.append((message[1], message[2][0], message[2][3:]))
             send(node, message)
 
@@ -32,9 +32,9 @@ async def test_a_change_of_the_catalog_takes_one_append_to_each_follower(cluster
     heard = overhear(cluster)
     for key in "0123456789":
         await amqp.call(Queue.Bind(queue="work", exchange="amq.topic", routing_key=key))
-        indexes = {cluster[name].node.cluster.catalog_state.index for name in cluster.names}
+        indexes = {cluster[name].node.metadata.catalog_state.index for name in cluster.names}
         assert len(indexes) == 1
-    appends = [fields[-1] for _, kind, fields in heard if kind == messages.APPEND]
+    appends = [fields[-1] for _, kind, fields in heard if kind == messages.Append.kind]
     assert sum(map(len, appends)) == 2 * 10
     assert appends.count([]) <= 4  # The leader's tick may share its commit index.
 
@@ -46,5 +46,5 @@ async def test_a_founder_that_starts_after_its_leader_is_not_probed_in_vain(clus
     await cluster.declare("work", type="quorum", node="a")
     await cluster.settled("work")
     kinds = [kind for group, kind, _ in heard if group == cluster.queue_id("work")]
-    assert messages.SEEK in kinds
-    assert messages.REJECTED not in kinds
+    assert messages.PreVote.kind in kinds
+    assert messages.Rejected.kind not in kinds

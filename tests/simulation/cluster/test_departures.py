@@ -8,16 +8,18 @@ import pytest
 
 from broker.catalog import commands
 from broker.client import BrokerError, PreconditionFailed, Unavailable
-from broker.cluster import wire
+from broker.peers import wire
 from tests.simulator.cluster import story
 
 
 def leader_of_membership(cluster):
-    return next(name for name in cluster.names if cluster[name].node.cluster.leads(wire.MEMBERSHIP))
+    return next(
+        name for name in cluster.names if cluster[name].node.directory.leads(wire.MEMBERSHIP)
+    )
 
 
 def is_leaving(cluster, name, *, seen_from):
-    records = cluster[seen_from].node.cluster.membership.nodes.values()
+    records = cluster[seen_from].node.metadata.membership.nodes.values()
     return any(it.name == name and it.leaving for it in records)
 
 
@@ -89,7 +91,7 @@ async def test_a_node_is_not_removed_while_it_still_votes_in_a_queue_that_droppe
     # The catalog drops c, but the queue loses its majority before its roster can follow.
     cluster.kill("c")
     dropped = commands.update_queue(cluster.queue_id("orders"), [cluster["a"].node.id], 1)
-    await cluster["a"].host.spawn(cluster["a"].node.change_catalog(dropped))
+    await cluster["a"].host.spawn(cluster["a"].node.metadata.change_catalog(dropped))
     with pytest.raises(PreconditionFailed, match=r"'orders'.*--force"):
         await cluster.call("node.remove", via="a", name="c")
     await cluster.restart("c")
@@ -119,7 +121,7 @@ async def test_a_reset_that_failed_does_not_make_a_later_removal_erase_the_node(
 
     identity = cluster["c"].node.id
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Unavailable):
-        patch.setattr(cluster["a"].node.cluster.membership_state, "change", fail)
+        patch.setattr(cluster["a"].node.metadata.membership_state, "change", fail)
         await cluster.call("node.reset", name="c", via="a")
     await cluster.call("node.remove", name="c", via="a")
     await cluster.until(lambda: "c" not in cluster.running)

@@ -13,19 +13,19 @@ EVERY_TYPE = pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
 
 @story()
 async def test_wiped_nodes_found_no_cluster_while_a_peer_is_silent(cluster):
-    cluster_id = cluster["a"].node.cluster.identity.cluster_id
+    cluster_id = cluster["a"].node.metadata.identity.cluster_id
     await asyncio.sleep(3)
     cluster.power_cut("abc")
     cluster.wipe("bc")
     await cluster.start("bc")
     await asyncio.sleep(60)
     for name in "bc":
-        assert "waiting for a:" in cluster[name].node.unready_reason()
-        assert not cluster[name].node.cluster.identity.cluster_id
+        assert "waiting for a:" in cluster[name].node.backend.unready_reason()
+        assert not cluster[name].node.metadata.identity.cluster_id
     await cluster.start("a")
     await cluster.call("node.remove", via="a", name="b", force=True)
     await cluster.ready()
-    assert {cluster[name].node.cluster.identity.cluster_id for name in "abc"} == {cluster_id}
+    assert {cluster[name].node.metadata.identity.cluster_id for name in "abc"} == {cluster_id}
 
 
 @story()

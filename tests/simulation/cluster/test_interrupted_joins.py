@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.cluster.wire import CATALOG, MEMBERSHIP
+from broker.peers.wire import CATALOG, MEMBERSHIP
 from tests.simulator.cluster import address_of, story
 
 GROUPS = CATALOG, MEMBERSHIP
@@ -17,12 +17,12 @@ def seats(machine, joiner):
 
 
 def has_identity(machine):
-    return machine.server and hasattr(machine.node, "cluster")
+    return hasattr(machine.server, "node")
 
 
 STAGES = {
-    "recorded": lambda a, joiner: joiner.node.id in a.node.cluster.membership.nodes,
-    "answered": lambda a, joiner: joiner.node.cluster.identity.cluster_id,
+    "recorded": lambda a, joiner: joiner.node.id in a.node.metadata.membership.nodes,
+    "answered": lambda a, joiner: joiner.node.metadata.identity.cluster_id,
     "learning": seats,
     "voting": lambda a, joiner: any(seat.votes for seat in seats(a, joiner)),
 }
@@ -52,7 +52,7 @@ async def join_through_a_power_cut(cluster, stage, victims):
     await cluster.until(lambda: all(map(votes_in_both_groups, cluster.machines.values())))
     assert joiner.node.id == node_id
     for machine in cluster.machines.values():
-        records = machine.node.cluster.membership.nodes.values()
+        records = machine.node.metadata.membership.nodes.values()
         assert sorted(record.name for record in records) == list(cluster.names)
     await cluster.until_shown("orders", synchronised=list(cluster.names))
     return orders

@@ -40,7 +40,7 @@ async def test_a_ram_node_stores_messages_but_no_catalog(cluster):
     cluster.power_cut("abc")
     await cluster.start("bc")
     await asyncio.sleep(10)
-    assert "disc nodes: waiting for a" in cluster["b"].node.unready_reason()
+    assert "disc nodes: waiting for a" in cluster["b"].node.backend.unready_reason()
     await cluster.start("a")
     assert len(await orders.drain()) == 20
 
@@ -60,7 +60,7 @@ async def test_without_the_disc_node_queues_fail_over_but_nothing_is_declared(cl
             await change
     cluster.add_machine("d", join=address_of("b"))
     await cluster.start("d")
-    await cluster.until(lambda: "disc nodes" in cluster["d"].node.unready_reason())
+    await cluster.until(lambda: "disc nodes" in cluster["d"].node.backend.unready_reason())
     cluster.kill("c")
     await cluster.restart("c")
     assert len(await orders.drain(via="c")) == 20
@@ -101,7 +101,7 @@ async def test_a_declare_returns_only_when_every_reachable_node_has_it(cluster):
     client = await cluster.client("b")
     for number in range(10):
         await client.declare_exchange(f"x{number}")
-        assert all(cluster[n].node.catalog.find_exchange("/", f"x{number}") for n in "abc")
+        assert all(cluster[n].node.metadata.catalog.find_exchange("/", f"x{number}") for n in "abc")
 
 
 @story(seeds=3)
@@ -141,7 +141,9 @@ async def test_a_joiner_may_not_take_a_running_nodes_name(cluster):
     cluster.add_machine("d", join=address_of("a"))
     cluster["d"].settings["name"] = "b"
     await cluster.start("d")
-    await cluster.until(lambda: "running node is named 'b'" in cluster["d"].node.unready_reason())
+    await cluster.until(
+        lambda: "running node is named 'b'" in cluster["d"].node.backend.unready_reason()
+    )
     await cluster.declare("still-fine", type="quorum")
 
 

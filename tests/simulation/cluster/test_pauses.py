@@ -6,8 +6,8 @@ import pytest
 from pamqp.commands import Basic, Queue
 
 from broker.client import QueueDown, ResourceLocked, Unavailable
-from broker.cluster import wire
-from broker.cluster.absences import GONE_AFTER_S
+from broker.peers import wire
+from broker.peers.absences import GONE_AFTER_S
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import TO_DEAD
@@ -17,11 +17,11 @@ TEMPORARY = pytest.mark.parametrize("lifetime", [{"durable": False}, {"exclusive
 
 
 def exists(cluster, name, on):
-    return cluster[on].node.catalog.find_queue("/", name) is not None
+    return cluster[on].node.metadata.catalog.find_queue("/", name) is not None
 
 
 def judge_of(cluster):
-    return next(name for name in "abc" if cluster[name].node.cluster.leads(wire.CATALOG))
+    return next(name for name in "abc" if cluster[name].node.directory.leads(wire.CATALOG))
 
 
 async def pause_for(cluster, names, seconds):

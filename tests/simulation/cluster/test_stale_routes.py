@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
-from broker.cluster import wire
+from broker.peers import wire
 from tests.simulator.cluster import story
 
 
 async def prepare(cluster):
     """The catalog's leader, a node that follows it, an unbound queue, and that node's exchange."""
-    leader = next(n for n in cluster.names if cluster[n].node.cluster.leads(wire.CATALOG))
+    leader = next(n for n in cluster.names if cluster[n].node.directory.leads(wire.CATALOG))
     third, late = cluster.others(leader)
     client = await cluster.client(third)
     await client.declare_exchange("news", type="fanout")

@@ -36,7 +36,7 @@ async def test_any_two_nodes_restore_service_after_a_full_stop(cluster, order, k
     assert cluster[first].is_up
     assert re.search(
         f"majority.*{min(second, third)}, {max(second, third)}",
-        cluster[first].node.unready_reason(),
+        cluster[first].node.backend.unready_reason(),
     )
     await cluster.restart(second)
     await orders.confirm(1, via=first)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from broker.cluster import peer
+from broker.peers import peer
 from tests.simulation.steps.raw import frame
 from tests.simulator.cluster import story
 
@@ -24,4 +24,4 @@ async def test_a_node_that_dials_release_0_1_names_the_upgrade_step(cluster):
 
     await cluster.loop.create_server(Old, "0.0.0.0", 7670)
     await cluster.start("a", peers=(), join="client:7670")
-    await cluster.until(lambda: "upgrade them all" in cluster["a"].node.unready_reason())
+    await cluster.until(lambda: "upgrade them all" in cluster["a"].node.backend.unready_reason())

@@ -5,7 +5,7 @@ import errno
 
 import pytest
 
-from broker.cluster import stamps
+from broker.metadata import stamps
 from tests.simulator.cluster import address_of, story
 
 KINDS = "classic", "mirrored", "quorum"
@@ -66,7 +66,7 @@ async def test_an_empty_namesake_waits_and_the_real_directory_then_starts_whole(
     await cluster.stop("c")
     real = await start_empty(cluster, "c")
     await asyncio.sleep(90)
-    reason = cluster["c"].node.unready_reason()
+    reason = cluster["c"].node.backend.unready_reason()
     assert "queue 'classic'" in reason and "`broker node remove c --force`" in reason
     assert len(cluster.logged("node remove", on="c")) <= 3
     await restart_with(cluster, "c", real)
@@ -105,7 +105,7 @@ async def test_an_empty_namesake_waits_while_a_queue_needs_the_old_vote(cluster)
     cluster.kill("e" + other)
     real = await start_empty(cluster, "e")
     await asyncio.sleep(30)
-    assert "queue 'orders'" in cluster["e"].node.unready_reason()
+    assert "queue 'orders'" in cluster["e"].node.backend.unready_reason()
     await restart_with(cluster, "e", real)
     assert len(await orders.drain(via="e")) == 10
 
@@ -134,7 +134,9 @@ async def test_a_node_that_returns_does_not_commit_its_own_replacement(cluster):
 async def test_an_empty_namesake_of_one_of_two_nodes_names_the_command(cluster):
     cluster.kill("b")
     await start_empty(cluster, "b")
-    await cluster.until(lambda: "node remove b --force" in cluster["b"].node.unready_reason())
+    await cluster.until(
+        lambda: "node remove b --force" in cluster["b"].node.backend.unready_reason()
+    )
     await cluster.call("node.remove", via="a", name="b", force=True)
     await cluster.ready("b")
 
@@ -149,8 +151,10 @@ async def test_an_empty_namesake_does_not_replace_a_node_that_is_only_silent(clu
     await cluster.start("d")
     await asyncio.sleep(30 if absence == "paused" else 90)
     cluster.resume("c") if absence == "paused" else cluster.heal()
-    await cluster.until(lambda: "a running node is named" in cluster["d"].node.unready_reason())
-    assert identity in cluster["a"].node.cluster.membership.nodes and cluster["c"].is_up
+    await cluster.until(
+        lambda: "a running node is named" in cluster["d"].node.backend.unready_reason()
+    )
+    assert identity in cluster["a"].node.metadata.membership.nodes and cluster["c"].is_up
 
 
 # An older copy.
@@ -230,7 +234,7 @@ async def test_an_older_copy_that_started_out_of_reach_is_refused_at_its_first_l
     cluster.isolate("c")
     for _ in range(20):  # Starts raise its stamp, and must not make up for what it lacks.
         await cluster.start("c")
-        await cluster.until(lambda: cluster["c"].node.cluster.in_service)
+        await cluster.until(lambda: cluster["c"].node.links.in_service)
         cluster.kill("c")
     await cluster.start("c")
     await asyncio.sleep(5)
@@ -282,7 +286,7 @@ async def test_a_node_that_restarts_very_often_out_of_reach_is_taken_back(cluste
     for _ in range(5):
         cluster.kill("c")
         await cluster.start("c")
-        await cluster.until(lambda: cluster["c"].node.cluster.in_service)
+        await cluster.until(lambda: cluster["c"].node.links.in_service)
     cluster.heal()
     await cluster.ready()
 
@@ -318,7 +322,7 @@ async def test_a_clone_does_not_take_the_place_of_a_paused_original(cluster, adv
     await asyncio.sleep(2)
     await cluster.start("x")
     await asyncio.sleep(30)
-    assert "has stopped at c:" in cluster["x"].node.unready_reason()
+    assert "has stopped at c:" in cluster["x"].node.backend.unready_reason()
     cluster.resume("c")
     await cluster.until(lambda: cluster["x"].exit_reason)
     await confirm_each(queues, 10)

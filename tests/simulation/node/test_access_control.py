@@ -150,7 +150,7 @@ async def test_a_node_that_is_behind_does_not_act_on_a_tag_that_was_taken_away(c
     await cluster.call("user.set_tags", name="ann", tags=["administrator"])
     ann = await log_in(via="c")
     cluster.isolate("c")
-    await cluster.until(lambda: cluster["c"].node.unready_reason())
+    await cluster.until(lambda: cluster["c"].node.backend.unready_reason())
     await cluster.ready("ab")
     await cluster.call("user.set_tags", via="a", name="ann", tags=[])
     request = asyncio.create_task(ann.call("vhost.add", name="late"))
@@ -200,7 +200,7 @@ async def test_deleting_a_user_closes_their_connections_everywhere(cluster):
     await anns[2].declare_queue("private", exclusive=True)
     await cluster.call("user.delete", via="a", name="ann")
     assert [users_on(cluster, name) for name in "abc"] == [[], ["bob"], []]
-    await cluster.until(lambda: not cluster["a"].node.catalog.queues)
+    await cluster.until(lambda: not cluster["a"].node.metadata.catalog.queues)
     for ann in anns:
         with pytest.raises(BrokerError, match="Login was refused"):
             await ann.declare_queue("again")
@@ -229,7 +229,7 @@ async def test_a_namesake_does_not_keep_a_deleted_user_connected(cluster):
     await add_user(cluster)
     await log_in(via="c")
     cluster.isolate("c")
-    await cluster.until(lambda: cluster["c"].node.unready_reason())
+    await cluster.until(lambda: cluster["c"].node.backend.unready_reason())
     await cluster.ready("ab")
     await cluster.call("user.delete", via="a", name="ann")
     await cluster.call("user.add", via="a", name="ann", password="another")

@@ -4,10 +4,10 @@ import asyncio
 from contextlib import asynccontextmanager
 from unittest.mock import patch
 
-from broker.cluster.health import Health
-from broker.cluster.replicas import Replicas
-from broker.cluster.steward import Steward
-from broker.node.forwarding.chain import Chain
+from broker.control.reconciler import Reconciler
+from broker.forwarding.chain import Chain
+from broker.hosting.replicas import Replicas
+from broker.metadata.lease import CatalogLease
 from tests.simulator.cluster import story
 
 
@@ -31,17 +31,17 @@ async def test_the_alarms_are_watched_again(cluster):
 
 @story()
 async def test_the_links_are_watched_again(cluster):
-    async with a_bug_in(cluster, cluster["a"].node.cluster.links, "dial_missing"):
+    async with a_bug_in(cluster, cluster["a"].node.links, "dial_missing"):
         pass
     await asyncio.sleep(10)
     cluster.pause("bc")
-    await cluster.until(lambda: not cluster["a"].node.cluster.links.peers)
+    await cluster.until(lambda: not cluster["a"].node.links.peers)
 
 
 @story()
 async def test_a_change_of_members_is_taken_up_again(cluster):
     await cluster.declare("orders", type="quorum", node="a")
-    async with a_bug_in(cluster, Steward, "_adjust_voters"):
+    async with a_bug_in(cluster, Reconciler, "_adjust_voters"):
         removal = cluster.background(cluster.call("queue.remove_member", name="orders", node="c"))
     await removal
     await cluster.until_shown("orders", members=["a", "b"])
@@ -65,7 +65,7 @@ async def test_held_publishes_are_still_released(cluster):
     await cluster.until(lambda: client.blocked)
     publishing = cluster.background(orders.publish(1, via="a"))
     await asyncio.sleep(1)
-    async with a_bug_in(cluster, Health, "unready_reason"):
+    async with a_bug_in(cluster, CatalogLease, "unready_reason"):
         pass
     disk.capacity = 1 << 40
     async with asyncio.timeout(30):

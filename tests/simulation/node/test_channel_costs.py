@@ -2,8 +2,8 @@
 
 import asyncio
 
-from broker.node.channels import router as routing
-from broker.node.channels.ack_timeout import AckTimeout
+from broker.sessions import router as routing
+from broker.sessions.ack_timeout import AckTimeout
 from tests.simulator.cluster import story
 
 

@@ -6,11 +6,11 @@ import gc
 import pytest
 
 from broker.client import BrokerError, Unavailable
-from broker.cluster.hosted import HostedReplica
-from broker.node.channels.subscription import QueueSubscription
-from broker.node.forwarding.forwarder import Forwarder
-from broker.node.leading.led_queue import LedQueue
+from broker.forwarding.forwarder import Forwarder
+from broker.hosting.hosted import HostedReplica
+from broker.hosting.led_queue import LedQueue
 from broker.queues.leader.dispatcher import Dispatcher
+from broker.sessions.subscription import QueueSubscription
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import every_type
 
@@ -55,7 +55,7 @@ async def test_a_fault_that_meets_every_leader_fences_nothing(cluster, kind, mon
 async def test_a_call_that_raises_is_answered_at_once(cluster, via, monkeypatch):
     cluster.expect_traceback("ZeroDivisionError")
     await cluster.declare("orders", node="a")
-    monkeypatch.setattr("broker.node.leading.browsing.peek", explode)
+    monkeypatch.setattr("broker.queues.jobs.browsing.claimed_backlog", explode)
     began = cluster.loop.now
     with pytest.raises(BrokerError, match="peek failed with ZeroDivisionError"):
         await cluster.call("queue.peek", via=via, name="orders")
@@ -71,8 +71,8 @@ async def test_queue_churn_leaves_nothing_behind(cluster):
         return {
             "objects": sum(type(each) in kinds for each in gc.get_objects()),
             "files": [cluster.queue_files(name) for name in "abc"],
-            "records": [len(node.cluster.membership.mirrors) for node in nodes],
-            "leaders": [len(node.cluster.directory._claims) for node in nodes],
+            "records": [len(node.metadata.membership.mirrors) for node in nodes],
+            "leaders": [len(node.directory._claims) for node in nodes],
             "tasks": [list(cluster.loop.tasks.values()).count(cluster[n].host) for n in "abc"],
         }
 

@@ -28,7 +28,7 @@ def with_guest(**password):
 )
 @story(nodes=1)
 async def test_the_default_login_does_not_come_back(cluster, password):
-    catalog = cluster["a"].node.catalog
+    catalog = cluster["a"].node.metadata.catalog
     [warning] = await import_(cluster, with_guest(**password))
     assert "skipped user 'guest'" in warning
     assert "guest" not in catalog.users and catalog.find_queue("/", "q")

@@ -8,7 +8,7 @@ from pamqp.body import ContentBody
 from pamqp.commands import Basic, Channel, Connection, Tx
 from pamqp.header import ContentHeader
 
-from broker.node.monitoring.inflow import BUDGET_BYTES_MIN, SLOW_GRACE_S
+from broker.sessions.inflow import BUDGET_BYTES_MIN, SLOW_GRACE_S
 from tests.simulator.cluster import story
 
 MIB = 1 << 20
@@ -39,7 +39,7 @@ def watch_input(cluster):
 
     async def watch():
         while True:
-            seen.append(cluster["a"].node.inflow.held_bytes())
+            seen.append(cluster["a"].node.backend.inflow.held_bytes())
             await asyncio.sleep(0.002)
 
     cluster.background(watch())
@@ -48,7 +48,7 @@ def watch_input(cluster):
 
 async def raise_alarm(cluster):
     cluster.world.resident_bytes["a"] = 1 << 51
-    await cluster.until(lambda: cluster["a"].node.blocked_reason)
+    await cluster.until(lambda: cluster["a"].node.gate.blocked_reason)
 
 
 @pytest.mark.parametrize("protocol", ["amqp", "native"])
@@ -68,7 +68,7 @@ async def test_many_large_messages_pass_through_a_small_budget(cluster, protocol
     await sent
     assert BUDGET_BYTES_MIN < max(seen) < 3 * BUDGET_BYTES_MIN
     await cluster.until_shown("orders", messages=20)
-    assert cluster["a"].node.inflow.held_bytes() == 0
+    assert cluster["a"].node.backend.inflow.held_bytes() == 0
 
 
 @story(**SMALL_NODE)
@@ -119,7 +119,7 @@ async def test_held_input_does_not_keep_the_alarm_on_and_a_consumer_is_still_hea
     await cluster.until_shown("orders", messages=0, within_s=2)
     cluster.world.resident_bytes["a"] = 110 * MIB
     async with asyncio.timeout(3):
-        await cluster.until(lambda: not cluster["a"].node.blocked_reason)
+        await cluster.until(lambda: not cluster["a"].node.gate.blocked_reason)
     del cluster.world.resident_bytes["a"]
     await sent
 
@@ -153,7 +153,7 @@ async def test_clients_that_come_and_go_during_an_alarm_leave_only_so_much_behin
         node_end.context.run(node_end.get_protocol().data_received, one_read)
         amqp.abort()
         await asyncio.sleep(3)
-    assert BUDGET_BYTES_MIN < cluster["a"].node.inflow.held_bytes() < 1.5 * BUDGET_BYTES_MIN
+    assert BUDGET_BYTES_MIN < cluster["a"].node.backend.inflow.held_bytes() < 1.5 * BUDGET_BYTES_MIN
     staying = (await cluster.amqp("a")).publish(b"kept", routing_key="orders")
     await asyncio.sleep(1)
     del cluster.world.resident_bytes["a"]

@@ -7,7 +7,7 @@ import pytest
 
 from broker.catalog import passwords
 from broker.client import AccessRefused, ConnectionFailed
-from broker.node.access.source import Source
+from broker.sessions.access.source import Source
 from tests.simulation.steps.accounts import add_user, log_in
 from tests.simulation.steps.raw import HELLO, PREAMBLE, Raw, frame
 from tests.simulator.amqp import AMQP_PORT, AmqpClosed
@@ -55,7 +55,7 @@ async def test_a_node_that_cannot_serve_asks_for_no_amqp_login(cluster):
     await early
     await cluster.ready()
     await cluster.call("node.stop", via="a", name="c")
-    await cluster.until(lambda: not cluster["c"].node.in_service)
+    await cluster.until(lambda: not cluster["c"].node.gate.in_service)
     assert await first_method("c") == CLOSE
     await cluster.call("node.start", via="a", name="c")
     await cluster.ready()
@@ -127,7 +127,7 @@ async def test_a_proxy_names_its_client_who_is_never_local(cluster):
 
 
 def users_on(cluster, name):
-    return sorted(cluster[name].node.catalog.users)
+    return sorted(cluster[name].node.metadata.catalog.users)
 
 
 async def as_guest(cluster, operation, password="guest", /, **arguments):
@@ -198,13 +198,13 @@ async def test_the_only_administrator_does_not_give_way_to_a_lesser_user(cluster
 
 
 def issue(cluster, name):
-    return cluster[name].node.tickets.issue(USER, published=False)
+    return cluster[name].node.backend.tokens.issue(USER, published=False)
 
 
 async def honouring(cluster, ticket, names="abc"):
     async def honours(machine):
         try:
-            return await machine.node.tickets.holder(ticket, BROWSER) == USER
+            return await machine.node.backend.tokens.holder(ticket, BROWSER) == USER
         except AccessRefused:
             return False
 
@@ -212,7 +212,7 @@ async def honouring(cluster, ticket, names="abc"):
 
 
 async def log_out(cluster, name, ticket):
-    return await cluster[name].host.spawn(cluster[name].node.tickets.revoke(ticket))
+    return await cluster[name].host.spawn(cluster[name].node.backend.tokens.revoke(ticket))
 
 
 @story()
@@ -240,13 +240,13 @@ async def test_a_logout_holds_on_a_node_that_missed_it(cluster, absence):
 @story()
 async def test_a_node_that_is_cut_off_takes_a_new_login_and_passes_its_logout_on(cluster):
     cluster.isolate("c")
-    await cluster.until(lambda: cluster["c"].node.unready_reason())
+    await cluster.until(lambda: cluster["c"].node.backend.unready_reason())
     ticket = issue(cluster, "c")
     assert await honouring(cluster, ticket, "c") == "c"
     assert not await log_out(cluster, "c", ticket)
     assert await honouring(cluster, ticket, "c") == ""
     cluster.heal()
-    await cluster.until(lambda: cluster["a"].node.catalog.logouts.pack())
+    await cluster.until(lambda: cluster["a"].node.metadata.catalog.logouts.pack())
     await cluster.ready()
     assert await honouring(cluster, ticket) == ""
 

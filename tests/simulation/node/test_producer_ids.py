@@ -2,9 +2,9 @@
 
 import asyncio
 
-from broker.node.forwarding import forwarder as route
-from broker.node.forwarding.chain import Source
-from broker.node.forwarding.sender import Sender
+from broker.forwarding import forwarder as route
+from broker.forwarding.chain import Source
+from broker.forwarding.sender import Sender
 from broker.protocol.message import Outcome, encode_route
 from tests.simulator.cluster import story
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from broker.admin.registry import _OPERATIONS
 from broker.client import PreconditionFailed
-from broker.node.operations.registry import _OPERATIONS
 from tests.simulator.cluster import story
 
 CLIENT_DOCS = Path(__file__).parents[3] / "docs" / "client.md"

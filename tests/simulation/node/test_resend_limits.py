@@ -2,8 +2,8 @@
 
 import asyncio
 
-from broker.node.forwarding import chain
-from broker.node.forwarding.forwarder import WATCH_S
+from broker.forwarding import chain
+from broker.forwarding.forwarder import WATCH_S
 from broker.protocol.message import CLIENT_RESEND_S_MAX, NODE_RESEND_S_MAX, PRODUCER_IDLE_S
 from broker.queues.leader import intake
 from tests.simulator.cluster import story

@@ -135,7 +135,7 @@ async def test_repeating_a_declaration_writes_nothing(cluster):
     for _ in range(2):
         await client.declare_exchange("x")
         await queue.bind("x")
-        versions.append(cluster["a"].node.catalog.version)
+        versions.append(cluster["a"].node.metadata.catalog.version)
     assert versions[0] == versions[1]
 
 
@@ -223,11 +223,11 @@ async def test_a_bad_request_is_refused_with_the_reason_and_changes_nothing(clus
     await other.declare_queue("private", exclusive=True)
     await client.declare_exchange("x")
     await (await client.declare_queue("q")).bind("x")
-    before = cluster["a"].node.catalog.dump()
+    before = cluster["a"].node.metadata.catalog.dump()
     for operation, arguments, error, text in BAD_REQUESTS:
         with pytest.raises(error, match=text):
             await client.call(operation, **arguments)
-    assert cluster["a"].node.catalog.dump() == before
+    assert cluster["a"].node.metadata.catalog.dump() == before
 
 
 @story(nodes=1)

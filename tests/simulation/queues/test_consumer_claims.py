@@ -2,7 +2,7 @@
 
 import asyncio
 
-from broker.node.channels.channel import Channel
+from broker.sessions.channel import Channel
 from tests.simulator.cluster import story
 
 
@@ -102,7 +102,7 @@ async def test_an_auto_ack_get_that_is_answered_twice_does_not_lag_ever_after(cl
     queue, machine = (await cluster.client("b")).queue("orders"), cluster["b"]
 
     async def open_channel():
-        return Channel(next(iter(machine.node.sessions)), None)
+        return Channel(machine.node.backend.messaging, next(iter(machine.node.sessions)), None)
 
     async def get():
         fetched = await machine.host.spawn(channel.get("orders", auto_ack=True))
@@ -157,7 +157,7 @@ async def test_a_consumer_that_times_out_gives_up_its_share_of_the_channels_pref
             received.append("cancelled")
 
     async def consume():
-        channel = Channel(next(iter(machine.node.sessions)), None)
+        channel = Channel(machine.node.backend.messaging, next(iter(machine.node.sessions)), None)
         channel.set_shared_prefetch(1)
         for name, arguments in ("slow", {"x-consumer-timeout": 1000}), ("other", {}):
             (await channel.consume(name, Sink(), tag=name, arguments=arguments)).start()

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from broker.admin.connections import CHANNELS
 from broker.client import Unavailable
 from tests.simulation.steps.messages import counts, take
 from tests.simulator.cluster import story
@@ -25,7 +26,7 @@ async def test_no_unacked_message_is_left_without_an_owner(cluster, kind):
         held += [message async for message in messages]
         assert len({message.body for message in held}) == 40
         await cluster.until_shown("orders", messages_unacknowledged=40)
-        by_node = await cluster["c"].node.monitor.ask_all("channels", None)
+        by_node = await cluster["c"].node.calls.call_all(CHANNELS(None))
         assert sum(it["messages_unacknowledged"] for rows in by_node.values() for it in rows) == 40
         for message in held:
             reader.receive(message).settled = True

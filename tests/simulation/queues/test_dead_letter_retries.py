@@ -2,8 +2,8 @@
 
 import asyncio
 
-from broker.node.forwarding import batch
-from broker.node.forwarding import forwarder as route
+from broker.forwarding import batch
+from broker.forwarding import forwarder as route
 from tests.simulator.cluster import story
 
 EXPIRES_AT_ONCE = {"x-message-ttl": 0, "x-dead-letter-exchange": "dead"}

@@ -111,4 +111,4 @@ async def test_an_invalid_window_is_refused(cluster):
     for value in 0, -1, "soon", True, 1 << 62:
         with pytest.raises(PreconditionFailed, match="x-dedup-window"):
             await cluster.call("queue.declare", name="work", arguments={"x-dedup-window": value})
-    assert not cluster["a"].node.catalog.queues
+    assert not cluster["a"].node.metadata.catalog.queues

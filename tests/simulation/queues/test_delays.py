@@ -216,4 +216,4 @@ async def test_invalid_delays_are_refused(cluster):
         with pytest.raises(PreconditionFailed, match=r"x-retry-backoff.*a list of 1 to"):
             await declare(cluster, "classic", "other", retry_backoff=value)
     assert (await work.show())["messages"] == 0
-    assert len(cluster["a"].node.catalog.queues) == 1
+    assert len(cluster["a"].node.metadata.catalog.queues) == 1

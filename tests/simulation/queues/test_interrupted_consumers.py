@@ -118,7 +118,7 @@ async def test_a_purge_that_is_repeated_spares_what_was_confirmed_since(cluster,
     await cluster.declare("q", type=kind, node="a")
     queue, bystander = [(await cluster.client(name)).queue("q") for name in "bc"]
     await queue.publish(b"old")
-    led = cluster["a"].node.leaders.led[cluster.queue_id("q")]
+    led = cluster["a"].node.led_queues.led[cluster.queue_id("q")]
     purging = cluster.background(queue.purge())
     while led.queue.backlog.waiting:
         await asyncio.sleep(0.00005)

@@ -6,14 +6,15 @@ import pytest
 from pamqp.commands import Basic
 
 from broker.client import NotFound, PreconditionFailed, PublishRefused, ResourceLocked, Unavailable
-from broker.cluster import wire
-from broker.node.leading.led_queue import LedQueue
+from broker.hosting.led_queue import LedQueue
+from broker.hosting.led_queues import DELETE
+from broker.peers import wire
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import TO_DEAD, bodies, declare, every_type, numbered, replicated
 
 
 def exists(cluster, name, on="b"):
-    return cluster[on].node.catalog.find_queue("/", name) is not None
+    return cluster[on].node.metadata.catalog.find_queue("/", name) is not None
 
 
 @every_type
@@ -124,7 +125,7 @@ async def test_no_leader_confirms_a_publish_after_a_queue_was_found_empty(
     queue_id, forwarders = cluster.queue_id("work"), cluster["b"].node.forwarders
     with monkeypatch.context() as patch:  # The leader fails before it has told the catalog.
         patch.setattr(LedQueue, "on_tombstone", lambda _: None)
-        await cluster["b"].host.spawn(forwarders.call_leader(queue_id, "delete", False, True))
+        await cluster["b"].host.spawn(forwarders.call_leader(DELETE(queue_id, False, True)))
         cluster.power_cut("a")
     amqp = await cluster.amqp("b")
     assert await amqp.publish(b"1", routing_key="work", mandatory=True) in ("nack", "returned")
@@ -168,20 +169,22 @@ async def test_a_leader_s_own_pause_does_not_count_as_disuse(cluster):
 @pytest.mark.parametrize("leaves_first", [False, True])
 @story()
 async def test_an_exclusive_queue_goes_though_its_declare_was_not_answered(cluster, leaves_first):
-    leader = next(name for name in cluster.names if cluster[name].node.cluster.leads(wire.CATALOG))
+    leader = next(
+        name for name in cluster.names if cluster[name].node.directory.leads(wire.CATALOG)
+    )
     home = cluster.others(leader)[0]
     client = await cluster.client(home, timeout=5)
     cluster.cut(cluster.others(home), home, one_way=True)
     with pytest.raises(Unavailable):
         await client.declare_queue("private", exclusive=True)
-    assert cluster[leader].node.catalog.find_queue("/", "private")
+    assert cluster[leader].node.metadata.catalog.find_queue("/", "private")
     if leaves_first:
         await client.close()
     await asyncio.sleep(10)
     cluster.heal()
     await cluster.ready()
     await client.close()
-    await cluster.until(lambda: not cluster[leader].node.catalog.queues, "the queue to go")
+    await cluster.until(lambda: not cluster[leader].node.metadata.catalog.queues, "the queue to go")
 
 
 @story(seeds=8)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.node.leading import led_queue
+from broker.hosting import led_queue
 from broker.queues.leader import backlog, overflow
 from broker.queues.leader.waiting import Waiting
 from broker.queues.replicated import table

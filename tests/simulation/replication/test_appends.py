@@ -20,11 +20,11 @@ async def test_a_follower_accepts_nothing_until_the_new_term_is_on_its_disk(clus
     cluster["a"].host.call(replicas["a"].leader.hand_over, cluster["b"].node.id)
     await cluster.until(lambda: replicas["c"].leader_node == cluster["b"].node.id)
     await asyncio.sleep(0.5)
-    feed, log = replicas["b"].leader.feeds[cluster["c"].node.id], replicas["c"].log
+    follower, log = replicas["b"].leader.progress[cluster["c"].node.id], replicas["c"].log
     assert log.durable_term < log.term
-    assert feed.match_index == 0
+    assert follower.match_index == 0
     cluster["c"].disk.resume()
-    await cluster.until(lambda: feed.match_index == replicas["b"].log.last_index)
+    await cluster.until(lambda: follower.match_index == replicas["b"].log.last_index)
 
 
 @replicated
@@ -52,7 +52,9 @@ async def test_an_append_does_not_wait_for_the_answer_to_the_one_before(cluster,
     for _ in range(5):
         publishing.append(cluster.background(orders.confirm(1)))
         await asyncio.sleep(0.1)
-    assert [feed.match_index for feed in replicas["a"].leader.feeds.values()] == [before] * 2
+    assert [follower.match_index for follower in replicas["a"].leader.progress.values()] == [
+        before
+    ] * 2
     assert [replicas[name].log.last_index for name in "bc"] == [before + 5] * 2
     for name in "bc":
         cluster[name].disk.resume()

@@ -13,8 +13,8 @@ from broker.client import (
     ResourceLocked,
     Unavailable,
 )
-from broker.cluster import wire
-from broker.cluster.absences import GONE_AFTER_S
+from broker.peers import wire
+from broker.peers.absences import GONE_AFTER_S
 from tests.simulation.steps.disks import no_room_for_queues
 from tests.simulator.cluster import story
 
@@ -103,7 +103,7 @@ async def test_a_lost_non_durable_queues_name_is_free_before_it_is_swept(cluster
 @pytest.mark.parametrize("lifetime", [{"durable": False}, {"exclusive": True}])
 @story(seeds=2)
 async def test_a_temporary_queue_outlasts_one_broken_link(cluster, lifetime, meanwhile):
-    judge = next(name for name in "abc" if cluster[name].node.cluster.leads(wire.CATALOG))
+    judge = next(name for name in "abc" if cluster[name].node.directory.leads(wire.CATALOG))
     home = cluster.others(judge)[0]
     scratch = await (await cluster.client(home)).declare_queue("scratch", **lifetime)
     await scratch.publish(b"1")

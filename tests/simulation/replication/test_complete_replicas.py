@@ -70,14 +70,14 @@ async def test_a_leaving_node_that_restarts_is_not_removed_with_the_only_copy(cl
     node, queue_id = cluster["c"].node.id, cluster.queue_id("orders")
     # The others refuse a replica, so c leaves the cluster's own groups but keeps the queue.
     for name in "ab":
-        cluster[name].node.cluster.replicas.fenced[queue_id] = NewerFormat("manifest", 2, 1)
+        cluster[name].node.replicas.fenced[queue_id] = NewerFormat("manifest", 2, 1)
     await cluster.call("node.remove", via="a", name="c")
     assert list(cluster["c"].replicas) == [queue_id]
     cluster.kill("c")
     cluster["c"].disk.latency_s = 1, 1
     await cluster.start("c")
     await asyncio.sleep(15)
-    assert node in cluster["a"].node.cluster.membership.nodes
+    assert node in cluster["a"].node.metadata.membership.nodes
     cluster["c"].disk.latency_s = cluster["a"].disk.latency_s
     await cluster.restart("a")
     await cluster.until(lambda: not cluster["c"].is_up)

@@ -149,7 +149,7 @@ async def test_what_cannot_be_converted_is_refused_with_the_reason(cluster):
     await client.call("queue.declare", name="brief", auto_delete=True)
     await client.call("queue.declare", name="orders", type="quorum")
     await mirror(cluster, "all")
-    before = cluster["a"].node.catalog.dump()
+    before = cluster["a"].node.metadata.catalog.dump()
     for name, type, reason in [
         ("own", "mirrored", "it is exclusive"),
         ("passing", "mirrored", "it is not durable"),
@@ -162,7 +162,7 @@ async def test_what_cannot_be_converted_is_refused_with_the_reason(cluster):
             await client.call("queue.convert", name=name, type=type)
     with pytest.raises(NotFound):
         await client.call("queue.convert", name="missing", type="quorum")
-    assert cluster["a"].node.catalog.dump() == before
+    assert cluster["a"].node.metadata.catalog.dump() == before
 
 
 @story()

@@ -16,7 +16,7 @@ from tests.simulation.steps.conversion import (
     whole_again,
 )
 from tests.simulator.cluster import story
-from tests.simulator.invariants import group_of
+from tests.simulator.invariants import group_of, reconciler_of
 from tests.simulator.traffic import Traffic
 
 
@@ -37,8 +37,8 @@ async def steps_taken(cluster, count):
         up = [cluster[name] for name in cluster.running]
         return [
             [(it.replica.roster, it.roster_is_committed) for it in leaders(cluster).values()],
-            max(it.node.cluster.membership_state.index for it in up),
-            max(it.node.cluster.catalog_state.index for it in up),
+            max(it.node.metadata.membership_state.index for it in up),
+            max(it.node.metadata.catalog_state.index for it in up),
         ]
 
     for _ in range(count):
@@ -173,15 +173,15 @@ async def test_a_copy_that_lacks_the_backlog_does_not_take_over(cluster, new):
 @story()
 async def test_a_mirror_that_dies_at_the_last_step_holds_nothing_up(cluster):
     orders = await cluster.declare("orders", node="a")
-    steward = cluster.replica("a", "orders").host.steward
-    finish = steward.finish_conversion
+    reconciler = reconciler_of(cluster.replica("a", "orders"))
+    finish = reconciler.finish_conversion
 
     def finish_without_c(queue, leader):
         if queue.conversion and cluster["c"].is_up:
             cluster.power_cut("c")
         return finish(queue, leader)
 
-    with patch.object(steward, "finish_conversion", finish_without_c):
+    with patch.object(reconciler, "finish_conversion", finish_without_c):
         await convert(cluster, "mirrored", via="a")
         await cluster.until_shown("orders", via="a", converting=False, members=["a", "b"])
     await orders.confirm(5, via="a")

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from broker.client import Unavailable
+from broker.hosting.led_queues import DELETE
 from tests.simulation.steps.damage import (
     cut_a_segment_short,
     damage_the_checkpoint,
@@ -170,7 +171,7 @@ async def test_a_master_that_was_cut_off_does_not_vouch_that_its_queue_is_empty(
     await orders.confirm(1, via="b")
     forwarders, if_unused, if_empty = cluster["a"].node.forwarders, False, True
     with pytest.raises(Unavailable):
-        await forwarders.call_leader(cluster.queue_id("orders"), "delete", if_unused, if_empty)
+        await forwarders.call_leader(DELETE(cluster.queue_id("orders"), if_unused, if_empty))
     cluster.heal()
     assert len(await orders.drain()) == 1
 

@@ -4,8 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.cluster.absences import GONE_AFTER_S
-from broker.node.leading.figures import is_degraded
+from broker.peers.absences import GONE_AFTER_S
 from tests.simulation.steps.mirrors import mirror, with_unsynchronised_mirrors
 from tests.simulator.cluster import story
 
@@ -139,4 +138,5 @@ async def test_a_name_that_no_node_has_is_a_missing_mirror(cluster, names, membe
     await mirror(cluster, "nodes", names)
     await cluster.until_shown("orders", synchronised=list(members))
     await asyncio.sleep(1)
-    assert sum(map(is_degraded, cluster["a"].node.leaders.led.values())) == degraded
+    queues = cluster["a"].node.led_queues
+    assert sum(map(queues.figures.is_degraded, queues.led.values())) == degraded

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from broker.cluster.mirroring import MirrorKeeper
+from broker.control.mirroring import MirrorKeeper
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
 

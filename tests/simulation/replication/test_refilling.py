@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from broker.replication.feed import APPEND_BYTES_MAX, WINDOW_BYTES
+from broker.replication.progress import APPEND_BYTES_MAX, WINDOW_BYTES
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
 
@@ -102,7 +102,7 @@ async def test_a_wiped_node_refills_as_a_learner_until_the_last_window_is_on_its
     backlog_bytes = sum(map(len, orders.ledger.lines))
     stored_as_learner = []
     async with asyncio.timeout(60):
-        while (newcomer := cluster["b"].node.cluster.id) not in leader.roster.voters:
+        while (newcomer := cluster["b"].node.id) not in leader.roster.voters:
             if newcomer in leader.roster.members:
                 stored_as_learner.append(disk.used_bytes())
             await asyncio.sleep(0.01)

@@ -4,6 +4,7 @@ import asyncio
 from unittest.mock import patch
 
 import pytest
+from msgspec.structs import replace
 
 from broker.client import PreconditionFailed
 from broker.replication.follower import Follower
@@ -42,12 +43,12 @@ async def until_a_stale_leader_is_heard(cluster):
 def new_replicas_stop_short_of_the_repair():
     on_append = Follower.on_append
 
-    def take_old_entries(follower, *fields):
-        *head, entries = fields
+    def take_old_entries(follower, append):
         if follower._replica.host.group < 0:
-            on_append(follower, *fields)
+            on_append(follower, append)
         elif follower._log.last_index == 0:
-            on_append(follower, *head, [each for each in entries if each[1] < FORCED_TERM_STEP])
+            old = [each for each in append.entries if each[1] < FORCED_TERM_STEP]
+            on_append(follower, replace(append, entries=old))
 
     return patch.object(Follower, "on_append", take_old_entries)
 

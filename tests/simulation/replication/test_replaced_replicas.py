@@ -56,10 +56,12 @@ async def test_a_sole_voter_that_was_given_up_may_hear_the_term_before_the_recor
     await orders.confirm(10)
     with patch("broker.replication.leader.Leader.successors", return_value=[]):  # None gets a vote.
         await cluster.call("queue.convert", name="orders", type="quorum")
-        feeds = cluster.replica("a", "orders").leader.feeds
-        await cluster.until(lambda: sum(feed.is_current for feed in feeds.values()) == 2)
+        followers = cluster.replica("a", "orders").leader.progress
+        await cluster.until(
+            lambda: sum(follower.is_current for follower in followers.values()) == 2
+        )
         cluster.isolate("a", drop=True)
-        await cluster.until(lambda: not any(feed.online for feed in feeds.values()))
+        await cluster.until(lambda: not any(follower.online for follower in followers.values()))
     await cluster.until_shown("orders", via="b", leader=None)
     await cluster.call("queue.repair", via="b", name="orders", accept_loss=True)
     await orders.confirm(5, via="b")

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from broker.cluster.stores import Stores
+from broker.hosting.stores import Stores
 from broker.storage import journal
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import story

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from broker.cluster.peer import HANDSHAKE_TIMEOUT_S
-from broker.cluster.replicas import DISK_ERROR_PAUSE_S, PAUSE_DOUBLINGS_MAX
+from broker.hosting.replicas import DISK_ERROR_PAUSE_S, PAUSE_DOUBLINGS_MAX
+from broker.peers.peer import HANDSHAKE_TIMEOUT_S
 from tests.simulator.faults.alarms import AlarmFaults
 from tests.simulator.faults.directories import DirectoryFaults
 from tests.simulator.faults.disks import DiskFaults
@@ -17,13 +17,13 @@ REST_S_MAX = DISK_ERROR_PAUSE_S * 2**PAUSE_DOUBLINGS_MAX
 
 
 def _none_rests(cluster):
-    nodes = [cluster[name].node.cluster for name in cluster.running]
+    nodes = [cluster[name].node for name in cluster.running]
     return not any(isinstance(it, OSError) for n in nodes for it in n.replicas.fenced.values())
 
 
 def _all_are_linked(cluster):
-    nodes = [cluster[name].node.cluster for name in cluster.running]
-    return all(node.reachable(other.id) for node in nodes for other in nodes)
+    nodes = [cluster[name].node for name in cluster.running]
+    return all(node.links.reachable(other.id) for node in nodes for other in nodes)
 
 
 class Faults:
@@ -109,7 +109,7 @@ class Faults:
         def is_whole():
             if self._warden.held or cluster.running != cluster.names:
                 return False
-            first, *others = (cluster[name].node.cluster.membership for name in cluster.names)
+            first, *others = (cluster[name].node.metadata.membership for name in cluster.names)
             all_stay = len(first.staying()) == len(cluster.names)
             return all_stay and all(it.nodes == first.nodes for it in others)
 
@@ -131,5 +131,5 @@ class Faults:
     async def _kill_the_only_whole_copy(self):
         cluster, queue = self._cluster, await self._operator.renew_mirrors()
         await cluster.world.journal.wait_for("mirrors are now", within_s=0.5)
-        masters = [it for it in self._warden.free if cluster[it].node.cluster.leads(queue.id)]
+        masters = [it for it in self._warden.free if cluster[it].node.directory.leads(queue.id)]
         await self._warden.at_once(cluster.kill, masters)

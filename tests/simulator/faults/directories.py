@@ -31,7 +31,7 @@ class DirectoryFaults:
         cluster, warden, name = self._cluster, self._warden, self._warden.victim()
         if not name or self._is_one_empty or warden.held:
             return
-        if len(cluster[name].node.cluster.membership.staying()) < 2:  # A removed node is erased.
+        if len(cluster[name].node.metadata.membership.staying()) < 2:  # A removed node is erased.
             return
         self._is_one_empty = True
         with warden.holding(name):
@@ -70,7 +70,9 @@ class DirectoryFaults:
 
         def is_refused():
             is_up = cluster[twin].is_up
-            assert not is_up or cluster[twin].node.unready_reason(), f"a clone of {name} serves"
+            assert not is_up or cluster[twin].node.backend.unready_reason(), (
+                f"a clone of {name} serves"
+            )
             return not is_up
 
         if self._random.random() < 0.3:
@@ -95,7 +97,7 @@ class DirectoryFaults:
         cluster, machine = self._cluster, self._cluster[name]
 
         def has_verdict():
-            return not machine.is_up or not machine.node.unready_reason()
+            return not machine.is_up or not machine.node.backend.unready_reason()
 
         cluster.restore_directory(name, image)
         while True:

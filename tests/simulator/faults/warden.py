@@ -5,6 +5,7 @@ import re
 from contextlib import contextmanager
 
 from tests.simulator.cluster import address_of
+from tests.simulator.invariants import reconciler_of
 
 # A node may exit only with one of these.
 REMOVED, DISK_FAILED = "was removed", r"cannot (write|open the journal).*Errno 5\]"
@@ -15,17 +16,17 @@ def _leads_a_queue(machine):
 
 
 def _has_a_sound_disk(machine):
-    return not machine.disk.is_failing and not machine.node.cluster.replicas.fenced
+    return not machine.disk.is_failing and not machine.node.replicas.fenced
 
 
 def _has_three_whole_copies(leader):
-    replica, feeds = leader.replica, leader.feeds.values()
+    replica, followers = leader.replica, leader.progress.values()
     return (
         leader.roster_is_committed
-        and replica.host.steward._task is None
+        and reconciler_of(replica)._task is None
         and max(len(replica.roster.voters), len(leader.awaited) + 1) >= 3
         and not replica.backfill.missing
-        and all(feed.is_current and feed.missing == 0 for feed in feeds)
+        and all(follower.is_current and follower.missing == 0 for follower in followers)
     )
 
 
@@ -52,10 +53,10 @@ class Warden:
         replicas = [it for name in cluster.names for it in cluster[name].replicas.values()]
         leaders = [replica.leader for replica in replicas if replica.leader]
         return (
-            not any(cluster[name].node.unready_reason() for name in cluster.names)
+            not any(cluster[name].node.backend.unready_reason() for name in cluster.names)
             and all(map(_has_a_sound_disk, cluster.machines.values()))
             and len(leaders) == len({it.host.group for it in replicas})
-            and len(leaders) == len(cluster["a"].node.catalog.queues) + 2
+            and len(leaders) == len(cluster["a"].node.metadata.catalog.queues) + 2
             and all(map(_has_three_whole_copies, leaders))
         )
 

@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from broker.cluster.parcels import KEPT_BYTES_MAX, Packer, Unpacker
+from broker.peers.parcels import KEPT_BYTES_MAX, Packer, Unpacker
 from broker.protocol.frames import FrameReader
 from broker.protocol.message import pack_messages
 from broker.protocol.sharing import fingerprint, share, shared_messages, sweep_shared

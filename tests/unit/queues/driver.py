@@ -4,6 +4,7 @@ import msgpack
 
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import QueueState
+from broker.records import flatten
 from broker.storage.entry import COMMAND, Entry
 
 
@@ -13,7 +14,8 @@ class Driver:
         self.entries = []
         self.next_number = 1 << 40
 
-    def apply(self, *command, size=0):
+    def apply(self, kind, *fields, size=0):
+        command = flatten(kind(*fields))
         first = self.next_number if size else 0
         self.next_number += size
         entry = Entry(len(self.entries) + 1, 1, COMMAND, first, size, msgpack.packb(command), b"")
@@ -25,7 +27,7 @@ class Driver:
         count = stop - start
         origin = producer, epoch, previous, lowest, rest.get("finished")
         return self.apply(
-            commands.ENQUEUE,
+            commands.Enqueue,
             (),
             rest.get("time_ms", 0),
             [(origin, (start, stop), rest.get("passed_over", ()))],

@@ -62,7 +62,7 @@ def test_a_skipped_number_is_refused_rather_than_put_behind_its_successors(queue
 def test_a_refusal_stands_when_there_is_room_again(queue, dead_letters):
     limit = Limit(4, None, dead_letters)
     assert summary(queue.enqueue(4, 7, previous=3, limit=limit)) == (1, [5, 6])
-    queue.apply(commands.SETTLE, queue.state.queued.bounds)
+    queue.apply(commands.Settle, queue.state.queued.bounds)
     assert summary(queue.enqueue(4, 7, epoch=LATER, limit=limit)) == (0, [5, 6])
     assert len(queue.state.outbox.messages) == 2 * dead_letters
 
@@ -73,7 +73,7 @@ def test_answers_below_the_lowest_unresolved_number_are_forgotten(queue):
 
 
 def test_a_forgotten_producer_must_start_a_new_chain(queue):
-    queue.apply(commands.FORGET, [b"p"])
+    queue.apply(commands.Forget, [b"p"])
     assert summary(queue.enqueue(4, 5, previous=3)) is None
     assert summary(queue.enqueue(4, 5, epoch=LATER)) == (1, [])
 
@@ -93,11 +93,11 @@ def test_letters_that_have_left_their_queue_are_forgotten_above_one_that_has_not
 
 
 def test_a_tombstone_waits_for_the_outbox_and_then_turns_publishes_away(queue):
-    queue.apply(commands.DEAD_LETTER, queue.state.queued.head(1).bounds, "expired", 0)
-    queue.apply(commands.TOMBSTONE)
+    queue.apply(commands.DeadLetter, queue.state.queued.head(1).bounds, "expired", 0)
+    queue.apply(commands.Tombstone)
     assert summary(queue.enqueue(4, 5, previous=3)) == (1, [])
-    queue.apply(commands.DELIVERED, queue.state.outbox.numbers.bounds)
-    queue.apply(commands.TOMBSTONE)
+    queue.apply(commands.Delivered, queue.state.outbox.numbers.bounds)
+    queue.apply(commands.Tombstone)
     assert summary(queue.enqueue(5, 6, previous=4)) is None
 
 
@@ -110,6 +110,6 @@ def test_each_part_of_an_entry_is_judged_by_its_own_chain(queue):
     ]
     first, acked = queue.next_number, queue.state.queued.head(1).bounds
     fields = acked, 0, parts, [1] * 9, [(9, {})], Limit(5, None, False), False, None
-    result = queue.apply(commands.ENQUEUE, *fields, size=9)
+    result = queue.apply(commands.Enqueue, *fields, size=9)
     assert list(result.added) == [first, first + 1, first + 5]
     assert result.refused == [[], None, [7, 8], [1, 3]]

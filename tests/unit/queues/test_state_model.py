@@ -76,22 +76,22 @@ def other_command(queue, draw, postponed):
     live, outbox = queue.state.live, queue.state.outbox.messages
     letters = queue.state.outbox.numbers
     choices = [
-        lambda: (commands.SETTLE, some(live)),
-        lambda: (commands.RETURN, some(live)),
-        lambda: (commands.SEEN, some(live)),
-        lambda: (commands.DEAD_LETTER, some(live), "rejected", len(queue.entries)),
-        lambda: (commands.MOVED, some(outbox), some(outbox)),
-        lambda: (commands.DELIVERED, some(letters)),
-        lambda: (commands.PURGE, draw.randrange(20), some(live), some(letters)),
-        lambda: (commands.LOSE, some(live)),
-        lambda: (commands.CONSUMERS, ["a"], ["a", len(queue.entries)], True, ["b"]),
-        lambda: (commands.FORGET, [b"q"]),
-        lambda: (commands.POSTPONE, some(live), 1000 + len(queue.entries)),
-        lambda: (commands.FORGET_IDS, len(queue.entries) // 3 - draw.randrange(3)),
-        lambda: (commands.PERSIST,),
+        lambda: (commands.Settle, some(live)),
+        lambda: (commands.Return, some(live)),
+        lambda: (commands.Seen, some(live)),
+        lambda: (commands.DeadLetter, some(live), "rejected", len(queue.entries)),
+        lambda: (commands.Moved, some(outbox), some(outbox)),
+        lambda: (commands.Delivered, some(letters)),
+        lambda: (commands.Purge, draw.randrange(20), some(live), some(letters)),
+        lambda: (commands.Lose, some(live)),
+        lambda: (commands.SetAudience, ["a"], ["a", len(queue.entries)], True, ["b"]),
+        lambda: (commands.Forget, [b"q"]),
+        lambda: (commands.Postpone, some(live), 1000 + len(queue.entries)),
+        lambda: (commands.ForgetIds, len(queue.entries) // 3 - draw.randrange(3)),
+        lambda: (commands.Persist,),
     ]
     kind, *fields = draw.choice(choices)()
-    if kind == commands.POSTPONE:
+    if kind == commands.Postpone:
         postponed.update(dict.fromkeys(Ranges(fields[0]), fields[1]))
     return queue.apply(kind, *fields)
 

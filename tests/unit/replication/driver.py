@@ -15,20 +15,20 @@ ELECTION_S = 0.15
 CHECKPOINT_BYTES = 64 << 20
 # How each message reads in a transcript. The numbers are the positions of its fields.
 _WORDING = {
-    messages.APPEND: "append {4} after {0}, commit {2}",
-    messages.SNAPSHOT: "snapshot at {0}, from byte {4}",
-    messages.RESIGN: "resign",
-    messages.CAMPAIGN: "campaign",
-    messages.RETIRE: "retire",
-    messages.ACCEPTED: "accepted {0}, missing {1}",
-    messages.REJECTED: "rejected {0}, try {1}",
-    messages.SNAPSHOT_MORE: "more from byte {1}",
-    messages.SEEK: "pre-vote?",
-    messages.PRE_VOTED: "pre-voted",
-    messages.VOTE: "vote?",
-    messages.VOTED: "voted",
-    messages.FETCH: "fetch #{0} {2}",
-    messages.BODIES: "bodies #{0} {1}",
+    messages.Append: "append {4} after {0}, commit {2}",
+    messages.Snapshot: "snapshot at {0}, from byte {4}",
+    messages.Resign: "resign",
+    messages.Campaign: "campaign",
+    messages.Retire: "retire",
+    messages.Accepted: "accepted {0}, missing {1}",
+    messages.Rejected: "rejected {0}, try {1}",
+    messages.SnapshotMore: "more from byte {1}",
+    messages.PreVote: "pre-vote?",
+    messages.PreVoted: "pre-voted",
+    messages.Vote: "vote?",
+    messages.Voted: "voted",
+    messages.Fetch: "fetch #{0} {2}",
+    messages.Fetched: "bodies #{0} {1}",
 }
 
 
@@ -82,19 +82,19 @@ class Driver(Clock):
 
     def hear(self, node, kind, *fields, term=None, replica_id=FOUNDER):
         term = self.log.term if term is None else term
-        self.replica.receive(node, (kind, term, replica_id, *fields))
+        self.replica.receive(node, (kind.kind, term, replica_id, *fields))
 
     def hear_append(self, node, term, after, terms=(), commit=0, fetch=True):
         """`after` is the index and the term of the entry before the new ones."""
-        self.hear(node, messages.APPEND, *after, commit, fetch, entries(after[0], terms), term=term)
+        self.hear(node, messages.Append, *after, commit, fetch, entries(after[0], terms), term=term)
 
     def hear_snapshot(self, node, term, index, live=()):
         state, config = msgpack.packb((["snapshot"], list(live))), self.replica.roster.encode()
-        self.hear(node, messages.SNAPSHOT, index, term, config, len(state), 0, state, term=term)
+        self.hear(node, messages.Snapshot, index, term, config, len(state), 0, state, term=term)
 
     def hear_accepted(self, nodes, index, missing=0):
         for node in nodes:
-            self.hear(node, messages.ACCEPTED, index, missing)
+            self.hear(node, messages.Accepted, index, missing)
 
     def link(self, node, up):
         (self._down.discard if up else self._down.add)(node)
@@ -126,10 +126,11 @@ class Driver(Clock):
     # What the replica asks of its host.
 
     def send(self, node, message):
-        kind, _, _, *fields = message
-        if kind in (messages.APPEND, messages.BODIES):
+        number, _, _, *fields = message
+        kind = messages.BY_KIND[number]
+        if kind in (messages.Append, messages.Fetched):
             fields[-1] = [each[0] for each in fields[-1]]
-        elif kind == messages.FETCH:
+        elif kind == messages.Fetch:
             fields[-1] = list(Ranges(fields[-1]))
         self._sent.append((node, _WORDING[kind].format(*fields)))
 

@@ -2,7 +2,7 @@
 
 from broker.ranges import Ranges
 from broker.replication.backfill import ANSWER_TIMEOUT_S, RETRY_S
-from broker.replication.messages import BODIES, FETCH
+from broker.replication.messages import Fetch, Fetched
 from broker.storage.entry import Bodies
 from tests.unit.replication.driver import Driver
 
@@ -23,7 +23,7 @@ def fetches(a):
 def test_bodies_are_asked_of_the_leader_and_count_once_they_are_on_disk():
     a = lacking_three_bodies()
     assert fetches(a) == ["c: fetch #1 [10, 11, 12]"]
-    a.hear("c", BODIES, 1, [(10, 2, b"xy")])
+    a.hear("c", Fetched, 1, [(10, 2, b"xy")])
     assert (a.said(), a.replica.backfill.missing_count) == ([], 3)
     a.log.sync()
     assert a.said() == ["c: accepted 9, missing 1", "c: fetch #2 [12]"]
@@ -44,7 +44,7 @@ def test_a_body_that_was_settled_meanwhile_is_not_missing():
 def test_another_member_is_asked_if_the_first_lacks_them():
     a = lacking_three_bodies()
     a.said()
-    a.hear("c", BODIES, 1, [])
+    a.hear("c", Fetched, 1, [])
     a.wait(RETRY_S)
     assert fetches(a) == ["b: fetch #2 [10, 11, 12]"]
 
@@ -63,20 +63,20 @@ def test_a_slow_member_is_not_asked_for_a_second_piece_and_its_late_answer_count
     assert fetches(a) == ["c: fetch #1 []", "b: fetch #2 [10, 11, 12]"]
     a.wait(ANSWER_TIMEOUT_S)
     assert fetches(a) == ["c: fetch #1 []", "b: fetch #2 []"]
-    a.hear("c", BODIES, 1, [(10, 3, b"xyz")])
+    a.hear("c", Fetched, 1, [(10, 3, b"xyz")])
     a.log.sync()
     assert a.replica.backfill.missing_count == 0
 
 
 def test_an_answer_to_another_request_is_ignored():
     a = lacking_three_bodies()
-    a.hear("c", BODIES, 7, [(10, 3, b"xyz")])
+    a.hear("c", Fetched, 7, [(10, 3, b"xyz")])
     assert a.log.bodies == []
 
 
 def test_any_replica_serves_what_it_holds():
     a = Driver()
     a.log.bodies = [Bodies(10, 1, b"x"), Bodies(11, 1, b"y")]
-    a.hear("b", FETCH, 4, 1000, (11, 13))
+    a.hear("b", Fetch, 4, 1000, (11, 13))
     a.log.sync()
     assert a.said() == ["b: bodies #4 [11]"]

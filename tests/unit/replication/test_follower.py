@@ -3,7 +3,7 @@
 import msgpack
 import pytest
 
-from broker.replication.messages import SNAPSHOT
+from broker.replication.messages import Snapshot
 from broker.replication.replica import Unsound
 from tests.unit.replication.driver import Driver, roster
 
@@ -83,7 +83,7 @@ def test_entries_below_the_checkpoint_are_taken_to_match():
 
 def test_a_snapshot_comes_in_pieces_and_is_accepted_once_it_is_on_disk():
     a, state = Driver(terms=[1]), msgpack.packb((["snapshot"], []))
-    head = SNAPSHOT, 9, 1, roster("abd").encode(), len(state)
+    head = Snapshot, 9, 1, roster("abd").encode(), len(state)
     a.hear("b", *head, 0, state[:4])
     a.hear("b", *head, 8, state[8:])
     assert a.said() == ["b: more from byte 4"] * 2

@@ -3,7 +3,7 @@
 import pytest
 
 from broker.replication.leader import STALL_S
-from broker.replication.messages import ABSENT, ACCEPTED, REJECTED, SEEK
+from broker.replication.messages import Absent, Accepted, PreVote, Rejected
 from broker.replication.roster import Member, Rule
 from broker.storage.entry import NUMBER_BITS
 from tests.unit.replication.driver import Driver, roster
@@ -64,8 +64,8 @@ def test_a_new_replica_does_not_stand_in_for_the_mirror_that_is_awaited_on_its_n
     leader = a.establish(awaited="b")
     leader.change_roster(a.replica.roster.with_member("b", Member(7, True)))
     a.log.sync()
-    a.hear("b", ACCEPTED, 2, 0, replica_id=7)
-    assert (leader.feeds["b"].match_index, a.replica.commit_index) == (2, 1)
+    a.hear("b", Accepted, 2, 0, replica_id=7)
+    assert (leader.progress["b"].match_index, a.replica.commit_index) == (2, 1)
 
 
 def test_a_minimum_of_copies_holds_back_a_sole_voter():
@@ -118,7 +118,7 @@ def test_a_removed_member_stops_counting_at_once_and_is_retired_after_the_commit
     a.establish().change_roster(roster("ab"))
     a.log.sync()
     a.hear_accepted("c", 2)
-    a.hear("c", SEEK, 2, 1)
+    a.hear("c", PreVote, 2, 1)
     assert a.said(to="c") == ["c: resign"]
     a.hear_accepted("b", 2)
     assert a.said(to="c") == ["c: retire"]
@@ -134,7 +134,7 @@ def test_a_roster_with_one_voter_is_sent_only_once_it_is_on_the_leaders_disk():
 
 @pytest.mark.parametrize(
     ("message", "replica_id"),
-    [((ABSENT,), 1), ((ACCEPTED, 1, 0), 7), ((REJECTED, 1, 0), 1)],
+    [((Absent,), 1), ((Accepted, 1, 0), 7), ((Rejected, 1, 0), 1)],
     ids=["says so", "has another id", "lacks what it accepted"],
 )
 def test_a_member_is_absent_if_it(message, replica_id):
@@ -145,7 +145,7 @@ def test_a_member_is_absent_if_it(message, replica_id):
 
 
 @pytest.mark.parametrize(
-    "lose", [lambda a, node: a.link(node, up=False), lambda a, node: a.hear(node, ABSENT)]
+    "lose", [lambda a, node: a.link(node, up=False), lambda a, node: a.hear(node, Absent)]
 )
 def test_a_leader_steps_down_when_it_loses_its_majority(lose):
     a = Driver()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.replication.messages import APPEND, CAMPAIGN, REJECTED, RETIRE
+from broker.replication.messages import Append, Campaign, Rejected, Retire
 from broker.replication.replica import APPLY_ENTRIES_MAX, Unsound
 from broker.replication.roster import FOUNDER, Rule
 from broker.storage.entry import CONFIG, Entry
@@ -11,13 +11,13 @@ from tests.unit.replication.driver import Driver, roster
 
 def hear_roster(a, members, term, after, commit=0):
     entry = Entry(after[0] + 1, term, CONFIG, 0, 0, members.encode(), b"")
-    a.hear("b", APPEND, *after, commit, True, [entry], term=term)
+    a.hear("b", Append, *after, commit, True, [entry], term=term)
 
 
 def test_a_later_term_deposes_a_leader():
     a = Driver()
     a.establish()
-    a.hear("b", REJECTED, 0, 0, term=2)
+    a.hear("b", Rejected, 0, 0, term=2)
     assert (a.replica.leader, a.log.term, a.log.vote, a.events) == (None, 2, None, ["deposed"])
 
 
@@ -48,16 +48,16 @@ def test_a_roster_holds_from_its_append_until_it_is_overwritten():
 )
 def test_a_replica_retires_only_if_a_current_leader_names_it(term, replica_id, events):
     a = Driver(terms=[1, 2])
-    a.hear("b", RETIRE, 5, replica_id, term=term)
+    a.hear("b", Retire, 5, replica_id, term=term)
     assert a.events == events
 
 
 def test_only_its_own_leader_can_have_a_replica_stand():
     a = Driver(terms=[1])
     a.hear_append("b", term=1, after=(1, 1))
-    a.hear("c", CAMPAIGN)
+    a.hear("c", Campaign)
     assert a.log.term == 1
-    a.hear("b", CAMPAIGN)
+    a.hear("b", Campaign)
     assert (a.log.term, a.log.vote) == (2, "a")
 
 
@@ -115,5 +115,5 @@ def test_a_forced_replica_commits_its_log_alone_and_retires_those_that_it_gave_u
 def test_a_replica_that_was_given_up_does_not_learn_the_forced_term():
     forced, a = Driver(terms=[1]), Driver(terms=[1])
     forced.replica.force_sole(known_term=1, state_index=0)
-    a.hear("d", REJECTED, 0, 0, term=forced.log.term)
+    a.hear("d", Rejected, 0, 0, term=forced.log.term)
     assert a.log.term == 1

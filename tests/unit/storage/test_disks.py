@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from broker.cluster.stores import Stores
+from broker.hosting.stores import Stores
 from broker.storage.ballast import BALLAST_BYTES
 from broker.storage.errors import DataDirectoryLocked
 from broker.storage.jobs import run_job

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.cluster.stores import Stores
+from broker.hosting.stores import Stores
 from broker.storage.room import Room
 from broker.turn import Turn
 from tests.unit.storage.harness import PATH, SEGMENT_BYTES, Replica

@@ -15,10 +15,11 @@ from broker.queues.replicated import commands
 from broker.queues.replicated.state import QueueState
 from broker.queues.settings import QueueSettings
 from broker.ranges import Ranges
+from broker.records import flatten, members_of
 from broker.storage.entry import COMMAND, NUMBER_BITS, Bodies, Entry
 from tests.unit.clock import Clock
 
-_COMMANDS = {number: name for name, number in vars(commands).items() if name.isupper()}
+_COMMANDS = members_of(commands.Command)
 
 
 class Driver(Clock):
@@ -63,7 +64,7 @@ class Driver(Clock):
         payload = pack_messages([(encode_route("", "q"), encoded, b.encode()) for b in bodies])
         origin, self._published = (b"p", (0, epoch), previous, 1, None), first + len(bodies) - 1
         bounds, sizes = (first, self._published + 1), [1] * len(bodies)
-        self.hear("p", wire.PUBLISH, origin, bounds, resent_below, sizes, marks, payload)
+        self.hear("p", wire.Publish(origin, bounds, resent_below, sizes, marks, payload))
 
     def fill(self, bodies, **properties):
         """Publish and commit, and leave the confirm out of the transcript."""
@@ -71,33 +72,33 @@ class Driver(Clock):
         self.commit()
         self._sent.remove(("p", f"confirmed {self._published}"))
 
-    def attach(self, consumer, **terms):
-        self.hear(consumer[0], wire.ATTACH, self._terms(consumer, **terms))
+    def attach(self, consumer, **options):
+        self.hear(consumer[0], wire.Attach(self._options(consumer, **options)))
 
-    def consume(self, consumer, **terms):
+    def consume(self, consumer, **options):
         """Attach and commit, and leave the answer out of the transcript."""
-        self.attach(consumer, **terms)
+        self.attach(consumer, **options)
         self.commit()
         self._sent.remove((consumer, "attached"))
 
-    def claim(self, consumer, held, **terms):
-        claims = [(self._terms(consumer, **terms), self.numbers(held).bounds)]
-        self.hear(consumer[0], wire.CLAIM, claims)
+    def claim(self, consumer, held, **options):
+        claims = [(self._options(consumer, **options), self.numbers(held).bounds)]
+        self.hear(consumer[0], wire.Claim(claims))
 
     def ack(self, consumer, bodies):
         self._serial += 1
         acks = [(int(consumer[1]), self.numbers(bodies).bounds)]
-        self.hear(consumer[0], wire.ACK, self._serial, acks)
+        self.hear(consumer[0], wire.Ack(self._serial, acks))
 
     def settle(self, consumer, how, bodies, delay_ms=None):
         self._serial += 1
         fields = int(consumer[1]), how, self.numbers(bodies).bounds, delay_ms
-        self.hear(consumer[0], wire.SETTLE, self._serial, *fields)
+        self.hear(consumer[0], wire.Settle(self._serial, *fields))
 
     def tell(self, consumer, kind, *fields):
-        self.hear(consumer[0], kind, int(consumer[1]), *fields)
+        self.hear(consumer[0], kind(int(consumer[1]), *fields))
 
-    def hear(self, node, *message):
+    def hear(self, node, message):
         self.leader.receive(node, message)
 
     def link(self, node, up):
@@ -123,7 +124,9 @@ class Driver(Clock):
     @property
     def proposed(self):
         self.wait()
-        return [_COMMANDS[msgpack.unpackb(entry.command)[0]] for entry, _ in self._proposals]
+        return [
+            _COMMANDS[msgpack.unpackb(entry.command)[0]].__name__ for entry, _ in self._proposals
+        ]
 
     @property
     def queued(self):
@@ -147,34 +150,36 @@ class Driver(Clock):
         return Ranges.of(number for number, body in self._by_number().items() if body in bodies)
 
     @staticmethod
-    def _terms(consumer, subscribed=True, prefetch=0, auto_ack=False, exclusive=False, priority=0):
+    def _options(
+        consumer, subscribed=True, prefetch=0, auto_ack=False, exclusive=False, priority=0
+    ):
         return int(consumer[1]), subscribed, prefetch, auto_ack, exclusive, priority
 
     # What the leader asks of its host.
 
-    def send(self, node, *message):
+    def send(self, node, message):
         self._sent.append(self._words(node, message))
 
     def _words(self, node, message):
         match message:
-            case wire.PUBLISHED, _, _, last, refused, unknown:
+            case wire.Published(_, _, last, refused, unknown):
                 text = f"confirmed {last}"
                 text += f", refused {list(Ranges(refused))}" if refused else ""
                 return node, text + (f", unknown {list(Ranges(unknown))}" if unknown else "")
-            case wire.RESEND, _, _:
+            case wire.Resend(_, _):
                 return node, "resend"
-            case (wire.RECALL,):
+            case wire.Recall():
                 return node, "recall"
-            case wire.SETTLED, _:
+            case wire.Settled(_):
                 return node, "settled"
-            case wire.ATTACHED, consumer, None, lost:
+            case wire.Attached(consumer, None, lost):
                 without = f" without {self.bodies(Ranges(lost))}" if lost else ""
                 return f"{node}{consumer}", "attached" + without
-            case wire.ATTACHED, consumer, (_, reason), _:
+            case wire.Attached(consumer, (_, reason), _):
                 return f"{node}{consumer}", reason
-            case wire.DETACHED, consumer, has_ended:
+            case wire.Detached(consumer, has_ended):
                 return f"{node}{consumer}", "detached" + (", queue ended" if has_ended else "")
-            case wire.DELIVER, consumer, _, _, deliveries:
+            case wire.Deliver(consumer, _, _, deliveries):
                 words = [
                     body.decode() + (" again" if delivery.redelivered else "")
                     for delivery in deliveries
@@ -186,7 +191,7 @@ class Driver(Clock):
     def propose(self, command, on_applied=None, *, payload=b"", size=0, sync=True):
         first = self._next_number if size else 0
         self._next_number += size
-        entry = Entry(0, self._term, COMMAND, first, size, msgpack.packb(command), payload)
+        entry = Entry(0, self._term, COMMAND, first, size, msgpack.packb(flatten(command)), payload)
         self._proposals.append((entry, on_applied))
         self.syncs.append(sync)
         if size:

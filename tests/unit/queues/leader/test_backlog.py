@@ -21,7 +21,7 @@ def test_an_ack_is_answered_after_its_commit():
     q = holding_a()
     q.ack("x1", "a")
     q.wait(ACK_WAIT_S)
-    assert (q.proposed, q.syncs[-1], q.said()) == (["SETTLE"], True, [])
+    assert (q.proposed, q.syncs[-1], q.said()) == (["Settle"], True, [])
     q.commit()
     assert (q.queued, q.said()) == ("", ["x: settled"])
 
@@ -31,7 +31,7 @@ def test_an_ack_shares_the_entry_of_a_publish_that_comes_soon():
     q.ack("x1", "a")
     q.publish("b")
     q.wait(ACK_WAIT_S)
-    assert q.proposed == ["ENQUEUE"]
+    assert q.proposed == ["Enqueue"]
     q.commit()
     assert q.queued == "b" and "x: settled" in q.said()
 
@@ -91,7 +91,7 @@ def test_a_queue_whose_dead_letters_are_stuck_counts_them_and_refuses():
 @pytest.mark.parametrize("is_acked_first", [True, False])
 def test_a_message_that_an_earlier_holder_acks_does_not_go_out_again(is_acked_first):
     q = holding_a()
-    steps = [lambda: q.tell("x1", wire.CLOSE), lambda: q.ack("y1", "a")]
+    steps = [lambda: q.tell("x1", wire.Close), lambda: q.ack("y1", "a")]
     for step in reversed(steps) if is_acked_first else steps:
         step()
     q.attach("x2")

@@ -23,7 +23,7 @@ def test_an_ack_or_a_larger_prefetch_makes_room():
     assert q.said() == ["x1: a, b"]
     q.ack("x1", "a")
     assert q.said() == ["x1: c"]
-    q.tell("x1", wire.CREDIT, 0, 0, 3)
+    q.tell("x1", wire.Credit, 0, 0, 3)
     assert q.said() == ["x1: d"]
 
 
@@ -33,7 +33,7 @@ def test_a_consumer_that_does_not_read_is_sent_one_window(monkeypatch):
     q.consume("x1")
     q.fill("ab")
     assert q.said() == ["x1: a"]
-    q.tell("x1", wire.CREDIT, 1000, 0, 0)
+    q.tell("x1", wire.Credit, 1000, 0, 0)
     assert q.said() == ["x1: b"]
 
 

@@ -10,8 +10,8 @@ def test_a_message_goes_out_only_once_the_log_says_that_it_may_have_been_seen():
     q = Driver()
     q.consume("x1", subscribed=False)
     q.fill("a")
-    q.tell("x1", wire.GET)
-    assert (q.proposed, q.said()) == (["SEEN"], [])
+    q.tell("x1", wire.Get)
+    assert (q.proposed, q.said()) == (["Seen"], [])
     q.commit()
     assert q.said() == ["x1: a"]
 
@@ -54,7 +54,7 @@ def test_a_get_takes_one_message_or_is_told_that_there_is_none():
     q.fill("ab")
     q.consume("x1", subscribed=False)
     for answer in "a", "b", "nothing":
-        q.tell("x1", wire.GET)
+        q.tell("x1", wire.Get)
         q.commit()
         assert q.said() == [f"x1: {answer}"]
 
@@ -76,7 +76,7 @@ def test_a_run_stops_at_the_horizon():
     q.fill("a" * 100)
     q.consume("x1", prefetch=1)
     q.said()
-    q.tell("x1", wire.CREDIT, 0, 0, 100)
+    q.tell("x1", wire.Credit, 0, 0, 100)
     assert q.said() == ["x1: " + ", ".join("a" * (1 + HORIZON_MIN))]
 
 
@@ -84,7 +84,7 @@ def test_the_next_leader_flags_all_that_may_have_been_seen_and_nothing_else():
     q = Driver()
     q.consume("x1")
     q.fill("a")
-    q.tell("x1", wire.CLOSE)
+    q.tell("x1", wire.Close)
     q.fill("b")
     q = q.fail_over()
     q.consume("y1")

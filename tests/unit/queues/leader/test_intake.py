@@ -10,7 +10,7 @@ def test_the_batches_of_a_turn_share_an_entry_and_are_confirmed_after_its_commit
     q = Driver()
     q.publish("ab")
     q.publish("c")
-    assert (q.proposed, q.said()) == (["ENQUEUE"], [])
+    assert (q.proposed, q.said()) == (["Enqueue"], [])
     q.commit()
     assert (q.queued, q.said()) == ("abc", ["p: confirmed 2", "p: confirmed 3"])
 
@@ -89,4 +89,4 @@ def test_a_transient_publish_that_carries_the_ack_of_a_persistent_message_is_syn
     q.fill("a")
     q.ack("x1", "a")
     q.publish("b", delivery_mode=1)
-    assert (q.proposed, q.syncs[-1]) == (["ENQUEUE"], True)
+    assert (q.proposed, q.syncs[-1]) == (["Enqueue"], True)

@@ -30,9 +30,9 @@ def y_holds_a_that_x_was_evicted_from():
 def test_a_closed_consumers_messages_go_to_another_and_a_detached_one_keeps_them():
     q = x_holds_a()
     q.consume("y1")
-    q.tell("x1", wire.DETACH)
+    q.tell("x1", wire.Detach)
     assert q.said() == ["x1: detached"]
-    q.tell("x1", wire.CLOSE)
+    q.tell("x1", wire.Close)
     assert q.said() == ["y1: a again"]
 
 
@@ -125,7 +125,7 @@ def test_an_evicted_consumers_reject_does_not_take_what_another_holds(fails_over
 def test_an_evicted_consumers_ack_stands():
     q = y_holds_a_that_x_was_evicted_from()
     q.ack("x1", "a")
-    q.tell("y1", wire.CLOSE)
+    q.tell("y1", wire.Close)
     q.consume("y2")
     q.commit(after_s=ACK_WAIT_S)
     assert (q.queued, q.said()) == ("", ["x: settled"])

@@ -19,7 +19,7 @@ def test_an_auto_delete_queue_ends_with_its_last_consumer_which_is_told_so():
     q = Driver(auto_delete=True)
     q.commit(after_s=60)
     q.consume("x1")
-    q.tell("x1", wire.DETACH)
+    q.tell("x1", wire.Detach)
     assert (q.has_ended, q.said()) == (False, [])
     q.commit()
     assert (q.has_ended, q.said()) == (True, ["x1: detached, queue ended"])
@@ -85,7 +85,7 @@ def test_a_get_restarts_the_expiry():
     q = Driver(expires_ms=1000)
     q.consume("x1", subscribed=False)
     q.commit(after_s=0.9)
-    q.tell("x1", wire.GET)
+    q.tell("x1", wire.Get)
     q.commit(after_s=0.9)
     assert not q.has_ended
     q.commit(after_s=0.2)

@@ -31,7 +31,7 @@ def test_each_lost_link_takes_a_commit_that_was_proposed_after_it():
     q = with_b_ready()
     q.link("y", up=False)
     q.ack("x1", "a")
-    assert (q.said(), q.proposed) == ([], ["SEEN"])
+    assert (q.said(), q.proposed) == ([], ["Seen"])
     q.link("z", up=False)
     before = len(q.syncs)
     q.commit()

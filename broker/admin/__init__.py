@@ -1,0 +1,34 @@
+"""What a session can ask of the broker, besides publishing and consuming.
+
+Importing a module registers its operations, so all of them are imported here.
+"""
+
+from broker.admin import (
+    accounts,
+    browsing,
+    clients,
+    definitions,
+    exchanges,
+    lookups,
+    nodes,
+    overview,
+    policies,
+    queues,
+    replicas,
+)
+from broker.admin.registry import perform
+
+__all__ = [
+    "accounts",
+    "browsing",
+    "clients",
+    "definitions",
+    "exchanges",
+    "lookups",
+    "nodes",
+    "overview",
+    "perform",
+    "policies",
+    "queues",
+    "replicas",
+]

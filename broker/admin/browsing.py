@@ -1,0 +1,96 @@
+"""Looking into a queue, and sending its dead letters back."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from broker.admin.parts import Admin
+from broker.admin.registry import operation
+from broker.hosting.led_queues import FIND_DEAD, PEEK, REDRIVE
+from broker.protocol.errors import NotFound, PreconditionFailed
+from broker.queues.jobs.browsing import MESSAGES_MAX, Peeked
+from broker.ranges import Ranges
+from broker.sessions.session import Session
+
+_POSITION_MAX = 1 << 62  # Past the end of any queue, and still fit to send to its leader.
+
+
+@operation("queue.peek")
+async def peek(
+    admin: Admin, session: Session, *, name: str, position: int = 0, count: int = 1
+) -> list[Peeked]:
+    """Fewer than `count` come if they are many or large. An empty list is the end of the queue."""
+    session.require("read", "queue", name)
+    if position < 0 or count < 1:
+        raise PreconditionFailed("the position is at least 0, and the count at least 1")
+    request = PEEK(
+        session.find_queue(name).id, min(position, _POSITION_MAX), min(count, MESSAGES_MAX)
+    )
+    return await admin.call_leader(session, request)
+
+
+@operation("queue.redrive")
+async def redrive(
+    admin: Admin,
+    session: Session,
+    *,
+    name: str,
+    count: int | None = None,
+    cursor: str | None = None,
+) -> dict[str, Any]:
+    """One step. Call again with its `cursor`, until that is None or enough have moved."""
+    step = await choose_redrive(admin, session, name=name, count=count, cursor=cursor)
+    return {
+        "moved": await redrive_chosen(admin, session, name=name, choice=step.pop("choice")),
+        **step,
+    }
+
+
+@operation("queue.choose_redrive")
+async def choose_redrive(
+    admin: Admin,
+    session: Session,
+    *,
+    name: str,
+    count: int | None = None,
+    cursor: str | None = None,
+) -> dict[str, Any]:
+    """The first half of a step, which changes nothing. Its `choice` names exact messages, so the
+    second half takes no others, however late or often it runs."""
+    queue_id = _redrivable(session, name)
+    if count is not None and count < 1:
+        raise PreconditionFailed("the count is at least 1")
+    if cursor is not None and not re.fullmatch(r"[0-9]{1,19}:[0-9]{1,19}", cursor):
+        raise PreconditionFailed("that cursor is not one that a redrive returned")
+    start, stop = map(int, cursor.split(":")) if cursor else (0, None)
+    step = min(count or MESSAGES_MAX, MESSAGES_MAX)
+    found = await admin.call_leader(session, FIND_DEAD(queue_id, start, stop, step))
+    return {
+        "choice": [queue_id, *found.redrivable],
+        "skipped": found.skipped,
+        "remaining": found.remaining,
+        "cursor": f"{found.start}:{found.stop}" if found.remaining else None,
+    }
+
+
+@operation("queue.redrive_chosen")
+async def redrive_chosen(
+    admin: Admin, session: Session, *, name: str, choice: Sequence[int]
+) -> int:
+    """Returns how many of the chosen messages have left."""
+    queue_id = _redrivable(session, name)
+    try:
+        numbers = Ranges.checked(choice[1:])
+    except ValueError:
+        numbers = None
+    if numbers is None or not choice or sum(b - a for a, b in numbers.runs()) > MESSAGES_MAX:
+        raise PreconditionFailed("that choice is not one that queue.choose_redrive returned")
+    if choice[0] != queue_id:
+        raise NotFound("the queue that they were chosen from has been deleted")
+    return await admin.call_leader(session, REDRIVE(queue_id, numbers.bounds))
+
+
+def _redrivable(session: Session, name: str) -> int:
+    session.require("read", "queue", name)
+    session.require("write", "exchange", "")
+    return session.find_queue(name).id

@@ -1,0 +1,96 @@
+"""Publishing and getting messages without a connection, for tools and people."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from broker.admin.parts import Admin
+from broker.protocol.errors import BrokerError, Unavailable
+from broker.protocol.message import Message, Outcome, Settlement
+from broker.ranges import Ranges
+from broker.sessions.channel import Channel
+from broker.sessions.session import Session
+from broker.sessions.subscription import Fetched
+
+# One get stops at the message that takes its bodies past this.
+FETCHED_BYTES_MAX = 16 << 20
+
+
+class Refused(Unavailable):
+    """The message is not stored."""
+
+
+class InDoubt(Unavailable):
+    """It may be, so a retry may double it."""
+
+
+class _Receipt:
+    def __init__(self) -> None:
+        self.ended = asyncio.Event()
+        self.routed = True
+        self.error: BrokerError | None = None
+
+    def on_resolved(self, numbers: Ranges, outcome: Outcome, reason: str) -> None:
+        if outcome is Outcome.REFUSED:
+            self.error = Refused(f"the message was refused: {reason}")
+        elif outcome is Outcome.UNKNOWN:
+            self.error = InDoubt(f"the message may or may not be stored: {reason}")
+        self.ended.set()
+
+    def on_returned(self, number: int, message: Message) -> None:
+        self.routed = False
+
+    def on_invalid(self, numbers: Ranges, error: BrokerError) -> None:
+        self.error = error
+        self.ended.set()
+
+
+@contextmanager
+def _channel(admin: Admin, session: Session, receipt: _Receipt) -> Iterator[Channel]:
+    channel = Channel(admin.messaging, session, receipt)
+    try:
+        yield channel
+    finally:
+        channel.close()
+
+
+async def publish_one(admin: Admin, session: Session, message: Message) -> bool:
+    """Returns, once it is confirmed, whether it reached a queue."""
+    receipt = _Receipt()
+    await admin.metadata.lease.acquire()
+    if admin.messaging.gate.blocked_reason:
+        raise Refused(f"the message was refused: {admin.messaging.gate.blocked_reason}")
+    with _channel(admin, session, receipt) as channel:
+        channel.publish(1, [message], mandatory=True)
+        try:
+            async with asyncio.timeout(2 * admin.config.publish_timeout_s):
+                await receipt.ended.wait()
+        except TimeoutError:
+            raise InDoubt("the message may or may not be stored: no answer came") from None
+    if receipt.error:
+        raise receipt.error
+    return receipt.routed
+
+
+async def get_some(
+    admin: Admin, session: Session, queue: str, count: int, how: Settlement
+) -> list[Fetched]:
+    """Settles only at the end, so that none comes twice. After an error all are back in place."""
+    fetched: list[Fetched] = []
+    with _channel(admin, session, _Receipt()) as channel:
+        try:
+            room = FETCHED_BYTES_MAX
+            while len(fetched) < count and room > 0:
+                if (each := await channel.get(queue, auto_ack=False)) is None:
+                    break
+                fetched.append(each)
+                room -= sum(map(len, each.delivery.messages[0]))
+        except BaseException:
+            how = Settlement.RELEASE
+            raise
+        finally:
+            for subscription, delivery, _ in fetched:
+                subscription.settle(Ranges.span(delivery.first, delivery.first + 1), how)
+        with suppress(Unavailable):  # They may be gone from the queue, so they must be shown.
+            await channel.flush()
+    return fetched

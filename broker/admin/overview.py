@@ -1,0 +1,114 @@
+"""The whole cluster at a glance. A node out of reach is left out of the sums."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from broker import __version__
+from broker.admin.clients import own_unless
+from broker.admin.describing import with_rates
+from broker.admin.monitor import REPORT
+from broker.admin.nodes import status
+from broker.admin.parts import Admin
+from broker.admin.registry import operation
+from broker.admin.scope import visible_vhosts
+from broker.admin.surveys import survey
+from broker.catalog.matchers import MATCHERS
+from broker.hosting.stats import DEPTHS, Query, total
+from broker.meters import Counters
+from broker.sessions.session import Session
+
+# Tools choose their requests by this. It is the last RabbitMQ that had mirrored queues.
+RABBITMQ_VERSION = "3.13.0"
+
+
+def product() -> dict[str, str]:
+    return {
+        "product_name": "mini-broker",
+        "product_version": __version__,
+        "rabbitmq_version": RABBITMQ_VERSION,
+    }
+
+
+def cluster_name(admin: Admin, session: Session) -> str:
+    return f"broker-{admin.metadata.identity.cluster_id}"
+
+
+@operation("overview", http_only=True, unguarded=True)
+async def overview(admin: Admin, session: Session) -> dict[str, Any]:
+    """Without the monitoring tag: the user's own vhosts and connections, and no traffic."""
+    user = own_unless(session, "monitoring")
+    vhosts = visible_vhosts(session)
+    hosts = [admin.catalog.vhost(name) for name in vhosts]
+    parts, answers = await asyncio.gather(
+        survey(admin, Query(by_vhost=True)), admin.calls.call_all(REPORT(user))
+    )
+    visible = set(vhosts)
+    sums = total([part for part in parts if part.vhost in visible])
+    reports = list(answers.values())
+    listeners = [listener for each in reports for listener in each["resources"]["listeners"]]
+    state, queues = await status(admin, session), sum(len(host.queue_ids) for host in hosts)
+    return product() | {
+        "management_version": RABBITMQ_VERSION,
+        "cluster_name": cluster_name(admin, session),
+        "node": admin.node_name,
+        "ready": state["ready"],
+        "reason": state["reason"],
+        "alarms": [
+            {"node": each["name"], "resource": kind}
+            for each in state["nodes"]
+            for kind in each["alarms"]
+        ],
+        "rates_mode": "basic",
+        "exchange_types": [{"name": name, "enabled": True} for name in MATCHERS],
+        "listeners": [] if user else listeners,
+        "message_stats": {} if user else _traffic(reports),
+        "queue_totals": with_rates(DEPTHS, sums.counts, sums.rates),
+        "queue_health": {"down": max(0, queues - sums.queues), "degraded": sums.degraded},
+        "object_totals": {
+            "connections": sum(each["connections"] for each in reports),
+            "channels": sum(each["channels"] for each in reports),
+            "consumers": sums.consumers,
+            "exchanges": sum(len(host.exchanges) for host in hosts),
+            "queues": queues,
+        },
+    }
+
+
+def _traffic(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    shown: dict[str, Any] = {}
+    for name in asdict(Counters()):
+        shown[name] = sum(each["traffic"][name] for each in reports)
+        shown[f"{name}_details"] = {"rate": round(sum(each["rates"][name] for each in reports), 1)}
+    return shown
+
+
+async def node_figures(admin: Admin) -> dict[str, Any]:
+    """This node's resources and its view of the cluster. They name no queue, vhost or user."""
+    members = admin.membership.nodes
+    return await admin.monitor.resources() | {
+        "cluster_id": admin.metadata.identity.cluster_id,
+        "ready": admin.metadata.lease.unready_reason() is None,
+        "nodes": len(members),
+        "nodes_reachable": sum(map(admin.links.reachable, members)),
+        "queues_down": sum(admin.directory.lead(each) is None for each in admin.catalog.queues),
+        "queues_led": len(admin.led_queues.led),
+        "replicas_fenced": len(admin.replicas.fenced),
+        "channels": sum(len(session.channels) for session in admin.sessions),
+    }
+
+
+@operation("node.list", http_only=True, unguarded=True)
+async def list_nodes(admin: Admin, session: Session) -> list[dict[str, Any]]:
+    """Without the monitoring tag, only what `status` tells every user."""
+    session.require_tag("management")
+    name_of = admin.membership.name_of
+    answers = await admin.calls.call_all(REPORT(None)) if session.has_tag("monitoring") else {}
+    resources = {name_of(node): report["resources"] for node, report in answers.items()}
+    return [
+        each
+        | {"partitions": [], "being_drained": each["running"] and not each["in_service"]}
+        | resources.get(each["name"], {})
+        for each in (await status(admin, session))["nodes"]
+    ]

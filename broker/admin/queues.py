@@ -1,0 +1,198 @@
+"""Declaring, inspecting, purging and deleting queues."""
+
+import base64
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from broker.admin.clients import describe_consumers
+from broker.admin.describing import describe_many, describe_queues
+from broker.admin.parts import Admin
+from broker.admin.registry import operation
+from broker.catalog import commands, names
+from broker.catalog.definitions import QueueDefinition
+from broker.catalog.queue_rules import check_equivalent, new_queue
+from broker.hosting.led_queues import COUNT_STUCK, DELETE, END, PURGE, TOUCH
+from broker.protocol.errors import NotFound, QueueDown, ResourceLocked, Unavailable
+from broker.sessions.replies import REPLY_TO
+from broker.sessions.session import Session
+
+GENERATED_PREFIX = "amq.gen-"
+
+
+@operation("queue.declare")
+async def declare_queue(
+    admin: Admin,
+    session: Session,
+    *,
+    name: str = "",
+    type: str | None = None,
+    durable: bool = True,
+    exclusive: bool = False,
+    auto_delete: bool = False,
+    arguments: Mapping[str, Any] | None = None,
+    node: str | None = None,
+    passive: bool = False,
+) -> dict[str, Any]:
+    if name == REPLY_TO or name.startswith(REPLY_TO + "."):
+        if name != REPLY_TO and not await admin.messaging.replies.is_waiting(name):
+            raise names.not_found("queue", name, session.vhost)
+        return {"name": name, "messages": 0, "consumers": 1}
+    if passive:
+        session.require_any("queue", name)
+        return await _counted(admin, session, session.find_queue(name), redeclares=False)
+    # A client may name a generated queue that exists, or, after a reconnect, its own exclusive one.
+    known = exclusive or admin.catalog.find_queue(session.vhost, name) is not None
+    wanted = new_queue(
+        session.vhost,
+        name
+        or GENERATED_PREFIX + base64.urlsafe_b64encode(admin.random.randbytes(16)).decode()[:22],
+        type=type,
+        durable=durable,
+        exclusive=exclusive,
+        auto_delete=auto_delete,
+        server_named=not name or (name.startswith(GENERATED_PREFIX) and known),
+        arguments=arguments,
+        default_type=admin.catalog.default_queue_type(session.vhost),
+    )
+    session.require("configure", "queue", wanted.name)
+    if (exchange := wanted.arguments.get("x-dead-letter-exchange")) is not None:
+        session.require("read", "queue", wanted.name)
+        session.require("write", "exchange", exchange)
+    wanted = replace(wanted, owner=admin.exclusive.enrol(session) if exclusive else None)
+    # Until the queue has a leader it counts towards its node, so the caller may not cut this short.
+    return await admin.tasks.shield(_declare(admin, session, wanted, node))
+
+
+async def _declare(
+    admin: Admin, session: Session, wanted: QueueDefinition, leader: str | None
+) -> dict[str, Any]:
+    if existing := admin.catalog.find_queue(wanted.vhost, wanted.name):
+        if await _is_on_its_way_out(admin, existing) or _was_left_behind(admin, existing, wanted):
+            if letters := await admin.reaper.delete(existing):
+                label = admin.metadata.label(existing.id)
+                raise ResourceLocked(f"{label} goes once its {letters} dead letters have left")
+        else:
+            check_equivalent(existing, wanted)
+            if wanted.owner != existing.owner and not session.closed:  # Its client has reconnected.
+                await admin.metadata.change_catalog(
+                    commands.update_queue(existing.id, owner=wanted.owner)
+                )
+            admin.exclusive.adopt(session, existing)
+            try:
+                return await _counted(admin, session, existing)
+            except (NotFound, QueueDown) as error:
+                if isinstance(error, QueueDown) and not await _is_on_its_way_out(admin, existing):
+                    raise
+                await admin.metadata.change_catalog(commands.delete_queue(existing.id))
+    with admin.placement.place(wanted, leader) as placed:
+        queue_id, created = await session.change_catalog(commands.declare_queue(placed))
+        if wanted.owner and not created:  # Its client's previous connection got there first.
+            return await _declare(admin, session, wanted, leader)
+        admin.exclusive.adopt(session, placed := replace(placed, id=queue_id))
+        return await _counted(admin, session, placed)
+
+
+async def _is_on_its_way_out(admin: Admin, queue: QueueDefinition) -> bool:
+    if queue.durable:
+        return False
+    owner, exclusive = queue.owner, admin.exclusive
+    if owner and exclusive.is_from_here(owner) and not exclusive.is_connected(owner):
+        return True
+    return await admin.reaper.is_orphan(queue)
+
+
+def _was_left_behind(admin: Admin, queue: QueueDefinition, wanted: QueueDefinition) -> bool:
+    """Whether its owner has given up the connection that it belonged to, and cannot take it along
+    since its node is out of reach. It then ends with that connection, as it would over there."""
+    old, new = queue.owner, wanted.owner
+    if old is None or new is None or old == new or old.client_id != new.client_id:
+        return False
+    home = admin.metadata.diagnosis.holders(queue)[0]
+    return home == old.node and not admin.links.reachable(home)
+
+
+async def _counted(
+    admin: Admin, session: Session, queue: QueueDefinition, redeclares: bool = True
+) -> dict[str, Any]:
+    (stats,) = await admin.call_leader(session, TOUCH(queue.id, True, redeclares))
+    return {
+        "name": queue.name,
+        "messages": stats.counts.messages_ready,
+        "consumers": stats.consumers,
+    }
+
+
+@operation("queue.delete")
+async def delete_queue(
+    admin: Admin, session: Session, *, name: str, if_unused: bool = False, if_empty: bool = False
+) -> int:
+    """Returns how many waiting messages went with it. A missing queue is no error."""
+    session.require("configure", "queue", name)
+    try:
+        queue, messages = session.find_queue(name), 0
+    except NotFound:
+        return 0
+    if if_unused or if_empty:
+        await session.change_catalog(commands.noop())  # End only what can then be deleted.
+        with suppress(NotFound):
+            messages = await admin.call_leader(session, DELETE(queue.id, if_unused, if_empty))
+    elif admin.directory.lead(queue.id):
+        # One that cannot answer can still be deleted: that is the way out for a lost queue.
+        with suppress(NotFound, Unavailable):
+            (stats,) = await admin.call_leader(session, TOUCH(queue.id, False, False))
+            messages = stats.counts.messages_ready + stats.counts.messages_delayed
+            if stats.counts.messages_dead_lettering or stats.deaths_uncommitted:
+                _, letters_stop = await admin.call_leader(session, END(queue.id))
+                messages += await _count_stuck_letters(admin, session, queue.id, letters_stop)
+    await session.change_catalog(commands.delete_queue(queue.id))
+    return messages
+
+
+@operation("queue.purge")
+async def purge_queue(admin: Admin, session: Session, *, name: str) -> int:
+    session.require("read", "queue", name)
+    queue_id = session.find_queue(name).id
+    token = admin.random.getrandbits(63)
+    # A call whose answer is lost is repeated, and must not then take what has arrived since.
+    stop, letters_stop = await admin.call_leader(session, END(queue_id))
+    count = await admin.call_leader(session, PURGE(queue_id, token, stop, 0))
+    if letters_stop and await _count_stuck_letters(admin, session, queue_id, letters_stop):
+        count = await admin.call_leader(session, PURGE(queue_id, token, 0, letters_stop))
+    return count
+
+
+async def _count_stuck_letters(admin: Admin, session: Session, queue_id: int, stop: int) -> int:
+    """Waits for as long as the dead letters below `stop` are moving."""
+    while (stuck := await admin.call_leader(session, COUNT_STUCK(queue_id, stop))) is None:
+        pass
+    return stuck
+
+
+def find_any_queue(admin: Admin, session: Session, name: str) -> QueueDefinition:
+    """For looking and managing, so another connection's exclusive queue is found too."""
+    if queue := admin.catalog.find_queue(session.vhost, name):
+        return queue
+    if not admin.metadata.catalog_state.trusted:
+        raise Unavailable(admin.metadata.lease.unready_reason() or "this node is not ready")
+    raise names.not_found("queue", name, session.vhost)
+
+
+@operation("queue.show", unguarded=True)
+async def show_queue(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
+    if not session.has_tag("management"):
+        session.require_any("queue", name)
+    queue = find_any_queue(admin, session, name)
+    (shown,) = await describe_queues(admin, [queue])
+    consumers = []
+    if shown["consumers"] and session.has_tag("management"):
+        consumers = await describe_consumers(admin, [queue.vhost], queue.id)
+    return shown | {"consumer_details": consumers}
+
+
+@operation("queue.list", unguarded=True)
+async def list_queues(admin: Admin, session: Session) -> list[dict[str, Any]]:
+    session.require_tag("management")
+    queues = [q for q in admin.catalog.queues.values() if q.vhost == session.vhost]
+    return await describe_many(admin, sorted(queues, key=lambda queue: queue.name))

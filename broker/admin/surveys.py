@@ -1,0 +1,97 @@
+"""Questions about many queues at once, which cost less than describing each."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from broker.admin.describing import describe_many
+from broker.admin.parts import Admin
+from broker.admin.scope import enter
+from broker.catalog.definitions import QueueDefinition
+from broker.hosting.led_queues import STATS
+from broker.hosting.stats import DEPTHS, TRAFFIC, Detail, Query, QueueStats
+from broker.sessions.session import Session
+
+# The fields of a described queue that come from its statistics, and where those hold them.
+_FIGURES = {
+    **{name: name for name in ("consumers", "message_bytes", "messages_lost")},
+    **{name: f"counts.{name}" for name in DEPTHS},
+    **{f"{name}_details.rate": f"rates.{name}" for name in DEPTHS},
+    **{f"message_stats.{name}": f"counts.{name}" for name in TRAFFIC},
+    **{f"message_stats.{name}_details.rate": f"rates.{name}" for name in TRAFFIC},
+    "head_message_age_ms": "head_message_age_ms",
+}
+
+
+async def survey(admin: Admin, query: Query) -> list[QueueStats]:
+    """The statistics of every queue whose leader is in reach, or each node's totals by vhost."""
+    answers = await admin.calls.call_all(STATS(query))
+    return [stats for records in answers.values() for stats in records]
+
+
+async def led_here(admin: Admin) -> list[tuple[QueueDefinition, QueueStats]]:
+    records = await admin.led_queues.measure(Query(Detail.LAGS))
+    return [(queue, stats) for stats in records if (queue := admin.catalog.queues.get(stats.id))]
+
+
+def queues_in(admin: Admin, session: Session, vhosts: Sequence[str]) -> list[QueueDefinition]:
+    """By vhost, and then by name."""
+    catalog = admin.catalog
+    return [
+        catalog.queues[queue_id]
+        for vhost in vhosts
+        for _, queue_id in sorted(catalog.vhost(enter(session, vhost).vhost).queue_ids.items())
+    ]
+
+
+async def unhealthy(admin: Admin, queues: Sequence[QueueDefinition]) -> list[QueueDefinition]:
+    """Those that are down or degraded."""
+    records = await survey(admin, Query(Detail.HEALTH))
+    healthy = {stats.id for stats in records if not stats.degraded}
+    return [queue for queue in queues if queue.id not in healthy]
+
+
+async def column(admin: Admin, queues: Sequence[QueueDefinition], field: str) -> list[Any] | None:
+    """One field of each queue, or None if there is no short cut to it."""
+    if field in ("name", "vhost", "durable", "auto_delete"):
+        return [getattr(queue, field) for queue in queues]
+    if field == "type":
+        return [queue.type == "quorum" for queue in queues]
+    if field in ("leader", "node", "state"):
+        leads = [admin.directory.lead(queue.id) for queue in queues]
+        if field == "state":
+            return [lead is not None for lead in leads]
+        return [lead and admin.membership.name_of(lead.node) for lead in leads]
+    if field in _FIGURES:
+        records = await survey(admin, Query(Detail.LAGS if "age_ms" in field else Detail.COUNTS))
+        value_of = attrgetter(_FIGURES[field])
+        values = {stats.id: value_of(stats) for stats in records if stats.is_serving}
+        return [values.get(queue.id) for queue in queues]
+    return None
+
+
+async def depths_by_vhost(admin: Admin) -> dict[str, dict[str, int]]:
+    parts = await survey(admin, Query(skips_empty=True, by_vhost=True))
+    depths = {vhost: dict.fromkeys(DEPTHS, 0) for vhost in admin.catalog.vhosts}
+    for part in parts:
+        for name in depths.get(part.vhost, ()):
+            depths[part.vhost][name] += getattr(part.counts, name)
+    return depths
+
+
+async def critical_queues(admin: Admin, session: Session, *, quorum: bool) -> list[dict[str, Any]]:
+    """The quorum or mirrored queues that could not go on if this node stopped now."""
+    name = admin.node_name
+    session.require_tag("monitoring")
+    held = [admin.catalog.queues.get(group) for group in admin.replicas.hosted]
+    of_kind = [
+        queue
+        for queue in held
+        if queue and (queue.type == "quorum" if quorum else admin.catalog.mirroring(queue.id))
+    ]
+    return [
+        {"name": shown["name"], "virtual_host": shown["vhost"], "type": shown["type"]}
+        for shown in await describe_many(admin, of_kind)
+        if name in (whole := shown["synchronised"] or shown["online"])
+        and len(whole) - 1 <= (len(shown["members"]) // 2 if quorum else 0)
+    ]

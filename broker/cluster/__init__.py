@@ -1,1 +1,0 @@
-"""Peer links, membership, and the replicas that a node hosts."""

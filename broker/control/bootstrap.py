@@ -1,0 +1,222 @@
+"""How an empty node gets a cluster: by founding one, or by joining one."""
+
+import asyncio
+import hashlib
+import logging
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from broker.catalog import commands
+from broker.catalog.definitions import QueueDefinition
+from broker.catalog.names import quoted
+from broker.config import Config
+from broker.control.reaper import Reaper
+from broker.hosting.replicas import Replicas
+from broker.metadata.identity import IdentityFile
+from broker.metadata.metadata import Metadata
+from broker.peers import wire
+from broker.peers.directory import Directory
+from broker.peers.links import Links
+from broker.peers.peer import Peer
+from broker.peers.wire import Hello
+from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable, error_from
+from broker.replication.roster import FOUNDER, Member, Roster, Rule
+
+logger = logging.getLogger("broker.cluster")
+
+RETRY_S = 0.1
+NAMESAKE_WAIT_S = 1.0  # For the elections that follow the old node's end.
+_NAMED_MAX = 5
+
+
+def listed(queues: Sequence[QueueDefinition]) -> str:
+    shown = ", ".join(quoted(queue.name) for queue in queues[:_NAMED_MAX])
+    more = f" and {len(queues) - _NAMED_MAX} more" * (len(queues) > _NAMED_MAX)
+    return f"queue{'s' * (len(queues) > 1)} {shown}{more}"
+
+
+class Bootstrap:
+    """Founds or joins a cluster for this node, and admits other nodes that ask to join."""
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        links: Links,
+        directory: Directory,
+        metadata: Metadata,
+        identity_file: IdentityFile,
+        replicas: Replicas,
+        reaper: Reaper,
+    ) -> None:
+        self._config = config
+        self._links = links
+        self._directory = directory
+        self._metadata = metadata
+        self._identity_file = identity_file
+        self._replicas = replicas
+        self._reaper = reaper
+        self._catalog = metadata.catalog
+        self._membership = metadata.membership
+        self._id = links.node_id
+
+    def _introduce(self) -> Hello:
+        return self._links.admission.introduce()
+
+    async def run(self) -> None:
+        """Returns once the node belongs to a cluster. Raises PreconditionFailed if it cannot."""
+        config, identity = self._config, self._metadata.identity
+        await self._replicas.scan()
+        addresses = [config.join] if config.join else list(config.peers)
+        if identity.was_reset or not addresses or not config.cluster_secret:
+            await self._found([self._introduce()._replace(type="disc")])
+        while not identity.cluster_id:
+            try:
+                await self._try(addresses)
+            except PreconditionFailed:
+                raise
+            except BrokerError as error:
+                if self._metadata.lease.starting_reason != str(error):
+                    logger.warning("%s", error)
+                self._metadata.lease.starting_reason = str(error)
+                await asyncio.sleep(RETRY_S)
+
+    async def _try(self, addresses: list[str]) -> None:
+        hellos: dict[str, Hello] = {}
+        problems: dict[str, str] = {}
+
+        async def ask(address: str) -> None:
+            try:
+                peer = await self._links.dial(address, self._introduce, Peer.close)
+                hellos[address] = peer.hello
+            except BrokerError as error:
+                problems[address] = str(error)
+
+        await asyncio.gather(*map(ask, addresses))
+        for address in addresses:
+            if (hello := hellos.get(address)) and hello.cluster_id:
+                if self._id in [founder[0] for founder in hello.founders]:
+                    return await self._adopt(hello.founders)
+                return await self._join(address)
+        # Silence is never a reason to found: the silent one may hold the real cluster.
+        if problems or self._config.join:
+            silent = [
+                f"{a} ({problems.get(a, 'in no cluster yet')})" for a in problems or addresses
+            ]
+            raise Unavailable(f"waiting for {', '.join(sorted(silent))}")
+        return await self._found(list(hellos.values()))
+
+    async def _found(self, hellos: list[Hello]) -> None:
+        founders = sorted({(hello.id, hello.name, hello.address, hello.type) for hello in hellos})
+        if self._id not in [founder[0] for founder in founders]:
+            raise PreconditionFailed("peers must list every founding node, this one included")
+        if len({founder[1] for founder in founders}) < len(founders):
+            raise PreconditionFailed("two of the founding nodes have the same name")
+        if all(founder[3] != "disc" for founder in founders):
+            raise PreconditionFailed("a cluster needs at least one disc node")
+        await self._adopt(founders)
+
+    async def _adopt(self, founders: Sequence[Any]) -> None:
+        replicas = self._replicas
+        disc_nodes = [founder[0] for founder in founders if founder[3] == "disc"]
+        everyone = [founder[0] for founder in founders]
+        for group, voters in (wire.CATALOG, disc_nodes), (wire.MEMBERSHIP, everyone):
+            await replicas.erase(group)  # Left by a crash before the identity was saved.
+            if self._id in voters:
+                roster = Roster(Rule.MAJORITY, dict.fromkeys(voters, Member(FOUNDER, votes=True)))
+                await replicas.create(group, FOUNDER, roster)
+        await self._belong(founders, [])
+
+    async def _belong(self, founders: Sequence[Any], addresses: list[str]) -> None:
+        identity = self._metadata.identity
+        digest = hashlib.sha256(" ".join(founder[0] for founder in founders).encode())
+        identity.founders = [list(founder) for founder in founders]
+        identity.addresses = addresses + [founder[2] for founder in founders]
+        # Peers act on a cluster id, so it takes effect only once it is durable.
+        cluster_id = digest.hexdigest()[:16]
+        await self._identity_file.save_or_stop(replace(identity, cluster_id=cluster_id))
+        identity.cluster_id = cluster_id
+
+    async def _join(self, address: str) -> None:
+        answers: list[Any] = []
+
+        def listen(peer: Peer) -> None:
+            peer.handlers = wire.ADMISSION.handled_by(lambda _, failure: answers.append(failure))
+            deadline_s = 3 * self._config.operation_timeout_s
+            asyncio.get_running_loop().call_later(deadline_s, peer.close)
+
+        def introduce() -> Hello:
+            return self._introduce()._replace(joining=True)
+
+        peer = await self._links.dial(address, introduce, listen)
+        if not answers:
+            raise Unavailable(f"waiting to join: {address} gave no answer")
+        if failure := answers[0]:
+            raise error_from(failure[0], f"cannot join through {address}: {failure[1]}")
+        await self._belong(peer.hello.founders, [address])
+
+    async def admit(self, peer: Peer) -> None:
+        """The other side of a join."""
+        hello = peer.hello
+        failure = None
+        try:
+            check = partial(self._check_namesake, hello)
+            await self._metadata.changed.until(
+                lambda: not self._why_to_wait(hello), NAMESAKE_WAIT_S
+            )
+            check()
+            # Both groups must be able to commit without a namesake. Otherwise the join would wait
+            # in the log, and the old node, by returning, would commit its own removal.
+            for state in self._metadata.shared.values():
+                await state.change(commands.noop())
+            if (old := self._namesake(hello)) and not await self._reaper.is_gone_for_all(old):
+                raise Unavailable(f"a running node is named {quoted(hello.name)}")
+            command = "join", hello.id, hello.name, hello.address, hello.type
+            await self._metadata.membership_state.change(command, check=check)
+            logger.info("node %r joined", hello.name)
+        except BrokerError as error:
+            failure = error.code, str(error)
+        peer.send(wire.ADMISSION(failure))
+        peer.close(flush=True)
+
+    def _namesake(self, hello: Hello) -> str | None:
+        nodes = self._membership.nodes
+        return next((n for n in nodes if nodes[n].name == hello.name and n != hello.id), None)
+
+    def _check_namesake(self, hello: Hello) -> None:
+        if reason := self._why_to_wait(hello):
+            raise Unavailable(reason)
+
+    def _why_to_wait(self, hello: Hello) -> str | None:
+        """An empty node takes its namesake's place, which bars the old directory for good. But
+        that may only be unmounted, so it must hold nothing that the cluster lacks."""
+        name = quoted(hello.name)
+        if (old := self._namesake(hello)) is None:
+            return None
+        if old == self._id or old in self._links.peers:
+            return f"a running node is named {name}"
+        if not self._links.is_gone(old):
+            need = "may only be paused or cut off"
+        elif not all(self._directory.lead(group) for group in self._metadata.shared):
+            need = "may hold a deciding vote"
+        elif unready := self._metadata.lease.unready_reason():
+            return unready
+        elif queues := [q for q in self._catalog.queues.values() if self._may_need(q, old)]:
+            need = f"may hold the last replica, or part of the majority, of {listed(queues)}"
+        else:
+            return None
+        return (
+            f"this data directory is empty, and the cluster's node {name} {need}. Start it with "
+            "its own --data-dir or, if that is lost for good, run "
+            f"`broker node remove {shlex.quote(hello.name)} --force` through another node"
+        )
+
+    def _may_need(self, queue: QueueDefinition, node: str) -> bool:
+        if not queue.durable or self._directory.lead(queue.id):
+            return False
+        # Only a leader knows a queue's voters. The catalog says which they should become.
+        has_voters = queue.type == "quorum" or bool(queue.conversion)
+        return has_voters or node in self._metadata.diagnosis.holders(queue)

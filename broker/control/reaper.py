@@ -1,0 +1,176 @@
+"""Clears up after nodes that are gone. Each chore falls to the leader of the group it changes."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+
+from broker.catalog import commands
+from broker.catalog.definitions import QueueDefinition
+from broker.hosting.led_queues import DRAIN
+from broker.hosting.replicas import LACKS
+from broker.metadata.membership import heirs_of
+from broker.metadata.metadata import Metadata
+from broker.peers import wire
+from broker.peers.calls import Call, Calls
+from broker.peers.directory import Directory
+from broker.peers.links import Links
+from broker.protocol.errors import BrokerError, NotFound, Unavailable
+from broker.tasks import Tasks
+
+logger = logging.getLogger("broker.cluster")
+
+SWEEP_S = 0.5
+# Each node learns of a death by a dial of its own, and this node's may be on its way.
+DIAL_S = 0.5
+
+FINDS_GONE = Call[[str], bool]("finds_gone")
+
+
+class Reaper:
+    """Deletes temporary queues and the records of nodes once their owners are gone for certain."""
+
+    def __init__(
+        self,
+        address: str,
+        links: Links,
+        calls: Calls,
+        directory: Directory,
+        metadata: Metadata,
+        tasks: Tasks,
+    ) -> None:
+        self._address = address
+        self._links = links
+        self._calls = calls
+        self._directory = directory
+        self._metadata = metadata
+        self._tasks = tasks
+        self._catalog = metadata.catalog
+        self._membership = metadata.membership
+        self._id = links.node_id
+        self._due = False
+        calls.serve(FINDS_GONE, self._finds_gone)
+
+    def wake(self) -> None:
+        if not self._due:
+            self._due = True
+            self._tasks.keep(self._sweep)
+
+    async def _sweep(self) -> None:
+        await asyncio.sleep(SWEEP_S)
+        self._due = False
+        if not all(shared.trusted for shared in self._metadata.shared.values()):
+            return
+        try:
+            await self._publish_own_address()
+            if self._directory.leads(wire.MEMBERSHIP):
+                await self._finish_removals()
+                await self._drop_dead_records()
+            if self._directory.leads(wire.CATALOG):
+                await self._delete_orphans()
+        except BrokerError as error:
+            logger.debug("clearing up has to wait: %s", error)
+            self.wake()
+
+    async def _publish_own_address(self) -> None:
+        address = self._address
+        if (record := self._membership.nodes.get(self._id)) and record.address != address:
+            await self._metadata.membership_state.change(("update", self._id, {"address": address}))
+
+    async def _finish_removals(self) -> None:
+        for node in [n for n, record in self._membership.nodes.items() if record.leaving]:
+            if self._holds_nothing(node):
+                await self._metadata.membership_state.change(("remove", node))
+            else:
+                self.wake()
+
+    def _holds_nothing(self, node: str) -> bool:
+        report = self._metadata.reports.of(node)
+        # One that is out of reach may be restarting, with the only replica of a queue.
+        if not report or not self._links.reachable(node) or report.replica_count:
+            return False
+        # Its report says nothing of a queue that it had not heard of.
+        unheard_of = (q for q in self._catalog.queues.values() if q.id > report.catalog_index)
+        return not any(node in queue.nodes for queue in unheard_of)
+
+    async def _drop_dead_records(self) -> None:
+        queues, applied = self._catalog.queues, self._metadata.catalog_state.index
+        if dead := [q for q in self._membership.mirrors if q <= applied and q not in queues]:
+            await self._metadata.membership_state.change(("drop_records", dead))
+
+    async def _delete_orphans(self) -> None:
+        for queue in list(self._catalog.queues.values()):
+            if queue.durable:
+                continue
+            with suppress(Unavailable):
+                # Tried once: a leader that was frozen or cut off has judged by old links.
+                if await self.is_orphan(queue) and not await self.delete(queue, patient=False):
+                    logger.info("deleted queue %r, which went with its node", queue.name)
+                    continue
+            if not self._directory.lead(queue.id) or self._owner_is_away(queue):
+                self.wake()
+
+    def _owner_is_away(self, queue: QueueDefinition) -> bool:
+        owner = queue.owner
+        return owner is not None and (
+            not self._links.reachable(owner.node)
+            or self._links.has_restarted(owner.node, owner.boot)
+        )
+
+    async def delete(self, queue: QueueDefinition, patient: bool = True) -> int:
+        """Delete a temporary queue whose time is up, unless it has another owner by then.
+
+        It stays while it has dead letters: returns how many, after giving them a moment to leave.
+        Raises Unavailable if there is no telling.
+        """
+        if queue.id not in self._catalog.queues:
+            return 0
+        has_exchange = self._catalog.settings(queue.id).dead_letter_exchange is not None
+        if lead := self._directory.lead(queue.id):
+            with suppress(NotFound):
+                if letters := await self._calls.call(lead.node, DRAIN(queue.id)):
+                    return letters
+        elif has_exchange and not await self._is_lost(queue):
+            raise Unavailable(str(self._metadata.diagnosis.why_leaderless(queue)))
+        command = commands.delete_queue(queue.id, queue.owner)
+        await self._metadata.catalog_state.change(command, patient=patient)
+        return 0
+
+    async def is_orphan(self, queue: QueueDefinition) -> bool:
+        """Whether a temporary queue has lost its owner's node, or every replica that could lead."""
+        if queue.owner is not None:
+            _, node, boot, _ = queue.owner
+            if self._links.has_restarted(node, boot) or await self.is_gone_for_all(node):
+                return True
+        return not self._directory.lead(queue.id) and await self._is_lost(queue)
+
+    async def _is_lost(self, queue: QueueDefinition) -> bool:
+        record = self._membership.record_of(queue)
+        heirs = heirs_of(record, self._catalog.mirroring_of(queue))
+        return await self.have_lost([each.node for each in (record.master, *heirs)], queue.id)
+
+    async def have_lost(self, nodes: Iterable[str], group: int) -> bool:
+        """Whether each of these nodes is gone, or says that it has no replica of that group."""
+        for node in nodes:
+            lacks = False
+            if self._links.reachable(node):
+                with suppress(BrokerError):
+                    lacks = await self._calls.call(node, LACKS(group))
+            if not lacks and not await self.is_gone_for_all(node):
+                return False
+        return True
+
+    async def is_gone_for_all(self, node: str) -> bool:
+        """One that is gone as seen from here may be cut off from here only, and serving others."""
+        if not self._links.is_gone(node):
+            return False
+        peers = [peer for peer in self._links.peers if self._links.reachable(peer)]
+        answers = await self._calls.call_each(peers, FINDS_GONE(node))
+        return all(map(answers.get, peers)) and self._links.is_gone(node)
+
+    async def _finds_gone(self, node: str) -> bool:
+        links = self._links
+        await self._metadata.changed.until(
+            lambda: self._links.reachable(node) or links.is_gone(node), DIAL_S
+        )
+        return links.is_gone(node)

@@ -1,0 +1,174 @@
+"""An operator's last resorts, when a group has lost its majority or its only replica for good."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from random import Random
+from typing import Any
+
+from broker.catalog import commands
+from broker.catalog.definitions import QueueDefinition
+from broker.hosting.replicas import Replicas
+from broker.metadata.metadata import Metadata
+from broker.metadata.shared_state import Check
+from broker.peers import wire
+from broker.peers.calls import Call, Calls
+from broker.peers.directory import Directory
+from broker.peers.links import Links
+from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.queues.replicated.restoring import restore_state
+from broker.replication.mirrors import RecordedReplica
+from broker.replication.replica import FORCED_TERM_STEP
+from broker.replication.roster import FOUNDER, Roster
+from broker.storage.errors import NewerFormat
+from broker.storage.salvage import Restate
+
+logger = logging.getLogger("broker.cluster")
+
+# Past any index that the lost nodes reached, so that no queue id is used twice and a node that was
+# further ahead takes this state in place of its own.
+FORCED_INDEX_STEP = 1_000_000
+REPAIR_ELECTION_WAIT_S = 2.0
+
+STANDING = Call[[int], Sequence[Any] | None]("standing")
+FORCE = Call[[int], None]("force")
+REOPEN = Call[[int, bool], None]("reopen")
+
+
+def _may_lead_alone(queue: QueueDefinition) -> bool:
+    return queue.type != "quorum" or bool(queue.original_type) or len(queue.nodes) == 1
+
+
+class ForcedRecovery:
+    """Makes one surviving replica the whole of its group, on an operator's word."""
+
+    def __init__(
+        self,
+        *,
+        links: Links,
+        calls: Calls,
+        directory: Directory,
+        metadata: Metadata,
+        replicas: Replicas,
+        random: Random,
+        wall_ms: Callable[[], int],
+        timeout_s: float,
+    ) -> None:
+        self._links = links
+        self._calls = calls
+        self._directory = directory
+        self._metadata = metadata
+        self._replicas = replicas
+        self._random = random
+        self._wall_ms = wall_ms
+        self._timeout_s = timeout_s
+        self._catalog = metadata.catalog
+        self._membership = metadata.membership
+        self._id = links.node_id
+        calls.serve(STANDING, self._standing)
+        calls.serve(FORCE, self._force)
+        calls.serve(REOPEN, self._reopen)
+
+    async def repair(self, queue: QueueDefinition, accept_loss: bool) -> None:
+        """Bring back a queue that has no leader, and will not get one by itself."""
+        diagnosis = self._metadata.diagnosis
+        holders = list(filter(self._links.reachable, diagnosis.holders(queue)))
+        check = self._links.pause_check()
+        is_led = partial(self._directory.lead, queue.id)
+        if not is_led():
+            # A replica that only failed a write may be the best. A damaged one is left to salvage.
+            await self._calls.call_each(holders, REOPEN(queue.id, not accept_loss))
+        if await self._metadata.changed.until(is_led, REPAIR_ELECTION_WAIT_S):
+            return
+        if not accept_loss:
+            raise PreconditionFailed(
+                f"{diagnosis.why_leaderless(queue)}; "
+                "--accept-loss goes on from the best replica in reach, and may lose messages"
+            )
+        home = await self.force_best(queue.id, check)
+        if home is None:
+            home = holders[0] if holders else self._id
+            await self._calls.call(home, FORCE(queue.id))
+        if queue.type == "quorum" and home not in queue.nodes:
+            # The repair has happened, so this is due even if the operator's client has left.
+            await self._metadata.change_catalog(commands.update_queue(queue.id, [home]))
+
+    async def survivors(self, group: int) -> dict[str, Sequence[Any]]:
+        """Each reachable node's standing in the group: the greatest has the most to save."""
+        nodes = [node for node in self._membership.nodes if self._links.reachable(node)]
+        standings = await self._calls.call_each(nodes, STANDING(group))
+        return {node: standing for node in nodes if (standing := standings.get(node))}
+
+    async def force_best(self, group: int, check: Check) -> str | None:
+        """Make the best surviving replica the whole group. Returns its node, if there is one.
+
+        `check` raises if the caller's reasons may be out of date.
+        """
+        survivors = await self.survivors(group)
+        check()
+        best = max(survivors, key=lambda node: tuple(survivors[node]), default=None)
+        if best is not None:
+            await self._calls.call(best, FORCE(group), timeout_s=600)
+        return best
+
+    async def _standing(self, group: int) -> Sequence[Any] | None:
+        hosted, shared = self._replicas.hosted.get(group), self._metadata.shared.get(group)
+        known_index = shared.index if shared else 0
+        if hosted:
+            log, missing = hosted.replica.log, len(hosted.replica.backfill.missing)
+            return known_index, True, not missing, log.last_term, log.last_index
+        return (known_index, False) if shared or group in self._replicas.paths else None
+
+    async def _reopen(self, group: int, damaged_too: bool) -> None:
+        """Try a fenced replica again: its fault may have been a full or failing disk."""
+        async with self._replicas.turn(group):
+            error = self._replicas.fenced.get(group)
+            worth_trying = error is not None and (damaged_too or isinstance(error, OSError))
+            if worth_trying and group in self._replicas.paths:
+                await self._replicas.open(group)
+
+    def _restater(self, queue_id: int) -> Restate:
+        catalog, now_ms = self._catalog, self._wall_ms()
+        if queue_id not in catalog.queues:
+            raise Unavailable("the queue was deleted meanwhile")
+        return partial(restore_state, catalog.settings(queue_id), now_ms)
+
+    async def _force(self, group: int) -> None:
+        replicas = self._replicas
+        # One that stood still may be reading an order that was given up long ago.
+        if not replicas.is_accounted_for(group) or self._links.may_be_stale():
+            raise Unavailable("that node is not ready")
+        if isinstance(error := replicas.fenced.get(group), NewerFormat):
+            raise PreconditionFailed(str(error))
+        logger.warning(
+            "forcing %s to go on from this node's replica alone", self._metadata.label(group)
+        )
+        async with replicas.turn(group):
+            if group not in replicas.hosted and group in replicas.paths and group > 0:
+                await replicas.open(group, self._restater(group), start=False)
+            elif group not in replicas.hosted:
+                await replicas.erase(group, keep_damaged=True)
+                replica_id = self._random.getrandbits(62) + FOUNDER + 1
+                replicas.host(group, await replicas.create(group, replica_id, Roster()))
+        if (hosted := replicas.hosted.get(group)) is None:
+            raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
+        queue, shared, term = self._catalog.queues.get(group), self._metadata.shared.get(group), 0
+        # Only the record can stop a lost replica that needs no peer, and only it knows of an
+        # earlier repair that this one missed. The survivor of two nodes cannot change it, and goes
+        # on without if every lost replica needs a peer.
+        if queue and (self._directory.lead(wire.MEMBERSHIP) or _may_lead_alone(queue)):
+            record = self._membership.record_of(queue)
+            own = RecordedReplica(self._id, hosted.replica.log.replica_id, True)
+            # The epoch tells a lost replica, should it return, that it has been replaced.
+            # Two steps, since an earlier repair's heir leads one step past its own epoch.
+            outranked = max(record.epoch, hosted.replica.log.term) + 2 * FORCED_TERM_STEP
+            alone = record.promoting(own, outranked, lambda _: False)
+            if not await self._metadata.membership_state.change(("swap_record", group, alone)):
+                raise Unavailable("the queue changed meanwhile: try again")
+            term = alone.epoch
+        if shared:
+            shared.leap(FORCED_INDEX_STEP)
+        hosted.run(hosted.replica.force_sole, term, shared.index if shared else 0)
+        await self._metadata.changed.until(lambda: self._directory.leads(group), self._timeout_s)
+        if group == wire.CATALOG:
+            await self._metadata.membership_state.change(("update", self._id, {"type": "disc"}))

@@ -1,0 +1,213 @@
+"""Taking a node out of the cluster, in good order or by force."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from broker.catalog import commands
+from broker.catalog.definitions import QueueDefinition
+from broker.catalog.names import quoted
+from broker.control.bootstrap import listed
+from broker.control.recovery import ForcedRecovery
+from broker.control.service import EXPECT_RESET
+from broker.hosting.replicas import RELIES_ON, VOTERS
+from broker.metadata.membership import last_disc_node
+from broker.metadata.metadata import Metadata
+from broker.metadata.shared_state import Check
+from broker.peers import wire
+from broker.peers.calls import Calls
+from broker.peers.directory import Directory
+from broker.peers.links import Links
+from broker.protocol.errors import PreconditionFailed, Unavailable
+
+ELECTION_WAIT_S = 3.0
+DRAIN_WAIT_S = 20.0
+POLL_S = 0.1
+
+
+class Removal:
+    """Carries out an operator's order to remove a node, and refuses one that would lose data."""
+
+    def __init__(
+        self,
+        *,
+        links: Links,
+        calls: Calls,
+        directory: Directory,
+        metadata: Metadata,
+        recovery: ForcedRecovery,
+        on_expelled: Callable[[], None],
+    ) -> None:
+        self._links = links
+        self._calls = calls
+        self._directory = directory
+        self._metadata = metadata
+        self._recovery = recovery
+        self._on_expelled = on_expelled
+        self._catalog = metadata.catalog
+        self._membership = metadata.membership
+        self._id = links.node_id
+
+    async def reset(self, node: str, force: bool) -> dict[str, Any]:
+        """Remove a running node, which then erases its data and becomes a cluster of one."""
+        if self._links.is_in_service(node) is None:
+            name = quoted(self._membership.name_of(node))
+            raise Unavailable(f"node {name} is not running: remove it, and erase its directory")
+        if len(self._membership.nodes) > 1:
+            return await self.remove(node, force, resets=True)
+        if self._catalog.queues and not force:
+            raise PreconditionFailed(
+                "this is the only node, so every queue would be lost: use --force"
+            )
+        await self._calls.call(node, EXPECT_RESET(True))
+        self._on_expelled()
+        return {"warnings": []}
+
+    async def voters_of(self, group: int) -> list[str] | None:
+        """None unless the group has a leader, and its roster is committed."""
+        if (lead := self._directory.lead(group)) is None:
+            return None
+        return (await self._calls.call_each([lead.node], VOTERS(group))).get(lead.node)
+
+    async def remove(self, node: str, force: bool, resets: bool = False) -> dict[str, Any]:
+        name, drains = self._membership.name_of(node), bool(self._links.is_in_service(node))
+        if len(self._membership.nodes) == 1 or (
+            drains and self._membership.staying("disc") == [node]
+        ):
+            raise last_disc_node(name)
+        if not self._links.in_service:
+            raise Unavailable("this node is out of service: ask another one")
+        check = self._links.pause_check()
+        warnings = await self._restore_cluster_groups(force and not drains, check)
+        if self._membership.staying("disc") == [node]:
+            raise last_disc_node(name)
+        await self._metadata.changed.until(
+            lambda: not self._metadata.lease.unready_reason(), ELECTION_WAIT_S
+        )
+        await self._metadata.changed.until(lambda: not self._at_risk(node, drains), ELECTION_WAIT_S)
+        await self._metadata.changed.until(
+            lambda: drains or force or not self._leaderless(), ELECTION_WAIT_S
+        )
+        check()
+        # It may have returned meanwhile, and be the very vote that these waits were for.
+        drains = bool(self._links.is_in_service(node))
+        if (at_risk := self._at_risk(node, drains)) and not force:
+            remedy = (
+                "`queue repair` lets it move" if drains else "once it serves, its queues can move"
+            )
+            raise PreconditionFailed(
+                f"node {quoted(name)} holds the last replica, or part of the majority, of "
+                f"{listed(at_risk)}: {remedy}, or --force accepts losing messages there"
+            )
+        if not drains and not force and (leaderless := self._leaderless()):
+            raise PreconditionFailed(
+                f"node {quoted(name)} may hold part of the majority of {listed(leaderless)}, where "
+                "there is no leader to ask: --force accepts that it may then need `queue repair`"
+            )
+        if resets or drains:  # A removal overrules a reset that did not go through.
+            await self._calls.call(node, EXPECT_RESET(resets))
+        if not drains and not at_risk and not warnings:
+            return await self._remove_absent(node, force, check)
+        if drains:
+            for queue in at_risk:
+                await self._metadata.catalog_state.change(
+                    commands.delete_queue(queue.id), check=check
+                )
+            await self._metadata.membership_state.change(
+                ("update", node, {"leaving": True}), check=check
+            )
+            gone = await self._metadata.changed.until(
+                lambda: node in self._membership.removed or not self._links.peers, DRAIN_WAIT_S
+            )
+            if at_risk:
+                warnings.append(f"deleted {listed(at_risk)}, which had no other replica")
+            if not gone:
+                warnings.append("it is still moving its queues: keep it running until it has left")
+                return {"warnings": warnings, "leaving": True}
+        else:
+            await self._metadata.membership_state.change(("remove", node), check=check)
+            warnings += [await self._recover(queue, check) for queue in at_risk]
+        return {"warnings": warnings}
+
+    async def _remove_absent(self, node: str, force: bool, check: Check) -> dict[str, Any]:
+        """A removed node is turned away, so first no group may need its vote. Otherwise it could
+        return at any moment, and cast the very vote that commits its own removal."""
+        await self._metadata.membership_state.change(
+            ("update", node, {"leaving": True}), check=check
+        )
+        deadline = asyncio.get_running_loop().time() + DRAIN_WAIT_S
+        while node not in self._membership.removed:
+            if asyncio.get_running_loop().time() > deadline:
+                warning = (
+                    "the node is still needed: it leaves when it has returned, or if asked again"
+                )
+                return {"warnings": [warning], "leaving": True}
+            is_needed = await self._may_be_needed(node) or (self._leaderless() and not force)
+            check()
+            if is_needed or self._links.is_in_service(node) or self._at_risk(node, drains=False):
+                await asyncio.sleep(POLL_S)
+                continue
+            try:
+                await self._metadata.membership_state.change(("remove", node), patient=False)
+                break
+            except Unavailable:
+                await asyncio.sleep(POLL_S)
+        return {"warnings": []}
+
+    async def _may_be_needed(self, node: str) -> bool:
+        for group in self._metadata.shared:
+            voters = await self.voters_of(group)
+            if voters is None or node in voters:
+                return True
+        leaders = [each for each, led in self._directory.queue_counts.items() if led]
+        answers = await self._calls.call_each(leaders, RELIES_ON(node))
+        return any(answers.get(leader, True) for leader in leaders)
+
+    def _leaderless(self) -> list[QueueDefinition]:
+        """The queues whose voters are unknown. The catalog says only which they should become."""
+        voting = [q for q in self._catalog.queues.values() if q.type == "quorum" or q.conversion]
+        return [queue for queue in voting if not self._directory.lead(queue.id)]
+
+    async def _restore_cluster_groups(self, force: bool, check: Check) -> list[str]:
+        warnings, diagnosis = [], self._metadata.diagnosis
+        for group, why in (
+            (wire.MEMBERSHIP, diagnosis.why_no_membership),
+            (wire.CATALOG, diagnosis.why_no_catalog),
+        ):
+            if await self._metadata.changed.until(
+                partial(self._directory.lead, group), ELECTION_WAIT_S
+            ):
+                continue
+            if not force:
+                raise Unavailable(
+                    f"{why()}; if they are lost for good, --force goes on without them"
+                )
+            await self._recovery.force_best(group, check)
+            warnings.append(
+                f"{self._metadata.label(group)} had lost its majority, and its latest changes may "
+                "be lost. Never start the lost nodes together again: they would form a second "
+                "cluster"
+            )
+        return warnings
+
+    def _at_risk(self, node: str, drains: bool) -> list[QueueDefinition]:
+        """The durable queues that cannot simply carry on without that node."""
+        held = [
+            q for q in self._catalog.queues.values() if node in self._metadata.diagnosis.holders(q)
+        ]
+        if drains:  # Each leader moves its own queue, so only one that has none is left behind.
+            held = [queue for queue in held if self._metadata.diagnosis.holders(queue) == [node]]
+        return [queue for queue in held if queue.durable and not self._directory.lead(queue.id)]
+
+    async def _recover(self, queue: QueueDefinition, check: Check) -> str:
+        label = self._metadata.label(queue.id)
+        if best := await self._recovery.force_best(queue.id, check):
+            name = quoted(self._membership.name_of(best))
+            return f"{label} goes on from its replica on {name}: messages that it lacked are lost"
+        if any(
+            holder in self._membership.nodes for holder in self._metadata.diagnosis.holders(queue)
+        ):
+            return f"{label} stays down until another of its nodes returns or is removed"
+        await self._metadata.catalog_state.change(commands.delete_queue(queue.id), check=check)
+        return f"deleted {label}, which had no other replica"

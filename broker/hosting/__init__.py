@@ -1,0 +1,1 @@
+"""The replicas on this node, and the queues that it leads."""

@@ -1,0 +1,217 @@
+"""A replica running on this node: gives it a clock, links and a disk, and contains its faults."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from random import Random
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
+
+from broker.peers import wire
+from broker.peers.directory import Directory
+from broker.peers.links import Links
+from broker.protocol.errors import Unavailable
+from broker.replication.host import Machine, Timer, Tuning
+from broker.replication.replica import Replica, Unsound
+from broker.storage.disk import Disk
+from broker.storage.errors import StorageError
+from broker.storage.log import Log
+from broker.turn import Turn
+
+P = ParamSpec("P")
+T = TypeVar("T")
+logger = logging.getLogger("broker.cluster")
+
+# A leader that keeps failing waits twice as long each time before it serves again.
+RELAPSE_PAUSE_S = 0.25
+RELAPSE_PAUSE_S_MAX = 4.0
+
+
+class ReplicaEvents(Protocol):
+    """What a hosted replica reports to the rest of the node."""
+
+    def on_established(self, hosted: "HostedReplica") -> None:
+        """It leads, and has applied everything that was committed before its term."""
+
+    def on_deposed(self, hosted: "HostedReplica") -> None: ...
+
+    def on_unreconciled(self, hosted: "HostedReplica") -> None:
+        """Its group may need a change of members, or a new master."""
+
+    def on_bodies(self, hosted: "HostedReplica") -> None:
+        """It leads, and has received bodies that it lacked."""
+
+    def on_failed(self, hosted: "HostedReplica", error: BaseException) -> None:
+        """Its files or its state cannot be trusted."""
+
+    def on_retired(self, hosted: "HostedReplica") -> None:
+        """Its group no longer has a place for it."""
+
+    def on_closed(self, hosted: "HostedReplica") -> None: ...
+
+
+class HostedReplica:
+    """The `Host` of one replica."""
+
+    def __init__(
+        self,
+        group: int,
+        log: Log,
+        machine: Machine,
+        *,
+        checkpoint_bytes: int,
+        links: Links,
+        directory: Directory,
+        turn: Turn,
+        disk: Disk,
+        random: Random,
+        label: Callable[[int], str],
+        events: ReplicaEvents,
+    ) -> None:
+        self.group = group
+        self.node_id = links.node_id
+        self._links = links
+        self._directory = directory
+        self._turn = turn
+        self._disk = disk
+        self._random = random
+        self._label = label
+        self._events = events
+        self.closed = False
+        self._loop = asyncio.get_running_loop()
+        self.now = self._loop.time
+        self._commits: dict[asyncio.Future[Any], None] = {}
+        self._pause_s = self._failed_at = 0.0
+        self.reopened_at = self.now() if log.last_index else -math.inf
+        log.on_failure = self._fence
+        self.replica = Replica(self, log, machine, Tuning(checkpoint_bytes, eager=group < 0))
+
+    @property
+    def label(self) -> str:
+        return self._label(self.group)
+
+    @property
+    def voters(self) -> list[str]:
+        return [] if self.closed else self.replica.roster.voters
+
+    def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        if not self.closed:
+            try:
+                callback(*args, **kwargs)
+            except Exception as error:
+                self.contain(error)
+
+    def contain(self, error: BaseException) -> None:
+        """Fence the replica if its files or its state are in doubt. Whatever else a leader knows
+        ends with its term, so any other fault in a leader costs only an election."""
+        if self.replica.leader is None or isinstance(error, OSError | StorageError | Unsound):
+            self._fence(error)
+            return
+        logger.error("giving up the lead of %s after a fault", self.label, exc_info=error)
+        relapsed = self._failed_at and self.now() - self._failed_at < 2 * RELAPSE_PAUSE_S_MAX
+        doubled_s = min(2 * self._pause_s or RELAPSE_PAUSE_S, RELAPSE_PAUSE_S_MAX)
+        self._pause_s = doubled_s if relapsed else 0
+        self._failed_at = self.now()
+        self.run(self.replica.step_down)
+
+    def _fence(self, error: BaseException) -> None:
+        if not self.closed:
+            self._events.on_failed(self, error)
+
+    def close(self) -> "asyncio.Future[None]":
+        """Stops at once. The future resolves when the files are closed too."""
+        self.closed = True
+        self.replica.step_down()
+        self._events.on_closed(self)
+        done: asyncio.Future[None] = self._loop.create_future()
+        self.replica.log.close(lambda: None if done.done() else done.set_result(None))
+        return done
+
+    async def commit(self, command: bytes, spare_indexes: int = 0) -> tuple[int, Any]:
+        """Log a command as leader, after that many empty entries. Returns its index and result."""
+        leader = self.replica.leader
+        if leader is None or not leader.established:
+            raise Unavailable("this node does not lead that group")
+        for _ in range(spare_indexes):
+            self.run(leader.propose, b"")
+        future = self._loop.create_future()
+        self._commits[future] = None
+        self.run(leader.propose, command, lambda r: None if future.done() else future.set_result(r))
+        index = self.replica.log.last_index
+        try:
+            return index, await future
+        finally:
+            del self._commits[future]
+
+    async def barrier(self) -> None:
+        """Returns once all that was proposed before is committed and synced. That proves that this
+        replica still leads, which one that is cut off cannot otherwise know."""
+        await self.commit(b"")
+
+    # What follows is `replication.host.Host`.
+
+    def between(self, low: float, high: float) -> float:
+        return self._random.uniform(low, high)
+
+    def guard(self, callback: Callable[P, object]) -> Callable[P, None]:
+        return cast(Callable[P, None], partial(self.run, callback))
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon(self.run, callback)
+
+    def at_end_of_turn(self, callback: Callable[[], object]) -> None:
+        self._turn.step(partial(self.run, callback))
+
+    def later(self, delay_s: float, callback: Callable[[], object]) -> Timer:
+        return self._loop.call_later(delay_s, self.run, callback)
+
+    def offload(self, job: Callable[[], T], done: Callable[[T], None]) -> None:
+        def finish(result: T | None, error: BaseException | None) -> None:
+            if error:
+                self._fence(error)
+            else:
+                self.run(done, cast(T, result))
+
+        self._disk.run(job, finish)
+
+    def reachable(self, node: str) -> bool:
+        return self._links.reachable(node)
+
+    def announced_leader(self) -> str | None:
+        lead = self._directory.lead(self.group)
+        return lead.node if lead else None
+
+    def send(self, node: str, message: tuple[Any, ...]) -> None:
+        self._links.send(node, wire.REPLICATE(self.group, message))
+
+    def on_established(self) -> None:
+        leader = self.replica.leader
+
+        def serve() -> None:
+            if leader is self.replica.leader:
+                self._events.on_established(self)
+
+        if (wait_s := self._failed_at + self._pause_s - self.now()) > 0:
+            self.later(wait_s, serve)
+        else:
+            serve()
+
+    def on_deposed(self) -> None:
+        for future in self._commits:
+            if not future.done():
+                future.set_exception(Unavailable("the leader changed"))
+        self._events.on_deposed(self)
+
+    def on_change(self) -> None:
+        self._events.on_unreconciled(self)
+
+    def on_masterless(self) -> None:
+        self._events.on_unreconciled(self)
+
+    def on_bodies(self) -> None:
+        if self.replica.leader:
+            self._events.on_bodies(self)
+
+    def on_retired(self) -> None:
+        self._events.on_retired(self)

@@ -1,0 +1,133 @@
+"""The queues that this node leads, and the calls that any node makes on them."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from broker.catalog.definitions import QueueDefinition
+from broker.hosting.figures import Figures
+from broker.hosting.hosted import HostedReplica
+from broker.hosting.led_queue import LedQueue
+from broker.hosting.stats import Detail, Query, QueueStats, pack_stats, total, unpack_stats
+from broker.metadata.metadata import Metadata
+from broker.peers import wire
+from broker.peers.calls import Call, Calls
+from broker.peers.links import Links
+from broker.protocol.errors import Unavailable
+from broker.queues.jobs import browsing, clearing
+from broker.queues.jobs.browsing import Found, Peeked
+from broker.queues.jobs.host import JobHost, serving
+from broker.queues.wire import parse_to_leader
+
+# Between slices the node goes on with its other work.
+_MEASURED_PER_SLICE = 1000
+
+STATS = Call[[Sequence[Any]], list[QueueStats]]("stats", pack_stats, unpack_stats)
+# The first argument of each of the others is a queue's id. Their handlers name the rest.
+TOUCH = Call[[int, bool, bool], list[QueueStats]]("touch", pack_stats, unpack_stats)
+END = Call[[int], tuple[int, int]]("end")
+PURGE = Call[[int, int, int, int], int]("purge")
+DRAIN = Call[[int], int]("drain")
+COUNT_STUCK = Call[[int, int], int | None]("count_stuck")
+DELETE = Call[[int, bool, bool], int]("delete")
+PEEK = Call[[int, int, int], list[Peeked]]("peek", decode=lambda rows: [*map(Peeked._make, rows)])
+FIND_DEAD = Call[[int, int, int | None, int], Found]("find_dead", decode=Found._make)
+REDRIVE = Call[[int, Sequence[int]], int]("redrive")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class LedQueues:
+    """Starts a `LedQueue` for each term that a replica here leads, and passes messages to it."""
+
+    def __init__(
+        self,
+        make: Callable[[HostedReplica], LedQueue],
+        links: Links,
+        calls: Calls,
+        metadata: Metadata,
+        replicas_asked: Callable[[QueueDefinition], int],
+    ) -> None:
+        self._make = make
+        self._metadata = metadata
+        self._catalog = metadata.catalog
+        self.figures = Figures(metadata, replicas_asked)
+        self.led: dict[int, LedQueue] = {}
+        links.handlers |= wire.TO_LEADER.handled_by(self._receive)
+        calls.serve(STATS, self._stats)
+        calls.serve(TOUCH, self._touch)
+        calls.serve(END, self._by_id(clearing.end_of))
+        calls.serve(PURGE, self._purge)
+        calls.serve(DRAIN, self._by_id(clearing.drain))
+        calls.serve(COUNT_STUCK, self._count_stuck)
+        calls.serve(DELETE, self._by_id(clearing.delete))
+        calls.serve(PEEK, self._by_id(browsing.peek))
+        calls.serve(FIND_DEAD, self._by_id(browsing.find_dead))
+        calls.serve(REDRIVE, self._by_id(browsing.redrive))
+
+    def start(self, hosted: HostedReplica) -> None:
+        if hosted.group in self._catalog.queues:
+            led = self.led[hosted.group] = self._make(hosted)
+            led.start()
+
+    def stop(self, queue_id: int) -> None:
+        if led := self.led.pop(queue_id, None):
+            led.stop()
+
+    def _receive(self, node: str, queue_id: int, term: int, message: Sequence[Any]) -> None:
+        if (led := self.led.get(queue_id)) and led.term == term:
+            led.receive(node, parse_to_leader(message))
+
+    def find(self, queue_id: int) -> LedQueue:
+        if queue_id not in self.led or queue_id not in self._catalog.queues:
+            raise Unavailable(f"{self._metadata.label(queue_id)} is changing leader")
+        return self.led[queue_id]
+
+    def _by_id(self, job: Callable[Concatenate[JobHost, P], R]) -> Callable[Concatenate[int, P], R]:
+        return lambda queue_id, /, *args, **kwargs: job(self.find(queue_id), *args, **kwargs)
+
+    async def _purge(self, queue_id: int, token: int, stop: int, letters_stop: int) -> int:
+        led = self.find(queue_id)
+        return await clearing.purge(led, led.mover, token, stop, letters_stop)
+
+    async def _count_stuck(self, queue_id: int, stop: int) -> int | None:
+        led = self.find(queue_id)
+        return await clearing.count_stuck(led, led.mover, stop)
+
+    async def _touch(self, queue_id: int, is_use: bool, redeclares: bool) -> list[QueueStats]:
+        """Unlike `_stats`, it fails unless the queue is serving, and may count as a use of it."""
+        led = self.find(queue_id)
+        queue = serving(led)
+        if redeclares and queue.redeclare():
+            await led.barrier()
+        if is_use:
+            led.run(queue.lifetime.note_use)
+        return [self.figures.measure(led, Detail.COUNTS)]
+
+    async def measure(self, query: Query) -> list[QueueStats]:
+        """The statistics of those of the wanted queues that this node leads."""
+        records = []
+        queue_ids = list(self.led) if query.queue_ids is None else query.queue_ids
+        for count, queue_id in enumerate(queue_ids, 1):
+            if count % _MEASURED_PER_SLICE == 0:
+                await asyncio.sleep(0)
+            led = self.led.get(queue_id)
+            if (
+                led
+                and queue_id in self._catalog.queues
+                and (not query.skips_empty or led.state.live)
+            ):
+                records.append(self.figures.measure(led, query.detail))
+        return records
+
+    async def _stats(self, fields: Sequence[Any]) -> list[QueueStats]:
+        query = Query(*fields)
+        records = await self.measure(query)
+        if not query.by_vhost:
+            return records
+        groups = defaultdict(list)
+        for record in records:
+            groups[record.vhost].append(record)
+        return [total(group, vhost) for vhost, group in groups.items()]

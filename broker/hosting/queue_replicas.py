@@ -1,0 +1,169 @@
+"""Keeps this node's queue replicas in line with the catalog."""
+
+import asyncio
+import heapq
+from collections.abc import Callable
+
+from broker.catalog.definitions import QueueDefinition
+from broker.hosting.replicas import Replicas
+from broker.metadata.identity import IdentityFile
+from broker.metadata.metadata import Metadata
+from broker.peers.wire import Report
+from broker.replication.roster import FOUNDER, Member, Roster, Rule
+from broker.storage.errors import is_shortage
+from broker.storage.memory_store import AnyStore
+from broker.tasks import Tasks, stop_if_it_fails
+
+BATCH_MAX = 64
+RETRY_S = 5.0
+_FENCED_REPORTED_MAX = 100
+
+
+class QueueReplicas:
+    """Opens, founds and deletes the replicas of queues, a batch at a time."""
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        metadata: Metadata,
+        identity_file: IdentityFile,
+        tasks: Tasks,
+        on_fatal: Callable[[str], None],
+    ) -> None:
+        self._replicas = replicas
+        self._metadata = metadata
+        self._catalog = metadata.catalog
+        self._identity_file = identity_file
+        self._tasks = tasks
+        self._on_fatal = on_fatal
+        self._pending: set[int] = set()
+        self._worker: asyncio.Task[None] | None = None
+        self._unfounded = set(metadata.identity.unfounded)  # The disk refused them: none took part.
+        self._started = False
+
+    def report(self, room_bytes: int) -> Report:
+        """This node's heartbeat."""
+        states = [(shared.index, shared.trusted) for shared in self._metadata.shared.values()]
+        errors = self._replicas.fenced.items()
+        fenced = [(g, str(e)) for g, e in errors if not is_shortage(e)][:_FENCED_REPORTED_MAX]
+        short = [(g, str(e)) for g, e in errors if is_shortage(e)][:_FENCED_REPORTED_MAX]
+        # Replicas are counted by their paths, since after a restart those hold data before any
+        # replica runs. One that a failed write fenced is whole and counts, as it may be the last.
+        paths = self._replicas.paths
+        ruined = [g for g, e in errors if not isinstance(e, OSError)]
+        count = len(paths) - len(paths.keys() & {*ruined, *self._ending_here()})
+        count += self._may_owe_a_replica()
+        return Report(states, self._metadata.reports.own_alarms, count, fenced, short, room_bytes)
+
+    def _ending_here(self) -> list[int]:
+        """The exclusive queues of a leaving node. They end with its connections, and never move."""
+        if self._metadata.identity.id in self._metadata.membership.staying():
+            return []
+        queues = map(self._catalog.queues.get, self._replicas.paths)
+        return [queue.id for queue in queues if queue and queue.owner is not None]
+
+    def _may_owe_a_replica(self) -> bool:
+        """Whether some queue may count on a replica that this node has yet to found."""
+        is_behind = not self._started or self._worker is not None
+        return is_behind or not self._unfounded <= self._replicas.paths.keys()
+
+    async def stop(self) -> None:
+        self._started = False
+        self._pending.clear()
+        if self._worker:
+            await asyncio.wait([self._worker])
+        self._replicas.seen_through = 0
+
+    def review(self, changed: list[int]) -> None:
+        """Called, with the queues that changed, only while the catalog is trusted."""
+        if not self._started:
+            self._started = True
+            changed = [*self._catalog.queues, *(g for g in self._replicas.paths if g > 0)]
+        self._pending.update(changed)
+        if self._pending and self._worker is None:
+            self._worker = self._tasks.spawn(self._work())
+            # A batch cannot be tried again: some of its founders may already have taken part.
+            stop_if_it_fails(self._worker, "open the queues", self._on_fatal)
+
+    async def _work(self) -> None:
+        try:
+            while batch := self._next_batch():
+                await self._reconcile(batch)
+        finally:
+            self._worker = None
+            self._metadata.changed.notify()
+
+    def _next_batch(self) -> list[int]:
+        applied = self._metadata.catalog_state.index
+        # A directory ahead of the catalog waits, until the catalog is known to lack it.
+        batch = heapq.nsmallest(BATCH_MAX, (each for each in self._pending if each <= applied))
+        self._pending.difference_update(batch)
+        return batch
+
+    async def _reconcile(self, batch: list[int]) -> None:
+        identity = self._metadata.identity
+        founded = [pair for pair in await asyncio.gather(*map(self._prepare, batch)) if pair]
+        # The mark is durable before a founder takes part, so that none is ever made twice.
+        durable = [queue.id for queue, _ in founded if queue.durable]
+        identity.founded_through = max([identity.founded_through, *durable])
+        unfounded = sorted(filter(self._is_passed_over, self._unfounded))
+        if durable or unfounded != identity.unfounded:
+            identity.unfounded = unfounded
+            await self._identity_file.save_or_stop(self._metadata.identity)
+        for queue, store in founded:
+            hosted = self._replicas.host(queue.id, store)
+            hosted.run(hosted.replica.start_as_founder, queue.founders[0][0])
+        self._replicas.seen_through = max(self._replicas.seen_through, *batch)
+
+    def _is_passed_over(self, queue_id: int) -> bool:
+        """Whether a restart would take this unfounded queue for one whose replica was made."""
+        queue = self._catalog.queues.get(queue_id)
+        may_be_durable = queue.durable if queue else queue_id > self._metadata.catalog_state.index
+        return may_be_durable and queue_id <= self._metadata.identity.founded_through
+
+    async def _prepare(self, queue_id: int) -> tuple[QueueDefinition, AnyStore] | None:
+        """Open or delete what is on disk. Returns a founder's new store, not yet running."""
+        replicas = self._replicas
+        async with replicas.turn(queue_id):
+            queue = self._catalog.queues.get(queue_id)
+            if queue_id in replicas.paths:  # Its leader may have replaced an unfounded one.
+                self._unfounded.discard(queue_id)
+            if queue is None:
+                self._unfounded.discard(queue_id)
+                await replicas.erase(queue_id)
+            elif self._is_to_found(queue):
+                self._unfounded.discard(queue_id)
+                await replicas.erase(queue_id)  # Left by a crash before the mark, and never used.
+                leader = queue.founders[0][0]
+                try:
+                    store = await replicas.create(queue_id, FOUNDER, _roster(queue), leader=leader)
+                except OSError as error:
+                    replicas.note_fenced(queue_id, error)
+                    self._unfounded.add(queue_id)
+                    asyncio.get_running_loop().call_later(RETRY_S, self._try_again, queue_id)
+                else:
+                    return queue, store
+            elif queue_id in replicas.paths and queue_id > self._replicas.seen_through:
+                await replicas.open(queue_id)
+        return None
+
+    def _try_again(self, queue_id: int) -> None:
+        if self._started:
+            self.review([queue_id])
+
+    def _is_to_found(self, queue: QueueDefinition) -> bool:
+        if queue.id in self._unfounded:
+            return True
+        identity = self._metadata.identity
+        boot = dict(queue.founders).get(identity.id)
+        if boot is None or queue.id <= self._replicas.seen_through:
+            return False
+        if queue.durable:
+            return queue.id > identity.founded_through
+        return boot == identity.boot
+
+
+def _roster(queue: QueueDefinition) -> Roster:
+    mirrored = queue.founded_type != "quorum" and len(queue.founders) > 1
+    members = {node: Member(FOUNDER, votes=not mirrored) for node, _ in queue.founders}
+    return Roster(Rule.MIRROR if mirrored else Rule.MAJORITY, members)

@@ -1,0 +1,307 @@
+"""The replicas that this node hosts: opening, creating, fencing and deleting them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from random import Random
+from typing import Any
+
+from broker.hosting.hosted import HostedReplica
+from broker.hosting.stores import Stores
+from broker.metadata.identity import IdentityFile
+from broker.metadata.metadata import Metadata
+from broker.peers import wire
+from broker.peers.calls import Call, Calls
+from broker.peers.links import Links
+from broker.protocol.errors import Unavailable
+from broker.queues.replicated.state import QueueState
+from broker.replication import messages
+from broker.replication.host import Machine
+from broker.replication.roster import FOUNDER, Roster
+from broker.storage.errors import NewerFormat, StorageError, is_shortage
+from broker.storage.log import Log
+from broker.storage.memory_store import AnyStore
+from broker.storage.replay import DURABLE, TRANSIENT
+from broker.storage.salvage import Restate
+from broker.tasks import Tasks
+
+logger = logging.getLogger("broker.cluster")
+
+# How long a replica stays fenced after a shortage, and after any other error from the disk. The
+# second leaves a leader the time to replace it. Either doubles while the trouble keeps returning.
+SHORTAGE_PAUSE_S = 0.5
+DISK_ERROR_PAUSE_S = 15.0
+PAUSE_DOUBLINGS_MAX = 4
+INVITATION_S = 30.0
+_NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
+
+INVITE = Call[[int, int, int], int]("invite")
+VOTERS = Call[[int], list[str] | None]("voters")
+RELIES_ON = Call[[str], bool]("relies_on")
+LACKS = Call[[int], bool]("lacks")
+
+
+class Replicas:
+    """Every replica that this node has, whether it is running, fenced or not yet opened."""
+
+    def __init__(
+        self,
+        stores: Stores,
+        *,
+        links: Links,
+        calls: Calls,
+        metadata: Metadata,
+        identity_file: IdentityFile,
+        tasks: Tasks,
+        random: Random,
+        make_host: Callable[[int, Log, Machine], HostedReplica],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._stores = stores
+        self._links = links
+        self._metadata = metadata
+        self._catalog = metadata.catalog
+        self._identity_file = identity_file
+        self._tasks = tasks
+        self._random = random
+        self._make_host = make_host
+        self._on_change = on_change
+        self.hosted: dict[int, HostedReplica] = {}
+        self.fenced: dict[int, BaseException] = {}
+        self.paths: dict[int, str] = {}  # Of every replica, whether it runs or not.
+        # Queues are taken in order of id. Up to this one, each has been opened or founded.
+        self.seen_through = 0
+        self._busy: dict[int, asyncio.Event] = {}
+        self._relapses: dict[int, tuple[int, float]] = {}  # How many, and until when more count.
+        self._interrupted: set[int] = set()  # Fenced by a shortage, after they had served.
+        links.handlers |= wire.REPLICATE.handled_by(self._receive)
+        calls.serve(INVITE, self.invite)
+        calls.serve(VOTERS, self._voters)
+        calls.serve(RELIES_ON, self._relies_on)
+        calls.serve(LACKS, self._lacks)
+
+    async def scan(self) -> None:
+        """Find the replicas, at the start of a spell in service."""
+        names = [path.removeprefix(f"{DURABLE}/") for path in await self._stores.start()]
+        groups = {name: group for group, name in _NAMES.items()}
+        self.fenced.clear()
+        self._interrupted.clear()
+        self.paths = {
+            groups.get(name) or int(name): f"{DURABLE}/{name}"
+            for name in names
+            if name in groups or name.isdecimal()
+        }
+
+    @asynccontextmanager
+    async def turn(self, group: int) -> AsyncIterator[None]:
+        """One change to a group's directory at a time."""
+        while group in self._busy:
+            await self._busy[group].wait()
+        self._busy[group] = done = asyncio.Event()
+        try:
+            yield
+        finally:
+            del self._busy[group]
+            done.set()
+
+    def _receive(self, node: str, group: int, message: Sequence[Any]) -> None:
+        if not self._links.reachable(node):
+            return
+        if hosted := self.hosted.get(group):
+            hosted.run(hosted.replica.receive, node, message)
+        elif message[0] in (messages.Append.kind, messages.Snapshot.kind) and self.is_accounted_for(
+            group
+        ):
+            self._links.send(node, wire.REPLICATE(group, (messages.Absent.kind, 0, 0)))
+
+    def is_accounted_for(self, group: int) -> bool:
+        """Whether a replica that is not running is truly absent, and not merely on its way."""
+        known = group < 0 or (group in self._catalog.queues and group <= self.seen_through)
+        return known and self._links.in_service and group not in self._busy
+
+    # The next four are for the holder of the group's turn.
+
+    async def create(
+        self, group: int, replica_id: int, roster: Roster, *, leader: str | None = None
+    ) -> AnyStore:
+        """Founders begin in term 1, having all voted for `leader`, which spares an election."""
+        queue = self._catalog.queues.get(group)
+        durable = queue is None or queue.durable
+        path = f"{DURABLE if durable else TRANSIENT}/{_NAMES.get(group, group)}"
+        term = int(replica_id == FOUNDER)
+        store = await self._stores.create(path, replica_id, term, leader, roster.encode())
+        self.paths[group] = path
+        identity = self._metadata.identity
+        if durable and replica_id != FOUNDER and group > identity.founded_through:
+            # Had founding failed here, the next start would try again, in place of this replica.
+            identity.founded_through = group
+            await self._identity_file.save_or_stop(self._metadata.identity)
+        return store
+
+    async def open(self, group: int, restate: Restate | None = None, start: bool = True) -> None:
+        """With `restate`, salvage it."""
+        self.fenced.pop(group, None)
+        try:
+            hosted = self.host(group, await self._stores.open(self.paths[group], restate))
+        except Exception as error:
+            self.note_fenced(group, error)
+        else:
+            # A shortage is no restart, so it must not cost the queue its transient messages.
+            # Those that were in memory alone have outlasted the log that failed.
+            # But one that follows a restart must not save them, since their acks may be lost.
+            hosted.replica.has_followed = group in self._interrupted
+            self._interrupted.discard(group)
+            if start:
+                hosted.run(hosted.replica.election.start)
+
+    def host(self, group: int, store: AnyStore) -> HostedReplica:
+        log = self._stores.log_of(store)
+        shared = self._metadata.shared.get(group)
+        hosted = self.hosted[group] = self._make_host(group, log, shared or QueueState())
+        if shared:
+            shared.replica = hosted
+        return hosted
+
+    async def erase(self, group: int, keep_damaged: bool = False) -> None:
+        await self._close(group)
+        self._relapses.pop(group, None)
+        self._interrupted.discard(group)
+        cause = self.fenced.pop(group, None)
+        if path := self.paths.pop(group, None):
+            # Set aside after a shortage, it would hold for ever the very space that was lacking.
+            is_damaged = cause is not None and not is_shortage(cause)
+            await self._remove(group, path, keep=keep_damaged and is_damaged)
+
+    async def _remove(self, group: int, path: str, keep: bool) -> None:
+        try:
+            await self._stores.remove(path, keep=keep)
+        except OSError as error:
+            logger.error("cannot delete %s: %s", path, error)
+            self._tasks.spawn(self._remove_later(group, path, keep))
+
+    async def _remove_later(self, group: int, path: str, keep: bool) -> None:
+        """Unless a new replica has taken the path, or a new start has found what was left."""
+        await asyncio.sleep(DISK_ERROR_PAUSE_S)
+        async with self.turn(group):
+            if group not in self.paths and self._links.in_service:
+                await self._remove(group, path, keep)
+
+    async def _close(self, group: int) -> None:
+        if hosted := self.hosted.pop(group, None):
+            await hosted.close()
+
+    def discard(self, group: int) -> None:
+        """Stop a replica now, and delete its files."""
+        self._stop_then(group, erase=True)
+
+    def fence(self, hosted: HostedReplica, error: BaseException) -> None:
+        """Stop a replica that cannot be trusted. Its files stay, and its leader replaces it."""
+        self._stop_then(hosted.group, erase=False)
+        if hosted.replica.has_followed:
+            self._interrupted.add(hosted.group)
+        self.note_fenced(hosted.group, error)
+        if leader := hosted.replica.leader_node:
+            hosted.replica.send(leader, messages.Absent())
+
+    def _stop_then(self, group: int, erase: bool) -> None:
+        hosted = self.hosted.pop(group, None)
+        closing = hosted.close() if hosted else None
+
+        async def finish() -> None:
+            async with self.turn(group):
+                if closing:
+                    await closing
+                if erase and group not in self.hosted:
+                    await self.erase(group)
+
+        self._tasks.spawn(finish())
+
+    def note_fenced(self, group: int, error: BaseException) -> None:
+        self.fenced[group] = error
+        if not is_shortage(error):
+            self._interrupted.discard(group)
+        expected = isinstance(error, StorageError | OSError)
+        label = self._metadata.label(group)
+        logger.error(
+            "fenced this node's replica of %s: %s",
+            label,
+            error,
+            exc_info=None if expected else error,
+        )
+        self._on_change()
+        if isinstance(error, OSError):
+            self._tasks.spawn(self._reopen_later(group, error))
+
+    def waits_out_shortage(self, group: int) -> bool:
+        return is_shortage(self.fenced.get(group))
+
+    async def _reopen_later(self, group: int, error: OSError) -> None:
+        """A failed call damages nothing that was durable. Opening the files again is what a restart
+        would do: it trims the write that failed, and fences the replica anew if it finds damage."""
+        now = asyncio.get_running_loop().time()
+        relapses, until = self._relapses.get(group, (0, now))
+        relapses = min(relapses + 1, PAUSE_DOUBLINGS_MAX) if now < until else 0
+        pause_s = (SHORTAGE_PAUSE_S if is_shortage(error) else DISK_ERROR_PAUSE_S) * 2**relapses
+        self._relapses[group] = relapses, now + pause_s + DISK_ERROR_PAUSE_S
+        await asyncio.sleep(pause_s)
+        await self._reopen(group, error)
+
+    async def _reopen(self, group: int, error: BaseException) -> None:
+        """A node that is out of service opens every replica when it returns."""
+        async with self.turn(group):
+            is_waiting = group in self.paths and self.fenced.get(group) is error
+            if is_waiting and self._links.in_service:
+                await self.open(group)
+
+    async def invite(self, group: int, term: int, commit_index: int) -> int:
+        """Make an empty replica under a new id, in place of any that the leader has left out."""
+        if self.waits_out_shortage(group):  # It is whole, and may know of a later leader.
+            await self._reopen(group, self.fenced[group])
+        if not self.is_accounted_for(group):
+            raise Unavailable("this node is not ready for that group")
+        if isinstance(error := self.fenced.get(group), NewerFormat):
+            raise Unavailable(str(error))
+        if (old := self.hosted.get(group)) and not old.replica.may_discard(term, commit_index):
+            raise Unavailable("this node's replica has seen a later leader")
+        async with self.turn(group):
+            replica_id = self._random.getrandbits(62) + FOUNDER + 1
+            try:
+                await self.erase(group, keep_damaged=True)
+                hosted = self.host(group, await self.create(group, replica_id, Roster()))
+            except OSError as error:
+                raise Unavailable(f"cannot make a replica: {error}") from error
+        hosted.later(INVITATION_S, lambda: self._discard_if_unused(hosted))
+        return replica_id
+
+    def _discard_if_unused(self, hosted: HostedReplica) -> None:
+        """If its leader died before naming it in a roster, nobody would ever retire it."""
+        if hosted.replica.log.last_index == 0:
+            self.discard(hosted.group)
+
+    async def _voters(self, group: int) -> list[str] | None:
+        """None unless this node leads the group, and its roster is committed."""
+        leader = hosted.replica.leader if (hosted := self.hosted.get(group)) else None
+        return leader.replica.roster.voters if leader and leader.roster_is_committed else None
+
+    async def _relies_on(self, node: str) -> bool:
+        """Whether a group led from here would have no majority in reach without that node."""
+        rosters = (it.replica.roster for it in self.hosted.values() if it.replica.leader)
+        return any(
+            sum(self._links.reachable(n) for n in roster.voters if n != node) < roster.majority
+            for roster in rosters
+            if node in roster.voters
+        )
+
+    async def _lacks(self, group: int) -> bool:
+        is_here = group in self.hosted or self.waits_out_shortage(group)
+        return self.is_accounted_for(group) and not is_here
+
+    async def close_all(self) -> None:
+        while self._busy or self.hosted:
+            waits = [done.wait() for done in self._busy.values()]
+            for hosted in self.hosted.values():  # So that a clean stop loses no volatile entry.
+                hosted.replica.log.when_durable(lambda: None)
+            closing = [self.hosted.pop(group).close() for group in list(self.hosted)]
+            await asyncio.gather(*waits, *closing)
+        await self._stores.stop()

@@ -1,0 +1,116 @@
+"""Slowly reads back every replica on this node, and mends damage while the replica goes on serving.
+
+A checkpoint mends the documents, since it writes both anew from memory, and it turns a damaged part
+of the log into an archive. An archive is mended with bodies from the other replicas. Nothing is
+given up: what cannot be mended yet stays as it is, and the next pass tries again.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from broker.hosting.hosted import HostedReplica
+from broker.hosting.stores import Stores
+from broker.peers.calls import Call, Calls
+from broker.protocol.errors import BrokerError, Unavailable
+from broker.ranges import Ranges
+from broker.replication.backfill import FETCH_BYTES_MAX
+from broker.storage.entry import Bodies
+from broker.storage.scrub import Place, Step
+
+T = TypeVar("T")
+logger = logging.getLogger("broker.cluster")
+
+BYTES_PER_S = 4 << 20
+STEP_PAUSE_S = 0.01
+FETCH_TIMEOUT_S = 600.0  # A link may be slow, and one that is lost ends the call at once.
+# The rest between passes is ten times the last pass, within these bounds.
+REST_S_MIN, REST_S_MAX = 60.0, 86_400.0
+
+BODIES = Call[[int, Sequence[int]], Sequence[Sequence[Any]]]("bodies")
+
+
+class Scrubber:
+    """Reads and mends one replica at a time, and gives peers the bodies that they need to mend."""
+
+    def __init__(self, hosted: Mapping[int, HostedReplica], stores: Stores, calls: Calls) -> None:
+        self._hosted = hosted
+        self._stores = stores
+        self._calls = calls
+        calls.serve(BODIES, self._bodies)
+
+    async def run(self) -> None:
+        loop, rest_s = asyncio.get_running_loop(), REST_S_MIN
+        while True:
+            await asyncio.sleep(rest_s)
+            began_at = loop.time()
+            await self._stores.scrub()
+            for group in list(self._hosted):
+                with suppress(Unavailable):  # The replica has stopped.
+                    if (hosted := self._hosted.get(group)) and await self._is_damaged(hosted):
+                        await self._mend(hosted)
+            rest_s = min(max(10 * (loop.time() - began_at), REST_S_MIN), REST_S_MAX)
+
+    async def _is_damaged(self, hosted: HostedReplica) -> bool:
+        place: Place | None = Place()
+        found = False
+        while place:
+            step: Step = await _ask(hosted, partial(hosted.replica.log.scrub, place))
+            if step.damage:
+                logger.error("checking %s: %s", hosted.label, step.damage)
+                found = True
+            place = step.next_place
+            await asyncio.sleep(STEP_PAUSE_S + step.bytes_read / BYTES_PER_S)
+        return found
+
+    async def _mend(self, hosted: HostedReplica) -> None:
+        replica, label = hosted.replica, hosted.label
+        await _ask(hosted, replica.upkeep.renew_checkpoint)
+        fetched: list[Bodies] = []
+        while True:
+            lacking: Ranges | None = await _ask(
+                hosted, partial(replica.log.mend, replica.machine.live, fetched)
+            )
+            if lacking is None:
+                break
+            if not lacking:
+                fetched = []
+            elif more := await self._fetch(hosted, lacking):
+                fetched += more
+            else:
+                logger.error(
+                    "cannot mend %s: no replica in reach has %d of its messages",
+                    label,
+                    len(lacking),
+                )
+                return
+        if not await self._is_damaged(hosted):
+            logger.warning("mended this node's replica of %s", label)
+
+    async def _fetch(self, hosted: HostedReplica, wanted: Ranges) -> list[Bodies]:
+        for node in filter(hosted.reachable, hosted.replica.peers):
+            with suppress(BrokerError):
+                request = BODIES(hosted.group, wanted.bounds)
+                if records := await self._calls.call(node, request, timeout_s=FETCH_TIMEOUT_S):
+                    return [Bodies(*record) for record in records]
+        return []
+
+    async def _bodies(self, group: int, bounds: Sequence[int]) -> list[Bodies]:
+        if (hosted := self._hosted.get(group)) is None:
+            return []
+        read = partial(hosted.replica.log.read_intact_bodies, Ranges(bounds), FETCH_BYTES_MAX)
+        return await _ask(hosted, read)
+
+
+async def _ask(hosted: HostedReplica, request: Callable[[Callable[[T], None]], None]) -> T:
+    """What the request gives to its callback, which a replica that stops never calls."""
+    answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    hosted.run(request, answer.set_result)
+    while not answer.done():
+        if hosted.closed:
+            raise Unavailable("that replica has stopped")
+        await asyncio.wait([answer], timeout=1)
+    return answer.result()

@@ -1,0 +1,1 @@
+"""What this node knows of its cluster: the catalog, the members, and whether that is current."""

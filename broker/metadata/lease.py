@@ -1,0 +1,90 @@
+"""The read lease on the catalog: the one answer to "is this node's copy current?".
+
+A node that routed by old bindings would confirm a message as unroutable, and drop it. So a node
+routes, checks a login or changes a definition only while it holds the lease. It does if:
+
+- it has heartbeats from a majority of the nodes, or the catalog cannot change without its vote;
+- its copy has reached every index that those nodes had when their links came up;
+- it has not stood still, which would have let those links lapse unnoticed.
+
+In return, a change of the catalog is reported as done only once every node has either applied it or
+been out of touch for long enough to know that it has lost the lease. See `SharedState._propose`.
+The lease rests on all nodes and not on the catalog's voters, so routing outlasts the disc nodes.
+"""
+
+from broker.catalog.catalog import Catalog
+from broker.metadata.diagnosis import Diagnosis
+from broker.metadata.membership import Membership
+from broker.metadata.reports import Reports
+from broker.metadata.shared_state import SharedState
+from broker.peers.links import Links
+from broker.peers.wire import Report
+from broker.protocol.errors import Unavailable
+from broker.tasks import Signal
+
+WAIT_S = 3.0
+
+
+class CatalogLease:
+    """Says whether this node holds the lease and, if it does not, why."""
+
+    def __init__(
+        self,
+        links: Links,
+        reports: Reports,
+        diagnosis: Diagnosis,
+        catalog_state: SharedState[Catalog],
+        membership_state: SharedState[Membership],
+        changed: Signal,
+    ) -> None:
+        self._links = links
+        self._reports = reports
+        self._diagnosis = diagnosis
+        self._catalog_state = catalog_state
+        self._membership_state = membership_state
+        self._changed = changed
+        self.starting_reason: str | None = "starting"  # What a starting node is waiting for.
+        self._index_owed = 0
+
+    def on_first_report(self, report: Report) -> None:
+        """That peer may know of changes that were made while there was no link to it."""
+        self._index_owed = max(self._index_owed, report.catalog_index)
+
+    def on_report_lost(self) -> None:
+        """What only a lost peer had cannot be fetched, so this node stops waiting for it."""
+        indexes = (report.catalog_index for report in self._reports.of_peers.values())
+        self._index_owed = min(self._index_owed, max(indexes, default=0))
+
+    def doubt(self) -> str | None:
+        """Why this node's copy may lack a change that a client has been told of."""
+        return self.unready_reason() or (
+            "this node has stood still" if self._links.may_be_stale() else None
+        )
+
+    async def acquire(self) -> None:
+        """Wait until there is no such doubt. Raises Unavailable."""
+        if not await self._changed.until(lambda: not self.doubt(), WAIT_S):
+            raise Unavailable(self.unready_reason() or "this node is not ready")
+
+    def unready_reason(self) -> str | None:
+        """As `doubt`, but for a pause of the node's own, which passes within a round trip."""
+        own, nodes = self._links.node_id, self._membership_state.state.nodes
+        if not self._links.in_service:
+            return self.starting_reason or "this node is out of service"
+        in_touch = [node for node in nodes if node == own or node in self._reports.of_peers]
+        if len(in_touch) <= len(nodes) // 2 and not self._has_a_veto():
+            absent = self._diagnosis.absent(nodes)
+            return f"no majority of the nodes is in reach: waiting for {absent}"
+        if not self._catalog_state.trusted:
+            return self._diagnosis.why_no_catalog()
+        if not self._membership_state.trusted and not self._has_a_veto():
+            return self._diagnosis.why_no_membership()
+        is_behind = self._catalog_state.index < self._index_owed
+        if is_behind or not self._catalog_state.state.initialised:
+            return "catching up with the catalog"
+        return None if own in nodes else "catching up with the cluster's nodes"
+
+    def _has_a_veto(self) -> bool:
+        """Whether the catalog cannot change without this node."""
+        voters = self._catalog_state.replica.voters if self._catalog_state.replica else []
+        return self._links.node_id in voters and len(voters) <= 2

@@ -1,0 +1,133 @@
+"""The membership group's state: the cluster's nodes, and each mirrored queue's record.
+
+A node's record says what should be. Each group's leader brings its own roster into line with it
+(see control/reconciler.py), so a join or a removal needs nobody to see it through.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from broker.catalog.definitions import Mirroring, QueueDefinition
+from broker.catalog.names import quoted
+from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
+from broker.replication.mirrors import MirrorRecord, RecordedReplica
+from broker.replication.roster import FOUNDER
+
+
+class NodeRecord(NamedTuple):
+    name: str
+    address: str
+    type: str  # "disc" or "ram"
+    leaving: bool = False
+
+
+def last_disc_node(name: str) -> PreconditionFailed:
+    return PreconditionFailed(f"node {quoted(name)} is the last disc node: make another one first")
+
+
+class Membership:
+    def __init__(self) -> None:
+        self.nodes: dict[str, NodeRecord] = {}
+        self.removed: dict[str, str] = {}  # Names, by the ids that may never return.
+        self.mirrors: dict[int, MirrorRecord] = {}
+        self.nodes_version = 0  # Local to this node.
+        self._changed_queues: dict[int, None] = {}
+
+    def bootstrap(self, founders: Sequence[Any]) -> None:
+        self.nodes = {node: NodeRecord(*fields) for node, *fields in founders}
+
+    def addresses(self) -> dict[str, str]:
+        return {node: record.address for node, record in self.nodes.items()}
+
+    def was_removed(self, node: str) -> bool:
+        return node in self.removed
+
+    def name_of(self, node: str) -> str:
+        return self.nodes[node].name if node in self.nodes else self.removed.get(node, node)
+
+    def find(self, name: str) -> str:
+        for node, record in self.nodes.items():
+            if record.name == name:
+                return node
+        raise NotFound(f"no node {quoted(name)} in this cluster")
+
+    def staying(self, of_type: str | None = None) -> list[str]:
+        return [n for n, r in self.nodes.items() if not r.leaving and of_type in (None, r.type)]
+
+    def record_of(self, queue: QueueDefinition) -> MirrorRecord:
+        """Until its first change, a queue's record is implied by its founders."""
+        if stored := self.mirrors.get(queue.id):
+            return stored
+        master, *mirrors = (RecordedReplica(node, FOUNDER, True) for node, _ in queue.founders)
+        return MirrorRecord(0, 1, master, tuple(mirrors))
+
+    def take_changed_queues(self) -> list[int]:
+        changed, self._changed_queues = self._changed_queues, {}
+        return list(changed)
+
+    def apply(self, index: int, command: Sequence[Any]) -> Any:
+        match command:
+            case ("noop",):
+                return None
+            case ("swap_record", queue_id, fields):
+                return self._swap_record(queue_id, MirrorRecord.decode(fields))
+            case ("drop_records", queue_ids):
+                for queue_id in queue_ids:
+                    self.mirrors.pop(queue_id, None)
+                return None
+            case ("join", node, name, address, node_type):
+                self._join(node, NodeRecord(name, address, node_type))
+            case ("update", node, changes):
+                self._update(node, changes)
+            case ("remove", node):
+                if node in self.nodes:
+                    self.removed[node] = self.nodes.pop(node).name
+            case _:
+                raise BrokerError(f"this version has no membership command {command[0]!r}")
+        self.nodes_version += 1
+        return None
+
+    def _swap_record(self, queue_id: int, record: MirrorRecord) -> bool:
+        """Compare-and-set. True if `record` now stands, whether by this command or its repeat."""
+        current = self.mirrors.get(queue_id)
+        if record.version == (current.version if current else 0) + 1:
+            self.mirrors[queue_id] = record
+            self._changed_queues[queue_id] = None
+        return self.mirrors.get(queue_id) == record
+
+    def _join(self, node: str, record: NodeRecord) -> None:
+        if node in self.removed:
+            raise PreconditionFailed("that node was removed: erase its data directory first")
+        # A namesake is the same machine with its disk wiped, so it takes the old one's place.
+        for other in [n for n, r in self.nodes.items() if r.name == record.name and n != node]:
+            self.removed[other] = self.nodes.pop(other).name
+            record = record if self.staying("disc") else record._replace(type="disc")
+        self.nodes.setdefault(node, record)
+
+    def _update(self, node: str, changes: dict[str, Any]) -> None:
+        if node not in self.nodes:
+            raise NotFound("that node is no longer in the cluster")
+        record = self.nodes[node]._replace(**changes)
+        if (record.leaving or record.type != "disc") and self.staying("disc") == [node]:
+            raise last_disc_node(record.name)
+        self.nodes[node] = record
+
+    def dump(self) -> Any:
+        return [self.nodes.copy(), self.removed.copy(), list(self.mirrors.items())]
+
+    def load(self, state: Any) -> None:
+        nodes, removed, mirrors = state
+        self.nodes = {node: NodeRecord(*fields) for node, fields in nodes.items()}
+        self.removed = dict(removed)
+        self.mirrors = {queue_id: MirrorRecord.decode(fields) for queue_id, fields in mirrors}
+        self._changed_queues |= dict.fromkeys(self.mirrors)
+        self.nodes_version += 1
+
+
+def heirs_of(record: MirrorRecord, mirroring: Mirroring | None) -> list[RecordedReplica]:
+    """The mirrors that the policy lets take over, in order."""
+    if mirroring is None:
+        return record.heirs(unsynchronised_too=False)
+    if record.shut_down:
+        return record.heirs(mirroring.promote_unsynced_on_shutdown)
+    return record.heirs(mirroring.promote_unsynced_on_failure)

@@ -1,0 +1,109 @@
+"""Puts together what a node knows about its cluster."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from broker.catalog.catalog import Catalog
+from broker.metadata.diagnosis import Diagnosis
+from broker.metadata.identity import Identity
+from broker.metadata.lease import CatalogLease
+from broker.metadata.membership import Membership
+from broker.metadata.reports import Reports
+from broker.metadata.shared_state import Check, S, SharedState
+from broker.peers import wire
+from broker.peers.calls import Calls
+from broker.peers.directory import Directory
+from broker.peers.links import Links
+from broker.peers.wire import Report
+from broker.protocol.errors import Unavailable
+from broker.tasks import Signal, Tasks
+
+RETRY_S = 1.0
+
+
+class Metadata:
+    """This node's identity, its copies of the catalog and of membership, and how current they are.
+
+    `changed` is notified after any of that may have changed, and after a change of leaders.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        membership: Membership,
+        *,
+        links: Links,
+        calls: Calls,
+        directory: Directory,
+        tasks: Tasks,
+        timeout_s: float,
+        own_report: Callable[[], Report],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.identity = identity
+        self.catalog = Catalog()
+        self.membership = membership
+        self.changed = Signal()
+        self._on_change = on_change
+        self.reports = Reports(links, membership, own_report, self._on_report)
+        self.diagnosis = Diagnosis(links, self.catalog, membership, self.reports)
+        self.label = self.diagnosis.label
+
+        def share(group: int, state: S, why_leaderless: Callable[[], str]) -> SharedState[S]:
+            return SharedState(
+                group,
+                state,
+                links=links,
+                calls=calls,
+                directory=directory,
+                membership=membership,
+                tasks=tasks,
+                changed=self.changed,
+                timeout_s=timeout_s,
+                why_leaderless=why_leaderless,
+                on_change=on_change,
+            )
+
+        self.catalog_state = share(wire.CATALOG, self.catalog, self.diagnosis.why_no_catalog)
+        self.membership_state = share(wire.MEMBERSHIP, membership, self.diagnosis.why_no_membership)
+        self.shared: dict[int, SharedState[Any]] = {
+            wire.CATALOG: self.catalog_state,
+            wire.MEMBERSHIP: self.membership_state,
+        }
+        self.lease = CatalogLease(
+            links,
+            self.reports,
+            self.diagnosis,
+            self.catalog_state,
+            self.membership_state,
+            self.changed,
+        )
+
+    def _on_report(self, node: str, before: Report | None, report: Report) -> None:
+        if before is None:
+            self.lease.on_first_report(report)
+        for shared, state in zip(self.shared.values(), report.states, strict=True):
+            shared.on_report(node, *state)
+        if before != report:
+            self._on_change()
+
+    def on_link_down(self, node: str) -> None:
+        if self.reports.of_peers.pop(node, None):
+            self.lease.on_report_lost()
+
+    async def change_catalog(
+        self, command: Sequence[Any], check: Check = lambda: None, spare_indexes: int = 0
+    ) -> Any:
+        result = await self.catalog_state.change(command, spare_indexes, check=check)
+        await asyncio.sleep(0)  # Lets this node act on the change before the caller goes on.
+        return result
+
+    async def change_catalog_eventually(self, command: Sequence[Any]) -> None:
+        """For a change that has no client to report to. It waits out any loss of the catalog."""
+        while True:
+            try:
+                await self.change_catalog(command)
+                return
+            except Unavailable:
+                await asyncio.sleep(RETRY_S)

@@ -1,0 +1,241 @@
+"""A state that every node keeps a copy of: the catalog, or membership.
+
+A node's copy is fed by its own replica of the group, if it has one, and by any peer that is
+further ahead. Both bring only committed commands, each with its index, so it does not matter
+which arrives first. That is how RAM nodes follow the catalog without storing it.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgpack
+
+from broker.metadata.membership import Membership
+from broker.peers import wire
+from broker.peers.calls import Call, Calls
+from broker.peers.directory import Directory
+from broker.peers.links import Links
+from broker.peers.wire import Failure
+from broker.protocol.errors import BrokerError, Unavailable, error_from
+from broker.ranges import Ranges
+from broker.storage.entry import Entry
+from broker.tasks import Signal, Tasks
+
+RECENT_COMMANDS = 1000
+RETRY_S = 0.05
+LEADER_WAIT_S = 3.0
+
+
+class State(Protocol):
+    def apply(self, index: int, command: Sequence[Any]) -> Any: ...
+
+    def dump(self) -> Any: ...
+
+    def load(self, state: Any) -> None: ...
+
+
+class LocalReplica(Protocol):
+    """This node's replica of the group."""
+
+    @property
+    def voters(self) -> list[str]: ...
+
+    async def commit(self, command: bytes, spare_indexes: int = 0) -> tuple[int, Any]: ...
+
+
+S = TypeVar("S", bound=State)
+Check = Callable[[], None]  # Raises if a change is no longer wanted.
+
+
+class SharedState(Generic[S]):
+    """This node's copy of one such state, and the way to change it from any node."""
+
+    freed_bytes = 0
+
+    def __init__(
+        self,
+        group: int,
+        state: S,
+        *,
+        links: Links,
+        calls: Calls,
+        directory: Directory,
+        membership: Membership,
+        tasks: Tasks,
+        changed: Signal,
+        timeout_s: float,
+        why_leaderless: Callable[[], str],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.group = group
+        self.state = state
+        self._id = links.node_id
+        self._links = links
+        self._calls = calls
+        self._directory = directory
+        self._membership = membership
+        self._tasks = tasks
+        self._changed = changed
+        self._timeout_s = timeout_s
+        self._why_leaderless = why_leaderless
+        self._on_change = on_change
+        self.replica: LocalReplica | None = None
+        self.live = Ranges()
+        self.index = 0  # Of the last command applied.
+        # After a restart the copy may lack committed commands, until a leader or a peer that has
+        # heard from one vouches for an index that it has reached.
+        self._vouched_index: int | None = None
+        self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
+        self._pulling = False
+        self._propose_call = Call[[bytes, int], tuple[Failure, Any]](f"propose {group}")
+        self._learn_call = Call[[str, int, int, bytes], None](f"learn {group}")
+        self._relay_call = Call[[Sequence[str], int, int, bytes], list[str]](f"relay {group}")
+        self._since_call = Call[[int], Any](f"since {group}")
+        calls.serve(self._propose_call, self._propose)
+        calls.serve(self._learn_call, self._learn)
+        calls.serve(self._relay_call, self._relay)
+        calls.serve(self._since_call, self._since)
+
+    @property
+    def trusted(self) -> bool:
+        return self._vouched_index is not None and self.index >= self._vouched_index
+
+    def vouch(self, index: int) -> None:
+        if not self.trusted:
+            self._vouched_index = index
+            self._on_change()
+
+    # As a replica's machine.
+
+    def apply(self, entry: Entry) -> Any:
+        return self._apply(entry.index, entry.command)
+
+    def _apply(self, index: int, command: bytes) -> Any:
+        """Returns (the index before, None or (error code, text), result)."""
+        if index <= self.index:
+            return None
+        previous, self.index, failure, result = self.index, index, None, None
+        self._recent.append((previous, index, command))
+        try:
+            result = self.state.apply(index, msgpack.unpackb(command, use_list=False))
+        except BrokerError as error:
+            failure = error.code, str(error)
+        self._on_change()
+        return previous, failure, result
+
+    def freeze(self) -> tuple[Callable[[], bytes], Callable[[Ranges], int]]:
+        dump = self.index, self.state.dump()
+        return lambda: msgpack.packb(dump), len
+
+    def load(self, state: bytes) -> None:
+        index, dump = msgpack.unpackb(state, use_list=False)
+        if index > self.index:
+            self.state.load(dump)
+            self.index = index
+            self._recent.clear()
+            self._on_change()
+
+    def leap(self, indexes: int) -> None:
+        """For a forced recovery: every other node must now load this copy whole."""
+        self.index += indexes
+        self._recent.clear()
+
+    # Changing it.
+
+    async def change(
+        self,
+        command: Sequence[Any],
+        spare_indexes: int = 0,
+        *,
+        patient: bool = True,
+        check: Check = lambda: None,
+    ) -> Any:
+        """The command's result, once every reachable node has applied it. It may be repeated.
+
+        `spare_indexes` empty entries go just before it, for a command that needs that many ids.
+        Unless `patient`, it neither waits for a leader nor tries again. `check` comes before each
+        try, and raises if the change is no longer wanted.
+        """
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._timeout_s
+        encoded = msgpack.packb(command)
+        while loop.time() < deadline:
+            wait_s = LEADER_WAIT_S if patient else 0
+            await self._changed.until(lambda: self._directory.lead(self.group), wait_s)
+            if (lead := self._directory.lead(self.group)) is None:
+                break
+            check()
+            try:
+                failure, result = await self._calls.call(
+                    lead.node, self._propose_call(encoded, spare_indexes)
+                )
+            except Unavailable:
+                if not patient:
+                    raise
+                await asyncio.sleep(RETRY_S)
+                continue
+            if failure:
+                raise error_from(*failure)
+            return result
+        raise Unavailable(self._why_leaderless())
+
+    async def _propose(self, command: bytes, spare_indexes: int) -> tuple[Failure, Any]:
+        """On the leader's node. It commits the command, and has every node in reach apply it."""
+        if self.replica is None:
+            raise Unavailable("this node does not lead that group")
+        index, (previous, failure, result) = await self.replica.commit(command, spare_indexes)
+        change = previous, index, command
+        told = await self._relay(list(self._links.peers), *change)
+        missed = [node for node in self._membership.nodes if node not in (self._id, *told)]
+        if missed and self.group == wire.CATALOG:
+            # Those nodes may still hold the lease (see lease.py): through their other links, which
+            # then pass the change on, or until they notice that they have lost this one.
+            await self._calls.call_each(told, self._relay_call(missed, *change), timeout_s=1)
+            await asyncio.sleep(max(map(self._links.unaware_for_s, missed)))
+        return failure, result
+
+    async def _relay(
+        self, nodes: Sequence[str], previous: int, index: int, command: bytes
+    ) -> list[str]:
+        """Returns those of the nodes that now have the change."""
+        request = self._learn_call(self._id, previous, index, command)
+        return list(await self._calls.call_each(nodes, request, timeout_s=3))
+
+    # Learning from peers.
+
+    async def _learn(self, source: str, previous: int, index: int, command: bytes) -> None:
+        if previous > self.index:
+            await self._pull(source)
+        if previous == self.index:
+            self._apply(index, command)
+
+    def on_report(self, node: str, index: int, trusted: bool) -> None:
+        if trusted:
+            self.vouch(index)
+        if index > self.index and not self._pulling:
+            self._pulling = True
+            self._tasks.spawn(self._catch_up(node))
+
+    async def _catch_up(self, node: str) -> None:
+        try:
+            await self._pull(node)
+        except Unavailable:
+            pass  # The next report starts another try.
+        finally:
+            self._pulling = False
+
+    async def _pull(self, node: str) -> None:
+        answer = await self._calls.call(node, self._since_call(self.index))
+        if isinstance(answer, bytes):
+            self.load(answer)
+            return
+        for previous, index, command in answer:
+            if previous == self.index:
+                self._apply(index, command)
+
+    async def _since(self, index: int) -> Any:
+        if self._recent and self._recent[0][0] <= index:
+            return [change for change in self._recent if change[1] > index]
+        return self.freeze()[0]()

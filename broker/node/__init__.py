@@ -1,1 +1,0 @@
-"""The protocol-neutral broker: sessions, channels, forwarding and operations."""

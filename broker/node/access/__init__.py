@@ -1,1 +1,0 @@
-"""Who is connected, and what they may do."""

@@ -1,1 +1,0 @@
-"""From the client's node to a queue's leader: batches, and repeating them after a failover."""

@@ -1,1 +1,0 @@
-"""The queues that this node leads, joined to their replicas and to other nodes."""

@@ -1,1 +1,0 @@
-"""What a node can tell about itself: figures, alarms and connections."""

@@ -1,0 +1,172 @@
+"""One TCP connection between two nodes, and the handshake in which each proves the secret.
+
+    dialler:  preamble, nonce
+    acceptor: nonce
+    dialler:  hello, proof
+    acceptor: hello, proof      (or a refusal, as text)
+
+A proof is an HMAC of the sender's role, both nonces and its hello, so the secret is never sent
+and neither proof is any use on another connection.
+"""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import msgpack
+
+from broker.peers.parcels import Packer, Unpacker
+from broker.peers.wire import Handlers, Hello
+from broker.protocol.errors import AccessRefused, BrokerError, ProtocolError, Unavailable
+from broker.protocol.frames import PEER_PREAMBLE, FrameReader, encode_frame
+from broker.turn import Turn
+
+HANDSHAKE_FRAME_BYTES_MAX = 64 << 10
+FRAME_BYTES_MAX = 1 << 30
+HANDSHAKE_TIMEOUT_S = 3.0
+_NONCE_BYTES = 16
+_AGE_S = 1.0
+_UPGRADE = "stop every node, upgrade them all, and start them again"
+
+# By the kind of message. Each takes the sender's id, then the message's fields.
+
+
+def refusal_of_version(version: int) -> str:
+    """Sent as a bare text, which a dialler of any version takes for a refusal."""
+    own = int.from_bytes(PEER_PREAMBLE[-2:])
+    return f"that node speaks peer protocol {own}, and this one {version}: {_UPGRADE}"
+
+
+class Peer(asyncio.Protocol):
+    hello: Hello  # The other end's, once open.
+    own_hello: Hello
+
+    def __init__(
+        self,
+        secret: str,
+        introduce: Callable[[], Hello],
+        on_open: Callable[["Peer"], None],
+        turn: Turn,
+        *,
+        dialled: str = "",
+    ) -> None:
+        self._secret, self._introduce, self._on_open = secret.encode(), introduce, on_open
+        self._turn = turn
+        self.dialled = dialled  # The address, at the end that dialled.
+        self.handlers: Handlers = {}  # Until it is a link, messages are passed over.
+        self.on_close: Callable[[], None] = lambda: None
+        self.opened, self.closed = False, asyncio.Event()
+        self.error: BrokerError = Unavailable("the connection closed")
+        self.silent_ticks = 0
+        self._loop = asyncio.get_running_loop()
+        self._reader = FrameReader(HANDSHAKE_FRAME_BYTES_MAX)
+        self._nonce, self._nonces = secrets.token_bytes(_NONCE_BYTES), b""
+        self._write_is_due = False
+        self._packer, self._unpacker, self._is_ageing = Packer(), Unpacker(), False
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._deadline = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self.close)
+        if self.dialled:
+            self._transport.write(PEER_PREAMBLE)
+            self._say(self._nonce)
+
+    def data_received(self, data: bytes) -> None:
+        self.silent_ticks = 0
+        try:
+            for frame in self._reader.feed(data):
+                if self.closed.is_set():
+                    return
+                if not self.opened:
+                    self._shake_hands(frame)
+                    continue
+                node = self.hello.id
+                for message in frame if type(frame) is tuple else self._unpacker.take(frame):
+                    if handler := self.handlers.get(message[0]):
+                        handler(node, *message[1:])
+        except (ProtocolError, AccessRefused) as error:
+            self.error = error
+            if not self.opened and not self.dialled:
+                self._say(str(error))
+            self.close(flush=True)
+
+    def _shake_hands(self, frame: object) -> None:
+        match frame:
+            case str() if self.dialled:
+                raise AccessRefused(f"refused: {frame[:200]!r}")
+            case ("closing", _, str() as reason) if self.dialled:  # As 0.1 refuses a preamble.
+                raise AccessRefused(f"refused: {reason[:200]!r}; {_UPGRADE}")
+            case bytes() if not self._nonces and len(frame) == _NONCE_BYTES:
+                if not self._secret:
+                    raise AccessRefused("this node has no cluster secret, so it takes no peers")
+                self._nonces = self._nonce + frame if self.dialled else frame + self._nonce
+                self._say(self._greeting() if self.dialled else self._nonce)
+            case (bytes() as hello, bytes() as proof) if self._nonces:
+                if not hmac.compare_digest(proof, self._proof(not self.dialled, hello)):
+                    raise AccessRefused("the cluster secrets differ")
+                # A later version may say more.
+                self.hello = Hello(*msgpack.unpackb(hello)[: len(Hello._fields)])
+                if not self.dialled:
+                    self._say(self._greeting())
+                self.opened = self._reader.trusted = True
+                self._reader.frame_bytes_max = FRAME_BYTES_MAX
+                self._lift_deadline()
+                self._on_open(self)
+            case _:
+                raise ProtocolError("that is not a peer handshake")
+
+    def _greeting(self) -> tuple[bytes, bytes]:
+        self.own_hello = self._introduce()
+        hello = msgpack.packb(self.own_hello)
+        return hello, self._proof(bool(self.dialled), hello)
+
+    def _proof(self, by_dialler: bool, hello: bytes) -> bytes:
+        return hmac.digest(self._secret, bytes([by_dialler]) + self._nonces + hello, "sha256")
+
+    def _say(self, frame: object) -> None:
+        """A frame of the handshake."""
+        self._transport.writelines(encode_frame(frame))
+
+    def send(self, message: Sequence[Any]) -> None:
+        """All that is sent in one turn of the loop goes out in one write."""
+        self._packer.add(message)
+        if not self._write_is_due:
+            self._write_is_due = True
+            self._turn.write(self._flush)
+
+    def _flush(self) -> None:
+        self._write_is_due = False
+        if (pieces := self._packer.take_write()) and not self._transport.is_closing():
+            self._transport.writelines(pieces)
+        if self._packer.kept and not self._is_ageing:
+            self._is_ageing = True
+            self._loop.call_later(_AGE_S, self._age)
+
+    def _age(self) -> None:
+        self._is_ageing = False
+        self._packer.age()
+        self._flush()
+
+    def close(self, flush: bool = False) -> None:
+        if self.closed.is_set():
+            return
+        if flush:
+            self._flush()
+            self._transport.close()
+        else:
+            self._transport.abort()
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.closed.is_set():
+            self.closed.set()
+            self.handlers, self._unpacker = {}, Unpacker()
+            self._lift_deadline()
+            self.on_close()
+
+    def _lift_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()

@@ -1,0 +1,79 @@
+"""What crosses a peer link once both ends have proved the secret: (kind, *fields)."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, Final, Generic, NamedTuple, ParamSpec
+
+P = ParamSpec("P")
+Array = Sequence[Any]  # A record, as it arrives.
+Failure = tuple[str, str] | None  # An error's code and text.
+Handlers = dict[int, Callable[..., object]]
+
+
+class Kind(Generic[P]):
+    """A kind of message, with the types of its fields. Calling it makes a message."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __call__(self, *fields: P.args, **_: P.kwargs) -> tuple[Any, ...]:
+        return (self.number, *fields)
+
+    def handled_by(self, handler: Callable[Concatenate[str, P], object]) -> Handlers:
+        """The handler takes the sender's node id, and then the fields."""
+        return {self.number: handler}
+
+
+REPORT = Kind[[Array]](0)  # A `Report`. It is the heartbeat.
+CALL = Kind[[int, str, Array]](1)  # serial, name, arguments. See calls.py.
+REPLY = Kind[[int, Failure, Any]](2)  # serial, failure, result
+REPLICATE = Kind[[int, Array]](3)  # group, a message of replication/messages.py
+LEADS = Kind[[Sequence[tuple[int, int]]]](4)  # (group, term) of each
+RESIGNS = Kind[[int]](5)  # group
+TO_LEADER = Kind[[int, int, Array]](6)  # queue id, term, a message of queues/wire.py
+FROM_LEADER = Kind[[int, int, Array]](7)  # queue id, term, a message of queues/wire.py
+DIRECT_REPLY = Kind[[str, str, Array]](8)  # vhost, reply address, messages
+ADMISSION = Kind[[Failure]](9)  # The answer to a node that asks to join.
+EXPELLED = Kind[[]](10)  # The receiver has been removed from the cluster.
+PING = Kind[[int]](11)  # serial
+PONG = Kind[[int]](12)  # The serial of the ping that it answers.
+GOODBYE = Kind[[]](13)  # The sender is leaving service, so its boot is over.
+# A `stamps.Sighting` by node id: the sender's own, and any that it passes on.
+STAMPS = Kind[[Mapping[str, Array]]](14)
+OBJECTION = Kind[[Array]](15)  # A `copies.Objection`, in answer to a hello that is turned away.
+
+# A queue's group is its id. These are the other two.
+CATALOG: Final = -1
+MEMBERSHIP: Final = -2
+
+
+class Hello(NamedTuple):
+    id: str
+    name: str
+    address: str
+    type: str
+    boot: int
+    cluster_id: str  # Empty until the node has founded or joined one.
+    founders: Sequence[Any]
+    in_service: bool
+    joining: bool = False
+    starting: bool = False  # It wants no link yet, only to hear of any objection.
+    run: str = ""  # This and the next are explained in stamps.py.
+    earlier_runs: Sequence[Any] = ()
+
+
+class Report(NamedTuple):
+    # For the catalog, then for membership: (applied index, whether that is known to be current).
+    states: Sequence[tuple[int, bool]]
+    alarms: Sequence[str]
+    replica_count: int
+    fenced: Sequence[tuple[int, str]]
+    short: Sequence[tuple[int, str]] = ()  # Replicas that wait out a shortage, and will return.
+    room_bytes: int = 1 << 62  # What message bodies may still take of its disk, at least.
+
+    @property
+    def catalog_index(self) -> int:
+        return self.states[0][0]
+
+    @property
+    def fenced_by_group(self) -> Mapping[int, str]:
+        return dict(self.fenced)

@@ -1,0 +1,1 @@
+"""The work of a queue's leader that has to wait: moving dead letters, purging and peeking."""

@@ -1,0 +1,78 @@
+"""Purging a queue and deleting it. Each call is safe to repeat with the next leader."""
+
+from functools import partial
+
+from broker.protocol.errors import BrokerError
+from broker.queues.jobs.dead_letters import DeadLetterMover
+from broker.queues.jobs.host import JobHost, claimed_backlog, serving
+from broker.queues.leader.lifetime import LETTERS_GRACE_S
+from broker.ranges import Ranges
+
+LETTERS_PER_SLICE = 4096
+
+
+async def end_of(host: JobHost) -> tuple[int, int]:
+    """A message number and a letter number that part what the queue holds from what follows."""
+    await host.barrier()  # A leader that has been replaced would name too low a number.
+    queued, letters = host.state.queued, host.state.outbox.numbers
+    return queued.last + 1 if queued else 0, letters.last + 1 if letters else 0
+
+
+async def purge(
+    host: JobHost, mover: DeadLetterMover, token: int, stop: int, letters_stop: int
+) -> int:
+    """Drop the waiting messages below `stop`, and the dead letters below `letters_stop`.
+
+    Returns how many have gone under this token, whichever leaders dropped them.
+    """
+    backlog = claimed_backlog(host)
+    # From the back, so that no slice frees a key whose next message is yet to go.
+    for span in reversed(host.state.table.slices() or [Ranges()]):
+        host.run(partial(backlog.purge, token, span.between(0, stop), Ranges()))
+        await host.barrier()
+    while letters := host.state.outbox.numbers.between(0, letters_stop).head(LETTERS_PER_SLICE):
+        mover.forget(letters)
+        host.run(partial(backlog.purge, token, Ranges(), letters))
+        await host.barrier()
+    return host.state.purges.get(token, 0)
+
+
+async def drain(host: JobHost) -> int:
+    """Give the dead letters a moment to leave. Returns how many of them have not."""
+    if serving(host).backlog.deaths_uncommitted:
+        await host.barrier()
+    return await _let_letters_leave(host, host.state.outbox.next_number)
+
+
+async def count_stuck(host: JobHost, mover: DeadLetterMover, stop: int) -> int | None:
+    """As `drain`, for the letters below `stop`. None if some are still moving, so ask again."""
+    serving(host)
+    if await _let_letters_leave(host, stop):
+        if mover.is_moving(stop):
+            return None
+        await host.barrier()  # Some may have arrived, and wait only for that to be logged.
+    return len(host.state.outbox.numbers.between(0, stop))
+
+
+async def _let_letters_leave(host: JobHost, stop: int) -> int:
+    def left() -> int:
+        return len(host.state.outbox.numbers.between(0, stop))
+
+    await host.until(lambda: not left(), LETTERS_GRACE_S)
+    return left()
+
+
+async def delete(host: JobHost, if_unused: bool, if_empty: bool) -> int:
+    """Log a tombstone if the conditions hold. Returns how many messages were waiting."""
+    queue = host.queue if host.queue and host.state.has_tombstone else serving(host)
+    verdicts: list[BrokerError | None] = []
+
+    def decided(error: BrokerError | None) -> None:
+        verdicts.append(error)
+        host.notify()
+
+    queue.delete(if_unused, if_empty, decided)
+    await host.until(lambda: verdicts)
+    if verdicts[0]:
+        raise verdicts[0]
+    return len(queue.backlog.waiting)

@@ -1,0 +1,216 @@
+"""Publishes a queue's outbox, with the queue as producer.
+
+Letters are sorted into a lane for each target, and each lane moves at its own pace, so a target
+that is full or down holds up no other. A letter leaves the outbox once every lane is done with it.
+
+Lanes are the leader's alone. The next leader sorts the outbox again and sends what is in it, under
+the same numbers, and a target that already has a letter recognises it (see `Origin`).
+"""
+
+import asyncio
+from typing import Final
+
+from broker.protocol.message import Message
+from broker.queues.jobs.host import NOWHERE, JobHost, Letter
+from broker.queues.replicated import commands
+from broker.queues.wire import BATCH_BYTES_MAX, BATCH_MESSAGES_ENOUGH
+from broker.ranges import Ranges
+
+_UNSORTED: Final = -2  # The lane that every letter starts in.
+_END = 1 << 63
+
+# This many lanes have a batch in memory at once. One that waits longer than a turn makes way.
+TURNS = 8
+TURN_S = 0.5
+LETTERS_AT_ONCE = 1024
+# After a refusal, a lane tries a few letters at a time, at growing intervals.
+PROBE_LETTERS = 16
+RETRY_S = 0.02
+RETRY_S_MAX = 1.0
+# A failover takes less than this. A target that takes nothing for longer counts as stuck.
+STUCK_AFTER_S = 5.0
+
+
+class Lane:
+    def __init__(self, target: int, catalog_version: int, now: float) -> None:
+        self.target = target
+        self.waiting = Ranges()  # Letter numbers, those on their way included.
+        self.routed_by = catalog_version
+        self.moved_at = now
+
+
+class DeadLetterMover:
+    """Moves one queue's letters for one term."""
+
+    def __init__(self, host: JobHost) -> None:
+        self._host = host
+        self._routes = host.routes
+        self._outbox = host.state.outbox
+        self._lanes: dict[int, Lane] = {}
+        self._stuck: set[int] = set()
+        self._sorted_below = 0
+        self._shared = Ranges()  # Letters that may be in several lanes.
+        self._turns = asyncio.Semaphore(TURNS)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether some letter is waiting for more than its turn."""
+        return bool(self._stuck)
+
+    def is_moving(self, stop: int) -> bool:
+        """Whether some letter below `stop` is only waiting for its turn."""
+        return any(
+            lane.target not in self._stuck and self._host.now() - lane.moved_at <= STUCK_AFTER_S
+            for lane in self._lanes.values()
+            if lane.waiting and lane.waiting.first < stop
+        )
+
+    def wake(self) -> None:
+        if fresh := self._outbox.numbers.between(self._sorted_below, _END):
+            self._sorted_below = fresh.last + 1
+            self._add(_UNSORTED, fresh)
+
+    def forget(self, numbers: Ranges) -> None:
+        """These letters are being purged."""
+        self._shared -= numbers
+        for lane in self._lanes.values():
+            lane.waiting -= numbers
+            if not lane.waiting:
+                self._stuck.discard(lane.target)
+
+    def _add(self, target: int, numbers: Ranges) -> None:
+        if target not in self._lanes:
+            self._lanes[target] = Lane(target, self._routes.version, self._host.now())
+            self._host.spawn(self._run(self._lanes[target]))
+        self._lanes[target].waiting |= numbers
+
+    def _finish(self, lane: Lane, numbers: Ranges) -> None:
+        numbers &= lane.waiting
+        lane.waiting -= numbers
+        if numbers & self._shared:
+            for other in self._lanes.values():
+                numbers -= other.waiting
+            self._shared -= numbers
+        if numbers:
+            self._host.propose(commands.Delivered(numbers.bounds), lambda _: self._host.notify())
+
+    async def _run(self, lane: Lane) -> None:
+        pause_s = 0.0
+        while lane.waiting:
+            if lane.target == NOWHERE:
+                await self._hold(lane)
+            elif not self._host.queue_exists(lane.target):  # Unsorted, or bound for a deleted one.
+                if await self._sort(lane, lane.waiting.head(LETTERS_AT_ONCE)):
+                    lane.moved_at = self._host.now()
+            elif await self._send(lane, PROBE_LETTERS if pause_s else self._count_for(lane)):
+                self._stuck.discard(lane.target)
+                pause_s, lane.moved_at = 0.0, self._host.now()
+            elif not await self._divert(lane):
+                pause_s = min(2 * pause_s or RETRY_S, RETRY_S_MAX)
+                await asyncio.sleep(pause_s)
+        del self._lanes[lane.target]
+        self._stuck.discard(lane.target)
+
+    # Routing.
+
+    async def _sort(self, lane: Lane, numbers: Ranges) -> Ranges:
+        """Move the first of these to the lanes that they belong in. Returns those looked at."""
+        letters = await self._read(numbers)
+        while not self._routes.are_current():
+            await asyncio.sleep(RETRY_S_MAX)
+        numbers = Ranges.of(letter.number for letter in letters) & lane.waiting
+        by_target = self._routes.sort([letter for letter in letters if letter.number in numbers])
+        leaving, placed = numbers - by_target.pop(lane.target, Ranges()), Ranges()
+        for target, own in by_target.items():
+            if own := own & leaving:
+                self._shared |= own & placed
+                placed |= own
+                self._add(target, own)
+        lane.waiting -= placed
+        # A letter that had a target when it died keeps it, sooner than be dropped.
+        if not self._host.queue_exists(lane.target):
+            self._finish(lane, leaving - placed)
+        await asyncio.sleep(0)
+        return numbers
+
+    async def _divert(self, lane: Lane) -> bool:
+        """Whether new definitions send the first letters of a lane that is held up elsewhere."""
+        version, first = self._routes.version, lane.waiting.head(BATCH_MESSAGES_ENOUGH)
+        if lane.routed_by == version:
+            return False
+        async with self._turns:
+            looked_at = await self._sort(lane, first)
+        if looked_at - lane.waiting:
+            return True
+        lane.routed_by = version
+        return False
+
+    async def _hold(self, lane: Lane) -> None:
+        self._stuck.add(NOWHERE)
+        await asyncio.sleep(RETRY_S_MAX)
+        if lane.routed_by != self._routes.version:
+            lane.routed_by, start = self._routes.version, 0
+            while numbers := lane.waiting.between(start, _END).head(BATCH_MESSAGES_ENOUGH):
+                looked_at = await self._sort(lane, numbers)
+                start = looked_at.last + 1 if looked_at else start
+                await asyncio.sleep(RETRY_S)  # A busy catalog must not keep the node at this.
+
+    # Sending.
+
+    def _count_for(self, lane: Lane) -> int:
+        """A queue with a limit gets one batch, or it might refuse the first and take the next."""
+        return BATCH_MESSAGES_ENOUGH if self._routes.has_limit(lane.target) else LETTERS_AT_ONCE
+
+    async def _send(self, lane: Lane, count: int) -> bool:
+        """Returns whether the target took all that it was sent."""
+        if not self._is_worth_waiting_for(lane):
+            return False
+        async with self._turns:
+            letters = await self._read(lane.waiting.head(count))
+            letters = [letter for letter in letters if letter.number in lane.waiting]
+            if not letters or not self._host.queue_exists(self._host.id):
+                return False
+            batch = self._routes.send(letters, lane.target)
+            try:
+                await batch.answered(TURN_S)
+            except asyncio.CancelledError:
+                batch.abandon()
+                raise
+        try:
+            while not await batch.answered(TURN_S) and self._is_worth_waiting_for(lane):
+                pass
+        finally:
+            batch.abandon()
+        self._finish(lane, batch.confirmed)
+        if batch.was_refused and lane.waiting and self._host.queue_exists(lane.target):
+            self._stuck.add(lane.target)
+        return len(batch.confirmed) == len(letters)
+
+    def _is_worth_waiting_for(self, lane: Lane) -> bool:
+        if lane.waiting and self._host.now() - lane.moved_at > STUCK_AFTER_S:
+            self._stuck.add(lane.target)
+        return self._routes.has_leader(lane.target)
+
+    async def _read(self, numbers: Ranges) -> list[Letter]:
+        """The first of these, about a batch of them, less any whose bodies are being fetched."""
+        parcels, wanted = list(self._outbox.parcels_of(numbers)), Ranges()
+        for parcel in parcels:
+            wanted.add(parcel.start, parcel.stop)
+        letters, size_bytes = list[Letter](), 0
+        found: dict[int, Message] = {}
+        for parcel in parcels:
+            for number, at in enumerate(range(parcel.start, parcel.stop), parcel.first_number):
+                if at not in found and at not in self._host.missing:
+                    if size_bytes >= BATCH_BYTES_MAX:
+                        return letters
+                    more = await self._host.read(wanted.between(at, _END) - self._host.missing)
+                    size_bytes += sum(
+                        len(message[1]) + len(message[2]) for message in more.values()
+                    )
+                    wanted -= Ranges.of(more)
+                    found |= more
+                if at in found:
+                    letters.append(Letter(number, found[at], parcel.reason, parcel.time_ms))
+        if parcels and not letters:
+            await asyncio.sleep(RETRY_S_MAX)
+        return letters

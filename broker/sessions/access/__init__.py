@@ -1,0 +1,1 @@
+"""Logging in: passwords, login tokens, and where a client may come from."""

@@ -1,0 +1,120 @@
+"""The sessions that are open on this node."""
+
+from collections.abc import Callable, Iterator
+from random import Random
+from typing import Any
+
+from broker.catalog.names import checked_table, quoted
+from broker.metadata.metadata import Metadata
+from broker.protocol.errors import NotAllowed, Unavailable
+from broker.sessions.exclusive import ExclusiveQueues
+from broker.sessions.session import Session, SessionEvents
+
+
+class Sessions:
+    """Opens sessions, and closes those that may not go on."""
+
+    def __init__(
+        self,
+        metadata: Metadata,
+        exclusive: ExclusiveQueues,
+        connections_max: int,
+        random: Random,
+        wall_ms: Callable[[], int],
+    ) -> None:
+        self._metadata = metadata
+        self._exclusive = exclusive
+        self._connections_max = connections_max
+        self._random = random
+        self._wall_ms = wall_ms
+        self._ended_reason: str | None = None
+        self._open: dict[int, Session] = {}
+        self._last_serial = 0
+        self._reviewed_revocations = -1
+
+    def __iter__(self) -> Iterator[Session]:
+        """Sessions may close during the iteration."""
+        return iter(list(self._open.values()))
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def open(
+        self,
+        user: str,
+        vhost: str,
+        *,
+        events: SessionEvents,
+        protocol: str,
+        peer: tuple[str, int],
+        client_id: bytes | None = None,
+        client_properties: dict[str, Any] | None = None,
+    ) -> Session:
+        """Begin a session for an authenticated user. Raises BrokerError."""
+        if self._ended_reason:
+            raise Unavailable(self._ended_reason)
+        known = self._metadata.catalog.vhosts.get(vhost)
+        if not (known and user in known.permissions) and (doubt := self._metadata.lease.doubt()):
+            raise Unavailable(f"this node cannot tell who may use vhost {quoted(vhost)}: {doubt}")
+        if known is None:
+            raise NotAllowed(f"vhost {quoted(vhost)} not found")
+        if user not in known.permissions:
+            raise NotAllowed(f"access to vhost {quoted(vhost)} refused for user {quoted(user)}")
+        if len(self._open) >= self._connections_max:
+            raise NotAllowed(
+                f"connection refused: the node's limit of {self._connections_max} "
+                "connections is reached (connections_max)"
+            )
+        properties = checked_table(client_properties, "client properties")
+        self._last_serial += 1
+        session = self._open[self._last_serial] = Session(
+            self._metadata,
+            user,
+            vhost,
+            serial=self._last_serial,
+            client_id=client_id or self._random.randbytes(16),
+            events=events,
+            protocol=protocol,
+            peer=peer,
+            client_properties=properties,
+            connected_at_ms=self._wall_ms(),
+            on_close=self._forget,
+        )
+        return session
+
+    def _forget(self, session: Session) -> None:
+        del self._open[session.serial]
+        self._exclusive.on_session_closed(session)
+
+    def review(self) -> None:
+        """End the sessions whose user or vhost has gone. Cheap when none has."""
+        catalog = self._metadata.catalog
+        if self._reviewed_revocations == catalog.revocations:
+            return
+        self._reviewed_revocations = catalog.revocations
+        for session in self:
+            if reason := session.revoked_reason():
+                _end(session, reason)
+
+    def close_those_with_channels(self, reason: str) -> None:
+        """The rest only administer the node, which they still may when it is out of service."""
+        for session in self:
+            if session.channels:
+                _end(session, reason)
+
+    def end(self, reason: str) -> None:
+        """Close them all, and open no more."""
+        self._ended_reason = reason
+        for session in self:
+            _end(session, reason)
+
+    def announce_blocked(self, reason: str | None) -> None:
+        for session in self:
+            if not session.closed:
+                session.events.on_blocked(reason)
+
+
+def _end(session: Session, reason: str) -> None:
+    if not session.closed:
+        session.close()
+        session.events.on_closed(reason)
