@@ -101,9 +101,13 @@ async def _serve(config: Config) -> None:
 
 
 def _calm_the_collector() -> None:
-    """Messages die young and in no cycle, yet by default each batch would start a collection."""
+    """Messages die young and in no cycle, yet by default each batch would start a collection.
+
+    A deleted queue is an old cycle, so full collections must not become rarer in proportion: with
+    the default of 10 for the older generations, 100 MiB of deleted queues would wait for one.
+    """
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS_MAX)
+    gc.set_threshold(_YOUNG_OBJECTS_MAX, 1, 1)
 
 
 def _tune_the_heap() -> None:
