@@ -94,6 +94,7 @@ def a_consumer_never_reads(broker):
     consumer.close()
 
 
+@crowds.with_limits(lost_links_max=4)  # Both ends log the loss of each of its two links.
 def a_follower_is_frozen(broker):
     frozen = broker.cluster.nodes[2]
     wait_until(lambda: call(broker, "queue.show", name="bystander")["messages"])
@@ -132,17 +133,20 @@ def ten_thousand_queues_come_and_go(broker):
     async def churn_all(rounds):
         await asyncio.gather(*(churn(rounds, worker) for worker in range(50)))
 
-    def footprint():
+    def queues_on_disk():
         nodes = broker.cluster.nodes
-        directories = sum(len(os.listdir(node.data_dir / "replicas")) for node in nodes)
-        return directories, sum(len(os.listdir(f"/proc/{broker.pid(n)}/fd")) for n in NODES)
+        return {path.name for node in nodes for path in node.data_dir.glob("replicas/[0-9]*")}
+
+    def open_files():
+        return sum(len(os.listdir(f"/proc/{broker.pid(n)}/fd")) for n in NODES)
 
     wait_until(lambda: call(broker, "queue.show", name="bystander")["messages"])
-    directories, descriptors = footprint()
+    open_before = open_files()
     asyncio.run(churn_all(40))
     warm_bytes = max(map(broker.resident_bytes, NODES))
     asyncio.run(churn_all(160))
-    wait_until(lambda: footprint()[0] == directories and footprint()[1] <= descriptors + 10)
+    # The bystander's queue may have a directory by now, or may still be in the journal alone.
+    wait_until(lambda: len(queues_on_disk()) <= 1 and open_files() <= open_before + 10)
     grown_mib = (max(map(broker.resident_bytes, NODES)) - warm_bytes) / MIB
     assert grown_mib < 15, f"memory grew by {grown_mib:.0f} MiB over the last 8,000 rounds"
 
@@ -196,7 +200,8 @@ def passes(scenario):
         lost_links = times_logged(broker, "lost the link") - links_lost_before
     start_mib, peak_mib = bystander.start_bytes / MIB, bystander.peak_bytes / MIB
     pause_s_max = getattr(scenario, "pause_s_max", 0) or PAUSE_S_MAX
-    calm = not elections and not lost_links and bystander.longest_pause_s < pause_s_max
+    links_held = lost_links <= getattr(scenario, "lost_links_max", 0)
+    calm = not elections and links_held and bystander.longest_pause_s < pause_s_max
     passed = calm and peak_mib - start_mib < (
         getattr(scenario, "growth_mib_max", 0) or GROWTH_MIB_MAX
     )
