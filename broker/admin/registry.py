@@ -37,7 +37,8 @@ def operation(
     The guard waits until the node's catalog is current, and then refuses a client that has left,
     since that client may have had the work done by another node and gone on. An operation is
     `unguarded` only if it must work on a node that is cut off: it changes nothing, or it manages
-    the nodes themselves. Unless it is `http_only`, its name and arguments are public.
+    the nodes themselves or their connections. Unless it is `http_only`, its name and arguments
+    are public.
     """
 
     def register(function: _Function) -> _Function:
