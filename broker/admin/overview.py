@@ -31,7 +31,7 @@ def product() -> dict[str, str]:
     }
 
 
-def cluster_name(admin: Admin, session: Session) -> str:
+def cluster_name(admin: Admin) -> str:
     return f"broker-{admin.metadata.identity.cluster_id}"
 
 
@@ -51,7 +51,7 @@ async def overview(admin: Admin, session: Session) -> dict[str, Any]:
     state, queues = await status(admin, session), sum(len(host.queue_ids) for host in hosts)
     return product() | {
         "management_version": RABBITMQ_VERSION,
-        "cluster_name": cluster_name(admin, session),
+        "cluster_name": cluster_name(admin),
         "node": admin.node_name,
         "ready": state["ready"],
         "reason": state["reason"],

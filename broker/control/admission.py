@@ -42,7 +42,6 @@ class Admission:
         self._tasks = tasks
         self._on_fatal = on_fatal
         self._on_expelled = on_expelled
-        self._catalog = metadata.catalog
         self._membership = metadata.membership
         self._id = links.node_id
         self._identity = metadata.identity

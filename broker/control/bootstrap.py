@@ -63,16 +63,13 @@ class Bootstrap:
         self._membership = metadata.membership
         self._id = links.node_id
 
-    def _introduce(self) -> Hello:
-        return self._links.admission.introduce()
-
     async def run(self) -> None:
         """Returns once the node belongs to a cluster. Raises PreconditionFailed if it cannot."""
         config, identity = self._config, self._metadata.identity
         await self._replicas.scan()
         addresses = [config.join] if config.join else list(config.peers)
         if identity.was_reset or not addresses or not config.cluster_secret:
-            await self._found([self._introduce()._replace(type="disc")])
+            await self._found([self._links.admission.introduce()._replace(type="disc")])
         while not identity.cluster_id:
             try:
                 await self._try(addresses)
@@ -90,7 +87,7 @@ class Bootstrap:
 
         async def ask(address: str) -> None:
             try:
-                peer = await self._links.dial(address, self._introduce, Peer.close)
+                peer = await self._links.dial(address, self._links.admission.introduce, Peer.close)
                 hellos[address] = peer.hello
             except BrokerError as error:
                 problems[address] = str(error)
@@ -149,7 +146,7 @@ class Bootstrap:
             asyncio.get_running_loop().call_later(deadline_s, peer.close)
 
         def introduce() -> Hello:
-            return self._introduce()._replace(joining=True)
+            return self._links.admission.introduce()._replace(joining=True)
 
         peer = await self._links.dial(address, introduce, listen)
         if not answers:

@@ -47,7 +47,6 @@ class Removal:
         self._on_expelled = on_expelled
         self._catalog = metadata.catalog
         self._membership = metadata.membership
-        self._id = links.node_id
 
     async def reset(self, node: str, force: bool) -> dict[str, Any]:
         """Remove a running node, which then erases its data and becomes a cluster of one."""

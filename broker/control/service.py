@@ -65,7 +65,6 @@ class Service:
         events: ServiceEvents,
     ) -> None:
         self._links = links
-        self._calls = calls
         self._metadata = metadata
         self._identity_file = identity_file
         self._stamps = stamps
@@ -75,9 +74,6 @@ class Service:
         self._reconcilers = reconcilers
         self._tasks = tasks
         self._events = events
-        self._catalog = metadata.catalog
-        self._membership = metadata.membership
-        self._id = links.node_id
         self.wanted = True  # It turns false first, so that no client comes while the node leaves.
         self._resets_when_removed = self._expelled = False
         self._starting: asyncio.Task[None] | None = None

@@ -318,9 +318,8 @@ class Forwarder:
         if chain is not None and chain.epoch == epoch:
             self._restart(chain)  # The watch sends it again, after a pause.
             self._waiting.pop(chain, None)
-            if (
-                self._metadata.reports.blocked_reason()
-            ):  # Like those not yet sent, it waits out the alarm.
+            # Like those not yet sent, it waits out the alarm.
+            if self._metadata.reports.blocked_reason():
                 self._answered_at = self._loop.time()
 
     def drop(self, chain: Chain, reason: str, count: int | None = None) -> None:

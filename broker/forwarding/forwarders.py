@@ -100,10 +100,8 @@ class Forwarders:
         """
         queue_id = request.arguments[0]
         loop = asyncio.get_running_loop()
-        label, deadline = (
-            self._metadata.label(queue_id),
-            loop.time() + self._config.operation_timeout_s,
-        )
+        label = self._metadata.label(queue_id)
+        deadline = loop.time() + self._config.operation_timeout_s
         while queue := self._catalog.queues.get(queue_id):
             check()
             try:

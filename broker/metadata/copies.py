@@ -65,9 +65,6 @@ class Copies:
         self._holders: dict[str, _Holder] = {}  # Those that this process has met.
         self._inquiries: dict[tuple[str, _Holder], _Inquiry] = {}  # By the run that asks.
 
-    def _introduce(self) -> Hello:
-        return self._links.admission.introduce()
-
     # As the node that starts.
 
     async def ask_peers(self, addresses: Iterable[str], patience_s: float) -> None:
@@ -89,7 +86,7 @@ class Copies:
             pause_s = min(2 * pause_s, RETRY_S_MAX)
 
     async def _ask(self, address: str, patience_s: float) -> Objection | None:
-        own = self._introduce()
+        own = self._links.admission.introduce()
         objections: list[Objection] = []
 
         def listen(peer: Peer) -> None:
@@ -101,7 +98,7 @@ class Copies:
 
         with suppress(BrokerError, TimeoutError):
             async with asyncio.timeout(patience_s):
-                await self._links.dial(address, self._introduce, listen)
+                await self._links.dial(address, self._links.admission.introduce, listen)
         return objections[0] if objections else None
 
     # As its peer.
@@ -114,7 +111,7 @@ class Copies:
         elif linked or seen is None or seen.run == hello.run:
             objection = None
         elif not seen.is_within(hello.earlier_runs):
-            objection = _is_out_of_date(hello.name, self._introduce().name)
+            objection = _is_out_of_date(hello.name, self._links.admission.introduce().name)
         else:
             holder = self._holders.get(hello.id)
             # Two processes cannot listen at one address, though both can claim it.
@@ -148,7 +145,9 @@ class Copies:
 
     async def _look_for(self, hello: Hello, address: str, inquiry: _Inquiry) -> None:
         def introduce() -> Hello:
-            return self._introduce()._replace(starting=True)  # So that no link comes of it.
+            return self._links.admission.introduce()._replace(
+                starting=True
+            )  # So that no link comes of it.
 
         try:
             found = (await self._links.dial(address, introduce, Peer.close)).hello

@@ -160,8 +160,7 @@ class Replica:
             self._lose_leader()
 
     def _follow(self, node: str, term: int) -> None:
-        if term > self.log.term:
-            self._observe(term)
+        self._observe(term)
         if self.leader_node != node:
             self.leader_node, self.has_followed = node, True
             self.election.stop()

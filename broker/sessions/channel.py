@@ -146,8 +146,8 @@ class Channel:
         forwarder = self._forwarders.to((await self._readable(queue)).id)
         priority = arguments.get("x-priority", 0)
         serial, bytes_max = self._forwarders.next_serial(), self.properties_bytes_max
-        terms = ConsumerOptions(serial, True, prefetch, auto_ack, exclusive, priority, bytes_max)
-        subscription = QueueSubscription(self, forwarder, sink, tag, terms, arguments)
+        options = ConsumerOptions(serial, True, prefetch, auto_ack, exclusive, priority, bytes_max)
+        subscription = QueueSubscription(self, forwarder, sink, tag, options, arguments)
         await subscription.attach()
         return subscription
 
@@ -160,9 +160,9 @@ class Channel:
         self._getters = {key: g for key, g in self._getters.items() if g in self.subscriptions}
         if (getter := self._getters.get((definition.id, auto_ack))) is None:
             serial, bytes_max = self._forwarders.next_serial(), self.properties_bytes_max
-            terms = ConsumerOptions(serial, False, 0, auto_ack, False, 0, bytes_max)
+            options = ConsumerOptions(serial, False, 0, auto_ack, False, 0, bytes_max)
             getter = QueueSubscription(
-                self, self._forwarders.to(definition.id), None, "", terms, {}
+                self, self._forwarders.to(definition.id), None, "", options, {}
             )
             await getter.attach()
             self._getters[definition.id, auto_ack] = getter

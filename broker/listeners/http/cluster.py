@@ -17,7 +17,7 @@ async def overview(call: Call) -> Any:
 
 @api.route("GET", "cluster-name")
 async def show_cluster_name(call: Call) -> Any:
-    return {"name": cluster_name(call.admin, call.session)}
+    return {"name": cluster_name(call.admin)}
 
 
 @api.route("GET", "nodes")

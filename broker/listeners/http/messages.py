@@ -30,9 +30,8 @@ _ACK_MODES = {
 @api.route("POST", "exchanges/{vhost}/{name}/publish")
 async def publish(call: Call) -> Any:
     session = call.in_vhost
-    if (
-        reason := call.backend.gate.blocked_reason
-    ):  # Before its body waits for room that cannot come.
+    # Before its body waits for room that cannot come.
+    if reason := call.backend.gate.blocked_reason:
         raise Refused(f"the message was refused: {reason}")
     bytes_max = 2 * call.admin.config.message_bytes_max + BODY_BYTES_MAX
     message = _message(call, await call.fields(bytes_max))
