@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, ParamSpec, cast
 
@@ -26,7 +26,7 @@ from broker.queues.leader.reader import BodiesVanished
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import QueueState
 from broker.queues.replicated.table import MESSAGES_PER_SLICE
-from broker.queues.wire import FromLeader, ToLeader
+from broker.queues.wire import FromLeader, ToLeader, parse_to_leader
 from broker.ranges import Ranges
 from broker.records import flatten
 from broker.replication.host import Timer
@@ -157,9 +157,11 @@ class LedQueue:
 
         self._tasks.spawn(coroutine).add_done_callback(check)
 
-    def receive(self, node: str, message: ToLeader) -> None:
+    def receive(self, node: str, array: Sequence[Any]) -> None:
+        """Call it through `run`, so that a message which cannot be parsed only ends the term."""
+        message = parse_to_leader(array)
         if self.queue:
-            self.run(self.queue.receive, node, message)
+            self.queue.receive(node, message)
         else:
             self._early.append((node, message))
 

@@ -18,7 +18,6 @@ from broker.protocol.errors import Unavailable
 from broker.queues.jobs import browsing, clearing
 from broker.queues.jobs.browsing import Found, Peeked
 from broker.queues.jobs.host import JobHost, serving
-from broker.queues.wire import parse_to_leader
 
 # Between slices the node goes on with its other work.
 _MEASURED_PER_SLICE = 1000
@@ -78,7 +77,7 @@ class LedQueues:
 
     def _receive(self, node: str, queue_id: int, term: int, message: Sequence[Any]) -> None:
         if (led := self.led.get(queue_id)) and led.term == term:
-            led.receive(node, parse_to_leader(message))
+            led.run(led.receive, node, message)
 
     def find(self, queue_id: int) -> LedQueue:
         if queue_id not in self.led or queue_id not in self._catalog.queues:

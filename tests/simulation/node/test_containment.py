@@ -9,6 +9,7 @@ from broker.client import BrokerError, Unavailable
 from broker.forwarding.forwarder import Forwarder
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.led_queue import LedQueue
+from broker.peers import wire
 from broker.queues.leader.dispatcher import Dispatcher
 from broker.sessions.subscription import QueueSubscription
 from tests.simulator.cluster import story
@@ -48,6 +49,21 @@ async def test_a_fault_that_meets_every_leader_fences_nothing(cluster, kind, mon
     await confirming
     assert len(await orders.drain()) == 11
     assert not cluster.logged("fenced")
+
+
+@story()
+async def test_a_message_that_the_leader_cannot_parse_costs_only_its_term(cluster):
+    cluster.expect_traceback("KeyError")
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5)
+    sender, queue_id = cluster["b"], cluster.queue_id("orders")
+    lead, unknown_kind = sender.node.directory.lead(queue_id), 99
+    message = wire.TO_LEADER(queue_id, lead.term, (unknown_kind,))
+    sender.host.call(sender.node.links.send, lead.node, message)
+    await cluster.until(lambda: cluster.logged("giving up the lead", on="a"))
+    await orders.confirm(5)
+    assert len(await orders.drain()) == 10
+    assert not cluster.logged("lost the link")
 
 
 @pytest.mark.parametrize("via", ["a", "b"])
