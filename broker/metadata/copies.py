@@ -145,9 +145,8 @@ class Copies:
 
     async def _look_for(self, hello: Hello, address: str, inquiry: _Inquiry) -> None:
         def introduce() -> Hello:
-            return self._links.admission.introduce()._replace(
-                starting=True
-            )  # So that no link comes of it.
+            # It says that it is starting, so that no link comes of it.
+            return self._links.admission.introduce()._replace(starting=True)
 
         try:
             found = (await self._links.dial(address, introduce, Peer.close)).hello
