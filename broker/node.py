@@ -43,6 +43,7 @@ from broker.peers.calls import Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.peers.wire import Report
+from broker.replication.reign import incarnation_of
 from broker.sessions.access.default_user import DefaultUser
 from broker.sessions.access.hashing import Hasher
 from broker.sessions.access.logins import Logins
@@ -367,6 +368,9 @@ class Node:
 
     def _on_leader_changed(self, group: int) -> None:
         self.forwarders.on_leader_changed(group)
+        hosted, lead = self.replicas.hosted.get(group), self.directory.lead(group)
+        if hosted and lead and incarnation_of(lead.reign) > hosted.replica.incarnation:
+            self.on_unreconciled(hosted)
         self.metadata.changed.notify()
 
     # Events from the replicas.
@@ -375,7 +379,7 @@ class Node:
         term = hosted.replica.log.term
         level = logging.INFO if term > 1 else logging.DEBUG
         logger.log(level, "leading %s in term %d", hosted.label, term)
-        self.directory.announce(hosted.group, term)
+        self.directory.announce(hosted.group, hosted.replica.reign)
         if shared := self.metadata.shared.get(hosted.group):
             shared.vouch(shared.index)
             self.on_state_changed()

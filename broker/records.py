@@ -1,6 +1,6 @@
 """Typed records, which travel and are stored as arrays: (kind, *fields).
 
-A kind's number and the order of its fields are part of the peer protocol or of the disk format.
+A record's kind and the order of its fields are part of the peer protocol or of the disk format.
 Parsing checks no types, since the bytes come from a checksummed file or an authenticated peer.
 """
 
@@ -17,7 +17,7 @@ class Record(Struct, gc=False):
     A record holds only data, so it is in no cycle and the collector need not track it.
     """
 
-    kind: ClassVar[int]
+    kind: ClassVar[int | str]
 
 
 R = TypeVar("R", bound=Record)
@@ -27,7 +27,7 @@ def flatten(record: Record) -> tuple[Any, ...]:
     return (record.kind, *astuple(record))
 
 
-def members_of(family: type[R]) -> dict[int, Callable[..., R]]:
+def members_of(family: type[R]) -> dict[int | str, Callable[..., R]]:
     """The classes of a family, by kind. Call it once they are all defined."""
     members = family.__subclasses__()
     assert len({member.kind for member in members}) == len(members), "two records share a kind"

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from broker.protocol.errors import BrokerError
 
 T = TypeVar("T")
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.tasks")
 
 RESTART_S = 1.0
 RESTART_S_MAX = 30.0

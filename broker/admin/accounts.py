@@ -31,7 +31,7 @@ async def add_vhost(
 @operation("vhost.delete")
 async def delete_vhost(admin: Admin, session: Session, *, name: str) -> None:
     administer(session).vhost(name)
-    await session.change_catalog(commands.delete_vhost(name))
+    await session.change_catalog(commands.DeleteVhost(name))
 
 
 @operation("vhost.list", unguarded=True)
@@ -88,14 +88,14 @@ async def put_user(
 @operation("user.delete")
 async def delete_user(admin: Admin, session: Session, *, name: str) -> None:
     administer(session).user(name)
-    await session.change_catalog(commands.delete_user(name))
+    await session.change_catalog(commands.DeleteUser(name))
 
 
 @operation("user.set_password")
 async def set_password(admin: Admin, session: Session, *, name: str, password: str) -> None:
     administer(session).user(name)
     password_hash = await hashed(admin, session, password)
-    await session.change_catalog(commands.set_password(name, password_hash))
+    await session.change_catalog(commands.SetPassword(name, password_hash))
 
 
 @operation("user.set_tags")
@@ -133,7 +133,7 @@ async def clear_permission(
     admin: Admin, session: Session, *, user: str, vhost: str | None = None
 ) -> str:
     vhost = _vhost_for(session, user, vhost)
-    await session.change_catalog(commands.clear_permission(user, vhost))
+    await session.change_catalog(commands.ClearPermission(user, vhost))
     return vhost
 
 
@@ -180,7 +180,7 @@ async def clear_topic_permissions(
     vhost: str | None = None,
 ) -> str:
     vhost = _vhost_for(session, user, vhost)
-    await session.change_catalog(commands.clear_topic_permissions(user, vhost, exchange))
+    await session.change_catalog(commands.ClearTopicPermissions(user, vhost, exchange))
     return vhost
 
 

@@ -61,7 +61,7 @@ async def delete_exchange(
     name = exchange_rules.exchange_name(name)
     exchange_rules.check_deletable(session.vhost, name)
     session.require("configure", "exchange", name)
-    await session.change_catalog(commands.delete_exchange(session.vhost, name, if_unused))
+    await session.change_catalog(commands.DeleteExchange(session.vhost, name, if_unused))
 
 
 @operation("exchange.list", unguarded=True)
@@ -102,7 +102,7 @@ async def bind(
     )
     vhost = _vhost_to_bind_in(session, binding)
     if binding not in vhost.bindings:
-        await session.change_catalog(commands.bind(session.vhost, binding))
+        await session.change_catalog(commands.Bind(session.vhost, binding))
 
 
 @operation("binding.remove")
@@ -120,7 +120,7 @@ async def unbind(
         source, destination, destination_type, routing_key, arguments
     )
     _vhost_to_bind_in(session, binding)
-    await session.change_catalog(commands.unbind(session.vhost, binding))
+    await session.change_catalog(commands.Unbind(session.vhost, binding))
 
 
 @operation("binding.list", unguarded=True)

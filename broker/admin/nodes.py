@@ -10,6 +10,7 @@ from broker.catalog import commands
 from broker.catalog.names import quoted
 from broker.control.removal import DRAIN_WAIT_S, POLL_S
 from broker.control.service import SERVE
+from broker.metadata.membership import UpdateNode
 from broker.peers import wire
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.sessions.session import Session
@@ -95,11 +96,11 @@ async def set_node_type(
 ) -> None:
     node = await managed_node(admin, session, name)
     check = admin.links.pause_check()
-    await admin.metadata.catalog_state.change(commands.noop())  # The change needs the disc nodes.
+    await admin.metadata.catalog_state.change(commands.Noop())  # The change needs the disc nodes.
     disc_nodes = {*admin.membership.staying("disc"), node} - ({node} if type == "ram" else set())
     if disc_nodes and sum(map(admin.links.reachable, disc_nodes)) <= len(disc_nodes) // 2:
         raise PreconditionFailed("that would leave no majority of the disc nodes up")
-    await admin.metadata.membership_state.change(("update", node, {"type": type}), check=check)
+    await admin.metadata.membership_state.change(UpdateNode(node, {"type": type}), check=check)
     await _until_catalog_moved(admin)
 
 

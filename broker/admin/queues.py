@@ -77,7 +77,7 @@ async def _declare(
             check_equivalent(existing, wanted)
             if wanted.owner != existing.owner and not session.closed:  # Its client has reconnected.
                 await admin.metadata.change_catalog(
-                    commands.update_queue(existing.id, owner=wanted.owner)
+                    commands.UpdateQueue(existing.id, owner=wanted.owner)
                 )
             admin.exclusive.adopt(session, existing)
             try:
@@ -85,7 +85,7 @@ async def _declare(
             except (NotFound, QueueDown) as error:
                 if isinstance(error, QueueDown) and not await _is_on_its_way_out(admin, existing):
                     raise
-                await admin.metadata.change_catalog(commands.delete_queue(existing.id))
+                await admin.metadata.change_catalog(commands.DeleteQueue(existing.id))
     with admin.placement.place(wanted, leader) as placed:
         queue_id, created = await session.change_catalog(commands.declare_queue(placed))
         if wanted.owner and not created:  # Its client's previous connection got there first.
@@ -135,7 +135,7 @@ async def delete_queue(
     except NotFound:
         return 0
     if if_unused or if_empty:
-        await session.change_catalog(commands.noop())  # End only what can then be deleted.
+        await session.change_catalog(commands.Noop())  # End only what can then be deleted.
         with suppress(NotFound):
             messages = await admin.call_leader(session, DELETE(queue.id, if_unused, if_empty))
     elif admin.directory.lead(queue.id):
@@ -146,7 +146,7 @@ async def delete_queue(
             if stats.counts.messages_dead_lettering or stats.deaths_uncommitted:
                 _, letters_stop = await admin.call_leader(session, END(queue.id))
                 messages += await _count_stuck_letters(admin, session, queue.id, letters_stop)
-    await session.change_catalog(commands.delete_queue(queue.id))
+    await session.change_catalog(commands.DeleteQueue(queue.id))
     return messages
 
 

@@ -71,7 +71,7 @@ async def add_member(admin: Admin, session: Session, *, name: str, node: str) ->
         raise Unavailable(f"node {quoted(node)} is down or leaving")
     nodes = list(dict.fromkeys([*queue.nodes, new]))
     size = max(queue.size, len(nodes))
-    command = commands.update_queue(queue.id, nodes=nodes, size=size)
+    command = commands.UpdateQueue(queue.id, nodes=nodes, size=size)
     await session.change_catalog(command)
     await _until_shown(
         admin, session, name, lambda q: node in q["members"], "it is still being added"
@@ -88,7 +88,7 @@ async def remove_member(admin: Admin, session: Session, *, name: str, node: str)
         left = "no majority of its members up" if nodes else "no member"
         raise PreconditionFailed(f"that would leave {admin.metadata.label(queue.id)} with {left}")
     if leaving in queue.nodes:
-        command = commands.update_queue(queue.id, nodes, len(nodes))
+        command = commands.UpdateQueue(queue.id, nodes, len(nodes))
         await session.change_catalog(command)
     await _until_shown(
         admin, session, name, lambda q: node not in q["members"], "it is still being removed"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from broker.catalog import options, policy_rules
+from broker.catalog import commands, options, policy_rules
 from broker.catalog.bundle import Bundle
 from broker.catalog.definitions import (
     Access,
@@ -38,6 +38,8 @@ _EVERYTHING = Permission(".*", ".*", ".*")
 
 
 class Catalog:
+    """Vhosts, users, queues, exchanges, bindings and policies."""
+
     def __init__(self) -> None:
         self.initialised = False
         # Rises with each change or load, so that callers can cache by it. Local to this node.
@@ -177,71 +179,72 @@ class Catalog:
 
     def apply(self, index: int, command: Sequence[Any]) -> Any:
         """Carry out the command logged at `index`, or raise BrokerError and change nothing."""
+        kind, *fields = frozen(command)
+        if kind not in commands.BY_KIND:
+            raise BrokerError(f"this version has no catalog command {quoted(kind)}")
         result = None
-        match frozen(command):
-            case ("noop",):
+        match commands.BY_KIND[kind](*fields):
+            case commands.Noop():
                 return None
-            case ("initialise", user, password_hash):
+            case commands.Initialise(user, password_hash):
                 self._initialise(index, user, password_hash)
-            case ("replace_user", old, old_hash, user, password_hash):
+            case commands.ReplaceUser(old, old_hash, user, password_hash):
                 self._replace_user(index, old, old_hash, user, password_hash)
-            case ("declare_queue", packed):
+            case commands.DeclareQueue(packed):
                 result = self._declare_queue(replace(QueueDefinition.unpack(packed), id=index))
-            case ("update_queue", queue_id, nodes, size, owner):
+            case commands.UpdateQueue(queue_id, nodes, size, owner):
                 self._update_queue(queue_id, nodes=nodes, size=size, owner=owner and Owner(*owner))
-            case ("change_queue_type", queue_id, queue_type, nodes):
+            case commands.ConvertQueue(queue_id, queue_type, nodes):
                 self._convert_queue(index, queue_id, queue_type, nodes, keeps_policies=True)
-            case ("convert_queue", queue_id, queue_type, nodes):  # Only in a log of format 1.
+            case commands.ConvertQueueInFormat1(queue_id, queue_type, nodes):
                 self._convert_queue(index, queue_id, queue_type, nodes, keeps_policies=False)
-            case ("finish_conversion", queue_id, conversion):
+            case commands.FinishConversion(queue_id, conversion):
                 if queue_id in self.queues and self.queues[queue_id].conversion == conversion:
                     self._update_queue(queue_id, conversion=0)
-            case ("delete_queue", queue_id, owner):
+            case commands.DeleteQueue(queue_id, owner):
                 self._delete_queue(queue_id, owner)
-            case ("declare_exchange", vhost, packed):
+            case commands.DeclareExchange(vhost, packed):
                 self.vhost(vhost).declare_exchange(Exchange.unpack(packed))
-            case ("delete_exchange", vhost, name, if_unused):
+            case commands.DeleteExchange(vhost, name, if_unused):
                 self.vhost(vhost).delete_exchange(name, if_unused)
-            case ("bind", vhost, packed):
+            case commands.Bind(vhost, packed):
                 self.vhost(vhost).bind(Binding(*packed))
-            case ("unbind", vhost, packed):
+            case commands.Unbind(vhost, packed):
                 self.vhost(vhost).unbind(Binding(*packed))
-            case ("set_policy", vhost, packed):
+            case commands.SetPolicy(vhost, packed):
                 self._set_policy(self.vhost(vhost), Policy.unpack(packed))
-            case ("delete_policy", vhost, name):
+            case commands.DeletePolicy(vhost, name):
                 self._replace_policy(self.vhost(vhost), name, False, None)
-            case ("delete_operator_policy", vhost, name):
+            case commands.DeleteOperatorPolicy(vhost, name):
                 self._replace_policy(self.vhost(vhost), name, True, None)
-            case ("add_vhost", name, default_queue_type, creator):
+            case commands.AddVhost(name, default_queue_type, creator):
                 self._add_vhost(index, name, default_queue_type, creator)
-            case ("delete_vhost", name):
+            case commands.DeleteVhost(name):
                 self._delete_vhost(name)
-            case ("add_user", name, password_hash, tags):
+            case commands.AddUser(name, password_hash, tags):
                 self._add_user(User(index, name, password_hash, tags))
-            case ("delete_user", name):
+            case commands.DeleteUser(name):
                 self._delete_user(name)
-            case ("set_password", name, password_hash):
+            case commands.SetPassword(name, password_hash):
                 self.users[name] = self.user(name)._replace(password_hash=password_hash)
                 self.revocations += 1
-            case ("log_out", user, login_id):
+            case commands.LogOut(user, login_id):
                 if user in self.users:
                     self.logouts.add(index, user, login_id)
-            case ("set_tags", name, tags):
+            case commands.SetTags(name, tags):
                 self._set_tags(name, tags)
-            case ("set_permission", user, vhost, patterns):
+            case commands.SetPermission(user, vhost, patterns):
                 self.vhost(vhost).permissions[self.user(user).name] = Permission(*patterns)
-            case ("clear_permission", user, vhost):
+            case commands.ClearPermission(user, vhost):
                 self._keep_a_way_in(lambda *way_in: way_in == (user, vhost))
                 self.vhost(vhost).permissions.pop(user, None)
-            case ("set_topic_permission", user, vhost, exchange, patterns):
+            case commands.SetTopicPermission(user, vhost, exchange, patterns):
                 key = self.user(user).name, exchange
                 self.vhost(vhost).topic_permissions[key] = TopicPermission(*patterns)
-            case ("clear_topic_permissions", user, vhost, exchange):
+            case commands.ClearTopicPermissions(user, vhost, exchange):
                 self.vhost(vhost).clear_topic_permissions(user, exchange)
-            case ("merge", packed):
+            case commands.Merge(packed):
                 self._merge(index, Bundle.unpack(packed))
-            case _:
-                raise BrokerError(f"this version has no catalog command {quoted(command[0])}")
         self.version += 1
         return result
 
@@ -315,12 +318,12 @@ class Catalog:
         index: int,
         queue_id: int,
         queue_type: QueueType,
-        nodes: tuple[str, ...],
+        nodes: Sequence[str],
         keeps_policies: bool,
     ) -> None:
         if (queue := self.queues.get(queue_id)) is None:
             raise NotFound("that queue has been deleted")
-        wanted = converted(queue, queue_type, nodes)
+        wanted = converted(queue, queue_type, tuple(nodes))
         for operator in False, True:
             policy = policy_rules.mirroring_policy(self._policies(queue.vhost, operator), wanted)
             if queue_type == "classic" and policy:

@@ -1,11 +1,11 @@
 """The commands that change the catalog, as they are logged.
 
-A builder takes records that the rules modules have checked, and checks any loose values itself,
-raising PreconditionFailed. So every command can be packed, and applied on every node.
+A command whose values need a check has a builder below, which raises PreconditionFailed. A builder
+takes definitions that the rules modules have checked. So every command can be applied on any node.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from broker.catalog.bundle import Bundle
 from broker.catalog.definitions import (
@@ -15,154 +15,294 @@ from broker.catalog.definitions import (
     Permission,
     Policy,
     QueueDefinition,
+    QueueType,
     TopicPermission,
 )
 from broker.catalog.names import check_name, quoted
 from broker.catalog.patterns import check_pattern
 from broker.catalog.queue_rules import check_queue_type
 from broker.protocol.errors import PreconditionFailed
+from broker.records import Record, members_of
 
-Command = tuple[Any, ...]
+Packed = Sequence[Any]  # What the `pack` method of a definition returns.
 
 TAGS_MAX = 32
 
 
-def noop() -> Command:
-    return ("noop",)
+class Command(Record):
+    """Any change of the catalog. Once parsed, a field that was a named tuple is a plain one."""
+
+
+class Noop(Command):
+    kind = "noop"
+
+
+class Initialise(Command):
+    """Create the vhost `/` and its administrator. Only the first of these does anything."""
+
+    kind = "initialise"
+    user: str
+    password_hash: str
+
+
+class ReplaceUser(Command):
+    """Put this user in the place of `old`, unless that one's hash has changed meanwhile."""
+
+    kind = "replace_user"
+    old: str
+    old_hash: str
+    user: str
+    password_hash: str
+
+
+class DeclareQueue(Command):
+    """Results in (id, created). The definition's own id is ignored."""
+
+    kind = "declare_queue"
+    definition: Packed
+
+
+class UpdateQueue(Command):
+    """None leaves a field as it is. A queue that has gone is left gone."""
+
+    kind = "update_queue"
+    id: int
+    nodes: Sequence[str] | None = None
+    size: int | None = None
+    owner: Owner | None = None
+
+
+class ConvertQueue(Command):
+    """`nodes` are those that hold it now. A queue that has that type already is left as it is."""
+
+    kind = "change_queue_type"
+    id: int
+    type: QueueType
+    nodes: Sequence[str]
+
+
+class ConvertQueueInFormat1(Command):
+    """As `ConvertQueue`, but the queue does not keep its policies. Only old logs hold it."""
+
+    kind = "convert_queue"
+    id: int
+    type: QueueType
+    nodes: Sequence[str]
+
+
+class FinishConversion(Command):
+    """Does nothing if a later conversion has begun."""
+
+    kind = "finish_conversion"
+    id: int
+    conversion: int
+
+
+class DeleteQueue(Command):
+    """With an owner, deletes the queue only if that is still its owner."""
+
+    kind = "delete_queue"
+    id: int
+    owner: Owner | None = None
+
+
+class DeclareExchange(Command):
+    kind = "declare_exchange"
+    vhost: str
+    exchange: Packed
+
+
+class DeleteExchange(Command):
+    kind = "delete_exchange"
+    vhost: str
+    name: str
+    if_unused: bool = False
+
+
+class Bind(Command):
+    kind = "bind"
+    vhost: str
+    binding: Binding
+
+
+class Unbind(Command):
+    kind = "unbind"
+    vhost: str
+    binding: Binding
+
+
+class SetPolicy(Command):
+    kind = "set_policy"
+    vhost: str
+    policy: Packed
+
+
+class DeletePolicy(Command):
+    kind = "delete_policy"
+    vhost: str
+    name: str
+
+
+class DeleteOperatorPolicy(Command):
+    kind = "delete_operator_policy"
+    vhost: str
+    name: str
+
+
+class AddVhost(Command):
+    """The creator gets every permission in a new vhost. An existing one only takes the type."""
+
+    kind = "add_vhost"
+    name: str
+    default_queue_type: str | None
+    creator: str
+
+
+class DeleteVhost(Command):
+    kind = "delete_vhost"
+    name: str
+
+
+class AddUser(Command):
+    kind = "add_user"
+    name: str
+    password_hash: str
+    tags: tuple[str, ...]
+
+
+class DeleteUser(Command):
+    kind = "delete_user"
+    name: str
+
+
+class SetPassword(Command):
+    kind = "set_password"
+    name: str
+    password_hash: str
+
+
+class LogOut(Command):
+    kind = "log_out"
+    user: str
+    login_id: bytes
+
+
+class SetTags(Command):
+    kind = "set_tags"
+    name: str
+    tags: tuple[str, ...]
+
+
+class SetPermission(Command):
+    kind = "set_permission"
+    user: str
+    vhost: str
+    permission: Permission
+
+
+class ClearPermission(Command):
+    kind = "clear_permission"
+    user: str
+    vhost: str
+
+
+class SetTopicPermission(Command):
+    """The exchange need not exist, so that a user can be bound before it is declared."""
+
+    kind = "set_topic_permission"
+    user: str
+    vhost: str
+    exchange: str
+    permission: TopicPermission
+
+
+class ClearTopicPermissions(Command):
+    """With no exchange, all of the user's in this vhost."""
+
+    kind = "clear_topic_permissions"
+    user: str
+    vhost: str
+    exchange: str | None
+
+
+class Merge(Command):
+    """Its queues take as ids the indexes just before its own, so log it with that many spare."""
+
+    kind = "merge"
+    bundle: Packed
+
+
+BY_KIND = members_of(Command)
 
 
 def initialise(user: str, password_hash: str) -> Command:
-    """Create the vhost `/` and its administrator. Only the first of these does anything."""
     check_name("user", user)
-    return ("initialise", user, password_hash)
+    return Initialise(user, password_hash)
 
 
 def replace_user(old: str, old_hash: str, user: str, password_hash: str) -> Command:
-    """Put this user in the place of `old`, unless that one's hash has changed meanwhile."""
     check_name("user", user)
-    return ("replace_user", old, old_hash, user, password_hash)
+    return ReplaceUser(old, old_hash, user, password_hash)
 
 
 def declare_queue(definition: QueueDefinition) -> Command:
-    """Results in (id, created). The definition's own id is ignored."""
-    return ("declare_queue", definition.pack())
-
-
-def update_queue(
-    id: int,
-    nodes: Sequence[str] | None = None,
-    size: int | None = None,
-    owner: Owner | None = None,
-) -> Command:
-    """None leaves a field as it is. A queue that has gone is left gone."""
-    return ("update_queue", id, nodes, size, owner)
+    return DeclareQueue(definition.pack())
 
 
 def convert_queue(id: int, type: str, nodes: Sequence[str]) -> Command:
-    """`nodes` are those that hold it now. A queue that has that type already is left as it is."""
     if wanted := check_queue_type(type):
         raise PreconditionFailed(f"invalid queue type: expected {wanted}, got {quoted(type)}")
-    return ("change_queue_type", id, type, nodes)
-
-
-def finish_conversion(id: int, conversion: int) -> Command:
-    """Does nothing if a later conversion has begun."""
-    return ("finish_conversion", id, conversion)
-
-
-def delete_queue(id: int, owner: Owner | None = None) -> Command:
-    """With an owner, deletes the queue only if that is still its owner."""
-    return ("delete_queue", id, owner)
+    return ConvertQueue(id, cast(QueueType, type), nodes)
 
 
 def declare_exchange(vhost: str, exchange: Exchange) -> Command:
-    return ("declare_exchange", vhost, exchange.pack())
-
-
-def delete_exchange(vhost: str, name: str, if_unused: bool = False) -> Command:
-    return ("delete_exchange", vhost, name, if_unused)
-
-
-def bind(vhost: str, binding: Binding) -> Command:
-    return ("bind", vhost, binding)
-
-
-def unbind(vhost: str, binding: Binding) -> Command:
-    return ("unbind", vhost, binding)
+    return DeclareExchange(vhost, exchange.pack())
 
 
 def set_policy(vhost: str, policy: Policy) -> Command:
-    return ("set_policy", vhost, policy.pack())
+    return SetPolicy(vhost, policy.pack())
 
 
 def delete_policy(vhost: str, name: str, operator: bool = False) -> Command:
-    return ("delete_operator_policy" if operator else "delete_policy", vhost, name)
+    return (DeleteOperatorPolicy if operator else DeletePolicy)(vhost, name)
 
 
 def add_vhost(name: str, default_queue_type: str | None, creator: str) -> Command:
-    """The creator gets every permission in a new vhost. An existing one only takes the type."""
     check_name("vhost", name)
     if default_queue_type is not None and (wanted := check_queue_type(default_queue_type)):
         raise PreconditionFailed(
             f"invalid default queue type: expected {wanted}, got {quoted(default_queue_type)}"
         )
-    return ("add_vhost", name, default_queue_type, creator)
-
-
-def delete_vhost(name: str) -> Command:
-    return ("delete_vhost", name)
+    return AddVhost(name, default_queue_type, creator)
 
 
 def add_user(name: str, password_hash: str, tags: Sequence[str] = ()) -> Command:
     check_name("user", name)
-    return ("add_user", name, password_hash, checked_tags(tags))
-
-
-def delete_user(name: str) -> Command:
-    return ("delete_user", name)
-
-
-def set_password(name: str, password_hash: str) -> Command:
-    return ("set_password", name, password_hash)
-
-
-def log_out(user: str, login_id: bytes) -> Command:
-    return ("log_out", user, login_id)
+    return AddUser(name, password_hash, checked_tags(tags))
 
 
 def set_tags(name: str, tags: Sequence[str]) -> Command:
-    return ("set_tags", name, checked_tags(tags))
+    return SetTags(name, checked_tags(tags))
 
 
 def set_permission(user: str, vhost: str, permission: Permission) -> Command:
     for pattern in permission:
         check_pattern(pattern)
-    return ("set_permission", user, vhost, permission)
-
-
-def clear_permission(user: str, vhost: str) -> Command:
-    return ("clear_permission", user, vhost)
+    return SetPermission(user, vhost, permission)
 
 
 def set_topic_permission(
     user: str, vhost: str, exchange: str, permission: TopicPermission
 ) -> Command:
-    """The exchange need not exist, so that a user can be bound before it is declared."""
     if exchange:
         check_name("exchange", exchange)
     for pattern in permission:
         check_pattern(pattern)
-    return ("set_topic_permission", user, vhost, exchange, permission)
-
-
-def clear_topic_permissions(user: str, vhost: str, exchange: str | None) -> Command:
-    """With no exchange, all of the user's in this vhost."""
-    return ("clear_topic_permissions", user, vhost, exchange)
+    return SetTopicPermission(user, vhost, exchange, permission)
 
 
 def merge(bundle: Bundle) -> Command:
-    """Its queues take as ids the indexes just before its own, so log it with that many spare."""
-    return ("merge", bundle.pack())
+    return Merge(bundle.pack())
 
 
 def checked_tags(tags: Sequence[str]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from broker.config import Config
 from broker.control.reaper import Reaper
 from broker.hosting.replicas import Replicas
 from broker.metadata.identity import IdentityFile
+from broker.metadata.membership import Join
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
 from broker.peers.directory import Directory
@@ -25,7 +26,7 @@ from broker.peers.wire import Hello
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable, error_from
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.control")
 
 RETRY_S = 0.1
 NAMESAKE_WAIT_S = 1.0  # For the elections that follow the old node's end.
@@ -168,10 +169,10 @@ class Bootstrap:
             # Both groups must be able to commit without a namesake. Otherwise the join would wait
             # in the log, and the old node, by returning, would commit its own removal.
             for state in self._metadata.shared.values():
-                await state.change(commands.noop())
+                await state.change(commands.Noop())
             if (old := self._namesake(hello)) and not await self._reaper.is_gone_for_all(old):
                 raise Unavailable(f"a running node is named {quoted(hello.name)}")
-            command = "join", hello.id, hello.name, hello.address, hello.type
+            command = Join(hello.id, hello.name, hello.address, hello.type)
             await self._metadata.membership_state.change(command, check=check)
             logger.info("node %r joined", hello.name)
         except BrokerError as error:

@@ -12,7 +12,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.control.placement import Placement
 from broker.control.reaper import Reaper
 from broker.hosting.hosted import HostedReplica
-from broker.metadata.membership import heirs_of
+from broker.metadata.membership import SwapRecord, heirs_of
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
 from broker.peers.directory import Directory
@@ -25,7 +25,7 @@ from broker.replication.roster import Member, Rule
 if TYPE_CHECKING:
     from broker.control.reconciler import Reconciler
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.control")
 
 # How long a mirror defers to each reachable replica with a better claim, in case that is lost.
 DEFERENCE_S = 3.0
@@ -62,7 +62,8 @@ class MirrorKeeper:
         self._masterless: tuple[int, float] | None = None  # The epoch, and since when.
 
     async def _swap(self, record: MirrorRecord, patient: bool = True) -> bool:
-        command = "swap_record", self._hosted.group, record
+        record = record._replace(incarnation=self._hosted.replica.incarnation)
+        command = SwapRecord(self._hosted.group, record)
         return bool(await self._metadata.membership_state.change(command, patient=patient))
 
     async def step(self, queue: QueueDefinition) -> bool:

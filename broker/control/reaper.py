@@ -9,7 +9,7 @@ from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.hosting.led_queues import DRAIN
 from broker.hosting.replicas import LACKS
-from broker.metadata.membership import heirs_of
+from broker.metadata.membership import DropRecords, RemoveNode, UpdateNode, heirs_of
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
 from broker.peers.calls import Call, Calls
@@ -18,7 +18,7 @@ from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, NotFound, Unavailable
 from broker.tasks import Tasks
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.control")
 
 SWEEP_S = 0.5
 # Each node learns of a death by a dial of its own, and this node's may be on its way.
@@ -75,12 +75,12 @@ class Reaper:
     async def _publish_own_address(self) -> None:
         address = self._address
         if (record := self._membership.nodes.get(self._id)) and record.address != address:
-            await self._metadata.membership_state.change(("update", self._id, {"address": address}))
+            await self._metadata.membership_state.change(UpdateNode(self._id, {"address": address}))
 
     async def _finish_removals(self) -> None:
         for node in [n for n, record in self._membership.nodes.items() if record.leaving]:
             if self._holds_nothing(node):
-                await self._metadata.membership_state.change(("remove", node))
+                await self._metadata.membership_state.change(RemoveNode(node))
             else:
                 self.wake()
 
@@ -96,7 +96,7 @@ class Reaper:
     async def _drop_dead_records(self) -> None:
         queues, applied = self._catalog.queues, self._metadata.catalog_state.index
         if dead := [q for q in self._membership.mirrors if q <= applied and q not in queues]:
-            await self._metadata.membership_state.change(("drop_records", dead))
+            await self._metadata.membership_state.change(DropRecords(dead))
 
     async def _delete_orphans(self) -> None:
         for queue in list(self._catalog.queues.values()):
@@ -132,7 +132,7 @@ class Reaper:
                     return letters
         elif has_exchange and not await self._is_lost(queue):
             raise Unavailable(str(self._metadata.diagnosis.why_leaderless(queue)))
-        command = commands.delete_queue(queue.id, queue.owner)
+        command = commands.DeleteQueue(queue.id, queue.owner)
         await self._metadata.catalog_state.change(command, patient=patient)
         return 0
 

@@ -28,11 +28,13 @@ from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.replication.leader import Leader
+from broker.replication.mirrors import MirrorRecord
 from broker.replication.progress import State
+from broker.replication.reign import incarnation_of
 from broker.replication.roster import Member, Roster, Rule
 from broker.tasks import Tasks
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.control")
 
 POLL_S = 0.25
 REPROBE_S = 1.0
@@ -110,16 +112,12 @@ class Reconciler:
         queue = self._catalog.queues.get(group)
         if not self._metadata.membership_state.trusted or (group > 0 and queue is None):
             return False
+        if self._follow_repair(queue):
+            return False
         leader = replica.leader
         unanswered = leader is not None and (self._probe_again(leader) | self._excuse(leader))
         if queue and replica.roster.rule is Rule.MIRROR:
             return await self.mirrors.step(queue) or unanswered
-        if queue and self._was_replaced(queue):
-            logger.warning(
-                "%s was repaired without this replica, which goes", self._metadata.label(group)
-            )
-            self._hosted.on_retired()
-            return False
         if leader is None:
             return False
         if replica.upkeep.disk_stalled and await self.hand_over():
@@ -131,9 +129,7 @@ class Reconciler:
         elif queue.type == "quorum":
             wanted = self._placement.quorum_nodes(queue)
             if wanted and tuple(wanted) != queue.nodes:
-                await self._metadata.catalog_state.change(
-                    commands.update_queue(group, nodes=wanted)
-                )
+                await self._metadata.catalog_state.change(commands.UpdateQueue(group, nodes=wanted))
                 return True
             full_size = min(queue.size, len(self._membership.staying()))
             is_full = set(wanted) == set(replica.roster.voters) and len(wanted) == full_size
@@ -143,18 +139,37 @@ class Reconciler:
             return await self._lead_alone(queue, leader) or unanswered
         return await self._adjust_voters(leader, wanted) or unanswered
 
-    def _was_replaced(self, queue: QueueDefinition) -> bool:
-        """Whether `queue repair` gave up this sole voter. It needs no peer that could tell it."""
-        roster = self._hosted.replica.roster
-        log = self._hosted.replica.log
-        if len(roster.voters) > 1 or not roster.has_voter(self._id, log.replica_id):
+    def _follow_repair(self, queue: QueueDefinition | None) -> bool:
+        """If the group was repaired and this replica has missed it, act on that and return True.
+
+        A replica that was given up may need no peer to lead, so it must find this out for itself.
+        """
+        replica, lead = self._hosted.replica, self._directory.lead(self._hosted.group)
+        record = self._membership.record_of(queue) if queue else None
+        announced = incarnation_of(lead.reign) if lead else 0
+        latest = max(announced, record.incarnation if record else 0)
+        if latest <= replica.incarnation and not (record and self._lost_to_format_1(record)):
             return False
-        # By its last entry, since its learners may have told it of its successor's term.
-        record, lead = self._membership.record_of(queue), self._directory.lead(queue.id)
-        if record.master.node != self._id and record.epoch > log.last_term:
-            return True
-        left_out = queue.type == "quorum" and self._id not in queue.nodes
-        return left_out and lead is not None and lead.term > log.last_term
+        own = self._id, replica.log.replica_id
+        if record and record.master[:2] == own and record.incarnation > announced:
+            # The repair chose this very replica, and was cut short.
+            self._hosted.run(replica.force_sole, record.incarnation, record.epoch)
+        elif announced > replica.incarnation or not latest:
+            logger.warning("%s was repaired without this replica, which goes", self._hosted.label)
+            self._hosted.on_retired()
+        elif not replica.is_given_up:
+            # Its successor is out of reach. Should that be for good, a second repair needs this.
+            logger.warning("%s was repaired without this replica, which waits", self._hosted.label)
+            self._hosted.run(replica.give_up)
+        return True
+
+    def _lost_to_format_1(self, record: MirrorRecord) -> bool:
+        """A repair that was stored in format 1 has no incarnation. It shows only as a record that
+        has passed over a sole voter."""
+        replica = self._hosted.replica
+        is_sole_voter = replica.roster.voters == [self._id] and replica.roster.rule is Rule.MAJORITY
+        is_passed_over = record.master.node != self._id and record.epoch > replica.log.last_term
+        return is_sole_voter and is_passed_over and not replica.incarnation
 
     async def _lead_alone(self, queue: QueueDefinition, leader: Leader) -> bool:
         """Become a classic queue's only replica, or a mirrored queue's master."""
@@ -181,7 +196,9 @@ class Reconciler:
         if mirrored:
             leader.change_roster(replace(roster, rule=Rule.MIRROR))
         elif leader.progress:
-            leader.change_roster(Roster(Rule.MAJORITY, {self._id: roster.members[self._id]}))
+            leader.change_roster(
+                replace(roster, members={self._id: roster.members[self._id]}, copies_min=0)
+            )
         else:
             self.finish_conversion(queue, leader)
         return False
@@ -224,7 +241,7 @@ class Reconciler:
     async def _finish_conversion(self, queue: QueueDefinition) -> None:
         try:
             await self._hosted.barrier()  # A classic queue may have only written its last entries.
-            finish = commands.finish_conversion(queue.id, queue.conversion)
+            finish = commands.FinishConversion(queue.id, queue.conversion)
             await self._metadata.catalog_state.change(finish)
             logger.info("%s is now a %s queue", self._metadata.label(queue.id), queue.type)
         except BrokerError:
@@ -298,7 +315,7 @@ class Reconciler:
         if newcomers := [node for node in nodes if node not in roster.members]:
             node = self._random.choice(newcomers)
             replica_id = await self._calls.call(
-                node, INVITE(self._hosted.group, leader.term, replica.commit_index)
+                node, INVITE(self._hosted.group, replica.reign, replica.commit_index)
             )
             if leader.leads and replica.roster is roster:
                 leader.change_roster(roster.with_member(node, Member(replica_id, votes=False)))

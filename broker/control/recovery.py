@@ -8,7 +8,9 @@ from typing import Any
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
+from broker.hosting.hosted import HostedReplica
 from broker.hosting.replicas import Replicas
+from broker.metadata.membership import SwapRecord, UpdateNode
 from broker.metadata.metadata import Metadata
 from broker.metadata.shared_state import Check
 from broker.peers import wire
@@ -18,16 +20,15 @@ from broker.peers.links import Links
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.queues.replicated.restoring import restore_state
 from broker.replication.mirrors import RecordedReplica
-from broker.replication.replica import FORCED_TERM_STEP
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat
 from broker.storage.salvage import Restate
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.control")
 
-# Past any index that the lost nodes reached, so that no queue id is used twice and a node that was
-# further ahead takes this state in place of its own.
-FORCED_INDEX_STEP = 1_000_000
+# A forced catalog or membership skips this many indexes, which is more than the lost nodes could
+# use in decades. So no queue id is used twice, and every node takes this state in place of its own.
+INDEXES_PER_INCARNATION = 1 << 40
 REPAIR_ELECTION_WAIT_S = 2.0
 
 STANDING = Call[[int], Sequence[Any] | None]("standing")
@@ -91,7 +92,7 @@ class ForcedRecovery:
             await self._calls.call(home, FORCE(queue.id))
         if queue.type == "quorum" and home not in queue.nodes:
             # The repair has happened, so this is due even if the operator's client has left.
-            await self._metadata.change_catalog(commands.update_queue(queue.id, [home]))
+            await self._metadata.change_catalog(commands.UpdateQueue(queue.id, [home]))
 
     async def survivors(self, group: int) -> dict[str, Sequence[Any]]:
         """Each reachable node's standing in the group: the greatest has the most to save."""
@@ -116,7 +117,8 @@ class ForcedRecovery:
         known_index = shared.index if shared else 0
         if hosted:
             log, missing = hosted.replica.log, len(hosted.replica.backfill.missing)
-            return known_index, True, not missing, log.last_term, log.last_index
+            incarnation = hosted.replica.incarnation if log.last_index else 0
+            return known_index, True, not missing, incarnation, log.last_term, log.last_index
         return (known_index, False) if shared or group in self._replicas.paths else None
 
     async def _reopen(self, group: int, damaged_too: bool) -> None:
@@ -152,23 +154,29 @@ class ForcedRecovery:
                 replicas.host(group, await replicas.create(group, replica_id, Roster()))
         if (hosted := replicas.hosted.get(group)) is None:
             raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
-        queue, shared, term = self._catalog.queues.get(group), self._metadata.shared.get(group), 0
-        # Only the record can stop a lost replica that needs no peer, and only it knows of an
-        # earlier repair that this one missed. The survivor of two nodes cannot change it, and goes
-        # on without if every lost replica needs a peer.
-        if queue and (self._directory.lead(wire.MEMBERSHIP) or _may_lead_alone(queue)):
-            record = self._membership.record_of(queue)
-            own = RecordedReplica(self._id, hosted.replica.log.replica_id, True)
-            # The epoch tells a lost replica, should it return, that it has been replaced.
-            # Two steps, since an earlier repair's heir leads one step past its own epoch.
-            outranked = max(record.epoch, hosted.replica.log.term) + 2 * FORCED_TERM_STEP
-            alone = record.promoting(own, outranked, lambda _: False)
-            if not await self._metadata.membership_state.change(("swap_record", group, alone)):
-                raise Unavailable("the queue changed meanwhile: try again")
-            term = alone.epoch
-        if shared:
-            shared.leap(FORCED_INDEX_STEP)
-        hosted.run(hosted.replica.force_sole, term, shared.index if shared else 0)
+        incarnation, epoch = await self._record_repair(hosted)
+        if shared := self._metadata.shared.get(group):
+            shared.leap(INDEXES_PER_INCARNATION)
+        hosted.run(hosted.replica.force_sole, incarnation, epoch, shared.index if shared else 0)
         await self._metadata.changed.until(lambda: self._directory.leads(group), self._timeout_s)
         if group == wire.CATALOG:
-            await self._metadata.membership_state.change(("update", self._id, {"type": "disc"}))
+            await self._metadata.membership_state.change(UpdateNode(self._id, {"type": "disc"}))
+
+    async def _record_repair(self, hosted: HostedReplica) -> tuple[int, int]:
+        """Returns the new incarnation, and the epoch of the record that names it, if one does.
+
+        Only a queue's record can stop a lost replica that needs no peer. The survivor of two nodes
+        cannot change the record, and goes on without it if every lost replica needs a peer.
+        """
+        replica, queue = hosted.replica, self._catalog.queues.get(hosted.group)
+        # The clock ranks this above an earlier repair that neither the replica nor a record knows.
+        incarnation = max(replica.incarnation + 1, self._wall_ms() // 1000)
+        if not queue or not (self._directory.lead(wire.MEMBERSHIP) or _may_lead_alone(queue)):
+            return incarnation, 0
+        record = self._membership.record_of(queue)
+        own = RecordedReplica(self._id, replica.log.replica_id, True)
+        alone = record.promoting(own, replica.log.term, lambda _: False)
+        alone = alone._replace(incarnation=max(incarnation, record.incarnation + 1))
+        if not await self._metadata.membership_state.change(SwapRecord(queue.id, alone)):
+            raise Unavailable("the queue changed meanwhile: try again")
+        return alone.incarnation, alone.epoch

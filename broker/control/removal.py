@@ -12,7 +12,7 @@ from broker.control.bootstrap import listed
 from broker.control.recovery import ForcedRecovery
 from broker.control.service import EXPECT_RESET
 from broker.hosting.replicas import RELIES_ON, VOTERS
-from broker.metadata.membership import last_disc_node
+from broker.metadata.membership import RemoveNode, UpdateNode, last_disc_node
 from broker.metadata.metadata import Metadata
 from broker.metadata.shared_state import Check
 from broker.peers import wire
@@ -111,10 +111,10 @@ class Removal:
         if drains:
             for queue in at_risk:
                 await self._metadata.catalog_state.change(
-                    commands.delete_queue(queue.id), check=check
+                    commands.DeleteQueue(queue.id), check=check
                 )
             await self._metadata.membership_state.change(
-                ("update", node, {"leaving": True}), check=check
+                UpdateNode(node, {"leaving": True}), check=check
             )
             gone = await self._metadata.changed.until(
                 lambda: node in self._membership.removed or not self._links.peers, DRAIN_WAIT_S
@@ -125,7 +125,7 @@ class Removal:
                 warnings.append("it is still moving its queues: keep it running until it has left")
                 return {"warnings": warnings, "leaving": True}
         else:
-            await self._metadata.membership_state.change(("remove", node), check=check)
+            await self._metadata.membership_state.change(RemoveNode(node), check=check)
             warnings += [await self._recover(queue, check) for queue in at_risk]
         return {"warnings": warnings}
 
@@ -133,7 +133,7 @@ class Removal:
         """A removed node is turned away, so first no group may need its vote. Otherwise it could
         return at any moment, and cast the very vote that commits its own removal."""
         await self._metadata.membership_state.change(
-            ("update", node, {"leaving": True}), check=check
+            UpdateNode(node, {"leaving": True}), check=check
         )
         deadline = asyncio.get_running_loop().time() + DRAIN_WAIT_S
         while node not in self._membership.removed:
@@ -148,7 +148,7 @@ class Removal:
                 await asyncio.sleep(POLL_S)
                 continue
             try:
-                await self._metadata.membership_state.change(("remove", node), patient=False)
+                await self._metadata.membership_state.change(RemoveNode(node), patient=False)
                 break
             except Unavailable:
                 await asyncio.sleep(POLL_S)
@@ -208,5 +208,5 @@ class Removal:
             holder in self._membership.nodes for holder in self._metadata.diagnosis.holders(queue)
         ):
             return f"{label} stays down until another of its nodes returns or is removed"
-        await self._metadata.catalog_state.change(commands.delete_queue(queue.id), check=check)
+        await self._metadata.catalog_state.change(commands.DeleteQueue(queue.id), check=check)
         return f"deleted {label}, which had no other replica"

@@ -22,6 +22,7 @@ from broker.queues.marks import Mark
 from broker.queues.replicated.producers import Epoch, node_as_producer
 from broker.ranges import Ranges
 from broker.records import flatten
+from broker.replication.reign import incarnation_of
 from broker.tasks import Signal, call_until_done
 from broker.turn import Turn
 
@@ -57,6 +58,8 @@ class Subscriber(Protocol):
     def before_claim(self, failed_over: bool) -> None: ...
 
     def after_claim(self) -> None: ...
+
+    def on_repaired(self) -> None: ...
 
     def end(self, error: BrokerError) -> None: ...
 
@@ -99,7 +102,8 @@ class Forwarder:
         self._settles: dict[int, Settle | Acks] = {}  # Unanswered, by serial.
         self._open_acks = 0  # The serial of this turn's acks, until they are sent.
         self._claimed = self._watching = self._step_is_due = False
-        self._claimed_term = 0
+        self._claimed_reign = 0
+        self.repairs_seen = 0
         self._loop = asyncio.get_running_loop()
         self._answered_at = self._loop.time()
 
@@ -107,7 +111,7 @@ class Forwarder:
         if self._open_acks:  # They came first.
             self._send_acks()
         if lead := self.lead:
-            self._links.send(lead.node, link.TO_LEADER(self.queue_id, lead.term, flatten(message)))
+            self._links.send(lead.node, link.TO_LEADER(self.queue_id, lead.reign, flatten(message)))
 
     def _step_at_end_of_turn(self) -> None:
         self._step_is_due = True
@@ -131,6 +135,8 @@ class Forwarder:
         for serial, settle in list(self._settles.items()):
             if isinstance(settle, Settle) and self._needs_no_repeat(settle):
                 del self._settles[serial]
+        if lead and self._is_of_another_incarnation(lead):
+            self._void_deliveries()
         self.settled.notify()
         if lead and (self.subscriptions or self._settles):
             self.claim()
@@ -139,6 +145,17 @@ class Forwarder:
             self._waiting[chain] = None
         self._pump()
         self._watch()
+
+    def _is_of_another_incarnation(self, lead: Lead) -> bool:
+        claimed = self._claimed_reign
+        return claimed > 0 and incarnation_of(claimed) != incarnation_of(lead.reign)
+
+    def _void_deliveries(self) -> None:
+        """After a repair, the number of an earlier delivery may come to mean another message."""
+        self._settles.clear()
+        self.repairs_seen += 1
+        for subscription in list(self.subscriptions.values()):
+            subscription.on_repaired()
 
     def _needs_no_repeat(self, settle: Settle) -> bool:
         """A message that nobody claims returns anyway, though without waiting first."""
@@ -169,8 +186,8 @@ class Forwarder:
         """Tell the leader of every consumer here, once for each connection to it."""
         if self._claimed or self.lead is None:
             return
-        failed_over = self._claimed_term not in (0, self.lead.term)
-        self._claimed_term = self.lead.term
+        failed_over = self._claimed_reign not in (0, self.lead.reign)
+        self._claimed_reign = self.lead.reign
         for subscription in list(self.subscriptions.values()):
             subscription.before_claim(failed_over)
         self._claimed, self._open_acks = True, 0

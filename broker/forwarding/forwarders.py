@@ -70,13 +70,13 @@ class Forwarders:
                 forwarder.on_deleted()
         return forwarder
 
-    def _receive(self, node: str, queue_id: int, term: int, array: Sequence[Any]) -> None:
+    def _receive(self, node: str, queue_id: int, reign: int, array: Sequence[Any]) -> None:
         message = parse_from_leader(array)
         # A node that has just restarted answers a recall before it has a forwarder, or a catalog.
         forwarder = self._forwarders.get(queue_id)
         if forwarder is None and isinstance(message, Recall):
             forwarder = self._make(queue_id)
-        if forwarder and forwarder.lead == (node, term):
+        if forwarder and forwarder.lead == (node, reign):
             forwarder.receive(message)
 
     def on_leader_changed(self, queue_id: int) -> None:

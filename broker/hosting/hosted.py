@@ -21,7 +21,7 @@ from broker.turn import Turn
 
 P = ParamSpec("P")
 T = TypeVar("T")
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.hosting")
 
 # A leader that keeps failing waits twice as long each time before it serves again.
 RELAPSE_PAUSE_S = 0.25

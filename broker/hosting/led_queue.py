@@ -61,6 +61,7 @@ class LedQueue:
         self.hosted = hosted
         self.id = hosted.group
         self.term = hosted.replica.log.term
+        self.reign = hosted.replica.reign
         self.state = cast(QueueState, hosted.replica.machine)
         self.settings = metadata.catalog.settings(self.id)
         # Kept here, since the catalog forgets a deleted queue a moment before this stops.
@@ -92,7 +93,7 @@ class LedQueue:
     @property
     def routes(self) -> LetterRoutes:
         return LetterRoutes(
-            self.definition, self.term, self.state, self._metadata, self._forwarders
+            self.definition, self.reign, self.state, self._metadata, self._forwarders
         )
 
     @property
@@ -286,7 +287,7 @@ class LedQueue:
 
     def send(self, node: str, message: FromLeader) -> None:
         self._meters.busy[self.meter] = None
-        self._links.send(node, wire.FROM_LEADER(self.id, self.term, flatten(message)))
+        self._links.send(node, wire.FROM_LEADER(self.id, self.reign, flatten(message)))
 
     def propose(
         self,
@@ -315,7 +316,7 @@ class LedQueue:
             self.mover.wake()
 
     def on_tombstone(self) -> None:
-        self.spawn(self._metadata.change_catalog_eventually(catalog_commands.delete_queue(self.id)))
+        self.spawn(self._metadata.change_catalog_eventually(catalog_commands.DeleteQueue(self.id)))
 
 
 class _Timer:

@@ -75,8 +75,8 @@ class LedQueues:
         if led := self.led.pop(queue_id, None):
             led.stop()
 
-    def _receive(self, node: str, queue_id: int, term: int, message: Sequence[Any]) -> None:
-        if (led := self.led.get(queue_id)) and led.term == term:
+    def _receive(self, node: str, queue_id: int, reign: int, message: Sequence[Any]) -> None:
+        if (led := self.led.get(queue_id)) and led.reign == reign:
             led.run(led.receive, node, message)
 
     def find(self, queue_id: int) -> LedQueue:

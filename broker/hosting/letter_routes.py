@@ -21,6 +21,7 @@ from broker.queues.replicated.outbox import REDRIVE
 from broker.queues.replicated.producers import queue_as_producer
 from broker.queues.replicated.state import QueueState
 from broker.ranges import Ranges
+from broker.replication.reign import incarnation_of
 from broker.tasks import Signal
 
 logger = logging.getLogger("broker.queues")
@@ -34,7 +35,7 @@ class LetterRoutes:
     def __init__(
         self,
         queue: QueueDefinition,
-        term: int,
+        reign: int,
         state: QueueState,
         metadata: Metadata,
         forwarders: Forwarders,
@@ -42,7 +43,7 @@ class LetterRoutes:
         self._id = queue.id
         self._vhost = queue.vhost
         self._name = queue.name
-        self._term = term
+        self._reign = reign
         self._outbox = state.outbox
         self._catalog = metadata.catalog
         self._lease = metadata.lease
@@ -66,7 +67,8 @@ class LetterRoutes:
         """The queue is their producer, and any of them may have been sent by an earlier leader."""
         finished = self._outbox.gaps_below(letters[0].number)
         lowest = self._outbox.numbers.first
-        source = Source(queue_as_producer(self._id), self._term, _ALL_NUMBERS, lowest, finished)
+        producer = queue_as_producer(self._id, incarnation_of(self._reign))
+        source = Source(producer, self._reign, _ALL_NUMBERS, lowest, finished)
         return SentLetters(self._forwarders, source, target, self._addressed(letters, target))
 
     def origin_of(self, message: Message) -> int | None:

@@ -18,6 +18,7 @@ from broker.protocol.errors import Unavailable
 from broker.queues.replicated.state import QueueState
 from broker.replication import messages
 from broker.replication.host import Machine
+from broker.replication.reign import incarnation_of
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat, StorageError, is_shortage
 from broker.storage.log import Log
@@ -26,7 +27,7 @@ from broker.storage.replay import DURABLE, TRANSIENT
 from broker.storage.salvage import Restate
 from broker.tasks import Tasks
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.hosting")
 
 # How long a replica stays fenced after a shortage, and after any other error from the disk. The
 # second leaves a leader the time to replace it. Either doubles while the trouble keeps returning.
@@ -154,6 +155,8 @@ class Replicas:
             self._interrupted.discard(group)
             if start:
                 hosted.run(hosted.replica.election.start)
+            if start and group in self._metadata.membership.mirrors:
+                hosted.on_change()  # Its record may tell of a repair.
 
     def host(self, group: int, store: AnyStore) -> HostedReplica:
         log = self._stores.log_of(store)
@@ -254,7 +257,7 @@ class Replicas:
             if is_waiting and self._links.in_service:
                 await self.open(group)
 
-    async def invite(self, group: int, term: int, commit_index: int) -> int:
+    async def invite(self, group: int, reign: int, commit_index: int) -> int:
         """Make an empty replica under a new id, in place of any that the leader has left out."""
         if self.waits_out_shortage(group):  # It is whole, and may know of a later leader.
             await self._reopen(group, self.fenced[group])
@@ -262,13 +265,14 @@ class Replicas:
             raise Unavailable("this node is not ready for that group")
         if isinstance(error := self.fenced.get(group), NewerFormat):
             raise Unavailable(str(error))
-        if (old := self.hosted.get(group)) and not old.replica.may_discard(term, commit_index):
+        if (old := self.hosted.get(group)) and not old.replica.may_discard(reign, commit_index):
             raise Unavailable("this node's replica has seen a later leader")
         async with self.turn(group):
             replica_id = self._random.getrandbits(62) + FOUNDER + 1
             try:
                 await self.erase(group, keep_damaged=True)
-                hosted = self.host(group, await self.create(group, replica_id, Roster()))
+                roster = Roster(incarnation=incarnation_of(reign))
+                hosted = self.host(group, await self.create(group, replica_id, roster))
             except OSError as error:
                 raise Unavailable(f"cannot make a replica: {error}") from error
         hosted.later(INVITATION_S, lambda: self._discard_if_unused(hosted))

@@ -22,7 +22,7 @@ from broker.storage.entry import Bodies
 from broker.storage.scrub import Place, Step
 
 T = TypeVar("T")
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.hosting")
 
 BYTES_PER_S = 4 << 20
 STEP_PAUSE_S = 0.01

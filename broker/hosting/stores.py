@@ -22,7 +22,7 @@ from broker.storage.salvage import Restate
 from broker.storage.store import remove_replica, set_aside
 from broker.turn import Turn
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.hosting")
 
 CACHE_BYTES_MAX = 48 << 20
 TICK_S = 1.0

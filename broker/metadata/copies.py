@@ -26,7 +26,7 @@ from broker.peers.wire import Hello
 from broker.protocol.errors import BrokerError, PreconditionFailed
 from broker.tasks import Tasks
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.metadata")
 
 RETRY_S = 0.05
 RETRY_S_MAX = 0.5

@@ -11,7 +11,7 @@ from broker.storage.errors import is_shortage
 from broker.storage.files import load_document, save_document
 from broker.storage.jobs import run_job
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.metadata")
 
 PATH = "node"
 RETRY_S = 1.0

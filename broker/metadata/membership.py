@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from broker.catalog.definitions import Mirroring, QueueDefinition
 from broker.catalog.names import quoted
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
+from broker.records import Record, members_of
 from broker.replication.mirrors import MirrorRecord, RecordedReplica
 from broker.replication.roster import FOUNDER
 
@@ -21,11 +22,56 @@ class NodeRecord(NamedTuple):
     leaving: bool = False
 
 
+class Command(Record):
+    """Any change of the membership group's state."""
+
+
+class Noop(Command):
+    kind = "noop"
+
+
+class Join(Command):
+    kind = "join"
+    node: str
+    name: str
+    address: str
+    type: str
+
+
+class UpdateNode(Command):
+    kind = "update"
+    node: str
+    changes: dict[str, Any]  # By the names of `NodeRecord`'s fields.
+
+
+class RemoveNode(Command):
+    kind = "remove"
+    node: str
+
+
+class SwapRecord(Command):
+    """Compare-and-set. It results in whether the record now stands."""
+
+    kind = "swap_record"
+    queue_id: int
+    record: Sequence[Any]  # The fields of a `MirrorRecord`.
+
+
+class DropRecords(Command):
+    kind = "drop_records"
+    queue_ids: Sequence[int]
+
+
+_COMMANDS = members_of(Command)
+
+
 def last_disc_node(name: str) -> PreconditionFailed:
     return PreconditionFailed(f"node {quoted(name)} is the last disc node: make another one first")
 
 
 class Membership:
+    """A state machine, which every node feeds the same commands."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, NodeRecord] = {}
         self.removed: dict[str, str] = {}  # Names, by the ids that may never return.
@@ -66,31 +112,33 @@ class Membership:
         return list(changed)
 
     def apply(self, index: int, command: Sequence[Any]) -> Any:
-        match command:
-            case ("noop",):
+        kind, *fields = command
+        if kind not in _COMMANDS:
+            raise BrokerError(f"this version has no membership command {kind!r}")
+        match _COMMANDS[kind](*fields):
+            case Noop():
                 return None
-            case ("swap_record", queue_id, fields):
-                return self._swap_record(queue_id, MirrorRecord.decode(fields))
-            case ("drop_records", queue_ids):
+            case SwapRecord(queue_id, record):
+                return self._swap_record(queue_id, MirrorRecord.decode(record))
+            case DropRecords(queue_ids):
                 for queue_id in queue_ids:
                     self.mirrors.pop(queue_id, None)
                 return None
-            case ("join", node, name, address, node_type):
+            case Join(node, name, address, node_type):
                 self._join(node, NodeRecord(name, address, node_type))
-            case ("update", node, changes):
+            case UpdateNode(node, changes):
                 self._update(node, changes)
-            case ("remove", node):
+            case RemoveNode(node):
                 if node in self.nodes:
                     self.removed[node] = self.nodes.pop(node).name
-            case _:
-                raise BrokerError(f"this version has no membership command {command[0]!r}")
         self.nodes_version += 1
         return None
 
     def _swap_record(self, queue_id: int, record: MirrorRecord) -> bool:
-        """Compare-and-set. True if `record` now stands, whether by this command or its repeat."""
+        """A replica that a repair gave up can never write the record again."""
         current = self.mirrors.get(queue_id)
-        if record.version == (current.version if current else 0) + 1:
+        version, incarnation = (current.version, current.incarnation) if current else (0, 0)
+        if record.version == version + 1 and record.incarnation >= incarnation:
             self.mirrors[queue_id] = record
             self._changed_queues[queue_id] = None
         return self.mirrors.get(queue_id) == record

@@ -1,10 +1,11 @@
 """Puts together what a node knows about its cluster."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from broker.catalog.catalog import Catalog
+from broker.catalog.commands import Command
 from broker.metadata.diagnosis import Diagnosis
 from broker.metadata.identity import Identity
 from broker.metadata.lease import CatalogLease
@@ -93,13 +94,13 @@ class Metadata:
             self.lease.on_report_lost()
 
     async def change_catalog(
-        self, command: Sequence[Any], check: Check = lambda: None, spare_indexes: int = 0
+        self, command: Command, check: Check = lambda: None, spare_indexes: int = 0
     ) -> Any:
         result = await self.catalog_state.change(command, spare_indexes, check=check)
         await asyncio.sleep(0)  # Lets this node act on the change before the caller goes on.
         return result
 
-    async def change_catalog_eventually(self, command: Sequence[Any]) -> None:
+    async def change_catalog_eventually(self, command: Command) -> None:
         """For a change that has no client to report to. It waits out any loss of the catalog."""
         while True:
             try:

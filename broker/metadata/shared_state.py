@@ -20,6 +20,7 @@ from broker.peers.links import Links
 from broker.peers.wire import Failure
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 from broker.ranges import Ranges
+from broker.records import Record, flatten
 from broker.storage.entry import Entry
 from broker.tasks import Signal, Tasks
 
@@ -146,7 +147,7 @@ class SharedState(Generic[S]):
 
     async def change(
         self,
-        command: Sequence[Any],
+        command: Record,
         spare_indexes: int = 0,
         *,
         patient: bool = True,
@@ -160,7 +161,7 @@ class SharedState(Generic[S]):
         """
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timeout_s
-        encoded = msgpack.packb(command)
+        encoded = msgpack.packb(flatten(command))
         while loop.time() < deadline:
             wait_s = LEADER_WAIT_S if patient else 0
             await self._changed.until(lambda: self._directory.lead(self.group), wait_s)

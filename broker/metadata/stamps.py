@@ -18,7 +18,7 @@ from broker.metadata.identity import Identity, IdentityFile
 from broker.peers import wire
 from broker.peers.links import Links
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.metadata")
 
 # The least time between two stamps, and so the most that a copy can lag by unnoticed.
 INTERVAL_S = 0.25

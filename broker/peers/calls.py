@@ -17,7 +17,7 @@ from broker.tasks import Tasks
 
 P = ParamSpec("P")
 R = TypeVar("R")
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.peers")
 
 # For questions to every node. A frozen one delays the answer by no more than this.
 ASK_TIMEOUT_S = 1.0

@@ -9,8 +9,10 @@ from broker.peers.links import Links
 
 
 class Lead(NamedTuple):
+    """A group's leader. Of two, the one with the higher reign counts (see replication/reign.py)."""
+
     node: str
-    term: int
+    reign: int
 
 
 class Directory:
@@ -21,24 +23,24 @@ class Directory:
         # A deposed leader may not know it yet, so several nodes can claim one group.
         self._claims: dict[int, dict[str, int]] = {}
         # For each claimed group. An outranked claim does not count again when its successor goes.
-        self._latest_terms: dict[int, int] = {}
+        self._latest_reigns: dict[int, int] = {}
         self.queue_counts = Counter[str]()
         links.handlers |= wire.LEADS.handled_by(self._on_leads)
         links.handlers |= wire.RESIGNS.handled_by(self._withdraw)
 
     def lead(self, group: int) -> Lead | None:
-        for node, term in self._claims.get(group, {}).items():
-            if term == self._latest_terms[group]:
-                return Lead(node, term)
+        for node, reign in self._claims.get(group, {}).items():
+            if reign == self._latest_reigns[group]:
+                return Lead(node, reign)
         return None
 
     def leads(self, group: int) -> bool:
         """Whether this node does."""
         return (lead := self.lead(group)) is not None and lead.node == self._id
 
-    def announce(self, group: int, term: int) -> None:
-        self._links.broadcast(wire.LEADS([(group, term)]))
-        self._on_leads(self._id, [(group, term)])
+    def announce(self, group: int, reign: int) -> None:
+        self._links.broadcast(wire.LEADS([(group, reign)]))
+        self._on_leads(self._id, [(group, reign)])
 
     def resign(self, group: int) -> None:
         if self._id in self._claims.get(group, ()):
@@ -55,11 +57,11 @@ class Directory:
                 self._withdraw(node, group)
 
     def _on_leads(self, node: str, led: Sequence[tuple[int, int]]) -> None:
-        for group, term in led:
+        for group, reign in led:
             claims = self._claims.setdefault(group, {})
             self.queue_counts[node] += group > 0 and node not in claims
-            claims[node] = term
-            self._latest_terms[group] = max(term, self._latest_terms.get(group, 0))
+            claims[node] = reign
+            self._latest_reigns[group] = max(reign, self._latest_reigns.get(group, 0))
             self._on_change(group)
 
     def _withdraw(self, node: str, group: int) -> None:
@@ -67,5 +69,5 @@ class Directory:
         if claims.pop(node, None) is not None:
             self.queue_counts[node] -= group > 0
             if not claims:
-                del self._claims[group], self._latest_terms[group]
+                del self._claims[group], self._latest_reigns[group]
             self._on_change(group)

@@ -20,7 +20,7 @@ from broker.protocol.errors import BrokerError, Unavailable
 from broker.tasks import Tasks
 from broker.turn import Turn
 
-logger = logging.getLogger("broker.cluster")
+logger = logging.getLogger("broker.peers")
 
 TICKS_OF_SILENCE = 5
 # Long enough for a peer that is up to be linked again.

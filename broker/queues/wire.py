@@ -1,6 +1,6 @@
 """What a client's node and a queue's leader say to each other.
 
-Every message is addressed to one term, and is dropped in any other. After a change of leader or
+Every message is addressed to one reign, and is dropped in any other. After a change of leader or
 a broken link the client's node starts again with a `Claim`, and repeats what was unanswered.
 """
 

@@ -50,7 +50,7 @@ class Election:
     def _may_stand(self) -> bool:
         roster = self._replica.roster
         votes = roster.has_voter(self._host.node_id, self._log.replica_id)
-        return roster.rule is Rule.MAJORITY and votes
+        return roster.rule is Rule.MAJORITY and votes and not self._replica.is_given_up
 
     def _is_majority(self, nodes: set[str]) -> bool:
         return len(nodes) >= self._replica.roster.majority

@@ -1,6 +1,6 @@
 """What the replicas of one group say to each other.
 
-On a link each message is (kind, the sender's term, the sender's replica id, *fields). A link
+On a link each message is (kind, the sender's reign, the sender's replica id, *fields). A link
 delivers in order and loses messages only by going down, which both ends see. So nothing here is a
 heartbeat or is repeated on a timer: each side starts afresh when a link comes up.
 """

@@ -24,13 +24,16 @@ class MirrorRecord(NamedTuple):
     shut_down: bool = False  # The master left in good order, with nobody synchronised.
     # Replicas that were synchronised, and have since been dropped or have a gap to close.
     lapsed: tuple[RecordedReplica, ...] = ()
+    incarnation: int = 0  # That of the queue's last repair, whatever its type; see `reign.py`.
 
     @classmethod
     def decode(cls, fields: Sequence[Any]) -> "MirrorRecord":
-        version, epoch, master, mirrors, shut_down = fields[:5]
-        master, *mirrors = (RecordedReplica(*each) for each in (master, *mirrors))
-        lapsed = (RecordedReplica(*each) for each in (fields[5] if len(fields) > 5 else ()))
-        return cls(version, epoch, master, tuple(mirrors), shut_down, tuple(lapsed))
+        record = cls(*fields)
+        return record._replace(
+            master=RecordedReplica(*record.master),
+            mirrors=tuple(map(RecordedReplica._make, record.mirrors)),
+            lapsed=tuple(map(RecordedReplica._make, record.lapsed)),
+        )
 
     @property
     def awaited(self) -> dict[str, int]:
@@ -62,4 +65,7 @@ class MirrorRecord(NamedTuple):
             old = lapsed.get(each.node)
             if old and (each is master or each.synchronised or each.replica_id != old.replica_id):
                 del lapsed[each.node]
-        return MirrorRecord(self.version + 1, epoch, master, mirrors, False, tuple(lapsed.values()))
+        still_lapsed = tuple(lapsed.values())
+        return MirrorRecord(
+            self.version + 1, epoch, master, mirrors, False, still_lapsed, self.incarnation
+        )

@@ -86,9 +86,12 @@ class Progress:
             self._send([])
 
     def needs_snapshot(self, previous: int) -> bool:
-        # A new mirror starts from the queue's state, without the backlog.
-        new_mirror = self._replica.roster.rule is Rule.MIRROR and self.replica_id != FOUNDER
-        return self._log.term_at(previous) is None or (previous == 0 and new_mirror)
+        if self._log.term_at(previous) is None:
+            return True
+        # A new mirror starts from the queue's state, without the backlog. So does a new replica of
+        # a repaired group, which must never hold a roster of an earlier incarnation.
+        is_new_mirror = self._replica.roster.rule is Rule.MIRROR and self.replica_id != FOUNDER
+        return previous == 0 and (is_new_mirror or self._replica.incarnation > 0)
 
     def repeat_probe(self) -> None:
         self._send([])

@@ -16,6 +16,7 @@ from broker.replication.election import BACK_OFF_MAX, Election
 from broker.replication.follower import Follower
 from broker.replication.host import Host, Machine, Tuning
 from broker.replication.leader import Leader
+from broker.replication.reign import reign_of, split_reign
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.replication.upkeep import Upkeep
 from broker.storage.entry import COMMAND, CONFIG, GAP, Checkpoint, Entry
@@ -23,8 +24,6 @@ from broker.storage.log import Log
 
 APPLY_ENTRIES_MAX = 512
 APPLY_BYTES_MAX = 4 << 20
-# A forced leader skips terms, so that it outranks whatever the lost majority elected.
-FORCED_TERM_STEP = 100
 
 
 class Unsound(Exception):
@@ -33,6 +32,8 @@ class Unsound(Exception):
 
 
 class Replica:
+    """One member of a group. It does no I/O itself: its `Host` and its `Log` do."""
+
     def __init__(self, host: Host, log: Log, machine: Machine, tuning: Tuning) -> None:
         self.host, self.log, self.machine, self.tuning = host, log, machine, tuning
         checkpoint, later_rosters, held = log.take_recovered()
@@ -41,6 +42,9 @@ class Replica:
         # (index, roster): the one in force at `applied_index`, then each one after it.
         self.rosters = [(checkpoint.index, Roster.decode(checkpoint.config))]
         self.rosters += [(index, Roster.decode(encoded)) for index, encoded in later_rosters]
+        # Only a repair changes it. A replica that joins afterwards is created with it.
+        self.incarnation = self.roster.incarnation
+        self.is_given_up = False  # By a repair. It keeps its data, but never leads.
         self.commit_index = self.applied_index = checkpoint.index
         self.leader: Leader | None = None
         self.leader_node: str | None = None
@@ -57,17 +61,23 @@ class Replica:
         return self.rosters[-1][1]
 
     @property
+    def reign(self) -> int:
+        return reign_of(self.incarnation, self.log.term)
+
+    @property
     def peers(self) -> list[str]:
         return [node for node in self.roster.members if node != self.host.node_id]
 
     def send(self, node: str, message: messages.Message) -> None:
-        log = self.log
-        self.host.send(node, (message.kind, log.term, log.replica_id, *astuple(message)))
+        self.host.send(node, (message.kind, self.reign, self.log.replica_id, *astuple(message)))
 
     def receive(self, node: str, array: Sequence[Any]) -> None:
-        kind, term, replica_id, *fields = array
+        kind, reign, replica_id, *fields = array
+        incarnation, term = split_reign(reign)
         message = messages.BY_KIND[kind](*fields)
         match message:
+            case _ if incarnation != self.incarnation:
+                self._on_other_incarnation(node, incarnation, replica_id, message)
             case messages.Accepted() | messages.Rejected() | messages.SnapshotMore():
                 self._on_reply(node, term, replica_id, message)
             case messages.Append() | messages.Snapshot() if term < self.log.term:
@@ -86,7 +96,7 @@ class Replica:
                 self._lose_leader()
                 self.election.campaign()
             case messages.Retire(commit_index, retired_id):
-                if retired_id == self.log.replica_id and self.may_discard(term, commit_index):
+                if retired_id == self.log.replica_id and self.may_discard(reign, commit_index):
                     self.host.on_retired()
             case messages.PreVote(last_index, _) if self.leader:
                 self.leader.on_pre_vote(node, replica_id, last_index)
@@ -94,7 +104,7 @@ class Replica:
                 if node == self.leader_node:
                     self._lose_leader()
                 self.election.on_pre_vote(node, term, last_index, last_term)
-            case messages.PreVoted(asked_in_term) if not self._is_parted(node, term, replica_id):
+            case messages.PreVoted(asked_in_term):
                 self._observe(term)
                 self.election.on_pre_voted(node, replica_id, asked_in_term)
             case messages.Vote(last_index, last_term):
@@ -107,40 +117,42 @@ class Replica:
             case messages.Fetched(serial, records):
                 self.backfill.on_bodies(node, serial, records)
 
+    def _on_other_incarnation(
+        self, node: str, incarnation: int, replica_id: int, message: messages.Message
+    ) -> None:
+        """A repair lies between the sender and this replica, so no term, vote or entry crosses."""
+        if incarnation > self.incarnation:
+            if isinstance(message, messages.Retire) and message.replica_id == self.log.replica_id:
+                self.host.on_retired()
+        elif self.leader and self.leader.established:  # By now the repair is on disk.
+            if isinstance(message, messages.Absent):
+                self.leader.on_absent(node)
+            elif not isinstance(message, messages.Retire):
+                self.send(node, messages.Retire(self.commit_index, replica_id))
+
     def _on_reply(self, node: str, term: int, replica_id: int, reply: messages.Message) -> None:
         if term != self.log.term:
-            if not (
-                isinstance(reply, messages.Rejected) and self._is_parted(node, term, replica_id)
-            ):
-                self._observe(term)
+            self._observe(term)
         elif self.leader:
             self.leader.on_reply(node, replica_id, reply)
 
     def _answer_stale_leader(self, node: str, term: int, replica_id: int) -> None:
-        """One that a later term left out is retired, and not taught that term."""
+        """A leader that a later term left out is retired. Any other is told of that term."""
         applied_term = self.log.term_at(self.applied_index) or 0
         if applied_term > term and not any(r.has(node, replica_id) for _, r in self.rosters):
             self.send(node, messages.Retire(self.commit_index, replica_id))
-        elif not self._is_parted(node, term, replica_id):
+        else:
             self.send(node, messages.Rejected(0, 0))
 
-    def _is_parted(self, node: str, term: int, replica_id: int) -> bool:
-        """Whether a forced leader's leap lies between this replica and one that its roster lacks.
-
-        The later term must not cross: with it, those that were given up would elect a leader of
-        their own, and overrule the forced one. Half a step, as they may have held elections since.
-        """
-        leapt = abs(term - self.log.term) >= FORCED_TERM_STEP // 2
-        return leapt and not self.roster.has(node, replica_id)
-
-    def may_discard(self, term: int, commit_index: int) -> bool:
+    def may_discard(self, reign: int, commit_index: int) -> bool:
         """Whether to believe a leader whose committed roster lacks this replica.
 
-        A stale leader may simply not know that it was added; then both figures are behind.
-        Its index says nothing about a log that a later, perhaps forced, leader wrote.
+        A stale leader may simply not know that this replica was added. Then both its reign and its
+        commit index are behind.
         """
-        knows_roster = term >= self.log.last_term and commit_index >= self.rosters[-1][0]
-        return term >= self.log.term or knows_roster
+        last_entry_reign = reign_of(self.incarnation, self.log.last_term)
+        knows_roster = reign >= last_entry_reign and commit_index >= self.rosters[-1][0]
+        return reign >= self.reign or knows_roster
 
     def on_peer(self, node: str, up: bool) -> None:
         if self.leader:
@@ -195,7 +207,7 @@ class Replica:
         self.election.stop()
 
         def lead_if_current() -> None:
-            if self.log.term == epoch:
+            if self.log.term == epoch and not self.is_given_up:
                 self.lead(awaited)
 
         self.log.when_durable(self.host.guard(lead_if_current))
@@ -209,13 +221,25 @@ class Replica:
         self._lose_leader()
         self.host.on_deposed()
 
-    def force_sole(self, known_term: int, state_index: int) -> None:
-        """Make this replica the whole group, giving up whatever only the others held.
+    def give_up(self) -> None:
+        self.is_given_up = True
+        self.election.stop()  # A campaign that is under way must not succeed.
+        self.step_down()
+        self.election.start_timer()
 
-        `state_index` is for a machine that learned of entries which this log lacks.
+    def force_sole(self, incarnation: int, epoch: int = 0, state_index: int = 0) -> None:
+        """Begin that incarnation of the group, with this replica as its only member.
+
+        Its terms will be above `epoch`, which is that of a queue's mirror record. `state_index` is
+        for a machine that learned of entries which this log lacks.
         """
-        self._observe(max(self.log.term, known_term) + FORCED_TERM_STEP)
-        roster = Roster(Rule.MAJORITY, {self.host.node_id: Member(self.log.replica_id, True)})
+        if incarnation <= self.incarnation:
+            return
+        self._observe(max(self.log.term, epoch) + 1)
+        self.incarnation = incarnation
+        self.is_given_up = False
+        members = {self.host.node_id: Member(self.log.replica_id, True)}
+        roster = Roster(Rule.MAJORITY, members, incarnation=incarnation)
         if state_index > self.applied_index:
             encode_state, _ = self.machine.freeze()
             index = max(state_index, self.log.last_index) + 1

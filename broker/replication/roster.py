@@ -31,6 +31,7 @@ class Roster:
     # A conversion passes through rules that the leader satisfies alone. Meanwhile an entry also
     # needs this many members, learners included, to hold it.
     copies_min: int = 0
+    incarnation: int = 0  # It rises with each repair; see `reign.py`.
 
     @cached_property
     def voters(self) -> list[str]:
@@ -58,12 +59,13 @@ class Roster:
         return replace(self, members={n: m for n, m in self.members.items() if n != node})
 
     def encode(self) -> bytes:
-        encoded: bytes = msgpack.packb((self.rule, self.members, self.copies_min))
+        encoded: bytes = msgpack.packb((self.rule, self.members, self.copies_min, self.incarnation))
         return encoded
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Roster":
         if not encoded:
             return cls()
-        rule, members, *copies_min = msgpack.unpackb(encoded)
-        return cls(Rule(rule), {n: Member(*member) for n, member in members.items()}, *copies_min)
+        rule, members, *later_fields = msgpack.unpackb(encoded)
+        members = {node: Member(*member) for node, member in members.items()}
+        return cls(Rule(rule), members, *later_fields)

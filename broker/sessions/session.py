@@ -1,9 +1,10 @@
 """A logged-in connection, whatever its protocol. Every permission is checked here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
 from broker.catalog import names
+from broker.catalog.commands import Command
 from broker.catalog.definitions import Access, QueueDefinition
 from broker.catalog.queue_rules import locked
 from broker.metadata.metadata import Metadata
@@ -88,7 +89,7 @@ class Session:
         if self.closed or self.has_left():
             raise Unavailable("the connection has closed")
 
-    async def change_catalog(self, command: Sequence[Any], spare_indexes: int = 0) -> Any:
+    async def change_catalog(self, command: Command, spare_indexes: int = 0) -> Any:
         return await self.metadata.change_catalog(command, self.require_open, spare_indexes)
 
     def require(self, permission: Access, kind: Kind, name: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from broker.catalog import commands
@@ -50,7 +51,18 @@ class Fetched(NamedTuple):
     remaining: int
 
 
+class Attachment(Enum):
+    """How far a consumer has come with its queue's leader."""
+
+    ATTACHING = auto()
+    ATTACHED = auto()
+    DETACHING = auto()  # It was cancelled, and deliveries may still be on their way.
+    DETACHED = auto()  # It gets no more, and lasts until it has settled what it holds.
+
+
 class QueueSubscription:
+    """Passes a queue's deliveries to one consumer, and its settlements back."""
+
     def __init__(
         self,
         channel: "Channel",
@@ -71,7 +83,10 @@ class QueueSubscription:
         timeout_ms = arguments.get("x-consumer-timeout", settings.consumer_timeout_ms)
         self._overdue = AckTimeout(timeout_ms, self.end) if timeout_ms and sink else None
         self.held = Ranges()  # Handed to the client, unsettled, and still its own.
-        self.attached = self._started = self._detaching = self._detached = False
+        self._has_lost_any = False  # Whether the client was handed any that were taken back.
+        self._repairs_seen = forwarder.repairs_seen
+        self._attachment = Attachment.ATTACHING
+        self._is_flowing = False  # Whether the listener is ready for deliveries.
         self.error: BrokerError | None = None
         self._buffer: deque[Delivery] = deque()
         self._buffered_bytes = self._written_bytes = 0
@@ -86,6 +101,15 @@ class QueueSubscription:
             0 if self._own_options.auto_ack else self._channel.shared_prefetch,
         )
         return self._own_options._replace(prefetch=min(filter(None, limits), default=0))
+
+    @property
+    def attached(self) -> bool:
+        """Whether a leader has ever accepted it."""
+        return self._attachment is not Attachment.ATTACHING
+
+    @property
+    def _is_cancelled(self) -> bool:
+        return self._attachment in (Attachment.DETACHING, Attachment.DETACHED)
 
     @property
     def pushes(self) -> bool:
@@ -112,13 +136,14 @@ class QueueSubscription:
                 self._on_deliveries(deliveries, message.size_bytes, message.ready_count)
                 return
             case wire.Detached():
-                self._detached = True
+                self._attachment = Attachment.DETACHED
                 self._queue_has_ended = message.queue_has_ended
             case wire.Attached(failure=(code, text)):
                 self.end(error_from(code, text))
             case wire.Attached():
-                self.attached = True
-                self.held -= Ranges(message.lost)
+                if self._attachment is Attachment.ATTACHING:
+                    self._attachment = Attachment.ATTACHED
+                self._lose(Ranges(message.lost))
                 self._channel.drain()
         self._channel.progress.notify()
 
@@ -145,21 +170,32 @@ class QueueSubscription:
         catalog, queue_id = self._catalog, self.queue_id
         keeps = queue_id in catalog.queues and catalog.settings(queue_id).keeps_deliveries
         if failed_over and self.attached and not keeps:
-            self.held = Ranges()
+            self._lose(self.held.copy())
             if self._cancels_on_failover:
                 self.end(Unavailable(f"{self._forwarder.label} failed over"))
 
     def after_claim(self) -> None:
-        if self._detaching and not self._detached:
+        if self._attachment is Attachment.DETACHING:
             self._forwarder.send(wire.Detach(self._own_options.id))
         for _ in range(self._pulls):
             self._forwarder.send(wire.Get(self._own_options.id))
         self._channel.drain()
 
+    def _lose(self, numbers: Ranges) -> None:
+        self.held -= numbers
+        self._has_lost_any |= bool(numbers)
+
+    def on_repaired(self) -> None:
+        """It goes on only if its client cannot settle a number from before the repair."""
+        if self.held or self._has_lost_any:
+            self.end(Unavailable(f"{self._forwarder.label} was repaired"))
+        else:
+            self._repairs_seen = self._forwarder.repairs_seen
+
     # To the client.
 
     def start(self) -> None:
-        self._started = True
+        self._is_flowing = True
         if self.error and self._sink:
             self._sink.on_cancelled(self, self.error)
         self.drain()
@@ -167,7 +203,7 @@ class QueueSubscription:
     def drain(self, everything: bool = False) -> None:
         if self._forwarder.lead is None and not self._own_options.auto_ack:
             return  # The leader may be giving what is buffered here to others.
-        while self._buffer and self._started and self._sink:
+        while self._buffer and self._is_flowing and self._sink:
             room = self._channel.room(counted=True)
             if room <= 0 and not everything:
                 return
@@ -218,6 +254,8 @@ class QueueSubscription:
         if self._own_options.auto_ack:
             self.send_credit(released=len(numbers))
             return
+        if self._repairs_seen != self._forwarder.repairs_seen:
+            return
         if how is Settlement.ACK:
             self._counters.ack += len(numbers)
             serial = self._forwarder.ack(self._own_options.id, numbers)
@@ -227,7 +265,7 @@ class QueueSubscription:
         self.held -= numbers
         if self._overdue:
             self._overdue.forget(numbers)
-        if self._detached and not self.held:
+        if self._attachment is Attachment.DETACHED and not self.held:
             self.close()
         if self._channel.shared_prefetch:
             self._channel.drain()
@@ -241,23 +279,26 @@ class QueueSubscription:
         self.send_credit()
 
     async def cancel(self) -> None:
-        if self._detaching or self.error:
+        if self._is_cancelled or self.error:
             return
-        self._detaching, self._own_options = True, self._own_options._replace(subscribed=False)
+        self._attachment = Attachment.DETACHING
+        self._own_options = self._own_options._replace(subscribed=False)
         self._forwarder.send(wire.Detach(self._own_options.id))
         # With no leader there is nobody to tell: the next one hears of it in the claim.
         timeout_s = (
             self._channel.messaging.config.operation_timeout_s if self._forwarder.lead else 0
         )
-        await self._channel.progress.until(lambda: self._detached or self.error, timeout_s)
-        self._detached = True
+        await self._channel.progress.until(
+            lambda: self._attachment is Attachment.DETACHED or self.error, timeout_s
+        )
+        self._attachment = Attachment.DETACHED
         if self._own_options.auto_ack:
             self.drain(everything=True)
         unseen = Ranges()
         for first, messages, _ in self._buffer:
             unseen.add(first, first + len(messages))
         self._buffer.clear()
-        self._started = False
+        self._is_flowing = False
         if unseen:
             self._send_settle(unseen, Settlement.RELEASE)
         if not self.held:
@@ -265,13 +306,13 @@ class QueueSubscription:
         if self._queue_has_ended:  # So that the client finds it gone.
             with suppress(Unavailable):  # Its leader goes on trying.
                 metadata = self._channel.messaging.metadata
-                await metadata.change_catalog(commands.delete_queue(self.queue_id))
+                await metadata.change_catalog(commands.DeleteQueue(self.queue_id))
 
     # Ending.
 
     def end(self, error: BrokerError) -> None:
         """The broker ends it."""
-        notify = self._started and not self._detaching and not self.error
+        notify = self._is_flowing and not self._is_cancelled and not self.error
         self.error = error
         self.close(counts=not isinstance(error, Unavailable))
         if notify and self._sink:

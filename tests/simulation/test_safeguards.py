@@ -177,7 +177,7 @@ SAFEGUARDS = {
     ),
     "the mirror's epoch check": (
         a_dropped_mirrors_bid_arrives_late,
-        (Membership._swap_record, "record.version == (current", "True or 0 == (current"),
+        (Membership._swap_record, "record.version == version + 1", "True"),
         "lacks committed entry",
     ),
     "the producer chain check": (

@@ -166,7 +166,7 @@ class Invariants:
         goes_back = snapshot.index < replica.commit_index
         self._require(not goes_back, replica, "a snapshot takes the commit index back")
 
-    def _before_force_sole(self, replica, history, known_term, state_index):
+    def _before_force_sole(self, replica, history, incarnation, epoch=0, state_index=0):
         self.forgive(group_of(replica))
 
     def _compare_shared(self, shared):

@@ -10,8 +10,8 @@ from broker.queues import wire
 from broker.queues.envelopes import fitted, with_delivery_count, without_bcc
 from broker.queues.leader.consumers import Consumer, Consumers
 from broker.queues.leader.host import QueueHost
+from broker.queues.leader.read_barrier import ReadBarrier
 from broker.queues.leader.reader import BodyReader
-from broker.queues.leader.tenure import Tenure
 from broker.queues.leader.waiting import Waiting
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import QueueState
@@ -47,7 +47,7 @@ class Dispatcher:
         self._host, self._state, self._consumers, self._wake = host, state, consumers, wake
         self._waiting, self._ready = waiting, waiting.ready
         self._reader = BodyReader(host, state.live, wake)
-        self.tenure = Tenure(host, wake)
+        self.barrier = ReadBarrier(host, wake)
         self.redelivered = state.seen.copy()
         self.pulling: list[Consumer] = []
         self.settling = Ranges()  # Taken for auto-ack consumers, and waiting for the commit.
@@ -118,7 +118,7 @@ class Dispatcher:
             stop, redelivered = self.redelivered.next_bound(first, stop), first in self.redelivered
         if not consumer.options.auto_ack:
             is_logged = first in state.seen and consumer.node in state.audience.nodes
-            if not is_logged or not self.tenure.confirm():
+            if not is_logged or not self.barrier.confirm():
                 return False
             stop = state.seen.next_bound(first, stop)
         if state.blind.bounds:

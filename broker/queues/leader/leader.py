@@ -6,9 +6,10 @@ from functools import partial
 from broker.protocol.errors import BrokerError, NotFound, Unavailable
 from broker.protocol.message import Settlement
 from broker.queues import wire
+from broker.queues.leader.attendance import Attendance
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.consumers import Consumer, Consumers
-from broker.queues.leader.host import QueueHost, Timer
+from broker.queues.leader.host import QueueHost
 from broker.queues.leader.intake import Intake
 from broker.queues.leader.lifetime import Lifetime
 from broker.queues.replicated import commands
@@ -16,14 +17,10 @@ from broker.queues.replicated.state import Audience, QueueState
 from broker.queues.wire import ConsumerOptions
 from broker.ranges import Ranges
 
-# How long a node may be out of reach before what its consumers hold goes to others. It hears
-# nothing from this leader meanwhile, so its consumers are suspended well before that.
-EVICTION_S = 2.0
-AWAY_POLL_S = 0.5
-NOTICE_POLL_S = 0.05
-
 
 class QueueLeader:
+    """Takes each node's requests, and hands them to the part of the queue that they concern."""
+
     def __init__(self, host: QueueHost, state: QueueState, label: str, auto_delete: bool) -> None:
         self._host, self._state, self._label, self._auto_delete = host, state, label, auto_delete
         settings = host.settings
@@ -36,28 +33,18 @@ class QueueLeader:
         self.acked_count = 0
         self._step_is_due = False
         self._logged, self._had_consumers = state.audience, state.audience.has_subscribed
-        # Nodes that had consumers under the last leader, and have not yet claimed them.
-        self._awaited = dict.fromkeys(state.audience.nodes)
-        # Evicted nodes. Until each claims again or is gone, the queue counts as in use.
-        self._away = set(state.audience.away)
-        self._away_timer: Timer | None = None
-        # What must wait for their claims. `_thaw` takes these in this order.
+        self.attendance = Attendance(
+            host, state.audience, self._forget_node, self._on_consumers_changed
+        )
+        # What has to wait for claims. `_thaw` takes these in this order.
         self._early_rejects: list[tuple[str, wire.Settle]] = []
         self._repeated_requeues: list[tuple[str, wire.Postpone]] = []
         self._deferred: dict[str, list[wire.ToLeader]] = {}  # Each node's, from an attach on.
-        self._evictions: dict[str, Timer] = {}
 
     def start(self) -> None:
-        for node in list(self._awaited):
-            if self._host.reachable(node) or self._host.settings.keeps_deliveries:
-                self.on_peer(node, self._host.reachable(node))
-            elif self._host.may_be_unaware(node):
-                self._evictions[node] = self._host.later(0, partial(self._evict, node))
-            else:
-                del self._awaited[node]
-                self._away.add(node)
-        for node in filter(self._host.reachable, sorted(self._away)):
-            self._host.send(node, wire.Recall())
+        if not all(map(self._host.reachable, self._state.audience.nodes)):
+            self.backlog.dispatcher.barrier.doubt()
+        self.attendance.start()
         if self._state.has_tombstone:
             self._host.on_tombstone()
         self._on_consumers_changed()
@@ -90,7 +77,7 @@ class QueueLeader:
             case wire.Attach(options):
                 self._attach(node, ConsumerOptions(*options), Ranges())
                 self._on_consumers_changed()
-            case wire.Settle(how=Settlement.REJECT) if self._awaited:
+            case wire.Settle(how=Settlement.REJECT) if self.attendance.is_recovering:
                 # It may be an evicted holder's, ahead of the claim of the consumer that has it now.
                 self._early_rejects.append((node, message))
             case wire.Settle():
@@ -108,7 +95,7 @@ class QueueLeader:
         What its node sends afterwards waits behind it, to stay in order."""
         if node in self._deferred:
             return True
-        is_undecided = bool(self._awaited) or self.lifetime.is_deciding
+        is_undecided = self.attendance.is_recovering or self.lifetime.is_deciding
         return is_undecided and isinstance(message, wire.Attach)
 
     def _step(self) -> None:
@@ -206,53 +193,32 @@ class QueueLeader:
         for consumer in [c for c in self.consumers.by_key.values() if c.node == node]:
             self._drop(consumer)
         self._deferred.pop(node, None)
-        self._awaited.pop(node, None)
-        self._away.discard(node)
-        if timer := self._evictions.pop(node, None):
-            timer.cancel()
 
     def _was_evicted(self, node: str, claim: wire.Claim) -> bool:
         """While claims are awaited: whether it has consumers that the last leader gave up on."""
-        return bool(self._awaited and claim.consumers) and node not in self._state.audience.nodes
+        is_stranger = node not in self._state.audience.nodes
+        return self.attendance.is_recovering and bool(claim.consumers) and is_stranger
 
     def _claim(self, node: str, claim: wire.Claim) -> None:
         self._forget_node(node)
+        self.attendance.on_claim(node)
         for options, held in claim.consumers:
             self._attach(node, ConsumerOptions(*options), Ranges(held))
-        self._on_consumers_changed()
-
-    def _evict(self, node: str) -> None:
-        """Give its deliveries to others. That loses nothing if it was only standing still."""
-        if self._host.may_be_unaware(node):  # It may be the last leader, and delivering still.
-            self._evictions[node] = self._host.later(NOTICE_POLL_S, lambda: self._evict(node))
-            return
-        self._forget_node(node)
-        self._away.add(node)
-        self._on_consumers_changed()
-
-    def _review_away(self) -> None:
-        self._away_timer = None
         self._on_consumers_changed()
 
     def on_peer(self, node: str, up: bool) -> None:
         # A node asks again, over its next link, for whatever was unanswered.
         self._deferred.pop(node, None)
         self.backlog.dispatcher.forget_pulls(node)
-        if not up:
-            self.backlog.dispatcher.tenure.doubt()
         if up:
             self.lifetime.note_use()  # Its clients may have been waiting to use the queue.
-        is_present = node in self._awaited or node in self.consumers.nodes
-        if up and (is_present or node in self._away):
-            self._host.send(node, wire.Recall())
-        if not is_present:
-            return
-        if not up:  # Whatever is sent to it now is lost, so send nothing until it claims again.
+        else:
+            self.backlog.dispatcher.barrier.doubt()
+            # Whatever is sent to it now is lost, so send nothing until it claims again.
             for consumer in self.consumers.by_key.values():
                 if consumer.node == node:
                     consumer.window_bytes = 0
-        if node not in self._evictions:
-            self._evictions[node] = self._host.later(EVICTION_S, lambda: self._evict(node))
+        self.attendance.on_peer(node, up, has_consumers=node in self.consumers.nodes)
 
     def _thaw(self) -> None:
         """Every claim is in, so it is known which messages consumers hold."""
@@ -271,23 +237,16 @@ class QueueLeader:
                 self.receive(node, message)
 
     def _on_consumers_changed(self) -> None:
-        if self._awaited:
+        if self.attendance.is_recovering:
             return
         self._thaw()
         self.consumers.with_room()  # Settles who is active.
-        self._away = {node for node in self._away if not self._host.is_gone(node)}
-        if self._away and self._away_timer is None:
-            self._away_timer = self._host.later(AWAY_POLL_S, self._review_away)
-        audience = Audience(
-            self.consumers.nodes,
-            self.consumers.active,
-            self._had_consumers,
-            tuple(sorted(self._away)),
-        )
+        away = self.attendance.review_evicted()
+        audience = Audience(self.consumers.nodes, self.consumers.active, self._had_consumers, away)
         if audience != self._logged:
             self._logged = audience
             self._host.propose(commands.SetAudience(*audience), lambda _: self.backlog.advance())
-        in_use = bool(self.consumers.subscribed or self._away)
+        in_use = bool(self.consumers.subscribed or away)
         self.lifetime.on_consumers(in_use, self._auto_delete and self._had_consumers and not in_use)
         self.backlog.advance()
 
@@ -310,5 +269,5 @@ class QueueLeader:
         self.lifetime.delete(if_unused, if_empty, done)
 
     def _require_claims(self) -> None:
-        if self._awaited:
+        if self.attendance.is_recovering:
             raise Unavailable(f"{self._label} is waiting for its consumers")

@@ -51,8 +51,8 @@ class Outbox:
         return len(self.numbers)
 
     def enter_term(self, term: int) -> None:
-        """A leader that goes on from an older state, after a repair or an unsynchronised promotion,
-        must not use a number again: its target would drop that dead letter as a repeat."""
+        """A leader that goes on from an older state, after an unsynchronised promotion, must not
+        use a number again: its target would drop that dead letter as a repeat."""
         self.next_number = max(self.next_number, term << NUMBER_BITS)
 
     def add(self, messages: Ranges, reason: str, time_ms: int) -> None:

@@ -14,15 +14,16 @@ from typing import Any, NamedTuple
 
 from broker.ranges import Ranges
 
-# The client's connection (or, for a queue's dead letters, its term), then the node's attempt.
+# The client's connection (or, for a queue's dead letters, its reign), then the node's attempt.
 Epoch = tuple[int, int]
 # A client's producer id starts with its user's name, which is UTF-8 and so never has these bytes.
 _QUEUE_PREFIX = b"\xff"
 _NODE_PREFIX = b"\xfe"
 
 
-def queue_as_producer(queue_id: int) -> bytes:
-    return _QUEUE_PREFIX + b"%d" % queue_id
+def queue_as_producer(queue_id: int, incarnation: int = 0) -> bytes:
+    """A repaired queue is a new producer, since it may give a number to a second letter."""
+    return _QUEUE_PREFIX + b"%d" % queue_id + (b"/%d" % incarnation if incarnation else b"")
 
 
 def node_as_producer(token: bytes) -> bytes:
@@ -31,7 +32,7 @@ def node_as_producer(token: bytes) -> bytes:
 
 def source_queue(producer: bytes) -> int | None:
     """The queue whose dead letters this producer sends, or None if it is no queue."""
-    return int(producer[1:]) if producer.startswith(_QUEUE_PREFIX) else None
+    return int(producer[1:].partition(b"/")[0]) if producer.startswith(_QUEUE_PREFIX) else None
 
 
 class Origin(NamedTuple):

@@ -92,7 +92,7 @@ class Tokens:
         return await self._changed.until(lambda: token.id not in self._ending, wait_s)
 
     async def _end(self, token: Token) -> None:
-        await self._metadata.change_catalog_eventually(commands.log_out(token.user, token.id))
+        await self._metadata.change_catalog_eventually(commands.LogOut(token.user, token.id))
         await self._changed.until(lambda: self._has_ended(token), CATCH_UP_WAIT_S)
         self._ending.discard(token.id)
         self._changed.notify()

@@ -90,7 +90,7 @@ async def test_a_node_is_not_removed_while_it_still_votes_in_a_queue_that_droppe
     await orders.confirm(10)
     # The catalog drops c, but the queue loses its majority before its roster can follow.
     cluster.kill("c")
-    dropped = commands.update_queue(cluster.queue_id("orders"), [cluster["a"].node.id], 1)
+    dropped = commands.UpdateQueue(cluster.queue_id("orders"), [cluster["a"].node.id], 1)
     await cluster["a"].host.spawn(cluster["a"].node.metadata.change_catalog(dropped))
     with pytest.raises(PreconditionFailed, match=r"'orders'.*--force"):
         await cluster.call("node.remove", via="a", name="c")

@@ -58,7 +58,7 @@ async def test_a_message_that_the_leader_cannot_parse_costs_only_its_term(cluste
     await orders.confirm(5)
     sender, queue_id = cluster["b"], cluster.queue_id("orders")
     lead, unknown_kind = sender.node.directory.lead(queue_id), 99
-    message = wire.TO_LEADER(queue_id, lead.term, (unknown_kind,))
+    message = wire.TO_LEADER(queue_id, lead.reign, (unknown_kind,))
     sender.host.call(sender.node.links.send, lead.node, message)
     await cluster.until(lambda: cluster.logged("giving up the lead", on="a"))
     await orders.confirm(5)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.catalog.commands import delete_queue
+from broker.catalog.commands import DeleteQueue
 from broker.client import NotFound, PreconditionFailed, Unavailable
 from broker.queues.jobs import browsing
 from tests.simulator.cluster import story
@@ -173,7 +173,7 @@ async def test_one_whose_queue_is_deleted_under_it_stays(cluster, overflow):
     cluster["c"].disk.stall()
     redriving = cluster.background(dead.redrive())
     await cluster.until_shown("dead", messages_dead_lettering=1)
-    deletion = delete_queue(cluster.queue_id("work"))  # Without asking its stalled leader.
+    deletion = DeleteQueue(cluster.queue_id("work"))  # Without asking its stalled leader.
     await cluster["a"].host.spawn(cluster["a"].node.metadata.change_catalog_eventually(deletion))
     await redriving
     assert await bodies(dead, idle=5) == b"a"

@@ -4,11 +4,11 @@ import asyncio
 from unittest.mock import patch
 
 import pytest
-from msgspec.structs import replace
 
-from broker.client import PreconditionFailed
+from broker.client import BrokerError, PreconditionFailed
+from broker.control.reconciler import Reconciler
 from broker.replication.follower import Follower
-from broker.replication.replica import FORCED_TERM_STEP, Replica
+from broker.replication.replica import Replica
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulation.steps.replicas import confirm_everywhere
 from tests.simulator.cluster import story
@@ -27,30 +27,90 @@ async def lose_the_majority(cluster):
     return orders, heir, "a" + other
 
 
-async def until_a_stale_leader_is_heard(cluster):
-    heard, answer = asyncio.Event(), Replica._answer_stale_leader
+async def until_another_incarnation_is_heard(cluster):
+    """Or until none can be, because each replica that was given up has found that out."""
+    heard, answer = asyncio.Event(), Replica._on_other_incarnation
 
     def answer_and_tell(replica, *message):
         answer(replica, *message)
-        if replica.host.group > 0:
-            heard.set()
+        heard.set()
 
-    with patch.object(Replica, "_answer_stale_leader", answer_and_tell):
-        await asyncio.wait_for(heard.wait(), 30)
+    with patch.object(Replica, "_on_other_incarnation", answer_and_tell):
+        await cluster.until(lambda: heard.is_set() or cluster.logged("repaired without"))
     await asyncio.sleep(0.05)  # Time for an answer to arrive, but not for an election.
 
 
-def new_replicas_stop_short_of_the_repair():
-    on_append = Follower.on_append
+def new_replicas_stay_empty():
+    on_snapshot = Follower.on_snapshot
 
-    def take_old_entries(follower, append):
+    def drop_those_of_queues(follower, snapshot):
         if follower._replica.host.group < 0:
-            on_append(follower, append)
-        elif follower._log.last_index == 0:
-            old = [each for each in append.entries if each[1] < FORCED_TERM_STEP]
-            on_append(follower, replace(append, entries=old))
+            on_snapshot(follower, snapshot)
 
-    return patch.object(Follower, "on_append", take_old_entries)
+    return patch.object(Follower, "on_snapshot", drop_those_of_queues)
+
+
+@pytest.mark.parametrize("heir_is_down", [False, True])
+@story(seeds=2, nodes=5)
+async def test_no_number_of_elections_lets_those_given_up_overrule_it(cluster, heir_is_down):
+    orders, heir, given_up = await lose_the_majority(cluster)
+    group = group_of(cluster.replica(heir, "orders"))
+    await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
+    await orders.confirm(5, via=heir)
+    old = [cluster.replica(name, "orders") for name in given_up]
+    with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
+        while old[0].log.term < 300:
+            await cluster.until(lambda: any(replica.leader for replica in old))
+            leader = next(replica.leader for replica in old if replica.leader)
+            await cluster.until(leader.successors)
+            leader.hand_over(leader.successors()[0])
+        if heir_is_down:
+            cluster.kill(heir)
+        cluster.heal()
+        await cluster.until(lambda: all(it.host.closed or it.is_given_up for it in old))
+        if heir_is_down:
+            await asyncio.sleep(5)  # Time for an election.
+            assert not any(replica.leader for replica in old)
+            await cluster.start(heir)
+        await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 3)
+    cluster.invariants.forgive(group)
+    assert len(await orders.drain()) == 15
+
+
+@story(seeds=2, nodes=5)
+async def test_an_ack_from_before_a_repair_removes_no_later_message(cluster):
+    arguments = {"x-quorum-initial-group-size": 3}
+    await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    heir, other = [name for name in (await cluster.settled("orders"))["members"] if name != "a"]
+    bystander, group = (
+        cluster.others("a" + heir + other)[0],
+        group_of(cluster.replica("a", "orders")),
+    )
+    cluster.kill(heir)
+    for _ in range(2):  # Up to the term that the heir will lead in, and so to the same numbers.
+        cluster.replica(await cluster.leader_of("orders", via="a"), "orders").step_down()
+        await asyncio.sleep(3)
+    queue = (await cluster.client(bystander)).queue("orders")
+    await queue.publish(b"given up")
+    held = await queue.get()
+    term = cluster.replica("a", "orders").log.term
+    cluster.kill("a" + other)
+    await cluster.start(heir)
+    await cluster.until_shown("orders", via=heir, leader=None)
+    with patch("broker.control.recovery._may_lead_alone", return_value=False):
+        lead = cluster[heir].node.directory.lead
+        with patch.object(cluster[heir].node._recovery, "_directory") as directory:
+            directory.lead = lambda group: lead(group) if group > 0 else None  # No record's epoch.
+            await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
+    await cluster.until_shown("orders", via=heir, leader=heir)
+    assert cluster.replica(heir, "orders").log.term == term
+    cluster.invariants.forgive(group)
+    await queue.publish(b"later")
+    later = await queue.get()
+    await held.ack()
+    await later.nack()
+    await asyncio.sleep(1)
+    assert (await cluster.show("orders", via=heir))["messages"] == 1
 
 
 @story(seeds=2, nodes=5)
@@ -64,7 +124,7 @@ async def test_a_majority_that_returns_before_the_first_commit_does_not_overrule
     await cluster.until(lambda: cluster.logged("forcing", on=heir))
     with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
         cluster.heal()
-        await until_a_stale_leader_is_heard(cluster)
+        await until_another_incarnation_is_heard(cluster)
         cluster.isolate(given_up, drop=True)
         cluster[heir].disk.resume()
         await repair
@@ -90,7 +150,7 @@ async def test_a_majority_that_returns_while_its_successor_restarts_does_not_ove
     with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
         cluster.heal()
         await cluster.start(heir)
-        await until_a_stale_leader_is_heard(cluster)
+        await until_another_incarnation_is_heard(cluster)
         await asyncio.sleep(3)  # Time for an election.
         await cluster.start(newcomers)
         await cluster.until_shown("orders", synchronised=list("abcde"))
@@ -112,14 +172,14 @@ async def test_a_majority_that_meets_a_new_replica_first_does_not_overrule_its_l
     cluster.isolate(given_up, drop=True)
     await cluster.until_shown("orders", via=survivors, leader=None)
     with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
-        with new_replicas_stop_short_of_the_repair():
+        with new_replicas_stay_empty():
             await cluster.call("queue.repair", via=survivors, name="orders", accept_loss=True)
             heir = await cluster.leader_of("orders", via=survivors)
             await cluster.until(lambda: cluster.replica(heir, "orders").peers)
             await orders.confirm(5, via=heir)
             cluster.heal()
             cluster.cut(given_up, heir, drop=True)
-            await until_a_stale_leader_is_heard(cluster)
+            await until_another_incarnation_is_heard(cluster)
             cluster.isolate(given_up, drop=True)
         cluster.network.break_links(*survivors)  # Only a new link makes up for lost entries.
         await asyncio.sleep(3)  # Time for an election.
@@ -131,14 +191,21 @@ async def test_a_majority_that_meets_a_new_replica_first_does_not_overrule_its_l
 
 
 @story(seeds=2, nodes=5)
-async def test_a_survivor_whose_repair_was_cut_short_rejoins_the_majority(cluster):
+async def test_a_repair_that_was_cut_short_after_its_record_is_finished_by_its_heir(cluster):
     orders, heir, _ = await lose_the_majority(cluster)
-    log = cluster.replica(heir, "orders").log
-    log.set_vote(log.term + FORCED_TERM_STEP, None)  # The leap is saved before the roster.
-    await cluster.until(lambda: log.durable_term == log.term)
-    await cluster.restart(heir)
-    cluster.heal()
-    await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 3)
+    group = group_of(cluster.replica(heir, "orders"))
+    with (
+        patch.object(Replica, "force_sole", lambda *_: cluster.loop.call_soon(cluster.kill, heir)),
+        patch.object(Reconciler, "_follow_repair", return_value=False),
+        pytest.raises(BrokerError),
+    ):
+        await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
+    with patch.object(cluster.invariants, "_require"):  # The old copies have a past of their own.
+        await cluster.start(heir)
+        await cluster.until_shown("orders", via=heir, leader=heir)
+        cluster.heal()
+        await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 3)
+    cluster.invariants.forgive(group)
     assert len(await orders.drain()) == 10
 
 
@@ -232,8 +299,10 @@ async def test_a_second_repair_of_a_classic_queue_retires_the_first_heir(cluster
     cluster.kill("c")
     with patch.object(cluster.invariants, "_require"):  # The old copy has a past of its own.
         await cluster.restart("b")
-        await cluster.until(lambda: not cluster.queue_files("b"))
+        await cluster.until(lambda: cluster.logged("which waits", on="b"))
+        await cluster.until_shown("orders", via="b", leader=None)
         await cluster.restart("c")
+        await cluster.until(lambda: group[1] not in cluster["b"].node.replicas.paths)
     cluster.invariants.forgive(group)
     assert len(await orders.drain()) == 5
 

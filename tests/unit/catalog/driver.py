@@ -11,10 +11,11 @@ from broker.catalog.exchange_rules import new_binding, new_exchange
 from broker.catalog.policy_rules import new_policy
 from broker.catalog.queue_rules import new_queue
 from broker.protocol.tables import encode_table
+from broker.records import flatten
 
 
 def through_msgpack(value, use_list=False):
-    return msgpack.unpackb(msgpack.packb(value), use_list=use_list)
+    return msgpack.unpackb(msgpack.packb(value, default=flatten), use_list=use_list)
 
 
 def owner_named(client_id, session=1):
@@ -52,13 +53,13 @@ class Driver:
     def bind(self, source, queue, key="", arguments=None):
         """Declares the queue too."""
         self.queue(queue)
-        self.apply(commands.bind("/", new_binding(source, queue, "queue", key, arguments)))
+        self.apply(commands.Bind("/", new_binding(source, queue, "queue", key, arguments)))
 
     def unbind(self, source, queue, key="", arguments=None):
-        self.apply(commands.unbind("/", new_binding(source, queue, "queue", key, arguments)))
+        self.apply(commands.Unbind("/", new_binding(source, queue, "queue", key, arguments)))
 
     def link(self, source, exchange, key=""):
-        self.apply(commands.bind("/", new_binding(source, exchange, "exchange", key)))
+        self.apply(commands.Bind("/", new_binding(source, exchange, "exchange", key)))
 
     def policy(self, rules, name="p", pattern="", **given):
         self.apply(commands.set_policy("/", new_policy(name, pattern, rules, **given)))

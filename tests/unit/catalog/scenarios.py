@@ -80,7 +80,7 @@ def convert(driver, queue_id, type):
 
 def random_cluster(random):
     driver = Driver()
-    driver.apply(commands.set_password("admin", "scrypt$2$1$1$c2FsdA==$a2V5"))
+    driver.apply(commands.SetPassword("admin", "scrypt$2$1$1$c2FsdA==$a2V5"))
     topics = TopicPermission("^{username}", "")
     driver.apply(commands.set_topic_permission("admin", "/", random.choice(NAMES), topics))
     for _ in range(random.randint(0, 7)):
@@ -93,7 +93,7 @@ def random_cluster(random):
         driver.exchange(name, random.choice(["direct", "headers"]), arguments=odd_table(random))
         for _ in range(2):
             binding = new_binding(name, name, "queue", random.choice(KEYS), odd_table(random))
-            driver.apply(commands.bind("/", binding))
+            driver.apply(commands.Bind("/", binding))
     return driver
 
 

@@ -7,7 +7,7 @@ from tests.unit.catalog.driver import through_msgpack
 def test_a_logout_holds_however_many_follow_and_ends_no_other_user_s_login(driver):
     began = driver.index
     for number in range(3 * LOGOUTS_KEPT):
-        driver.apply(commands.log_out("admin", b"%d" % number))
+        driver.apply(commands.LogOut("admin", b"%d" % number))
     copy = Catalog()
     copy.load(through_msgpack(driver.catalog.dump()))
     for logouts in driver.catalog.logouts, copy.logouts:

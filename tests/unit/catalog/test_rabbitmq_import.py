@@ -13,6 +13,7 @@ from broker.catalog.rabbitmq_export import export_cluster
 from broker.catalog.rabbitmq_import import DefinitionsReader
 from broker.protocol.documents import read_json
 from broker.protocol.errors import PreconditionFailed
+from broker.records import flatten
 from tests.unit.catalog.exports import PASSWORD, rabbitmq_export
 from tests.unit.catalog.scenarios import imported
 
@@ -20,14 +21,14 @@ from tests.unit.catalog.scenarios import imported
 @pytest.fixture
 def catalog():
     made = Catalog()
-    made.apply(1, commands.initialise("admin", "scrypt$2$1$1$c2FsdA==$a2V5"))
+    made.apply(1, flatten(commands.initialise("admin", "scrypt$2$1$1$c2FsdA==$a2V5")))
     return made
 
 
 def merge(catalog, document, index=100):
     reader = DefinitionsReader(catalog, None)
     list(reader.read(document))
-    catalog.apply(index, msgpack.unpackb(msgpack.packb(commands.merge(reader.bundle))))
+    catalog.apply(index, msgpack.unpackb(msgpack.packb(flatten(commands.merge(reader.bundle)))))
     return reader.warnings
 
 

@@ -140,7 +140,7 @@ def test_work_does_not_grow_with_unrelated_bindings(exchange):
         def bind_route_and_delete():
             driver.bind(exchange, "mine", "order.x", {"a": "order", "id": "x"})
             assert driver.route(exchange, "order.x", headers={"a": "order", "id": "x"}) == ["mine"]
-            driver.apply(commands.delete_queue(driver.queue("mine")))
+            driver.apply(commands.DeleteQueue(driver.queue("mine")))
 
         return lines_run(bind_route_and_delete)
 
@@ -191,7 +191,7 @@ def test_auto_delete_exchanges_follow_their_last_binding_down_a_chain(driver):
     driver.bind(chain[-1], "b")
     driver.unbind(chain[-1], "a")
     assert driver.route(chain[0]) == ["b"]
-    driver.apply(commands.delete_queue(driver.queue("b")))
+    driver.apply(commands.DeleteQueue(driver.queue("b")))
     assert not any(driver.catalog.find_exchange("/", name) for name in chain)
     assert driver.catalog.find_exchange("/", "unbound")
 
@@ -201,8 +201,8 @@ def test_a_namesake_does_not_inherit_bindings(driver):
     driver.link("amq.fanout", "x")
     driver.bind("x", "q")
     driver.bind("amq.direct", "q")
-    driver.apply(commands.delete_exchange("/", "x"))
-    driver.apply(commands.delete_queue(driver.queue("q")))
+    driver.apply(commands.DeleteExchange("/", "x"))
+    driver.apply(commands.DeleteQueue(driver.queue("q")))
     driver.exchange("x")
     driver.queue("q")
     assert not driver.catalog.vhost("/").bindings
@@ -235,13 +235,13 @@ def test_a_namesake_does_not_inherit_bindings(driver):
             PreconditionFailed,
             "invalid arg 'alternate-exchange'",
         ),
-        (lambda d: d.apply(commands.delete_exchange("/", "x", True)), PreconditionFailed, "in use"),
+        (lambda d: d.apply(commands.DeleteExchange("/", "x", True)), PreconditionFailed, "in use"),
         (lambda d: check_deletable("/", "amq.topic"), AccessRefused, "deletion of system"),
         (lambda d: d.bind("", "q"), AccessRefused, "default exchange"),
         (lambda d: d.link("x", ""), AccessRefused, "default exchange"),
         (lambda d: d.bind("y", "q"), NotFound, "no exchange 'y' in vhost '/'"),
         (lambda d: d.link("x", "y"), NotFound, "no exchange 'y' in vhost '/'"),
-        (lambda d: d.apply(commands.bind("/", new_binding("x", "r"))), NotFound, "no queue 'r'"),
+        (lambda d: d.apply(commands.Bind("/", new_binding("x", "r"))), NotFound, "no queue 'r'"),
         (lambda d: new_binding("x", "q", "topic"), PreconditionFailed, "queue or an exchange"),
         (lambda d: d.bind("x", "q", "k" * 256), PreconditionFailed, "255 bytes"),
         (lambda d: d.bind("x", "q", "\ud800"), PreconditionFailed, "not valid text"),
@@ -266,5 +266,5 @@ def test_repeating_or_undoing_nothing_succeeds(driver):
     driver.bind("x", "q", "", {"b": 2, "a": 1})
     driver.unbind("x", "q")
     driver.unbind("missing", "gone")
-    driver.apply(commands.delete_exchange("/", "missing"))
+    driver.apply(commands.DeleteExchange("/", "missing"))
     assert driver.catalog.dump() == before

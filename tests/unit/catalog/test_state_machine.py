@@ -39,25 +39,25 @@ def random_command(chance, catalog):
     common = [
         commands.declare_queue(replace(queue, founders=(("n", 1),), nodes=("n",))),
         commands.declare_exchange(vhost, exchange),
-        *[commands.bind(vhost, binding)] * 3,
+        *[commands.Bind(vhost, binding)] * 3,
     ]
     rare = [
-        commands.noop(),
+        commands.Noop(),
         commands.initialise(user, "other"),
-        commands.update_queue(queue_id, nodes=["n", "m"], size=2, owner=owner),
-        commands.delete_queue(queue_id, owner),
-        commands.delete_exchange(vhost, name, flip()),
-        commands.unbind(vhost, existing),
+        commands.UpdateQueue(queue_id, nodes=["n", "m"], size=2, owner=owner),
+        commands.DeleteQueue(queue_id, owner),
+        commands.DeleteExchange(vhost, name, flip()),
+        commands.Unbind(vhost, existing),
         commands.set_policy(vhost, new_policy(name, pick(["", "a"]), rules, pick([0, 1]))),
         commands.delete_policy(vhost, name),
         commands.add_vhost(pick(["/", "v"]), pick([None, "quorum"]), user),
-        commands.delete_vhost("v"),
+        commands.DeleteVhost("v"),
         commands.add_user(user, pick(NAMES), tags),
-        commands.delete_user(user),
-        commands.set_password(user, pick(NAMES)),
+        commands.DeleteUser(user),
+        commands.SetPassword(user, pick(NAMES)),
         commands.set_tags(user, tags),
         commands.set_permission(user, vhost, EVERYTHING),
-        commands.clear_permission(user, vhost),
+        commands.ClearPermission(user, vhost),
     ]
     return pick(common if flip() else rare)
 
@@ -100,7 +100,7 @@ def test_a_restored_copy_keeps_step_and_retries_and_refusals_change_nothing(seed
 def test_a_load_reports_the_queues_that_came_and_went(driver):
     first = driver.queue("first")
     state = driver.catalog.dump()
-    driver.apply(commands.delete_queue(first))
+    driver.apply(commands.DeleteQueue(first))
     second = driver.queue("second")
     assert driver.catalog.take_changed_queues() == [first, second]
     version = driver.catalog.version
@@ -113,17 +113,17 @@ def test_a_load_reports_the_queues_that_came_and_went(driver):
 def test_a_queue_is_named_by_its_index_and_updated_field_by_field(driver):
     queue_id = driver.queue(type="quorum")
     assert queue_id == driver.index
-    driver.apply(commands.update_queue(queue_id, nodes=["a", "b"]))
+    driver.apply(commands.UpdateQueue(queue_id, nodes=["a", "b"]))
     queue = driver.catalog.find_queue("/", "q")
     assert (queue.id, queue.nodes, queue.size) == (queue_id, ("a", "b"), 5)
 
 
 def test_an_earlier_owner_cannot_delete_a_queue_that_has_a_new_one(driver):
     queue_id = driver.queue(owner=owner_named(b"me", 1))
-    driver.apply(commands.update_queue(queue_id, owner=owner_named(b"me", 2)))
-    driver.apply(commands.delete_queue(queue_id, owner=owner_named(b"me", 1)))
+    driver.apply(commands.UpdateQueue(queue_id, owner=owner_named(b"me", 2)))
+    driver.apply(commands.DeleteQueue(queue_id, owner=owner_named(b"me", 1)))
     assert queue_id in driver.catalog.queues
-    driver.apply(commands.delete_queue(queue_id, owner=owner_named(b"me", 2)))
+    driver.apply(commands.DeleteQueue(queue_id, owner=owner_named(b"me", 2)))
     assert queue_id not in driver.catalog.queues
 
 
@@ -133,7 +133,7 @@ def test_vhosts_keep_names_apart_and_take_their_queues_with_them(driver):
     assert driver.catalog.default_queue_type("shop") == "quorum"
     kept, doomed = driver.queue(), driver.queue(vhost="shop")
     driver.catalog.take_changed_queues()
-    driver.apply(commands.delete_vhost("shop"))
+    driver.apply(commands.DeleteVhost("shop"))
     assert list(driver.catalog.queues) == [kept]
     assert driver.catalog.take_changed_queues() == [doomed]
     with pytest.raises(NotFound, match="no vhost 'shop'"):
@@ -148,10 +148,10 @@ def test_only_the_first_initialisation_counts(driver):
 @pytest.mark.parametrize(
     "command",
     [
-        commands.delete_user("admin"),
+        commands.DeleteUser("admin"),
         commands.set_tags("admin", ["monitoring"]),
-        commands.clear_permission("admin", "/"),
-        commands.delete_vhost("/"),
+        commands.ClearPermission("admin", "/"),
+        commands.DeleteVhost("/"),
     ],
 )
 def test_the_last_administrator_cannot_be_locked_out(driver, command):
@@ -172,7 +172,7 @@ def test_the_last_administrator_cannot_be_locked_out(driver, command):
         (lambda: commands.set_tags("admin", [""]), PreconditionFailed, "tag name"),
         (lambda: commands.set_tags("admin", ["t"] * 33), PreconditionFailed, "at most 32"),
         (lambda: commands.set_tags("nobody", []), NotFound, "no user 'nobody'"),
-        (lambda: commands.set_password("nobody", "hash"), NotFound, "no user 'nobody'"),
+        (lambda: commands.SetPassword("nobody", "hash"), NotFound, "no user 'nobody'"),
         (lambda: commands.add_vhost("", None, "admin"), PreconditionFailed, "vhost name"),
         (lambda: commands.add_vhost("v", "stream", "admin"), PreconditionFailed, "queue type"),
         (lambda: commands.set_permission("nobody", "/", EVERYTHING), NotFound, "no user"),

@@ -1,8 +1,11 @@
 """What every role shares: terms, rosters, applying, retirement and forced recovery."""
 
+from dataclasses import replace
+
 import pytest
 
 from broker.replication.messages import Append, Campaign, Rejected, Retire
+from broker.replication.reign import reign_of
 from broker.replication.replica import APPLY_ENTRIES_MAX, Unsound
 from broker.replication.roster import FOUNDER, Rule
 from broker.storage.entry import CONFIG, Entry
@@ -101,19 +104,31 @@ def test_a_mirror_leads_its_epoch_once_that_is_on_disk_and_only_if_it_is_the_lat
     assert a.replica.leader.term == 4
 
 
-def test_a_forced_replica_commits_its_log_alone_and_retires_those_that_it_gave_up():
+def test_a_forced_replica_commits_its_log_alone():
     a = Driver(terms=[1])
-    a.replica.force_sole(known_term=3, state_index=0)
+    a.replica.force_sole(incarnation=7, epoch=3)
     a.log.sync()
     a.log.sync()
-    assert a.replica.roster == roster("a") and a.machine.applied == ["1.1"]
-    a.said()
-    a.hear_append("b", term=9, after=(1, 1), terms=[9])
-    assert a.replica.leader and a.said() == ["b: retire"]
+    assert a.replica.roster == replace(roster("a"), incarnation=7)
+    assert a.machine.applied == ["1.1"] and a.replica.leader.term > 3
 
 
-def test_a_replica_that_was_given_up_does_not_learn_the_forced_term():
-    forced, a = Driver(terms=[1]), Driver(terms=[1])
-    forced.replica.force_sole(known_term=1, state_index=0)
-    a.hear("d", Rejected, 0, 0, term=forced.log.term)
-    assert a.log.term == 1
+def test_a_forced_replica_retires_those_that_it_gave_up_only_once_the_repair_is_on_disk():
+    a = Driver(terms=[1])
+    a.replica.force_sole(incarnation=1)
+    a.hear_append("b", term=100_000, after=(1, 1), terms=[100_000])
+    assert a.said() == []
+    a.log.sync()
+    a.log.sync()
+    a.hear_append("b", term=100_000, after=(1, 1), terms=[100_000])
+    assert a.said() == ["b: retire"]
+    assert a.replica.leader and max(a.log.terms) < 10
+
+
+def test_a_replica_that_was_given_up_takes_nothing_from_a_later_incarnation_but_its_retirement():
+    a = Driver(terms=[1, 50])
+    a.hear_append("b", term=reign_of(1, 60), after=(2, 50), terms=[60])
+    a.hear("b", Retire, 1, 7, term=reign_of(1, 2))
+    assert (a.log.term, a.log.terms, a.said(), a.events) == (50, [1, 50], [], [])
+    a.hear("b", Retire, 1, FOUNDER, term=reign_of(1, 2))
+    assert a.events == ["retired"]

@@ -5,8 +5,8 @@ import pytest
 from broker.protocol.errors import Unavailable
 from broker.protocol.message import Settlement
 from broker.queues import wire
+from broker.queues.leader.attendance import EVICTION_S, NOTICE_POLL_S
 from broker.queues.leader.backlog import ACK_WAIT_S
-from broker.queues.leader.leader import EVICTION_S, NOTICE_POLL_S
 from tests.unit.queues.leader.driver import Driver
 
 

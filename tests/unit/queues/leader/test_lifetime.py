@@ -4,7 +4,7 @@ import pytest
 
 from broker.protocol.message import Settlement
 from broker.queues import wire
-from broker.queues.leader.leader import AWAY_POLL_S, EVICTION_S
+from broker.queues.leader.attendance import AWAY_POLL_S, EVICTION_S
 from broker.queues.leader.lifetime import LETTERS_GRACE_S
 from tests.unit.queues.leader.driver import Driver
 

@@ -6,7 +6,7 @@ from broker.queues.leader.host import QueueHost
 from broker.queues.replicated import commands
 
 
-class Tenure:
+class ReadBarrier:
     """A delivery within the horizon takes no commit, so a leader that has been replaced could
     repeat one of its successor's. After a lost link or a standstill, a commit comes first."""
 
