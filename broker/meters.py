@@ -40,7 +40,8 @@ class Meter:
     __slots__ = ("_read", "_resting_at", "_samples")
 
     def __init__(self, read: Callable[[], Sequence[int]]) -> None:
-        self._read, self._resting_at = read, read()
+        self._read = read
+        self._resting_at = read()
         self._samples: deque[tuple[float, Sequence[int]]] | None = None
 
     def sample(self, now: float) -> bool:
@@ -49,7 +50,8 @@ class Meter:
         if self._samples is None:
             self._samples = deque([(now - SAMPLE_S, self._resting_at)], _SAMPLES_KEPT)
         if all(earlier == values for _, earlier in self._samples):
-            self._resting_at, self._samples = values, None
+            self._resting_at = values
+            self._samples = None
             return False
         self._samples.append((now, values))
         return True

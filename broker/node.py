@@ -99,7 +99,8 @@ class Node:
     # Building, from the bottom up.
 
     def _build_metadata(self, identity: Identity) -> None:
-        config, membership = self._config, Membership()
+        config = self._config
+        membership = Membership()
         self.links = Links(self.id, config, membership, self, self._turn)
         self.calls = Calls(self.links, self._tasks, config.operation_timeout_s)
         self.directory = Directory(self.links, self._on_leader_changed)
@@ -122,7 +123,9 @@ class Node:
         self._placement = Placement(self.links, self.directory, self.metadata, self._random)
 
     def _build_hosting(self) -> None:
-        config, links, metadata = self._config, self.links, self.metadata
+        config = self._config
+        links = self.links
+        metadata = self.metadata
         self._room = Room(self._disk, config.disk_free_bytes_min)
         self._room.on_change = self._on_resources_changed
         self.stores = Stores(self._disk, self._room, self._turn, config.segment_bytes_max)
@@ -179,8 +182,13 @@ class Node:
         )
 
     def _build_control(self) -> None:
-        config, links, calls, tasks = self._config, self.links, self.calls, self._tasks
-        directory, metadata, replicas = self.directory, self.metadata, self.replicas
+        config = self._config
+        links = self.links
+        calls = self.calls
+        tasks = self._tasks
+        directory = self.directory
+        metadata = self.metadata
+        replicas = self.replicas
         self._reaper = Reaper(config.address, links, calls, directory, metadata, tasks)
         make_reconciler = partial(
             Reconciler,
@@ -250,7 +258,9 @@ class Node:
         )
 
     def _build_sessions(self) -> None:
-        config, metadata, tasks = self._config, self.metadata, self._tasks
+        config = self._config
+        metadata = self.metadata
+        tasks = self._tasks
         self._exclusive = ExclusiveQueues(metadata, self._reaper, tasks)
         self.sessions = Sessions(
             metadata, self._exclusive, config.connections_max, self._random, self._wall_ms
@@ -368,7 +378,8 @@ class Node:
 
     def _on_leader_changed(self, group: int) -> None:
         self.forwarders.on_leader_changed(group)
-        hosted, lead = self.replicas.hosted.get(group), self.directory.lead(group)
+        hosted = self.replicas.hosted.get(group)
+        lead = self.directory.lead(group)
         if hosted and lead and incarnation_of(lead.reign) > hosted.replica.incarnation:
             self.on_unreconciled(hosted)
         self.metadata.changed.notify()

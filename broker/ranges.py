@@ -126,7 +126,8 @@ class Ranges:
     def _paint(self, start: int, stop: int, parity: int) -> None:
         """Make [start, stop) all present (parity 0) or all absent (parity 1)."""
         bounds = self.bounds
-        low, high = bisect_left(bounds, start), bisect_right(bounds, stop)
+        low = bisect_left(bounds, start)
+        high = bisect_right(bounds, stop)
         inside = bounds[low:high]
         if low % 2:
             inside.insert(0, start)
@@ -142,7 +143,8 @@ class Ranges:
 
     def _paint_all(self, other: "Ranges", parity: int) -> None:
         """`_paint` each run of `other`, replacing the stretch that they span in one go."""
-        bounds, painted = self.bounds, list[int]()
+        bounds = self.bounds
+        painted = list[int]()
         begin = at = bisect_left(bounds, other.first)
         for start, stop in other.runs():
             low = bisect_left(bounds, start, at)
@@ -165,7 +167,8 @@ class Ranges:
         bounds = self.bounds
         if len(bounds) == 2 and bounds[0] <= start and stop <= bounds[1]:
             return [start, stop]
-        low, high = bisect_right(bounds, start), bisect_left(bounds, stop)
+        low = bisect_right(bounds, start)
+        high = bisect_left(bounds, stop)
         inside = bounds[low:high]
         if low % 2:
             inside.insert(0, start)
@@ -175,7 +178,8 @@ class Ranges:
 
     def head(self, count: int) -> "Ranges":
         """The lowest `count` members."""
-        bounds, taken = self.bounds, list[int]()
+        bounds = self.bounds
+        taken = list[int]()
         for at in range(0, len(bounds), 2):
             if count <= 0:
                 break

@@ -146,7 +146,9 @@ class _Load:
             number += 1
 
     async def _receive(self, messages: Consumer) -> None:
-        unpack, next_sent_at, samples = _NUMBER.unpack_from, self._sent_at.popleft, self.latencies_s
+        unpack = _NUMBER.unpack_from
+        next_sent_at = self._sent_at.popleft
+        samples = self.latencies_s
         stride = 1
         async for message in messages:
             due = self.received
@@ -168,7 +170,8 @@ class _Load:
 
     async def _watch(self, started: float, update: Callable[..., None]) -> None:
         while True:
-            before, then = self.received, perf_counter()
+            before = self.received
+            then = perf_counter()
             await asyncio.sleep(_PROGRESS_INTERVAL_S)
             now = perf_counter()
             detail = f"{(self.received - before) / (now - then):,.0f} msg/s"

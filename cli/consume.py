@@ -83,7 +83,8 @@ class _LineRenderer:
 
     def __call__(self, message: Message) -> bytes:
         mark, ending = Framing.from_headers(_headers_of(message))
-        owed, self._owed = self._owed, b"" if ending else b"\n"
+        owed = self._owed
+        self._owed = b"" if ending else b"\n"
         return b"".join((owed, mark, message.body, ending))
 
 

@@ -34,7 +34,9 @@ def parts_of(document: Row, entries_max: int, bytes_max: int) -> Iterator[bytes]
             added = {key: each for key, each in group.items() if key not in part}
             if part and (len(part) + len(added) > entries_max or size + _size(added) > bytes_max):
                 yield _assembled(header, part)
-                part, size, added = {}, 0, group
+                part = {}
+                size = 0
+                added = group
             part |= added
             size += _size(added)
     yield _assembled(header, part)

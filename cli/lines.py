@@ -33,7 +33,9 @@ class Framing(NamedTuple):
         return headers
 
 
-_LF, _CRLF, _UNENDED = Framing(b"", b"\n"), Framing(b"", b"\r\n"), Framing(b"", b"")
+_LF = Framing(b"", b"\n")
+_CRLF = Framing(b"", b"\r\n")
+_UNENDED = Framing(b"", b"")
 
 
 def split_lines(text: bytes, *, starts_file: bool) -> list[tuple[bytes, Framing]]:

@@ -41,7 +41,8 @@ async def _until_ready(descriptor: int, *, writing: bool) -> None:
     readers, writers = ([], [descriptor]) if writing else ([descriptor], [])
     if any(select.select(readers, writers, [], 0)):
         return
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
     (loop.add_writer if writing else loop.add_reader)(descriptor, ready.set)
     try:
         await ready.wait()

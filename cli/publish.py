@@ -106,7 +106,8 @@ class _Sender:
         self.confirmed += 1
 
     async def send_lines(self, lines: list[tuple[bytes, Framing]]) -> None:
-        first_line, framings = self.confirmed + 1, Counter(framing for _, framing in lines)
+        first_line = self.confirmed + 1
+        framings = Counter(framing for _, framing in lines)
         ((usual, _),) = framings.most_common(1)
         items = [body if each == usual else (body, self._framed(each)) for body, each in lines]
         try:

@@ -131,7 +131,8 @@ async def redrive(client: Client, name: str, count: int | None) -> Report:
 
         def on_step(so_far: Redriven) -> None:
             nonlocal moved
-            moved, most = so_far.moved, so_far.moved + so_far.remaining
+            moved = so_far.moved
+            most = so_far.moved + so_far.remaining
             update(moved, f"{moved:,} sent back", min(count or most, most))
 
         try:

@@ -19,7 +19,9 @@ from .output import plain
 
 logger = logging.getLogger("broker.node")
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 # A disk thread needs the GIL between its write and its fsync, and by default would wait 5 ms.
 _GIL_TURN_S = 0.0005
 _YOUNG_OBJECTS_MAX = 20_000

@@ -123,7 +123,8 @@ async def set_permission(
     vhost: str | None = None,
 ) -> str:
     """This and the next return the vhost, which by default is the session's."""
-    vhost, permission = _vhost_for(session, user, vhost), Permission(configure, write, read)
+    vhost = _vhost_for(session, user, vhost)
+    permission = Permission(configure, write, read)
     await session.change_catalog(commands.set_permission(user, vhost, permission))
     return vhost
 
@@ -164,7 +165,8 @@ async def set_topic_permission(
     read: str,
     vhost: str | None = None,
 ) -> str:
-    vhost, permission = _vhost_for(session, user, vhost), TopicPermission(write, read)
+    vhost = _vhost_for(session, user, vhost)
+    permission = TopicPermission(write, read)
     exchange = names.without_line_breaks(exchange)
     await session.change_catalog(commands.set_topic_permission(user, vhost, exchange, permission))
     return vhost

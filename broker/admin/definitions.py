@@ -38,7 +38,8 @@ async def export_definitions(
 ) -> dict[str, Any]:
     catalog = administer(session)
     target = Target(rabbitmq, _node_names(admin).theirs)
-    state, vhost = catalog.dump(), session.vhost
+    state = catalog.dump()
+    vhost = session.vhost
 
     def export() -> dict[str, Any]:
         copy = Catalog()
@@ -113,7 +114,8 @@ async def _revives_guest(catalog: Catalog, bundle: Bundle) -> bool:
 
 
 async def _commit(admin: Admin, session: Session, bundle: Bundle) -> None:
-    wanted, bundle.queues = bundle.queues, {}
+    wanted = bundle.queues
+    bundle.queues = {}
     with ExitStack() as placed:
         for count, (key, queue) in enumerate(wanted.items()):
             if count % _ENTRIES_PER_TURN == 0:

@@ -79,9 +79,11 @@ def _figures(stats: QueueStats) -> dict[str, Any]:
 
 def _describe(admin: Admin, queue: QueueDefinition, live: QueueStats | None) -> dict[str, Any]:
     catalog = admin.catalog
-    holders, name_of = admin.metadata.diagnosis.holders(queue), admin.membership.name_of
+    holders = admin.metadata.diagnosis.holders(queue)
+    name_of = admin.membership.name_of
     online = [holder for holder in holders if admin.links.reachable(holder)]
-    policy, quorum = catalog.policy_of(queue), queue.type == "quorum"
+    policy = catalog.policy_of(queue)
+    quorum = queue.type == "quorum"
     imposed = catalog.policy_of(queue, operator=True)
     shown: dict[str, Any] = {
         "name": queue.name,

@@ -48,7 +48,8 @@ async def overview(admin: Admin, session: Session) -> dict[str, Any]:
     sums = total([part for part in parts if part.vhost in visible])
     reports = list(answers.values())
     listeners = [listener for each in reports for listener in each["resources"]["listeners"]]
-    state, queues = await status(admin, session), sum(len(host.queue_ids) for host in hosts)
+    state = await status(admin, session)
+    queues = sum(len(host.queue_ids) for host in hosts)
     return product() | {
         "management_version": RABBITMQ_VERSION,
         "cluster_name": cluster_name(admin),

@@ -131,7 +131,8 @@ async def delete_queue(
     """Returns how many waiting messages went with it. A missing queue is no error."""
     session.require("configure", "queue", name)
     try:
-        queue, messages = session.find_queue(name), 0
+        queue = session.find_queue(name)
+        messages = 0
     except NotFound:
         return 0
     if if_unused or if_empty:

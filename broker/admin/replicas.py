@@ -118,9 +118,11 @@ async def rebalance(admin: Admin, session: Session) -> list[dict[str, str]]:
     replicated = [
         (queue, each) for queue, each in shown if each["leader"] and len(each["members"]) > 1
     ]
-    led, moves = Counter(each["leader"] for _, each in replicated), []
+    led = Counter(each["leader"] for _, each in replicated)
+    moves = []
     for queue, each in replicated:
-        source, target = each["leader"], min(each["synchronised"], key=led.__getitem__)
+        source = each["leader"]
+        target = min(each["synchronised"], key=led.__getitem__)
         if led[source] - led[target] < 2:
             continue
         try:

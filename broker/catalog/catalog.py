@@ -141,7 +141,8 @@ class Catalog:
 
     def take_changed_queues(self) -> list[int]:
         """The queues declared, deleted, updated or touched by a policy since the last call."""
-        changed, self._changed_queues = self._changed_queues, {}
+        changed = self._changed_queues
+        self._changed_queues = {}
         return list(changed)
 
     # Snapshots

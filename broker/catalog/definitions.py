@@ -81,7 +81,8 @@ class QueueDefinition:
     @classmethod
     def unpack(cls, packed: Packed) -> Self:
         fields = list(frozen(packed))
-        fields[6], fields[7] = decode_table(fields[6]), fields[7] and Owner(*fields[7])
+        fields[6] = decode_table(fields[6])
+        fields[7] = fields[7] and Owner(*fields[7])
         if len(fields) > 14:
             fields[14] = tuple(PolicyException(*each) for each in fields[14])
         return cls(*fields)

@@ -83,7 +83,8 @@ class TopicMatcher:
         node.bound[binding] = destination
 
     def remove(self, binding: Binding) -> None:
-        words, path = _words(binding.routing_key), [self._root]
+        words = _words(binding.routing_key)
+        path = [self._root]
         for word in words:
             path.append(path[-1].following[word])
         del path[-1].bound[binding]
@@ -96,7 +97,8 @@ class TopicMatcher:
             reached: dict[_Word, None] = {}
             _reach(reached, self._root)
             for word in _words(key):
-                previous, reached = reached, {}
+                previous = reached
+                reached = {}
                 for node in previous:
                     if node.repeats:
                         _reach(reached, node)

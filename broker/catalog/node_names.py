@@ -19,7 +19,8 @@ class NodeNames:
         self._paired = {name: name for name in wanted if name in self._hosts}
         for is_namesake_only in True, False:
             for name in wanted:
-                prefix, nodes = name.partition("@")[0], self._on_host_of(name)
+                prefix = name.partition("@")[0]
+                nodes = self._on_host_of(name)
                 if is_namesake_only:
                     nodes = [node for node in nodes if node == prefix]
                 if nodes and name not in self._paired:
@@ -47,7 +48,8 @@ class NodeNames:
 
 
 def _is_same_name(one: str, other: str) -> bool:
-    one, other = one.lower(), other.lower()
+    one = one.lower()
+    other = other.lower()
     return one == other or (one in LOOPBACK_HOSTS and other in LOOPBACK_HOSTS)
 
 

@@ -83,7 +83,8 @@ DECLARED_OPTIONS: Mapping[str, Check] = {
 
 def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSettings:
     """Of two limits the lower wins. Otherwise the argument does, but for a quorum's overflow."""
-    arguments, quorum = queue.arguments, queue.type == "quorum"
+    arguments = queue.arguments
+    quorum = queue.type == "quorum"
     quorum_rules = (queue.rules_type or queue.type) == "quorum"
 
     def lower(option: str) -> int | None:
@@ -94,8 +95,10 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
         return arguments.get(f"x-{option}", policy.get(option))
 
     overflow: Any = (quorum_rules and policy.get("overflow")) or chosen("overflow") or "drop-head"
-    delivery_limit, backoff_ms = lower("delivery-limit"), tuple(chosen("retry-backoff") or ())
-    priority_max, priority_default = arguments.get("x-max-priority", 0), 0
+    delivery_limit = lower("delivery-limit")
+    backoff_ms = tuple(chosen("retry-backoff") or ())
+    priority_max = arguments.get("x-max-priority", 0)
+    priority_default = 0
     if queue.declared_type == "quorum" and not priority_max:  # So a conversion reorders nothing.
         priority_max, priority_default = QUORUM_PRIORITY_MAX, QUORUM_PRIORITY_DEFAULT
     return QueueSettings(

@@ -48,7 +48,10 @@ class PolicyExport:
     def __init__(
         self, catalog: Catalog, vhost: VirtualHost, target: Target, *, operator: bool
     ) -> None:
-        self._catalog, self._vhost, self._target, self._operator = catalog, vhost, target, operator
+        self._catalog = catalog
+        self._vhost = vhost
+        self._target = target
+        self._operator = operator
         self._ours = [policy for _, policy in sorted(vhost.policy_table(operator).items())]
         self._has_alternates = any("alternate-exchange" in each.definition for each in self._ours)
         self._names = {policy.name for policy in self._ours}
@@ -150,8 +153,10 @@ class PolicyExport:
 
     def _against_arguments(self, queue: QueueDefinition, definition: Definition) -> Definition:
         """There these keys beat a quorum queue's argument, so they must be what won here."""
-        settings, changes = self._catalog.settings(queue.id), Definition()
-        argument, overflow = queue.arguments.get("x-overflow"), _quorum_overflow(settings.overflow)
+        settings = self._catalog.settings(queue.id)
+        changes = Definition()
+        argument = queue.arguments.get("x-overflow")
+        overflow = _quorum_overflow(settings.overflow)
         if argument and ("overflow" in definition or (argument != overflow and not self._operator)):
             changes["overflow"] = overflow
         if "x-expires" in queue.arguments and "expires" in definition and self._target.major != 4:
@@ -171,9 +176,11 @@ class PolicyExport:
         self.stand_ins.append(Policy(name, pattern, definition, priority, kind, self._operator))
 
     def _new_name(self, stem: str) -> str:
-        name, count = stem, len(self._names)
+        name = stem
+        count = len(self._names)
         while name in self._names:
-            name, count = f"{stem}-{count}", count + 1
+            name = f"{stem}-{count}"
+            count = count + 1
         self._names.add(name)
         return name
 

@@ -44,7 +44,9 @@ _LIMITS = (
 )
 OPERATOR_KEYS = (*_LIMITS, "overflow", "queue-version", "ha-mode", "ha-params", "ha-sync-mode")
 
-CLASSIC, QUORUM, EXCHANGES = "classic_queues", "quorum_queues", "exchanges"
+CLASSIC = "classic_queues"
+QUORUM = "quorum_queues"
+EXCHANGES = "exchanges"
 # The kinds that each `apply-to` covers.
 REACH: Mapping[str, set[str]] = {
     "all": {CLASSIC, QUORUM, EXCHANGES},
@@ -179,7 +181,8 @@ def effective_definition(
     queue: QueueDefinition, policies: Collection[Policy], operator_policies: Collection[Policy]
 ) -> dict[str, Any]:
     """The keys of both its policies, with the rule that declaring a queue mirrored stands for."""
-    own, imposed = definition_from(policies, queue), definition_from(operator_policies, queue)
+    own = definition_from(policies, queue)
+    imposed = definition_from(operator_policies, queue)
     definition = own | imposed
     for key in own.keys() & imposed.keys() & set(_LIMITS):
         definition[key] = min((each[key] for each in (own, imposed) if each[key] >= 0), default=-1)

@@ -74,7 +74,8 @@ class DefinitionsReader:
         self, catalog: Catalog, into_vhost: str | None, nodes: NodeNames | None = None
     ) -> None:
         self._nodes = nodes or NodeNames({})
-        self._catalog, self._into_vhost = catalog, into_vhost
+        self._catalog = catalog
+        self._into_vhost = into_vhost
         self.bundle = Bundle()
         self.warnings: list[str] = []
         self.passwords: dict[str, str] = {}  # Those given in clear, for the caller to hash.
@@ -116,7 +117,8 @@ class DefinitionsReader:
         return self._into_vhost or _field(row, "vhost", str)
 
     def _vhost(self, row: Row) -> None:
-        name, facts = _field(row, "name", str), _field(row, "metadata", dict, {}) | row
+        name = _field(row, "name", str)
+        facts = _field(row, "metadata", dict, {}) | row
         queue_type = _field(facts, "default_queue_type", str, "undefined")
         if queue_type == "stream":
             self.warnings.append(f"vhost {quoted(name)} cannot default to streams")
@@ -141,13 +143,15 @@ class DefinitionsReader:
         _add(self.bundle.users, name, (stored, tags_from(row.get("tags") or ())))
 
     def _permission(self, row: Row) -> None:
-        vhost, user = self._vhost_of(row), _field(row, "user", str)
+        vhost = self._vhost_of(row)
+        user = _field(row, "user", str)
         permission = Permission(*(_field(row, access, str) for access in Permission._fields))
         commands.set_permission(user, vhost, permission)
         _add(self.bundle.permissions, (vhost, user), permission)
 
     def _topic_permission(self, row: Row) -> None:
-        vhost, user = self._vhost_of(row), _field(row, "user", str)
+        vhost = self._vhost_of(row)
+        user = _field(row, "user", str)
         exchange = _field(row, "exchange", str)
         permission = TopicPermission(_field(row, "write", str, ""), _field(row, "read", str, ""))
         commands.set_topic_permission(user, vhost, exchange, permission)
@@ -169,10 +173,14 @@ class DefinitionsReader:
     def _policy(self, row: Row, operator: bool = False) -> None:
         if _field(row, "broker_stand_in", bool, False):
             return  # The policy that it stands for is in the file too.
-        vhost, name, given = self._vhost_of(row), _field(row, "name", str), _definition(row)
+        vhost = self._vhost_of(row)
+        name = _field(row, "name", str)
+        given = _definition(row)
         subject = describe("operator policy" if operator else "policy", name, vhost)
-        pattern, priority = _field(row, "pattern", str), _field(row, "priority", int, 0)
-        definition, rank = given, _field(row, "broker_rank", int, 0)
+        pattern = _field(row, "pattern", str)
+        priority = _field(row, "priority", int, 0)
+        definition = given
+        rank = _field(row, "broker_rank", int, 0)
         apply_to = _field(row, "apply-to", str, "all")
         # Only a policy that was written for this broker has one of its own keys.
         if self._major is not None and given.keys().isdisjoint(OWN_KEYS):
@@ -182,7 +190,8 @@ class DefinitionsReader:
                 self.warnings.append(f"skipped {subject}: {why}")
                 return
             # Of policies that tie, RabbitMQ next applies the one that it exports first.
-            apply_to, rank = narrowed, self._ties[vhost, operator, priority]
+            apply_to = narrowed
+            rank = self._ties[vhost, operator, priority]
             self._ties[vhost, operator, priority] += 1
         if not 0 <= rank < 2**31:
             raise PreconditionFailed("'broker_rank' is out of range")
@@ -251,7 +260,9 @@ class DefinitionsReader:
             self.warnings.append(f"kept what exists: {error}")
 
     def _exchange(self, row: Row) -> None:
-        vhost, name, kind = self._vhost_of(row), _field(row, "name", str), _field(row, "type", str)
+        vhost = self._vhost_of(row)
+        name = _field(row, "name", str)
+        kind = _field(row, "type", str)
         if not name or name.startswith(names.RESERVED_PREFIX):
             return  # Every vhost has these.
         if kind.startswith("x-") and kind not in MATCHERS:
@@ -272,7 +283,8 @@ class DefinitionsReader:
         _add(self.bundle.exchanges, (vhost, exchange.name), exchange)
 
     def _queue(self, row: Row) -> None:
-        vhost, name = self._vhost_of(row), _field(row, "name", str)
+        vhost = self._vhost_of(row)
+        name = _field(row, "name", str)
         arguments = _arguments(row)
         # An export names every queue's type, which must not take its arguments over their limit.
         kind = arguments.pop("x-queue-type", row.get("type"))
@@ -300,10 +312,13 @@ class DefinitionsReader:
         _add(self.bundle.queues, (vhost, queue.name), queue)
 
     def _binding(self, row: Row) -> None:
-        vhost, source = self._vhost_of(row), _field(row, "source", str)
-        kind, name = _field(row, "destination_type", str), _field(row, "destination", str)
+        vhost = self._vhost_of(row)
+        source = _field(row, "source", str)
+        kind = _field(row, "destination_type", str)
+        name = _field(row, "destination", str)
         if source and self._skipped.isdisjoint([(vhost, "exchange", source), (vhost, kind, name)]):
-            key, arguments = _routing_key(row), _arguments(row)
+            key = _routing_key(row)
+            arguments = _arguments(row)
             self.bundle.bindings[vhost, new_binding(source, name, kind, key, arguments)] = None
 
 
@@ -351,7 +366,8 @@ def _as_converted(queue: QueueDefinition, conversion: Row) -> QueueDefinition:
     for row in _field(conversion, "policy_exceptions", list):
         if not isinstance(row, dict):
             raise PreconditionFailed("'policy_exceptions' must be a list of objects")
-        operator, name = _field(row, "operator", bool), _field(row, "name", str)
+        operator = _field(row, "operator", bool)
+        name = _field(row, "name", str)
         exceptions.append(PolicyException(operator, name, _field(row, "applies", bool)))
     return replace(
         queue,

@@ -37,7 +37,8 @@ class VirtualHost:
     def route(self, exchange: str, keys: Sequence[str], headers: bytes) -> list[int]:
         """The ids of the queues that a message reaches. Each exchange is visited once."""
         queues: dict[int, None] = {}
-        pending, seen = [exchange], {exchange}
+        pending = [exchange]
+        seen = {exchange}
         for name in pending:
             for destination in self._next_hops(name, keys, headers):
                 if isinstance(destination, int):

@@ -39,7 +39,9 @@ class _Relay:
     __slots__ = ("_bridge", "_link", "_origin")
 
     def __init__(self, bridge: Bridge, link: Link, origin: SettleTarget) -> None:
-        self._bridge, self._link, self._origin = bridge, link, origin
+        self._bridge = bridge
+        self._link = link
+        self._origin = origin
 
     def settle(self, number: int, how: Disposition) -> None:
         self._link.check()
@@ -74,7 +76,8 @@ def _carry_over(message: aio.Message, bridge: Bridge, link: Link) -> Message:
 
 class Consumer:
     def __init__(self, bridge: Bridge, twin: aio.Consumer) -> None:
-        self._bridge, self._twin = bridge, twin
+        self._bridge = bridge
+        self._twin = twin
 
     def __enter__(self) -> Self:
         self._bridge.run(self._twin.__aenter__())
@@ -146,7 +149,8 @@ class Queue(_Target):
     _twin: aio.Queue
 
     def __init__(self, bridge: Bridge, twin: aio.Queue) -> None:
-        self._bridge, self._twin = bridge, twin
+        self._bridge = bridge
+        self._twin = twin
 
     def publish(self, body: Body, **properties: Unpack[Properties]) -> None:
         self._bridge.run(self._twin.publish(body, **properties))
@@ -214,7 +218,8 @@ class Exchange(_Target):
     _twin: aio.Exchange
 
     def __init__(self, bridge: Bridge, twin: aio.Exchange) -> None:
-        self._bridge, self._twin = bridge, twin
+        self._bridge = bridge
+        self._twin = twin
 
     def publish(
         self,
@@ -250,7 +255,8 @@ class Exchange(_Target):
 
 class Client:
     def __init__(self, bridge: Bridge, twin: aio.Client) -> None:
-        self._bridge, self._twin = bridge, twin
+        self._bridge = bridge
+        self._twin = twin
 
     @property
     def node(self) -> str | None:

@@ -131,7 +131,10 @@ class _Pipe:
             await self._filled.wait()
             self._filled.clear()
             with self._room:
-                bodies, self._bodies, self._bytes, ended = self._bodies, [], 0, self._ended
+                bodies = self._bodies
+                self._bodies = []
+                self._bytes = 0
+                ended = self._ended
                 self._room.notify()
             for body in bodies:
                 yield body

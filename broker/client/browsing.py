@@ -29,7 +29,9 @@ class Redrive:
     """The caller drives the steps, so that the blocking client reports in its caller's thread."""
 
     def __init__(self, context: Context, queue: str, count: int | None) -> None:
-        self._context, self._queue, self._count = context, queue, count
+        self._context = context
+        self._queue = queue
+        self._count = count
         self._cursor: str | None = None
         self.so_far = Redriven(0, 0, 0)
         self.done = False

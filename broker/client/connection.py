@@ -132,7 +132,8 @@ class Connection(asyncio.Protocol):
         for id in list(self._replies):
             if reply := self._take_reply(id):
                 reply.set_exception(self._lost())
-        sinks, self.sinks = self.sinks, {}
+        sinks = self.sinks
+        self.sinks = {}
         for sink in sinks.values():
             sink.on_ended(self._lost())
 

@@ -258,7 +258,8 @@ class Link:
     def _adopt(self, connection: Connection) -> None:
         self._epoch += 1
         self._connection = connection
-        connection.on_blocked, connection.on_unready = _log_blocked, self._on_unready
+        connection.on_blocked = _log_blocked
+        connection.on_unready = self._on_unready
         if connection.blocked:
             _log_blocked(connection.blocked)
         for party in self.parties:

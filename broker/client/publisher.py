@@ -157,7 +157,8 @@ class Publisher(Party):
 
     def _send(self) -> None:
         while self._waiting and (connection := self.link.connection):
-            batch, limits = self._waiting[0], connection.limits
+            batch = self._waiting[0]
+            limits = connection.limits
             if (
                 self._bytes_in_flight >= limits.credit_bytes
                 or self._messages_in_flight + len(batch.messages) > limits.credit_messages
@@ -207,10 +208,12 @@ class Publisher(Party):
             while start < stop:
                 at = bisect_right(self._batches, start, key=attrgetter("first")) - 1
                 batch = self._batches[at]
-                end, told = min(stop, batch.stop), reason
+                end = min(stop, batch.stop)
+                told = reason
                 if reason == UNROUTABLE:
                     # Neighbours may have other routes, so each gets a reason of its own.
-                    end, told = start + 1, _no_route(batch.messages[start - batch.first][0])
+                    end = start + 1
+                    told = _no_route(batch.messages[start - batch.first][0])
                 self._unresolved.remove(start, end)
                 if not self._unresolved.between(batch.first, batch.stop):
                     self._retire(at)

@@ -69,9 +69,11 @@ class Settler(Party):
         self._unwritten[settles] = None
 
     def write(self) -> None:
-        unwritten, self._unwritten = self._unwritten, {}
+        unwritten = self._unwritten
+        self._unwritten = {}
         for settles in unwritten:
-            pending, settles.pending = settles.pending, {}
+            pending = settles.pending
+            settles.pending = {}
             for how, numbers in pending.items():
                 for bounds in _pieces(numbers):
                     if isinstance(how, Postponement):
@@ -132,7 +134,8 @@ class Settler(Party):
     async def _flush(self, queue_id: int, connection: Connection) -> None:
         if (acks := self._uncommitted.get(queue_id)) is None:
             return
-        writes, covered = self._writes[queue_id], acks.copy()
+        writes = self._writes[queue_id]
+        covered = acks.copy()
         try:
             await connection.request("flush", queue_id)
         except (AccessRefused, ResourceLocked) as error:

@@ -29,15 +29,19 @@ class Stream:
         if window < 1:
             raise ValueError("window must be at least 1")
         self._publisher = publisher
-        self._route, self._properties, self._mandatory = route, properties, mandatory
+        self._route = route
+        self._properties = properties
+        self._mandatory = mandatory
         self._encoded = encode_properties(properties)
         self._window = window
         self._taken = 0
         self._sizes: dict[int, int] = {}  # Of the messages in flight, by position.
         self._bytes = 0
         # The turn is over at this many messages in flight, or bytes.
-        self._pause_count, self._pause_bytes = min(window, _TURN_MESSAGES), _TURN_BYTES
-        self._failed, self._unknown = Ranges(), Ranges()
+        self._pause_count = min(window, _TURN_MESSAGES)
+        self._pause_bytes = _TURN_BYTES
+        self._failed = Ranges()
+        self._unknown = Ranges()
         self._reason = ""
         self._resolved = asyncio.Event()
 
@@ -80,7 +84,8 @@ class Stream:
                 encoded = encode_properties(self._properties | own)
                 own_bytes = len(encoded)
             body = as_bytes(body)
-        position, size = self._taken, len(body) + own_bytes
+        position = self._taken
+        size = len(body) + own_bytes
         self._taken += 1
         if self._failed.bounds:
             # Sent after a failure, it would overtake the message that failed.

@@ -67,7 +67,8 @@ class MirrorKeeper:
         return bool(await self._metadata.membership_state.change(command, patient=patient))
 
     async def step(self, queue: QueueDefinition) -> bool:
-        replica, record = self._hosted.replica, self._membership.record_of(queue)
+        replica = self._hosted.replica
+        record = self._membership.record_of(queue)
         leader = replica.leader
         if leader is None:
             if replica.leader_node is None and replica.log.durable_term == replica.log.term:
@@ -250,7 +251,8 @@ class MirrorKeeper:
         heirs = heirs_of(record, self._catalog.mirroring(queue.id))
         # Whatever the policy would risk, a conversion must not cost the backlog.
         line = [record.master, *(h for h in heirs if h.synchronised or not queue.conversion)]
-        whole, ahead = [each.node for each in (record.master, *record.heirs(False))], 0
+        whole = [each.node for each in (record.master, *record.heirs(False))]
+        ahead = 0
         for heir in line:
             if heir[:2] == (self._id, self._hosted.replica.log.replica_id):
                 # An unsynchronised master gives up the backlog, so silence is not reason enough.

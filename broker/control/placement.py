@@ -108,7 +108,8 @@ class Placement:
 
     def replicas_asked(self, queue: QueueDefinition) -> int:
         """How many its policy asks for, of this cluster. A name counts even if no node has it."""
-        mirroring, nodes = self.mirroring(queue), len(self._membership.staying())
+        mirroring = self.mirroring(queue)
+        nodes = len(self._membership.staying())
         if mirroring is None:
             return 1
         if mirroring.mode == "nodes":

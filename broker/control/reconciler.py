@@ -98,7 +98,8 @@ class Reconciler:
                 look_again = await self._step()
             except BrokerError as error:
                 logger.debug("%s: %s", self._hosted.label, error)
-                look_again, self._woken = True, False
+                look_again = True
+                self._woken = False
             if look_again and not self._woken:
                 await asyncio.sleep(POLL_S)
                 self._woken = True
@@ -144,7 +145,8 @@ class Reconciler:
 
         A replica that was given up may need no peer to lead, so it must find this out for itself.
         """
-        replica, lead = self._hosted.replica, self._directory.lead(self._hosted.group)
+        replica = self._hosted.replica
+        lead = self._directory.lead(self._hosted.group)
         record = self._membership.record_of(queue) if queue else None
         announced = incarnation_of(lead.reign) if lead else 0
         latest = max(announced, record.incarnation if record else 0)

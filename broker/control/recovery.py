@@ -113,10 +113,12 @@ class ForcedRecovery:
         return best
 
     async def _standing(self, group: int) -> Sequence[Any] | None:
-        hosted, shared = self._replicas.hosted.get(group), self._metadata.shared.get(group)
+        hosted = self._replicas.hosted.get(group)
+        shared = self._metadata.shared.get(group)
         known_index = shared.index if shared else 0
         if hosted:
-            log, missing = hosted.replica.log, len(hosted.replica.backfill.missing)
+            log = hosted.replica.log
+            missing = len(hosted.replica.backfill.missing)
             incarnation = hosted.replica.incarnation if log.last_index else 0
             return known_index, True, not missing, incarnation, log.last_term, log.last_index
         return (known_index, False) if shared or group in self._replicas.paths else None
@@ -130,7 +132,8 @@ class ForcedRecovery:
                 await self._replicas.open(group)
 
     def _restater(self, queue_id: int) -> Restate:
-        catalog, now_ms = self._catalog, self._wall_ms()
+        catalog = self._catalog
+        now_ms = self._wall_ms()
         if queue_id not in catalog.queues:
             raise Unavailable("the queue was deleted meanwhile")
         return partial(restore_state, catalog.settings(queue_id), now_ms)
@@ -168,7 +171,8 @@ class ForcedRecovery:
         Only a queue's record can stop a lost replica that needs no peer. The survivor of two nodes
         cannot change the record, and goes on without it if every lost replica needs a peer.
         """
-        replica, queue = hosted.replica, self._catalog.queues.get(hosted.group)
+        replica = hosted.replica
+        queue = self._catalog.queues.get(hosted.group)
         # The clock ranks this above an earlier repair that neither the replica nor a record knows.
         incarnation = max(replica.incarnation + 1, self._wall_ms() // 1000)
         if not queue or not (self._directory.lead(wire.MEMBERSHIP) or _may_lead_alone(queue)):

@@ -70,7 +70,8 @@ class Removal:
         return (await self._calls.call_each([lead.node], VOTERS(group))).get(lead.node)
 
     async def remove(self, node: str, force: bool, resets: bool = False) -> dict[str, Any]:
-        name, drains = self._membership.name_of(node), bool(self._links.is_in_service(node))
+        name = self._membership.name_of(node)
+        drains = bool(self._links.is_in_service(node))
         if len(self._membership.nodes) == 1 or (
             drains and self._membership.staying("disc") == [node]
         ):
@@ -169,7 +170,8 @@ class Removal:
         return [queue for queue in voting if not self._directory.lead(queue.id)]
 
     async def _restore_cluster_groups(self, force: bool, check: Check) -> list[str]:
-        warnings, diagnosis = [], self._metadata.diagnosis
+        warnings = []
+        diagnosis = self._metadata.diagnosis
         for group, why in (
             (wire.MEMBERSHIP, diagnosis.why_no_membership),
             (wire.CATALOG, diagnosis.why_no_catalog),

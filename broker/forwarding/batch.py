@@ -43,8 +43,11 @@ class Run:
         mandatory: bool,
         done: "Callable[[list[Run]], None]",
     ) -> None:
-        self.start, self.stop, self.size_bytes = start, stop, size_bytes
-        self.awaited, self.done = queues, done
+        self.start = start
+        self.stop = stop
+        self.size_bytes = size_bytes
+        self.awaited = queues
+        self.done = done
         # It is refused if this many of its queues turn out to be deleted.
         self.homes = queues if mandatory else queues + 1
         self.trouble: Verdict | None = None  # In the publisher's numbers.
@@ -53,14 +56,16 @@ class Run:
         """`first` is its first number in the batch that the verdict is for."""
         if verdict.queue_is_gone:  # As if it had been deleted just before the publish.
             self.homes -= 1
-            refused, unknown = Ranges.span(self.start, 0 if self.homes else self.stop), Ranges()
+            refused = Ranges.span(self.start, 0 if self.homes else self.stop)
+            unknown = Ranges()
         else:
             offset = self.start - first
             refused = verdict.refused.between(first, self.stop - offset).shifted(offset)
             unknown = verdict.unknown.between(first, self.stop - offset).shifted(offset)
         if refused or unknown:
             if before := self.trouble:
-                refused, unknown = refused | before.refused, unknown | before.unknown
+                refused = refused | before.refused
+                unknown = unknown | before.unknown
             self.trouble = Verdict(refused, unknown, verdict.reason)
 
 
@@ -98,7 +103,9 @@ class Batch:
 
     def add(self, run: Run, first: int, messages: Sequence[Message], mark: Mark) -> bool:
         """Returns whether it is full."""
-        bounds, marks, count = self.bounds, self.marks, len(messages)
+        bounds = self.bounds
+        marks = self.marks
+        count = len(messages)
         if bounds and bounds[-1] == first:
             bounds[-1] += count
         else:

@@ -42,7 +42,8 @@ class Chain:
         self._next_number = 1 if shared else 0
         self._sent: deque[Batch] = deque()
         self._unsent: deque[Batch] = deque()
-        self._sent_below, self._sent_at = source.resent_below, 0.0
+        self._sent_below = source.resent_below
+        self._sent_at = 0.0
         self.restart(serial)
 
     def __bool__(self) -> bool:
@@ -80,14 +81,16 @@ class Chain:
 
     def take_next(self, now: float) -> wire.Publish:
         """The message that sends the next batch."""
-        batch, source = self._unsent.popleft(), self.source
+        batch = self._unsent.popleft()
+        source = self.source
         if not batch.payload:
             batch.seal()
         self._sent.append(batch)
         lowest = min(self._sent[0].bounds[0], source.lowest_unresolved)
         origin = source.producer, self.epoch, self._previous, lowest, source.finished
         self.in_flight_bytes += len(batch.payload)
-        self._previous, self._sent_at = batch.bounds[-1] - 1, now
+        self._previous = batch.bounds[-1] - 1
+        self._sent_at = now
         self._sent_below = max(self._sent_below, batch.bounds[-1])
         batch.was_sent = True
         return wire.Publish(

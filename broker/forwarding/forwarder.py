@@ -131,7 +131,9 @@ class Forwarder:
         lead = self._directory.lead(self.queue_id)
         if lead == self.lead:
             return
-        self.lead, self._claimed, self._open_acks = lead, False, 0
+        self.lead = lead
+        self._claimed = False
+        self._open_acks = 0
         for serial, settle in list(self._settles.items()):
             if isinstance(settle, Settle) and self._needs_no_repeat(settle):
                 del self._settles[serial]
@@ -190,7 +192,8 @@ class Forwarder:
         self._claimed_reign = self.lead.reign
         for subscription in list(self.subscriptions.values()):
             subscription.before_claim(failed_over)
-        self._claimed, self._open_acks = True, 0
+        self._claimed = True
+        self._open_acks = 0
         subscriptions = list(self.subscriptions.values())
         # Settles go first, so that what they settle is not handed out again meanwhile.
         for serial, settle in self._settles.items():
@@ -240,7 +243,8 @@ class Forwarder:
         return next(iter(self._settles), serial + 1) > serial
 
     def _send_acks(self) -> None:
-        serial, self._open_acks = self._open_acks, 0
+        serial = self._open_acks
+        self._open_acks = 0
         self._send_settle(serial, self._settles[serial])
 
     def _send_settle(self, serial: int, settle: Settle | Acks) -> None:
@@ -361,7 +365,8 @@ class Forwarder:
         )
         if isinstance(trouble, QueueDown):
             self._end_all(trouble)
-        timeout_s, now = self._timeout_s, self._loop.time()
+        timeout_s = self._timeout_s
+        now = self._loop.time()
         for chain in list(self._chains.values()):
             if overdue := chain.count_overdue(now, self._answered_at, timeout_s):
                 silence = f"{self.label} confirmed nothing for {timeout_s:g} s"
@@ -380,7 +385,9 @@ class Forwarder:
             subscription.end(error)
 
     def on_deleted(self) -> None:
-        self.is_deleted, self.lead, self._open_acks = True, None, 0
+        self.is_deleted = True
+        self.lead = None
+        self._open_acks = 0
         self._end_all(NotFound(f"no {self.label}: it was deleted"))
         self._settles.clear()
         self.settled.notify()

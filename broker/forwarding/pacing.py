@@ -28,12 +28,14 @@ class Pacer:
 
     def hold(self, batch: Batch, resume: Callable[[], bool]) -> None:
         """It keeps its place in its chain. `resume` sends it on, and says if it has a leader."""
-        batch.is_held, batch.on_finished = True, partial(self._forget, batch)
+        batch.is_held = True
+        batch.on_finished = partial(self._forget, batch)
         self._line.append((batch, resume))
         self._wake()
 
     def _forget(self, batch: Batch) -> None:
-        batch.is_held, batch.on_finished = False, None
+        batch.is_held = False
+        batch.on_finished = None
         if timer := self._out.pop(batch, None):
             self._out_bytes -= len(batch.payload)
             timer.cancel()
@@ -50,7 +52,8 @@ class Pacer:
             batch, resume = self._line.popleft()
             if not batch.is_held:  # Its chain has given up.
                 continue
-            batch.is_held, batch.released_at = False, self._loop.time()
+            batch.is_held = False
+            batch.released_at = self._loop.time()
             if resume():
                 self._out[batch] = self._loop.call_later(PATIENCE_S, self._forget, batch)
                 self._out_bytes += len(batch.payload)

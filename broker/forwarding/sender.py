@@ -15,7 +15,8 @@ from broker.queues import wire
 from broker.queues.marks import Mark
 from broker.ranges import Ranges
 
-_properties, _body = itemgetter(1), itemgetter(2)
+_properties = itemgetter(1)
+_body = itemgetter(2)
 
 
 def weight_of(messages: Sequence[Message]) -> int:
@@ -42,7 +43,9 @@ class Sender:
         on_resolved: Callable[[Ranges, Outcome, str], None],
         source: Source | None = None,
     ) -> None:
-        self._forwarders, self._on_resolved, self._source = forwarders, on_resolved, source
+        self._forwarders = forwarders
+        self._on_resolved = on_resolved
+        self._source = source
         self.unresolved_bytes = 0
         self._chains: dict[Forwarder, Chain] = {}
         self._chains_pruned_at = 0
@@ -55,7 +58,8 @@ class Sender:
         mark: Mark,
         mandatory: bool = False,
     ) -> None:
-        size_bytes, stop = weight_of(messages), first + len(messages)
+        size_bytes = weight_of(messages)
+        stop = first + len(messages)
         self.unresolved_bytes += size_bytes
         if len(queue_ids) > 1 and size_bytes >= BULK_BYTES_MIN:
             self._fan_out(first, messages, queue_ids, mark, mandatory)
@@ -75,7 +79,8 @@ class Sender:
     ) -> None:
         """Each part is a batch of its own, so that every queue has the very same payload."""
         for part in _cut_after_large_bodies(messages):
-            stop, packed = first + len(part), pack(part)
+            stop = first + len(part)
+            packed = pack(part)
             run = Run(first, stop, weight_of(part), len(queue_ids), mandatory, self._on_answered)
             for forwarder in map(self._forwarders.to, queue_ids):
                 chain, batch = forwarder.publish(
@@ -97,7 +102,10 @@ class Sender:
         return self._chains[forwarder]
 
     def _on_answered(self, runs: list[Run]) -> None:
-        confirmed, refused, unknown, reason = Ranges(), None, Ranges(), ""
+        confirmed = Ranges()
+        refused = None
+        unknown = Ranges()
+        reason = ""
         for run in runs:
             self.unresolved_bytes -= run.size_bytes
             confirmed.add(run.start, run.stop)

@@ -18,7 +18,8 @@ _HERE = ""
 
 class Headroom:
     def __init__(self, room: Room, reports: Mapping[str, Report]) -> None:
-        self._room, self._reports = room, reports
+        self._room = room
+        self._reports = reports
         self._loop = asyncio.get_running_loop()
         # The bytes logged for each node in this period of REPORT_LAG_S, and in the one before.
         self._period = 0
@@ -31,7 +32,8 @@ class Headroom:
             return False
         if (period := int(self._loop.time() / REPORT_LAG_S)) != self._period:
             self._sent_before = self._sent if period == self._period + 1 else defaultdict(int)
-            self._period, self._sent = period, defaultdict(int)
+            self._period = period
+            self._sent = defaultdict(int)
         if not self._reports:
             return True
         if not self._is_within_share(_HERE, body_bytes, self._room.shared_bytes, self._room.is_low):

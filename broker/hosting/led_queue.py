@@ -188,7 +188,8 @@ class LedQueue:
     def readings(self) -> Readings[int]:
         if (queue := self.queue) is None:
             return NOTHING
-        waiting, unacked = queue.backlog.waiting, queue.consumers.held_count(self.state.queued)
+        waiting = queue.backlog.waiting
+        unacked = queue.consumers.held_count(self.state.queued)
         parts = waiting.due_count, unacked, len(waiting.delays.pending), len(self.state.outbox)
         delivered = queue.backlog.dispatcher.delivered_count
         published = queue.intake.published_count
@@ -226,7 +227,9 @@ class LedQueue:
         return found
 
     def _cached(self, wanted: Ranges) -> list[Bodies]:
-        records, room, wanted = list[Bodies](), READ_BYTES_MAX, wanted.copy()
+        records = list[Bodies]()
+        room = READ_BYTES_MAX
+        wanted = wanted.copy()
         while wanted and room > 0 and (record := self.cached_bodies(wanted.first)):
             records.append(record)
             room -= len(record.payload)

@@ -100,10 +100,12 @@ class LetterRoutes:
     def _targets_of(self, letter: Letter) -> Sequence[int]:
         if letter.reason == REDRIVE:  # If its queue has been deleted since, it rejoins this one.
             return [self.origin_of(letter.message) or self._id]
-        catalog, settings = self._catalog, self._catalog.settings(self._id)
+        catalog = self._catalog
+        settings = self._catalog.settings(self._id)
         if settings.dead_letter_exchange is None:
             return ()
-        headers, table = deaths.headers_of(letter.message), b""
+        headers = deaths.headers_of(letter.message)
+        table = b""
         if catalog.routes_by_headers(self._vhost):
             table = inspect_properties(self._rewrite(letter)[1]).headers
         keys = deaths.dead_letter_keys(letter.message[0], headers, settings)
@@ -133,7 +135,8 @@ class LetterRoutes:
                 if number != next_number or mark != last_mark:
                     runs.append((number, [], mark))
                 runs[-1][1].append((route, properties, body))
-                next_number, last_mark = number + 1, mark
+                next_number = number + 1
+                last_mark = mark
         return runs
 
     def _rewrite(self, letter: Letter) -> Message:

@@ -43,7 +43,8 @@ class Scrubber:
         calls.serve(BODIES, self._bodies)
 
     async def run(self) -> None:
-        loop, rest_s = asyncio.get_running_loop(), REST_S_MIN
+        loop = asyncio.get_running_loop()
+        rest_s = REST_S_MIN
         while True:
             await asyncio.sleep(rest_s)
             began_at = loop.time()

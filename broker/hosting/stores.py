@@ -30,7 +30,9 @@ TICK_S = 1.0
 
 class Stores:
     def __init__(self, disk: Disk, room: Room, turn: Turn, segment_bytes_max: int) -> None:
-        self._disk, self._room, self._turn = disk, room, turn
+        self._disk = disk
+        self._room = room
+        self._turn = turn
         self._segment_bytes_max = segment_bytes_max
         self.on_written: Callable[[], None] = lambda: None
         self.on_fatal: Callable[[str], None] = lambda _: None
@@ -84,14 +86,16 @@ class Stores:
 
     async def stop(self) -> None:
         """For when every log has closed."""
-        journal, self._journal = self._journal, None
+        journal = self._journal
+        self._journal = None
         if journal:
             await _ask(journal.close)
 
     async def create(
         self, path: str, replica_id: int, term: int, vote: str | None, config: bytes
     ) -> MemoryStore:
-        disk, durable = self._disk, not path.startswith(TRANSIENT)
+        disk = self._disk
+        durable = not path.startswith(TRANSIENT)
 
         def clear_the_way() -> None:
             if disk.exists(path):  # Left by an erase that failed.

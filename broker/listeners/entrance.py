@@ -24,7 +24,8 @@ class Entrance(asyncio.Protocol):
     """A socket's first protocol where there is no TLS. It does not stay in the way."""
 
     def __init__(self, admit: Admit, deadline: float) -> None:
-        self._admit, self._deadline = admit, deadline
+        self._admit = admit
+        self._deadline = deadline
         self._unread = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -61,7 +62,8 @@ class Entrance(asyncio.Protocol):
 
 async def take_source(unread: socket.socket) -> Source:
     """For TLS, which must find all its bytes still in the socket. Raises OSError."""
-    peer, taken = unread.getpeername(), b""
+    peer = unread.getpeername()
+    taken = b""
     while seen := await _peek(unread):
         if (header := _read(taken + seen, peer)) is None:
             taken += unread.recv(len(seen))
@@ -75,7 +77,8 @@ async def take_source(unread: socket.socket) -> Source:
 
 
 async def _peek(unread: socket.socket) -> bytes:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
     loop.add_reader(unread.fileno(), readable.set)
     try:
         await readable.wait()

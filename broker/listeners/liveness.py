@@ -14,7 +14,8 @@ _TCP_INFO = struct.Struct("=2xBB52xI")
 
 def unanswered_s(transport: asyncio.Transport) -> float | None:
     """How long the other machine has ignored what is sent to it. None if there is no telling."""
-    own, option = transport.get_extra_info("socket"), getattr(socket, "TCP_INFO", None)
+    own = transport.get_extra_info("socket")
+    option = getattr(socket, "TCP_INFO", None)
     if own is None or option is None:
         return None
     try:

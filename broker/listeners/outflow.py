@@ -16,7 +16,8 @@ Piece = bytes | memoryview
 class Outflow:
     def __init__(self, transport: asyncio.Transport, on_change: Callable[[], None]) -> None:
         """`on_change` follows each change of `writable`, except by `end`."""
-        self._transport, self._on_change = transport, on_change
+        self._transport = transport
+        self._on_change = on_change
         self._loop = asyncio.get_running_loop()
         self._backlog: deque[Piece] = deque()
         self._is_full = self._is_due = self._has_ended = False
@@ -39,7 +40,9 @@ class Outflow:
 
     def end(self) -> None:
         """Leave what is left to the transport, and let nobody wait for room any longer."""
-        backlog, self._backlog, self._has_ended = self._backlog, deque(), True
+        backlog = self._backlog
+        self._backlog = deque()
+        self._has_ended = True
         if backlog and not self._transport.is_closing():
             self._transport.writelines(backlog)
         self.writable.set()
@@ -57,7 +60,8 @@ class Outflow:
         self._is_due = False
         if self._transport.is_closing():
             return
-        pieces, room = list[Piece](), SLICE_BYTES
+        pieces = list[Piece]()
+        room = SLICE_BYTES
         while self._backlog and room:
             piece = self._backlog.popleft()
             if len(piece) > room:

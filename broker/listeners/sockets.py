@@ -41,7 +41,8 @@ Factory = Callable[[], asyncio.Protocol]
 
 class SocketLimit:
     def __init__(self, tls: ssl.SSLContext | None, handshake_timeout_s: float) -> None:
-        self._tls, self._handshake_timeout_s = tls, handshake_timeout_s
+        self._tls = tls
+        self._handshake_timeout_s = handshake_timeout_s
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._guests: deque[_Guest] = deque()
@@ -125,7 +126,8 @@ class _Guest(asyncio.Protocol):
     """A socket above the ceiling, which may stay only as a peer."""
 
     def __init__(self, admit: Admit, transport: asyncio.Transport | None) -> None:
-        self._admit, self._transport = admit, transport
+        self._admit = admit
+        self._transport = transport
         self.handshake: asyncio.Task[None] | None = None
         self._received = b""
 

@@ -69,8 +69,10 @@ class Copies:
 
     async def ask_peers(self, addresses: Iterable[str], patience_s: float) -> None:
         """Returns once no peer in reach objects. Raises PreconditionFailed if one always will."""
-        addresses, pause_s = list(dict.fromkeys(addresses)), RETRY_S
-        self._lease.starting_reason, logged = "starting", ""
+        addresses = list(dict.fromkeys(addresses))
+        pause_s = RETRY_S
+        self._lease.starting_reason = "starting"
+        logged = ""
         while True:
             answers = await asyncio.gather(*(self._ask(each, patience_s) for each in addresses))
             if not (objections := [answer for answer in answers if answer]):
@@ -105,7 +107,8 @@ class Copies:
 
     def objection_to(self, hello: Hello, dialled: str) -> Objection | None:
         """If there is none, that process holds the node's id from here on."""
-        seen, linked = self._stamps.sighting_of(hello.id), self._links.peers.get(hello.id)
+        seen = self._stamps.sighting_of(hello.id)
+        linked = self._links.peers.get(hello.id)
         if linked and linked.hello.run != hello.run:
             objection = self._inquire(hello, _Holder(linked.hello.run, linked.hello.address))
         elif linked or seen is None or seen.run == hello.run:

@@ -84,7 +84,8 @@ class Diagnosis:
             return Unavailable(
                 f"{label} has no leader, which takes a majority of its replicas: {cause}"
             )
-        record, home = self._membership.record_of(queue), holders[0]
+        record = self._membership.record_of(queue)
+        home = holders[0]
         if heirs := heirs_of(record, self._catalog.mirroring_of(queue)):
             in_reach = [heir for heir in heirs if self._links.reachable(heir.node)]
             whole = [home, *(heir.node for heir in heirs if heir.synchronised)]
@@ -103,7 +104,8 @@ class Diagnosis:
             return Unavailable(f"{label} is not running: {short}")
         if self._links.reachable(home):
             return Unavailable(f"{label} has not started")
-        name, kind = quoted(self._membership.name_of(home)), "durable " * queue.durable
+        name = quoted(self._membership.name_of(home))
+        kind = "durable " * queue.durable
         state = "was removed" if home in self._membership.removed else "is down or inaccessible"
         waiting = ", and its policy promotes no unsynchronised mirror" * bool(record.mirrors)
         cause = f"home node {name} of {kind}{label} {state}{waiting}"

@@ -108,7 +108,8 @@ class Membership:
         return MirrorRecord(0, 1, master, tuple(mirrors))
 
     def take_changed_queues(self) -> list[int]:
-        changed, self._changed_queues = self._changed_queues, {}
+        changed = self._changed_queues
+        self._changed_queues = {}
         return list(changed)
 
     def apply(self, index: int, command: Sequence[Any]) -> Any:

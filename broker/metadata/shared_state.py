@@ -117,7 +117,10 @@ class SharedState(Generic[S]):
         """Returns (the index before, None or (error code, text), result)."""
         if index <= self.index:
             return None
-        previous, self.index, failure, result = self.index, index, None, None
+        previous = self.index
+        self.index = index
+        failure = None
+        result = None
         self._recent.append((previous, index, command))
         try:
             result = self.state.apply(index, msgpack.unpackb(command, use_list=False))

@@ -48,9 +48,13 @@ class Stamps:
         links: Links,
         was_removed: Callable[[str], bool],
     ) -> None:
-        self.run, self.earlier_runs = run, identity.runs
-        self._address, self._identity, self._file = address, identity, file
-        self._links, self._was_removed = links, was_removed
+        self.run = run
+        self.earlier_runs = identity.runs
+        self._address = address
+        self._identity = identity
+        self._file = file
+        self._links = links
+        self._was_removed = was_removed
         self._stamp = self._durable_stamp = identity.runs[-1][1] + 1 if identity.runs else 1
         self._has_written = False
         self._due = asyncio.Event()
@@ -81,7 +85,8 @@ class Stamps:
             n: seen for n, seen in self._identity.sightings.items() if not self._was_removed(n)
         }
         for node, fields in sightings.items():
-            seen, before = Sighting(*fields), self.sighting_of(node)
+            seen = Sighting(*fields)
+            before = self.sighting_of(node)
             if node == self._identity.id or self._was_removed(node) or seen == before:
                 continue
             if node == sender or before is None or seen.stamp > before.stamp:

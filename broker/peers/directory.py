@@ -19,7 +19,9 @@ class Directory:
     """Leaders announce themselves to every peer, and again over each new link."""
 
     def __init__(self, links: Links, on_change: Callable[[int], None]) -> None:
-        self._id, self._links, self._on_change = links.node_id, links, on_change
+        self._id = links.node_id
+        self._links = links
+        self._on_change = on_change
         # A deposed leader may not know it yet, so several nodes can claim one group.
         self._claims: dict[int, dict[str, int]] = {}
         # For each claimed group. An outranked claim does not count again when its successor goes.

@@ -93,7 +93,8 @@ class Links:
         self._lost_at: dict[str, float] = {}
         self._to_self: list[Sequence[Any]] = []
         self._stopped = False
-        self._ticked_at, self._standstills = self._loop.time(), 0
+        self._ticked_at = self._loop.time()
+        self._standstills = 0
         self._doubted: set[str] = set()  # Neither proved alive nor lost since the last standstill.
 
     def start(self) -> None:
@@ -210,7 +211,8 @@ class Links:
             peer.send(message)
 
     def _deliver_to_self(self) -> None:
-        messages, self._to_self = self._to_self, []
+        messages = self._to_self
+        self._to_self = []
         for message in messages:
             self.handlers[message[0]](self.node_id, *message[1:])
 

@@ -106,7 +106,8 @@ class Packer:
         self._frame_small()
         if self.kept or self._dropped:
             self._pieces += self._drop_unwanted()
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
     def _drop_unwanted(self) -> Sequence[bytes]:
@@ -114,7 +115,8 @@ class Packer:
             self._drop(key)
         while self._kept_bytes > KEPT_BYTES_MAX and len(self.kept) > 1:
             self._drop(next(iter(self.kept)))
-        dropped, self._dropped = self._dropped, []
+        dropped = self._dropped
+        self._dropped = []
         return encode_frame({"drop": dropped}) if dropped else ()
 
 

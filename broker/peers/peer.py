@@ -52,19 +52,25 @@ class Peer(asyncio.Protocol):
         *,
         dialled: str = "",
     ) -> None:
-        self._secret, self._introduce, self._on_open = secret.encode(), introduce, on_open
+        self._secret = secret.encode()
+        self._introduce = introduce
+        self._on_open = on_open
         self._turn = turn
         self.dialled = dialled  # The address, at the end that dialled.
         self.handlers: Handlers = {}  # Until it is a link, messages are passed over.
         self.on_close: Callable[[], None] = lambda: None
-        self.opened, self.closed = False, asyncio.Event()
+        self.opened = False
+        self.closed = asyncio.Event()
         self.error: BrokerError = Unavailable("the connection closed")
         self.silent_ticks = 0
         self._loop = asyncio.get_running_loop()
         self._reader = FrameReader(HANDSHAKE_FRAME_BYTES_MAX)
-        self._nonce, self._nonces = secrets.token_bytes(_NONCE_BYTES), b""
+        self._nonce = secrets.token_bytes(_NONCE_BYTES)
+        self._nonces = b""
         self._write_is_due = False
-        self._packer, self._unpacker, self._is_ageing = Packer(), Unpacker(), False
+        self._packer = Packer()
+        self._unpacker = Unpacker()
+        self._is_ageing = False
         self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -163,7 +169,8 @@ class Peer(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.closed.is_set():
             self.closed.set()
-            self.handlers, self._unpacker = {}, Unpacker()
+            self.handlers = {}
+            self._unpacker = Unpacker()
             self._lift_deadline()
             self.on_close()
 

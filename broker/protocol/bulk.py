@@ -19,7 +19,8 @@ def ends_in_bulk(value: object) -> bool:
 
 def pack_in_pieces(value: object) -> list[bytes]:
     """Joined, they are the value in msgpack. Each large binary is a piece as it stands."""
-    packer, pieces = msgpack.Packer(autoreset=False), list[bytes]()
+    packer = msgpack.Packer(autoreset=False)
+    pieces = list[bytes]()
     _pack(value, packer, pieces)
     # asyncio's `writelines` never finishes with an empty last piece, and spins on it.
     return [*pieces, rest] if (rest := packer.bytes()) else pieces

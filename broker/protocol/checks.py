@@ -40,7 +40,8 @@ def checked(value: object, wanted: Any, subject: str, error: type[Exception]) ->
 
 
 def _in_words(wanted: Any) -> str:
-    origin, members = get_origin(wanted) or wanted, get_args(wanted)
+    origin = get_origin(wanted) or wanted
+    members = get_args(wanted)
     if origin is Annotated:
         return str(members[1].description)
     if origin is Literal:

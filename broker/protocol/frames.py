@@ -43,8 +43,12 @@ class FrameReader:
             self.unfinished_bytes += len(data)
             if self._lacking > 0:
                 return
-            data, self._pieces, self.unfinished_bytes = b"".join(self._pieces), [], 0
-        view, at, end = memoryview(data), 0, len(data)
+            data = b"".join(self._pieces)
+            self._pieces = []
+            self.unfinished_bytes = 0
+        view = memoryview(data)
+        at = 0
+        end = len(data)
         while at < end:
             stop = at + _LENGTH.size
             if stop <= end:
@@ -55,7 +59,8 @@ class FrameReader:
                     )
                 stop += size
             if stop > end:
-                self._pieces, self._lacking = [data[at:]], stop - end
+                self._pieces = [data[at:]]
+                self._lacking = stop - end
                 self.unfinished_bytes = end - at
                 return
             packed = view[at + _LENGTH.size : stop]

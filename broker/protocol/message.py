@@ -51,7 +51,8 @@ class Delivery(NamedTuple):
 
 def encode_route(exchange: str, routing_key: str) -> bytes:
     """Raises ValueError if either is over 255 bytes."""
-    name, key = exchange.encode(), routing_key.encode(errors="surrogateescape")
+    name = exchange.encode()
+    key = routing_key.encode(errors="surrogateescape")
     if len(name) > 255 or len(key) > 255:
         raise ValueError("an exchange name or routing key is at most 255 bytes")
     return b"%c%b%c%b" % (len(name), name, len(key), key)

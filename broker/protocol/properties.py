@@ -77,7 +77,8 @@ def decode_properties(data: bytes) -> Properties:
 
 def split_properties(data: bytes) -> dict[str, Any]:
     """The properties that are present. Strings and the headers table stay as bytes."""
-    flags, at = int.from_bytes(data[:2]), 2
+    flags = int.from_bytes(data[:2])
+    at = 2
     parts: dict[str, Any] = {}
     for name, flag in _FLAGS.items():
         if not flags & flag:
@@ -96,7 +97,8 @@ def split_properties(data: bytes) -> dict[str, Any]:
 
 def join_properties(parts: Mapping[str, Any]) -> bytes:
     """The inverse of split_properties. A value of None is left out."""
-    flags, pieces = 0, []
+    flags = 0
+    pieces = []
     for name, flag in _FLAGS.items():
         value = parts.get(name)
         if value is None:
@@ -134,7 +136,8 @@ def inspect_properties(data: bytes) -> Traits:
     persistent, headers = False, b""
     priority = expiration = user_id = reply_to = message_id = None
     try:
-        flags, at = data[0] << 8 | data[1], 2
+        flags = data[0] << 8 | data[1]
+        at = 2
         if flags & 0x8000:  # content_type
             at += 1 + data[at]
         if flags & 0x4000:  # content_encoding

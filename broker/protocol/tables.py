@@ -47,8 +47,11 @@ def decode_value(field: bytes) -> Any:
 
 def split_table(data: bytes) -> dict[bytes, bytes]:
     """Each name with its tag and value untouched. Nested values are not looked into."""
-    fields, at, end = {}, 0, len(data)
-    last_sized, read_sized = end - _SIZED.size, _SIZED.unpack_from
+    fields = {}
+    at = 0
+    end = len(data)
+    last_sized = end - _SIZED.size
+    read_sized = _SIZED.unpack_from
     while at < end:
         start = at + 1 + data[at]
         tag, size = read_sized(data, start) if start <= last_sized else (0, 0)

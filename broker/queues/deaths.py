@@ -91,8 +91,10 @@ def dead_letter(
 ) -> Message:
     route, properties, body = message
     fields = split_properties(properties)
-    table, expiration = fields.get("headers", b""), fields.pop("expiration", None)
-    headers, new_key = _read(table), settings.dead_letter_routing_key
+    table = fields.get("headers", b"")
+    expiration = fields.pop("expiration", None)
+    headers = _read(table)
+    new_key = settings.dead_letter_routing_key
     past = headers[b"x-death"] if _OWN_HISTORY in headers else None
     added = _record(route, headers.get(b"CC"), expiration, past, queue, reason, time_ms // 1000)
     if headers:

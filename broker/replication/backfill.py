@@ -36,13 +36,15 @@ class _Request(NamedTuple):
 
 class Backfill:
     def __init__(self, replica: "Replica", missing: Ranges) -> None:
-        self._replica, self._host = replica, replica.host
+        self._replica = replica
+        self._host = replica.host
         self._missing = missing
         self._allowed = False
         self._source: str | None = None
         self._owed: dict[str, _Request] = {}
         self._serial = self._failures = 0
-        self._piece_bytes, self._timeout_s = FETCH_BYTES_MIN, ANSWER_TIMEOUT_S
+        self._piece_bytes = FETCH_BYTES_MIN
+        self._timeout_s = ANSWER_TIMEOUT_S
         self._storing = False
         self._timer: Timer | None = None
 
@@ -122,7 +124,8 @@ class Backfill:
         if node not in self._owed or self._owed[node].serial != serial:
             return
         took_s = self._host.now() - self._owed.pop(node).sent_at
-        records, arrived = [Bodies(*record) for record in sent], Ranges()
+        records = [Bodies(*record) for record in sent]
+        arrived = Ranges()
         if records:
             self._pace(sum(len(record.payload) for record in records), took_s)
         records = [it for it in records if self._missing.between(it.first, it.first + it.size)]
@@ -134,7 +137,9 @@ class Backfill:
             return
         if self._timer:
             self._timer.cancel()
-        self._storing, self._timer, self._source = True, None, None
+        self._storing = True
+        self._timer = None
+        self._source = None
         for record in records:
             arrived.add(record.first, record.first + record.size)
 

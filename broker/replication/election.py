@@ -19,7 +19,9 @@ class Election:
     """The timer runs exactly while the replica knows no leader."""
 
     def __init__(self, replica: "Replica") -> None:
-        self._replica, self._log, self._host = replica, replica.log, replica.host
+        self._replica = replica
+        self._log = replica.log
+        self._host = replica.host
         self._timer: Timer | None = None
         self._back_off = 1.0
         self._pre_votes: set[str] | None = None
@@ -58,7 +60,8 @@ class Election:
     def _ask_for_pre_votes(self) -> None:
         self.start_timer(min(self._back_off * 1.5, BACK_OFF_MAX))
         self._pre_votes = None
-        peers, announced = self._replica.peers, self._host.announced_leader()
+        peers = self._replica.peers
+        announced = self._host.announced_leader()
         # A replica that was removed while away may know nobody who can tell it so.
         if announced is not None and announced not in peers:
             peers.append(announced)
@@ -67,7 +70,8 @@ class Election:
         if self._replica.roster.rule is Rule.MIRROR:
             self._host.on_masterless()
         elif self._may_stand() and self._log.durable_term == self._log.term:
-            self._pre_votes, self._may_insist = set(), True
+            self._pre_votes = set()
+            self._may_insist = True
             self.on_pre_voted(self._host.node_id, self._log.replica_id, self._log.term)
 
     def _is_as_complete(self, last_index: int, last_term: int) -> bool:
@@ -103,7 +107,8 @@ class Election:
             return
         self.start_timer(self._back_off)
         self._campaign_term = term = self._log.term + 1
-        self._pre_votes, self._votes = None, set()
+        self._pre_votes = None
+        self._votes = set()
         self._log.set_vote(term, self._host.node_id)
 
         def ask() -> None:

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 class Follower:
     def __init__(self, replica: "Replica") -> None:
-        self._replica, self._log = replica, replica.log
+        self._replica = replica
+        self._log = replica.log
         self.reset()
 
     def reset(self) -> None:

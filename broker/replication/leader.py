@@ -17,7 +17,9 @@ STALL_S = 4.0
 
 class Leader:
     def __init__(self, replica: "Replica", awaited: dict[str, int]) -> None:
-        self.replica, self._log, self._host = replica, replica.log, replica.host
+        self.replica = replica
+        self._log = replica.log
+        self._host = replica.host
         self.term = self._log.term
         self.progress: dict[str, Progress] = {}
         # Under the mirror rule, the replica id on each node that every commit waits for.
@@ -72,7 +74,8 @@ class Leader:
         """Append an entry. `on_applied` gets the machine's result, unless the term ends first."""
         if self.replica.leader is not self:
             return
-        index, first = self._log.last_index + 1, self._next_number if size else 0
+        index = self._log.last_index + 1
+        first = self._next_number if size else 0
         self._next_number += size
         if on_applied:
             self._on_applied[index] = on_applied
@@ -180,7 +183,8 @@ class Leader:
             case _ if replica_id != follower.replica_id:
                 self.on_absent(node)
             case messages.Accepted():
-                was_current, was_whole = follower.is_current, follower.missing == 0
+                was_current = follower.is_current
+                was_whole = follower.missing == 0
                 follower.on_accepted(reply.index, reply.missing_bodies)
                 if was_whole != (follower.missing == 0) or was_current != follower.is_current:
                     self._host.on_change()

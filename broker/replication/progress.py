@@ -34,8 +34,11 @@ class Progress:
     """How far one follower has come, and what is on its way to it."""
 
     def __init__(self, leader: "Leader", node: str, replica_id: int) -> None:
-        self._leader, self._replica, self._log = leader, leader.replica, leader.replica.log
-        self.node, self.replica_id = node, replica_id
+        self._leader = leader
+        self._replica = leader.replica
+        self._log = leader.replica.log
+        self.node = node
+        self.replica_id = replica_id
         self.state = State.OFFLINE
         self.match_index = 0  # Durable there, and equal to ours.
         self.next_index = self._log.last_index + 1
@@ -71,7 +74,9 @@ class Progress:
         return 0 if self._owed_since is None else self._replica.host.now() - self._owed_since
 
     def suspend(self, state: State) -> None:
-        self.state, self._snapshot, self._owed_since = state, None, None
+        self.state = state
+        self._snapshot = None
+        self._owed_since = None
         self._attempt += 1
         self._in_flight.clear()
         self._in_flight_bytes = 0
@@ -99,7 +104,8 @@ class Progress:
     def pump(self) -> None:
         if self.next_index > self._log.last_index:
             return
-        log, stop = self._log, self._leader.sendable_index + 1
+        log = self._log
+        stop = self._leader.sendable_index + 1
         while (
             self.state is State.STREAMING
             and self.next_index < stop
@@ -113,7 +119,8 @@ class Progress:
 
     def _stream(self) -> None:
         """After a pause. Even with no entry to send, it must hear whether it may fetch."""
-        self.state, self._snapshot = State.STREAMING, None
+        self.state = State.STREAMING
+        self._snapshot = None
         unsent = self.next_index
         self.pump()
         self.share_commit(force=self.next_index == unsent)
@@ -124,7 +131,9 @@ class Progress:
             self._send([])
 
     def _read(self) -> None:
-        self.state, attempt, start = State.READING, self._attempt, self.next_index
+        self.state = State.READING
+        attempt = self._attempt
+        start = self.next_index
 
         def send(entries: list[Entry]) -> None:
             if attempt != self._attempt or not self._leader.leads:
@@ -147,7 +156,8 @@ class Progress:
             )
 
     def _send(self, entries: list[Entry]) -> None:
-        previous, commit_index = self.next_index - 1, self._replica.commit_index
+        previous = self.next_index - 1
+        commit_index = self._replica.commit_index
         previous_term = self._log.term_at(previous)
         if previous_term is None:
             self._start_snapshot()
@@ -173,7 +183,8 @@ class Progress:
         if not self.online:
             return
         progressed = index > self.match_index
-        self.match_index, self.missing = max(self.match_index, index), missing
+        self.match_index = max(self.match_index, index)
+        self.missing = missing
         self.next_index = max(self.next_index, self.match_index + 1)
         while self._in_flight and self._in_flight[0][0] <= index:
             self._in_flight_bytes -= self._in_flight.popleft()[1]
@@ -194,8 +205,10 @@ class Progress:
     def _start_snapshot(self) -> None:
         self.suspend(State.SNAPSHOT)
         replica, attempt = self._replica, self._attempt
-        self._owed_since, self.missing = replica.host.now(), None
-        index, roster = replica.applied_index, replica.rosters[0][1].encode()
+        self._owed_since = replica.host.now()
+        self.missing = None
+        index = replica.applied_index
+        roster = replica.rosters[0][1].encode()
         term = self._log.term_at(index) or 0
         self.next_index = index + 1
 

@@ -24,6 +24,9 @@ from broker.storage.log import Log
 
 APPLY_ENTRIES_MAX = 512
 APPLY_BYTES_MAX = 4 << 20
+# A message's number holds its term. A repair skips the terms that those it gave up are likely to
+# have led, since a client that reconnects may still ack their messages by number.
+TERMS_SKIPPED = 100
 
 
 class Unsound(Exception):
@@ -35,7 +38,10 @@ class Replica:
     """One member of a group. It does no I/O itself: its `Host` and its `Log` do."""
 
     def __init__(self, host: Host, log: Log, machine: Machine, tuning: Tuning) -> None:
-        self.host, self.log, self.machine, self.tuning = host, log, machine, tuning
+        self.host = host
+        self.log = log
+        self.machine = machine
+        self.tuning = tuning
         checkpoint, later_rosters, held = log.take_recovered()
         if checkpoint.state:
             machine.load(checkpoint.state)
@@ -174,7 +180,8 @@ class Replica:
     def _follow(self, node: str, term: int) -> None:
         self._observe(term)
         if self.leader_node != node:
-            self.leader_node, self.has_followed = node, True
+            self.leader_node = node
+            self.has_followed = True
             self.election.stop()
             self.follower.reset()
         self.upkeep.touch()
@@ -235,7 +242,7 @@ class Replica:
         """
         if incarnation <= self.incarnation:
             return
-        self._observe(max(self.log.term, epoch) + 1)
+        self._observe(max(self.log.term, epoch) + TERMS_SKIPPED)
         self.incarnation = incarnation
         self.is_given_up = False
         members = {self.host.node_id: Member(self.log.replica_id, True)}

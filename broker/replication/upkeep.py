@@ -32,7 +32,9 @@ class Upkeep:
     """Ticks while the replica is in use. An idle one has no timer, and sends and writes nothing."""
 
     def __init__(self, replica: "Replica") -> None:
-        self._replica, self._log, self._host = replica, replica.log, replica.host
+        self._replica = replica
+        self._log = replica.log
+        self._host = replica.host
         # The lowest message that the leader expects to deliver; its body is worth caching.
         self.next_wanted: int | None = None
         self.disk_stalled = False
@@ -46,7 +48,8 @@ class Upkeep:
         self._on_renewed: Callable[[None], None] | None = None
         self._state_bytes = 0
         self._freed_at_checkpoint = replica.machine.freed_bytes
-        self._jobs_seen, self._disk_moved_at = 0, 0.0
+        self._jobs_seen = 0
+        self._disk_moved_at = 0.0
 
     @property
     def has_enough_to_apply(self) -> bool:
@@ -66,13 +69,17 @@ class Upkeep:
             self._timer = self._host.later(TICK_S, self._tick)
 
     def _tick(self) -> None:
-        replica, log, now = self._replica, self._log, self._host.now()
+        replica = self._replica
+        log = self._log
+        now = self._host.now()
         if not log.busy or log.jobs_done != self._jobs_seen:
-            self._jobs_seen, self._disk_moved_at = log.jobs_done, now
+            self._jobs_seen = log.jobs_done
+            self._disk_moved_at = now
         self.disk_stalled = now - self._disk_moved_at > DISK_STALL_S
         replica.apply_committed()
         self._do_chores()
-        in_use, self._touched = self._touched or log.busy, False
+        in_use = self._touched or log.busy
+        self._touched = False
         if leader := replica.leader:
             leader.share_commit()
             in_use |= replica.commit_index < log.last_index
@@ -111,7 +118,8 @@ class Upkeep:
 
     def _lowest_needed_index(self) -> int:
         """The lowest entry that a reachable follower may still have to be sent."""
-        leader, lowest = self._replica.leader, self._log.last_index + 1
+        leader = self._replica.leader
+        lowest = self._log.last_index + 1
         for follower in leader.progress.values() if leader else ():
             if follower.online:
                 lowest = min(lowest, follower.next_index)
@@ -164,8 +172,11 @@ class Upkeep:
         return gain >= self._state_bytes * 4 and (gain >= usual or entries >= CHECKPOINT_ENTRIES)
 
     def _checkpoint(self, seal: bool) -> None:
-        replica, log, machine = self._replica, self._log, self._replica.machine
-        on_renewed, self._on_renewed = self._on_renewed, None
+        replica = self._replica
+        log = self._log
+        machine = self._replica.machine
+        on_renewed = self._on_renewed
+        self._on_renewed = None
         encode_state, weigh = machine.freeze()
 
         def encode() -> bytes:
@@ -179,7 +190,8 @@ class Upkeep:
             if on_renewed:
                 on_renewed(None)
 
-        self._checkpointing, self._freed_at_checkpoint = True, machine.freed_bytes
+        self._checkpointing = True
+        self._freed_at_checkpoint = machine.freed_bytes
         self._checkpointed_at = self._host.now()
         log.checkpoint(
             replica.applied_index,

@@ -14,7 +14,8 @@ class AckTimeout:
     """Deliveries are grouped by the tenth of the timeout in which they went out."""
 
     def __init__(self, timeout_ms: int, expire: Callable[[BrokerError], None]) -> None:
-        self._timeout_ms, self._expire = timeout_ms, expire
+        self._timeout_ms = timeout_ms
+        self._expire = expire
         self._ages = deque([Ranges()])
         self._timer: asyncio.TimerHandle | None = None  # Runs only while something is held.
 

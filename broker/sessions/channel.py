@@ -145,7 +145,8 @@ class Channel:
         arguments = _checked_arguments(arguments or {})
         forwarder = self._forwarders.to((await self._readable(queue)).id)
         priority = arguments.get("x-priority", 0)
-        serial, bytes_max = self._forwarders.next_serial(), self.properties_bytes_max
+        serial = self._forwarders.next_serial()
+        bytes_max = self.properties_bytes_max
         options = ConsumerOptions(serial, True, prefetch, auto_ack, exclusive, priority, bytes_max)
         subscription = QueueSubscription(self, forwarder, sink, tag, options, arguments)
         await subscription.attach()
@@ -159,7 +160,8 @@ class Channel:
             raise ResourceLocked(f"cannot get from {label}: it has a single active consumer")
         self._getters = {key: g for key, g in self._getters.items() if g in self.subscriptions}
         if (getter := self._getters.get((definition.id, auto_ack))) is None:
-            serial, bytes_max = self._forwarders.next_serial(), self.properties_bytes_max
+            serial = self._forwarders.next_serial()
+            bytes_max = self.properties_bytes_max
             options = ConsumerOptions(serial, False, 0, auto_ack, False, 0, bytes_max)
             getter = QueueSubscription(
                 self, self._forwarders.to(definition.id), None, "", options, {}

@@ -15,7 +15,8 @@ from collections.abc import Callable
 # Any connection may hold this much, so that small messages and acks pass whatever others do. It is
 # no less than one read of a socket.
 FREE_BYTES = 256 << 10
-BUDGET_BYTES_MIN, BUDGET_BYTES_MAX = 16 << 20, 256 << 20
+BUDGET_BYTES_MIN = 16 << 20
+BUDGET_BYTES_MAX = 256 << 20
 # What a message or a waiting method is taken to cost in memory beside its own bytes.
 ITEM_BYTES = 200
 # A sender is slow if it adds less than FREE_BYTES in this time.
@@ -34,7 +35,9 @@ class Inlet:
     def __init__(
         self, inflow: "Inflow", on_change: Callable[[], None], on_evicted: Callable[[], None]
     ) -> None:
-        self._inflow, self.on_change, self.on_evicted = inflow, on_change, on_evicted
+        self._inflow = inflow
+        self.on_change = on_change
+        self.on_evicted = on_evicted
         self.unfinished_bytes = self.pending_bytes = 0
         self.is_open = True
         self.is_hindered = False  # The node has another reason not to read it.
@@ -79,7 +82,8 @@ class Inflow:
         self._unfinished_bytes += unfinished_bytes - inlet.unfinished_bytes
         self._pending_bytes += pending_bytes - inlet.pending_bytes
         self._excess_bytes += _excess(pending_bytes) - _excess(inlet.pending_bytes)
-        inlet.unfinished_bytes, inlet.pending_bytes = unfinished_bytes, pending_bytes
+        inlet.unfinished_bytes = unfinished_bytes
+        inlet.pending_bytes = pending_bytes
         if unfinished_bytes <= FREE_BYTES:
             self._slow_since.pop(inlet, None)
         if inlet is self._turn and unfinished_bytes < self._turn_began_bytes:
@@ -87,7 +91,8 @@ class Inflow:
         if own_bytes <= FREE_BYTES:
             self._open(inlet)
         elif has_grown and inlet.is_open and inlet is not self._turn and self._is_full:
-            inlet.is_open, self._waiting[inlet] = False, None
+            inlet.is_open = False
+            self._waiting[inlet] = None
             inlet.on_change()
         if self._waiting:
             self._serve()
@@ -109,7 +114,8 @@ class Inflow:
         elif self._turn is None and self._excess_bytes <= self._bytes_max:
             for inlet in self._waiting:
                 if inlet.unfinished_bytes > FREE_BYTES:
-                    self._turn, self._turn_began_bytes = inlet, inlet.unfinished_bytes
+                    self._turn = inlet
+                    self._turn_began_bytes = inlet.unfinished_bytes
                     self._watch(inlet)
                     self._open(inlet)
                     return

@@ -21,7 +21,8 @@ HOLD_POLL_S = 0.05
 # A listener writes this many confirms out at once, so that the publisher can refill its window
 # while the same messages are encoded for a consumer.
 URGENT_CONFIRMS = 32
-_envelope, _body = itemgetter(0, 1), itemgetter(2)
+_envelope = itemgetter(0, 1)
+_body = itemgetter(2)
 
 
 class ChannelEvents(Protocol):
@@ -147,7 +148,8 @@ class Publisher:
             yield plan, run
 
     def _plan(self, message: Message) -> Plan | BrokerError:
-        size, limit = len(message[2]), self._config.message_bytes_max
+        size = len(message[2])
+        limit = self._config.message_bytes_max
         if size > limit:
             return PreconditionFailed(
                 f"message size {size} is larger than configured max size {limit}"
@@ -200,7 +202,8 @@ class Publisher:
             self.sender.retire()
 
     def close(self, clean: bool) -> None:
-        self._events, self._discards = None, self._reporting_invalid
+        self._events = None
+        self._discards = self._reporting_invalid
         if self.source and not clean:
             self._held.clear()  # Its client sends them again, through whichever node it finds.
             self.sender.abandon()

@@ -25,7 +25,9 @@ class ReplySubscription:
     queue_id = 0
 
     def __init__(self, channel: "Channel", sink: "ConsumerEvents", tag: str) -> None:
-        self.channel, self._sink, self.tag = channel, sink, tag
+        self.channel = channel
+        self._sink = sink
+        self.tag = tag
         self.address = channel.messaging.replies.add(self)
         self._delivered = 0
 
@@ -38,7 +40,8 @@ class ReplySubscription:
                 self._sink.on_cancelled(self, error)
                 return
         if self.channel.room(counted=False) > 0:
-            first, self._delivered = self._delivered + 1, self._delivered + len(messages)
+            first = self._delivered + 1
+            self._delivered = self._delivered + len(messages)
             self._sink.on_delivery(self, Delivery(first, messages, False))
 
     def start(self) -> None:

@@ -35,20 +35,23 @@ class Plan(NamedTuple):
 
 class Router:
     def __init__(self, session: Session) -> None:
-        self._session, self._catalog = session, session.catalog
+        self._session = session
+        self._catalog = session.catalog
         self.reply_address: str | None = None  # While its channel consumes direct replies.
         self._reads_headers = False
         # Each by the route, and by the headers where those can matter.
         self._targets: dict[tuple[bytes, bytes], _Targets] = {}
         self._version = -1
         # A publisher often repeats its headers, even where each message has an id of its own.
-        self._table, self._headers = b"", dict[bytes, bytes]()
+        self._table = b""
+        self._headers = dict[bytes, bytes]()
 
     def plan(self, route: bytes, properties: bytes) -> Plan:
         """Raises BrokerError."""
         _check_size(properties)
         if self._version != self._catalog.version or len(self._targets) > _CACHED_MAX:
-            self._targets, self._version = {}, self._catalog.version
+            self._targets = {}
+            self._version = self._catalog.version
             self._reads_headers = self._catalog.routes_by_headers(self._session.vhost)
         try:
             traits = inspect_properties(properties)
@@ -76,11 +79,13 @@ class Router:
     def _split(self, table: bytes) -> dict[bytes, bytes]:
         headers = split_table(table)
         if len(table) <= _CACHED_HEADER_BYTES_MAX:
-            self._table, self._headers = table, headers
+            self._table = table
+            self._headers = headers
         return headers
 
     def _find_targets(self, route: bytes, table: bytes) -> _Targets:
-        session, (name, key) = self._session, decode_route(route)
+        session = self._session
+        (name, key) = decode_route(route)
         session.require("write", "exchange", name)
         exchange = self._catalog.find_exchange(session.vhost, name)
         if exchange is None:

@@ -117,7 +117,8 @@ class Session:
     def _may(self, permission: Access, name: str) -> bool:
         catalog = self.catalog
         if self._verdicts_version != catalog.version or len(self._verdicts) > _VERDICTS_MAX:
-            self._verdicts, self._verdicts_version = {}, catalog.version
+            self._verdicts = {}
+            self._verdicts_version = catalog.version
         verdict = self._verdicts.get((permission, name))
         if verdict is None:
             verdict = self.revoked_reason() is None and catalog.permits(

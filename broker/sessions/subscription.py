@@ -76,8 +76,11 @@ class QueueSubscription:
         self._catalog = channel.session.catalog
         self._forwarder = forwarder
         self._sink = sink
-        self.queue_id, self.tag, self._own_options = forwarder.queue_id, tag, options
-        self.arguments, self._counters = arguments, channel.messaging.counters
+        self.queue_id = forwarder.queue_id
+        self.tag = tag
+        self._own_options = options
+        self.arguments = arguments
+        self._counters = channel.messaging.counters
         settings = self._catalog.settings(self.queue_id)
         self._cancels_on_failover = arguments.get("x-cancel-on-ha-failover") is True
         timeout_ms = arguments.get("x-consumer-timeout", settings.consumer_timeout_ms)
@@ -226,13 +229,16 @@ class QueueSubscription:
             self._counters.redeliver += len(delivery.messages)
         if self._own_options.auto_ack:
             return
-        start, stop = delivery.first, delivery.first + len(delivery.messages)
+        start = delivery.first
+        stop = delivery.first + len(delivery.messages)
         self.held.add(start, stop)
         if self._overdue:
             self._overdue.watch(start, stop)
 
     def send_credit(self, released: int = 0) -> None:
-        options, written_bytes, self._written_bytes = self.options, self._written_bytes, 0
+        options = self.options
+        written_bytes = self._written_bytes
+        self._written_bytes = 0
         self._forwarder.send(wire.Credit(options.id, written_bytes, released, options.prefetch))
 
     # From the client.
@@ -328,7 +334,8 @@ class QueueSubscription:
         if self._overdue:
             self._overdue.stop()
         if self._forwarder.subscriptions.pop(self._own_options.id, None):
-            held, self.held = self.held, Ranges()
+            held = self.held
+            self.held = Ranges()
             if held and counts:
                 self._send_settle(held, Settlement.REQUEUE)
             self._forwarder.send(wire.Close(self._own_options.id))

@@ -67,7 +67,9 @@ class TailCache:
     def restart(self, next_index: int) -> None:
         for entry in self._entries.values():
             self._used_bytes += self._budget.charge(entry, -1)
-        self._entries, self._firsts, self._indexes = {}, [], []
+        self._entries = {}
+        self._firsts = []
+        self._indexes = []
         self._first_index = next_index
 
     def entries(self, start: int, stop: int, bytes_max: int) -> list[Entry] | None:

@@ -11,7 +11,8 @@ from broker.protocol.bulk import BULK_BYTES_MIN
 from broker.protocol.sharing import find_shared
 
 # Polynomials are written as zlib does, with the constant term in the highest bit.
-_MODULUS, _ONE = 0xEDB88320, 1 << 31
+_MODULUS = 0xEDB88320
+_ONE = 1 << 31
 
 
 def shared_crc32(data: bytes, start: int) -> int:

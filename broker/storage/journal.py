@@ -24,7 +24,8 @@ AHEAD_BYTES_MAX = 256 << 10
 SHORT_OF_ROOM_BYTES = 16 << 10  # Under a disk alarm, a file of this much is worth giving back.
 # A file that grows by less than this share of its limit in a tick is given back early: once it has
 # that share, and enough besides to be worth the syncs of each log in it.
-QUIET_SHARE, QUIET_LOG_BYTES = 32, 32 << 10
+QUIET_SHARE = 32
+QUIET_LOG_BYTES = 32 << 10
 SETTLING_MAX = 3  # Logs at a time, which leaves the disk's other threads free.
 FULL_ROLL_BYTES = 400  # Of frames for each log in the file, between rolls that name them all.
 
@@ -55,14 +56,18 @@ class Journal:
     def __init__(
         self, disk: Disk, replay: Replay, room: Room, file_bytes_max: int, step: Defer, write: Defer
     ) -> None:
-        self._disk, self.room, self.step, self._write = disk, room, step, write
+        self._disk = disk
+        self.room = room
+        self.step = step
+        self._write = write
         self.on_written: Callable[[], None] = lambda: None
         self.on_failure: Callable[[BaseException], None] = lambda _: None  # The node must stop.
         self.pending = replay.pending
         self._logs: dict[str, Member] = {}
         *self._old_files, self._file = replay.files
         self._next_file: JournalFile | None = None
-        self._file_bytes_max, self._carried_bytes = file_bytes_max, 0
+        self._file_bytes_max = file_bytes_max
+        self._carried_bytes = 0
         self._ahead_bytes = min(file_bytes_max // 32, AHEAD_BYTES_MAX)
         self._held_bytes = self.backlog_bytes = 0  # The sums of those of every `Writer`.
         self._is_relieving = False
@@ -120,7 +125,8 @@ class Journal:
         own = store.manifest
         pending = self.pending.setdefault(own.path, Pending(own.path, own.replica_id))
         pending.drop_before(own.position)
-        pending.synced, pending.stranded = max(pending.synced, own.position), []
+        pending.synced = max(pending.synced, own.position)
+        pending.stranded = []
         pending.memory = store if isinstance(store, MemoryStore) else None
         self._logs[own.path] = log
         return pending
@@ -176,8 +182,12 @@ class Journal:
             if self._wants_new_file and not self._is_indexing:
                 self._roll_over()
                 return
-        due, notes, self._due, self._notes = self._due, self._notes, [], []
-        records, logs = [record for record, _ in notes], []
+        due = self._due
+        notes = self._notes
+        self._due = []
+        self._notes = []
+        records = [record for record, _ in notes]
+        logs = []
         for log in due:
             if record := log.take_off():
                 records.append(record)
@@ -203,13 +213,17 @@ class Journal:
         self._write_frame(records, done)
 
     def _write_frame(self, records: list[JournalRecord], done: Outcome) -> None:
-        file, since, roll = self._file, self._last_offset, self._last_roll
+        file = self._file
+        since = self._last_offset
+        roll = self._last_roll
         if self._error:
             done(self._error)
             self._go_on()
             return
         if file.size - self._full_roll_offset > FULL_ROLL_BYTES * len(self._roll):
-            since, roll, self._full_roll_offset = 0, list(self._roll.values()), file.size
+            since = 0
+            roll = list(self._roll.values())
+            self._full_roll_offset = file.size
         frame = files.encode_frame(file, since, roll, records)
         size = len(frame[0]) + len(frame[1])
         self.room.promise(size)
@@ -217,7 +231,9 @@ class Journal:
         def written(length: int | None, error: BaseException | None) -> None:
             self.room.release(size)
             if length is not None:
-                self._last_offset, file.size, file.length = file.size, file.size + size, length
+                self._last_offset = file.size
+                file.size = file.size + size
+                file.length = length
                 self._note_rows(records)
             elif error:
                 self._note_failure(error)
@@ -267,9 +283,11 @@ class Journal:
         """Call about once a second. Once idle, the index records how much is synced."""
         if self._error or self._closers:
             return
-        size, was_idle = self._file.size, self._file.size == self._ticked_size
+        size = self._file.size
+        was_idle = self._file.size == self._ticked_size
         self._is_quiet = 0 <= size - self._ticked_size < self._file_bytes_max // QUIET_SHARE
-        self._is_paused, self._ticked_size = False, size
+        self._is_paused = False
+        self._ticked_size = size
         if self._notes:
             self._wake()
         elif was_idle and size != self._indexed_size and not self._is_busy:
@@ -307,7 +325,8 @@ class Journal:
 
     def _roll_over(self) -> None:
         old, disk = self._file, self._disk
-        old.roll, self._is_indexing = list(self._roll.values()), True
+        old.roll = list(self._roll.values())
+        self._is_indexing = True
 
         def job() -> JournalFile:
             # A try that failed late may have left it in the index, so it is never made twice.
@@ -318,9 +337,14 @@ class Journal:
         def done(new: JournalFile | None, error: BaseException | None) -> None:
             self._is_indexing = False
             if new:
-                self._old_files, self._file, self._carried_bytes = [old], new, 0
-                self._next_file, self._is_quiet = None, False
-                self._unsettled, self._roll, self._last_roll = list(self._roll), {}, []
+                self._old_files = [old]
+                self._file = new
+                self._carried_bytes = 0
+                self._next_file = None
+                self._is_quiet = False
+                self._unsettled = list(self._roll)
+                self._roll = {}
+                self._last_roll = []
                 self._last_offset = self._full_roll_offset = self._indexed_size = new.size
             elif error:
                 self._note_failure(error)
@@ -330,7 +354,9 @@ class Journal:
 
     def _carry_over(self) -> None:
         """In a frame of its own, so that no running log fails if there is no room for it."""
-        paths, self._to_carry, size = self._to_carry, [], self._file.size
+        paths = self._to_carry
+        self._to_carry = []
+        size = self._file.size
         self._unsettled += [path for path in paths if path in self._logs]
         paths = [path for path in paths if path in self.pending and path not in self._logs]
         if not paths:
@@ -353,7 +379,9 @@ class Journal:
         """The index stops naming a file before it is deleted."""
         if self._is_indexing or self._notes:  # A roll may not vouch for what they have to say.
             return
-        disk, size, self._is_indexing = self._disk, self._file.size, True
+        disk = self._disk
+        size = self._file.size
+        self._is_indexing = True
         self._file.roll = list(self._roll.values())
         rows = [file.row() for file in (*kept, self._file)]
 
@@ -363,7 +391,8 @@ class Journal:
                 files.remove_file(disk, file)
 
         def done(_: Any, error: BaseException | None) -> None:
-            self._is_indexing, self._indexed_size = False, size
+            self._is_indexing = False
+            self._indexed_size = size
             if error:
                 self._note_failure(error)
             else:
@@ -401,7 +430,8 @@ class Journal:
             self._save_index(self._old_files)
             return
         self._error = self._error or RuntimeError("the journal is closed")
-        closers, self._closers = self._closers, []
+        closers = self._closers
+        self._closers = []
         for done in closers:
             done()
 

@@ -73,7 +73,8 @@ def encode_frame(
 
 def frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, memoryview]]:
     """The start, end and content of each intact frame, whatever lies between them."""
-    offset, view = FRAMES_START, memoryview(data)
+    offset = FRAMES_START
+    view = memoryview(data)
     while 0 <= (offset := data.find(marker, offset)) <= len(data) - _HEADER.size:
         _, place, size, checksum = _HEADER.unpack_from(data, offset)
         end = offset + _HEADER.size + size

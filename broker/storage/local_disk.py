@@ -84,7 +84,8 @@ class LocalDisk:
         return usage.f_bavail * usage.f_frsize
 
     def close(self) -> None:
-        threads, self._threads = self._threads, []
+        threads = self._threads
+        self._threads = []
         if not threads:
             return
         self._closing.set()
@@ -137,7 +138,8 @@ class LocalDisk:
             os.close(spare)
 
     def release(self, path: str) -> None:
-        idle, prefix = self._idle_files, path + "/"
+        idle = self._idle_files
+        prefix = path + "/"
         with self._idle_files_guard:
             under = [path] if path in idle else [key for key in idle if key.startswith(prefix)]
             files = [idle.pop(key) for key in under]

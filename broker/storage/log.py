@@ -101,7 +101,8 @@ class Log(LogEnd):
         self, live: Ranges, fetched: list[Bodies], done: Callable[[Ranges | None], None]
     ) -> None:
         """Try to replace an archive that `scrub` found damaged. See scrub.py for the outcome."""
-        live, fetched = live.copy(), list(fetched)
+        live = live.copy()
+        fetched = list(fetched)
         self._ask(lambda store: cast(Store, store).mend(live, fetched), done)
 
     def release(self, index: int, needed_index: int, needed_number: int) -> None:
@@ -141,10 +142,13 @@ class Log(LogEnd):
         """
         if self._is_stopped:
             return
-        term, installs, live = self.term_at(index), self._installs, live.copy()
+        term = self.term_at(index)
+        installs = self._installs
+        live = live.copy()
         if term is None or index < self.checkpoint_index:
             raise ValueError(f"entry {index} is not between the checkpoint and the log's end")
-        self.checkpoint_index, self.bytes_since_checkpoint = index, 0
+        self.checkpoint_index = index
+        self.bytes_since_checkpoint = 0
         self._messages_since_checkpoint = 0
         # Entries that it covers need not be written first, unless the log is wanted for longer.
         is_frugal = index >= self._volatile_from or (seal and self._room.is_low)
@@ -186,8 +190,10 @@ class Log(LogEnd):
         self._distrust_after(min(self.checkpoint_index, checkpoint.index))
         self._installs += 1
         self.last_index = self.checkpoint_index = checkpoint.index
-        self.first_index, self.bytes_since_checkpoint = checkpoint.index + 1, 0
-        self._term_starts, self._terms = [checkpoint.index], [checkpoint.term]
+        self.first_index = checkpoint.index + 1
+        self.bytes_since_checkpoint = 0
+        self._term_starts = [checkpoint.index]
+        self._terms = [checkpoint.term]
         self._cache.restart(self.first_index)
         self._add_snapshot(checkpoint, done)
 

@@ -34,16 +34,21 @@ WRITE_BEHIND_BYTES = 1 << 20
 
 class LogEnd:
     def __init__(self, journal: Journal, store: AnyStore, budget: CacheBudget) -> None:
-        manifest, recovered = store.manifest, store.take_recovered()
-        self._journal, self._room = journal, journal.room
+        manifest = store.manifest
+        recovered = store.take_recovered()
+        self._journal = journal
+        self._room = journal.room
         self._pending = pending = journal.attach(self, store)
         self._writer = Writer(journal, store, pending, self._fail)
         self.on_durable: Callable[[], None] = lambda: None  # durable_index or durable_term rose.
         self.on_failure: Callable[[BaseException], None] = _raise
 
-        self.replica_id, self._is_durable = manifest.replica_id, manifest.durable
-        self.term, self.vote = manifest.term, manifest.vote
-        self.first_index, self.last_index = store.first_index, store.last_index
+        self.replica_id = manifest.replica_id
+        self._is_durable = manifest.durable
+        self.term = manifest.term
+        self.vote = manifest.vote
+        self.first_index = store.first_index
+        self.last_index = store.last_index
         self.checkpoint_index = recovered.checkpoint.index  # As last asked for.
         self.bytes_since_checkpoint = recovered.bytes_since_checkpoint
         # What the last checkpoint left in place, dead or not, for a later one to judge.
@@ -52,7 +57,8 @@ class LogEnd:
         )
         self.bytes_appended = self._messages_since_checkpoint = 0
         # Where each term starts, from the entry before first_index on.
-        self._term_starts, self._terms = [manifest.base_index], [manifest.base_term]
+        self._term_starts = [manifest.base_index]
+        self._terms = [manifest.base_term]
         for index, term in store.terms():
             self._note_term(index, term)
         self._cache = TailCache(budget, self.last_index + 1)
@@ -75,7 +81,8 @@ class LogEnd:
 
         self._recovered = [(recovered.checkpoint, recovered.configs, store.numbers_held())]
         self._replay(pending.changes, *self._recovered[0][1:])
-        self.durable_index, self.durable_term = self.last_index, self.term
+        self.durable_index = self.last_index
+        self.durable_term = self.term
 
     def _replay(
         self, changes: list[Change], configs: list[tuple[int, bytes]], held: Ranges
@@ -179,7 +186,8 @@ class LogEnd:
 
     def set_vote(self, term: int, vote: str | None) -> None:
         if (term, vote) != (self.term, self.vote):
-            self.term, self.vote = term, vote
+            self.term = term
+            self.vote = vote
             self._add(Vote(term, vote))
 
     def truncate(self, from_index: int) -> None:
@@ -247,12 +255,15 @@ class LogEnd:
         if self._is_announcing:
             return CHANGED, pending.path, self.replica_id, self._flight_end, ()
         self._firm = self._flight_end = self._end  # Volatile entries that came since go too.
-        self._flight_index, self._flight_term = self.last_index, self.term
-        size, self._unflown_bytes = self._unflown_bytes, 0
+        self._flight_index = self.last_index
+        self._flight_term = self.term
+        size = self._unflown_bytes
+        self._unflown_bytes = 0
         if size < DIRECT_BYTES and self._is_durable and not self._goes_direct:
             changes = pending.changes[max(pending.synced - pending.start, 0) :]
             return CHANGED, pending.path, self.replica_id, self._end, changes
-        self._is_direct, self._goes_direct = True, False
+        self._is_direct = True
+        self._goes_direct = False
         self._writer.hand_over(self._end)
         self._writer.add(lambda _: None, self._written_directly)
         return None
@@ -299,11 +310,14 @@ class LogEnd:
             self._journal.step(self._report)
 
     def _report(self) -> None:
-        self._is_reporting, synced = False, self._pending.synced
+        self._is_reporting = False
+        synced = self._pending.synced
         if synced >= self._needed and not self._is_broken:
-            self._reported, durable = self._end, (self.last_index, self.term)
+            self._reported = self._end
+            durable = (self.last_index, self.term)
         elif synced > self._reported:
-            self._reported, durable = synced, (self._flight_index, self._flight_term)
+            self._reported = synced
+            durable = (self._flight_index, self._flight_term)
         else:
             durable = self.durable_index, self.durable_term
         if self._is_stopped:
@@ -368,7 +382,9 @@ class LogEnd:
             self._end_flight()
 
     def _fail(self, error: BaseException) -> None:
-        was_broken, was_stopped, self._is_stopped = self._is_broken, self._is_stopped, True
+        was_broken = self._is_broken
+        was_stopped = self._is_stopped
+        self._is_stopped = True
         self._break()
         if not was_stopped:
             self.on_failure(error)
@@ -388,7 +404,8 @@ class LogEnd:
         if self._journal.detach(self, pending):
             # What was never reported is dropped, as a failed write would be.
             del pending.changes[max(self._reported - pending.start, 0) :]
-        closers, self._closers = self._closers, []
+        closers = self._closers
+        self._closers = []
         for done in closers:
             done()
 

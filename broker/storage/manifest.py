@@ -76,7 +76,8 @@ class Manifest:
         """Its directory, with every name in it synced, was renamed."""
         for segment in self.segments:
             segment.path = path + segment.path.removeprefix(self.path)
-        self.path, self._has_new_files = path, False
+        self.path = path
+        self._has_new_files = False
 
     def sync(self, segment: Segment) -> None:
         if segment.synced < segment.size:
@@ -98,7 +99,8 @@ class Manifest:
         """Its segments have yet to be scanned or restored. Raises Damaged or NewerFormat."""
         saved = read_document(disk, f"{path}/{MANIFEST}", _SAVED_FIELDS)
         manifest = cls(disk, path, **{name: saved[name] for name in _SAVED_FIELDS})
-        manifest.live, manifest.next_number = saved.get("live"), saved.get("next_number", 0)
+        manifest.live = saved.get("live")
+        manifest.next_number = saved.get("next_number", 0)
         manifest.position = saved.get("position", 0)
         manifest.log = [manifest.segment(*each) for each in saved["log"]]
         manifest.archives = [manifest.segment(*each) for each in saved["archives"]]

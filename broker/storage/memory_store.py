@@ -24,7 +24,8 @@ class MemoryStore:
     is_at_rest, is_reclaiming = True, False
 
     def __init__(self, manifest: Manifest, config: bytes, segment_bytes_max: int) -> None:
-        self.manifest, self.segment_bytes_max = manifest, segment_bytes_max
+        self.manifest = manifest
+        self.segment_bytes_max = segment_bytes_max
         self.saved = Checkpoint(0, 0, config, b"")
         self.used_bytes = 0
         self.may_have_spilled = False
@@ -33,7 +34,8 @@ class MemoryStore:
 
     def spill(self) -> Store:
         """The same replica in a directory. This blocks, and leaves the memory as it is."""
-        own, self.may_have_spilled = self.manifest, True
+        own = self.manifest
+        self.may_have_spilled = True
         if not own.durable:
             own.disk.remove(own.path)  # Left by a spill that failed.
         store = Store.create(
@@ -92,7 +94,8 @@ class MemoryStore:
     rest = reclaim = close = sync
 
     def set_vote(self, term: int, vote: str | None) -> None:
-        self.manifest.term, self.manifest.vote = term, vote
+        self.manifest.term = term
+        self.manifest.vote = vote
         self.manifest.position += 1
 
     def truncate(self, from_index: int) -> None:
@@ -102,12 +105,14 @@ class MemoryStore:
         self.manifest.position += 1
 
     def _keep(self, entries: list[Entry], bodies: list[Bodies]) -> None:
-        self._entries, self._bodies = entries, bodies
+        self._entries = entries
+        self._bodies = bodies
         self.used_bytes = sum(ENTRY_OVERHEAD_BYTES + len(each.command) for each in entries)
         self.used_bytes += sum(ENTRY_OVERHEAD_BYTES // 2 + len(each.payload) for each in bodies)
 
     def skip(self, index: int, term: int, count: int, bodies: Sequence[Bodies]) -> None:
-        self.manifest.base_index, self.manifest.base_term = index, term
+        self.manifest.base_index = index
+        self.manifest.base_term = term
         self.manifest.position += count
         self._entries = []
         for each in bodies:

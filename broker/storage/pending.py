@@ -48,7 +48,8 @@ class Pending:
         if not self.start <= start <= self.end:
             if self.changes:
                 self.stranded.append((self.start, self.changes))
-            self.start, self.changes = start, []
+            self.start = start
+            self.changes = []
         self.changes[start - self.start :] = changes
         self.synced = end
 

@@ -21,7 +21,8 @@ def retire_segments(manifest: Manifest, index: int, keep_from: int, live: Ranges
     unwanted = sum(segment.last_index < keep_from for segment in covered)
     for segment in covered[: max(unwanted, len(covered) - KEPT_SEGMENTS_MAX)]:
         if segment.terms:
-            manifest.base_index, manifest.base_term = segment.last_index, segment.terms[-1][1]
+            manifest.base_index = segment.last_index
+            manifest.base_term = segment.terms[-1][1]
         manifest.archives.append(manifest.log.pop(0))
     manifest.discard([segment for segment in manifest.archives if not segment.numbers & live])
 
@@ -73,7 +74,8 @@ class Rewrite:
 
 def _is_sparse(segment: Segment, live: Ranges, weigh: Callable[[Ranges], int]) -> bool:
     """Whether a rewrite would free over half of it. Never true of a fresh rewrite."""
-    numbers, needed = segment.numbers & live, segment.body_bytes
+    numbers = segment.numbers & live
+    needed = segment.body_bytes
     if len(numbers) < len(segment.numbers):
         needed = min(needed, weigh(numbers) + HEADER_BYTES * len(numbers))
     return 2 * needed < segment.size - RECORDS_START

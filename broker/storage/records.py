@@ -73,7 +73,8 @@ def decode_entry(header: Header, data: bytes, offset: int) -> Entry | None:
     split = offset + HEADER_BYTES + command_bytes
     if split + payload_bytes > len(data):
         return None
-    command, payload = data[offset + HEADER_BYTES : split], data[split : split + payload_bytes]
+    command = data[offset + HEADER_BYTES : split]
+    payload = data[split : split + payload_bytes]
     if crc32(payload, crc32(command)) != checksum:
         return None
     return Entry(index, term, kind, first, size, command, payload)

@@ -28,7 +28,8 @@ class Replay:
     """Reads, and changes no file of the journal until `adopt`. Raises NewerFormat."""
 
     def __init__(self, disk: Disk, segment_bytes_max: int) -> None:
-        self._disk, self._segment_bytes_max = disk, segment_bytes_max
+        self._disk = disk
+        self._segment_bytes_max = segment_bytes_max
         self.directories = [f"{DURABLE}/{name}" for name in list_replicas(disk, DURABLE)]
         self.files = files.load_index(disk)
         self.pending: dict[str, Pending] = {}
@@ -54,7 +55,9 @@ class Replay:
         is_indexed = True  # Whether the index's roll is still to come.
         for start, end, content in files.frames(file.marker, data):
             if start > reached:
-                file.is_damaged, lost_from, cleared = True, lost_from or reached, set()
+                file.is_damaged = True
+                lost_from = lost_from or reached
+                cleared = set()
             if is_indexed and start >= file.size:
                 is_indexed = False
                 if lost_from and lost_from < file.size:
@@ -79,9 +82,11 @@ class Replay:
         # Only the last file may have gone on beyond what the index says.
         is_cut = len(data) < file.size or unread_until > max(reached, file.size)
         if is_cut and file is self.files[-1]:
-            file.is_damaged, self._cleared = True, set()
+            file.is_damaged = True
+            self._cleared = set()
             reached = max(len(data), file.size) + 1  # Later frames leave the evidence in place.
-        file.size, file.length = max(reached, file.size), len(data)
+        file.size = max(reached, file.size)
+        file.length = len(data)
 
     def _call_roll(self, roll: Sequence[Row]) -> None:
         for path, replica_id, position in roll:
@@ -122,7 +127,8 @@ class Replay:
 
     def _match_directories(self) -> None:
         """A replica with no directory is whole in the journal, damaged, or deleted."""
-        directories, is_damaged = set(self.directories), any(it.is_damaged for it in self.files)
+        directories = set(self.directories)
+        is_damaged = any(it.is_damaged for it in self.files)
         for path, pending in list(self.pending.items()):
             if path in directories:
                 pending.memory = None

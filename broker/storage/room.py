@@ -15,7 +15,8 @@ _SHARED_BYTES_MAX = 1 << 33
 
 class Room:
     def __init__(self, disk: Disk, alarm_bytes: int) -> None:
-        self._disk, self._alarm_bytes = disk, alarm_bytes
+        self._disk = disk
+        self._alarm_bytes = alarm_bytes
         self._reserve_bytes = min(alarm_bytes // 4, RESERVE_BYTES_MAX)
         self.on_change: Callable[[], None] = lambda: None  # Of `is_low` or `shared_bytes`.
         self.is_low = False

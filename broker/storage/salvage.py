@@ -97,8 +97,10 @@ def rebuild(
     for each in dict.fromkeys(damaged + [segment.path for segment in broken]):
         _keep_copy(disk, each)
     new = Manifest(disk, path, old.durable, old.replica_id, old.term, old.vote, old.next_serial)
-    new.base_index, new.base_term = checkpoint.index, checkpoint.term
-    new.archives, new.live = healthy, old.live
+    new.base_index = checkpoint.index
+    new.base_term = checkpoint.term
+    new.archives = healthy
+    new.live = old.live
     new.replica_id = old.replica_id or journalled.replica_id
     new.position = max(old.position, journalled.position)
     new.term, new.vote = max(
@@ -118,7 +120,8 @@ def rebuild(
         new.log[-1].append([record_of(entry)], segment_bytes_max)
         last_term = entry.term
     if last_term > new.term:
-        new.term, new.vote = last_term, None
+        new.term = last_term
+        new.vote = None
     if state_is_lost:
         checkpoint = checkpoint._replace(state=restate(*_messages_before_the_log(new)))
     new.write_checkpoint(checkpoint)
@@ -149,7 +152,8 @@ def _guess_manifest(disk: Disk, path: str) -> Manifest:
     for name in disk.list_directory(path):
         if not (match := NUMBERED_FILE.fullmatch(name)):
             continue
-        serial, file = int(match[1]), f"{path}/{name}"
+        serial = int(match[1])
+        file = f"{path}/{name}"
         manifest.next_serial = serial + 1
         if match[2] == "segment":
             manifest.log.append(
@@ -240,7 +244,9 @@ def _entries_after(
 
 def _with_lost_end(entries: Iterator[Entry], checkpoint: Checkpoint, stop: int) -> Iterator[Entry]:
     """If the log had later messages, end it with a gap that says where their numbers stopped."""
-    index, term, next_number = checkpoint.index, checkpoint.term, 0
+    index = checkpoint.index
+    term = checkpoint.term
+    next_number = 0
     for entry in entries:
         index, term = entry.index, entry.term
         next_number = max(next_number, entry.first + entry.size)

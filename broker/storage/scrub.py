@@ -37,7 +37,8 @@ def check(manifest: Manifest, place: Place) -> Step:
     if not left:
         return Step(None, 0)
     segment = min(left, key=lambda it: it.serial)
-    span, size = place.span if segment.serial == place.serial else 0, 0
+    span = place.span if segment.serial == place.serial else 0
+    size = 0
     next_file = Place(segment.serial + 1, 0, place.serial_stop)
     try:
         if not span:
@@ -54,7 +55,9 @@ def check(manifest: Manifest, place: Place) -> Step:
 
 
 def _check_documents(manifest: Manifest) -> Step:
-    disk, size, segments = manifest.disk, 0, Place(1, 0, manifest.next_serial)
+    disk = manifest.disk
+    size = 0
+    segments = Place(1, 0, manifest.next_serial)
     for path in f"{manifest.path}/{MANIFEST}", manifest.checkpoint_path:
         try:
             disk.evict(path)

@@ -90,7 +90,9 @@ class Segment:
 
     def append(self, records: Sequence[Record], size_max: int) -> int:
         """Write at least one record, and more until the file is full. Returns how many."""
-        offset, marker, synced = self.size, self.marker, self.synced
+        offset = self.size
+        marker = self.marker
+        synced = self.synced
         buffers: list[bytes] = []
         for record in records:
             entry = record[0]

@@ -57,7 +57,8 @@ class Store:
         manifest = Manifest(disk, draft, durable, replica_id, term, vote)
         checkpoint = Checkpoint(0, 0, config, b"")
         manifest.write_checkpoint(checkpoint)
-        manifest.log, manifest.tail_is_open = [tail := manifest.new_segment()], True
+        manifest.log = [tail := manifest.new_segment()]
+        manifest.tail_is_open = True
         manifest.sync(tail)
         write_document(disk, f"{draft}/{MANIFEST}", manifest.dump(), durable=durable)
         if durable:
@@ -166,7 +167,8 @@ class Store:
             self._commit()
 
     def set_vote(self, term: int, vote: str | None) -> None:
-        self.manifest.term, self.manifest.vote = term, vote
+        self.manifest.term = term
+        self.manifest.vote = vote
         self.manifest.position += 1
         self._has_unsaved_vote = True
 
@@ -190,8 +192,10 @@ class Store:
         but for these bodies. A checkpoint of that index must follow, and makes this durable."""
         manifest = self.manifest
         manifest.archives += manifest.log
-        manifest.log, manifest.tail_is_open = [], False
-        manifest.base_index, manifest.base_term = index, term
+        manifest.log = []
+        manifest.tail_is_open = False
+        manifest.base_index = index
+        manifest.base_term = term
         manifest.position += count
         manifest.archive(bodies, self.segment_bytes_max)
 

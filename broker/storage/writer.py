@@ -30,8 +30,12 @@ class Writer:
         pending: Pending,
         on_failure: Callable[[BaseException], None],
     ) -> None:
-        self._journal, self._room, self._disk = journal, journal.room, store.manifest.disk
-        self.store, self._pending, self._on_failure = store, pending, on_failure
+        self._journal = journal
+        self._room = journal.room
+        self._disk = store.manifest.disk
+        self.store = store
+        self._pending = pending
+        self._on_failure = on_failure
         self.stays_in_memory = isinstance(store, MemoryStore) and not store.manifest.durable
         self.busy = False
         self.jobs_done = 0
@@ -94,7 +98,8 @@ class Writer:
         start = self._pending.start
         changes = self._pending.changes[self.handed - start : position - start]
         sizes = [record_bytes(change) for change in changes if type(change) is Entry]
-        self.handed, size = position, sum(sizes)
+        self.handed = position
+        size = sum(sizes)
         weight = size + ENTRY_OVERHEAD_BYTES * len(sizes)
         self._change_held(-weight)
         self._change_backlog(weight)
@@ -135,7 +140,8 @@ class Writer:
 
     def abandon(self) -> None:
         """Drop the queued work, and take no more."""
-        self._is_stopped, self._next = True, None
+        self._is_stopped = True
+        self._next = None
 
     def close(self, done: Callable[[], None]) -> None:
         """Finish the queued work, rest, release the files, and call `done`."""
@@ -151,14 +157,17 @@ class Writer:
             self._journal.step(self._start)
 
     def _start(self) -> None:
-        job, self._next = self._next, None
+        job = self._next
+        self._next = None
         if job is None:
             if isinstance(self.store, MemoryStore):
                 self._closed(None, None)
             else:
                 self._disk.run(self.store.close, self._closed)
             return
-        self._job_end, self._job_bytes, self._queued_bytes = self.handed, self._queued_bytes, 0
+        self._job_end = self.handed
+        self._job_bytes = self._queued_bytes
+        self._queued_bytes = 0
         self._room.writing_bytes += self._job_bytes
         self._job_backlog_bytes = self.backlog_bytes
         if not self.stays_in_memory:
@@ -221,6 +230,8 @@ class Writer:
         self._change_backlog(-self.backlog_bytes)
         self._room.release(self._waiting_bytes + self._queued_bytes)
         self._waiting_bytes = self._queued_bytes = 0
-        closers, self._closers, self.busy = self._closers, [], False
+        closers = self._closers
+        self._closers = []
+        self.busy = False
         for done in closers:
             done()

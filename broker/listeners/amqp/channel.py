@@ -208,7 +208,8 @@ class AmqpChannel:
         size = self._waiting_bytes + self.publishing.in_flight_bytes if self.open else 0
         size -= size % _CHARGE_STEP_BYTES
         if size != self._charged_bytes:
-            change, self._charged_bytes = size - self._charged_bytes, size
+            change = size - self._charged_bytes
+            self._charged_bytes = size
             self.socket.charge(change)
 
     def update_flow(self) -> None:

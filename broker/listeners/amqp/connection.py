@@ -49,7 +49,9 @@ class AmqpConnection(asyncio.Protocol):
 
     def __init__(self, backend: Backend, source: Source, deadline: float) -> None:
         self.frame_max = handshake.HANDSHAKE_FRAME_BYTES_MAX
-        self._backend, self._source, self._deadline = backend, source, deadline
+        self._backend = backend
+        self._source = source
+        self._deadline = deadline
         self._state = State.HEADER
         self._session: Session | None = None
         self._channels: dict[int, AmqpChannel] = {}
@@ -159,7 +161,8 @@ class AmqpConnection(asyncio.Protocol):
         channel = self._channels.get(number)
         if not channel or not channel.open or channel.content or self._state is not State.RUNNING:
             return at
-        ids, stop = data[at + 7 : at + 11], at
+        ids = data[at + 7 : at + 11]
+        stop = at
         if ids == _PUBLISH:
             size_max = min(self.frame_max, self._backend.config.message_bytes_max)
             messages, mandatory, stop = frames.read_publishes(data, at, number, size_max)
@@ -254,7 +257,8 @@ class AmqpConnection(asyncio.Protocol):
             case State.CLOSING, "connection.close-ok":
                 self._hang_up()
             case State.START_OK, "connection.start-ok":
-                self._state, self._client = State.LOGGING_IN, fields["client"]
+                self._state = State.LOGGING_IN
+                self._client = fields["client"]
                 credentials = handshake.read_credentials(fields["mechanism"], fields["response"])
                 self._backend.tasks.spawn(self._log_in(*credentials))
             case State.TUNE_OK, "connection.tune-ok":
@@ -287,7 +291,8 @@ class AmqpConnection(asyncio.Protocol):
         self.frame_max = handshake.check_tuned(
             "frame_max", frame_max, handshake.FRAME_BYTES_MIN, handshake.FRAME_BYTES_MAX
         )
-        self._state, self._heartbeat_s = State.OPEN, heartbeat_s
+        self._state = State.OPEN
+        self._heartbeat_s = heartbeat_s
 
     def _open(self, vhost: str) -> None:
         if not self._backend.gate.in_service:
@@ -366,7 +371,8 @@ class AmqpConnection(asyncio.Protocol):
         self.socket.abort_after(CLOSE_TIMEOUT_S)  # The client may never read what is left.
 
     def _release(self) -> None:
-        channels, self._channels = list(self._channels.values()), {}
+        channels = list(self._channels.values())
+        self._channels = {}
         # Otherwise what one channel hands back would be delivered to the next.
         for channel in channels:
             channel.stop_deliveries()

@@ -15,7 +15,10 @@ from broker.protocol.bulk import BULK_BYTES_MIN
 from broker.protocol.message import Message
 
 PROTOCOL_HEADER = b"AMQP\x00\x00\x09\x01"
-METHOD, HEADER, BODY, HEARTBEAT = 1, 2, 3, 8
+METHOD = 1
+HEADER = 2
+BODY = 3
+HEARTBEAT = 8
 END = 0xCE
 OVERHEAD = 8
 FRAME_START = struct.Struct(">BHI")
@@ -50,7 +53,9 @@ def read_publishes(
     """
     messages: list[Message] = []
     append, starts_with = messages.append, data.startswith
-    method, route, mandatory = b"", b"", 0
+    method = b""
+    route = b""
+    mandatory = 0
     try:
         while True:
             if not (method and starts_with(method, at)):
@@ -64,7 +69,9 @@ def read_publishes(
                     break
                 if flags > 1 or (messages and flags != mandatory):
                     break
-                method, route, mandatory = data[at : flags_at + 2], data[at + 13 : flags_at], flags
+                method = data[at : flags_at + 2]
+                route = data[at + 13 : flags_at]
+                mandatory = flags
 
             header_at = at + len(method)
             kind, number, size, content, body_size = _HEADER_START.unpack_from(data, header_at)
@@ -133,7 +140,8 @@ def content_pieces(channel: int, properties: bytes, body: bytes, frame_max: int)
         _HEADER_START.pack(HEADER, channel, size, BASIC_CONTENT, len(body)),
         properties,
     ]
-    view, step = memoryview(body), frame_max - OVERHEAD
+    view = memoryview(body)
+    step = frame_max - OVERHEAD
     for at in range(0, len(body), step):
         piece = view[at : at + step]
         parts += (_THEN_FRAME.pack(END, BODY, channel, len(piece)), piece)
@@ -153,9 +161,13 @@ def encode_deliveries(
 
     Large bodies are not copied.
     """
-    pieces, parts = list[Piece](), list[Piece]()
-    pack_tag, body_max = _TAG.pack, min(frame_max - OVERHEAD, BULK_BYTES_MIN - 1)
-    last_route, last_properties, last_size = b"", b"", -1
+    pieces = list[Piece]()
+    parts = list[Piece]()
+    pack_tag = _TAG.pack
+    body_max = min(frame_max - OVERHEAD, BULK_BYTES_MIN - 1)
+    last_route = b""
+    last_properties = b""
+    last_size = -1
     before_tag = after_tag = before_body = b""
     for tag, (route, properties, body) in enumerate(messages, first_tag):
         if route != last_route:

@@ -148,7 +148,8 @@ class _Reader:
         return int.from_bytes(self._take(width))
 
     def _take(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
+        start = self._at
+        self._at = self._at + size
         if self._at > len(self._data):
             raise ValueError("it ends early")
         return self._data[start : self._at]

@@ -40,8 +40,10 @@ class AmqpSocket:
     ) -> None:
         self.peer = peer
         self.outflow = Outflow(transport, self._on_writable_changed)
-        self.writable, self._on_flow = self.outflow.writable, on_flow
-        self._transport, self._turn = transport, turn
+        self.writable = self.outflow.writable
+        self._on_flow = on_flow
+        self._transport = transport
+        self._turn = turn
         self._loop = asyncio.get_running_loop()
         self._output: list[bytes] = []
         self._output_bytes = 0
@@ -86,8 +88,10 @@ class AmqpSocket:
             self.flush(pieces, size)
 
     def flush(self, last: Sequence[Piece] = (), last_bytes: int = 0) -> None:
-        output, size = self._output, self._output_bytes + last_bytes
-        self._output, self._output_bytes = [], 0
+        output = self._output
+        size = self._output_bytes + last_bytes
+        self._output = []
+        self._output_bytes = 0
         if size:
             self._wrote = True
             self.outflow.write((b"".join(output), *last) if output else last, size)

@@ -51,4 +51,6 @@ class Transaction:
 
     def clear(self) -> None:
         self._channel.socket.hold(-self._held_bytes)
-        self.settled, self._published, self._held_bytes = defaultdict(Ranges), [], 0
+        self.settled = defaultdict(Ranges)
+        self._published = []
+        self._held_bytes = 0

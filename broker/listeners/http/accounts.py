@@ -142,7 +142,8 @@ async def show_topic_permissions(call: Call) -> Any:
 
 @api.route("PUT", "topic-permissions/{vhost}/{user}")
 async def set_topic_permission(call: Call) -> web.Response:
-    rows, fields = await call.perform("topic_permission.list"), await call.fields()
+    rows = await call.perform("topic_permission.list")
+    fields = await call.fields()
     given = {name: fields.text(name) for name in ("exchange", "write", "read")}
     await call.perform("topic_permission.set", **call.path, **given)
     return stored(bool(having(rows, **call.path, exchange=given["exchange"])))

@@ -51,7 +51,8 @@ def count_bodies(inflow: Inflow) -> Middleware:
 async def read_body(request: web.Request, bytes_max: int) -> bytes:
     """Refuses a body that is too large before reading it, if its length is declared."""
     body = _BODY.get()
-    pieces, size = list[bytes](), 0
+    pieces = list[bytes]()
+    size = 0
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
             while max(size, request.content_length or 0) <= bytes_max:

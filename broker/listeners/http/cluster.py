@@ -68,7 +68,8 @@ async def show_channel(call: Call) -> Any:
 
 @api.route("GET", "connections/{name}/channels")
 async def list_channels_of_connection(call: Call) -> Any:
-    rows, name = await call.perform("channel.list"), call.path["name"]
+    rows = await call.perform("channel.list")
+    name = call.path["name"]
     return listed(call.query, [row for row in rows if row["connection_details"]["name"] == name])
 
 

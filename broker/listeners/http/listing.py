@@ -26,13 +26,15 @@ class Listing:
         self._total = self._filtered = 0
 
     def filter(self, items: Sequence[T], name_of: Callable[[T], str]) -> list[T]:
-        wanted, found = self._query.text("name", ""), list(items)
+        wanted = self._query.text("name", "")
+        found = list(items)
         if wanted and self._query.flag("use_regex"):
             matches = matcher(f"(?i){wanted}")
             found = [item for item in items if matches(name_of(item))]
         elif wanted := wanted.casefold():
             found = [item for item in items if wanted in name_of(item).casefold()]
-        self._total, self._filtered = len(items), len(found)
+        self._total = len(items)
+        self._filtered = len(found)
         return found
 
     def order(self, items: Sequence[T], values: Sequence[Any]) -> list[T]:

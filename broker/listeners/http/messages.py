@@ -82,8 +82,10 @@ async def peek(call: Call) -> Any:
     fields = await call.fields()
     position = fields.number("position", 0, low=0, high=1 << 40)
     stop = position + fields.number("count", 1, low=1, high=GET_COUNT_MAX)
-    style, name = _style(fields), call.path["name"]
-    shown, room = [], FETCHED_BYTES_MAX
+    style = _style(fields)
+    name = call.path["name"]
+    shown = []
+    room = FETCHED_BYTES_MAX
     while position < stop and room > 0:
         step = await call.perform("queue.peek", name=name, position=position, count=stop - position)
         if not step:
@@ -91,7 +93,8 @@ async def peek(call: Call) -> Any:
         for message, redelivered, state in step:
             place = {"position": position, "state": state}
             shown.append(_shown(message, redelivered, *style) | place)
-            position, room = position + 1, room - sum(map(len, message))
+            position = position + 1
+            room = room - sum(map(len, message))
     return shown
 
 
@@ -110,11 +113,13 @@ def _shown(message: Message, redelivered: bool, as_text: bool, shown_bytes: int)
             properties["headers"] = decode_table(properties["headers"])
         except ValueError:  # A publisher's nested tables are passed on unread.
             properties["headers"] = {}
-    payload, encoding = b64encode(body[:shown_bytes]).decode(), "base64"
+    payload = b64encode(body[:shown_bytes]).decode()
+    encoding = "base64"
     if as_text:
         with suppress(UnicodeDecodeError):
             body.decode()  # Then only the cut can split a character.
-            payload, encoding = body[:shown_bytes].decode(errors="ignore"), "string"
+            payload = body[:shown_bytes].decode(errors="ignore")
+            encoding = "string"
     return {
         "exchange": exchange,
         "routing_key": names.plain(routing_key),

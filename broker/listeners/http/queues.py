@@ -16,7 +16,8 @@ api = Api()
 @api.route("GET", "queues", "queues/{vhost}")
 async def list_queues(call: Call) -> Any:
     """Leaders describe only the queues on the page, unless its order depends on all they say."""
-    listing, admin = Listing(call.query), call.admin
+    listing = Listing(call.query)
+    admin = call.admin
     queues = queues_in(call.admin, call.session, call.vhosts)
     if call.query.flag("unhealthy"):
         queues = await unhealthy(admin, queues)
@@ -35,7 +36,8 @@ async def show_queue(call: Call) -> Any:
 
 @api.route("PUT", "queues/{vhost}/{name}")
 async def declare_queue(call: Call) -> web.Response:
-    fields, name = await call.fields(), call.path["name"]
+    fields = await call.fields()
+    name = call.path["name"]
     existed = await call.perform("exists", kind="queue", name=name)
     await call.perform(
         "queue.declare",

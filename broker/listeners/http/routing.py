@@ -42,7 +42,8 @@ async def show_exchange(call: Call) -> Any:
 
 @api.route("PUT", "exchanges/{vhost}/{name}")
 async def declare_exchange(call: Call) -> web.Response:
-    fields, name = await call.fields(), exchange_in(call)
+    fields = await call.fields()
+    name = exchange_in(call)
     existed = await call.perform("exists", kind="exchange", name=name)
     await call.perform(
         "exchange.declare",
@@ -58,7 +59,8 @@ async def declare_exchange(call: Call) -> web.Response:
 
 @api.route("DELETE", "exchanges/{vhost}/{name}")
 async def delete_exchange(call: Call) -> None:
-    name, if_unused = await _existing_exchange(call), call.query.flag("if-unused")
+    name = await _existing_exchange(call)
+    if_unused = call.query.flag("if-unused")
     await call.perform("exchange.delete", name=name, if_unused=if_unused)
 
 
@@ -122,7 +124,8 @@ async def list_bindings_between(call: Call) -> Any:
 @api.route("POST", _BETWEEN)
 async def bind(call: Call) -> web.Response:
     fields = await call.fields()
-    key, arguments = fields.text("routing_key", ""), fields.table("arguments")
+    key = fields.text("routing_key", "")
+    arguments = fields.table("arguments")
     await call.perform("binding.add", **_ends(call), routing_key=key, arguments=arguments)
     # Relative to the request's path, as RabbitMQ's is.
     parts = call.path["destination"], _properties_key(key, arguments)
@@ -179,7 +182,8 @@ async def show_policy(call: Call) -> Any:
 
 @api.route("PUT", "policies/{vhost}/{name}", "operator-policies/{vhost}/{name}")
 async def set_policy(call: Call) -> web.Response:
-    fields, name = await call.fields(), call.path["name"]
+    fields = await call.fields()
+    name = call.path["name"]
     existed = having(await call.perform("policy.list", **_table(call)), name=name)
     await call.perform(
         "policy.set",

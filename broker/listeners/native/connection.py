@@ -40,7 +40,9 @@ _INTERNAL_ERROR = "the node failed unexpectedly; its log has the details"
 
 class NativeConnection(asyncio.Protocol):
     def __init__(self, backend: Backend, source: Source, deadline: float) -> None:
-        self._backend, self._source, self._deadline = backend, source, deadline
+        self._backend = backend
+        self._source = source
+        self._deadline = deadline
         self._peer = source.address
         self._loop = asyncio.get_running_loop()
         self._preamble: bytes | None = b""  # None once it has been accepted.
@@ -123,7 +125,8 @@ class NativeConnection(asyncio.Protocol):
     def _read_preamble(self, data: bytes) -> bytes:
         """Returns what follows a client's preamble."""
         size = len(CLIENT_PREAMBLE)
-        preamble, rest = data[:size], data[size:]
+        preamble = data[:size]
+        rest = data[size:]
         if preamble == CLIENT_PREAMBLE:
             self._preamble = None
             self._heartbeat = self._loop.call_later(native.HEARTBEAT_S, self._beat)
@@ -136,7 +139,8 @@ class NativeConnection(asyncio.Protocol):
             if rest:
                 peer.data_received(rest)
             return b""
-        name, version = preamble[: size - 2], preamble[size - 2 :]
+        name = preamble[: size - 2]
+        version = preamble[size - 2 :]
         if not (CLIENT_PREAMBLE.startswith(name) or PEER_PREAMBLE.startswith(name)):
             raise ProtocolError("this is mini-broker's native port; AMQP and HTTP have their own")
         if len(data) >= size and PEER_PREAMBLE.startswith(name):
@@ -357,7 +361,8 @@ class NativeConnection(asyncio.Protocol):
         self._login_deadline.cancel()
         if self._heartbeat is not None:
             self._heartbeat.cancel()
-        messaging, self._messaging = self._messaging, None
+        messaging = self._messaging
+        self._messaging = None
         if self._session is not None:
             self._session.close()
         if messaging:

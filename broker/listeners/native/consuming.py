@@ -29,7 +29,9 @@ class _Sink:
         if id in sinks:
             raise ProtocolError(f"subscription {id} is in use")
         sinks[id] = self
-        self._id, self._socket, self._sinks = id, socket, sinks
+        self._id = id
+        self._socket = socket
+        self._sinks = sinks
         self._held = Ranges()
         # Delivered again while held. The client may hand back one delivery and still ack the other.
         self._doubled = Ranges()

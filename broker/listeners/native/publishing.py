@@ -32,7 +32,8 @@ class Publishing:
         epoch: int,
         resent_below: int,
     ) -> None:
-        self._socket, self._on_resolved = socket, on_resolved
+        self._socket = socket
+        self._on_resolved = on_resolved
         self._resent_below = resent_below
         self._next_number = 1
         self._unresolved = 0

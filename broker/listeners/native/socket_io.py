@@ -51,6 +51,9 @@ class NativeSocket:
         self._loop.call_later(_LINGER_S, self._transport.abort)
 
     def flush(self) -> None:
-        pieces, size, self._pieces, self._bytes = self._pieces, self._bytes, [], 0
+        pieces = self._pieces
+        size = self._bytes
+        self._pieces = []
+        self._bytes = 0
         if pieces:
             self.outflow.write(pieces, size)

@@ -35,14 +35,16 @@ class Found(NamedTuple):
 
 
 async def peek(host: JobHost, position: int, count: int) -> list[Peeked]:
-    backlog, groups = claimed_backlog(host), []
+    backlog = claimed_backlog(host)
+    groups = []
     for state, numbers in backlog.waiting.in_order():
         if position < len(numbers):
             groups.append((state, wanted := numbers.after(position).head(count)))
             if not (count := count - len(wanted)):
                 break
         position = max(0, position - len(numbers))
-    peeked, room = list[Peeked](), PEEK_BYTES_MAX
+    peeked = list[Peeked]()
+    room = PEEK_BYTES_MAX
     for state, wanted in groups:
         while wanted and (found := await host.read(wanted)):
             for number, message in found.items():
@@ -61,7 +63,9 @@ async def find_dead(host: JobHost, start: int, stop: int | None, count: int) -> 
     if stop is None:
         stop = host.state.queued.last + 1 if host.state.queued else 0
     found = await host.read(waiting.between(start, stop, MESSAGES_MAX)[0])
-    redrivable, skipped, routes = Ranges(), 0, host.routes
+    redrivable = Ranges()
+    skipped = 0
+    routes = host.routes
     for number, message in found.items():
         if len(redrivable) == count:
             break
@@ -75,7 +79,8 @@ async def find_dead(host: JobHost, start: int, stop: int | None, count: int) -> 
 
 async def redrive(host: JobHost, bounds: Sequence[int]) -> int:
     """Returns how many of these have left. From the commit on they arrive whoever leads."""
-    backlog, numbers = claimed_backlog(host), Ranges(bounds)
+    backlog = claimed_backlog(host)
+    numbers = Ranges(bounds)
     host.run(partial(backlog.remove, backlog.waiting.among(numbers), REDRIVE))
     await host.barrier()
     deadline = host.now() + ARRIVAL_WAIT_S

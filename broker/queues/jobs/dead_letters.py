@@ -104,7 +104,8 @@ class DeadLetterMover:
                     lane.moved_at = self._host.now()
             elif await self._send(lane, PROBE_LETTERS if pause_s else self._count_for(lane)):
                 self._stuck.discard(lane.target)
-                pause_s, lane.moved_at = 0.0, self._host.now()
+                pause_s = 0.0
+                lane.moved_at = self._host.now()
             elif not await self._divert(lane):
                 pause_s = min(2 * pause_s or RETRY_S, RETRY_S_MAX)
                 await asyncio.sleep(pause_s)
@@ -120,7 +121,8 @@ class DeadLetterMover:
             await asyncio.sleep(RETRY_S_MAX)
         numbers = Ranges.of(letter.number for letter in letters) & lane.waiting
         by_target = self._routes.sort([letter for letter in letters if letter.number in numbers])
-        leaving, placed = numbers - by_target.pop(lane.target, Ranges()), Ranges()
+        leaving = numbers - by_target.pop(lane.target, Ranges())
+        placed = Ranges()
         for target, own in by_target.items():
             if own := own & leaving:
                 self._shared |= own & placed
@@ -135,7 +137,8 @@ class DeadLetterMover:
 
     async def _divert(self, lane: Lane) -> bool:
         """Whether new definitions send the first letters of a lane that is held up elsewhere."""
-        version, first = self._routes.version, lane.waiting.head(BATCH_MESSAGES_ENOUGH)
+        version = self._routes.version
+        first = lane.waiting.head(BATCH_MESSAGES_ENOUGH)
         if lane.routed_by == version:
             return False
         async with self._turns:
@@ -149,7 +152,8 @@ class DeadLetterMover:
         self._stuck.add(NOWHERE)
         await asyncio.sleep(RETRY_S_MAX)
         if lane.routed_by != self._routes.version:
-            lane.routed_by, start = self._routes.version, 0
+            lane.routed_by = self._routes.version
+            start = 0
             while numbers := lane.waiting.between(start, _END).head(BATCH_MESSAGES_ENOUGH):
                 looked_at = await self._sort(lane, numbers)
                 start = looked_at.last + 1 if looked_at else start
@@ -193,10 +197,12 @@ class DeadLetterMover:
 
     async def _read(self, numbers: Ranges) -> list[Letter]:
         """The first of these, about a batch of them, less any whose bodies are being fetched."""
-        parcels, wanted = list(self._outbox.parcels_of(numbers)), Ranges()
+        parcels = list(self._outbox.parcels_of(numbers))
+        wanted = Ranges()
         for parcel in parcels:
             wanted.add(parcel.start, parcel.stop)
-        letters, size_bytes = list[Letter](), 0
+        letters = list[Letter]()
+        size_bytes = 0
         found: dict[int, Message] = {}
         for parcel in parcels:
             for number, at in enumerate(range(parcel.start, parcel.stop), parcel.first_number):

@@ -27,7 +27,9 @@ class Backlog:
     """A queued message is waiting, held by a consumer, returning, or leaving."""
 
     def __init__(self, host: QueueHost, state: QueueState, consumers: Consumers) -> None:
-        self._host, self._state, self._consumers = host, state, consumers
+        self._host = host
+        self._state = state
+        self._consumers = consumers
         self.waiting = Waiting(host, state, self.advance, self._on_due)
         self.dispatcher = Dispatcher(host, state, self.waiting, consumers, self.advance)
         self.expiry = Expiry(host, state, self.waiting, self.advance)
@@ -37,7 +39,9 @@ class Backlog:
         # While the queue is about to end, no message expires or overflows, so the outbox empties.
         self.is_closing = False
         self.deaths_uncommitted = 0
-        self._returning, self._postponing, self._leaving = Ranges(), Ranges(), Ranges()
+        self._returning = Ranges()
+        self._postponing = Ranges()
+        self._leaving = Ranges()
         self._dropping = False  # Whether a full slice of overflow awaits its commit.
         self._acked = Ranges()  # Leaving, and not yet logged.
         self._on_acked: list[Done] = []
@@ -92,7 +96,8 @@ class Backlog:
         return self.waiting.sort_by_key() and not self._returning.bounds
 
     def _dispatch(self) -> None:
-        settings, finished = self._host.settings, self.dispatcher.dispatch()
+        settings = self._host.settings
+        finished = self.dispatcher.dispatch()
         self.waiting.delays.consumer_waits = not finished
         if (
             finished
@@ -171,7 +176,9 @@ class Backlog:
             return None
         self._ack_timer.cancel()
         acked, waiters = self._acked, self._on_acked
-        self._acked, self._on_acked, self._ack_timer = Ranges(), [], None
+        self._acked = Ranges()
+        self._on_acked = []
+        self._ack_timer = None
         return acked, self._before_removal(acked, waiters)
 
     def _log_acks(self) -> None:
@@ -189,7 +196,8 @@ class Backlog:
 
     def requeue(self, numbers: Ranges, delay_ms: int | None, done: Done) -> None:
         """They use an attempt, then wait for `delay_ms`, or else as the queue's back-off says."""
-        limit, spent = self._host.settings.delivery_limit, Ranges()
+        limit = self._host.settings.delivery_limit
+        spent = Ranges()
         if limit is not None:
             spent = numbers.copy() if limit == 0 else spent
             for used, group in self._state.attempts.items():
@@ -242,7 +250,8 @@ class Backlog:
         if settings.overflow == "drop-head" and not is_stuck:
             return None
         out = (self._out() & state.queued) - self._leaving
-        extra_count, extra_bytes = len(out), 0 if size is None else state.table.weigh(out)
+        extra_count = len(out)
+        extra_bytes = 0 if size is None else state.table.weigh(out)
         # Two full queues that dead-letter into each other must move again once one is consumed.
         if is_stuck and (self.waiting or not for_letters):
             extra_count -= len(state.outbox)

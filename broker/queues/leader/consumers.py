@@ -15,8 +15,11 @@ Key = tuple[str, int]
 
 class Consumer:
     def __init__(self, node: str, options: ConsumerOptions) -> None:
-        self.node, self.options, self.key = node, options, (node, options.id)
-        self.subscribed, self.prefetch = options.subscribed, options.prefetch
+        self.node = node
+        self.options = options
+        self.key = (node, options.id)
+        self.subscribed = options.subscribed
+        self.prefetch = options.prefetch
         self.held = Ranges()
         self.unreleased = 0  # Auto-acked deliveries that still count against the prefetch.
         self.window_bytes = WINDOW_BYTES
@@ -34,7 +37,8 @@ class Consumer:
 
 class Consumers:
     def __init__(self, queue_label: str, single_active: bool, was_active: Key | None) -> None:
-        self._label, self._single_active = queue_label, single_active
+        self._label = queue_label
+        self._single_active = single_active
         self.by_key: dict[Key, Consumer] = {}
         self.subscribed: dict[Key, Consumer] = {}  # The longest unserved first.
         self.active = was_active

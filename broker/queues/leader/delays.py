@@ -24,7 +24,9 @@ class Delays:
     def __init__(
         self, host: QueueHost, state: QueueState, on_due: Callable[[Ranges], None]
     ) -> None:
-        self._host, self._state, self._on_due = host, state, on_due
+        self._host = host
+        self._state = state
+        self._on_due = on_due
         self._timetable = Timetable(host, state.table, self._release)
         self._released_ms = host.wall_ms()  # Nothing that is pending was due by then.
         self.pending = Ranges()
@@ -32,7 +34,8 @@ class Delays:
 
     def hold(self, numbers: Ranges) -> Ranges:
         """Keep those whose time has not come, and return them."""
-        held, by_ms = Ranges(), min(self._released_ms, self._host.wall_ms())
+        held = Ranges()
+        by_ms = min(self._released_ms, self._host.wall_ms())
         for key, start, stop in split_by_page(numbers & self._state.delayed):
             page = self._state.table.pages[key]
             dues = page.dues[start - page.start : stop - page.start]
@@ -48,12 +51,15 @@ class Delays:
         return held
 
     def _release(self) -> None:
-        timetable, due, unfinished = self._timetable, list[int](), 0
+        timetable = self._timetable
+        due = list[int]()
+        unfinished = 0
         is_soon = 0 <= self._host.wall_ms() - timetable.sweep_began_ms < PATIENCE_MS
         if self.consumer_waits and is_soon and not timetable.is_sweeping:
             timetable.arm(PATIENCE_POLL_S)
             return
-        keys, by_ms = timetable.take_due(), timetable.sweep_began_ms
+        keys = timetable.take_due()
+        by_ms = timetable.sweep_began_ms
         for key in keys:
             if pending := list(self.pending & page_span(key)):
                 page = self._state.table.pages[key]

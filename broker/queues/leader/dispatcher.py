@@ -44,8 +44,12 @@ class Dispatcher:
         consumers: Consumers,
         wake: Callable[[], None],
     ) -> None:
-        self._host, self._state, self._consumers, self._wake = host, state, consumers, wake
-        self._waiting, self._ready = waiting, waiting.ready
+        self._host = host
+        self._state = state
+        self._consumers = consumers
+        self._wake = wake
+        self._waiting = waiting
+        self._ready = waiting.ready
         self._reader = BodyReader(host, state.live, wake)
         self.barrier = ReadBarrier(host, wake)
         self.redelivered = state.seen.copy()
@@ -77,7 +81,8 @@ class Dispatcher:
 
     def _serve_pulls(self) -> bool:
         while self.pulling:
-            consumer, shipment = self.pulling[0], Shipment()
+            consumer = self.pulling[0]
+            shipment = Shipment()
             if self._consumers.by_key.get(consumer.key) is consumer:
                 if self._ready.count and not self._take(consumer, 1, shipment):
                     return False
@@ -111,11 +116,15 @@ class Dispatcher:
 
     def _take(self, consumer: Consumer, count: int, shipment: Shipment) -> bool:
         """Move one run of like messages from the front to the consumer, if it is at hand."""
-        state, lane, settings = self._state, self._ready.front, self._host.settings
+        state = self._state
+        lane = self._ready.front
+        settings = self._host.settings
         first = lane.bounds[0]
-        stop, redelivered = min(lane.bounds[1], first + count), False
+        stop = min(lane.bounds[1], first + count)
+        redelivered = False
         if self.redelivered.bounds:
-            stop, redelivered = self.redelivered.next_bound(first, stop), first in self.redelivered
+            stop = self.redelivered.next_bound(first, stop)
+            redelivered = first in self.redelivered
         if not consumer.options.auto_ack:
             is_logged = first in state.seen and consumer.node in state.audience.nodes
             if not is_logged or not self.barrier.confirm():
@@ -129,7 +138,8 @@ class Dispatcher:
             if first in group:
                 attempts = used
         if attempts and attempts == settings.delivery_limit:
-            stop, consumer.suspect = first + 1, first
+            stop = first + 1
+            consumer.suspect = first
         messages = self._reader.take(lane, stop - first)
         if not messages:
             return False
@@ -141,7 +151,8 @@ class Dispatcher:
         try:
             messages = _fitting(messages, consumer.options.properties_bytes_max)
         except PropertiesTooLarge as error:
-            consumer.is_halted, shipment.error = True, error
+            consumer.is_halted = True
+            shipment.error = error
             return True
         run = Ranges((first, first + len(messages)))
         self._ready.remove(run)

@@ -14,7 +14,9 @@ class Expiry:
     def __init__(
         self, host: QueueHost, state: QueueState, waiting: Waiting, on_due: Callable[[], None]
     ) -> None:
-        self._host, self._pages, self._waiting = host, state.table.pages, waiting
+        self._host = host
+        self._pages = state.table.pages
+        self._waiting = waiting
         self._table = state.table
         self.timetable = Timetable(host, state.table, on_due)
 
@@ -36,7 +38,8 @@ class Expiry:
 
     def take_expired(self) -> Ranges:
         """One slice of what is due. If more is, `on_due` follows at once."""
-        expired, now_ms = Ranges(), self._host.wall_ms()
+        expired = Ranges()
+        now_ms = self._host.wall_ms()
         ttl_ms = self._host.settings.message_ttl_ms
         for key in self.timetable.take_due():
             for run in self._waiting.ageing(page_span(key)).runs():

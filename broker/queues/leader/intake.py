@@ -32,7 +32,9 @@ class Offer(Struct, gc=False):
 
 class Intake:
     def __init__(self, host: QueueHost, state: QueueState, backlog: Backlog) -> None:
-        self._host, self._state, self._backlog = host, state, backlog
+        self._host = host
+        self._state = state
+        self._backlog = backlog
         self.uncommitted_count = self._uncommitted_bytes = 0
         self.published_count = 0
         self._offers: list[Offer] = []  # For the next entry.
@@ -50,7 +52,8 @@ class Intake:
     def offer(self, node: str, batch: wire.Publish) -> None:
         """Take a batch for the next entry, which `log` makes."""
         offer = Offer(node, batch)
-        producer, size_bytes = batch.origin[0], len(batch.payload)
+        producer = batch.origin[0]
+        size_bytes = len(batch.payload)
         if self._idle:
             self._idle.pop(producer, None)
         if self._turned_away:
@@ -86,10 +89,15 @@ class Intake:
         offers, size_bytes = self._offers, self._offered_bytes
         if not offers:
             return
-        self._offers, self._offered_bytes = [], 0
-        host, backlog, are_letters = self._host, self._backlog, self._offers_are_letters
+        self._offers = []
+        self._offered_bytes = 0
+        host = self._host
+        backlog = self._backlog
+        are_letters = self._offers_are_letters
         sizes, marks, payload = _joined(offers)
-        own_marks, is_transient, parts = [], True, []
+        own_marks = []
+        is_transient = True
+        parts = []
         for count, mark in marks:
             own_marks.append((count, own := as_queue_reads(mark, host.settings)))
             is_transient &= "transient" in own
@@ -100,7 +108,8 @@ class Intake:
         limit = backlog.limit(are_letters)
         seen = backlog.waiting.ready.count + self.uncommitted_count <= backlog.dispatcher.horizon
         # A dead letter that comes round again is the same message, and no duplicate of it.
-        now_ms, window_ms = host.wall_ms(), 0 if are_letters else host.settings.dedup_window_ms
+        now_ms = host.wall_ms()
+        window_ms = 0 if are_letters else host.settings.dedup_window_ms
         columns = read_columns(payload, own_marks, now_ms, window_ms or 0)
 
         def answer(result: Enqueued) -> None:

@@ -58,7 +58,9 @@ class Keys:
         return freed
 
     def _move_up(self, firsts: list[int]) -> None:
-        queued, shortened, steps = self._state.queued, self._shortened, STEPS_PER_SLICE
+        queued = self._state.queued
+        shortened = self._shortened
+        steps = STEPS_PER_SLICE
         while shortened and steps:
             steps -= 1
             if (line := self._lines.get(shortened[-1])) is None:
@@ -74,7 +76,8 @@ class Keys:
                 shortened.pop()
 
     def _sort(self, firsts: list[int]) -> None:
-        numbers, lines = self._unsorted.head(STEPS_PER_SLICE), self._lines
+        numbers = self._unsorted.head(STEPS_PER_SLICE)
+        lines = self._lines
         self._unsorted -= numbers
         numbers &= self._state.keyed
         for number, key in zip(numbers, self.of(numbers), strict=True):

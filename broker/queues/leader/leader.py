@@ -22,7 +22,10 @@ class QueueLeader:
     """Takes each node's requests, and hands them to the part of the queue that they concern."""
 
     def __init__(self, host: QueueHost, state: QueueState, label: str, auto_delete: bool) -> None:
-        self._host, self._state, self._label, self._auto_delete = host, state, label, auto_delete
+        self._host = host
+        self._state = state
+        self._label = label
+        self._auto_delete = auto_delete
         settings = host.settings
         self.consumers = Consumers(label, settings.single_active_consumer, state.audience.active)
         self.backlog = Backlog(host, state, self.consumers)
@@ -32,7 +35,8 @@ class QueueLeader:
         )
         self.acked_count = 0
         self._step_is_due = False
-        self._logged, self._had_consumers = state.audience, state.audience.has_subscribed
+        self._logged = state.audience
+        self._had_consumers = state.audience.has_subscribed
         self.attendance = Attendance(
             host, state.audience, self._forget_node, self._on_consumers_changed
         )
@@ -134,9 +138,11 @@ class QueueLeader:
 
     def _ack(self, node: str, ack: wire.Ack) -> None:
         """An ack stands whoever holds the message by now, since the work was done."""
-        acked, unheld = Ranges(), Ranges()
+        acked = Ranges()
+        unheld = Ranges()
         for consumer_id, bounds in ack.acks:
-            numbers, consumer = Ranges(bounds), self.consumers.by_key.get((node, consumer_id))
+            numbers = Ranges(bounds)
+            consumer = self.consumers.by_key.get((node, consumer_id))
             held_count = len(consumer.held) if consumer else 0
             if consumer:
                 consumer.held -= numbers
@@ -151,7 +157,8 @@ class QueueLeader:
         def done() -> None:
             self._host.send(node, wire.Settled(settle.serial))
 
-        numbers, own = Ranges(settle.bounds), Ranges()
+        numbers = Ranges(settle.bounds)
+        own = Ranges()
         if consumer := self.consumers.by_key.get((node, settle.consumer_id)):
             own = numbers & consumer.held
             consumer.held -= own
@@ -231,7 +238,8 @@ class QueueLeader:
             self.backlog.postpone(Ranges(requeue.bounds), requeue.delay_ms, done)
         if self.lifetime.is_deciding:
             return
-        deferred, self._deferred = self._deferred, {}
+        deferred = self._deferred
+        self._deferred = {}
         for node, messages in deferred.items():
             for message in messages:
                 self.receive(node, message)

@@ -41,8 +41,12 @@ class Lifetime:
         label: str,
         on_decided: Done,
     ) -> None:
-        self._host, self._state, self._backlog, self._intake = host, state, backlog, intake
-        self._label, self._on_decided = label, on_decided
+        self._host = host
+        self._state = state
+        self._backlog = backlog
+        self._intake = intake
+        self._label = label
+        self._on_decided = on_decided
         self.is_deciding = False  # Whether a tombstone awaits its commit.
         self._in_use = True
         self._is_abandoned = self._has_expired = False

@@ -11,7 +11,8 @@ class ReadBarrier:
     repeat one of its successor's. After a lost link or a standstill, a commit comes first."""
 
     def __init__(self, host: QueueHost, wake: Callable[[], None]) -> None:
-        self._host, self._wake = host, wake
+        self._host = host
+        self._wake = wake
         self._doubts = self._doubts_dispelled = 0
         self._asking = False
 
@@ -25,10 +26,12 @@ class ReadBarrier:
         if self._doubts == self._doubts_dispelled:
             return True
         if not self._asking:
-            self._asking, doubts = True, self._doubts
+            self._asking = True
+            doubts = self._doubts
 
             def done(_: object) -> None:
-                self._asking, self._doubts_dispelled = False, doubts
+                self._asking = False
+                self._doubts_dispelled = doubts
                 self._wake()
 
             self._host.propose(commands.Seen(()), done)

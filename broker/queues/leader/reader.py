@@ -21,7 +21,9 @@ class BodiesVanished(StorageError):
 
 class BodyReader:
     def __init__(self, host: QueueHost, live: Ranges, on_loaded: Callable[[], None]) -> None:
-        self._host, self._live, self._on_loaded = host, live, on_loaded
+        self._host = host
+        self._live = live
+        self._on_loaded = on_loaded
         self._loading = False
         self._loaded: list[Bodies] = []
         self._first = 0
@@ -37,7 +39,8 @@ class BodyReader:
             if record is None:
                 self._load(wanted)
                 return ()
-            self._first, self._messages = record.first, shared_messages(record.payload)
+            self._first = record.first
+            self._messages = shared_messages(record.payload)
             self.bytes_each = len(record.payload) // record.size
         return self._messages[number - self._first : number - self._first + count]
 
@@ -75,4 +78,5 @@ class BodyReader:
             self._host.read_bodies(ahead, done)
 
     def release(self) -> None:
-        self._loaded, self._messages = [], ()
+        self._loaded = []
+        self._messages = ()

@@ -11,7 +11,8 @@ class Ready:
     back to its place."""
 
     def __init__(self, state: QueueState, default_priority: int) -> None:
-        self._state, self._default = state, default_priority
+        self._state = state
+        self._default = default_priority
         self._lanes: dict[int, Ranges] = {}  # Highest priority first; none is empty.
         self.count = 0
 

@@ -14,7 +14,9 @@ class Timetable:
     """A sweep takes the pages that were due when it began, in the queue's order."""
 
     def __init__(self, host: QueueHost, table: Table, on_due: Callable[[], None]) -> None:
-        self._host, self._table, self._on_due = host, table, on_due
+        self._host = host
+        self._table = table
+        self._on_due = on_due
         self._heap: list[tuple[int, int]] = []
         self._due_ms: dict[int, int] = {}
         self._sweep: list[int] = []
@@ -55,7 +57,8 @@ class Timetable:
                     del self._due_ms[key]
                     self._sweep.append(key)
             self._sweep.sort()
-        keys, self._sweep = self._sweep[:PAGES_PER_SLICE], self._sweep[PAGES_PER_SLICE:]
+        keys = self._sweep[:PAGES_PER_SLICE]
+        self._sweep = self._sweep[PAGES_PER_SLICE:]
         return keys
 
     def arm(self, pause_s: float = 0) -> None:

@@ -18,7 +18,10 @@ class Waiting:
         wake: Callable[[], None],
         on_due: Callable[[Ranges], None],
     ) -> None:
-        self._host, self._state, self._wake, self._on_due = host, state, wake, on_due
+        self._host = host
+        self._state = state
+        self._wake = wake
+        self._on_due = on_due
         self.ready = Ready(state, host.settings.priority_default)
         self.keys, self.delays = Keys(state), Delays(host, state, self._end_delay)
         self._parked = Ranges()  # Held by `keys`, by `delays` or by both.

@@ -32,7 +32,8 @@ def screen(
 ) -> tuple[Ranges, Ranges]:
     """The positions of the repeats, and of those that do not fit, whose ids stay unused.
     Those at the `answered` positions were judged when they first came."""
-    repeats, excess = Ranges(), Ranges()
+    repeats = Ranges()
+    excess = Ranges()
     messages_left, bytes_left = room
     for at, size in enumerate(sizes):
         if answered and at in answered:

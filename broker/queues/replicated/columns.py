@@ -33,9 +33,12 @@ def read_columns(payload: bytes, marks: Marks, now_ms: int, window_ms: int) -> C
     properties = [each for _, each, _ in shared_messages(payload)]
     traits = {each: inspect_properties(each) for each in set(properties)}
     ids = b"".join([digest_of(traits[each].message_id) for each in properties if window_ms])
-    dues, keys, start = array("q"), bytearray(), 0
+    dues = array("q")
+    keys = bytearray()
+    start = 0
     for count, mark in marks if delays or keyed else ():
-        run, start = properties[start : start + count], start + count
+        run = properties[start : start + count]
+        start = start + count
         tables = {each: split_table(traits[each].headers) for each in set(run)}
         if "delayed" in mark:  # `now_ms` is rounded down, and a message is never early.
             due_ms = {each: now_ms + 1 + delay_ms_of(table) for each, table in tables.items()}

@@ -38,7 +38,8 @@ class RecentIds:
         self._expired = max(0, now_ms - window_ms).to_bytes(_TIME_BYTES)
 
     def is_repeat(self, digest: bytes, remember: bool) -> bool:
-        bucket, expired = self._buckets[(digest[0] << 8 | digest[1]) % _BUCKETS], self._expired
+        bucket = self._buckets[(digest[0] << 8 | digest[1]) % _BUCKETS]
+        expired = self._expired
         at = bucket.rfind(digest)
         if at >= 0 and bucket[at + DIGEST_BYTES : at + _RECORD_BYTES] >= expired:
             return True

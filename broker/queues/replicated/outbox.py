@@ -42,7 +42,8 @@ class Outbox:
     def __init__(self, next_number: int = 1, parcels: Sequence[Any] = ()) -> None:
         self.next_number = next_number
         self._parcels = [Parcel(*fields) for fields in parcels]  # By letter number.
-        self.numbers, self.messages = Ranges(), Ranges()
+        self.numbers = Ranges()
+        self.messages = Ranges()
         for parcel in self._parcels:
             self.numbers.add(parcel.first_number, parcel.stop_number)
             self.messages.add(parcel.start, parcel.stop)
@@ -69,7 +70,8 @@ class Outbox:
                 yield parcel.part(max(start, parcel.first_number), min(stop, parcel.stop_number))
 
     def numbers_of(self, messages: Ranges) -> Ranges:
-        wanted, numbers = messages & self.messages, Ranges()
+        wanted = messages & self.messages
+        numbers = Ranges()
         for parcel in self._parcels:
             if len(numbers) == len(wanted):
                 break
@@ -79,7 +81,8 @@ class Outbox:
 
     def take(self, numbers: Ranges) -> Ranges:
         """Remove these letters, and return their messages."""
-        numbers, messages = numbers & self.numbers, Ranges()
+        numbers = numbers & self.numbers
+        messages = Ranges()
         if not numbers:
             return messages
         for parcel in self.parcels_of(numbers):

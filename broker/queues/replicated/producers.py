@@ -80,7 +80,8 @@ class Producers:
             producer = self.by_id[name] = Producer(epoch)
         producer.epoch = epoch
         producer.chain_end = last = bounds[-1] - 1
-        accepted, new = producer.accepted, Ranges(bounds)
+        accepted = producer.accepted
+        new = Ranges(bounds)
         accepted.remove(0, lowest_unresolved)
         if finished is not None:
             accepted -= Ranges(finished)

@@ -36,14 +36,16 @@ def restore_state(
 
     for first, size, payload in found:
         messages = unpack_messages(payload)
-        sizes, marks = [len(body) for _, _, body in messages], _marks(messages, settings)
+        sizes = [len(body) for _, _, body in messages]
+        marks = _marks(messages, settings)
         parts = [(Origin(_PRODUCER, (0, 0), 0, 0), (1, 1 + size), ())]
         columns = read_columns(payload, marks, now_ms, 0)
         apply(first, commands.Enqueue((), now_ms, parts, sizes, marks, None, False, columns))
         apply(0, commands.Forget([_PRODUCER]))
     apply(0, commands.Seen(state.queued.bounds))
     # That count covers what is missing before the log's first message, which must not count again.
-    state.lost, state.next_number = lost_count, _NO_NUMBER
+    state.lost = lost_count
+    state.next_number = _NO_NUMBER
     encode, _ = state.freeze()
     return encode()
 

@@ -77,7 +77,8 @@ class QueueState:
         self._restore(dump | {"recent_ids": recent_ids})
 
     def freeze(self) -> tuple[Callable[[], bytes], Callable[[Ranges], int]]:
-        table, recent_ids = self.table.frozen(), self.recent_ids.dump()
+        table = self.table.frozen()
+        recent_ids = self.recent_ids.dump()
         dump = {
             "queued": self.queued.bounds[:],
             "queued_bytes": self.queued_bytes,
@@ -178,12 +179,14 @@ class QueueState:
         if self.has_tombstone:
             return Enqueued(Ranges(), [None] * len(parts))
         refused: list[Sequence[int] | None] = []
-        new_count, news = 0, []
+        new_count = 0
+        news = []
         for part in parts:
             news.append(new := self.producers.admit(part, self.has_gaps))
             refused.append(None if new is None else ())
             new_count += 0 if new is None else len(new)
-        added, dead = Ranges((first, first + len(command.sizes))), None
+        added = Ranges((first, first + len(command.sizes)))
+        dead = None
         columns = Columns(*command.columns) if command.columns else None
         if new_count < len(command.sizes) or command.limit or (columns and columns.ids):
             # A gap may have held what made room for these, and they may have been confirmed.
@@ -213,7 +216,9 @@ class QueueState:
     ) -> tuple[Ranges, Ranges]:
         """The positions of the messages that are left out, and of those among them that are new
         and find no room."""
-        answered, starts, at = Ranges(), [], 0
+        answered = Ranges()
+        starts = []
+        at = 0
         for (_, bounds, _), new in zip(parts, news, strict=True):
             numbers = Ranges(bounds)
             if new != numbers:
@@ -242,7 +247,8 @@ class QueueState:
         added: Ranges,
         dead: Ranges | None,
     ) -> None:
-        kept, run_start = added | dead if dead else added, first
+        kept = added | dead if dead else added
+        run_start = first
         is_whole = len(added) == len(sizes)
         for count, mark in marks:
             run = run_start, run_start + count
@@ -262,7 +268,8 @@ class QueueState:
             self._post(dead, self.table.weigh(dead), "maxlen", time_ms)
 
     def _record_columns(self, first: int, columns: Columns, added: Ranges) -> None:
-        dues, keys = array("q", columns.dues), array("Q", columns.keys)
+        dues = array("q", columns.dues)
+        keys = array("Q", columns.keys)
         for column in "dues", "ttl_starts":
             self.table.put(column, added & self.delayed, lambda a, b: dues[a - first : b - first])
         self.table.put("keys", added & self.keyed, lambda a, b: keys[a - first : b - first])

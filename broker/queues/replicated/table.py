@@ -27,11 +27,13 @@ class Page:
         self.start = start
         self.sizes = array("I")
         # The message at `offsets[n]`, and those up to the next offset, arrived at `times[n]`.
-        self.offsets, self.times = array("H"), array("q")
+        self.offsets = array("H")
+        self.times = array("q")
         # The rest end at the last message that has a value, so they are usually empty.
         self.ttls = array("q")  # -1 for none.
         self.ttl_starts = array("q")  # When its `x-delay` ends, or 0.
-        self.dues, self.keys = array("q"), array("Q")
+        self.dues = array("q")
+        self.keys = array("Q")
 
     def deadlines(
         self, start: int, stop: int, ttl_ms: int | None
@@ -41,11 +43,14 @@ class Page:
             offset = start - self.start
             at = bisect_right(self.offsets, offset)
             end = min(stop, self.start + self.offsets[at]) if at < len(self.offsets) else stop
-            ttl, since_ms = ttl_ms, self.times[at - 1]
+            ttl = ttl_ms
+            since_ms = self.times[at - 1]
             if offset < len(self.ttl_starts):
-                end, since_ms = start + 1, max(since_ms, self.ttl_starts[offset])
+                end = start + 1
+                since_ms = max(since_ms, self.ttl_starts[offset])
             if offset < len(self.ttls):
-                end, own = start + 1, self.ttls[offset]
+                end = start + 1
+                own = self.ttls[offset]
                 if own >= 0 and (ttl is None or own < ttl):
                     ttl = own
             if ttl is not None:
@@ -101,8 +106,10 @@ class Table:
         copied = None
         for key, start, stop in split_by_page(numbers):
             if key != copied:
-                self.pages[key], copied = _load_page(_dump_page(self.pages[key])), key
-            cells, base = getattr(self.pages[key], column), self.pages[key].start
+                self.pages[key] = _load_page(_dump_page(self.pages[key]))
+                copied = key
+            cells = getattr(self.pages[key], column)
+            base = self.pages[key].start
             cells.extend(repeat(0, start - base - len(cells)))
             cells[start - base : stop - base] = array(cells.typecode, values(start, stop))
 
@@ -141,7 +148,8 @@ class Table:
             self.pages.clear()
             return
         for key in {key for key, _, _ in split_by_page(removed)}:
-            start, stop = key << PAGE_BITS, (key + 1) << PAGE_BITS
+            start = key << PAGE_BITS
+            stop = (key + 1) << PAGE_BITS
             if start not in live and live.next_bound(start, stop) == stop:
                 self.pages.pop(key, None)
 

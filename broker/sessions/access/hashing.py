@@ -20,7 +20,8 @@ class Turns:
     goes first, since it is the likeliest to have a client that still waits."""
 
     def __init__(self, count: int, wait_s_max: float) -> None:
-        self._free, self._wait_s_max = count, wait_s_max
+        self._free = count
+        self._wait_s_max = wait_s_max
         self._lanes: dict[Hashable, dict[asyncio.Future[None], None]] = {}
 
     @asynccontextmanager

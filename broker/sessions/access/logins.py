@@ -61,7 +61,8 @@ class Logins:
     ) -> bool:
         while True:
             is_settled = await self._default_user.until_settled(CATCH_UP_WAIT_S)
-            stored, was_behind = self._stored_hash(user), self._doubt()
+            stored = self._stored_hash(user)
+            was_behind = self._doubt()
             matches = await self._hasher.matches(
                 user, password, stored, host=source.host, has_left=has_left
             )

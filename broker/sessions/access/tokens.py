@@ -63,7 +63,8 @@ class Tokens:
             self._issued_while_behind[token.id] = None
             if len(self._issued_while_behind) > LOGINS_WHILE_BEHIND_MAX:
                 del self._issued_while_behind[next(iter(self._issued_while_behind))]
-        name, body = user.encode(errors="surrogateescape"), msgpack.packb(token[1:])
+        name = user.encode(errors="surrogateescape")
+        body = msgpack.packb(token[1:])
         parts = name, body, self._signature(self._catalog.user(user), body)
         return ".".join(urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
 

@@ -97,7 +97,7 @@ async def test_an_ack_from_before_a_repair_removes_no_later_message(cluster):
     cluster.kill("a" + other)
     await cluster.start(heir)
     await cluster.until_shown("orders", via=heir, leader=None)
-    with patch("broker.control.recovery._may_lead_alone", return_value=False):
+    with patch("broker.replication.replica.TERMS_SKIPPED", 1):
         lead = cluster[heir].node.directory.lead
         with patch.object(cluster[heir].node._recovery, "_directory") as directory:
             directory.lead = lambda group: lead(group) if group > 0 else None  # No record's epoch.

@@ -122,7 +122,7 @@ def test_a_forced_replica_retires_those_that_it_gave_up_only_once_the_repair_is_
     a.log.sync()
     a.hear_append("b", term=100_000, after=(1, 1), terms=[100_000])
     assert a.said() == ["b: retire"]
-    assert a.replica.leader and max(a.log.terms) < 10
+    assert a.replica.leader and max(a.log.terms) < 1000
 
 
 def test_a_replica_that_was_given_up_takes_nothing_from_a_later_incarnation_but_its_retirement():
