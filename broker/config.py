@@ -57,6 +57,7 @@ class Config:
     publish_timeout_s: _Seconds = 15.0
     operation_timeout_s: _Seconds = 10.0
     peer_silence_s: _Seconds = 1.0
+    dormant_after_s: _Seconds = 60.0
     segment_bytes_max: Annotated[int, between(1, 1024 * _MIB)] = 8 * _MIB
     checkpoint_bytes: _Count = 32 * _MIB
     # 0 stands for 60% of the machine's or the container's memory.

@@ -5,9 +5,10 @@ No part knows the node. Each takes what it uses, and reports through a small pro
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from random import Random
+from typing import Any
 
 from broker.admin.connections import Clients
 from broker.admin.monitor import Monitor
@@ -15,6 +16,7 @@ from broker.admin.parts import Admin
 from broker.config import Config
 from broker.control.admission import Admission
 from broker.control.bootstrap import Bootstrap
+from broker.control.dormancy import Dormancy
 from broker.control.placement import Placement
 from broker.control.reaper import Reaper
 from broker.control.reconciler import Reconciler
@@ -23,6 +25,7 @@ from broker.control.recovery import ForcedRecovery
 from broker.control.removal import Removal
 from broker.control.service import Service
 from broker.forwarding.forwarders import Forwarders
+from broker.hosting.dormant import DormantReplicas
 from broker.hosting.headroom import Headroom
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.led_queue import LedQueue
@@ -103,7 +106,7 @@ class Node:
         membership = Membership()
         self.links = Links(self.id, config, membership, self, self._turn)
         self.calls = Calls(self.links, self._tasks, config.operation_timeout_s)
-        self.directory = Directory(self.links, self._on_leader_changed)
+        self.directory = Directory(self.links, self._turn, self._on_leaders_changed)
         self.metadata = Metadata(
             identity,
             membership,
@@ -153,10 +156,10 @@ class Node:
             make_host=make_host,
             on_change=self.on_state_changed,
         )
-        self._queue_replicas = QueueReplicas(
-            self.replicas, metadata, self._identity_file, self._tasks, self.on_fatal
+        self.dormant = DormantReplicas(
+            self.replicas, self.stores, links, self.directory, self._tasks
         )
-        self._scrubber = Scrubber(self.replicas.hosted, self.stores, self.calls)
+        self._scrubber = Scrubber(self.replicas, self.dormant, self.stores, self.calls)
         self.forwarders = Forwarders(
             config,
             links=links,
@@ -178,7 +181,14 @@ class Node:
             wall_ms=self._wall_ms,
         )
         self.led_queues = LedQueues(
-            make_led, links, self.calls, metadata, self._placement.replicas_asked
+            make_led,
+            self.dormant,
+            self.directory,
+            links,
+            self.calls,
+            metadata,
+            self._placement.replicas_asked,
+            self._wall_ms,
         )
 
     def _build_control(self) -> None:
@@ -190,6 +200,27 @@ class Node:
         metadata = self.metadata
         replicas = self.replicas
         self._reaper = Reaper(config.address, links, calls, directory, metadata, tasks)
+        self._dormancy = Dormancy(
+            config.dormant_after_s,
+            links=links,
+            directory=directory,
+            metadata=metadata,
+            placement=self._placement,
+            replicas=replicas,
+            dormant=self.dormant,
+            led_queues=self.led_queues,
+            wall_ms=self._wall_ms,
+        )
+        self._queue_replicas = QueueReplicas(
+            replicas,
+            self.dormant,
+            self.stores,
+            metadata,
+            self._identity_file,
+            tasks,
+            self._dormancy.found_asleep,
+            self.on_fatal,
+        )
         make_reconciler = partial(
             Reconciler,
             links=links,
@@ -210,6 +241,7 @@ class Node:
             directory=directory,
             metadata=metadata,
             replicas=replicas,
+            dormant=self.dormant,
             random=self._random,
             wall_ms=self._wall_ms,
             timeout_s=config.operation_timeout_s,
@@ -337,6 +369,9 @@ class Node:
         self._tasks.keep(self._scrubber.run)
         self._tasks.keep(self._stamps.keep)
         self._tasks.keep(self.stores.keep)
+        self._tasks.keep(self._dormancy.keep_putting_to_sleep)
+        self._tasks.keep(self._dormancy.keep_reviewing)
+        self._tasks.keep(self._dormancy.keep_waking)
 
     def on_leaving(self, reason: str) -> None:
         self.sessions.close_those_with_channels(reason)
@@ -369,26 +404,26 @@ class Node:
             self.calls.on_link_down(node)
             self.metadata.on_link_down(node)
         self.directory.on_link(node, up)
-        for hosted in list(self.replicas.hosted.values()):
-            hosted.run(hosted.replica.on_peer, node, self.links.reachable(node))
-        for led in list(self.led_queues.led.values()):
-            led.on_link(node, self.links.reachable(node))
+        self.replicas.on_link(node, self.links.reachable(node))
+        self._dormancy.review()
         self._reaper.wake()
         self.on_state_changed()
 
-    def _on_leader_changed(self, group: int) -> None:
-        self.forwarders.on_leader_changed(group)
-        hosted = self.replicas.hosted.get(group)
-        lead = self.directory.lead(group)
-        if hosted and lead and incarnation_of(lead.reign) > hosted.replica.incarnation:
-            self.on_unreconciled(hosted)
+    def _on_leaders_changed(self, groups: Collection[int]) -> None:
+        self.forwarders.on_leaders_changed(groups)
+        self._dormancy.review(groups)
+        for hosted in filter(None, map(self.replicas.hosted.get, groups)):
+            lead = self.directory.lead(hosted.group)
+            if lead and incarnation_of(lead.reign) > hosted.replica.incarnation:
+                self.on_unreconciled(hosted)
         self.metadata.changed.notify()
 
     # Events from the replicas.
 
     def on_established(self, hosted: HostedReplica) -> None:
         term = hosted.replica.log.term
-        level = logging.INFO if term > 1 else logging.DEBUG
+        is_takeover = term > 1 and hosted.group not in self.dormant.woken
+        level = logging.INFO if is_takeover else logging.DEBUG
         logger.log(level, "leading %s in term %d", hosted.label, term)
         self.directory.announce(hosted.group, hosted.replica.reign)
         if shared := self.metadata.shared.get(hosted.group):
@@ -396,13 +431,14 @@ class Node:
             self.on_state_changed()
             self._reaper.wake()
         else:
-            self._meters.takeovers += term > 1
+            self._meters.takeovers += is_takeover
             self.led_queues.start(hosted)
 
     def on_deposed(self, hosted: HostedReplica) -> None:
         self.reconcilers.stop(hosted)
         self.led_queues.stop(hosted.group)
-        self.directory.resign(hosted.group)
+        if not self.dormant.is_falling_asleep(hosted):
+            self.directory.resign(hosted.group)
 
     def on_unreconciled(self, hosted: HostedReplica) -> None:
         self.reconcilers.of(hosted).wake()
@@ -416,6 +452,13 @@ class Node:
 
     def on_retired(self, hosted: HostedReplica) -> None:
         self.replicas.discard(hosted.group)
+
+    def on_peer(self, hosted: HostedReplica, node: str, up: bool) -> None:
+        if led := self.led_queues.led.get(hosted.group):
+            led.on_link(node, up)
+
+    def on_sleep(self, hosted: HostedReplica, note: Sequence[Any]) -> bool:
+        return self.dormant.sleep(hosted, note)
 
     def on_closed(self, hosted: HostedReplica) -> None:
         self.reconcilers.stop(hosted)
@@ -453,9 +496,11 @@ class Node:
         if overall != self._reviewed:
             self._reviewed = overall
             concerned = list(self.replicas.hosted)
+            self._dormancy.review()
             metadata.reports.broadcast()
             self._reaper.wake()
             self._admission.on_members_changed()
+        self._dormancy.review(concerned)
         for group in concerned:
             if hosted := self.replicas.hosted.get(group):
                 self.on_unreconciled(hosted)

@@ -9,7 +9,7 @@ No failure goes unnoticed. Every one is logged, and how the work was started say
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from broker.protocol.errors import BrokerError
@@ -72,6 +72,18 @@ async def _run_until_done(chore: Callable[[], Awaitable[object]]) -> None:
             logger.exception("a chore failed, and starts again in %g s", pause_s)
         await asyncio.sleep(pause_s)
         pause_s = min(2 * pause_s, RESTART_S_MAX)
+
+
+async def sliced(items: Iterable[T], count: int = 1000) -> AsyncIterator[T]:
+    """The items, with a turn of the loop after each `count`, so that the node goes on serving.
+
+    All work that grows with the number of queues, bindings or consumers is done this way. Anything
+    may change between two items, so pass a copy of a collection that others use.
+    """
+    for done, item in enumerate(items, 1):
+        yield item
+        if done % count == 0:
+            await asyncio.sleep(0)
 
 
 def call_until_done(delay_s: float, callback: Callable[[], object]) -> None:

@@ -35,6 +35,10 @@ class Turn:
             self._is_ending = True
             self._loop.call_soon(self._end)
 
+    def next(self, callback: Callable[[], object]) -> None:
+        """Call back in the next turn, after the loop has read again."""
+        self._loop.call_soon(callback)
+
     def _end(self) -> None:
         steps, writes = self._steps, self._writes
         try:

@@ -99,6 +99,7 @@ def _describe(admin: Admin, queue: QueueDefinition, live: QueueStats | None) -> 
         "operator_policy": imposed.name if imposed else None,
         "effective_policy_definition": names.plain(catalog.effective_definition(queue)),
         "state": "running" if live else "minority" if quorum and online else "down",
+        "dormant": live is not None and live.is_dormant,
         "reason": None if live else str(admin.metadata.diagnosis.why_leaderless(queue)),
         "members": [name_of(holder) for holder in holders],
         "online": [name_of(holder) for holder in online],

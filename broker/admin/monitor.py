@@ -106,7 +106,7 @@ class Monitor:
             "disk_free_limit": config.disk_free_bytes_min,
             "disk_free_alarm": "disk" in alarms,
             "connections": len(self._sessions),
-            "replicas": sum(group > 0 for group in self._replicas.hosted),
+            "replicas": self._replicas.queue_count,
             "loop_lag_ms": round(self._recent_lag_s * 1000, 1),
             "listeners": [
                 {"protocol": protocol, "ip_address": config.host, "port": port}

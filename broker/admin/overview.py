@@ -18,6 +18,7 @@ from broker.catalog.matchers import MATCHERS
 from broker.hosting.stats import DEPTHS, Query, total
 from broker.meters import Counters
 from broker.sessions.session import Session
+from broker.tasks import sliced
 
 # Tools choose their requests by this. It is the last RabbitMQ that had mirrored queues.
 RABBITMQ_VERSION = "3.13.0"
@@ -87,14 +88,16 @@ def _traffic(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 async def node_figures(admin: Admin) -> dict[str, Any]:
     """This node's resources and its view of the cluster. They name no queue, vhost or user."""
-    members = admin.membership.nodes
+    members, down = admin.membership.nodes, 0
+    async for queue_id in sliced(list(admin.catalog.queues), 5000):
+        down += admin.directory.lead(queue_id) is None
     return await admin.monitor.resources() | {
         "cluster_id": admin.metadata.identity.cluster_id,
         "ready": admin.metadata.lease.unready_reason() is None,
         "nodes": len(members),
         "nodes_reachable": sum(map(admin.links.reachable, members)),
-        "queues_down": sum(admin.directory.lead(each) is None for each in admin.catalog.queues),
-        "queues_led": len(admin.led_queues.led),
+        "queues_down": down,
+        "queues_led": admin.directory.queue_counts[admin.links.node_id],
         "replicas_fenced": len(admin.replicas.fenced),
         "channels": sum(len(session.channels) for session in admin.sessions),
     }

@@ -83,7 +83,7 @@ async def critical_queues(admin: Admin, session: Session, *, quorum: bool) -> li
     """The quorum or mirrored queues that could not go on if this node stopped now."""
     name = admin.node_name
     session.require_tag("monitoring")
-    held = [admin.catalog.queues.get(group) for group in admin.replicas.hosted]
+    held = [admin.catalog.queues.get(group) for group in admin.replicas.paths]
     of_kind = [
         queue
         for queue in held

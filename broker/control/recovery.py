@@ -8,6 +8,7 @@ from typing import Any
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
+from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.replicas import Replicas
 from broker.metadata.membership import SwapRecord, UpdateNode
@@ -51,6 +52,7 @@ class ForcedRecovery:
         directory: Directory,
         metadata: Metadata,
         replicas: Replicas,
+        dormant: DormantReplicas,
         random: Random,
         wall_ms: Callable[[], int],
         timeout_s: float,
@@ -60,6 +62,7 @@ class ForcedRecovery:
         self._directory = directory
         self._metadata = metadata
         self._replicas = replicas
+        self._dormant = dormant
         self._random = random
         self._wall_ms = wall_ms
         self._timeout_s = timeout_s
@@ -113,6 +116,7 @@ class ForcedRecovery:
         return best
 
     async def _standing(self, group: int) -> Sequence[Any] | None:
+        await self._dormant.wake_here(group)
         hosted = self._replicas.hosted.get(group)
         shared = self._metadata.shared.get(group)
         known_index = shared.index if shared else 0
@@ -140,6 +144,7 @@ class ForcedRecovery:
 
     async def _force(self, group: int) -> None:
         replicas = self._replicas
+        await self._dormant.wake_here(group)
         # One that stood still may be reading an order that was given up long ago.
         if not replicas.is_accounted_for(group) or self._links.may_be_stale():
             raise Unavailable("that node is not ready")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import NamedTuple, Protocol, cast
 
+from broker.catalog.definitions import QueueDefinition
 from broker.forwarding.batch import Batch, Packed, Run, Verdict
 from broker.forwarding.chain import Chain, Source
 from broker.metadata.metadata import Metadata
@@ -29,6 +30,7 @@ from broker.turn import Turn
 # Sent and not yet answered, over all producers on this node.
 WINDOW_BYTES = 8 << 20
 WATCH_S = 0.25
+CONSUMERS_PATIENCE = 2  # In looks. A queue that has a publisher waiting is elected before the rest.
 
 
 class Settle(NamedTuple):
@@ -64,6 +66,12 @@ class Subscriber(Protocol):
     def end(self, error: BrokerError) -> None: ...
 
 
+def ask_to_wake(links: Links, metadata: Metadata, queue: QueueDefinition) -> None:
+    """For a queue with no leader. Its replicas may be dormant, or waiting their turn to elect."""
+    for node in metadata.diagnosis.holders(queue):
+        links.send(node, link.WAKE(queue.id))
+
+
 class Forwarder:
     """Holds what this node has sent to one queue until the queue's leader has answered it."""
 
@@ -79,6 +87,7 @@ class Forwarder:
         next_serial: Callable[[], int],
         wall_ms: Callable[[], int],
         timeout_s: float,
+        current: Callable[[int], "Forwarder"],
     ) -> None:
         self.queue_id = queue_id
         self._links = links
@@ -94,6 +103,8 @@ class Forwarder:
         self.lead: Lead | None = directory.lead(queue_id)
         self.subscriptions: dict[int, Subscriber] = {}
         self.is_deleted = False
+        self.is_dropped = False  # Its queue fell asleep. The next use makes another forwarder.
+        self._current = current
         self.settled = Signal()  # Notified as settles commit.
         self._in_flight_bytes = 0
         self._shared_chain: Chain | None = None
@@ -104,6 +115,7 @@ class Forwarder:
         self._claimed = self._watching = self._step_is_due = False
         self._claimed_reign = 0
         self.repairs_seen = 0
+        self._checks_unled = 0
         self._loop = asyncio.get_running_loop()
         self._answered_at = self._loop.time()
 
@@ -147,6 +159,12 @@ class Forwarder:
             self._waiting[chain] = None
         self._pump()
         self._watch()
+
+    def drop_if_idle(self) -> bool:
+        if not (self._chains or self.subscriptions or self._settles):
+            self.is_dropped = True
+            self.lead = None
+        return self.is_dropped
 
     def _is_of_another_incarnation(self, lead: Lead) -> bool:
         claimed = self._claimed_reign
@@ -224,7 +242,9 @@ class Forwarder:
 
     def ack(self, consumer_id: int, numbers: Ranges) -> int:
         """As `settle`. The acks of one turn travel, and are answered, as one."""
-        if self.is_deleted:
+        if self.is_dropped:  # It is for a consumer that has ended.
+            self._current(self.queue_id).ack(consumer_id, numbers)
+        if self.is_deleted or self.is_dropped:
             return 0
         if not self._open_acks:
             self._open_acks = self._next_serial()
@@ -365,6 +385,9 @@ class Forwarder:
         )
         if isinstance(trouble, QueueDown):
             self._end_all(trouble)
+        elif queue and trouble and (self._chains or self._checks_unled >= CONSUMERS_PATIENCE):
+            ask_to_wake(self._links, self._metadata, queue)
+        self._checks_unled = self._checks_unled + 1 if trouble else 0
         timeout_s = self._timeout_s
         now = self._loop.time()
         for chain in list(self._chains.values()):

@@ -2,19 +2,19 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from random import Random
 from typing import Any, TypeVar
 
 from broker.config import Config
-from broker.forwarding.forwarder import Forwarder
+from broker.forwarding.forwarder import Forwarder, ask_to_wake
 from broker.forwarding.pacing import Pacer
 from broker.metadata.metadata import Metadata
 from broker.metadata.shared_state import Check
 from broker.peers import wire
 from broker.peers.calls import Calls, Request
-from broker.peers.directory import Directory
+from broker.peers.directory import Directory, Lead
 from broker.peers.links import Links
 from broker.protocol.errors import NotFound, QueueDown, Unavailable
 from broker.queues.wire import Recall, parse_from_leader
@@ -41,6 +41,7 @@ class Forwarders:
         wall_ms: Callable[[], int],
     ) -> None:
         self._config = config
+        self._links = links
         self._calls = calls
         self._directory = directory
         self._metadata = metadata
@@ -56,6 +57,7 @@ class Forwarders:
             next_serial=self.next_serial,
             wall_ms=wall_ms,
             timeout_s=config.publish_timeout_s,
+            current=self.to,
         )
         self._forwarders: dict[int, Forwarder] = {}
         self.pacer = Pacer()
@@ -79,9 +81,15 @@ class Forwarders:
         if forwarder and forwarder.lead == (node, reign):
             forwarder.receive(message)
 
-    def on_leader_changed(self, queue_id: int) -> None:
-        if forwarder := self._forwarders.get(queue_id):
-            forwarder.retarget()
+    def on_leaders_changed(self, queue_ids: Collection[int]) -> None:
+        if len(queue_ids) > len(self._forwarders) and isinstance(queue_ids, dict):
+            queue_ids = [queue_id for queue_id in self._forwarders if queue_id in queue_ids]
+        for queue_id in queue_ids:
+            if forwarder := self._forwarders.get(queue_id):
+                forwarder.retarget()
+                is_dormant = forwarder.lead and not self._directory.has_leader(queue_id)
+                if is_dormant and forwarder.drop_if_idle():
+                    del self._forwarders[queue_id]
 
     def on_deleted(self, queue_id: int) -> None:
         if forwarder := self._forwarders.pop(queue_id, None):
@@ -106,13 +114,14 @@ class Forwarders:
             check()
             try:
                 if (lead := self._directory.lead(queue_id)) is None:
+                    ask_to_wake(self._links, self._metadata, queue)
                     raise self._metadata.diagnosis.why_leaderless(queue)
                 return await self._calls.call(lead.node, request)
             except Unavailable as error:
                 if isinstance(error, QueueDown) or loop.time() > deadline:
                     raise
-            if lead:
-                await asyncio.sleep(RETRY_S)
-            else:
-                await self._metadata.changed.until(lambda: self._directory.lead(queue_id), RETRY_S)
+            await self._metadata.changed.until(partial(self._has_moved, queue_id, lead), RETRY_S)
         raise NotFound(f"no {label}")
+
+    def _has_moved(self, queue_id: int, old: Lead | None) -> bool:
+        return self._directory.lead(queue_id) not in (None, old)

@@ -96,7 +96,11 @@ class Sender:
         if forwarder not in self._chains:
             # A server that answers a stream of temporary queues must not remember them all.
             if len(self._chains) > 2 * self._chains_pruned_at + 64:
-                self._chains = {f: chain for f, chain in self._chains.items() if not f.is_deleted}
+                self._chains = {
+                    f: chain
+                    for f, chain in self._chains.items()
+                    if not (f.is_deleted or f.is_dropped)
+                }
                 self._chains_pruned_at = len(self._chains)
             self._chains[forwarder] = forwarder.new_chain(self._source)
         return self._chains[forwarder]

@@ -1,12 +1,16 @@
-"""Takes the statistics of a queue that this node leads."""
+"""Takes the statistics of a queue that this node leads, or keeps while it is dormant."""
 
 from collections.abc import Callable
 
 from broker.catalog.definitions import QueueDefinition
 from broker.hosting.led_queue import LedQueue
+from broker.hosting.rows import Row
 from broker.hosting.stats import Detail, QueueStats, Readings, ReplicaStats
 from broker.metadata.metadata import Metadata
+from broker.peers.directory import Directory
+from broker.peers.links import Links
 from broker.replication.progress import Progress
+from broker.replication.reign import split_reign
 from broker.replication.roster import Rule
 
 
@@ -14,8 +18,16 @@ class Figures:
     """Fills in a queue's `QueueStats`."""
 
     def __init__(
-        self, metadata: Metadata, replicas_asked: Callable[[QueueDefinition], int]
+        self,
+        links: Links,
+        directory: Directory,
+        metadata: Metadata,
+        replicas_asked: Callable[[QueueDefinition], int],
+        wall_ms: Callable[[], int],
     ) -> None:
+        self._links = links
+        self._directory = directory
+        self._wall_ms = wall_ms
         self._catalog = metadata.catalog
         self._membership = metadata.membership
         self._replicas_asked = replicas_asked
@@ -46,6 +58,30 @@ class Figures:
             stats.replica_lag_max = max(lags, default=0)
         if detail >= Detail.REPLICAS:
             stats.replicas = self._replicas_of(led)
+        return stats
+
+    def measure_dormant(self, queue: QueueDefinition, row: Row, detail: Detail) -> QueueStats:
+        summary, at_rest = row.summary, self._directory.at_rest(queue.id)
+        stats = QueueStats(id=queue.id, degraded=int(len(at_rest) < len(row.voters)))
+        if detail >= Detail.COUNTS:
+            stats.vhost = queue.vhost
+            _, stats.term = split_reign(row.reign)
+            stats.counts = summary.counts
+            stats.message_bytes = summary.message_bytes
+            stats.messages_lost = summary.messages_lost
+        if detail >= Detail.LAGS and summary.head_arrived_ms is not None:
+            stats.head_message_age_ms = max(0, self._wall_ms() - summary.head_arrived_ms)
+        if detail >= Detail.REPLICAS:
+            own, name_of = self._links.node_id, self._membership.name_of
+            members = [own, *(node for node in row.voters if node != own)]
+            stats.is_dormant = True
+            stats.replicas = ReplicaStats(
+                members=[name_of(node) for node in members],
+                online=[name_of(node) for node in members if self._links.reachable(node)],
+                synchronised=[name_of(node) for node in members if node in at_rest],
+                syncing={},
+                lags=[0 if node in at_rest else None for node in members],
+            )
         return stats
 
     def is_degraded(self, led: LedQueue) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
@@ -48,6 +48,12 @@ class ReplicaEvents(Protocol):
     def on_retired(self, hosted: "HostedReplica") -> None:
         """Its group no longer has a place for it."""
 
+    def on_peer(self, hosted: "HostedReplica", node: str, up: bool) -> None:
+        """It has been told of a link that came or went."""
+
+    def on_sleep(self, hosted: "HostedReplica", note: Sequence[Any]) -> bool:
+        """Its group is falling asleep. Returns whether it has been stopped."""
+
     def on_closed(self, hosted: "HostedReplica") -> None: ...
 
 
@@ -79,6 +85,8 @@ class HostedReplica:
         self._label = label
         self._events = events
         self.closed = False
+        self.is_being_mended = False  # It may not fall asleep meanwhile.
+        self.link_changes: list[tuple[str, bool]] = []
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
         self._commits: dict[asyncio.Future[Any], None] = {}
@@ -96,11 +104,23 @@ class HostedReplica:
         return [] if self.closed else self.replica.roster.voters
 
     def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        if self.link_changes:
+            self.catch_up()
         if not self.closed:
             try:
                 callback(*args, **kwargs)
             except Exception as error:
                 self.contain(error)
+
+    def catch_up(self) -> None:
+        """Act on the links that have come or gone. Nothing else may happen to it before that."""
+        changes, self.link_changes = self.link_changes, []
+        for node, up in changes:
+            self.run(self.replica.on_peer, node, up)
+            self.run(self._events.on_peer, self, node, up)
+
+    def note_woken(self) -> None:
+        self.reopened_at = -math.inf  # It wrote everything down before it slept.
 
     def contain(self, error: BaseException) -> None:
         """Fence the replica if its files or its state are in doubt. Whatever else a leader knows
@@ -130,6 +150,7 @@ class HostedReplica:
 
     async def commit(self, command: bytes, spare_indexes: int = 0) -> tuple[int, Any]:
         """Log a command as leader, after that many empty entries. Returns its index and result."""
+        self.catch_up()
         leader = self.replica.leader
         if leader is None or not leader.established:
             raise Unavailable("this node does not lead that group")
@@ -215,3 +236,6 @@ class HostedReplica:
 
     def on_retired(self) -> None:
         self._events.on_retired(self)
+
+    def on_sleep(self, note: Sequence[Any]) -> bool:
+        return self._events.on_sleep(self, note)

@@ -10,9 +10,11 @@ import msgpack
 
 from broker.catalog import commands as catalog_commands
 from broker.forwarding.forwarders import Forwarders
+from broker.hosting.dormant import Woken
 from broker.hosting.headroom import Headroom
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.letter_routes import LetterRoutes
+from broker.hosting.rows import Summary
 from broker.hosting.stats import NOTHING, Readings
 from broker.metadata.metadata import Metadata
 from broker.meters import Meter, Meters
@@ -21,6 +23,7 @@ from broker.peers.links import Links
 from broker.protocol.errors import Unavailable
 from broker.protocol.message import PRODUCER_IDLE_S, Message, unpack_messages
 from broker.queues.jobs.dead_letters import DeadLetterMover
+from broker.queues.leader.clocks import Clocks
 from broker.queues.leader.leader import QueueLeader
 from broker.queues.leader.reader import BodiesVanished
 from broker.queues.replicated import commands
@@ -48,6 +51,7 @@ class LedQueue:
     def __init__(
         self,
         hosted: HostedReplica,
+        woken: Woken | None,
         *,
         links: Links,
         metadata: Metadata,
@@ -88,6 +92,11 @@ class LedQueue:
         self._timers: dict[object, Timer] = {}
         self._stopped = False
         self._progress = Signal()
+        self._woken = woken  # Set if nobody has led the queue since it fell asleep.
+        # How long it slept, if a client ended that.
+        self.slept_s: float | None = None
+        self.is_used = True  # By a client, since `idle_s` last looked.
+        self._used_at = self.now()
         self.meter = Meter(self.readings)
 
     @property
@@ -129,11 +138,48 @@ class LedQueue:
             self.later(0, lambda: self._serve(queue))
             return
         self.queue = queue
-        self.meter = Meter(self.readings)  # What it inherits did not arrive just now.
         queue.start()
+        if self._woken:
+            self._resume(queue, self._woken)
+        self.meter = Meter(self.readings)  # What it inherits did not arrive just now.
         self.on_dead_letters()
         while self._early:
             queue.receive(*self._early.pop(0))
+
+    def _resume(self, queue: QueueLeader, woken: Woken) -> None:
+        counts = woken.row.summary.counts
+        queue.intake.published_count = counts.publish
+        queue.backlog.dispatcher.delivered_count = counts.deliver_get
+        queue.acked_count = counts.ack
+        if woken.nap:
+            slept_s = self.now() - woken.nap.began_at
+            self.slept_s = slept_s if woken.is_for_a_client else None
+            clocks = woken.nap.clocks.after(slept_s)
+            queue.intake.resume(clocks)
+            # As for a queue that is awake, a node's return counts as a use.
+            queue.lifetime.note_use(min(clocks.unused_s, self.now() - self._links.linked_at))
+
+    def idle_s(self) -> float:
+        """How long no client has used it, or 0 while it has a consumer."""
+        if self.is_used or self.queue is None or self.queue.consumers.by_key:
+            self.is_used = False
+            self._used_at = self.now()
+            return 0
+        return self.now() - self._used_at
+
+    def rest(self, fingerprint: int) -> tuple[Summary, Clocks] | None:
+        """What the queue would leave if it fell asleep now. None if it has work to do."""
+        queue, state = self.queue, self.state
+        if queue is None or not queue.is_at_rest:
+            return None
+        if not queue.backlog.dispatcher.withdraw_horizon():  # Or they would wake as redelivered.
+            return None
+        oldest = queue.backlog.oldest
+        head_ms = None if oldest is None else state.table.ttl_start_ms(oldest)
+        summary = Summary(
+            fingerprint, self.readings(), state.queued_bytes, state.lost, head_ms, queue.due_ms
+        )
+        return summary, queue.intake.clocks(queue.lifetime.unused_s)
 
     def stop(self) -> None:
         self._stopped = True
@@ -143,6 +189,8 @@ class LedQueue:
             timer.cancel()
 
     def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        if self.hosted.link_changes:
+            self.hosted.catch_up()
         if not self._stopped:
             try:
                 callback(*args, **kwargs)
@@ -161,6 +209,7 @@ class LedQueue:
     def receive(self, node: str, array: Sequence[Any]) -> None:
         """Call it through `run`, so that a message which cannot be parsed only ends the term."""
         message = parse_to_leader(array)
+        self.is_used = True
         if self.queue:
             self.queue.receive(node, message)
         else:

@@ -1,11 +1,11 @@
 """The queues that this node leads, and the calls that any node makes on them."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from broker.catalog.definitions import QueueDefinition
+from broker.hosting.dormant import DormantReplicas, Woken
 from broker.hosting.figures import Figures
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.led_queue import LedQueue
@@ -13,14 +13,13 @@ from broker.hosting.stats import Detail, Query, QueueStats, pack_stats, total, u
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
 from broker.peers.calls import Call, Calls
+from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import Unavailable
 from broker.queues.jobs import browsing, clearing
 from broker.queues.jobs.browsing import Found, Peeked
 from broker.queues.jobs.host import JobHost, serving
-
-# Between slices the node goes on with its other work.
-_MEASURED_PER_SLICE = 1000
+from broker.tasks import sliced
 
 STATS = Call[[Sequence[Any]], list[QueueStats]]("stats", pack_stats, unpack_stats)
 # The first argument of each of the others is a queue's id. Their handlers name the rest.
@@ -43,16 +42,21 @@ class LedQueues:
 
     def __init__(
         self,
-        make: Callable[[HostedReplica], LedQueue],
+        make: Callable[[HostedReplica, Woken | None], LedQueue],
+        dormant: DormantReplicas,
+        directory: Directory,
         links: Links,
         calls: Calls,
         metadata: Metadata,
         replicas_asked: Callable[[QueueDefinition], int],
+        wall_ms: Callable[[], int],
     ) -> None:
         self._make = make
+        self._dormant = dormant
+        self._directory = directory
         self._metadata = metadata
         self._catalog = metadata.catalog
-        self.figures = Figures(metadata, replicas_asked)
+        self.figures = Figures(links, directory, metadata, replicas_asked, wall_ms)
         self.led: dict[int, LedQueue] = {}
         links.handlers |= wire.TO_LEADER.handled_by(self._receive)
         calls.serve(STATS, self._stats)
@@ -68,7 +72,7 @@ class LedQueues:
 
     def start(self, hosted: HostedReplica) -> None:
         if hosted.group in self._catalog.queues:
-            led = self.led[hosted.group] = self._make(hosted)
+            led = self.led[hosted.group] = self._make(hosted, self._dormant.resumed_by(hosted))
             led.start()
 
     def stop(self, queue_id: int) -> None:
@@ -78,10 +82,14 @@ class LedQueues:
     def _receive(self, node: str, queue_id: int, reign: int, message: Sequence[Any]) -> None:
         if (led := self.led.get(queue_id)) and led.reign == reign:
             led.run(led.receive, node, message)
+        else:  # Its sender tells the next leader everything again.
+            self._dormant.wake(queue_id)
 
     def find(self, queue_id: int) -> LedQueue:
         if queue_id not in self.led or queue_id not in self._catalog.queues:
+            self._dormant.wake(queue_id)
             raise Unavailable(f"{self._metadata.label(queue_id)} is changing leader")
+        self.led[queue_id].is_used = True
         return self.led[queue_id]
 
     def _by_id(self, job: Callable[Concatenate[JobHost, P], R]) -> Callable[Concatenate[int, P], R]:
@@ -106,19 +114,20 @@ class LedQueues:
         return [self.figures.measure(led, Detail.COUNTS)]
 
     async def measure(self, query: Query) -> list[QueueStats]:
-        """The statistics of those of the wanted queues that this node leads."""
+        """The statistics of those of the wanted queues that this node leads or keeps."""
         records = []
-        queue_ids = list(self.led) if query.queue_ids is None else query.queue_ids
-        for count, queue_id in enumerate(queue_ids, 1):
-            if count % _MEASURED_PER_SLICE == 0:
-                await asyncio.sleep(0)
-            led = self.led.get(queue_id)
-            if (
-                led
-                and queue_id in self._catalog.queues
-                and (not query.skips_empty or led.state.live)
+        rows, wanted = self._dormant.claimed, query.queue_ids
+        async for queue_id in sliced({**self.led, **rows} if wanted is None else wanted):
+            if (queue := self._catalog.queues.get(queue_id)) is None:
+                continue
+            if led := self.led.get(queue_id):
+                if led.state.live or not query.skips_empty:
+                    records.append(self.figures.measure(led, query.detail))
+            elif (row := rows.get(queue_id)) and (
+                (row.summary.counts.messages or not query.skips_empty)
+                and self._directory.leads(queue_id)
             ):
-                records.append(self.figures.measure(led, query.detail))
+                records.append(self.figures.measure_dormant(queue, row, query.detail))
         return records
 
     async def _stats(self, fields: Sequence[Any]) -> list[QueueStats]:

@@ -5,16 +5,23 @@ import heapq
 from collections.abc import Callable
 
 from broker.catalog.definitions import QueueDefinition
+from broker.hosting.dormant import DormantReplicas
 from broker.hosting.replicas import Replicas
+from broker.hosting.rows import Row, Summary, Whole, compact
+from broker.hosting.stores import Stores
 from broker.metadata.identity import IdentityFile
 from broker.metadata.metadata import Metadata
 from broker.peers.wire import Report
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.storage.errors import is_shortage
 from broker.storage.memory_store import AnyStore
+from broker.storage.replay import DURABLE
 from broker.tasks import Tasks, stop_if_it_fails
 
 BATCH_MAX = 64
+DORMANT_BATCH_MAX = 1000  # Of those that need no disk job of their own.
+# With more queues than this waiting, as after an import, new ones begin dormant.
+FOUNDED_AWAKE_MAX = 500
 RETRY_S = 5.0
 _FENCED_REPORTED_MAX = 100
 
@@ -25,21 +32,28 @@ class QueueReplicas:
     def __init__(
         self,
         replicas: Replicas,
+        dormant: DormantReplicas,
+        stores: Stores,
         metadata: Metadata,
         identity_file: IdentityFile,
         tasks: Tasks,
+        found_asleep: Callable[[QueueDefinition], Summary | None],
         on_fatal: Callable[[str], None],
     ) -> None:
         self._replicas = replicas
+        self._dormant = dormant
+        self._stores = stores
+        self._found_asleep = found_asleep
         self._metadata = metadata
         self._catalog = metadata.catalog
         self._identity_file = identity_file
         self._tasks = tasks
         self._on_fatal = on_fatal
-        self._pending: set[int] = set()
+        self._pending: list[int] = []  # A heap.
         self._worker: asyncio.Task[None] | None = None
         self._unfounded = set(metadata.identity.unfounded)  # The disk refused them: none took part.
         self._started = False
+        self._taken_through = 0  # As `seen_through` will be, once the batch is done.
 
     def report(self, room_bytes: int) -> Report:
         """This node's heartbeat."""
@@ -53,7 +67,8 @@ class QueueReplicas:
         ruined = [g for g, e in errors if not isinstance(e, OSError)]
         count = len(paths) - len(paths.keys() & {*ruined, *self._ending_here()})
         count += self._may_owe_a_replica()
-        return Report(states, self._metadata.reports.own_alarms, count, fenced, short, room_bytes)
+        alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
+        return Report(states, alarms, count, fenced, short, room_bytes, seen_through)
 
     def _ending_here(self) -> list[int]:
         """The exclusive queues of a leaving node. They end with its connections, and never move."""
@@ -72,39 +87,69 @@ class QueueReplicas:
         self._pending.clear()
         if self._worker:
             await asyncio.wait([self._worker])
-        self._replicas.seen_through = 0
+        self._replicas.seen_through = self._taken_through = 0
+        self._dormant.stop()
 
     def review(self, changed: list[int]) -> None:
         """Called, with the queues that changed, only while the catalog is trusted."""
         if not self._started:
             self._started = True
             changed = [*self._catalog.queues, *(g for g in self._replicas.paths if g > 0)]
-        self._pending.update(changed)
+        for queue_id in changed:
+            heapq.heappush(self._pending, queue_id)
         if self._pending and self._worker is None:
             self._worker = self._tasks.spawn(self._work())
             # A batch cannot be tried again: some of its founders may already have taken part.
             stop_if_it_fails(self._worker, "open the queues", self._on_fatal)
 
     async def _work(self) -> None:
+        is_backlog = False
         try:
-            while batch := self._next_batch():
-                await self._reconcile(batch)
+            while self._has_next():
+                is_backlog |= len(self._pending) > FOUNDED_AWAKE_MAX
+                await self._reconcile(*self._next_batch(is_backlog))
         finally:
             self._worker = None
             self._metadata.changed.notify()
 
-    def _next_batch(self) -> list[int]:
-        applied = self._metadata.catalog_state.index
-        # A directory ahead of the catalog waits, until the catalog is known to lack it.
-        batch = heapq.nsmallest(BATCH_MAX, (each for each in self._pending if each <= applied))
-        self._pending.difference_update(batch)
-        return batch
+    def _has_next(self) -> bool:
+        """A directory ahead of the catalog waits, until the catalog is known to lack it."""
+        return bool(self._pending) and self._pending[0] <= self._metadata.catalog_state.index
 
-    async def _reconcile(self, batch: list[int]) -> None:
+    def _next_batch(self, is_backlog: bool) -> tuple[list[int], dict[int, Row], dict[int, Row]]:
+        """Those to open, found or delete; dormant ones to take up; and new ones to begin so."""
+        batch, old_rows, new_rows = dict[int, None](), dict[int, Row](), dict[int, Row]()
+        replicas = self._replicas
+        for _ in range(DORMANT_BATCH_MAX):
+            if len(batch) == BATCH_MAX or not self._has_next():
+                break
+            queue_id = heapq.heappop(self._pending)
+            queue = self._catalog.queues.get(queue_id)
+            is_unseen = queue_id > replicas.seen_through
+            if queue is None or queue_id in self._unfounded:
+                batch[queue_id] = None
+            elif self._is_to_found(queue):
+                is_clear = queue_id not in replicas.paths and not replicas.is_busy(queue_id)
+                if is_backlog and is_clear and (summary := self._found_asleep(queue)):
+                    new_rows[queue_id] = _first_row(queue, summary)
+                else:
+                    batch[queue_id] = None
+            elif is_unseen and (row := self._stores.row_of(queue_id)):
+                old_rows[queue_id] = row
+            elif is_unseen and queue_id in replicas.paths:
+                batch[queue_id] = None
+            self._taken_through = max(self._taken_through, queue_id)
+        return list(batch), old_rows, new_rows
+
+    async def _reconcile(
+        self, batch: list[int], old_rows: dict[int, Row], new_rows: dict[int, Row]
+    ) -> None:
         identity = self._metadata.identity
+        if new_rows and not await self._save(new_rows):
+            batch, new_rows = [*batch, *new_rows], {}
         founded = [pair for pair in await asyncio.gather(*map(self._prepare, batch)) if pair]
         # The mark is durable before a founder takes part, so that none is ever made twice.
-        durable = [queue.id for queue, _ in founded if queue.durable]
+        durable = [*new_rows, *(queue.id for queue, _ in founded if queue.durable)]
         identity.founded_through = max([identity.founded_through, *durable])
         unfounded = sorted(filter(self._is_passed_over, self._unfounded))
         if durable or unfounded != identity.unfounded:
@@ -113,7 +158,18 @@ class QueueReplicas:
         for queue, store in founded:
             hosted = self._replicas.host(queue.id, store)
             hosted.run(hosted.replica.start_as_founder, queue.founders[0][0])
-        self._replicas.seen_through = max(self._replicas.seen_through, *batch)
+        self._dormant.claim(old_rows | new_rows)
+        self._replicas.seen_through = self._taken_through
+        if not batch:
+            await asyncio.sleep(0)
+
+    async def _save(self, rows: dict[int, Row]) -> bool:
+        try:
+            await self._stores.rows.save(rows)
+        except OSError:
+            return False
+        self._replicas.paths.update((queue_id, f"{DURABLE}/{queue_id}") for queue_id in rows)
+        return True
 
     def _is_passed_over(self, queue_id: int) -> bool:
         """Whether a restart would take this unfounded queue for one whose replica was made."""
@@ -143,7 +199,7 @@ class QueueReplicas:
                     asyncio.get_running_loop().call_later(RETRY_S, self._try_again, queue_id)
                 else:
                     return queue, store
-            elif queue_id in replicas.paths and queue_id > self._replicas.seen_through:
+            elif queue_id in replicas.paths and queue_id > replicas.seen_through:
                 await replicas.open(queue_id)
         return None
 
@@ -167,3 +223,10 @@ def _roster(queue: QueueDefinition) -> Roster:
     mirrored = queue.founded_type != "quorum" and len(queue.founders) > 1
     members = {node: Member(FOUNDER, votes=not mirrored) for node, _ in queue.founders}
     return Roster(Rule.MIRROR if mirrored else Rule.MAJORITY, members)
+
+
+def _first_row(queue: QueueDefinition, summary: Summary) -> Row:
+    """A founder as it would be if its node had stopped before the first leader began."""
+    voters = tuple(node for node, _ in queue.founders)
+    whole = Whole(FOUNDER, voters[0], 0, _roster(queue).encode(), b"")
+    return compact(Row(1, 0, voters, summary, whole))

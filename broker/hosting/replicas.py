@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from random import Random
 from typing import Any
@@ -20,6 +21,7 @@ from broker.replication import messages
 from broker.replication.host import Machine
 from broker.replication.reign import incarnation_of
 from broker.replication.roster import FOUNDER, Roster
+from broker.storage.entry import Checkpoint
 from broker.storage.errors import NewerFormat, StorageError, is_shortage
 from broker.storage.log import Log
 from broker.storage.memory_store import AnyStore
@@ -35,6 +37,8 @@ SHORTAGE_PAUSE_S = 0.5
 DISK_ERROR_PAUSE_S = 15.0
 PAUSE_DOUBLINGS_MAX = 4
 INVITATION_S = 30.0
+INFORMED_AT_ONCE = 100
+INFORMING_PAUSE_S = 0.03
 _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
 
 INVITE = Call[[int, int, int], int]("invite")
@@ -76,6 +80,10 @@ class Replicas:
         self._busy: dict[int, asyncio.Event] = {}
         self._relapses: dict[int, tuple[int, float]] = {}  # How many, and until when more count.
         self._interrupted: set[int] = set()  # Fenced by a shortage, after they had served.
+        # These two are for dormant replicas. The first returns whether a message is for one.
+        self.intercept: Callable[[str, int, Sequence[Any]], bool] = lambda *_: False
+        self.on_erased: Callable[[int], None] = lambda _: None
+        self._uninformed: deque[HostedReplica] = deque()
         links.handlers |= wire.REPLICATE.handled_by(self._receive)
         calls.serve(INVITE, self.invite)
         calls.serve(VOTERS, self._voters)
@@ -106,11 +114,58 @@ class Replicas:
             del self._busy[group]
             done.set()
 
+    @property
+    def queue_count(self) -> int:
+        """Of the replicas of queues that are running or dormant."""
+        return sum(group > 0 for group in self.hosted) + len(self._stores.rows.by_id)
+
+    def is_busy(self, group: int) -> bool:
+        return group in self._busy
+
+    def suspend(self, hosted: HostedReplica, store: Callable[[], Awaitable[None]]) -> None:
+        """Stop a replica whose turn is free, and hold that until it has closed and been stored."""
+        group = hosted.group
+        self._busy[group] = done = asyncio.Event()
+        closing = self.hosted.pop(group).close()
+
+        async def finish() -> None:
+            try:
+                await closing
+                await store()
+            finally:
+                del self._busy[group]
+                done.set()
+
+        self._tasks.spawn(finish())
+
+    def on_link(self, node: str, up: bool) -> None:
+        """With many replicas, most are told a little later, so that not all stand at once. Each
+        catches up sooner if it has anything else to do."""
+        is_informing = bool(self._uninformed)
+        for hosted in self.hosted.values():
+            hosted.link_changes.append((node, up))
+        self._uninformed = deque(sorted(self.hosted.values(), key=lambda it: it.group > 0))
+        self._inform_some()
+        if self._uninformed and not is_informing:
+            self._tasks.spawn(self._inform_the_rest())
+
+    def _inform_some(self) -> None:
+        for _ in range(INFORMED_AT_ONCE):
+            if self._uninformed:
+                self._uninformed.popleft().catch_up()
+
+    async def _inform_the_rest(self) -> None:
+        while self._uninformed:
+            await asyncio.sleep(INFORMING_PAUSE_S)
+            self._inform_some()
+
     def _receive(self, node: str, group: int, message: Sequence[Any]) -> None:
         if not self._links.reachable(node):
             return
         if hosted := self.hosted.get(group):
             hosted.run(hosted.replica.receive, node, message)
+        elif self.intercept(node, group, message):
+            return
         elif message[0] in (messages.Append.kind, messages.Snapshot.kind) and self.is_accounted_for(
             group
         ):
@@ -127,11 +182,13 @@ class Replicas:
         self, group: int, replica_id: int, roster: Roster, *, leader: str | None = None
     ) -> AnyStore:
         """Founders begin in term 1, having all voted for `leader`, which spares an election."""
+        await self._stores.cancel_row(group)  # Left by an erase that failed.
         queue = self._catalog.queues.get(group)
         durable = queue is None or queue.durable
         path = f"{DURABLE if durable else TRANSIENT}/{_NAMES.get(group, group)}"
         term = int(replica_id == FOUNDER)
-        store = await self._stores.create(path, replica_id, term, leader, roster.encode())
+        start = Checkpoint(0, 0, roster.encode(), b"")
+        store = await self._stores.create(path, replica_id, term, leader, start)
         self.paths[group] = path
         identity = self._metadata.identity
         if durable and replica_id != FOUNDER and group > identity.founded_through:
@@ -144,7 +201,8 @@ class Replicas:
         """With `restate`, salvage it."""
         self.fenced.pop(group, None)
         try:
-            hosted = self.host(group, await self._stores.open(self.paths[group], restate))
+            store = await self._stores.revive(group, self.paths[group])
+            hosted = self.host(group, store or await self._stores.open(self.paths[group], restate))
         except Exception as error:
             self.note_fenced(group, error)
         else:
@@ -171,6 +229,7 @@ class Replicas:
         self._relapses.pop(group, None)
         self._interrupted.discard(group)
         cause = self.fenced.pop(group, None)
+        self.on_erased(group)
         if path := self.paths.pop(group, None):
             # Set aside after a shortage, it would hold for ever the very space that was lacking.
             is_damaged = cause is not None and not is_shortage(cause)
@@ -178,7 +237,10 @@ class Replicas:
 
     async def _remove(self, group: int, path: str, keep: bool) -> None:
         try:
-            await self._stores.remove(path, keep=keep)
+            row = self._stores.row_of(group)
+            await self._stores.cancel_row(group)
+            if not (row and row.whole) or self._stores.has_leftovers(path):
+                await self._stores.remove(path, keep=keep)
         except OSError as error:
             logger.error("cannot delete %s: %s", path, error)
             self._tasks.spawn(self._remove_later(group, path, keep))
@@ -267,6 +329,8 @@ class Replicas:
             raise Unavailable(str(error))
         if (old := self.hosted.get(group)) and not old.replica.may_discard(reign, commit_index):
             raise Unavailable("this node's replica has seen a later leader")
+        if (row := self._stores.row_of(group)) and reign < row.reign:
+            raise Unavailable("this node's replica has seen a later leader")
         async with self.turn(group):
             replica_id = self._random.getrandbits(62) + FOUNDER + 1
             try:
@@ -291,14 +355,17 @@ class Replicas:
     async def _relies_on(self, node: str) -> bool:
         """Whether a group led from here would have no majority in reach without that node."""
         rosters = (it.replica.roster for it in self.hosted.values() if it.replica.leader)
+        groups = {tuple(roster.voters) for roster in rosters}
+        groups.update(row.voters for row in self._stores.rows.by_id.values())
         return any(
-            sum(self._links.reachable(n) for n in roster.voters if n != node) < roster.majority
-            for roster in rosters
-            if node in roster.voters
+            sum(self._links.reachable(n) for n in voters if n != node) <= len(voters) // 2
+            for voters in groups
+            if node in voters
         )
 
     async def _lacks(self, group: int) -> bool:
-        is_here = group in self.hosted or self.waits_out_shortage(group)
+        is_dormant = group not in self.fenced and self._stores.row_of(group) is not None
+        is_here = group in self.hosted or is_dormant or self.waits_out_shortage(group)
         return self.is_accounted_for(group) and not is_here
 
     async def close_all(self) -> None:

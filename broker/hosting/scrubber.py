@@ -7,18 +7,21 @@ given up: what cannot be mended yet stays as it is, and the next pass tries agai
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
+from broker.hosting.replicas import Replicas
 from broker.hosting.stores import Stores
 from broker.peers.calls import Call, Calls
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.ranges import Ranges
 from broker.replication.backfill import FETCH_BYTES_MAX
 from broker.storage.entry import Bodies
+from broker.storage.errors import StorageError
 from broker.storage.scrub import Place, Step
 
 T = TypeVar("T")
@@ -36,8 +39,12 @@ BODIES = Call[[int, Sequence[int]], Sequence[Sequence[Any]]]("bodies")
 class Scrubber:
     """Reads and mends one replica at a time, and gives peers the bodies that they need to mend."""
 
-    def __init__(self, hosted: Mapping[int, HostedReplica], stores: Stores, calls: Calls) -> None:
-        self._hosted = hosted
+    def __init__(
+        self, replicas: Replicas, dormant: DormantReplicas, stores: Stores, calls: Calls
+    ) -> None:
+        self._replicas = replicas
+        self._hosted = replicas.hosted
+        self._dormant = dormant
         self._stores = stores
         self._calls = calls
         calls.serve(BODIES, self._bodies)
@@ -49,11 +56,40 @@ class Scrubber:
             await asyncio.sleep(rest_s)
             began_at = loop.time()
             await self._stores.scrub()
-            for group in list(self._hosted):
-                with suppress(Unavailable):  # The replica has stopped.
-                    if (hosted := self._hosted.get(group)) and await self._is_damaged(hosted):
-                        await self._mend(hosted)
+            with_files = [group for group, row in self._dormant.claimed.items() if not row.whole]
+            for group in dict.fromkeys([*self._hosted, *with_files]):
+                await self._scrub(group)
             rest_s = min(max(10 * (loop.time() - began_at), REST_S_MIN), REST_S_MAX)
+
+    async def _scrub(self, group: int) -> None:
+        is_damaged = False
+        with suppress(Unavailable):  # The replica has stopped, or has fallen asleep.
+            if hosted := self._hosted.get(group):
+                is_damaged = await self._is_damaged(hosted)
+        if has_woken := await self._is_damaged_asleep(group):
+            await self._dormant.wake_here(group)
+        if (is_damaged or has_woken) and (hosted := self._hosted.get(group)):
+            hosted.is_being_mended = True
+            with suppress(Unavailable):
+                if not has_woken or await self._is_damaged(hosted):
+                    await self._mend(hosted)
+            hosted.is_being_mended = False
+
+    async def _is_damaged_asleep(self, group: int) -> bool:
+        """It does not wake the replica, and gives up if anything else does."""
+        row = self._stores.row_of(group)
+        if row is None or row.whole or group not in self._replicas.paths:
+            return False
+        steps = self._stores.scrub_closed(self._replicas.paths[group])
+        try:
+            while True:
+                async with self._replicas.turn(group):
+                    step = await anext(steps, None) if self._stores.row_of(group) is row else None
+                if step is None or step.damage:
+                    return step is not None
+                await asyncio.sleep(STEP_PAUSE_S + step.bytes_read / BYTES_PER_S)
+        except (StorageError, OSError):
+            return True
 
     async def _is_damaged(self, hosted: HostedReplica) -> bool:
         place: Place | None = Place()
@@ -100,6 +136,7 @@ class Scrubber:
         return []
 
     async def _bodies(self, group: int, bounds: Sequence[int]) -> list[Bodies]:
+        await self._dormant.wake_here(group)
         if (hosted := self._hosted.get(group)) is None:
             return []
         read = partial(hosted.replica.log.read_intact_bodies, Ranges(bounds), FETCH_BYTES_MAX)

@@ -81,6 +81,7 @@ class QueueStats(msgspec.Struct, omit_defaults=True, gc=False):
     replica_lag_max: int = 0
     # From Detail.REPLICAS on.
     replicas: ReplicaStats | None = None
+    is_dormant: bool = False
 
     @property
     def head_message_age_s(self) -> float:

@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Container, Set
+from contextlib import suppress
 from functools import partial
 from posixpath import dirname
 from typing import Any
 
+from broker.hosting.rows import Row, Rows
+from broker.replication.reign import split_reign
 from broker.storage.cache import CacheBudget
 from broker.storage.disk import Disk
+from broker.storage.entry import Checkpoint
 from broker.storage.errors import is_shortage
 from broker.storage.jobs import run_job
 from broker.storage.journal import Journal
@@ -16,9 +20,11 @@ from broker.storage.log import Log
 from broker.storage.manifest import Manifest
 from broker.storage.memory_store import AnyStore, MemoryStore
 from broker.storage.opening import open_store, salvage_store
-from broker.storage.replay import TRANSIENT, Replay
+from broker.storage.recovery import read_segments
+from broker.storage.replay import DURABLE, TRANSIENT, Replay
 from broker.storage.room import Room
 from broker.storage.salvage import Restate
+from broker.storage.scrub import Place, Step, check
 from broker.storage.store import remove_replica, set_aside
 from broker.turn import Turn
 
@@ -29,6 +35,8 @@ TICK_S = 1.0
 
 
 class Stores:
+    """Every replica's data is in the journal, in a directory, in both, or else in a row."""
+
     def __init__(self, disk: Disk, room: Room, turn: Turn, segment_bytes_max: int) -> None:
         self._disk = disk
         self._room = room
@@ -38,6 +46,8 @@ class Stores:
         self.on_fatal: Callable[[str], None] = lambda _: None
         self._budget = CacheBudget(CACHE_BYTES_MAX)
         self._journal: Journal | None = None
+        self.rows = Rows(disk, lambda: self.on_written())
+        self._outdated_rows: set[int] = set()  # The replica's own files count, and not its row.
         self._half_removed: set[str] = set()  # A power cut could still bring these back.
 
     @property
@@ -58,6 +68,7 @@ class Stores:
         while True:
             try:
                 replay = await run_job(self._disk, job)
+                await self.rows.load()
                 break
             except OSError as error:
                 if not is_shortage(error):
@@ -72,7 +83,18 @@ class Stores:
         self._journal = Journal(self._disk, replay, self._room, size, turn.step, turn.write)
         self._journal.on_written = self.on_written
         self._journal.on_failure = lambda error: self.on_fatal(f"cannot write the journal: {error}")
-        return replay.paths
+        paths = replay.paths
+        self._match_rows(set(replay.directories), replay.pending)
+        return [*paths, *map(_path_of, self.rows.by_id)]
+
+    def _match_rows(self, directories: Set[str], journalled: Container[str]) -> None:
+        """A stop may have come while a replica was falling asleep or waking, and left both."""
+        self._outdated_rows = {
+            queue_id
+            for queue_id, row in self.rows.by_id.items()
+            if (path := _path_of(queue_id)) in journalled
+            or (path in directories) == (row.whole is not None)
+        }
 
     async def keep(self) -> None:
         while True:
@@ -83,6 +105,8 @@ class Stores:
     async def scrub(self) -> None:
         if self._journal and (path := await _ask(self._journal.scrub)):
             logger.error("%s is damaged, and is being replaced from memory", path)
+        with suppress(OSError):
+            await self.rows.scrub()
 
     async def stop(self) -> None:
         """For when every log has closed."""
@@ -92,7 +116,7 @@ class Stores:
             await _ask(journal.close)
 
     async def create(
-        self, path: str, replica_id: int, term: int, vote: str | None, config: bytes
+        self, path: str, replica_id: int, term: int, vote: str | None, start: Checkpoint
     ) -> MemoryStore:
         disk = self._disk
         durable = not path.startswith(TRANSIENT)
@@ -108,7 +132,7 @@ class Stores:
         if durable:
             await run_job(disk, clear_the_way)
         manifest = Manifest(disk, path, durable, replica_id, term, vote)
-        store = MemoryStore(manifest, config, self._segment_bytes_max)
+        store = MemoryStore(manifest, start, self._segment_bytes_max)
         if error := await _ask(partial(self.journal.found, store)):
             raise error
         return store
@@ -121,6 +145,69 @@ class Stores:
         store = await run_job(self._disk, partial(salvage_store, *found, restate))
         self.journal.forget(path)
         return store
+
+    # Dormant replicas.
+
+    def row_of(self, group: int) -> Row | None:
+        """Its row, if the replica is dormant."""
+        return None if group in self._outdated_rows else self.rows.by_id.get(group)
+
+    def distrust_row(self, group: int) -> None:
+        self._outdated_rows.add(group)
+
+    def has_leftovers(self, path: str) -> bool:
+        return path in self._half_removed or path in self.journal.pending
+
+    def is_settled(self, path: str) -> bool:
+        """Whether a closed replica's directory holds all of it."""
+        pending = self.journal.pending.get(path)
+        return pending is None or not (pending.changes or pending.memory)
+
+    async def let_go(self, path: str, has_directory: bool) -> None:
+        """The replica's row is durable."""
+        if has_directory:
+            self.journal.forget(path)
+            return
+        try:
+            await self.remove(path, keep=False)
+        except OSError as error:  # What is left is as good as the row, and goes when it wakes.
+            logger.error("cannot delete %s: %s", path, error)
+
+    async def revive(self, group: int, path: str) -> AnyStore | None:
+        """End a replica's dormancy on disk. Returns its store, if its row was all that it had."""
+        row, store = self.row_of(group), None
+        if row and row.whole:
+            _, term = split_reign(row.reign)
+            store = await self.create(
+                path, row.whole.replica_id, term, row.whole.vote, row.checkpoint()
+            )
+        await self.cancel_row(group)
+        return store
+
+    async def cancel_row(self, group: int) -> None:
+        await self.rows.cancel(group)
+        self._outdated_rows.discard(group)
+
+    async def scrub_closed(self, path: str) -> AsyncIterator[Step]:
+        """Read back a dormant replica's directory. The caller holds its turn during each step."""
+
+        def start() -> Manifest:
+            manifest = Manifest.load(self._disk, path)
+            read_segments(manifest)
+            return manifest
+
+        def step(manifest: Manifest, place: Place) -> Step:
+            try:
+                return check(manifest, place)
+            finally:
+                self._disk.release(path)
+
+        manifest, place = await run_job(self._disk, start), Place()
+        while True:
+            yield (done := await run_job(self._disk, partial(step, manifest, place)))
+            if done.next_place is None:
+                return
+            place = done.next_place
 
     def log_of(self, store: AnyStore) -> Log:
         return Log(self.journal, store, self._budget)
@@ -141,6 +228,10 @@ class Stores:
             await run_job(self._disk, job)
             self._half_removed.discard(path)
         journal.forget(path)
+
+
+def _path_of(queue_id: int) -> str:
+    return f"{DURABLE}/{queue_id}"
 
 
 async def _ask(request: Callable[[Callable[..., None]], None]) -> Any:

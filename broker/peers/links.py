@@ -90,6 +90,7 @@ class Links:
         self._dialling: set[str] = set()
         self._own_addresses = {config.address}
         self._in_touch_since = self._loop.time()  # Since the start, or the end of an isolation.
+        self.linked_at = self._loop.time()  # When a link last came up.
         self._lost_at: dict[str, float] = {}
         self._to_self: list[Sequence[Any]] = []
         self._stopped = False
@@ -269,6 +270,7 @@ class Links:
         if not self.peers and not old:
             self._in_touch_since = self._loop.time()
         self.peers[node] = peer
+        self.linked_at = self._loop.time()
         self._absences.on_linked(node, peer.hello.address, peer.hello.boot)
         self.dial_errors.pop(peer.dialled, None)
         peer.handlers = self.handlers

@@ -40,6 +40,8 @@ GOODBYE = Kind[[]](13)  # The sender is leaving service, so its boot is over.
 # A `stamps.Sighting` by node id: the sender's own, and any that it passes on.
 STAMPS = Kind[[Mapping[str, Array]]](14)
 OBJECTION = Kind[[Array]](15)  # A `copies.Objection`, in answer to a hello that is turned away.
+RESTS = Kind[[Sequence[tuple[int, Array | None]]]](16)  # (queue id, a `directory.Rest` or None)
+WAKE = Kind[[int]](17)  # The id of a queue that has no leader, and that a client is waiting for.
 
 # A queue's group is its id. These are the other two.
 CATALOG: Final = -1
@@ -69,6 +71,7 @@ class Report(NamedTuple):
     fenced: Sequence[tuple[int, str]]
     short: Sequence[tuple[int, str]] = ()  # Replicas that wait out a shortage, and will return.
     room_bytes: int = 1 << 62  # What message bodies may still take of its disk, at least.
+    seen_through: int = 0  # It has opened, or claimed as dormant, its replicas up to this id.
 
     @property
     def catalog_index(self) -> int:

@@ -36,6 +36,11 @@ class Election:
         else:
             self.start_timer()
 
+    def hurry(self) -> None:
+        """Somebody is waiting for a leader, and no other replica is likely to stand."""
+        if self._replica.leader_node is None and self._votes is None:
+            self._ask_for_pre_votes()
+
     def start_timer(self, back_off: float = 1.0) -> None:
         if self._timer:
             self._timer.cancel()
@@ -63,7 +68,7 @@ class Election:
         peers = self._replica.peers
         announced = self._host.announced_leader()
         # A replica that was removed while away may know nobody who can tell it so.
-        if announced is not None and announced not in peers:
+        if announced and announced not in (self._host.node_id, *peers):
             peers.append(announced)
         for node in peers:
             self._replica.send(node, messages.PreVote(self._log.last_index, self._log.last_term))

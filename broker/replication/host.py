@@ -1,6 +1,6 @@
 """What a replica needs from outside: a state machine, and a host for time and transport."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from broker.ranges import Ranges
@@ -89,3 +89,6 @@ class Host(Protocol):
         """Missing bodies arrived."""
 
     def on_retired(self) -> None: ...
+
+    def on_sleep(self, note: Sequence[Any]) -> bool:
+        """The group is falling asleep, with its leader's note. Returns whether this one stops."""

@@ -1,6 +1,6 @@
 """Leading a group for one term: proposing entries, and deciding when they are committed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from broker.replication import messages
@@ -247,6 +247,30 @@ class Leader:
         ready = [f for f in self.progress.values() if f.node in voters and f.is_current]
         ready.sort(key=lambda follower: -follower.match_index)
         return [follower.node for follower in ready if follower.missing == 0]
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether a majority, and every member in reach, has all of the log and all the bodies."""
+        replica, last_index = self.replica, self._log.last_index
+        roster = replica.roster
+        in_reach = [it for it in self.progress.values() if self._host.reachable(it.node)]
+        return (
+            self.roster_is_committed
+            and replica.applied_index == last_index
+            and roster.rule is Rule.MAJORITY
+            and len(roster.voters) == len(roster.members)
+            and not (roster.copies_min or replica.backfill.missing or self._log.busy)
+            and len(in_reach) + 1 >= roster.majority
+            and all(it.is_current and it.match_index == last_index for it in in_reach)
+            and not any(it.missing for it in in_reach)
+        )
+
+    def sleep(self, note: Sequence[Any]) -> None:
+        """For a leader that is at rest. Its followers stop too, and so hold no election."""
+        for node in self.progress:
+            self.replica.send(node, messages.Sleep(self._log.last_index, note))
+        if not self._host.on_sleep(note):
+            self.replica.step_down()
 
     def hand_over(self, node: str) -> None:
         """Stop leading, and have `node` stand without waiting for its timer."""

@@ -61,6 +61,15 @@ class Retire(Message):
     replica_id: int
 
 
+class Sleep(Message):
+    """The leader is about to stop, with a log that ends here and is all committed. The receiver
+    may stop too, and keep the note. Any message that needs an answer starts it again."""
+
+    kind = 15
+    last_index: int
+    note: Sequence[Any]
+
+
 # To the leader.
 
 

@@ -101,6 +101,8 @@ class Replica:
             case messages.Campaign() if node == self.leader_node and term == self.log.term:
                 self._lose_leader()
                 self.election.campaign()
+            case messages.Sleep() if node == self.leader_node and term == self.log.term:
+                self._sleep(message)
             case messages.Retire(commit_index, retired_id):
                 if retired_id == self.log.replica_id and self.may_discard(reign, commit_index):
                     self.host.on_retired()
@@ -122,6 +124,15 @@ class Replica:
                 self.backfill.on_fetch(node, serial, bytes_max, bounds)
             case messages.Fetched(serial, records):
                 self.backfill.on_bodies(node, serial, records)
+
+    def _sleep(self, sleep: messages.Sleep) -> None:
+        log = self.log
+        if (log.last_index, log.last_term) == (sleep.last_index, log.term):
+            self.commit(sleep.last_index)
+            self.apply_committed()
+        is_settled = self.applied_index == log.last_index == sleep.last_index
+        if not (is_settled and not self.backfill.missing and self.host.on_sleep(sleep.note)):
+            self._lose_leader()
 
     def _on_other_incarnation(
         self, node: str, incarnation: int, replica_id: int, message: messages.Message

@@ -438,7 +438,7 @@ class Journal:
 
 def _founding(memory: MemoryStore) -> JournalRecord:
     own = memory.manifest
-    return files.FOUNDED, own.path, own.replica_id, own.term, own.vote, memory.saved.config
+    return files.FOUNDED, own.path, own.replica_id, own.term, own.vote, *memory.saved
 
 
 def _restated(pending: Pending) -> list[JournalRecord]:

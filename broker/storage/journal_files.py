@@ -67,7 +67,10 @@ def encode_frame(
     file: JournalFile, since: int, roll: Sequence[Row], records: Sequence[JournalRecord]
 ) -> list[bytes]:
     """The file's next frame. Its roll covers the frames from the offset `since` up to this one."""
-    content = msgpack.packb((since, roll, records))
+    return frame_of(file, msgpack.packb((since, roll, records)))
+
+
+def frame_of(file: JournalFile, content: bytes) -> list[bytes]:
     return [_HEADER.pack(file.marker, file.size, len(content), crc32(content)), content]
 
 

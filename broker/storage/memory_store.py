@@ -23,10 +23,12 @@ class MemoryStore:
 
     is_at_rest, is_reclaiming = True, False
 
-    def __init__(self, manifest: Manifest, config: bytes, segment_bytes_max: int) -> None:
+    def __init__(self, manifest: Manifest, start: Checkpoint, segment_bytes_max: int) -> None:
         self.manifest = manifest
         self.segment_bytes_max = segment_bytes_max
-        self.saved = Checkpoint(0, 0, config, b"")
+        self.saved = start
+        manifest.base_index = start.index
+        manifest.base_term = start.term
         self.used_bytes = 0
         self.may_have_spilled = False
         self._entries: list[Entry] = []
@@ -47,6 +49,7 @@ class MemoryStore:
             config=self.saved.config,
             durable=own.durable,
             segment_bytes_max=self.segment_bytes_max,
+            start=self.saved if own.durable else None,
         )
         if not own.durable:
             logged = {entry.first for entry in self._entries}

@@ -24,6 +24,13 @@ def recover(manifest: Manifest) -> Recovered:
 
     Raises Damaged or NewerFormat, having changed no file.
     """
+    recovered = read_segments(manifest)
+    _adopt(manifest)
+    return recovered
+
+
+def read_segments(manifest: Manifest) -> Recovered:
+    """The part of `recover` that changes no file."""
     checkpoint, saved = manifest.read_checkpoint()
     recovered = Recovered(checkpoint)
     for segment in manifest.archives:
@@ -36,7 +43,6 @@ def recover(manifest: Manifest) -> Recovered:
         if not _restore(segment, saved["summaries"]):
             _scan_log_segment(manifest, segment, recovered)
         last_index = segment.last_index
-    _adopt(manifest)
     return recovered
 
 

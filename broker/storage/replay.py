@@ -12,7 +12,7 @@ import msgpack
 
 from broker.storage import journal_files as files
 from broker.storage.disk import Disk
-from broker.storage.entry import Entry
+from broker.storage.entry import Checkpoint, Entry
 from broker.storage.errors import StorageError
 from broker.storage.files import read_document
 from broker.storage.journal_files import JOURNAL, JournalFile, Row
@@ -105,9 +105,9 @@ class Replay:
             replica_id, end, changes = fields
             self._find(path, replica_id).replay(end, list(map(_decode, changes)))
         elif kind == files.FOUNDED:
-            replica_id, term, vote, config = fields
+            replica_id, term, vote, *start = fields
             manifest = Manifest(self._disk, path, True, replica_id, term, vote)
-            memory = MemoryStore(manifest, config, self._segment_bytes_max)
+            memory = MemoryStore(manifest, Checkpoint(*start), self._segment_bytes_max)
             self.pending[path] = Pending(
                 path, replica_id, memory=memory, is_founded_in_journal=True
             )

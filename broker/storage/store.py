@@ -46,8 +46,12 @@ class Store:
         config: bytes,
         durable: bool,
         segment_bytes_max: int,
+        start: Checkpoint | None = None,
     ) -> "Store":
-        """The directory appears whole or not at all. Raises FileExistsError if it is there."""
+        """The directory appears whole or not at all. Raises FileExistsError if it is there.
+
+        Its log begins after `start`, or else at the very beginning, with the roster `config`.
+        """
         if disk.exists(path):
             raise FileExistsError(errno.EEXIST, "the replica exists already", path)
         _make_directories(disk, dirname(path), durable)
@@ -55,10 +59,13 @@ class Store:
         disk.remove(draft)
         disk.make_directory(draft)
         manifest = Manifest(disk, draft, durable, replica_id, term, vote)
-        checkpoint = Checkpoint(0, 0, config, b"")
+        checkpoint = start or Checkpoint(0, 0, config, b"")
+        manifest.base_index = checkpoint.index
+        manifest.base_term = checkpoint.term
         manifest.write_checkpoint(checkpoint)
         manifest.log = [tail := manifest.new_segment()]
         manifest.tail_is_open = True
+        tail.last_index = checkpoint.index
         manifest.sync(tail)
         write_document(disk, f"{draft}/{MANIFEST}", manifest.dump(), durable=durable)
         if durable:

@@ -47,10 +47,11 @@ async def power_fails_everywhere(cluster):
 
 async def power_fails_after_large_batches(cluster):
     orders = await cluster.declare("orders", type="quorum")
-    for _ in range(5):
-        await orders.confirm(1, size=100_000)
-    cluster.power_cut("abc")
-    await cluster.start("abc")
+    for _ in range(3):  # A power cut may happen to spare what was not synced.
+        for _ in range(5):
+            await orders.confirm(1, size=100_000)
+        cluster.power_cut("abc")
+        await cluster.start("abc")
     await orders.drain()
 
 
@@ -162,7 +163,7 @@ SAFEGUARDS = {
     ),
     "settling the logs before a journal file is deleted": (
         power_fails_after_a_rollover,
-        (Journal._roll_over, "list(self._roll), {}", "[], {}"),
+        (Journal._roll_over, "_unsettled = list(self._roll)", "_unsettled = []"),
         LOSS,
     ),
     "the durable vote": (

@@ -31,6 +31,10 @@ LOW_LIMITS = (
     {"storage.journal.HELD_BYTES_MAX": 5000},
     {"storage.log.FORGET_BYTES": 3000, "storage.log.FORGET_IN_MEMORY_BYTES": 1000},
     {"hosting.queue_replicas.BATCH_MAX": 1},
+    {"hosting.queue_replicas.FOUNDED_AWAKE_MAX": 0},
+    {"hosting.replicas.INFORMED_AT_ONCE": 1},
+    {"hosting.rows.SPARE_CHANGES": 0},
+    {"peers.directory.RESTS_PER_MESSAGE": 1},
     {"queues.leader.dispatcher.RUNS_PER_SLICE": 2},
     {"queues.leader.consumers.WINDOW_BYTES": 4000, "sessions.subscription.WINDOW_BYTES": 4000},
     {"queues.leader.intake.UNCOMMITTED_BYTES_MAX": 10_000},
@@ -61,6 +65,7 @@ def run_seed(seed, *, verbose=False):
             segment_bytes_max=random.choice((2_000, 20_000, 200_000)),
             checkpoint_bytes=random.choice((4_000, 40_000, 1_000_000)),
             publish_timeout_s=random.choice((2.0, 15.0)),
+            dormant_after_s=random.choice((0.1, 0.1, 0.5, 2.0, 60.0)),
         )
 
 

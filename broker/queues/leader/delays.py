@@ -27,7 +27,7 @@ class Delays:
         self._host = host
         self._state = state
         self._on_due = on_due
-        self._timetable = Timetable(host, state.table, self._release)
+        self.timetable = Timetable(host, state.table, self._release)
         self._released_ms = host.wall_ms()  # Nothing that is pending was due by then.
         self.pending = Ranges()
         self.consumer_waits = False  # For the commit or the read of a ready message.
@@ -45,13 +45,13 @@ class Delays:
             elif later:
                 held |= Ranges.of(n for n, ms in enumerate(dues, start) if ms > by_ms)
             if later:
-                self._timetable.schedule(key, min(later))
+                self.timetable.schedule(key, min(later))
         self.pending |= held
-        self._timetable.arm()
+        self.timetable.arm()
         return held
 
     def _release(self) -> None:
-        timetable = self._timetable
+        timetable = self.timetable
         due = list[int]()
         unfinished = 0
         is_soon = 0 <= self._host.wall_ms() - timetable.sweep_began_ms < PATIENCE_MS

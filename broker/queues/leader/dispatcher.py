@@ -57,6 +57,7 @@ class Dispatcher:
         self.settling = Ranges()  # Taken for auto-ack consumers, and waiting for the commit.
         self.delivered_count = 0
         self._horizon_pending = False
+        self._is_withdrawing = False
 
     @property
     def horizon(self) -> int:
@@ -127,7 +128,7 @@ class Dispatcher:
             redelivered = first in self.redelivered
         if not consumer.options.auto_ack:
             is_logged = first in state.seen and consumer.node in state.audience.nodes
-            if not is_logged or not self.barrier.confirm():
+            if not is_logged or self._is_withdrawing or not self.barrier.confirm():
                 return False
             stop = state.seen.next_bound(first, stop)
         if state.blind.bounds:
@@ -203,6 +204,19 @@ class Dispatcher:
         if unseen := self._waiting.keys.seconds(keys[:room]) - self._state.seen:
             self._host.propose(commands.Seen(unseen.bounds))
         return keys
+
+    def withdraw_horizon(self) -> bool:
+        """For a queue with no consumer. Returns whether only what was delivered counts as seen."""
+        if self._is_withdrawing or not (undelivered := self._state.seen - self.redelivered):
+            return not self._is_withdrawing
+
+        def done(_: object) -> None:
+            self._is_withdrawing = False
+            self._wake()
+
+        self._is_withdrawing = True
+        self._host.propose(commands.Unseen(undelivered.bounds), done)
+        return False
 
     def _extend_horizon(self) -> None:
         if self._horizon_pending:

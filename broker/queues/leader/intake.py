@@ -9,7 +9,8 @@ from msgspec import Struct
 from broker.protocol.message import PRODUCER_IDLE_S, join_payloads
 from broker.queues import wire
 from broker.queues.leader.backlog import Backlog
-from broker.queues.leader.host import QueueHost
+from broker.queues.leader.clocks import Clocks
+from broker.queues.leader.host import QueueHost, Timer
 from broker.queues.marks import Mark, Marks, as_queue_reads
 from broker.queues.replicated import commands
 from broker.queues.replicated.columns import read_columns
@@ -47,6 +48,8 @@ class Intake:
         if host.may_have_forgotten():
             self._sent_before = {}
             host.later(PRODUCER_IDLE_S, self._stop_doubting)
+        self._swept_at = host.now()
+        self._sweep_timer: Timer
         self._sweep()
 
     def offer(self, node: str, batch: wire.Publish) -> None:
@@ -168,7 +171,19 @@ class Intake:
         source = source_queue(producer)
         return source is None or not self._host.queue_exists(source)
 
+    def clocks(self, unused_s: float) -> Clocks:
+        return Clocks(unused_s, self._host.now() - self._swept_at, tuple(self._idle))
+
+    def resume(self, clocks: Clocks) -> None:
+        """Go on from where the last leader was, before any batch has been offered."""
+        self._idle = dict.fromkeys(clocks.idle_producers)
+        self._swept_at = self._host.now() - clocks.unswept_s
+        self._sweep_timer.cancel()
+        wait_s = max(PRODUCER_IDLE_S - clocks.unswept_s, 0)
+        self._sweep_timer = self._host.later(wait_s, self._sweep)
+
     def _sweep(self) -> None:
+        self._swept_at = self._host.now()
         self._turned_away.clear()
         if self._idle:
             self._host.propose(commands.Forget(list(self._idle)))
@@ -177,7 +192,7 @@ class Intake:
         expired_ms = self._host.wall_ms() - (self._host.settings.dedup_window_ms or 0)
         if self._state.recent_ids and self._state.recent_ids.latest_ms < expired_ms:
             self._host.propose(commands.ForgetIds(expired_ms))
-        self._host.later(PRODUCER_IDLE_S, self._sweep)
+        self._sweep_timer = self._host.later(PRODUCER_IDLE_S, self._sweep)
 
 
 def _joined(offers: Sequence[Offer]) -> tuple[Sequence[int], Marks, bytes]:

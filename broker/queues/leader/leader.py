@@ -258,6 +258,24 @@ class QueueLeader:
         self.lifetime.on_consumers(in_use, self._auto_delete and self._had_consumers and not in_use)
         self.backlog.advance()
 
+    # Dormancy.
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it has nothing to do until a request comes, or until `due_ms`."""
+        state = self._state
+        has_work = self.consumers.by_key or self.intake.uncommitted_count or self._deferred
+        return (
+            not (has_work or state.outbox or state.transient or state.audience.nodes)
+            and self.lifetime.is_quiet
+            and len(self.backlog.waiting) == len(state.queued)
+        )
+
+    @property
+    def due_ms(self) -> int | None:
+        timetables = self.backlog.expiry.timetable, self.backlog.waiting.delays.timetable
+        return min((it.next_ms for it in timetables if it.next_ms is not None), default=None)
+
     # What operations ask.
 
     def redeclare(self) -> bool:

@@ -21,6 +21,7 @@ REVIEW_S = 0.005
 REVIEW_S_MAX = 0.5
 # A timer that is later than this has slept through whatever clients sent meanwhile.
 OVERSLEPT_S = 1.0
+WOKEN_GRACE_S = 0.5
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +54,7 @@ class Lifetime:
         self._deletes: list[ConditionalDelete] = []
         self._watchers: list[Done] = []
         self._unused_timer: Timer | None = None
+        self._used_at = host.now()
         self._review_timer: Timer | None = None
 
     def on_consumers(self, in_use: bool, is_abandoned: bool) -> None:
@@ -64,15 +66,28 @@ class Lifetime:
         else:
             self._review()
 
-    def note_use(self) -> None:
+    @property
+    def is_quiet(self) -> bool:
+        """Whether only the `x-expires` clock could end the queue."""
+        is_ending = self.is_deciding or self._is_abandoned or self._has_expired
+        return not (is_ending or self._deletes or self._in_use or self._state.has_tombstone)
+
+    @property
+    def unused_s(self) -> float:
+        return self._host.now() - self._used_at
+
+    def note_use(self, ago_s: float = 0.0) -> None:
         """Restart the `x-expires` clock, which runs while nobody is subscribed."""
+        self._used_at = self._host.now() - ago_s
         self._has_expired = False
         if self._unused_timer:
             self._unused_timer.cancel()
         expires_ms = self._host.settings.expires_ms
         if expires_ms is not None and not self._in_use:
-            due_at = self._host.now() + expires_ms / 1000
-            self._unused_timer = self._host.later(expires_ms / 1000, lambda: self._expire(due_at))
+            # The request that woke a dormant queue must have the time to arrive.
+            delay_s = max(expires_ms / 1000 - ago_s, WOKEN_GRACE_S if ago_s else 0)
+            due_at = self._host.now() + delay_s
+            self._unused_timer = self._host.later(delay_s, lambda: self._expire(due_at))
         self._review()
 
     def _expire(self, due_at: float) -> None:

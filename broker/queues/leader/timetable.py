@@ -28,6 +28,11 @@ class Timetable:
     def is_due(self) -> bool:
         return bool(self._sweep or (self._heap and self._heap[0][0] <= self._host.wall_ms()))
 
+    @property
+    def next_ms(self) -> int | None:
+        """No page is due before this."""
+        return 0 if self._sweep else self._heap[0][0] if self._heap else None
+
     def is_due_by(self, time_ms: int) -> bool:
         return bool(self._sweep or (self._heap and self._heap[0][0] <= time_ms))
 

@@ -52,6 +52,13 @@ class Seen(Command):
     messages: Bounds
 
 
+class Unseen(Command):
+    """These messages were never delivered after all, so a later leader does not flag them."""
+
+    kind = 16
+    messages: Bounds
+
+
 class DeadLetter(Command):
     """These messages move to the outbox."""
 

@@ -138,6 +138,8 @@ class QueueState:
                 self._count_attempt(Ranges(messages) & self.queued)
             case commands.Seen(messages):
                 self.seen |= Ranges(messages) & self.queued
+            case commands.Unseen(messages):
+                self.seen -= Ranges(messages)
             case commands.DeadLetter(messages, reason, time_ms):
                 self._post(*self._dequeue(Ranges(messages)), reason, time_ms)
             case commands.Delivered(letters):

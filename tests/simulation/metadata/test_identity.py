@@ -124,7 +124,9 @@ async def test_a_given_up_sole_voter_does_not_serve_while_its_successor_is_down(
     cluster.invariants.histories.clear()  # For a moment the old copy replays a past of its own.
     await cluster.start("a")
     assert (await orders.publish(1, via="a")).confirmed == 0
-    assert not cluster.queue_files("a")
+    old = cluster.replica("a", "orders")
+    assert old.is_given_up
     cluster.invariants.histories.clear()
     await cluster.restart("b")
+    await cluster.until(lambda: old.host.closed and not cluster.queue_files("a"))
     assert len(await orders.drain(via="a")) == 5

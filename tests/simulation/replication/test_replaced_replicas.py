@@ -72,9 +72,11 @@ async def test_a_sole_voter_that_was_given_up_may_hear_the_term_before_the_recor
         cluster.cut("a", heir, drop=True)
         cluster.network.slow("a", follower, delay_s=0.3)
         cluster.network.slow(follower, "a", delay_s=0.3)
-        await cluster.until(lambda: not cluster.queue_files("a"))
+        old = cluster.replica("a", "orders")
+        await cluster.until(lambda: old.is_given_up)
         cluster.heal()
         await cluster.until_shown("orders", synchronised=list("abc"))
+        assert old.host.closed
     cluster.invariants.forgive(group)
     assert len(await orders.drain()) == 15
 

@@ -30,7 +30,9 @@ async def restart_and_drain(cluster, orders, name):
     """After a restart, that node must be able to read every body by itself."""
     cluster.power_cut(name)
     await cluster.restart(name)
-    await cluster.settled("orders")
+    await cluster.call("queue.declare", name="orders", passive=True)  # It may be dormant.
+    await cluster.settled("orders", dormant=False)
+    await cluster.until(lambda: cluster.queue_id("orders") in cluster[name].replicas)
     replica, records = cluster.replica(name, "orders"), []
     await cluster.until(lambda: len(replica.machine.live) == orders.confirmed)
     replica.log.read_bodies(replica.machine.live, 1 << 30, records.extend)

@@ -20,6 +20,7 @@ _WORDING = {
     messages.Resign: "resign",
     messages.Campaign: "campaign",
     messages.Retire: "retire",
+    messages.Sleep: "sleep at {0}",
     messages.Accepted: "accepted {0}, missing {1}",
     messages.Rejected: "rejected {0}, try {1}",
     messages.SnapshotMore: "more from byte {1}",
@@ -169,3 +170,7 @@ class Driver(Clock):
 
     def on_retired(self):
         self.events.append("retired")
+
+    def on_sleep(self, note):
+        self.events.append(f"asleep with {note}")
+        return True

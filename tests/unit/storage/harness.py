@@ -7,7 +7,7 @@ from broker.protocol.message import pack_messages, unpack_messages
 from broker.ranges import Ranges
 from broker.storage import log_end
 from broker.storage.cache import CacheBudget
-from broker.storage.entry import COMMAND, Bodies, Entry
+from broker.storage.entry import COMMAND, Bodies, Checkpoint, Entry
 from broker.storage.journal import Journal
 from broker.storage.log import Log
 from broker.storage.manifest import Manifest
@@ -129,7 +129,9 @@ class Replica:
 
     def found(self, durable=True):
         node, path, _, size_max = self._found
-        store = MemoryStore(Manifest(node, path, durable, 42, 1, "a"), b"founders", size_max)
+        store = MemoryStore(
+            Manifest(node, path, durable, 42, 1, "a"), Checkpoint(0, 0, b"founders", b""), size_max
+        )
         errors = []
         node.journal.found(store, errors.append)
         self.settle()

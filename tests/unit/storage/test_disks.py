@@ -12,6 +12,7 @@ import pytest
 
 from broker.hosting.stores import Stores
 from broker.storage.ballast import BALLAST_BYTES
+from broker.storage.entry import Checkpoint
 from broker.storage.errors import DataDirectoryLocked
 from broker.storage.jobs import run_job
 from broker.storage.local_disk import DESCRIPTORS_MAX, OPEN_FILES_MAX, LocalDisk
@@ -132,7 +133,7 @@ async def test_many_logs_share_a_disk_and_leave_nothing_behind(disk):
         return await future
 
     async def live(path):
-        log = stores.log_of(await stores.create(path, 1, 1, None, b""))
+        log = stores.log_of(await stores.create(path, 1, 1, None, Checkpoint(0, 0, b"", b"")))
         written = [entry(index) for index in range(1, 16)]
         for each in written:
             log.append([each])

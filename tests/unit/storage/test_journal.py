@@ -8,6 +8,7 @@ import pytest
 
 from broker.ranges import Ranges
 from broker.storage import journal
+from broker.storage.entry import Checkpoint
 from broker.storage.errors import Damaged, NewerFormat
 from broker.storage.files import FORMAT_VERSION, preamble
 from broker.storage.journal_files import INDEX, JOURNAL_MAGIC, frames
@@ -396,7 +397,9 @@ def test_replicas_that_come_and_go_without_a_pause_do_not_put_off_a_rollover(nod
         sizes.append(simulated.used_bytes())
         if len(sizes) < 500:
             manifest = Manifest(node, f"replicas/{len(sizes)}")
-            node.journal.found(MemoryStore(manifest, b"founders", 4096), churn)
+            node.journal.found(
+                MemoryStore(manifest, Checkpoint(0, 0, b"founders", b""), 4096), churn
+            )
 
     churn()
     node.settle()

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.hosting.stores import Stores
+from broker.storage.entry import Checkpoint
 from broker.storage.room import Room
 from broker.turn import Turn
 from tests.unit.storage.harness import PATH, SEGMENT_BYTES, Replica
@@ -22,7 +23,11 @@ def test_a_removal_whose_sync_failed_is_not_undone_by_a_power_cut(simulated, kee
         simulated.fail_next("sync_directory")
         with pytest.raises(OSError, match="Input/output"):
             await stores.remove(PATH, keep)
-        await (stores.create(PATH, 43, 0, None, b"") if is_replaced else stores.remove(PATH, keep))
+        await (
+            stores.create(PATH, 43, 0, None, Checkpoint(0, 0, b"", b""))
+            if is_replaced
+            else stores.remove(PATH, keep)
+        )
         await stores.stop()
         simulated.power_cut()
         return [(await stores.open(path)).manifest.replica_id for path in await stores.start()]

@@ -1,0 +1,162 @@
+"""The row that stands for a dormant replica, in memory and on disk."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import TypeVar
+
+import msgspec
+
+from broker.hosting.stats import NOTHING, Readings
+from broker.storage.disk import Disk
+from broker.storage.entry import Checkpoint
+from broker.storage.jobs import run_job
+from broker.storage.row_file import Change, RowFile
+
+T = TypeVar("T")
+logger = logging.getLogger("broker.hosting")
+
+SPARE_CHANGES = 1000  # The file is written anew once it has this many beyond twice its rows.
+
+
+class Summary(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What a queue's leader left when it fell asleep. It stays true until the queue wakes."""
+
+    fingerprint: int  # Of the settings that it was worked out under.
+    counts: Readings[int] = NOTHING
+    message_bytes: int = 0
+    messages_lost: int = 0
+    head_arrived_ms: int | None = None
+    due_ms: int | None = None  # When a message expires or is released.
+
+
+class Whole(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """All the rest of a replica that holds no message, and so needs no directory."""
+
+    replica_id: int
+    vote: str | None
+    last_term: int
+    roster: bytes
+    state: bytes
+
+
+class Row(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A replica that is not running, and has not changed since this was written."""
+
+    reign: int
+    last_index: int
+    voters: tuple[str, ...]  # The last leader first.
+    summary: Summary
+    whole: Whole | None
+
+    def checkpoint(self) -> Checkpoint:
+        assert self.whole is not None
+        return Checkpoint(
+            self.last_index, self.whole.last_term, self.whole.roster, self.whole.state
+        )
+
+
+_decode = msgspec.msgpack.Decoder(list[tuple[int, Row | None]]).decode
+
+
+@lru_cache(1024, typed=True)
+def _shared(value: T) -> T:
+    """Most rows differ in little, so equal parts are kept once."""
+    return value
+
+
+def compact(row: Row) -> Row:
+    whole = row.whole and msgspec.structs.replace(row.whole, roster=_shared(row.whole.roster))
+    return Row(row.reign, row.last_index, _shared(row.voters), _shared(row.summary), _shared(whole))
+
+
+class Rows:
+    """This node's rows. Changes that are made at about the same time share one sync."""
+
+    def __init__(self, disk: Disk, on_written: Callable[[], None]) -> None:
+        self._disk = disk
+        self._on_written = on_written
+        self._file = RowFile(disk)
+        self.by_id: dict[int, Row] = {}  # Every row that the file may hold.
+        self._unwritten: list[tuple[Sequence[Change], asyncio.Future[None]]] = []
+        self._lock = asyncio.Lock()
+
+    async def load(self) -> None:
+        async with self._lock:
+            self._file = RowFile(self._disk)
+            self.by_id = await run_job(self._disk, self._read)
+        if self._file.was_damaged:  # Or rows that were left out could return at the next start.
+            with suppress(OSError):
+                await self._write([])
+
+    def _read(self) -> dict[int, Row]:
+        rows: dict[int, Row] = {}
+        for content, follows_damage in self._file.read():
+            if follows_damage:
+                logger.error("the file of dormant queues is damaged")
+                # A stale row has forgotten votes and entries, so its group must replace it. But a
+                # sole replica has promised nothing to any other, and none could replace it.
+                rows = {id: row for id, row in rows.items() if row.whole and len(row.voters) == 1}
+            for queue_id, row in (changes := _decode(content)):
+                if row:
+                    rows[queue_id] = compact(row)
+                else:
+                    rows.pop(queue_id, None)
+            self._file.change_count += len(changes)
+        return rows
+
+    async def save(self, rows: dict[int, Row]) -> None:
+        """Raises OSError. They may be on disk even so, and must then be cancelled before use."""
+        self.by_id |= rows
+        await self._write(list(rows.items()))
+
+    async def cancel(self, queue_id: int) -> None:
+        """It must be durable before the replica changes. Raises OSError."""
+        if queue_id in self.by_id:
+            await self._write([(queue_id, None)])
+
+    async def scrub(self) -> None:
+        async with self._lock:
+            is_intact = await run_job(self._disk, self._file.check)
+        if not is_intact:
+            logger.error("the file of dormant queues is damaged, and is being replaced from memory")
+            await self._write([])
+
+    async def _write(self, changes: Sequence[Change]) -> None:
+        """Whoever gets the lock writes for all who are waiting."""
+        written = asyncio.get_running_loop().create_future()
+        self._unwritten.append((changes, written))
+        async with self._lock:
+            if not written.done():
+                batch, self._unwritten = self._unwritten, []
+                await self._write_batch(batch)
+        await written
+
+    async def _write_batch(
+        self, batch: list[tuple[Sequence[Change], asyncio.Future[None]]]
+    ) -> None:
+        changes = [change for part, _ in batch for change in part]
+        cancelled = [queue_id for queue_id, row in changes if row is None]
+        file = self._file
+        # A rewrite needs room for every row, so it comes only with a change that can wait.
+        is_wasteful = not cancelled and file.change_count > 2 * len(self.by_id) + SPARE_CHANGES
+        if file.takes_appends and not is_wasteful:
+            job = partial(file.append, changes)
+        else:
+            kept = self.by_id.copy()
+            for queue_id in cancelled:
+                kept.pop(queue_id, None)
+            job = partial(file.rewrite, kept.items())
+        try:
+            await run_job(self._disk, job)
+        except Exception as error:
+            for _, written in batch:
+                written.set_exception(error)
+            return
+        self._on_written()
+        for queue_id in cancelled:
+            self.by_id.pop(queue_id, None)
+        for _, written in batch:
+            written.set_result(None)

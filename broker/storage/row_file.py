@@ -1,0 +1,121 @@
+"""The file of rows, one for each dormant replica. Everything here blocks.
+
+It is a series of frames, as in the journal. Each frame lists (queue id, row), and a row of None
+cancels the one before it. When most of the file is out of date, it is written anew.
+"""
+
+import secrets
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import msgspec
+
+from broker.storage import journal_files as files
+from broker.storage.disk import Disk
+from broker.storage.errors import is_shortage
+from broker.storage.files import PREAMBLE, UNFINISHED, name_for_damaged, preamble
+from broker.storage.journal_files import FRAMES_START, JOURNAL, JournalFile
+from broker.storage.records import MARKER_BYTES
+
+PATH = f"{JOURNAL}/dormant"
+_ROWS_PER_FRAME = 1000
+
+Change = tuple[int, Any]
+
+
+class _File(JournalFile):
+    @property
+    def path(self) -> str:
+        return PATH
+
+
+class Frame(NamedTuple):
+    content: memoryview
+    follows_damage: bool  # What was lost before it may have cancelled any earlier row.
+
+
+class RowFile:
+    """One job at a time may use it."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._file: _File | None = None  # None while the next write must make the file anew.
+        self.change_count = 0
+        self.was_damaged = False
+
+    @property
+    def takes_appends(self) -> bool:
+        return self._file is not None
+
+    def read(self) -> Iterator[Frame]:
+        """Needs no free space. Raises NewerFormat."""
+        data, unread_until = files.read_content(self._disk, PATH)
+        if not data:
+            return
+        # The first frame starts with the marker too, in case the file's own is damaged.
+        markers = [data[at : at + MARKER_BYTES] for at in (PREAMBLE.size, FRAMES_START)]
+        marker = next((it for it in markers if it and any(files.frames(it, data))), markers[0])
+        reached, is_whole = FRAMES_START, marker == markers[0] and len(data) >= FRAMES_START
+        for start, end, content in files.frames(marker, data) if marker else ():
+            yield Frame(content, start > reached)
+            is_whole &= start == reached
+            reached = end
+        if unread_until > reached:
+            yield Frame(memoryview(msgspec.msgpack.encode([])), True)
+        elif is_whole:
+            # After kill -9 the page cache shows what was never synced, and perhaps a torn write.
+            self._disk.truncate(PATH, reached)
+            self._disk.sync(PATH)
+            self._disk.sync_directory(JOURNAL)
+            self._file = _File(0, marker, reached, length=reached)
+            return
+        self.was_damaged = True
+        self._keep_a_copy(data)
+
+    def _keep_a_copy(self, data: bytes) -> None:
+        try:
+            self._disk.create(path := name_for_damaged(self._disk, PATH))
+            self._disk.write(path, 0, [data])
+        except OSError:
+            return  # The copy is only for people to look into.
+
+    def append(self, changes: list[Change]) -> None:
+        file, self._file = self._file, None  # After a failure, nobody can say how the file ends.
+        assert file is not None
+        frame = files.frame_of(file, msgspec.msgpack.encode(changes))
+        try:
+            file.size = file.length = files.write_frame(self._disk, file, frame, 0)
+        except OSError as error:
+            if is_shortage(error):  # The frame is durably absent.
+                self._file = file
+            raise
+        self._file = file
+        self.change_count += len(changes)
+
+    def rewrite(self, rows: Iterable[Change]) -> None:
+        disk, draft = self._disk, PATH + UNFINISHED
+        file = _File(0, secrets.token_urlsafe(6).encode())
+        left, count = iter(rows), 0
+        disk.create(draft)
+        disk.write(draft, 0, [preamble(files.JOURNAL_MAGIC), file.marker])
+        while changes := list(islice(left, _ROWS_PER_FRAME)):
+            frame = files.frame_of(file, msgspec.msgpack.encode(changes))
+            disk.write(draft, file.size, frame)
+            file.size = file.length = file.size + sum(map(len, frame))
+            count += len(changes)
+        disk.sync(draft)
+        disk.release(draft)
+        self._file = None
+        disk.release(PATH)
+        disk.rename(draft, PATH)
+        disk.sync_directory(JOURNAL)
+        self._file = file
+        self.change_count = count
+
+    def check(self) -> bool:
+        """Whether it can be read back from the medium. If not, the next write makes it anew."""
+        if self._file and not files.is_intact(self._disk, self._file, self._file.size):
+            self._file = None
+            return False
+        return True
