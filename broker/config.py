@@ -47,6 +47,7 @@ class Config:
     peers: Annotated[tuple[str, ...], Meta(description="a list of HOST:PORT")] = ()
     join: str = ""
     node_type: Literal["disc", "ram"] = "disc"
+    zone: str = ""  # Empty: the node fails together with no other.
     cluster_secret: str = field(default="", repr=False)
     default_user: str = "guest"
     default_password: str = field(default="guest", repr=False)
@@ -57,6 +58,7 @@ class Config:
     publish_timeout_s: _Seconds = 15.0
     operation_timeout_s: _Seconds = 10.0
     peer_silence_s: _Seconds = 1.0
+    queues_max: _Count = 250_000
     dormant_after_s: _Seconds = 60.0
     segment_bytes_max: Annotated[int, between(1, 1024 * _MIB)] = 8 * _MIB
     checkpoint_bytes: _Count = 32 * _MIB
@@ -210,7 +212,7 @@ def _check_text(key: str, value: str) -> None:
     if key == "cluster_secret" and value:
         _check_secret(value)
     has_control = any(unicodedata.category(each) in ("Cc", "Cs") for each in value)
-    if key in ("name", "host") and (has_control or len(value.encode()) > 255):
+    if key in ("name", "host", "zone") and (has_control or len(value.encode()) > 255):
         raise ValueError("must be at most 255 bytes of printable text")
     if key in ("data_dir", "tls_cert", "tls_key", "tls_ca") and has_control:
         raise ValueError(f"{value!r} has a control character; put a backslash in single quotes")

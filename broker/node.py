@@ -123,7 +123,9 @@ class Node:
         self._stamps = Stamps(
             run, config.address, identity, self._identity_file, self.links, membership.was_removed
         )
-        self._placement = Placement(self.links, self.directory, self.metadata, self._random)
+        self._placement = Placement(
+            self.links, self.directory, self.metadata, self._random, config.queues_max
+        )
 
     def _build_hosting(self) -> None:
         config = self._config
@@ -199,7 +201,7 @@ class Node:
         directory = self.directory
         metadata = self.metadata
         replicas = self.replicas
-        self._reaper = Reaper(config.address, links, calls, directory, metadata, tasks)
+        self._reaper = Reaper(config.address, config.zone, links, calls, directory, metadata, tasks)
         self._dormancy = Dormancy(
             config.dormant_after_s,
             links=links,

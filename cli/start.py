@@ -39,6 +39,7 @@ _OPEN_FILES_WANTED = 65_536
 @click.option("--peers", metavar="HOST:PORT,...", help="The founding nodes, this one included.")
 @click.option("--join", metavar="HOST:PORT", help="A node of the running cluster to join.")
 @click.option("--node-type", metavar="disc|ram", help="A RAM node stores no definitions on disk.")
+@click.option("--zone", metavar="NAME", help="What it fails together with: a machine, or a rack.")
 @click.option(
     "--config", "path", metavar="FILE.toml", envvar="BROKER_CONFIG", help="A file of settings."
 )

@@ -27,11 +27,17 @@ def _describe(state: dict[str, Any]) -> Iterator[str]:
     readiness = "ready" if state["ready"] else "not ready"
     yield f"{state['node']} is {readiness} (mini-broker {state['version']})"
     yield ""
-    rows = [
-        (node["name"], node["type"], node["address"], _state(node), node["leaders"], node["alarms"])
-        for node in state["nodes"]
-    ]
-    yield from table([("NODE", "TYPE", "ADDRESS", "STATE", "LEADS", "ALARMS"), *rows])
+    rows = [("NODE", "TYPE", "ADDRESS", "STATE", "LEADS", "ALARMS", "ZONE")]
+    for node in state["nodes"]:
+        zone = node["zone"] and node["zone"] + ("" if node["votes"] else " (no vote)")
+        place = node["name"], node["type"], node["address"]
+        rows.append((*place, _state(node), node["leaders"], node["alarms"], zone))
+    if state["can_lose_a_zone"] is None:
+        yield from table(row[:-1] for row in rows)
+        return
+    yield from table(rows)
+    yield ""
+    yield f"The cluster {'can' if state['can_lose_a_zone'] else 'cannot'} lose any one zone"
 
 
 def _state(node: dict[str, Any]) -> str:

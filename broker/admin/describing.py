@@ -1,7 +1,7 @@
 """A queue as `queue show` and the HTTP API present it."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from broker.catalog import names
 from broker.catalog.definitions import QueueDefinition
 from broker.hosting.led_queues import STATS
 from broker.hosting.stats import DEPTHS, TRAFFIC, Detail, Query, QueueStats
+from broker.metadata.zones import outlasts_any_zone
 from broker.protocol.errors import BrokerError
 
 DESCRIBE_TIMEOUT_S = 2.0
@@ -19,12 +20,18 @@ DESCRIBE_TIMEOUT_S = 2.0
 SLICE = 250
 
 
-async def describe_many(admin: Admin, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
+async def describe_each(
+    admin: Admin, queues: Sequence[QueueDefinition]
+) -> AsyncIterator[tuple[QueueDefinition, dict[str, Any]]]:
     for start in range(0, len(queues), SLICE):
-        rows += await describe_queues(admin, queues[start : start + SLICE])
+        part = queues[start : start + SLICE]
+        for pair in zip(part, await describe_queues(admin, part), strict=True):
+            yield pair
         await asyncio.sleep(0)
-    return rows
+
+
+async def describe_many(admin: Admin, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
+    return [shown async for _, shown in describe_each(admin, queues)]
 
 
 async def describe_queues(admin: Admin, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
@@ -126,7 +133,29 @@ def _describe(admin: Admin, queue: QueueDefinition, live: QueueStats | None) -> 
         }
         for name, lag in zip(shown["members"], lags, strict=True)
     ]
+    shown["can_lose_a_zone"] = _queue_can_lose_a_zone(admin, shown)
     if not quorum:
         shown["slave_nodes"] = list(shown["members"][1:])
         shown["synchronised_slave_nodes"] = list(shown["synchronised"][1:])
     return shown
+
+
+def can_lose_a_zone(admin: Admin) -> bool | None:
+    """Whether the catalog and membership would keep a majority. None if no node names a zone."""
+    membership = admin.membership
+    if not membership.has_zones:
+        return None
+    return all(
+        outlasts_any_zone(
+            list(filter(admin.links.reachable, voters)), len(voters) // 2 + 1, membership.zone_of
+        )
+        for voters in map(membership.voters_among, (membership.nodes, membership.staying("disc")))
+    )
+
+
+def _queue_can_lose_a_zone(admin: Admin, shown: dict[str, Any]) -> bool | None:
+    if not (cluster_can := can_lose_a_zone(admin)):
+        return cluster_can
+    needed = len(shown["members"]) // 2 + 1 if shown["type"] == "quorum" else 1
+    whole = [id for id, it in admin.membership.nodes.items() if it.name in shown["synchronised"]]
+    return outlasts_any_zone(whole, needed, admin.membership.zone_of)

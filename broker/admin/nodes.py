@@ -4,6 +4,7 @@ import asyncio
 from typing import Any, Literal
 
 from broker import __version__
+from broker.admin.describing import can_lose_a_zone
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
 from broker.catalog import commands
@@ -19,11 +20,14 @@ from broker.sessions.session import Session
 @operation("status", unguarded=True)
 async def status(admin: Admin, session: Session) -> dict[str, Any]:
     reason = admin.metadata.lease.unready_reason()
+    voters = admin.membership.voters_among(admin.membership.nodes)
     nodes = [
         {
             "name": record.name,
             "type": record.type,
             "address": record.address,
+            "zone": record.zone or None,
+            "votes": node in voters,
             "running": admin.links.is_in_service(node) is not None,
             "in_service": bool(admin.links.is_in_service(node)),
             "leaving": record.leaving,
@@ -40,6 +44,7 @@ async def status(admin: Admin, session: Session) -> dict[str, Any]:
         "version": __version__,
         "alarms": list(admin.metadata.reports.own_alarms),
         "nodes": nodes,
+        "can_lose_a_zone": can_lose_a_zone(admin),
     }
 
 
@@ -108,7 +113,8 @@ async def _until_catalog_moved(admin: Admin) -> None:
     """The caller may be about to switch off the old disc node, so wait for the new ones to vote."""
     for _ in range(int(DRAIN_WAIT_S / POLL_S)):
         voters = await admin.removal.voters_of(wire.CATALOG)
-        wanted = [n for n in admin.membership.staying("disc") if admin.links.reachable(n)]
+        chosen = admin.membership.voters_among(admin.membership.staying("disc"))
+        wanted = list(filter(admin.links.reachable, chosen))
         if voters and set(wanted) <= set(voters) <= set(admin.membership.staying("disc")):
             return
         await asyncio.sleep(POLL_S)

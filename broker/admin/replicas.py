@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from broker.admin.describing import describe_queues
+from broker.admin.describing import describe_each, describe_queues
 from broker.admin.parts import Admin
 from broker.admin.queues import find_any_queue
 from broker.admin.registry import operation
@@ -16,6 +16,7 @@ from broker.control.reconcilers import HAND_OVER, SYNC
 from broker.hosting.led_queues import TOUCH
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.sessions.session import Session
+from broker.tasks import sliced
 
 POLL_S = 0.05
 CONVERSION_WAIT_S = 2.0
@@ -111,25 +112,25 @@ async def convert_queue(admin: Admin, session: Session, *, name: str, type: str)
 
 @operation("queue.rebalance")
 async def rebalance(admin: Admin, session: Session) -> list[dict[str, str]]:
-    """Even out the leaders of replicated queues, in every vhost. No replica moves."""
+    """Even out the leaders of replicated queues over the zones. No replica moves."""
     session.require_tag("administrator")
-    queues = list(admin.catalog.queues.values())
-    shown = zip(queues, await describe_queues(admin, queues), strict=True)
+    queues, membership = list(admin.catalog.queues.values()), admin.membership
     replicated = [
-        (queue, each) for queue, each in shown if each["leader"] and len(each["members"]) > 1
+        (queue, each["leader"], each["synchronised"])
+        async for queue, each in describe_each(admin, queues)
+        if each["leader"] and len(each["members"]) > 1
     ]
-    led = Counter(each["leader"] for _, each in replicated)
-    moves = []
-    for queue, each in replicated:
-        source = each["leader"]
-        target = min(each["synchronised"], key=led.__getitem__)
-        if led[source] - led[target] < 2:
+    zones = {record.name: membership.zone_of(node) for node, record in membership.nodes.items()}
+    led, moves = Counter(zones.get(leader) for _, leader, _ in replicated), []
+    async for queue, source, synchronised in sliced(replicated):
+        target = min(synchronised, key=lambda name: led[zones.get(name)])
+        if led[zones.get(source)] - led[zones.get(target)] < 2:
             continue
         try:
             heir = admin.membership.find(target)
             if await admin.call_leader(session, HAND_OVER(queue.id, heir)):
                 await admin.call_leader(session, TOUCH(queue.id, False, False))
-                led.update({source: -1, target: 1})
+                led.update({zones.get(source): -1, zones.get(target): 1})
                 moves.append(
                     {"vhost": queue.vhost, "name": queue.name, "from": source, "to": target}
                 )

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from broker.admin.describing import describe_many
+from broker.admin.describing import describe_each
 from broker.admin.parts import Admin
 from broker.admin.scope import enter
 from broker.catalog.definitions import QueueDefinition
 from broker.hosting.led_queues import STATS
 from broker.hosting.stats import DEPTHS, TRAFFIC, Detail, Query, QueueStats
 from broker.sessions.session import Session
+from broker.tasks import sliced
 
 # The fields of a described queue that come from its statistics, and where those hold them.
 _FIGURES = {
@@ -79,19 +80,26 @@ async def depths_by_vhost(admin: Admin) -> dict[str, dict[str, int]]:
     return depths
 
 
-async def critical_queues(admin: Admin, session: Session, *, quorum: bool) -> list[dict[str, Any]]:
-    """The quorum or mirrored queues that could not go on if this node stopped now."""
-    name = admin.node_name
+async def critical_queues(
+    admin: Admin, session: Session, *, quorum: bool, whole_zone: bool
+) -> list[dict[str, Any]]:
+    """The quorum or mirrored queues that could not go on if this node, or its zone, stopped now."""
     session.require_tag("monitoring")
-    held = [admin.catalog.queues.get(group) for group in admin.replicas.paths]
+    membership, own, catalog = admin.membership, admin.links.node_id, admin.catalog
+    in_zone = [n for n in membership.nodes if membership.zone_of(n) == membership.zone_of(own)]
+    stopping = set(map(membership.name_of, in_zone if whole_zone else [own]))
     of_kind = [
         queue
-        for queue in held
-        if queue and (queue.type == "quorum" if quorum else admin.catalog.mirroring(queue.id))
+        async for group in sliced(list(catalog.queues if whole_zone else admin.replicas.paths))
+        if (queue := catalog.queues.get(group))
+        and (queue.type == "quorum" if quorum else catalog.mirroring(queue.id))
     ]
-    return [
-        {"name": shown["name"], "virtual_host": shown["vhost"], "type": shown["type"]}
-        for shown in await describe_many(admin, of_kind)
-        if name in (whole := shown["synchronised"] or shown["online"])
-        and len(whole) - 1 <= (len(shown["members"]) // 2 if quorum else 0)
-    ]
+    critical = []
+    async for _, shown in describe_each(admin, of_kind):
+        whole = set(shown["synchronised"] or shown["online"])
+        needed = len(shown["members"]) // 2 + 1 if quorum else 1
+        if whole & stopping and len(whole - stopping) < needed:
+            critical.append(
+                {"name": shown["name"], "virtual_host": shown["vhost"], "type": shown["type"]}
+            )
+    return critical

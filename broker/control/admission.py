@@ -68,6 +68,7 @@ class Admission:
             *(own.id, own.name, config.address, config.node_type, own.boot, *cluster),
             in_service=self._links.in_service,
             starting=not self._started,
+            zone=self._config.zone,
             run=self._stamps.run,
             earlier_runs=self._stamps.earlier_runs,
         )

@@ -108,7 +108,7 @@ class Bootstrap:
         return await self._found(list(hellos.values()))
 
     async def _found(self, hellos: list[Hello]) -> None:
-        founders = sorted({(hello.id, hello.name, hello.address, hello.type) for hello in hellos})
+        founders = sorted({(it.id, it.name, it.address, it.type, it.zone) for it in hellos})
         if self._id not in [founder[0] for founder in founders]:
             raise PreconditionFailed("peers must list every founding node, this one included")
         if len({founder[1] for founder in founders}) < len(founders):
@@ -172,7 +172,7 @@ class Bootstrap:
                 await state.change(commands.Noop())
             if (old := self._namesake(hello)) and not await self._reaper.is_gone_for_all(old):
                 raise Unavailable(f"a running node is named {quoted(hello.name)}")
-            command = Join(hello.id, hello.name, hello.address, hello.type)
+            command = Join(hello.id, hello.name, hello.address, hello.type, hello.zone)
             await self._metadata.membership_state.change(command, check=check)
             logger.info("node %r joined", hello.name)
         except BrokerError as error:

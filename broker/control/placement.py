@@ -1,7 +1,7 @@
 """Which nodes should hold a queue, and which should lead it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
@@ -9,9 +9,10 @@ from random import Random
 from broker.catalog.definitions import Mirroring, QueueDefinition
 from broker.catalog.names import quoted
 from broker.metadata.metadata import Metadata
+from broker.metadata.zones import spread
 from broker.peers.directory import Directory
 from broker.peers.links import Links
-from broker.protocol.errors import Unavailable
+from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.replication.mirrors import MirrorRecord
 
 
@@ -19,12 +20,18 @@ class Placement:
     """Chooses nodes by the policies, by who is in reach, and by how many queues each leads."""
 
     def __init__(
-        self, links: Links, directory: Directory, metadata: Metadata, random: Random
+        self,
+        links: Links,
+        directory: Directory,
+        metadata: Metadata,
+        random: Random,
+        queues_max: int,
     ) -> None:
         self._links = links
         self._directory = directory
         self._metadata = metadata
         self._random = random
+        self._queues_max = queues_max
         self._catalog = metadata.catalog
         self._membership = metadata.membership
         self._id = links.node_id
@@ -34,9 +41,15 @@ class Placement:
         return [n for n in self._membership.staying() if self._links.reachable(n)]
 
     def least_busy(self, nodes: Sequence[str]) -> list[str]:
-        """By queues led; this node first among equals."""
-        led, own = self._directory.queue_counts, self._id
-        return sorted(nodes, key=lambda node: (led[node] + self._declaring[node], node != own))
+        """By the queues that its zone leads, and then its own. This node is first among equals."""
+        led, zone_of = self._directory.queue_counts + self._declaring, self._membership.zone_of
+        in_zone = Counter[Hashable]()
+        for node, count in led.items():
+            in_zone[zone_of(node)] += count
+        return sorted(nodes, key=lambda node: (in_zone[zone_of(node)], led[node], node != self._id))
+
+    def _spread(self, chosen: Sequence[str], candidates: Sequence[str], count: int) -> list[str]:
+        return spread(chosen, candidates, count, self._membership.zone_of)
 
     def _spare(self, besides: Sequence[str]) -> list[str]:
         spare = [node for node in self.eligible() if node not in besides]
@@ -46,6 +59,11 @@ class Placement:
     @contextmanager
     def place(self, queue: QueueDefinition, leader_name: str | None) -> Iterator[QueueDefinition]:
         """A new queue with its nodes, leader first. It counts as led until the block ends."""
+        if len(self._catalog.queues) + self._declaring.total() >= self._queues_max:
+            raise PreconditionFailed(
+                f"the cluster has its limit of {self._queues_max:,} queues: delete some, "
+                "or raise queues_max on every node"
+            )
         nodes = self._founders(queue, self._first_leader(queue, leader_name))
         reports = filter(None, map(self._metadata.reports.of, nodes))
         if queue.durable and any("disk" in report.alarms for report in reports):
@@ -80,7 +98,8 @@ class Placement:
     def _founders(self, queue: QueueDefinition, leader: str) -> list[str]:
         if queue.type == "quorum":
             up = [leader, *self._spare([leader])]
-            nodes = [*up, *(n for n in self._membership.staying() if n not in up)][: queue.size]
+            in_reach = self._spread([leader], up, queue.size)
+            nodes = self._spread(in_reach, self._membership.staying(), queue.size)
             if len(up) <= len(nodes) // 2:
                 raise Unavailable("a quorum queue needs a majority of its nodes to be up")
             return nodes
@@ -91,12 +110,14 @@ class Placement:
         ]
 
     def quorum_nodes(self, queue: QueueDefinition) -> list[str]:
-        """Its nodes that are staying, and spare ones up to its size."""
+        """Its nodes that are staying, and spare ones up to its size. A spare one takes the place
+        of a node only if that spreads the queue over more zones."""
         staying = self._membership.staying()
         kept = [node for node in queue.nodes if node in staying][: queue.size]
-        return (
-            kept + self._spare(kept)[: queue.size - len(kept)] if len(kept) < queue.size else kept
-        )
+        if len(set(map(self._membership.zone_of, kept))) == queue.size:
+            return kept
+        wanted = self._spread([], kept + self._spare(kept), queue.size)
+        return kept if set(wanted) == set(kept) else wanted
 
     def mirroring(self, queue: QueueDefinition) -> Mirroring | None:
         """By its policy. Without one, it is mirrored just long enough to get off a leaving node."""
@@ -140,7 +161,11 @@ class Placement:
         eligible = self.eligible()
         kept = [node for node in dict.fromkeys([master, *held]) if node in eligible]
         count = mirroring.count if mirroring.mode == "exactly" else 1
-        return (kept + self._spare(kept) if len(kept) < count else kept)[:count]
+        if len(kept) >= count and not self._membership.has_zones:
+            return kept[:count]
+        # A mirror makes way for one in another zone only if that will fetch the backlog.
+        fixed = kept[: 1 if mirroring.automatic_sync else count]
+        return self._spread(fixed, kept + self._spare(kept), count)
 
     def _named(self, mirroring: Mirroring) -> list[str]:
         name_of = self._membership.name_of

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
@@ -33,13 +34,14 @@ class Reaper:
     def __init__(
         self,
         address: str,
+        zone: str,
         links: Links,
         calls: Calls,
         directory: Directory,
         metadata: Metadata,
         tasks: Tasks,
     ) -> None:
-        self._address = address
+        self._place: dict[str, Any] = {"address": address, "zone": zone}
         self._links = links
         self._calls = calls
         self._directory = directory
@@ -62,7 +64,7 @@ class Reaper:
         if not all(shared.trusted for shared in self._metadata.shared.values()):
             return
         try:
-            await self._publish_own_address()
+            await self._publish_own_place()
             if self._directory.leads(wire.MEMBERSHIP):
                 await self._finish_removals()
                 await self._drop_dead_records()
@@ -72,10 +74,10 @@ class Reaper:
             logger.debug("clearing up has to wait: %s", error)
             self.wake()
 
-    async def _publish_own_address(self) -> None:
-        address = self._address
-        if (record := self._membership.nodes.get(self._id)) and record.address != address:
-            await self._metadata.membership_state.change(UpdateNode(self._id, {"address": address}))
+    async def _publish_own_place(self) -> None:
+        record = self._membership.nodes.get(self._id)
+        if record and record._replace(**self._place) != record:
+            await self._metadata.membership_state.change(UpdateNode(self._id, self._place))
 
     async def _finish_removals(self) -> None:
         for node in [n for n, record in self._membership.nodes.items() if record.leaving]:

@@ -127,7 +127,9 @@ class Reconciler:
             return unanswered
         if queue is None:
             wanted = self._membership.staying("disc" if group == wire.CATALOG else None)
-        elif queue.type == "quorum":
+            voters = self._membership.voters_among(wanted)
+            return await self._adjust_voters(leader, wanted, voters) or unanswered
+        if queue.type == "quorum":
             wanted = self._placement.quorum_nodes(queue)
             if wanted and tuple(wanted) != queue.nodes:
                 await self._metadata.catalog_state.change(commands.UpdateQueue(group, nodes=wanted))
@@ -138,7 +140,7 @@ class Reconciler:
                 return unanswered
         else:
             return await self._lead_alone(queue, leader) or unanswered
-        return await self._adjust_voters(leader, wanted) or unanswered
+        return await self._adjust_voters(leader, wanted, wanted) or unanswered
 
     def _follow_repair(self, queue: QueueDefinition | None) -> bool:
         """If the group was repaired and this replica has missed it, act on that and return True.
@@ -262,7 +264,10 @@ class Reconciler:
                 follower.repeat_probe()
         return bool(probing)
 
-    async def _adjust_voters(self, leader: Leader, wanted: list[str]) -> bool:
+    async def _adjust_voters(
+        self, leader: Leader, wanted: list[str], voters: Collection[str]
+    ) -> bool:
+        """Those that are wanted, but not as voters, stay as learners."""
         roster = leader.replica.roster
         followers = leader.progress.copy()
         for node, follower in followers.items():
@@ -271,23 +276,31 @@ class Reconciler:
             if (lost or needless) and await self._try_roster(leader, roster.without(node)):
                 return False
         for node, follower in followers.items():
-            if node not in roster.voters and follower.is_current and follower.missing == 0:
+            is_due = node in voters and node not in roster.voters
+            if is_due and follower.is_current and follower.missing == 0:
                 voter = Member(follower.replica_id, votes=True)
                 if await self._try_roster(leader, roster.with_member(node, voter)):
                     return False
-        joining = [n for n in wanted if n not in roster.voters and self._links.reachable(n)]
-        if joining:
+        absent = [n for n in wanted if n not in (roster.voters if n in voters else roster.members)]
+        if joining := list(filter(self._links.reachable, absent)):
             await self.invite(leader, joining)
             return True
         # Only now, with every replacement in place, do the unwanted go.
         for node in followers:
             if node not in wanted and await self._try_roster(leader, roster.without(node)):
                 return False
-        if self._id not in wanted and (heirs := [n for n in leader.successors() if n in wanted]):
+        surplus = [node for node in roster.voters if node in wanted and node not in voters]
+        for node in surplus if set(voters) <= set(roster.voters) else ():
+            learner = Member(roster.members[node].replica_id, votes=False)
+            if node in followers and await self._try_roster(
+                leader, roster.with_member(node, learner)
+            ):
+                return False
+        if self._id not in voters and (heirs := [n for n in leader.successors() if n in voters]):
             await self.hand_over(heirs[0])
         # Whatever held a removal back, such as bodies that the leader lacks, may pass in silence.
         any_lost = any(follower.state is State.ABSENT for follower in leader.progress.values())
-        return any_lost or any(node not in wanted for node in roster.members)
+        return any_lost or bool(surplus) or any(node not in wanted for node in roster.members)
 
     async def _try_roster(self, leader: Leader, roster: Roster) -> bool:
         """A roster applies at once, so take it only if its majority is up and has every body."""

@@ -23,7 +23,7 @@ class Identity:
     name: str
     boot: int = 0  # Rises each time that the node enters service.
     cluster_id: str = ""
-    founders: list[Any] = field(default_factory=list)  # (id, name, address, type) of each.
+    founders: list[Any] = field(default_factory=list)  # (id, name, address, type, zone) of each.
     addresses: list[str] = field(default_factory=list)  # Where the others were last known to be.
     # Every queue up to this id that named this node as a founder has had its replica made. If the
     # files are gone, they were lost, and that replica must never be made again.

@@ -3,13 +3,13 @@
 A node that routed by old bindings would confirm a message as unroutable, and drop it. So a node
 routes, checks a login or changes a definition only while it holds the lease. It does if:
 
-- it has heartbeats from a majority of the nodes, or the catalog cannot change without its vote;
+- it has heartbeats from a majority of the voting nodes, or the catalog needs its own vote;
 - its copy has reached every index that those nodes had when their links came up;
 - it has not stood still, which would have let those links lapse unnoticed.
 
 In return, a change of the catalog is reported as done only once every node has either applied it or
 been out of touch for long enough to know that it has lost the lease. See `SharedState._propose`.
-The lease rests on all nodes and not on the catalog's voters, so routing outlasts the disc nodes.
+The lease rests on RAM nodes too, so routing outlasts the disc nodes.
 """
 
 from broker.catalog.catalog import Catalog
@@ -71,9 +71,10 @@ class CatalogLease:
         own, nodes = self._links.node_id, self._membership_state.state.nodes
         if not self._links.in_service:
             return self.starting_reason or "this node is out of service"
-        in_touch = [node for node in nodes if node == own or node in self._reports.of_peers]
-        if len(in_touch) <= len(nodes) // 2 and not self._has_a_veto():
-            absent = self._diagnosis.absent(nodes)
+        voters = self._membership_state.state.voters_among(nodes)
+        in_touch = [node for node in voters if node == own or node in self._reports.of_peers]
+        if len(in_touch) <= len(voters) // 2 and not self._has_a_veto():
+            absent = self._diagnosis.absent(voters)
             return f"no majority of the nodes is in reach: waiting for {absent}"
         if not self._catalog_state.trusted:
             return self._diagnosis.why_no_catalog()

@@ -4,11 +4,12 @@ A node's record says what should be. Each group's leader brings its own roster i
 (see control/reconciler.py), so a join or a removal needs nobody to see it through.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from broker.catalog.definitions import Mirroring, QueueDefinition
 from broker.catalog.names import quoted
+from broker.metadata import zones
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
 from broker.records import Record, members_of
 from broker.replication.mirrors import MirrorRecord, RecordedReplica
@@ -20,6 +21,7 @@ class NodeRecord(NamedTuple):
     address: str
     type: str  # "disc" or "ram"
     leaving: bool = False
+    zone: str = ""
 
 
 class Command(Record):
@@ -36,6 +38,7 @@ class Join(Command):
     name: str
     address: str
     type: str
+    zone: str = ""
 
 
 class UpdateNode(Command):
@@ -80,7 +83,10 @@ class Membership:
         self._changed_queues: dict[int, None] = {}
 
     def bootstrap(self, founders: Sequence[Any]) -> None:
-        self.nodes = {node: NodeRecord(*fields) for node, *fields in founders}
+        self.nodes = {
+            node: NodeRecord(name, address, node_type, False, *zone)
+            for node, name, address, node_type, *zone in founders
+        }
 
     def addresses(self) -> dict[str, str]:
         return {node: record.address for node, record in self.nodes.items()}
@@ -99,6 +105,18 @@ class Membership:
 
     def staying(self, of_type: str | None = None) -> list[str]:
         return [n for n, r in self.nodes.items() if not r.leaving and of_type in (None, r.type)]
+
+    @property
+    def has_zones(self) -> bool:
+        return any(record.zone for record in self.nodes.values())
+
+    def zone_of(self, node: str) -> Hashable:
+        record = self.nodes.get(node)
+        return record.zone if record and record.zone else (node,)
+
+    def voters_among(self, nodes: Collection[str]) -> Collection[str]:
+        """Those of them that vote on the catalog and on membership. The others follow."""
+        return zones.voters_among(nodes, self.zone_of) if self.has_zones else nodes
 
     def record_of(self, queue: QueueDefinition) -> MirrorRecord:
         """Until its first change, a queue's record is implied by its founders."""
@@ -125,8 +143,8 @@ class Membership:
                 for queue_id in queue_ids:
                     self.mirrors.pop(queue_id, None)
                 return None
-            case Join(node, name, address, node_type):
-                self._join(node, NodeRecord(name, address, node_type))
+            case Join(node, name, address, node_type, zone):
+                self._join(node, NodeRecord(name, address, node_type, zone=zone))
             case UpdateNode(node, changes):
                 self._update(node, changes)
             case RemoveNode(node):

@@ -61,6 +61,7 @@ class Hello(NamedTuple):
     starting: bool = False  # It wants no link yet, only to hear of any objection.
     run: str = ""  # This and the next are explained in stamps.py.
     earlier_runs: Sequence[Any] = ()
+    zone: str = ""
 
 
 class Report(NamedTuple):

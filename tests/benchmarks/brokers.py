@@ -41,8 +41,11 @@ class Broker:
     """Subclasses set `amqp_ports`, `http_ports` and `syncs`, and start and find processes."""
 
     def api(self, path, method="GET", body=None, node=0):
+        return json.loads(self.fetch(f"api/{path}", method, body, node) or "null")
+
+    def fetch(self, path, method="GET", body=None, node=0):
         request = urllib.request.Request(
-            f"http://127.0.0.1:{self.http_ports[node]}/api/{path}",
+            f"http://127.0.0.1:{self.http_ports[node]}/{path}",
             json.dumps(body).encode() if body else None,
             {
                 "Authorization": "Basic " + base64.b64encode(b"guest:guest").decode(),
@@ -51,7 +54,7 @@ class Broker:
             method=method,
         )
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-            return json.loads(reply.read() or "null")
+            return reply.read()
 
     def wire(self, node=0):
         return Wire(self.amqp_ports[node])
@@ -81,10 +84,11 @@ class Broker:
 class MiniBroker(Broker):
     label = "mini-broker"
 
-    def __init__(self, directory, syncs=None):
-        self.syncs, self._variables = syncs, syncs.variables if syncs else {}
+    def __init__(self, directory, syncs=None, *, variables=None, count=3):
+        self.syncs = syncs
+        self._variables = syncs.variables if syncs else variables or {}
         self.cluster = LocalCluster(directory, http=True)
-        nodes = [self.cluster.add() for _ in NODES]
+        nodes = [self.cluster.add() for _ in range(count)]
         self.amqp_ports = [node.amqp_port for node in nodes]
         self.http_ports = [node.http_port for node in nodes]
 

@@ -3,11 +3,17 @@
 import asyncio
 import json
 import os
+import tempfile
 import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
 
 from broker.client import connect as connect_async
 from broker.client.blocking import connect
-from tests.benchmarks.brokers import NODES, resident_bytes, retry
+from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX
+from broker_cli.definition_parts import parts_of
+from tests.benchmarks.brokers import NODES, MiniBroker, resident_bytes, retry
 from tests.benchmarks.driver import Consumer, Publisher, drive
 from tests.benchmarks.workloads import MIB, flow, queues, restart_s
 from tests.unit.queues.driver import Driver
@@ -113,41 +119,121 @@ def exclusive_queues(broker, plan):
     return figures
 
 
-def _failover_s(broker, total):
-    def all_led():
-        checks = broker.api("queues?columns=state", node=1)
-        assert [each["state"] for each in checks].count("running") == total
+def import_rows(broker, section, rows, vhost_only=True):
+    """As `broker definitions import` does."""
+    with connect(broker.cluster.nodes[0].url, timeout=120) as client:
+        for part in parts_of({section: rows}, DEFINITIONS_ENTRIES_MAX, DEFINITIONS_BYTES_MAX):
+            client.call("definitions.import", document=part, vhost_only=vhost_only)
 
-    def all_linked():
-        assert all(node["running"] for node in broker.api("nodes"))
 
-    broker.kill(0)
-    began = time.perf_counter()
-    time.sleep(0.3)
-    retry(all_led, pause_s=0.3)
-    seconds = time.perf_counter() - began
+def until_dormant(broker, total):
+    """Until every queue is listed as whole, and the nodes have nothing left to do."""
+
+    def are_all_whole():
+        overview = broker.api("overview")
+        assert overview["object_totals"]["queues"] >= total
+        assert not any(overview["queue_health"].values())
+
+    retry(are_all_whole, timeout_s=900, pause_s=1)
+    for _ in range(60):
+        if _idle_percent(broker, 3) < 15:
+            return
+
+
+def _idle_percent(broker, seconds):
+    before = list(map(broker.cpu_s, NODES))
+    time.sleep(seconds)
+    return max(broker.cpu_s(node) - before[node] for node in NODES) / seconds * 100
+
+
+def _pause_s(broker, name):
+    """The longest that a publish waits, through node 2, when node 1 is killed."""
+    with connect(broker.cluster.nodes[1].url) as client:
+        queue = client.declare_queue(name, type="quorum", node="node1")
+        queue.publish(b"before")
+        broker.kill(0)
+        pause_s = max(_timed(lambda: queue.publish(b"after")) for _ in range(200))
+        queue.delete()
     broker.start(0)
-    retry(all_linked, pause_s=0.3)
-    return seconds
+    retry(lambda: broker.api("health/checks/is-in-service"))
+    return pause_s
+
+
+def _wake_ms(broker, names):
+    with connect(broker.cluster.nodes[1].url) as client:
+        waits = [_timed(lambda it=it: client.queue(it).publish(b"wake")) for it in names]
+    return median(waits) * 1000
+
+
+def _disk_use(broker):
+    stats = [path.stat() for path in broker.cluster.nodes[2].data_dir.rglob("*")]
+    return len(stats), sum(each.st_blocks * 512 for each in stats)
 
 
 def many_idle_queues(broker, plan):
+    """Each size is imported, but for its last 2,000 queues, which clients declare and use."""
     figures, made = {}, 0
-    for total in 1000, 10_000:
-        leaders = ["node1"] if total == 1000 else ["node1", "node2", "node3"]
-        wanted = (
-            {"name": f"idle-{number}", "type": "quorum", "node": leaders[number % len(leaders)]}
-            for number in range(made, total)
-        )
+    alone = median(flow(broker, plan).per_second for _ in range(3))
+    for total in 20_000, 100_000:
+        size, quorum = f"{total:,} queues", {"x-queue-type": "quorum"}
+        names = [f"idle-{number}" for number in range(made, total)]
+        inodes_before, bytes_before = _disk_use(broker)
+        began = time.perf_counter()
+        rows = [{"name": it, "durable": True, "arguments": quorum} for it in names[:-SAMPLED]]
+        import_rows(broker, "queues", rows)
+        figures[f"{size}: importing one (ms)"] = (time.perf_counter() - began) / len(rows) * 1000
+        until_dormant(broker, total - SAMPLED)
+        wanted = [{"name": name, "type": "quorum"} for name in names[-SAMPLED:]]
         seconds = _call_many(broker, "queue.declare", wanted)
-        time.sleep(3)
-        figures[f"{total:,} queues: declaring one (ms)"] = seconds / (total - made) * 1000
-        figures[f"{total:,} queues: memory (MiB)"] = _largest_mib(broker)
-        figures[f"{total:,} queues: one more, busy (msg/s)"] = flow(broker, plan).per_second
-        led = [each["node"] for each in broker.api("queues?columns=node")].count("node1")
-        figures[f"{total:,} queues: failover of {led:,} (s)"] = _failover_s(broker, total)
+        figures[f"{size}: declaring one (ms)"] = seconds / SAMPLED * 1000
+        time.sleep(65)  # The last few hundred are in no crowd, and stay awake for a minute.
+        until_dormant(broker, total)
+        inodes, disk_bytes = _disk_use(broker)
+        figures[f"{size}: inodes for each"] = (inodes - inodes_before) / len(names)
+        figures[f"{size}: disk for each (bytes)"] = (disk_bytes - bytes_before) / len(names)
+        figures[f"{size}: memory (MiB)"] = _largest_mib(broker)
+        figures[f"{size}: idle CPU (%)"] = _idle_percent(broker, 20)
+        busy = median(flow(broker, plan).per_second for _ in range(3))
+        figures[f"{size}: one more, busy (% of its rate alone)"] = 100 * busy / alone
+        figures[f"{size}: a publish that wakes one (ms)"] = _wake_ms(broker, names[:50])
+        figures[f"{size}: pause when a leader's node is killed (s)"] = _pause_s(broker, "in-use")
+        until_dormant(broker, total)
+        figures[f"{size}: node start to serving (s)"] = restart_s(broker, names[-1])
+        until_dormant(broker, total)
         made = total
     return figures
 
 
-WORK = [exclusive_queues, long_queue, one_at_a_time, many_bindings, many_idle_queues]
+def more_nodes(broker, plan):
+    """CPU for each message, summed over the nodes, with six busy queues of three replicas."""
+    figures = {}
+    for count in 3, 6:
+        with tempfile.TemporaryDirectory() as directory:
+            cluster = MiniBroker(Path(directory), count=count)
+            for at, node in enumerate(cluster.cluster.nodes):
+                node.settings["zone"] = f"zone{at % 3}"
+            with closing(cluster):
+                cluster.open()
+                figures |= _cpu_for_each_message(cluster, count, plan)
+    return figures
+
+
+def _cpu_for_each_message(broker, count, plan):
+    publishers, consumers = [], []
+    for at in range(6):
+        node, three = broker.cluster.nodes[at % count], {"x-quorum-initial-group-size": 3}
+        node.call("queue.declare", name=f"q{at}", type="quorum", node=node.name, arguments=three)
+        # Clients are spread by a load balancer, which knows nothing of leaders.
+        publishers.append(Publisher(broker.amqp_ports[(at + 1) % count], f"q{at}", 1024, 200))
+        consumers.append(Consumer(broker.amqp_ports[at % count], f"q{at}", 200))
+    before = list(map(broker.cpu_s, range(count)))
+    drive(publishers, consumers, seconds=3 * plan.seconds)
+    used_s = [broker.cpu_s(at) - before[at] for at in range(count)]
+    each_us = 10**6 / sum(publisher.confirmed for publisher in publishers)
+    return {
+        f"{count} nodes: CPU for each message, all nodes (µs)": sum(used_s) * each_us,
+        f"{count} nodes: CPU for each message, busiest node (µs)": max(used_s) * each_us,
+    }
+
+
+WORK = [exclusive_queues, long_queue, one_at_a_time, many_bindings, many_idle_queues, more_nodes]

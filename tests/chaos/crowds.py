@@ -23,13 +23,16 @@ from tests.processes.harness import wait_until
 MIB = 1 << 20
 
 
-def with_limits(*, growth_mib_max=None, pause_s_max=None, lost_links_max=0, **settings):
+def with_limits(
+    *, growth_mib_max=None, pause_s_max=None, lost_links_max=0, elects=False, **settings
+):
     """The nodes' settings for a scenario, and what it may cost if not the usual."""
 
     def decorate(scenario):
         scenario.settings, scenario.growth_mib_max = settings, growth_mib_max
         scenario.pause_s_max = pause_s_max
         scenario.lost_links_max = lost_links_max
+        scenario.elects = elects
         return scenario
 
     return decorate

@@ -1,10 +1,11 @@
-"""`make overload`: heavy use of one queue must cost no election, no unbounded memory, and no
-stall of another queue. Each scenario gets three fresh nodes, and prints what it saw."""
+"""`make overload`: heavy use must cost no election, no unbounded memory, no long turn of the loop
+and no stall of another queue. Each scenario gets three fresh nodes, and prints what it saw."""
 
 import argparse
 import asyncio
 import logging
 import os
+import re
 import resource
 import sys
 import tempfile
@@ -16,12 +17,14 @@ from pathlib import Path
 from broker.client import blocking, connect
 from tests.benchmarks.brokers import NODES, MiniBroker
 from tests.benchmarks.driver import Consumer, Publisher, Wire, drive
-from tests.chaos import crowds
+from tests.chaos import crowds, sizes
 from tests.processes.harness import wait_until
 
 MIB = 1 << 20
 GROWTH_MIB_MAX = 250
 PAUSE_S_MAX = 1.0
+TURN_S_MAX = 0.25
+PROBE = Path(__file__).with_name("probe")
 MILLION = 1_000_000
 
 
@@ -166,13 +169,14 @@ SCENARIOS = [
     crowds.thirty_clients_send_16_mib_each_past_a_stalled_one,
     crowds.the_alarm_clears_when_200_stalled_consumers_leave,
     crowds.a_blocked_client_dies,
+    *sizes.SCENARIOS,
 ]
 
 
 @contextmanager
 def fresh_broker(settings):
     with tempfile.TemporaryDirectory() as directory:
-        broker = MiniBroker(Path(directory))
+        broker = MiniBroker(Path(directory), variables={"PYTHONPATH": str(PROBE)})
         for node in broker.cluster.nodes:
             node.settings |= settings
         try:
@@ -198,10 +202,18 @@ def passes(scenario):
         bystander.join()
         elections = times_logged(broker, "leading queue")
         lost_links = times_logged(broker, "lost the link") - links_lost_before
+        turns = [
+            (float(seconds), place)
+            for node in broker.cluster.nodes
+            for seconds, place in re.findall(r"long turn: (\S+) s in (.*)", node.log())
+        ]
+    longest_turn_s = max(turns, default=(0, ""))[0]
     start_mib, peak_mib = bystander.start_bytes / MIB, bystander.peak_bytes / MIB
     pause_s_max = getattr(scenario, "pause_s_max", 0) or PAUSE_S_MAX
     links_held = lost_links <= getattr(scenario, "lost_links_max", 0)
-    calm = not elections and links_held and bystander.longest_pause_s < pause_s_max
+    leaders_held = not elections or getattr(scenario, "elects", False)
+    kept_up = bystander.longest_pause_s < pause_s_max and longest_turn_s <= TURN_S_MAX
+    calm = leaders_held and links_held and kept_up
     passed = calm and peak_mib - start_mib < (
         getattr(scenario, "growth_mib_max", 0) or GROWTH_MIB_MAX
     )
@@ -209,9 +221,13 @@ def passes(scenario):
         f"{'ok  ' if passed else 'FAIL'} {scenario.__name__.replace('_', ' ')}: "
         f"{time.monotonic() - began:.0f} s, memory {start_mib:.0f} to {peak_mib:.0f} MiB, "
         f"{elections} elections, {lost_links} lost links, "
-        f"another queue paused {bystander.longest_pause_s:.2f} s at most",
+        f"another queue paused {bystander.longest_pause_s:.2f} s at most, "
+        f"longest turn {f'{longest_turn_s:.2f}' if turns else 'under 0.1'} s",
         flush=True,
     )
+    for place, seconds in {place: seconds for seconds, place in sorted(turns)}.items():
+        if seconds > TURN_S_MAX / 2:
+            print(f"     {seconds:.2f} s in {place}")
     return passed
 
 

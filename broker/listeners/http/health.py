@@ -63,15 +63,27 @@ async def listens(call: Call) -> web.Response:
     return _verdict("no active listener" if missing else None, **{f"{field}s": found})
 
 
-@api.route("GET", "health/checks/node-is-quorum-critical")
+def _for_node_and_zone(kind: str) -> list[str]:
+    return [f"health/checks/{unit}-is-{kind}-critical" for unit in ("node", "zone")]
+
+
+def _unit_of(call: Call) -> str:
+    return "zone" if "/zone-is-" in call.request.path else "node"
+
+
+@api.route("GET", *_for_node_and_zone("quorum"))
 async def quorum_critical(call: Call) -> web.Response:
-    queues = await critical_queues(call.admin, call.session, quorum=True)
-    reason = "there are quorum queues that would lose their majority without this node"
+    unit = _unit_of(call)
+    queues = await critical_queues(call.admin, call.session, quorum=True, whole_zone=unit == "zone")
+    reason = f"there are quorum queues that would lose their majority without this {unit}"
     return _verdict(reason if queues else None, queues=queues)
 
 
-@api.route("GET", "health/checks/node-is-mirror-sync-critical")
+@api.route("GET", *_for_node_and_zone("mirror-sync"))
 async def mirror_critical(call: Call) -> web.Response:
-    queues = await critical_queues(call.admin, call.session, quorum=False)
-    reason = "there are mirrored queues with no synchronised mirror online"
+    unit = _unit_of(call)
+    queues = await critical_queues(
+        call.admin, call.session, quorum=False, whole_zone=unit == "zone"
+    )
+    reason = f"there are mirrored queues with no synchronised mirror online outside this {unit}"
     return _verdict(reason if queues else None, queues=queues)

@@ -98,7 +98,7 @@ function nodeCard(node) {
     { "data-key": node.name },
     h(
       "header",
-      h("h2", name(node.name), " ", chip(node.type === "ram" ? "RAM" : "disc")),
+      h("h2", name(node.name), " ", chip(node.type === "ram" ? "RAM" : "disc"), zoneChip(node)),
       status(tone, state),
     ),
     h(
@@ -113,4 +113,8 @@ function nodeCard(node) {
     ),
     !node.running && h("p.empty", "Out of reach"),
   );
+}
+
+function zoneChip(node) {
+  return node.zone ? chip(node.zone, "idle", node.votes ? "Zone" : "Zone. This node has no vote") : "";
 }

@@ -56,10 +56,12 @@ export function verdict(queue, nodes) {
   }
   const majority = (size) => Math.floor(size / 2) + 1;
   const needed = queue.type === "quorum" ? majority(queue.members.length) : 1;
-  // Promoting a mirror takes a majority of the cluster's nodes, wherever the replicas are.
-  const spareNodes = nodes.filter(isUp).length - majority(nodes.length);
+  // Promoting a mirror takes a majority of the voting nodes, wherever the replicas are.
+  const voters = nodes.filter((node) => node.votes);
+  const spareNodes = voters.filter(isUp).length - majority(voters.length);
   const spare = Math.min(whole(queue).length - needed, spareNodes);
   if (spare < 1) return ["warn", "At risk: no node to spare"];
+  if (queue.can_lose_a_zone === false) return ["warn", "At risk: losing one zone could stop it"];
   const tone = isDegraded(queue) ? "warn" : "good";
-  return [tone, `Safe: can lose ${plural(spare, "node")}`];
+  return [tone, `Safe: can lose ${plural(spare, "node")}${queue.can_lose_a_zone ? ", or one zone" : ""}`];
 }
