@@ -27,7 +27,7 @@ class IdleQueues:
         if random.random() < 0.6:
             await queue.publish(random.choice((1, 5)), client=client, size=random.choice((0, 900)))
         else:
-            await despite_faults(queue.consume(random.choice((2, None)), client=client, idle=0.1))
+            await despite_faults(queue.consume(client=client, idle=0.1))
         await self._cast.until_stirred(random.uniform(0, 4))
 
     async def reckon(self):
