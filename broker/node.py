@@ -88,7 +88,7 @@ class Node:
         self._random = random
         self._wall_ms = lambda: int(wall_clock() * 1000)
         self._tasks = Tasks()
-        self._turn = Turn()
+        self._turn = Turn(wall_clock)
         self._meters = Meters()
         self._review_is_due = self._was_ready = False
         self._reviewed: object = None
@@ -371,6 +371,7 @@ class Node:
         self._tasks.keep(self._scrubber.run)
         self._tasks.keep(self._stamps.keep)
         self._tasks.keep(self.stores.keep)
+        self._tasks.keep(self.stores.keep_sealing)
         self._tasks.keep(self._dormancy.keep_putting_to_sleep)
         self._tasks.keep(self._dormancy.keep_reviewing)
         self._tasks.keep(self._dormancy.keep_waking)
@@ -488,6 +489,8 @@ class Node:
         self._review_queues(changed)
         self._review_clients()
         metadata.changed.notify()
+        if metadata.catalog.has_untried_queues and metadata.catalog_state.trusted:
+            self.on_state_changed()
 
     def _review_replicas(self, changed: list[int]) -> None:
         metadata, membership = self.metadata, self.metadata.membership

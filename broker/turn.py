@@ -12,10 +12,13 @@ from collections.abc import Callable
 # One step leads to another when a message stays on this node. After this many rounds of that,
 # the rest waits for the next turn, so that the loop keeps reading.
 ROUNDS_MAX = 12
+LONG_S = 0.02
 
 
 class Turn:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock  # The loop's own may stand still during a turn.
+        self._watched_since: float | None = None
         self._loop = asyncio.get_running_loop()
         self._steps = deque[Callable[[], object]]()
         self._writes = deque[Callable[[], object]]()
@@ -38,6 +41,16 @@ class Turn:
     def next(self, callback: Callable[[], object]) -> None:
         """Call back in the next turn, after the loop has read again."""
         self._loop.call_soon(callback)
+
+    def is_long(self) -> bool:
+        """Whether this turn has gone on for long since the question was first asked in it."""
+        if self._watched_since is None:
+            self._watched_since = self._clock()
+            self.next(self._stop_watching)
+        return self._clock() - self._watched_since > LONG_S
+
+    def _stop_watching(self) -> None:
+        self._watched_since = None
 
     def _end(self) -> None:
         steps, writes = self._steps, self._writes

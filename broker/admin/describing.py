@@ -30,8 +30,8 @@ async def describe_each(
         await asyncio.sleep(0)
 
 
-async def describe_many(admin: Admin, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:
-    return [shown async for _, shown in describe_each(admin, queues)]
+def describe_many(admin: Admin, queues: Sequence[QueueDefinition]) -> AsyncIterator[dict[str, Any]]:
+    return (shown async for _, shown in describe_each(admin, queues))
 
 
 async def describe_queues(admin: Admin, queues: Sequence[QueueDefinition]) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ Clients repeat their declarations on every connection. One that would change not
 from the local catalog, and so costs no write.
 """
 
+from itertools import chain
 from typing import Any
 
 from broker.admin.parts import Admin
@@ -13,6 +14,7 @@ from broker.catalog.definitions import Binding
 from broker.catalog.policy_rules import choose_policy
 from broker.catalog.vhost import VirtualHost
 from broker.sessions.session import Session
+from broker.tasks import sliced
 
 
 @operation("exchange.declare")
@@ -136,10 +138,11 @@ async def list_bindings(
     session.require_tag("management")
     vhost = admin.catalog.vhost(session.vhost)
     queues = [name for name in vhost.queue_ids if destination in (None, name)]
-    implicit = [Binding("", "queue", name, name.encode(), b"") for name in queues]
+    explicit = list(vhost.bindings)
+    implicit = (Binding("", "queue", name, name.encode(), b"") for name in queues)
     chosen = [
         binding
-        for binding in (*implicit, *vhost.bindings)
+        async for binding in sliced(chain(implicit, explicit), 5000)
         if source in (None, binding.source)
         and destination_type in (None, binding.destination_type)
         and destination in (None, binding.destination)
@@ -153,7 +156,7 @@ async def list_bindings(
             "routing_key": names.plain(binding.key),
             "arguments": names.plain(binding.arguments),
         }
-        for binding in sorted(chosen)
+        async for binding in sliced(sorted(chosen))
     ]
 
 

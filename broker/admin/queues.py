@@ -1,9 +1,8 @@
 """Declaring, inspecting, purging and deleting queues."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from broker.admin.clients import describe_consumers
@@ -60,7 +59,7 @@ async def declare_queue(
     if (exchange := wanted.arguments.get("x-dead-letter-exchange")) is not None:
         session.require("read", "queue", wanted.name)
         session.require("write", "exchange", exchange)
-    wanted = replace(wanted, owner=admin.exclusive.enrol(session) if exclusive else None)
+    wanted = wanted._replace(owner=admin.exclusive.enrol(session) if exclusive else None)
     # Until the queue has a leader it counts towards its node, so the caller may not cut this short.
     return await admin.tasks.shield(_declare(admin, session, wanted, node))
 
@@ -90,7 +89,7 @@ async def _declare(
         queue_id, created = await session.change_catalog(commands.declare_queue(placed))
         if wanted.owner and not created:  # Its client's previous connection got there first.
             return await _declare(admin, session, wanted, leader)
-        admin.exclusive.adopt(session, placed := replace(placed, id=queue_id))
+        admin.exclusive.adopt(session, placed := placed._replace(id=queue_id))
         return await _counted(admin, session, placed)
 
 
@@ -193,7 +192,7 @@ async def show_queue(admin: Admin, session: Session, *, name: str) -> dict[str, 
 
 
 @operation("queue.list", unguarded=True)
-async def list_queues(admin: Admin, session: Session) -> list[dict[str, Any]]:
+async def list_queues(admin: Admin, session: Session) -> AsyncIterator[dict[str, Any]]:
     session.require_tag("management")
-    queues = [q for q in admin.catalog.queues.values() if q.vhost == session.vhost]
-    return await describe_many(admin, sorted(queues, key=lambda queue: queue.name))
+    queue_ids = admin.catalog.vhost(session.vhost).queue_ids
+    return describe_many(admin, [admin.catalog.queues[queue_ids[it]] for it in sorted(queue_ids)])

@@ -14,6 +14,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.control.reconcilers import HAND_OVER, SYNC
 from broker.hosting.led_queues import TOUCH
+from broker.metadata.zones import balanced
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.sessions.session import Session
 from broker.tasks import sliced
@@ -71,6 +72,11 @@ async def add_member(admin: Admin, session: Session, *, name: str, node: str) ->
     if (new := admin.membership.find(node)) not in admin.placement.eligible():
         raise Unavailable(f"node {quoted(node)} is down or leaving")
     nodes = list(dict.fromkeys([*queue.nodes, new]))
+    if balanced(nodes, admin.membership.zone_of) != nodes:
+        raise PreconditionFailed(
+            f"that would give one zone half of the votes of {admin.metadata.label(queue.id)}: "
+            "add a member in another zone first"
+        )
     size = max(queue.size, len(nodes))
     command = commands.UpdateQueue(queue.id, nodes=nodes, size=size)
     await session.change_catalog(command)

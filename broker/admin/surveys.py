@@ -10,9 +10,11 @@ from broker.admin.scope import enter
 from broker.catalog.definitions import QueueDefinition
 from broker.hosting.led_queues import STATS
 from broker.hosting.stats import DEPTHS, TRAFFIC, Detail, Query, QueueStats
+from broker.peers.calls import ASK_TIMEOUT_S
 from broker.sessions.session import Session
 from broker.tasks import sliced
 
+_SURVEYED_PER_S_MIN = 20_000
 # The fields of a described queue that come from its statistics, and where those hold them.
 _FIGURES = {
     **{name: name for name in ("consumers", "message_bytes", "messages_lost")},
@@ -26,7 +28,8 @@ _FIGURES = {
 
 async def survey(admin: Admin, query: Query) -> list[QueueStats]:
     """The statistics of every queue whose leader is in reach, or each node's totals by vhost."""
-    answers = await admin.calls.call_all(STATS(query))
+    timeout_s = ASK_TIMEOUT_S + len(admin.catalog.queues) / _SURVEYED_PER_S_MIN
+    answers = await admin.calls.call_all(STATS(query), timeout_s)
     return [stats for records in answers.values() for stats in records]
 
 
@@ -37,12 +40,11 @@ async def led_here(admin: Admin) -> list[tuple[QueueDefinition, QueueStats]]:
 
 def queues_in(admin: Admin, session: Session, vhosts: Sequence[str]) -> list[QueueDefinition]:
     """By vhost, and then by name."""
-    catalog = admin.catalog
-    return [
-        catalog.queues[queue_id]
-        for vhost in vhosts
-        for _, queue_id in sorted(catalog.vhost(enter(session, vhost).vhost).queue_ids.items())
-    ]
+    queues = list[QueueDefinition]()
+    for vhost in vhosts:
+        ids = admin.catalog.vhost(enter(session, vhost).vhost).queue_ids
+        queues += (admin.catalog.queues[ids[name]] for name in sorted(ids))
+    return queues
 
 
 async def unhealthy(admin: Admin, queues: Sequence[QueueDefinition]) -> list[QueueDefinition]:
@@ -59,7 +61,7 @@ async def column(admin: Admin, queues: Sequence[QueueDefinition], field: str) ->
     if field == "type":
         return [queue.type == "quorum" for queue in queues]
     if field in ("leader", "node", "state"):
-        leads = [admin.directory.lead(queue.id) for queue in queues]
+        leads = [admin.directory.lead(queue.id) async for queue in sliced(queues, 5000)]
         if field == "state":
             return [lead is not None for lead in leads]
         return [lead and admin.membership.name_of(lead.node) for lead in leads]

@@ -5,6 +5,7 @@ Users, permissions and policies replace their namesakes. A queue or an exchange 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from broker.catalog.definitions import (
@@ -49,13 +50,14 @@ class Bundle:
             list(self.permissions.items()),
             [(key, policy.pack()) for key, policy in self.all_policies()],
             [(key, exchange.pack()) for key, exchange in self.exchanges.items()],
-            [(key, queue.pack()) for key, queue in self.queues.items()],
+            list(self.queues.items()),
             list(self.bindings),
             list(self.topic_permissions.items()),
         )
 
     @classmethod
-    def unpack(cls, packed: Sequence[Any]) -> Self:
+    def unpack(cls, packed: Sequence[Any], index: int) -> Self:
+        """Its queues take their ids from the empty entries before `index`."""
         vhosts, users, permissions, policies, exchanges, queues, bindings, *more = packed
         topics = more[0] if more else ()
         rules = [(key, Policy.unpack(fields)) for key, fields in policies]
@@ -67,8 +69,11 @@ class Bundle:
             {key: policy for key, policy in rules if not policy.operator},
             {key: policy for key, policy in rules if policy.operator},
             {key: Exchange.unpack(fields) for key, fields in exchanges},
-            {key: QueueDefinition.unpack(fields) for key, fields in queues},
-            {(vhost, Binding(*fields)): None for vhost, fields in bindings},
+            {
+                key: QueueDefinition.unpack(fields, queue_id)
+                for queue_id, (key, fields) in enumerate(queues, index - len(queues))
+            },
+            {(vhost, tuple.__new__(Binding, fields)): None for vhost, fields in bindings},
         )
 
     def drop_user(self, name: str) -> None:
@@ -82,8 +87,7 @@ class Bundle:
         """Raises BrokerError unless every part can be added to this catalog."""
         if missing := next(self._missing(catalog), None):
             raise _dangling(missing)
-        for vhost, binding in self.bindings:
-            self._check_binding(catalog, vhost, binding)
+        self._check_bindings(catalog)
         users = {name: (user.password_hash, user.tags) for name, user in catalog.users.items()}
         users |= self.users
         permitted = [user for vhost in catalog.vhosts.values() for user in vhost.permissions]
@@ -96,23 +100,29 @@ class Bundle:
     def _missing(self, catalog: "Catalog") -> Iterator[str]:
         grants = [*self.permissions, *self.topic_permissions]
         rules = [*self.policies, *self.operator_policies]
-        for vhost, *_ in (*grants, *rules, *self.exchanges, *self.queues, *self.bindings):
+        keys = (*grants, *rules, *self.exchanges, *self.queues, *self.bindings)
+        for vhost in dict.fromkeys(map(itemgetter(0), keys)):
             if vhost not in self.vhosts and vhost not in catalog.vhosts:
                 yield f"vhost {quoted(vhost)}"
         for _, user, *_ in grants:
             if user not in self.users and user not in catalog.users:
                 yield f"user {quoted(user)}"
 
-    def _check_binding(self, catalog: "Catalog", vhost: str, binding: Binding) -> None:
-        source = self._exchange(catalog, vhost, binding.source)
-        if binding.destination_type == "exchange":
-            self._exchange(catalog, vhost, binding.destination)
-        elif queue := catalog.find_queue(vhost, binding.destination):
-            if queue.owner is not None:
-                raise locked(queue)
-        elif (vhost, binding.destination) not in self.queues:
-            raise _dangling(describe("queue", binding.destination, vhost))
-        MATCHERS[source.type]().add(binding, 0)  # Its type may have rules for the arguments.
+    def _check_bindings(self, catalog: "Catalog") -> None:
+        """Each end is checked once, however many bindings have it."""
+        sources = {(vhost, it.source, it.table): it for vhost, it in self.bindings}
+        for (vhost, source, _), binding in sources.items():
+            # Its type may have rules for the arguments.
+            MATCHERS[self._exchange(catalog, vhost, source).type]().add(binding, 0)
+        ends = {(vhost, it.destination_type, it.destination): None for vhost, it in self.bindings}
+        for vhost, kind, name in ends:
+            if kind == "exchange":
+                self._exchange(catalog, vhost, name)
+            elif queue := catalog.find_queue(vhost, name):
+                if queue.owner is not None:
+                    raise locked(queue)
+            elif (vhost, name) not in self.queues:
+                raise _dangling(describe("queue", name, vhost))
 
     def _exchange(self, catalog: "Catalog", vhost: str, name: str) -> Exchange:
         built_in = next((each for each in BUILT_IN_EXCHANGES if each.name == name), None)

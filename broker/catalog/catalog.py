@@ -7,6 +7,9 @@ outcome sends its command again, so applying one twice does no more than applyin
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
 from typing import Any, Literal
 
 from broker.catalog import commands, options, policy_rules
@@ -23,7 +26,6 @@ from broker.catalog.definitions import (
     QueueType,
     TopicPermission,
     User,
-    frozen,
 )
 from broker.catalog.logouts import Logouts
 from broker.catalog.names import quoted
@@ -35,6 +37,12 @@ from broker.queues.settings import QueueSettings
 
 GUEST = "guest"
 _EVERYTHING = Permission(".*", ".*", ".*")
+_TRIED_AT_ONCE = 2000
+
+
+@lru_cache(256)
+def _shared(settings: QueueSettings) -> QueueSettings:
+    return settings
 
 
 class Catalog:
@@ -51,6 +59,8 @@ class Catalog:
         self.users: dict[str, User] = {}
         self.logouts = Logouts()
         self._changed_queues: dict[int, None] = {}
+        # A policy that has changed, in its old and new form, and the queues yet to be tried on it.
+        self._untried: list[tuple[list[Policy], list[int]]] = []
         self._settings: dict[int, QueueSettings] = {}
         self._mirroring: dict[int, Mirroring | None] = {}
 
@@ -131,7 +141,7 @@ class Catalog:
         if queue_id not in self._settings:
             queue = self.queues[queue_id]
             definition = self.effective_definition(queue)
-            self._settings[queue_id] = options.merge_settings(queue, definition)
+            self._settings[queue_id] = _shared(options.merge_settings(queue, definition))
         return self._settings[queue_id]
 
     def mirroring(self, queue_id: int) -> Mirroring | None:
@@ -139,8 +149,26 @@ class Catalog:
             self._mirroring[queue_id] = self.mirroring_of(self.queues[queue_id])
         return self._mirroring[queue_id]
 
+    @property
+    def has_untried_queues(self) -> bool:
+        return bool(self._untried)
+
     def take_changed_queues(self) -> list[int]:
-        """The queues declared, deleted, updated or touched by a policy since the last call."""
+        """The queues declared, deleted, updated or touched by a policy since the last call.
+
+        It tries a changed policy on only so many queues, so call again while `has_untried_queues`.
+        """
+        room = _TRIED_AT_ONCE
+        while self._untried and room > 0:
+            versions, queue_ids = self._untried[-1]
+            for queue in filter(None, map(self.queues.get, queue_ids[-room:])):
+                if any(policy_rules.applies(version, queue) for version in versions):
+                    self._changed_queues[queue.id] = None
+            tried = min(room, len(queue_ids))
+            del queue_ids[-room:]
+            room -= tried
+            if not queue_ids:
+                self._untried.pop()
         changed = self._changed_queues
         self._changed_queues = {}
         return list(changed)
@@ -154,18 +182,19 @@ class Catalog:
             "users": list(self.users.values()),
             "logouts": self.logouts.pack(),
             "vhosts": [vhost.dump() for vhost in self.vhosts.values()],
-            "queues": [queue.pack() for queue in self.queues.values()],
+            "queues": list(self.queues.values()),
         }
 
     def load(self, state: Any) -> None:
-        queues = {queue.id: queue for queue in map(QueueDefinition.unpack, state["queues"])}
+        queues = {row[0]: QueueDefinition.unpack(row, row[0]) for row in state["queues"]}
         queue_ids: dict[str, dict[str, int]] = {vhost["name"]: {} for vhost in state["vhosts"]}
         for queue in queues.values():
             queue_ids[queue.vhost][queue.name] = queue.id
-        for queue_id in self.queues | queues:
-            self._touch(queue_id)
+        self._changed_queues |= dict.fromkeys(chain(self.queues, queues))
+        self._settings.clear()
+        self._mirroring.clear()
         self.initialised = state["initialised"]
-        self.users = {row[1]: User(*frozen(row)) for row in state["users"]}
+        self.users = {row[1]: User(*row) for row in state["users"]}
         self.logouts = Logouts(state.get("logouts", ()))
         self.vhosts = {
             vhost["name"]: VirtualHost.load(vhost, queue_ids[vhost["name"]])
@@ -179,8 +208,11 @@ class Catalog:
     # Changing
 
     def apply(self, index: int, command: Sequence[Any]) -> Any:
-        """Carry out the command logged at `index`, or raise BrokerError and change nothing."""
-        kind, *fields = frozen(command)
+        """Carry out the command logged at `index`, or raise BrokerError and change nothing.
+
+        Its arrays must be tuples, as in `load`.
+        """
+        kind, *fields = command
         if kind not in commands.BY_KIND:
             raise BrokerError(f"this version has no catalog command {quoted(kind)}")
         result = None
@@ -192,7 +224,7 @@ class Catalog:
             case commands.ReplaceUser(old, old_hash, user, password_hash):
                 self._replace_user(index, old, old_hash, user, password_hash)
             case commands.DeclareQueue(packed):
-                result = self._declare_queue(replace(QueueDefinition.unpack(packed), id=index))
+                result = self._declare_queue(QueueDefinition.unpack(packed, index))
             case commands.UpdateQueue(queue_id, nodes, size, owner):
                 self._update_queue(queue_id, nodes=nodes, size=size, owner=owner and Owner(*owner))
             case commands.ConvertQueue(queue_id, queue_type, nodes):
@@ -245,7 +277,7 @@ class Catalog:
             case commands.ClearTopicPermissions(user, vhost, exchange):
                 self.vhost(vhost).clear_topic_permissions(user, exchange)
             case commands.Merge(packed):
-                self._merge(index, Bundle.unpack(packed))
+                self._merge(index, Bundle.unpack(packed, index))
         self.version += 1
         return result
 
@@ -293,9 +325,10 @@ class Catalog:
         for (vhost, name), exchange in bundle.exchanges.items():
             if self.find_exchange(vhost, name) is None:
                 self.vhosts[vhost].declare_exchange(exchange)
-        for queue_id, queue in enumerate(bundle.queues.values(), index - len(bundle.queues)):
-            if self.find_queue(queue.vhost, queue.name) is None:
-                self._declare_queue(replace(queue, id=queue_id))
+        for (vhost, name), queue in bundle.queues.items():
+            if self.vhosts[vhost].queue_ids.setdefault(name, queue.id) == queue.id:
+                self.queues[queue.id] = queue
+                self._changed_queues[queue.id] = None
         for vhost, binding in bundle.bindings:
             self.vhosts[vhost].bind(binding)
 
@@ -311,7 +344,7 @@ class Catalog:
     def _update_queue(self, queue_id: int, **fields: Any) -> None:
         if queue := self.queues.get(queue_id):
             given = {name: value for name, value in fields.items() if value is not None}
-            self.queues[queue_id] = replace(queue, **given)
+            self.queues[queue_id] = queue._replace(**given)
             self._touch(queue_id)
 
     def _convert_queue(
@@ -333,7 +366,7 @@ class Catalog:
             policies = self.vhosts[queue.vhost].all_policies()
             wanted = policy_rules.keeping_policies(queue, wanted, policies)
         if queue_type != queue.type:
-            self.queues[queue_id] = replace(wanted, conversion=index)
+            self.queues[queue_id] = wanted._replace(conversion=index)
             self._touch(queue_id)
 
     def _delete_queue(self, queue_id: int, owner: Owner | None) -> None:
@@ -356,12 +389,15 @@ class Catalog:
         if old and new and (old, old.rank) == (new, new.rank):
             return
         vhost.replace_policy(name, operator, new)
-        for queue in map(self.queues.__getitem__, vhost.queue_ids.values()):
-            if queue.policy_exceptions:
-                exceptions = policy_rules.exceptions_after(queue, old, new)
-                self._update_queue(queue.id, policy_exceptions=exceptions)
-            elif any(version and policy_rules.applies(version, queue) for version in (old, new)):
-                self._touch(queue.id)
+        self._settings.clear()
+        self._mirroring.clear()
+        queue_ids = list(vhost.queue_ids.values())
+        self._untried.append(([version for version in (old, new) if version], queue_ids))
+        for queue in filter(
+            attrgetter("policy_exceptions"), map(self.queues.__getitem__, queue_ids)
+        ):
+            exceptions = policy_rules.exceptions_after(queue, old, new)
+            self._update_queue(queue.id, policy_exceptions=exceptions)
 
     def _add_vhost(self, index: int, name: str, queue_type: str | None, creator: str) -> None:
         if name not in self.vhosts:

@@ -246,7 +246,7 @@ def replace_user(old: str, old_hash: str, user: str, password_hash: str) -> Comm
 
 
 def declare_queue(definition: QueueDefinition) -> Command:
-    return DeclareQueue(definition.pack())
+    return DeclareQueue(definition)
 
 
 def convert_queue(id: int, type: str, nodes: Sequence[str]) -> Command:

@@ -4,8 +4,10 @@ A packed record is its fields in order, with tables in AMQP's encoding, since ms
 decimals or times. A field added at the end, with a default, leaves older records readable.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from sys import intern
 from typing import Any, Literal, NamedTuple, Self
 
 from broker.protocol.tables import decode_table, encode_table
@@ -13,11 +15,6 @@ from broker.protocol.tables import decode_table, encode_table
 QueueType = Literal["classic", "mirrored", "quorum"]
 Access = Literal["configure", "write", "read"]
 Packed = Sequence[Any]
-
-
-def frozen(value: Any) -> Any:
-    """Lists as tuples at every depth, so that equality does not depend on the unpacker."""
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 
 class Owner(NamedTuple):
@@ -37,8 +34,9 @@ class PolicyException(NamedTuple):
     applies: bool
 
 
-@dataclass(frozen=True, slots=True)
-class QueueDefinition:
+class QueueDefinition(NamedTuple):
+    """Its own packed form. Most queues differ only in id and name, and share the rest in memory."""
+
     id: int  # The catalog index that created it.
     vhost: str
     name: str
@@ -46,7 +44,7 @@ class QueueDefinition:
     type: QueueType
     durable: bool
     auto_delete: bool
-    arguments: dict[str, Any]
+    table: bytes  # Its arguments.
     owner: Owner | None = None  # Set on an exclusive queue, which is never durable.
     # (node id, boot) of the first replicas, leader first. Never changes.
     founders: tuple[tuple[str, int], ...] = ()
@@ -64,6 +62,10 @@ class QueueDefinition:
     former_type: QueueType | None = None
 
     @property
+    def arguments(self) -> Mapping[str, Any]:
+        return _arguments_in(self.table)
+
+    @property
     def founded_type(self) -> QueueType:
         return self.original_type or self.type
 
@@ -71,21 +73,21 @@ class QueueDefinition:
     def declared_type(self) -> QueueType:
         return self.former_type or self.founded_type
 
-    def pack(self) -> Packed:
-        declared = (self.id, self.vhost, self.name, self.type, self.durable, self.auto_delete)
-        placed = frozen((self.owner, self.founders, self.nodes, self.size))
-        converted = self.original_type, self.conversion
-        kept = self.rules_type, frozen(self.policy_exceptions), self.former_type
-        return (*declared, encode_table(self.arguments), *placed, *converted, *kept)
-
     @classmethod
-    def unpack(cls, packed: Packed) -> Self:
-        fields = list(frozen(packed))
-        fields[6] = decode_table(fields[6])
-        fields[7] = fields[7] and Owner(*fields[7])
-        if len(fields) > 14:
-            fields[14] = tuple(PolicyException(*each) for each in fields[14])
-        return cls(*fields)
+    def unpack(cls, packed: Packed, queue_id: int) -> Self:
+        return tuple.__new__(cls, (queue_id, intern(packed[1]), packed[2], *_common(packed[3:])))
+
+
+_arguments_in = lru_cache(256)(decode_table)
+
+
+@lru_cache(256)
+def _common(packed: Packed) -> tuple[Any, ...]:
+    """The fields of a queue that follow its name."""
+    queue = QueueDefinition(0, "", "", *packed)
+    exceptions = tuple(PolicyException(*each) for each in queue.policy_exceptions)
+    owner = queue.owner and Owner(*queue.owner)
+    return queue._replace(owner=owner, policy_exceptions=exceptions)[3:]
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,7 +79,9 @@ class TopicMatcher:
     def add(self, binding: Binding, destination: Destination) -> None:
         node = self._root
         for word in _words(binding.routing_key):
-            node = node.following.setdefault(word, _Word(repeats=word == "#"))
+            if word not in node.following:
+                node.following[word] = _Word(word == "#")
+            node = node.following[word]
         node.bound[binding] = destination
 
     def remove(self, binding: Binding) -> None:

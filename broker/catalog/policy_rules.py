@@ -1,7 +1,6 @@
 """What makes a policy valid, which one an object gets, and what its `ha-*` keys mean."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from broker.catalog import names
@@ -133,7 +132,7 @@ def choose_policy(policies: Iterable[Policy], target: QueueDefinition | Exchange
 
 def mirroring_policy(policies: Iterable[Policy], queue: QueueDefinition) -> Policy | None:
     """Mirroring belongs to the type, so it goes by the present type and by no exception."""
-    policy = choose_policy(policies, replace(queue, policy_exceptions=()))
+    policy = choose_policy(policies, queue._replace(policy_exceptions=()))
     return policy if policy and "ha-mode" in policy.definition else None
 
 
@@ -141,13 +140,13 @@ def keeping_policies(
     old: QueueDefinition, new: QueueDefinition, policies: Iterable[Policy]
 ) -> QueueDefinition:
     """`new`, which is `old` as another type, with every policy reaching it as it did."""
-    bare = replace(new, policy_exceptions=())
+    bare = new._replace(policy_exceptions=())
     exceptions = tuple(
         PolicyException(policy.operator, policy.name, applied)
         for policy in policies
         if (applied := applies(policy, old)) != applies(policy, bare)
     )
-    return replace(new, rules_type=old.rules_type or old.type, policy_exceptions=exceptions)
+    return new._replace(rules_type=old.rules_type or old.type, policy_exceptions=exceptions)
 
 
 def exceptions_after(

@@ -1,13 +1,13 @@
 """What makes a queue's declaration or conversion valid, and when two declarations agree."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, cast, get_args
 
 from broker.catalog import names
 from broker.catalog.definitions import QueueDefinition, QueueType
 from broker.catalog.options import DECLARED_OPTIONS, QUEUE_OPTIONS, one_of
 from broker.protocol.errors import PreconditionFailed, ResourceLocked
+from broker.protocol.tables import encode_table
 
 QUORUM_SIZE = 5
 
@@ -66,7 +66,7 @@ def new_queue(
         type=cast(QueueType, resolved),
         durable=durable and not exclusive,
         auto_delete=auto_delete,
-        arguments=arguments,
+        table=encode_table(arguments),
         size=_quorum_size(arguments) if resolved == "quorum" else 1,
     )
 
@@ -81,11 +81,10 @@ def converted(queue: QueueDefinition, type: QueueType, nodes: tuple[str, ...]) -
     if obstacle := next((flag for flag, is_set in obstacles.items() if is_set), None):
         raise unconvertible(queue, type, f"it is {obstacle}")
     chosen = {"x-queue-type": type} if "x-queue-type" in queue.arguments else {}
-    return replace(
-        queue,
+    return queue._replace(
         type=type,
         original_type=queue.founded_type,
-        arguments=queue.arguments | chosen,
+        table=encode_table({**queue.arguments, **chosen}),
         nodes=nodes,
         size=_quorum_size(queue.arguments) if type == "quorum" else 1,
     )

@@ -129,7 +129,7 @@ def _rank(policy: Policy) -> Row:
 
 
 def _queue_row(queue: QueueDefinition, target: Target) -> Row:
-    arguments = queue.arguments | {"x-queue-type": queue.type}
+    arguments = {**queue.arguments, "x-queue-type": queue.type}
     refused = list(_NOT_FOR_QUORUM if queue.type == "quorum" else _NOT_FOR_CLASSIC)
     if queue.type == "mirrored":
         refused.append("x-queue-type")

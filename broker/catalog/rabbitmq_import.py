@@ -369,8 +369,7 @@ def _as_converted(queue: QueueDefinition, conversion: Row) -> QueueDefinition:
         operator = _field(row, "operator", bool)
         name = _field(row, "name", str)
         exceptions.append(PolicyException(operator, name, _field(row, "applies", bool)))
-    return replace(
-        queue,
+    return queue._replace(
         former_type=queue_type("declared_type"),
         rules_type=queue_type("rules_type"),
         policy_exceptions=tuple(exceptions),

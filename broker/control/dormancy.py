@@ -7,23 +7,21 @@ that falls due, new settings, and replicas that are missing, behind or in the wr
 
 import asyncio
 import heapq
-import zlib
 from collections.abc import Callable, Collection
-from functools import lru_cache
 
 import msgspec
 
 from broker.catalog.definitions import QueueDefinition
 from broker.control.placement import Placement
-from broker.hosting.dormant import DormantReplicas
+from broker.hosting.dormant import DormantReplicas, Nap
 from broker.hosting.led_queue import LedQueue
 from broker.hosting.led_queues import LedQueues
 from broker.hosting.replicas import Replicas
-from broker.hosting.rows import Row, Summary
+from broker.hosting.rows import Row, Summary, fingerprint
 from broker.metadata.metadata import Metadata
 from broker.peers.directory import Directory
 from broker.peers.links import Links
-from broker.queues.settings import QueueSettings
+from broker.queues.leader.clocks import Clocks
 from broker.replication.reign import incarnation_of
 from broker.tasks import sliced
 
@@ -34,6 +32,7 @@ CROWD = 500
 CROWDED_AFTER_S = 2.0
 # A queue is woken this long before it has something to do, and sleeps only for longer than twice.
 AHEAD_S = 1.5
+OVERDUE_MS = 5000
 # After a change, the other nodes have this long to make their claims before a lack is acted on.
 CLAIMS_WAIT_S = 2.0
 # Queues that no client is waiting for are woken this many at a time. Unless they are due, they also
@@ -41,16 +40,6 @@ CLAIMS_WAIT_S = 2.0
 WAKES_AT_ONCE = 32
 WAKE_POLL_S = 0.02
 JUST_WOKEN_MAX = 300
-
-
-@lru_cache(256)
-def _fingerprint(settings: QueueSettings | int | None) -> int:
-    return zlib.crc32(msgspec.msgpack.encode(settings))
-
-
-def fingerprint(settings: QueueSettings, is_empty: bool) -> int:
-    """Of the settings that can give a dormant queue something to do."""
-    return _fingerprint(settings.expires_ms if is_empty else settings)
 
 
 class Dormancy:
@@ -118,7 +107,7 @@ class Dormancy:
             return
         if led.hosted.is_being_mended:
             return
-        rest = led.rest(fingerprint(led.settings, not led.state.live))
+        rest = led.rest()
         if rest is None or not self.is_in_place(queue, leader.replica.roster.voters):
             return
         summary, clocks = rest
@@ -158,11 +147,13 @@ class Dormancy:
         return ends_ms if summary.due_ms is None else min(ends_ms, summary.due_ms)
 
     def _set_alarm(self, queue_id: int) -> None:
-        nap = self._dormant.naps.get(queue_id)
-        unused_s = nap.clocks.unused_s + self._now() - nap.began_at if nap else 0
         self._alarm_ms.pop(queue_id, None)
         if queue_id not in self._catalog.queues:
             return
+        unused_s = 0.0
+        if self._catalog.settings(queue_id).expires_ms is not None:
+            nap = self._dormant.naps.setdefault(queue_id, Nap(self._now(), Clocks()))
+            unused_s = nap.clocks.unused_s + self._now() - nap.began_at
         due_ms = self._due_ms(queue_id, self._dormant.claimed[queue_id].summary, unused_s)
         if due_ms is not None:
             self._alarm_ms[queue_id] = alarm_ms = due_ms - int(1000 * AHEAD_S)
@@ -199,13 +190,13 @@ class Dormancy:
         if (lead := self._directory.lead(queue_id)) is None:
             return len(in_reach) > len(row.voters) // 2
         if lead.reign != row.reign:  # It has been left behind, and may have been left out.
-            return self._links.node_id not in queue.nodes or self._directory.has_leader(queue_id)
+            is_wanted = self._links.node_id in self._metadata.diagnosis.holders(queue)
+            return not is_wanted or self._directory.has_leader(queue_id)
         if lead.node != self._links.node_id:
             return False
-        settings, summary = self._catalog.settings(queue_id), row.summary
         return (
             len(self._directory.at_rest(queue_id)) < len(in_reach)
-            or summary.fingerprint != fingerprint(settings, not summary.counts.messages)
+            or not row.summary.holds_under(self._catalog.settings(queue_id))
             or not self.is_in_place(queue, row.voters)
             or (queue_id in self._alarm_ms and self._alarm_ms[queue_id] <= self._wall_ms())
         )
@@ -215,19 +206,30 @@ class Dormancy:
         return record is not None and record.incarnation > incarnation_of(row.reign)
 
     async def keep_waking(self) -> None:
-        """Those that are due go first. A replica that is not the keeper leaves one to its review,
-        which follows if the keeper is lost."""
+        """Those that are due go first. A replica that is not the keeper looks again a little later,
+        since in a partial partition each node may take another for the keeper."""
         while True:
             room = WAKES_AT_ONCE - self._dormant.waking_count
             now_ms, looked_at = self._wall_ms(), 0
             while self._alarms and self._alarms[0][0] <= now_ms and room > 0 and looked_at < 2000:
                 alarm_ms, queue_id = heapq.heappop(self._alarms)
                 looked_at += 1
-                if self._alarm_ms.get(queue_id) == alarm_ms and self._directory.leads(queue_id):
-                    self._dormant.wake(queue_id, for_a_client=False)
-                    room -= 1
+                room -= self._on_alarm(queue_id, alarm_ms)
             while self._wanted and room > 0 and len(self._dormant.woken) < JUST_WOKEN_MAX:
                 self._dormant.wake(self._wanted.popitem()[0], for_a_client=False)
                 room -= 1
             is_behind = self._wanted or (self._alarms and self._alarms[0][0] <= now_ms)
             await asyncio.sleep(WAKE_POLL_S if is_behind else TICK_S)
+
+    def _on_alarm(self, queue_id: int, alarm_ms: int) -> bool:
+        """Returns whether it wakes the queue."""
+        due_ms, lead = self._alarm_ms.get(queue_id), self._directory.lead(queue_id)
+        if due_ms is None or lead is None or not self._dormant.is_asleep(queue_id):
+            return False
+        is_keeper = lead.node == self._links.node_id
+        if alarm_ms == due_ms + OVERDUE_MS or (alarm_ms == due_ms and is_keeper):
+            self._dormant.wake(queue_id, for_a_client=False)
+            return True
+        if alarm_ms == due_ms:
+            heapq.heappush(self._alarms, (due_ms + OVERDUE_MS, queue_id))
+        return False

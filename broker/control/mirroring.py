@@ -109,7 +109,7 @@ class MirrorKeeper:
         wanted = self._placement.mirror_nodes(queue, record, responsive)
         if queue.type == "quorum" and not roster.copies_min:
             held = [mirror.node for mirror in record.mirrors if mirror.node in responsive]
-            majority = min(queue.size, len(self._membership.staying())) // 2 + 1
+            majority = self._placement.full_size(queue) // 2 + 1
             if self._reconciler.hold_copies(leader, min(1 + len(held), majority)):
                 return False
             if held and not leader.roster_is_committed:

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from random import Random
 
 from broker.catalog.definitions import Mirroring, QueueDefinition
 from broker.catalog.names import quoted
 from broker.metadata.metadata import Metadata
-from broker.metadata.zones import spread
+from broker.metadata.zones import balanced, spread
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import PreconditionFailed, Unavailable
@@ -51,6 +50,13 @@ class Placement:
     def _spread(self, chosen: Sequence[str], candidates: Sequence[str], count: int) -> list[str]:
         return spread(chosen, candidates, count, self._membership.zone_of)
 
+    def _voters(self, chosen: Sequence[str], candidates: Sequence[str], count: int) -> list[str]:
+        return balanced(self._spread(chosen, candidates, count), self._membership.zone_of)
+
+    def full_size(self, queue: QueueDefinition) -> int:
+        """How many replicas a quorum queue should have while every node is up."""
+        return len(self._voters([], self._membership.staying(), queue.size))
+
     def _spare(self, besides: Sequence[str]) -> list[str]:
         spare = [node for node in self.eligible() if node not in besides]
         self._random.shuffle(spare)
@@ -73,7 +79,7 @@ class Placement:
         founders = tuple((node, self._links.boot_of(node)) for node in nodes)
         self._declaring[nodes[0]] += 1
         try:
-            yield replace(queue, founders=founders, nodes=tuple(nodes))
+            yield queue._replace(founders=founders, nodes=tuple(nodes))
         finally:
             self._declaring[nodes[0]] -= 1
 
@@ -99,8 +105,8 @@ class Placement:
         if queue.type == "quorum":
             up = [leader, *self._spare([leader])]
             in_reach = self._spread([leader], up, queue.size)
-            nodes = self._spread(in_reach, self._membership.staying(), queue.size)
-            if len(up) <= len(nodes) // 2:
+            nodes = self._voters(in_reach, self._membership.staying(), queue.size)
+            if len(set(up) & set(nodes)) <= len(nodes) // 2:
                 raise Unavailable("a quorum queue needs a majority of its nodes to be up")
             return nodes
         wanted = self._mirrored_on(self._catalog.mirroring_of(queue), leader, [])
@@ -114,9 +120,9 @@ class Placement:
         of a node only if that spreads the queue over more zones."""
         staying = self._membership.staying()
         kept = [node for node in queue.nodes if node in staying][: queue.size]
-        if len(set(map(self._membership.zone_of, kept))) == queue.size:
+        if len(set(map(self._membership.zone_of, kept))) == min(queue.size, len(staying)):
             return kept
-        wanted = self._spread([], kept + self._spare(kept), queue.size)
+        wanted = self._voters([], kept + self._spare(kept), queue.size)
         return kept if set(wanted) == set(kept) else wanted
 
     def mirroring(self, queue: QueueDefinition) -> Mirroring | None:

@@ -134,7 +134,7 @@ class Reconciler:
             if wanted and tuple(wanted) != queue.nodes:
                 await self._metadata.catalog_state.change(commands.UpdateQueue(group, nodes=wanted))
                 return True
-            full_size = min(queue.size, len(self._membership.staying()))
+            full_size = self._placement.full_size(queue)
             is_full = set(wanted) == set(replica.roster.voters) and len(wanted) == full_size
             if is_full and self.finish_conversion(queue, leader):
                 return unanswered

@@ -31,6 +31,7 @@ WHOLE_BYTES_MAX = 2048  # A row holds no larger state than this.
 # spread. A woken replica keeps its claim for this long, until the next leader's has.
 FALLING_ASLEEP_S = 0.25
 WAKING_S = 1.5
+STALLED_S = 2.0  # No replica should take this long to wake.
 _WAKING_KINDS = {
     each.kind
     for each in (
@@ -179,6 +180,7 @@ class DormantReplicas:
             self._tasks.spawn(self._wake(group))
 
     async def _wake(self, group: int) -> None:
+        overdue = self._loop.call_later(STALLED_S, self._stand_aside, group)
         async with self._replicas.turn(group):
             if self.is_asleep(group) and self._links.in_service:
                 nap, for_a_client = self.naps.pop(group, None), self._to_campaign.get(group, False)
@@ -188,6 +190,7 @@ class DormantReplicas:
                 self.woken[group] = woken
                 self._loop.call_later(WAKING_S, self._finish_waking, group, woken)
             mail = self._mail.pop(group)
+        overdue.cancel()
         campaigns = self._to_campaign.pop(group, None) is not None
         if (hosted := self._replicas.hosted.get(group)) is None:
             self._release(group)
@@ -198,6 +201,11 @@ class DormantReplicas:
                 hosted.run(hosted.replica.receive, node, message)
         if campaigns:
             hosted.run(hosted.replica.election.hurry)
+
+    def _stand_aside(self, group: int) -> None:
+        """Its disk may have stalled. Without its claim, another replica becomes the keeper."""
+        if (row := self.claimed.get(group)) and len(row.voters) > 2:
+            self._directory.rest([(group, None)])
 
     def resumed_by(self, hosted: HostedReplica) -> Woken | None:
         """For a new leader: how its queue fell asleep, unless another has led it since."""

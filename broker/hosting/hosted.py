@@ -13,6 +13,7 @@ from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import Unavailable
 from broker.replication.host import Machine, Timer, Tuning
+from broker.replication.leader import Leader
 from broker.replication.replica import Replica, Unsound
 from broker.storage.disk import Disk
 from broker.storage.errors import StorageError
@@ -26,6 +27,7 @@ logger = logging.getLogger("broker.hosting")
 # A leader that keeps failing waits twice as long each time before it serves again.
 RELAPSE_PAUSE_S = 0.25
 RELAPSE_PAUSE_S_MAX = 4.0
+RESERVED_AT_ONCE = 2000
 
 
 class ReplicaEvents(Protocol):
@@ -148,14 +150,26 @@ class HostedReplica:
         self.replica.log.close(lambda: None if done.done() else done.set_result(None))
         return done
 
-    async def commit(self, command: bytes, spare_indexes: int = 0) -> tuple[int, Any]:
-        """Log a command as leader, after that many empty entries. Returns its index and result."""
+    def _leader(self) -> Leader:
         self.catch_up()
-        leader = self.replica.leader
-        if leader is None or not leader.established:
+        if (leader := self.replica.leader) is None or not leader.established:
             raise Unavailable("this node does not lead that group")
-        for _ in range(spare_indexes):
-            self.run(leader.propose, b"")
+        return leader
+
+    async def reserve(self, count: int) -> None:
+        """Log that many empty entries in one term. It does not wait for the last of them."""
+        leader = self._leader()
+        for reserved in range(1, count + 1):
+            if reserved % RESERVED_AT_ONCE:
+                self.run(leader.propose, b"")
+                continue
+            await self.barrier()
+            if self._leader() is not leader:
+                raise Unavailable("the leader changed")
+
+    async def commit(self, command: bytes) -> tuple[int, Any]:
+        """Log a command as leader. Returns its index and result."""
+        leader = self._leader()
         future = self._loop.create_future()
         self._commits[future] = None
         self.run(leader.propose, command, lambda r: None if future.done() else future.set_result(r))

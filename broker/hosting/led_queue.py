@@ -14,7 +14,7 @@ from broker.hosting.dormant import Woken
 from broker.hosting.headroom import Headroom
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.letter_routes import LetterRoutes
-from broker.hosting.rows import Summary
+from broker.hosting.rows import Summary, fingerprint
 from broker.hosting.stats import NOTHING, Readings
 from broker.metadata.metadata import Metadata
 from broker.meters import Meter, Meters
@@ -156,8 +156,9 @@ class LedQueue:
             self.slept_s = slept_s if woken.is_for_a_client else None
             clocks = woken.nap.clocks.after(slept_s)
             queue.intake.resume(clocks)
-            # As for a queue that is awake, a node's return counts as a use.
-            queue.lifetime.note_use(min(clocks.unused_s, self.now() - self._links.linked_at))
+            # As for a queue that is awake, new settings and a node's return count as uses.
+            if woken.row.summary.holds_under(self.settings):
+                queue.lifetime.note_use(min(clocks.unused_s, self.now() - self._links.linked_at))
 
     def idle_s(self) -> float:
         """How long no client has used it, or 0 while it has a consumer."""
@@ -167,7 +168,7 @@ class LedQueue:
             return 0
         return self.now() - self._used_at
 
-    def rest(self, fingerprint: int) -> tuple[Summary, Clocks] | None:
+    def rest(self) -> tuple[Summary, Clocks] | None:
         """What the queue would leave if it fell asleep now. None if it has work to do."""
         queue, state = self.queue, self.state
         if queue is None or not queue.is_at_rest:
@@ -176,8 +177,9 @@ class LedQueue:
             return None
         oldest = queue.backlog.oldest
         head_ms = None if oldest is None else state.table.ttl_start_ms(oldest)
+        settings = fingerprint(self.settings, is_empty=not state.live)
         summary = Summary(
-            fingerprint, self.readings(), state.queued_bytes, state.lost, head_ms, queue.due_ms
+            settings, self.readings(), state.queued_bytes, state.lost, head_ms, queue.due_ms
         )
         return summary, queue.intake.clocks(queue.lifetime.unused_s)
 

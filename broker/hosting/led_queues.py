@@ -9,6 +9,7 @@ from broker.hosting.dormant import DormantReplicas, Woken
 from broker.hosting.figures import Figures
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.led_queue import LedQueue
+from broker.hosting.rows import Row
 from broker.hosting.stats import Detail, Query, QueueStats, pack_stats, total, unpack_stats
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
@@ -51,6 +52,7 @@ class LedQueues:
         replicas_asked: Callable[[QueueDefinition], int],
         wall_ms: Callable[[], int],
     ) -> None:
+        self._id = links.node_id
         self._make = make
         self._dormant = dormant
         self._directory = directory
@@ -125,10 +127,17 @@ class LedQueues:
                     records.append(self.figures.measure(led, query.detail))
             elif (row := rows.get(queue_id)) and (
                 (row.summary.counts.messages or not query.skips_empty)
-                and self._directory.leads(queue_id)
+                and self._keeps(queue_id, row, is_asked=wanted is not None)
             ):
                 records.append(self.figures.measure_dormant(queue, row, query.detail))
         return records
+
+    def _keeps(self, queue_id: int, row: Row, is_asked: bool) -> bool:
+        """In a partial partition, the node that asks may have chosen another keeper than this."""
+        lead = self._directory.lead(queue_id)
+        if lead is None or lead.node == self._id:
+            return lead is not None
+        return is_asked and lead.reign == row.reign
 
     async def _stats(self, fields: Sequence[Any]) -> list[QueueStats]:
         query = Query(*fields)

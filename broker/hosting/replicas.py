@@ -238,8 +238,11 @@ class Replicas:
     async def _remove(self, group: int, path: str, keep: bool) -> None:
         try:
             row = self._stores.row_of(group)
+            if row and row.whole is None:  # On a full disk, this makes room for the next step.
+                self._stores.distrust_row(group)
+                await self._stores.remove(path, keep=keep)
             await self._stores.cancel_row(group)
-            if not (row and row.whole) or self._stores.has_leftovers(path):
+            if row is None or self._stores.has_leftovers(path):
                 await self._stores.remove(path, keep=keep)
         except OSError as error:
             logger.error("cannot delete %s: %s", path, error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -10,6 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from broker.hosting.stats import NOTHING, Readings
+from broker.queues.settings import QueueSettings
 from broker.storage.disk import Disk
 from broker.storage.entry import Checkpoint
 from broker.storage.jobs import run_job
@@ -30,6 +32,19 @@ class Summary(msgspec.Struct, array_like=True, frozen=True, gc=False):
     messages_lost: int = 0
     head_arrived_ms: int | None = None
     due_ms: int | None = None  # When a message expires or is released.
+
+    def holds_under(self, settings: QueueSettings) -> bool:
+        return self.fingerprint == fingerprint(settings, not self.counts.messages)
+
+
+@lru_cache(256)
+def _fingerprint(settings: QueueSettings | int | None) -> int:
+    return zlib.crc32(msgspec.msgpack.encode(settings))
+
+
+def fingerprint(settings: QueueSettings, is_empty: bool) -> int:
+    """Of the settings that can give a dormant queue something to do."""
+    return _fingerprint(settings.expires_ms if is_empty else settings)
 
 
 class Whole(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -87,15 +102,15 @@ class Rows:
         async with self._lock:
             self._file = RowFile(self._disk)
             self.by_id = await run_job(self._disk, self._read)
-        if self._file.was_damaged:  # Or rows that were left out could return at the next start.
-            with suppress(OSError):
+        if self._file.was_damaged:
+            logger.error("the file of dormant queues is damaged")
+            with suppress(OSError):  # Or rows that were left out could return at the next start.
                 await self._write([])
 
     def _read(self) -> dict[int, Row]:
         rows: dict[int, Row] = {}
         for content, follows_damage in self._file.read():
             if follows_damage:
-                logger.error("the file of dormant queues is damaged")
                 # A stale row has forgotten votes and entries, so its group must replace it. But a
                 # sole replica has promised nothing to any other, and none could replace it.
                 rows = {id: row for id, row in rows.items() if row.whole and len(row.voters) == 1}
@@ -116,6 +131,12 @@ class Rows:
         """It must be durable before the replica changes. Raises OSError."""
         if queue_id in self.by_id:
             await self._write([(queue_id, None)])
+
+    async def seal(self) -> None:
+        if not self._file.is_sealed:
+            async with self._lock:
+                with suppress(OSError):  # The last seal stays true.
+                    await run_job(self._disk, self._file.seal)
 
     async def scrub(self) -> None:
         async with self._lock:

@@ -102,6 +102,11 @@ class Stores:
             if self._journal:
                 self._journal.tick()
 
+    async def keep_sealing(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            await self.rows.seal()
+
     async def scrub(self) -> None:
         if self._journal and (path := await _ask(self._journal.scrub)):
             logger.error("%s is damaged, and is being replaced from memory", path)
@@ -114,6 +119,7 @@ class Stores:
         self._journal = None
         if journal:
             await _ask(journal.close)
+            await self.rows.seal()
 
     async def create(
         self, path: str, replica_id: int, term: int, vote: str | None, start: Checkpoint

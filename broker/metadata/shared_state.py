@@ -43,7 +43,9 @@ class LocalReplica(Protocol):
     @property
     def voters(self) -> list[str]: ...
 
-    async def commit(self, command: bytes, spare_indexes: int = 0) -> tuple[int, Any]: ...
+    async def commit(self, command: bytes) -> tuple[int, Any]: ...
+
+    async def reserve(self, count: int) -> None: ...
 
 
 S = TypeVar("S", bound=State)
@@ -90,6 +92,7 @@ class SharedState(Generic[S]):
         self._vouched_index: int | None = None
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
         self._pulling = False
+        self._numbering = asyncio.Lock()
         self._propose_call = Call[[bytes, int], tuple[Failure, Any]](f"propose {group}")
         self._learn_call = Call[[str, int, int, bytes], None](f"learn {group}")
         self._relay_call = Call[[Sequence[str], int, int, bytes], list[str]](f"relay {group}")
@@ -187,9 +190,11 @@ class SharedState(Generic[S]):
 
     async def _propose(self, command: bytes, spare_indexes: int) -> tuple[Failure, Any]:
         """On the leader's node. It commits the command, and has every node in reach apply it."""
-        if self.replica is None:
+        if (replica := self.replica) is None:
             raise Unavailable("this node does not lead that group")
-        index, (previous, failure, result) = await self.replica.commit(command, spare_indexes)
+        async with self._numbering:  # No other command may come between the spares and this one.
+            await replica.reserve(spare_indexes)
+        index, (previous, failure, result) = await replica.commit(command)
         change = previous, index, command
         told = await self._relay(list(self._links.peers), *change)
         missed = [node for node in self._membership.nodes if node not in (self._id, *told)]

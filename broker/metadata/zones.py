@@ -19,20 +19,25 @@ def spread(
     return nodes
 
 
-def voters_among(nodes: Collection[str], zone_of: ZoneOf) -> list[str]:
+def balanced(nodes: Sequence[str], zone_of: ZoneOf) -> list[str]:
     """As many of them as can vote while every zone has less than half of the votes.
 
-    With fewer than three zones that cannot be, and all of them vote. Every node that knows the same
-    members chooses the same voters.
+    A zone's last nodes are left out. With fewer than three zones it cannot be done, and all vote.
     """
     sizes = Counter(map(zone_of, nodes))
     if len(sizes) < 3:
         return list(nodes)
     (largest, size), *_ = sizes.most_common(1)
     allowed = min(size, len(nodes) - size - 1)
-    left_out = sorted(node for node in nodes if zone_of(node) == largest)[allowed:]
+    left_out = [node for node in nodes if zone_of(node) == largest][allowed:]
     rest = [node for node in nodes if node not in left_out]
-    return voters_among(rest, zone_of) if left_out else rest
+    return balanced(rest, zone_of) if left_out else rest
+
+
+def voters_among(nodes: Collection[str], zone_of: ZoneOf) -> list[str]:
+    """Every node that knows the same members chooses the same voters."""
+    chosen = balanced(sorted(nodes), zone_of)
+    return [node for node in nodes if node in chosen]
 
 
 def outlasts_any_zone(nodes: Collection[str], needed: int, zone_of: ZoneOf) -> bool:

@@ -99,10 +99,10 @@ class Calls:
         await asyncio.gather(*map(ask, nodes))
         return results
 
-    async def call_all(self, request: Request[R]) -> dict[str, R]:
+    async def call_all(self, request: Request[R], timeout_s: float = ASK_TIMEOUT_S) -> dict[str, R]:
         """The results from the nodes in reach, this one included."""
         nodes = [self._id, *self._links.peers]
-        return await self.call_each(nodes, request, timeout_s=ASK_TIMEOUT_S)
+        return await self.call_each(nodes, request, timeout_s=timeout_s)
 
     def on_link_down(self, node: str) -> None:
         for asked, future in self._waiting.values():

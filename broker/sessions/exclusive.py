@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
 
 from broker.catalog.definitions import Owner, QueueDefinition
 from broker.control.reaper import Reaper
@@ -79,5 +78,5 @@ class ExclusiveQueues:
         if (queue := self._catalog.queues.get(queue_id)) is None:
             return True
         with suppress(Unavailable):
-            return not await self._reaper.delete(replace(queue, owner=owner))
+            return not await self._reaper.delete(queue._replace(owner=owner))
         return False

@@ -12,6 +12,8 @@ reaches twice the budget, the slow sender that holds the most is closed.
 import asyncio
 from collections.abc import Callable
 
+from broker.turn import Turn
+
 # Any connection may hold this much, so that small messages and acks pass whatever others do. It is
 # no less than one read of a socket.
 FREE_BYTES = 256 << 10
@@ -22,6 +24,7 @@ ITEM_BYTES = 200
 # A sender is slow if it adds less than FREE_BYTES in this time.
 TURN_S = 0.5
 SLOW_GRACE_S = 5.0
+BUSY_READ_BYTES = 16 << 10
 TOO_SLOW = "the node is short of memory, and this connection's unfinished input came too slowly"
 
 
@@ -39,8 +42,24 @@ class Inlet:
         self.on_change = on_change
         self.on_evicted = on_evicted
         self.unfinished_bytes = self.pending_bytes = 0
-        self.is_open = True
+        self.has_room = True
+        self._is_resting = False
         self.is_hindered = False  # The node has another reason not to read it.
+
+    @property
+    def is_open(self) -> bool:
+        return self.has_room and not self._is_resting
+
+    def on_read(self, size_bytes: int, turn: Turn) -> None:
+        """The loop may read megabytes from one socket in a turn, and small requests make that a lot
+        of work. So a busy socket rests for the remainder of a turn that has grown long."""
+        if size_bytes >= BUSY_READ_BYTES and turn.is_long():
+            self._set_resting(True)
+            turn.next(lambda: self._set_resting(False))
+
+    def _set_resting(self, is_resting: bool) -> None:
+        self._is_resting = is_resting
+        self.on_change()
 
     def update(self, unfinished_bytes: int, pending_bytes: int) -> None:
         if unfinished_bytes != self.unfinished_bytes or pending_bytes != self.pending_bytes:
@@ -90,8 +109,8 @@ class Inflow:
             self._end_turn()
         if own_bytes <= FREE_BYTES:
             self._open(inlet)
-        elif has_grown and inlet.is_open and inlet is not self._turn and self._is_full:
-            inlet.is_open = False
+        elif has_grown and inlet.has_room and inlet is not self._turn and self._is_full:
+            inlet.has_room = False
             self._waiting[inlet] = None
             inlet.on_change()
         if self._waiting:
@@ -102,8 +121,8 @@ class Inflow:
         return self._unfinished_bytes + self._pending_bytes > self._bytes_max
 
     def _open(self, inlet: Inlet) -> None:
-        if not inlet.is_open:
-            inlet.is_open = True
+        if not inlet.has_room:
+            inlet.has_room = True
             del self._waiting[inlet]
             inlet.on_change()
 

@@ -2,10 +2,16 @@
 
 It is a series of frames, as in the journal. Each frame lists (queue id, row), and a row of None
 cancels the one before it. When most of the file is out of date, it is written anew.
+
+One frame may hold all there is of a thousand queues, so each is numbered and written twice. The
+seal is a second file. It says how much had been written a moment ago, which tells damage from a
+torn write.
 """
 
 import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,21 +19,47 @@ import msgspec
 
 from broker.storage import journal_files as files
 from broker.storage.disk import Disk
-from broker.storage.errors import is_shortage
-from broker.storage.files import PREAMBLE, UNFINISHED, name_for_damaged, preamble
+from broker.storage.errors import Damaged, is_shortage
+from broker.storage.files import (
+    PREAMBLE,
+    UNFINISHED,
+    load_document,
+    name_for_damaged,
+    preamble,
+    save_document,
+)
 from broker.storage.journal_files import FRAMES_START, JOURNAL, JournalFile
 from broker.storage.records import MARKER_BYTES
+from broker.storage.salvage import past_bad_blocks
 
 PATH = f"{JOURNAL}/dormant"
+SEAL = f"{JOURNAL}/dormant-seal"
+_NUMBER_BYTES = 8
 _ROWS_PER_FRAME = 1000
 
 Change = tuple[int, Any]
 
 
+@dataclass(slots=True)
 class _File(JournalFile):
+    frame_count: int = 0
+
     @property
     def path(self) -> str:
         return PATH
+
+    def next_frame(self, changes: list[Change]) -> list[bytes]:
+        """Both copies."""
+        content = (self.frame_count + 1).to_bytes(_NUMBER_BYTES) + msgspec.msgpack.encode(changes)
+        first = files.frame_of(self, content)
+        after_first = replace(self, size=self.size + sum(map(len, first)))
+        return first + files.frame_of(after_first, content)
+
+
+class _Seal(NamedTuple):
+    marker: bytes = b""
+    size: int = 0
+    frame_count: int = 0
 
 
 class Frame(NamedTuple):
@@ -41,6 +73,7 @@ class RowFile:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
         self._file: _File | None = None  # None while the next write must make the file anew.
+        self._seal = _Seal()
         self.change_count = 0
         self.was_damaged = False
 
@@ -56,22 +89,44 @@ class RowFile:
         # The first frame starts with the marker too, in case the file's own is damaged.
         markers = [data[at : at + MARKER_BYTES] for at in (PREAMBLE.size, FRAMES_START)]
         marker = next((it for it in markers if it and any(files.frames(it, data))), markers[0])
+        self._seal = self._read_seal()
+        seal = self._seal if self._seal.marker == marker else _Seal()
         reached, is_whole = FRAMES_START, marker == markers[0] and len(data) >= FRAMES_START
+        count = 0
         for start, end, content in files.frames(marker, data) if marker else ():
-            yield Frame(content, start > reached)
+            if (number := int.from_bytes(content[:_NUMBER_BYTES])) > count:
+                yield Frame(content[_NUMBER_BYTES:], number > count + 1)
+                count = number
             is_whole &= start == reached
             reached = end
-        if unread_until > reached:
+        if unread_until > reached or count < seal.frame_count:
             yield Frame(memoryview(msgspec.msgpack.encode([])), True)
-        elif is_whole:
+        elif is_whole and reached >= seal.size:
             # After kill -9 the page cache shows what was never synced, and perhaps a torn write.
             self._disk.truncate(PATH, reached)
             self._disk.sync(PATH)
             self._disk.sync_directory(JOURNAL)
-            self._file = _File(0, marker, reached, length=reached)
+            self._file = _File(0, marker, reached, length=reached, frame_count=count)
             return
         self.was_damaged = True
         self._keep_a_copy(data)
+
+    def _read_seal(self) -> _Seal:
+        with suppress(Damaged):
+            if saved := load_document(past_bad_blocks(self._disk), SEAL, _Seal._fields):
+                return _Seal(*(saved[name] for name in _Seal._fields))
+        return _Seal()
+
+    @property
+    def is_sealed(self) -> bool:
+        file = self._file
+        return file is None or self._seal == (file.marker, file.size, file.frame_count)
+
+    def seal(self) -> None:
+        if file := self._file:
+            seal = _Seal(file.marker, file.size, file.frame_count)
+            save_document(self._disk, SEAL, seal._asdict())
+            self._seal = seal
 
     def _keep_a_copy(self, data: bytes) -> None:
         try:
@@ -83,13 +138,14 @@ class RowFile:
     def append(self, changes: list[Change]) -> None:
         file, self._file = self._file, None  # After a failure, nobody can say how the file ends.
         assert file is not None
-        frame = files.frame_of(file, msgspec.msgpack.encode(changes))
+        frame = file.next_frame(changes)
         try:
             file.size = file.length = files.write_frame(self._disk, file, frame, 0)
         except OSError as error:
             if is_shortage(error):  # The frame is durably absent.
                 self._file = file
             raise
+        file.frame_count += 1
         self._file = file
         self.change_count += len(changes)
 
@@ -100,7 +156,8 @@ class RowFile:
         disk.create(draft)
         disk.write(draft, 0, [preamble(files.JOURNAL_MAGIC), file.marker])
         while changes := list(islice(left, _ROWS_PER_FRAME)):
-            frame = files.frame_of(file, msgspec.msgpack.encode(changes))
+            frame = file.next_frame(changes)
+            file.frame_count += 1
             disk.write(draft, file.size, frame)
             file.size = file.length = file.size + sum(map(len, frame))
             count += len(changes)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from broker.client import blocking, connect
@@ -38,7 +38,11 @@ class Bystander(threading.Thread):
         self.longest_pause_s = 0
 
     def _resident_bytes(self):
-        return max(map(self._broker.resident_bytes, NODES))
+        sizes = [0]
+        for node in NODES:
+            with suppress(OSError):  # A scenario may have killed it.
+                sizes.append(self._broker.resident_bytes(node))
+        return max(sizes)
 
     def run(self):
         with blocking.connect(self._broker.cluster.nodes[0].url) as client:

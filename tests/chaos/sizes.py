@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from broker.client import blocking, connect
+from tests.benchmarks.brokers import retry
 from tests.benchmarks.driver import Consumer, Publisher, command, drive
 from tests.benchmarks.growth import import_rows, until_dormant
 from tests.chaos.crowds import with_limits
@@ -112,18 +113,22 @@ def fifty_messages_have_18_000_headers_each(broker):
 @with_limits(lost_links_max=2, elects=True, pause_s_max=1.5, growth_mib_max=400)
 def a_peer_goes_and_comes_beside_10_000_queues_with_consumers(broker):
     import_rows(broker, "queues", queue_rows(10_000))
-    wire = consume_all(broker, (f"q{at}" for at in range(10_000)))
+    wires = [consume_all(broker, (f"q{at}" for at in range(n, 10_000, 50))) for n in range(50)]
 
-    def all_consumed():
-        return broker.api("overview")["object_totals"]["consumers"] == 10_000
+    def check_consumers():
+        assert broker.api("overview")["object_totals"]["consumers"] == 10_000
 
-    wait_until(all_consumed, timeout_s=300)
+    def check_health():
+        assert not any(broker.api("overview")["queue_health"].values())
+
+    retry(check_consumers, pause_s=1)
     broker.kill(2)
-    wait_until(all_consumed, timeout_s=300)
+    retry(check_consumers, pause_s=1)
     broker.start(2)
     time.sleep(3)
-    wait_until(lambda: not any(broker.api("overview")["queue_health"].values()), timeout_s=300)
-    wire.close()
+    retry(check_health, pause_s=1)
+    for wire in wires:
+        wire.close()
 
 
 def queue_rows(count):

@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 from broker.turn import ROUNDS_MAX, Turn
 
@@ -6,7 +7,7 @@ from broker.turn import ROUNDS_MAX, Turn
 def run(scene):
     async def main():
         asyncio.get_running_loop().set_exception_handler(lambda _, __: happened.append("error"))
-        scene(Turn(), happened)
+        scene(Turn(time.time), happened)
         for _ in range(3):
             await asyncio.sleep(0)
             happened.append("read")

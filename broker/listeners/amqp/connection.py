@@ -103,7 +103,7 @@ class AmqpConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._state is State.CLOSED:
             return
-        self.socket.on_heard()
+        self.socket.on_heard(len(data))
         if len(self._partial) + len(data) < self._needed:
             self._partial += data
             return

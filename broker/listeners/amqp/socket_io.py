@@ -107,7 +107,8 @@ class AmqpSocket:
             self._throttle()
         self._on_flow()
 
-    def on_heard(self) -> None:
+    def on_heard(self, size_bytes: int) -> None:
+        self._inlet.on_read(size_bytes, self._turn)
         self._silent_ticks = 0
 
     def on_lost(self) -> None:

@@ -13,8 +13,8 @@ from broker.listeners.http.call import (
     check_password,
     cookie_name,
     read_fields,
-    reply,
 )
+from broker.listeners.http.replies import reply
 from broker.sessions.access.tokens import LIFETIME_S
 
 api = Api()

@@ -24,7 +24,7 @@ async def _vhosts(call: Call) -> list[Row]:
 
 @api.route("GET", "vhosts")
 async def list_vhosts(call: Call) -> Any:
-    return listed(call.query, await _vhosts(call))
+    return await listed(call.query, await _vhosts(call))
 
 
 @api.route("GET", "vhosts/{name}")
@@ -47,14 +47,14 @@ async def delete_vhost(call: Call) -> None:
 
 @api.route("GET", "users")
 async def list_users(call: Call) -> Any:
-    return listed(call.query, await call.perform("user.list"))
+    return await listed(call.query, await call.perform("user.list"))
 
 
 @api.route("GET", "users/without-permissions")
 async def list_users_without_permissions(call: Call) -> Any:
     permitted = {row["user"] for row in await call.perform("permission.list")}
     users = await call.perform("user.list")
-    return listed(call.query, [user for user in users if user["name"] not in permitted])
+    return await listed(call.query, [user for user in users if user["name"] not in permitted])
 
 
 @api.route("POST", "users/bulk-delete")
@@ -96,7 +96,7 @@ async def list_permissions(call: Call) -> Any:
     rows = await call.perform("permission.list")
     if "user" in call.path:
         await call.perform("require", kind="user", name=call.path["user"])
-    return listed(call.query, having(rows, **call.path), "user")
+    return await listed(call.query, having(rows, **call.path), "user")
 
 
 @api.route("GET", "permissions/{vhost}/{user}")
@@ -125,7 +125,7 @@ async def list_topic_permissions(call: Call) -> Any:
     rows = await call.perform("topic_permission.list")
     if "user" in call.path:
         await call.perform("require", kind="user", name=call.path["user"])
-    return listed(call.query, having(rows, **call.path), "user")
+    return await listed(call.query, having(rows, **call.path), "user")
 
 
 @api.route("GET", "topic-permissions/{vhost}/{user}")
@@ -136,7 +136,7 @@ async def show_topic_permissions(call: Call) -> Any:
     return (
         first
         if "exchange" in call.path
-        else listed(call.query, having(rows, **call.path), "exchange")
+        else await listed(call.query, having(rows, **call.path), "exchange")
     )
 
 
@@ -175,4 +175,4 @@ async def import_definitions(call: Call) -> Any:
 @api.route("GET", "vhost-limits", "user-limits")
 async def list_unsupported(call: Call) -> Any:
     """There are none of these, and tools that list everything expect to be told so."""
-    return listed(call.query, [])
+    return await listed(call.query, [])

@@ -23,9 +23,10 @@ from broker.listeners.http import (
     routing,
 )
 from broker.listeners.http.bodies import count_bodies
-from broker.listeners.http.call import BACKEND, NotAuthenticated, reply
+from broker.listeners.http.call import BACKEND, NotAuthenticated
 from broker.listeners.http.connection import HttpConnection
 from broker.listeners.http.page import add_page
+from broker.listeners.http.replies import reply
 from broker.protocol import errors
 
 logger = logging.getLogger("broker.http")

@@ -1,6 +1,5 @@
 """One API request as a handler sees it: who asks, about which vhost, and with what."""
 
-import json
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
@@ -11,6 +10,7 @@ from broker.admin.scope import enter, request_session, visible_vhosts
 from broker.listeners.backend import Backend
 from broker.listeners.http.bodies import read_body
 from broker.listeners.http.connection import source_of
+from broker.listeners.http.replies import reply
 from broker.protocol.checks import INTEGER_MAX, between, checked
 from broker.protocol.documents import read_json
 from broker.protocol.errors import AccessRefused, BrokerError, PreconditionFailed
@@ -24,14 +24,6 @@ _BOOLEANS = {"true": True, "false": False}
 
 class NotAuthenticated(BrokerError):
     """There is no login, or a wrong one."""
-
-
-def reply(value: object, status: int = 200) -> web.Response:
-    try:
-        text = json.dumps(value, separators=(",", ":"), allow_nan=False)
-    except ValueError:  # A table may hold a NaN, which JSON cannot.
-        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
-    return web.json_response(text=text, status=status, headers={"Cache-Control": "no-store"})
 
 
 def stored(existed: bool) -> web.Response:

@@ -12,7 +12,7 @@ api = Api()
 
 @api.route("GET", "overview")
 async def overview(call: Call) -> Any:
-    return with_columns(call.query, [await call.perform("overview")])[0]
+    return with_columns(call.query, await call.perform("overview"))
 
 
 @api.route("GET", "cluster-name")
@@ -22,7 +22,7 @@ async def show_cluster_name(call: Call) -> Any:
 
 @api.route("GET", "nodes")
 async def list_nodes(call: Call) -> Any:
-    return listed(call.query, await call.perform("node.list"))
+    return await listed(call.query, await call.perform("node.list"))
 
 
 @api.route("GET", "nodes/{name}")
@@ -42,7 +42,7 @@ async def start_node(call: Call) -> None:
 
 @api.route("GET", "connections", "vhosts/{vhost}/connections")
 async def list_connections(call: Call) -> Any:
-    return listed(call.query, having(await call.perform("connection.list"), **call.path))
+    return await listed(call.query, having(await call.perform("connection.list"), **call.path))
 
 
 @api.route("GET", "connections/{name}")
@@ -58,7 +58,7 @@ async def close_connection(call: Call) -> None:
 
 @api.route("GET", "channels", "vhosts/{vhost}/channels")
 async def list_channels(call: Call) -> Any:
-    return listed(call.query, having(await call.perform("channel.list"), **call.path))
+    return await listed(call.query, having(await call.perform("channel.list"), **call.path))
 
 
 @api.route("GET", "channels/{name}")
@@ -70,9 +70,13 @@ async def show_channel(call: Call) -> Any:
 async def list_channels_of_connection(call: Call) -> Any:
     rows = await call.perform("channel.list")
     name = call.path["name"]
-    return listed(call.query, [row for row in rows if row["connection_details"]["name"] == name])
+    return await listed(
+        call.query, [row for row in rows if row["connection_details"]["name"] == name]
+    )
 
 
 @api.route("GET", "consumers", "consumers/{vhost}")
 async def list_consumers(call: Call) -> Any:
-    return listed(call.query, await describe_consumers(call.admin, call.vhosts), "consumer_tag")
+    return await listed(
+        call.query, await describe_consumers(call.admin, call.vhosts), "consumer_tag"
+    )

@@ -4,7 +4,8 @@ from aiohttp import web
 
 from broker.admin.scope import enter
 from broker.admin.surveys import critical_queues
-from broker.listeners.http.call import Api, Call, backend_of, reply
+from broker.listeners.http.call import Api, Call, backend_of
+from broker.listeners.http.replies import reply
 
 api = Api()
 

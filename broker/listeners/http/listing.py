@@ -1,11 +1,12 @@
 """Filtering, sorting and paging a list, and choosing its columns, as the query asks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Sequence
 from typing import Any, TypeVar
 
 from broker.catalog.patterns import matcher
 from broker.listeners.http.call import Fields
 from broker.protocol.errors import NotFound, PreconditionFailed
+from broker.tasks import sliced
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -25,22 +26,25 @@ class Listing:
         self._size = query.number("page_size", PAGE_SIZE, low=1, high=PAGE_SIZE_MAX)
         self._total = self._filtered = 0
 
-    def filter(self, items: Sequence[T], name_of: Callable[[T], str]) -> list[T]:
+    async def filter(self, items: Sequence[T], name_of: Callable[[T], str]) -> list[T]:
         wanted = self._query.text("name", "")
         found = list(items)
         if wanted and self._query.flag("use_regex"):
             matches = matcher(f"(?i){wanted}")
-            found = [item for item in items if matches(name_of(item))]
+            found = [item async for item in sliced(items, 5000) if matches(name_of(item))]
         elif wanted := wanted.casefold():
-            found = [item for item in items if wanted in name_of(item).casefold()]
+            found = [
+                item async for item in sliced(items, 5000) if wanted in name_of(item).casefold()
+            ]
         self._total = len(items)
         self._filtered = len(found)
         return found
 
-    def order(self, items: Sequence[T], values: Sequence[Any]) -> list[T]:
+    async def order(self, items: Sequence[T], values: Sequence[Any]) -> list[T]:
         """Items without a value come last either way."""
-        known = [at for at, value in enumerate(values) if value is not None]
-        known.sort(key=lambda at: _rank(values[at]), reverse=self._query.flag("sort_reverse"))
+        numbered = sliced(enumerate(values), 5000)
+        ranks = {at: _rank(value) async for at, value in numbered if value is not None}
+        known = sorted(ranks, key=ranks.__getitem__, reverse=self._query.flag("sort_reverse"))
         unknown = [at for at, value in enumerate(values) if value is None]
         return [items[at] for at in known + unknown]
 
@@ -55,15 +59,17 @@ class Listing:
     def _page_count(self) -> int:
         return -(-self._filtered // self._size)
 
-    def arrange(self, rows: list[Row]) -> list[Row]:
-        if self.sort:
-            rows = self.order(rows, [_field_at(row, self.sort) for row in rows])
-        return self.cut(rows)
+    async def arrange(self, items: list[T], rows: AsyncIterable[Row]) -> list[T]:
+        """The page, for an order that depends on each item's row."""
+        values = [_field_at(row, self.sort) async for row in rows]
+        return self.cut(await self.order(items, values))
 
-    def wrap(self, rows: list[Row]) -> list[Row] | Row:
-        items = with_columns(self._query, rows)
+    async def wrap(self, rows: AsyncIterable[Row]) -> AsyncIterable[Row] | Row:
+        """A list that has no pages is made as it is sent."""
+        columns = _columns(self._query)
         if self._page is None:
-            return items
+            return (_picked(row, columns) async for row in rows)
+        items = [_picked(row, columns) async for row in rows]
         return {
             "items": items,
             "item_count": len(items),
@@ -75,9 +81,11 @@ class Listing:
         }
 
 
-def listed(query: Fields, rows: Sequence[Row], name_field: str = "name") -> list[Row] | Row:
+async def listed(query: Fields, rows: Sequence[Row], name_field: str = "name") -> object:
     listing = Listing(query)
-    return listing.wrap(listing.arrange(listing.filter(rows, lambda row: str(row[name_field]))))
+    found = await listing.filter(rows, lambda row: str(row[name_field]))
+    page = await listing.arrange(found, sliced(found)) if listing.sort else listing.cut(found)
+    return await listing.wrap(sliced(page))
 
 
 def having(rows: Sequence[Row], **fields: object) -> list[Row]:
@@ -87,14 +95,19 @@ def having(rows: Sequence[Row], **fields: object) -> list[Row]:
 def one(query: Fields, rows: Sequence[Row], what: str, **fields: object) -> Row:
     if not (found := having(rows, **fields)):
         raise NotFound(f"no such {what}")
-    return with_columns(query, found)[0]
+    return with_columns(query, found[0])
 
 
-def with_columns(query: Fields, rows: list[Row]) -> list[Row]:
+def with_columns(query: Fields, row: Row) -> Row:
+    return dict(_picked(row, _columns(query)))
+
+
+def _columns(query: Fields) -> list[list[str]]:
+    """The paths to the wanted fields. The empty path stands for all of them."""
     columns = [name.split(".") for name in query.text("columns", "").split(",") if name]
     if len(columns) > _COLUMNS_MAX:
         raise PreconditionFailed(f"at most {_COLUMNS_MAX} columns")
-    return [_picked(row, columns) for row in rows] if columns else rows
+    return columns or [[]]
 
 
 def _picked(value: Any, paths: list[list[str]]) -> Any:

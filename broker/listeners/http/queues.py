@@ -21,17 +21,19 @@ async def list_queues(call: Call) -> Any:
     queues = queues_in(call.admin, call.session, call.vhosts)
     if call.query.flag("unhealthy"):
         queues = await unhealthy(admin, queues)
-    queues = listing.filter(queues, attrgetter("name"))
-    if listing.sort:
-        if (values := await column(admin, queues, listing.sort)) is None:
-            return listing.wrap(listing.arrange(await describe_many(admin, queues)))
-        queues = listing.order(queues, values)
-    return listing.wrap(await describe_many(admin, listing.cut(queues)))
+    queues = await listing.filter(queues, attrgetter("name"))
+    if not listing.sort:
+        page = listing.cut(queues)
+    elif (values := await column(admin, queues, listing.sort)) is None:
+        page = await listing.arrange(queues, describe_many(admin, queues))
+    else:
+        page = listing.cut(await listing.order(queues, values))
+    return await listing.wrap(describe_many(admin, page))
 
 
 @api.route("GET", "queues/{vhost}/{name}")
 async def show_queue(call: Call) -> Any:
-    return with_columns(call.query, [await call.perform("queue.show", name=call.path["name"])])[0]
+    return with_columns(call.query, await call.perform("queue.show", name=call.path["name"]))
 
 
 @api.route("PUT", "queues/{vhost}/{name}")

@@ -11,6 +11,7 @@ from broker.catalog import names
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Row, having, listed, one
 from broker.protocol.errors import NotFound
+from broker.tasks import sliced
 
 api = Api()
 
@@ -31,7 +32,7 @@ async def _existing_exchange(call: Call) -> str:
 
 @api.route("GET", "exchanges", "exchanges/{vhost}")
 async def list_exchanges(call: Call) -> Any:
-    return listed(call.query, await call.rows("exchange.list"))
+    return await listed(call.query, await call.rows("exchange.list"))
 
 
 @api.route("GET", "exchanges/{vhost}/{name}")
@@ -76,7 +77,7 @@ def _properties_key(routing_key: str, arguments: Row) -> str:
 async def _bindings(call: Call, **ends: str) -> list[Row]:
     return [
         row | {"properties_key": _properties_key(row["routing_key"], row["arguments"])}
-        for row in await call.rows("binding.list", **ends)
+        async for row in sliced(await call.rows("binding.list", **ends))
     ]
 
 
@@ -92,7 +93,7 @@ def _ends(call: Call) -> dict[str, str]:
 
 @api.route("GET", "bindings", "bindings/{vhost}")
 async def list_bindings(call: Call) -> Any:
-    return listed(call.query, await _bindings(call), "destination")
+    return await listed(call.query, await _bindings(call), "destination")
 
 
 @api.route("GET", "queues/{vhost}/{name}/bindings")
@@ -100,25 +101,25 @@ async def list_bindings_of_queue(call: Call) -> Any:
     name = call.path["name"]
     await call.perform("require", kind="queue", name=name)
     rows = await _bindings(call, destination_type="queue", destination=name)
-    return listed(call.query, rows, "source")
+    return await listed(call.query, rows, "source")
 
 
 @api.route("GET", "exchanges/{vhost}/{name}/bindings/source")
 async def list_bindings_from(call: Call) -> Any:
     rows = await _bindings(call, source=await _existing_exchange(call))
-    return listed(call.query, rows, "destination")
+    return await listed(call.query, rows, "destination")
 
 
 @api.route("GET", "exchanges/{vhost}/{name}/bindings/destination")
 async def list_bindings_to(call: Call) -> Any:
     name = await _existing_exchange(call)
     rows = await _bindings(call, destination_type="exchange", destination=name)
-    return listed(call.query, rows, "source")
+    return await listed(call.query, rows, "source")
 
 
 @api.route("GET", _BETWEEN)
 async def list_bindings_between(call: Call) -> Any:
-    return listed(call.query, await _bindings(call, **_ends(call)), "routing_key")
+    return await listed(call.query, await _bindings(call, **_ends(call)), "routing_key")
 
 
 @api.route("POST", _BETWEEN)
@@ -167,7 +168,7 @@ def _table(call: Call) -> dict[str, bool]:
 
 @api.route("GET", "policies", "policies/{vhost}", "operator-policies", "operator-policies/{vhost}")
 async def list_policies(call: Call) -> Any:
-    return listed(call.query, await call.rows("policy.list", **_table(call)))
+    return await listed(call.query, await call.rows("policy.list", **_table(call)))
 
 
 @api.route("GET", "policies/{vhost}/{name}", "operator-policies/{vhost}/{name}")

@@ -7,7 +7,7 @@ while the node as a whole has too much input.
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import AsyncIterable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -28,6 +28,7 @@ from broker.sessions.access.source import Source
 from broker.sessions.channel import Channel
 from broker.sessions.inflow import TOO_SLOW, Inlet
 from broker.sessions.session import Session
+from broker.tasks import sliced
 
 logger = logging.getLogger("broker.native")
 
@@ -72,7 +73,9 @@ class NativeConnection(asyncio.Protocol):
         if self._socket.closed or self._leaving:
             return
         try:
-            if self._preamble is not None:
+            if self._preamble is None:
+                self._inlet.on_read(len(data), self._backend.turn)
+            else:
                 data = self._read_preamble(self._preamble + data)
             for frame in self._reader.feed(data):
                 self._dispatch(frame)
@@ -171,7 +174,7 @@ class NativeConnection(asyncio.Protocol):
             self._leaving = True
             self._backend.tasks.spawn(self._closing_on_error(self._finish(session)))
         elif kind == "call":
-            self._request(fields[0], self._call(session, *fields[1:]))
+            self._request(fields[0], self._call(fields[0], session, *fields[1:]))
         elif kind == "flush":
             self._request(fields[0], partial(self._flush, fields[1]))
         else:
@@ -296,9 +299,15 @@ class NativeConnection(asyncio.Protocol):
     def _channels(self) -> list[Channel]:
         return [side.channel for side in self._messaging or ()]
 
-    def _call(self, session: Session, operation: str, arguments: dict[str, Any]) -> Work:
+    def _call(self, id: int, session: Session, operation: str, arguments: dict[str, Any]) -> Work:
         async def work(reply: Reply) -> None:
-            reply(await perform(self._backend.admin, session, operation, arguments))
+            result = await perform(self._backend.admin, session, operation, arguments)
+            if isinstance(result, list):
+                result = sliced(result)
+            if isinstance(result, AsyncIterable):
+                await self._socket.send_list("reply", id, rows=result)
+            else:
+                reply(result)
 
         return work
 

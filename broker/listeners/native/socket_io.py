@@ -1,7 +1,9 @@
 """The sending side of a native connection."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable, Sequence
+
+import msgpack
 
 from broker.listeners.outflow import Outflow
 from broker.protocol.frames import encode_frame
@@ -30,9 +32,19 @@ class NativeSocket:
         self._transport.set_write_buffer_limits(_BUFFER_BYTES)
 
     def send(self, *frame: object) -> None:
-        if self.closed:
-            return
-        pieces = encode_frame(frame)
+        if not self.closed:
+            self._send_pieces(encode_frame(frame))
+
+    async def send_list(self, *frame: object, rows: AsyncIterable[object]) -> None:
+        """A frame whose last field is a list, which is packed as its rows come."""
+        packed = [msgpack.packb(row) async for row in rows]
+        packer = msgpack.Packer()
+        head = packer.pack_array_header(len(frame) + 1), *map(packer.pack, frame)
+        content = b"".join([*head, packer.pack_array_header(len(packed)), *packed])
+        if not self.closed:
+            self._send_pieces((len(content).to_bytes(4), content))
+
+    def _send_pieces(self, pieces: Sequence[bytes]) -> None:
         if not self._pieces:
             self._loop.call_soon(self.flush)
         self._pieces += pieces

@@ -35,6 +35,7 @@ class QueueLeader:
         )
         self.acked_count = 0
         self._step_is_due = False
+        self._review_is_due = False
         self._logged = state.audience
         self._had_consumers = state.audience.has_subscribed
         self.attendance = Attendance(
@@ -80,7 +81,7 @@ class QueueLeader:
                 self._deferred.setdefault(node, []).append(message)
             case wire.Attach(options):
                 self._attach(node, ConsumerOptions(*options), Ranges())
-                self._on_consumers_changed()
+                self._on_one_consumer_changed()
             case wire.Settle(how=Settlement.REJECT) if self.attendance.is_recovering:
                 # It may be an evicted holder's, ahead of the claim of the consumer that has it now.
                 self._early_rejects.append((node, message))
@@ -104,6 +105,8 @@ class QueueLeader:
 
     def _step(self) -> None:
         self._step_is_due = False
+        if self._review_is_due:
+            self._on_consumers_changed()
         self.intake.log()
         if self.backlog.waiting.has_any or self.backlog.dispatcher.pulling:
             self.backlog.advance()
@@ -119,10 +122,10 @@ class QueueLeader:
                 self.lifetime.note_use()
             case wire.Close():
                 self._drop(consumer)
-                self._on_consumers_changed()
+                self._on_one_consumer_changed()
             case wire.Detach():
                 self.consumers.unsubscribe(consumer)
-                self._on_consumers_changed()
+                self._on_one_consumer_changed()
                 self._answer_detach(consumer.node, consumer.options.id, consumer.options.auto_ack)
 
     def _answer_detach(self, node: str, consumer_id: int, auto_ack: bool) -> None:
@@ -244,7 +247,16 @@ class QueueLeader:
             for message in messages:
                 self.receive(node, message)
 
+    def _on_one_consumer_changed(self) -> None:
+        """Only the first and the last to subscribe decide whether the queue is in use. The others
+        are reviewed together at the end of the turn, since a review visits every consumer."""
+        if len(self.consumers.subscribed) > 1:
+            self._review_is_due = True
+        else:
+            self._on_consumers_changed()
+
     def _on_consumers_changed(self) -> None:
+        self._review_is_due = False
         if self.attendance.is_recovering:
             return
         self._thaw()

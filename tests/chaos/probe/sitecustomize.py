@@ -4,6 +4,7 @@ It counts the loop thread's own CPU time, so other processes on the machine do n
 """
 
 import asyncio
+import gc
 import sys
 import threading
 import time
@@ -19,14 +20,21 @@ _start = Server.start
 def _watch_turns():
     loop, thread = asyncio.get_running_loop(), threading.get_ident()
     clock, places = time.pthread_getcpuclockid(thread), []
-    began_s = time.clock_gettime(clock)
+    began_s, collecting_s = time.clock_gettime(clock), 0
+
+    def on_collection(phase, _):
+        nonlocal collecting_s
+        collecting_s += time.clock_gettime(clock) * (1 if phase == "stop" else -1)
 
     def tick():
-        nonlocal began_s
+        nonlocal began_s, collecting_s
         if (used_s := time.clock_gettime(clock) - began_s) > REPORTED_S:
             place = max(places, key=places.count, default="")
+            if collecting_s > used_s / 2:
+                place = "the garbage collector"
             print(f"long turn: {used_s:.3f} s in {place}", file=sys.stderr, flush=True)
         places.clear()
+        collecting_s = 0
         began_s = time.clock_gettime(clock)
         loop.call_later(TICK_S, tick)
 
@@ -40,6 +48,7 @@ def _watch_turns():
                 ]
                 places.append(" < ".join(names[:9:2]))
 
+    gc.callbacks.append(on_collection)
     threading.Thread(target=sample, daemon=True).start()
     tick()
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
+from broker.protocol.errors import PreconditionFailed
 from broker.storage import row_file
 from tests.simulator.cluster import story
 from tests.simulator.traffic import Traffic
@@ -209,7 +210,8 @@ async def test_a_lost_replica_is_replaced(cluster, harm, count):
     elif harm == "rows deleted":
         cluster["c"].disk.delete(row_file.PATH)
     else:
-        cluster["c"].disk.flip_bit(row_file.PATH, 60)
+        for offset in range(60, cluster["c"].disk.size(row_file.PATH) // 2, 20):
+            cluster["c"].disk.flip_bit(row_file.PATH, offset)
     await cluster.start("c")
     await cluster.ready()
     await asleep(cluster, synchronised=list("abc"))
@@ -292,3 +294,37 @@ async def test_one_that_sleeps_often_still_forgets_its_producers(cluster):
             await asyncio.sleep(8)
             await orders.confirm(1, client=await cluster.client())
     assert len(cluster.replica("a", "orders").machine.producers.by_id) <= 6
+
+
+@story(**SLEEPY)
+async def test_a_new_expiry_counts_from_when_it_is_set(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5)
+    await asleep(cluster)
+    await asyncio.sleep(70)
+    await cluster.call("policy.set", name="p", pattern=".*", definition={"expires": 60_000})
+    await asyncio.sleep(58)
+    assert await names(cluster) == ["orders"]
+    await asyncio.sleep(8)
+    assert await names(cluster) == []
+
+
+@story(**SLEEPY)
+async def test_after_a_restart_its_expiry_takes_one_period(cluster):
+    await cluster.declare("orders", node="a", arguments={"x-expires": 60_000})
+    await asleep(cluster)
+    await cluster.restart("a")
+    await asyncio.sleep(58)
+    assert await names(cluster) == ["orders"]
+    await asyncio.sleep(8)
+    assert await names(cluster) == []
+
+
+@story(queues_max=2)
+async def test_a_queue_over_the_limit_is_refused(cluster):
+    for name in "first", "second", "second":
+        await cluster.call("queue.declare", name=name)
+    with pytest.raises(PreconditionFailed, match="its limit of 2 queues"):
+        await cluster.call("queue.declare", name="third")
+    await cluster.call("queue.delete", name="first")
+    await cluster.call("queue.declare", name="third")

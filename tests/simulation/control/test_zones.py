@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from broker.peers import wire
+from broker.protocol.errors import PreconditionFailed
 from tests.simulator.cluster import story
 
 LAYOUTS = pytest.mark.parametrize("zones", ["112233", "111123"])
@@ -84,3 +85,15 @@ async def test_a_node_without_a_vote_restarts_and_serves(cluster):
     await cluster.restart(idle)
     orders = await cluster.declare("orders", via=idle[0])
     await orders.confirm(1, via=idle[1])
+
+
+@story(nodes=6, started=False)
+async def test_a_queue_of_the_default_size_gives_no_zone_half_of_its_votes(cluster):
+    await start_in(cluster, "111123")
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5)
+    await cluster.settled("orders", members=list("aef"), can_lose_a_zone=True)
+    with pytest.raises(PreconditionFailed, match="half of the votes"):
+        await cluster.call("queue.add_member", name="orders", node="b")
+    cluster.power_cut("abcd")
+    assert len(await orders.drain(via="e")) == 5

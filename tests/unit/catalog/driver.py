@@ -1,7 +1,5 @@
 """A catalog driven as a node drives it: every command goes through msgpack first."""
 
-from dataclasses import replace
-
 import msgpack
 
 from broker.catalog import commands
@@ -14,8 +12,8 @@ from broker.protocol.tables import encode_table
 from broker.records import flatten
 
 
-def through_msgpack(value, use_list=False):
-    return msgpack.unpackb(msgpack.packb(value, default=flatten), use_list=use_list)
+def through_msgpack(value):
+    return msgpack.unpackb(msgpack.packb(value, default=flatten), use_list=False)
 
 
 def owner_named(client_id, session=1):
@@ -31,7 +29,7 @@ def definition(name="q", arguments=None, *, vhost="/", owner=None, **given):
         "server_named": False,
         "default_type": "classic",
     }
-    return replace(new_queue(vhost, name, arguments=arguments, **defaults | given), owner=owner)
+    return new_queue(vhost, name, arguments=arguments, **defaults | given)._replace(owner=owner)
 
 
 class Driver:

@@ -2,7 +2,6 @@
 
 import json
 
-import msgpack
 import pytest
 
 from broker.catalog import commands
@@ -14,6 +13,7 @@ from broker.catalog.rabbitmq_import import DefinitionsReader
 from broker.protocol.documents import read_json
 from broker.protocol.errors import PreconditionFailed
 from broker.records import flatten
+from tests.unit.catalog.driver import through_msgpack
 from tests.unit.catalog.exports import PASSWORD, rabbitmq_export
 from tests.unit.catalog.scenarios import imported
 
@@ -28,7 +28,7 @@ def catalog():
 def merge(catalog, document, index=100):
     reader = DefinitionsReader(catalog, None)
     list(reader.read(document))
-    catalog.apply(index, msgpack.unpackb(msgpack.packb(flatten(commands.merge(reader.bundle)))))
+    catalog.apply(index, through_msgpack(commands.merge(reader.bundle)))
     return reader.warnings
 
 

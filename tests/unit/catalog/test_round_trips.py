@@ -1,7 +1,6 @@
 """An export can be imported, here and by RabbitMQ, and every queue keeps its settings."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -63,7 +62,7 @@ def in_rabbitmq(document, queue, major):
         row = rabbitmq_chooses(rows, queue.name, kind, major)
         rules = dict(row["definition"]) if row else {}
         tables.append([new_policy("p", "", carried(rules, kind), may_be_empty=True)])
-    return effective_definition(replace(queue, type=kind, policy_exceptions=()), *tables)
+    return effective_definition(queue._replace(type=kind, policy_exceptions=()), *tables)
 
 
 @pytest.mark.parametrize("major", [None, 3, 4])

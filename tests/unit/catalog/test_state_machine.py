@@ -1,6 +1,5 @@
 import copy
 import random
-from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -37,7 +36,7 @@ def random_command(chance, catalog):
     queue = definition(name, pick(TABLES[:2]), vhost=vhost, owner=owner)
     tags = pick([(), ("administrator",)])
     common = [
-        commands.declare_queue(replace(queue, founders=(("n", 1),), nodes=("n",))),
+        commands.declare_queue(queue._replace(founders=(("n", 1),), nodes=("n",))),
         commands.declare_exchange(vhost, exchange),
         *[commands.Bind(vhost, binding)] * 3,
     ]
@@ -83,10 +82,10 @@ def test_a_restored_copy_keeps_step_and_retries_and_refusals_change_nothing(seed
         before = original.dump()
         untouched = copy.deepcopy(before)
         if index % 40 == 2:
-            restored.load(through_msgpack(before, use_list=index % 80 == 2))
+            restored.load(through_msgpack(before))
         command = random_command(chance, original)
         result = outcome(original, index, through_msgpack(command))
-        assert outcome(restored, index, through_msgpack(command, use_list=True)) == result
+        assert outcome(restored, index, through_msgpack(command)) == result
         after = original.dump()
         assert before == untouched
         if result and isinstance(result[0], str):

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 
 import pytest
 import uvloop
@@ -18,7 +19,7 @@ def test_a_dial_may_be_cancelled_in_any_turn_of_the_loop(turns):
 
     async def dial_and_cancel(port):
         asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
-        links = Links("a", Config(), None, None, Turn())
+        links = Links("a", Config(), None, None, Turn(time.time))
         dial = asyncio.create_task(links.dial(f"127.0.0.1:{port}", introduce=None, on_open=None))
         for _ in range(turns):
             await asyncio.sleep(0)

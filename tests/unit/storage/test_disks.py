@@ -5,6 +5,7 @@ import errno
 import os
 import resource
 import threading
+import time
 from random import Random
 from types import SimpleNamespace
 
@@ -123,7 +124,7 @@ async def test_a_job_runs_off_the_loop_and_its_error_comes_back(local):
 
 
 async def test_many_logs_share_a_disk_and_leave_nothing_behind(disk):
-    stores = Stores(disk, Room(disk, 0), Turn(), segment_bytes_max=2000)
+    stores = Stores(disk, Room(disk, 0), Turn(time.time), segment_bytes_max=2000)
     loop, before = asyncio.get_running_loop(), open_files()
     await stores.start()
 

@@ -1,6 +1,7 @@
 """Removing a replica and making another in its place."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -18,7 +19,7 @@ def test_a_removal_whose_sync_failed_is_not_undone_by_a_power_cut(simulated, kee
     simulated.random.choice = lambda fates: fates[0]  # All that is unsynced is lost.
 
     async def story():
-        stores = Stores(simulated, Room(simulated, 0), Turn(), SEGMENT_BYTES)
+        stores = Stores(simulated, Room(simulated, 0), Turn(time.time), SEGMENT_BYTES)
         await stores.start()
         simulated.fail_next("sync_directory")
         with pytest.raises(OSError, match="Input/output"):

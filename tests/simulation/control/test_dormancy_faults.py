@@ -1,0 +1,93 @@
+"""Dormant queues on bad disks and in partial partitions."""
+
+import asyncio
+
+from broker.storage import row_file
+from tests.simulation.control.test_dormancy import SLEEPY, asleep
+from tests.simulator.cluster import story
+
+
+@story(**SLEEPY)
+async def test_a_keeper_whose_disk_stalls_stands_aside(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5, via="b")
+    await asleep(cluster)
+    cluster["a"].disk.stall()
+    async with asyncio.timeout(5):
+        await orders.confirm(1, via="b")
+
+
+@story(**SLEEPY)
+async def test_its_deletion_frees_a_full_disk(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(20, size=100_000)
+    await asleep(cluster)
+    disk = cluster["c"].disk
+    disk.capacity = disk.used_bytes() - 200_000
+    await cluster.call("queue.delete", name="orders", via="a")
+    await cluster.until(lambda: not cluster.queue_files("c"))
+
+
+@story(**SLEEPY)
+async def test_a_row_does_not_return_when_the_end_of_its_file_is_lost(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await asleep(cluster)
+    size_at_first = cluster["c"].disk.size(row_file.PATH)
+    client = await cluster.client("a")
+    await orders.confirm(5, client=client)
+    await asyncio.sleep(0.3)
+    cluster.kill("b")
+    await orders.consume(5, client=client)
+    await asleep(cluster, messages=0)
+    await asyncio.sleep(2)
+    cluster.kill("ac")
+    cluster["c"].disk.cut_short(row_file.PATH, size_at_first)
+    await cluster.start("bc")
+    await cluster.ready()
+    await asyncio.sleep(10)
+    assert cluster.logged("the file of dormant queues is damaged")
+    assert (await cluster.show("orders"))["state"] == "minority"
+    await cluster.start("a")
+    await asleep(cluster, messages=0, synchronised=list("abc"))
+
+
+@story(nodes=1, seeds=8, **SLEEPY)
+async def test_a_flipped_bit_costs_no_row(cluster):
+    orders = await cluster.declare("orders")
+    await asleep(cluster)
+    await cluster.stop("a")
+    disk = cluster["a"].disk
+    disk.flip_bit(row_file.PATH, cluster.random.randrange(20, disk.size(row_file.PATH)))
+    await cluster.start("a")
+    await cluster.ready()
+    await asleep(cluster)
+    assert cluster.logged("the file of dormant queues is damaged")
+    await orders.confirm(1)
+
+
+@story(**SLEEPY)
+async def test_a_replica_that_missed_a_conversion_is_retired(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5)
+    await asleep(cluster)
+    cluster.kill("c")
+    await cluster.call("queue.convert", name="orders", type="classic")
+    await asleep(cluster, type="classic", converting=False)
+    await cluster.start("c")
+    await cluster.until(lambda: not cluster.queue_files("c"))
+
+
+@story(nodes=5, seeds=2, **SLEEPY)
+async def test_nodes_that_choose_different_keepers_still_list_and_wake_it(cluster):
+    names = [f"q{number}" for number in range(4)]
+    for name in names:
+        arguments = {"x-message-ttl": 30_000}
+        queue = await cluster.declare(name, type="quorum", node="a", arguments=arguments)
+        await queue.confirm(1)
+    for name in names:
+        await asleep(cluster, name)
+    cluster.cut("a", "cde")
+    await asyncio.sleep(10)
+    assert [it["messages"] for it in await cluster.call("queue.list", via="c")] == [1] * 4
+    await asyncio.sleep(30)
+    assert [it["messages"] for it in await cluster.call("queue.list", via="c")] == [0] * 4
