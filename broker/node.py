@@ -19,7 +19,7 @@ from broker.control.bootstrap import Bootstrap
 from broker.control.dormancy import Dormancy
 from broker.control.placement import Placement
 from broker.control.reaper import Reaper
-from broker.control.reconciler import Reconciler
+from broker.control.reconciler import STEPS_PER_TURN, Reconciler
 from broker.control.reconcilers import Reconcilers
 from broker.control.recovery import ForcedRecovery
 from broker.control.removal import Removal
@@ -58,7 +58,7 @@ from broker.sessions.replies import Replies
 from broker.sessions.sessions import Sessions
 from broker.storage.disk import Disk
 from broker.storage.room import Room
-from broker.tasks import Tasks
+from broker.tasks import Tasks, Turnstile
 from broker.turn import Turn
 
 logger = logging.getLogger("broker.node")
@@ -232,6 +232,7 @@ class Node:
             placement=self._placement,
             reaper=self._reaper,
             tasks=tasks,
+            turnstile=Turnstile(STEPS_PER_TURN),
             random=self._random,
         )
         self.reconcilers = Reconcilers(
@@ -360,6 +361,10 @@ class Node:
             accept_peer=self.links.accept,
         )
 
+    @property
+    def open_count(self) -> int:
+        return len(self.replicas.hosted) + len(self.sessions)
+
     # Starting and stopping.
 
     def start(self) -> None:
@@ -394,7 +399,9 @@ class Node:
     # Events from the links.
 
     def _own_report(self) -> Report:
-        return self._queue_replicas.report(self._room.shared_bytes)
+        report = self._queue_replicas.report(self._room.shared_bytes)
+        # A peer takes a dormant replica up to that queue for lost, if it has had no claim for it.
+        return report._replace(seen_through=0) if self.directory.has_unsent_rests else report
 
     def on_heartbeat(self) -> None:
         self.metadata.reports.broadcast()
@@ -402,11 +409,12 @@ class Node:
     def on_link(self, node: str, up: bool) -> None:
         if up:
             self._stamps.on_linked(node)
-            self.metadata.reports.send(node)
         else:
             self.calls.on_link_down(node)
             self.metadata.on_link_down(node)
         self.directory.on_link(node, up)
+        if up:
+            self.metadata.reports.send(node)
         self.replicas.on_link(node, self.links.reachable(node))
         self._dormancy.review()
         self._reaper.wake()
@@ -485,11 +493,12 @@ class Node:
         self._review_is_due = False
         metadata = self.metadata
         changed = metadata.catalog.take_changed_queues() if metadata.catalog_state.trusted else []
+        metadata.catalog.index_some_bindings()
         self._review_replicas(changed)
         self._review_queues(changed)
         self._review_clients()
         metadata.changed.notify()
-        if metadata.catalog.has_untried_queues and metadata.catalog_state.trusted:
+        if metadata.catalog.has_work_left and metadata.catalog_state.trusted:
             self.on_state_changed()
 
     def _review_replicas(self, changed: list[int]) -> None:

@@ -200,9 +200,13 @@ class Ranges:
         if len(self.bounds) == 2:
             return Ranges(other._clip(*self.bounds))
         small, large = (self, other) if len(self.bounds) < len(other.bounds) else (other, self)
+        if small.bounds == large.bounds:
+            return small.copy()
         common: list[int] = []
-        for start, stop in small.runs():
-            common += large._clip(start, stop)
+        bounds, at = large.bounds, 0
+        for run in small.runs():
+            at = bisect_right(bounds, run[0], at)
+            common += run if at % 2 and run[1] <= bounds[at] else large._clip(*run)
         return Ranges(common)
 
     def __ior__(self, other: "Ranges") -> "Ranges":

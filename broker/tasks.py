@@ -22,6 +22,8 @@ RESTART_S_MAX = 30.0
 
 
 class Tasks:
+    """The running tasks of one owner, which can cancel them together."""
+
     def __init__(self) -> None:
         self._running: dict[asyncio.Task[Any], None] = {}
 
@@ -84,6 +86,17 @@ async def sliced(items: Iterable[T], count: int = 1000) -> AsyncIterator[T]:
         yield item
         if done % count == 0:
             await asyncio.sleep(0)
+
+
+class Turnstile:
+    """As `sliced`, for work that many tasks would otherwise do in the same turn of the loop."""
+
+    def __init__(self, count: int) -> None:
+        self._places = asyncio.Semaphore(count)
+
+    async def wait(self) -> None:
+        await self._places.acquire()
+        asyncio.get_running_loop().call_soon(self._places.release)
 
 
 def call_until_done(delay_s: float, callback: Callable[[], object]) -> None:

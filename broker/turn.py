@@ -16,6 +16,8 @@ LONG_S = 0.02
 
 
 class Turn:
+    """The steps and writes that are due at the end of this turn."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock  # The loop's own may stand still during a turn.
         self._watched_since: float | None = None
@@ -42,12 +44,14 @@ class Turn:
         """Call back in the next turn, after the loop has read again."""
         self._loop.call_soon(callback)
 
-    def is_long(self) -> bool:
-        """Whether this turn has gone on for long since the question was first asked in it."""
+    def watch(self) -> None:
+        """Time this turn from now, unless that has been asked for already."""
         if self._watched_since is None:
             self._watched_since = self._clock()
             self.next(self._stop_watching)
-        return self._clock() - self._watched_since > LONG_S
+
+    def is_long(self) -> bool:
+        return self._watched_since is not None and self._clock() - self._watched_since > LONG_S
 
     def _stop_watching(self) -> None:
         self._watched_since = None

@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import gc
 import json
 import logging
 import os
@@ -24,7 +23,6 @@ _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 # A disk thread needs the GIL between its write and its fsync, and by default would wait 5 ms.
 _GIL_TURN_S = 0.0005
-_YOUNG_OBJECTS_MAX = 20_000
 _OPEN_FILES_WANTED = 65_536
 
 
@@ -77,8 +75,10 @@ def start(path: str | None, **flags: str | None) -> None:
 
 
 async def _serve(config: Config) -> None:
+    from broker.collector import Collector
     from broker.server import Server
     from broker.storage.local_disk import LocalDisk
+    from broker.tasks import Tasks
 
     loop = asyncio.get_running_loop()
     stop_wanted = asyncio.Event()
@@ -86,10 +86,13 @@ async def _serve(config: Config) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop_wanted.set)
     disk = LocalDisk(config.data_dir)
+    chores = Tasks()
     try:
         server = Server(config, disk)
         await server.start()
-        _calm_the_collector()
+        collector = Collector(lambda: server.node.open_count)
+        collector.install()
+        chores.keep(collector.keep)
         failed = server.failed
         failed.add_done_callback(lambda _: stop_wanted.set())
         await stop_wanted.wait()
@@ -97,20 +100,11 @@ async def _serve(config: Config) -> None:
         logger.info("stopping")
         await server.stop()
     finally:
+        chores.cancel()
         disk.close()
     if cause:
         raise click.ClickException(cause)
     logger.info("stopped")
-
-
-def _calm_the_collector() -> None:
-    """Messages die young and in no cycle, yet by default each batch would start a collection.
-
-    A deleted queue is an old cycle, so full collections must not become rarer in proportion: with
-    the default of 10 for the older generations, 100 MiB of deleted queues would wait for one.
-    """
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS_MAX, 1, 1)
 
 
 def _tune_the_heap() -> None:

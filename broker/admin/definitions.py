@@ -4,7 +4,6 @@ import asyncio
 import logging
 import socket
 from contextlib import ExitStack
-from dataclasses import fields
 from typing import Any, Literal
 
 from broker.admin.accounts import administer, hashed
@@ -82,7 +81,7 @@ async def import_definitions(
         reader.warnings.append(
             f"skipped user '{GUEST}' and its permissions: its password is the published default"
         )
-    imported = {table.name: len(getattr(bundle, table.name)) for table in fields(bundle)}
+    imported = bundle.counts()
     await admin.metadata.lease.acquire()  # Reading the file may have taken long.
     bundle.check(administer(session))
     await _commit(admin, session, bundle)

@@ -47,6 +47,7 @@ class MemoryAlarm:
 
 def reclaim() -> None:
     """A node that an alarm has made idle allocates nothing, so neither step would run by itself."""
+    gc.unfreeze()
     gc.collect()
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)

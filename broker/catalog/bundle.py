@@ -3,8 +3,8 @@
 Users, permissions and policies replace their namesakes. A queue or an exchange that exists stays.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,6 +15,10 @@ from broker.catalog.definitions import (
     Policy,
     QueueDefinition,
     TopicPermission,
+    pack_bindings,
+    pack_queues,
+    unpack_bindings,
+    unpack_queues,
 )
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES
 from broker.catalog.matchers import MATCHERS
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Bundle:
+    """The definitions that one import adds."""
+
     vhosts: dict[str, str | None] = field(default_factory=dict)  # To the default queue type.
     users: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)  # Hash and tags.
     # By vhost, user and exchange.
@@ -38,10 +44,14 @@ class Bundle:
     operator_policies: dict[tuple[str, str], Policy] = field(default_factory=dict)
     exchanges: dict[tuple[str, str], Exchange] = field(default_factory=dict)
     queues: dict[tuple[str, str], QueueDefinition] = field(default_factory=dict)
-    bindings: dict[tuple[str, Binding], None] = field(default_factory=dict)
+    bindings: dict[str, dict[Binding, None]] = field(default_factory=dict)  # By vhost alone.
 
     def all_policies(self) -> list[tuple[tuple[str, str], Policy]]:
         return [*self.policies.items(), *self.operator_policies.items()]
+
+    def counts(self) -> dict[str, int]:
+        sizes = {table.name: len(getattr(self, table.name)) for table in fields(self)}
+        return sizes | {"bindings": sum(map(len, self.bindings.values()))}
 
     def pack(self) -> Sequence[Any]:
         return (
@@ -50,9 +60,11 @@ class Bundle:
             list(self.permissions.items()),
             [(key, policy.pack()) for key, policy in self.all_policies()],
             [(key, exchange.pack()) for key, exchange in self.exchanges.items()],
-            list(self.queues.items()),
-            list(self.bindings),
+            (),  # Format 1 has its queues here,
+            (),  # and its bindings here.
             list(self.topic_permissions.items()),
+            pack_queues(self.queues.values()),
+            [(vhost, pack_bindings(bindings)) for vhost, bindings in self.bindings.items()],
         )
 
     @classmethod
@@ -60,20 +72,26 @@ class Bundle:
         """Its queues take their ids from the empty entries before `index`."""
         vhosts, users, permissions, policies, exchanges, queues, bindings, *more = packed
         topics = more[0] if more else ()
-        rules = [(key, Policy.unpack(fields)) for key, fields in policies]
+        if len(more) > 1:
+            new = unpack_queues(more[1], index - len(more[1][0]))
+            bound = {vhost: dict.fromkeys(unpack_bindings(columns)) for vhost, columns in more[2]}
+        else:
+            bound = {}
+            for vhost, row in bindings:
+                bound.setdefault(vhost, {})[Binding(*row)] = None
+            numbered = enumerate(queues, index - len(queues))
+            new = [QueueDefinition.unpack(row, queue_id) for queue_id, (_, row) in numbered]
+        rules = [(key, Policy.unpack(row)) for key, row in policies]
         return cls(
             dict(vhosts),
             dict(users),
-            {key: TopicPermission(*fields) for key, fields in topics},
-            {key: Permission(*fields) for key, fields in permissions},
+            {key: TopicPermission(*row) for key, row in topics},
+            {key: Permission(*row) for key, row in permissions},
             {key: policy for key, policy in rules if not policy.operator},
             {key: policy for key, policy in rules if policy.operator},
-            {key: Exchange.unpack(fields) for key, fields in exchanges},
-            {
-                key: QueueDefinition.unpack(fields, queue_id)
-                for queue_id, (key, fields) in enumerate(queues, index - len(queues))
-            },
-            {(vhost, tuple.__new__(Binding, fields)): None for vhost, fields in bindings},
+            {key: Exchange.unpack(row) for key, row in exchanges},
+            {(queue.vhost, queue.name): queue for queue in new},
+            bound,
         )
 
     def drop_user(self, name: str) -> None:
@@ -87,7 +105,8 @@ class Bundle:
         """Raises BrokerError unless every part can be added to this catalog."""
         if missing := next(self._missing(catalog), None):
             raise _dangling(missing)
-        self._check_bindings(catalog)
+        for vhost, bindings in self.bindings.items():
+            self._check_bindings(catalog, vhost, bindings)
         users = {name: (user.password_hash, user.tags) for name, user in catalog.users.items()}
         users |= self.users
         permitted = [user for vhost in catalog.vhosts.values() for user in vhost.permissions]
@@ -100,22 +119,23 @@ class Bundle:
     def _missing(self, catalog: "Catalog") -> Iterator[str]:
         grants = [*self.permissions, *self.topic_permissions]
         rules = [*self.policies, *self.operator_policies]
-        keys = (*grants, *rules, *self.exchanges, *self.queues, *self.bindings)
-        for vhost in dict.fromkeys(map(itemgetter(0), keys)):
+        keys = (*grants, *rules, *self.exchanges, *self.queues)
+        for vhost in dict.fromkeys([*map(itemgetter(0), keys), *self.bindings]):
             if vhost not in self.vhosts and vhost not in catalog.vhosts:
                 yield f"vhost {quoted(vhost)}"
         for _, user, *_ in grants:
             if user not in self.users and user not in catalog.users:
                 yield f"user {quoted(user)}"
 
-    def _check_bindings(self, catalog: "Catalog") -> None:
+    def _check_bindings(
+        self, catalog: "Catalog", vhost: str, bindings: Collection[Binding]
+    ) -> None:
         """Each end is checked once, however many bindings have it."""
-        sources = {(vhost, it.source, it.table): it for vhost, it in self.bindings}
-        for (vhost, source, _), binding in sources.items():
+        sources = {(it.source, it.table): it for it in bindings}
+        for (source, _), binding in sources.items():
             # Its type may have rules for the arguments.
             MATCHERS[self._exchange(catalog, vhost, source).type]().add(binding, 0)
-        ends = {(vhost, it.destination_type, it.destination): None for vhost, it in self.bindings}
-        for vhost, kind, name in ends:
+        for kind, name in {(it.destination_type, it.destination): None for it in bindings}:
             if kind == "exchange":
                 self._exchange(catalog, vhost, name)
             elif queue := catalog.find_queue(vhost, name):

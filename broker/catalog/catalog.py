@@ -26,6 +26,8 @@ from broker.catalog.definitions import (
     QueueType,
     TopicPermission,
     User,
+    pack_queues,
+    unpack_queues,
 )
 from broker.catalog.logouts import Logouts
 from broker.catalog.names import quoted
@@ -37,7 +39,7 @@ from broker.queues.settings import QueueSettings
 
 GUEST = "guest"
 _EVERYTHING = Permission(".*", ".*", ".*")
-_TRIED_AT_ONCE = 2000
+_SLICE = 2000
 
 
 @lru_cache(256)
@@ -61,6 +63,7 @@ class Catalog:
         self._changed_queues: dict[int, None] = {}
         # A policy that has changed, in its old and new form, and the queues yet to be tried on it.
         self._untried: list[tuple[list[Policy], list[int]]] = []
+        self._to_index: list[VirtualHost] = []
         self._settings: dict[int, QueueSettings] = {}
         self._mirroring: dict[int, Mirroring | None] = {}
 
@@ -150,15 +153,20 @@ class Catalog:
         return self._mirroring[queue_id]
 
     @property
-    def has_untried_queues(self) -> bool:
-        return bool(self._untried)
+    def has_work_left(self) -> bool:
+        """For the next two methods, each of which does a slice of it."""
+        return bool(self._untried or self._to_index)
+
+    def index_some_bindings(self) -> None:
+        """Or the next message to be routed would wait for all that an import brought."""
+        while self._to_index and not self._to_index[-1].unindexed:
+            self._to_index.pop()
+        if self._to_index:
+            self._to_index[-1].index(_SLICE)
 
     def take_changed_queues(self) -> list[int]:
-        """The queues declared, deleted, updated or touched by a policy since the last call.
-
-        It tries a changed policy on only so many queues, so call again while `has_untried_queues`.
-        """
-        room = _TRIED_AT_ONCE
+        """The queues declared, deleted, updated or touched by a policy since the last call."""
+        room = _SLICE
         while self._untried and room > 0:
             versions, queue_ids = self._untried[-1]
             for queue in filter(None, map(self.queues.get, queue_ids[-room:])):
@@ -182,11 +190,14 @@ class Catalog:
             "users": list(self.users.values()),
             "logouts": self.logouts.pack(),
             "vhosts": [vhost.dump() for vhost in self.vhosts.values()],
-            "queues": list(self.queues.values()),
+            "queue_columns": pack_queues(self.queues.values()),
         }
 
     def load(self, state: Any) -> None:
-        queues = {row[0]: QueueDefinition.unpack(row, row[0]) for row in state["queues"]}
+        if "queue_columns" in state:
+            queues = {queue.id: queue for queue in unpack_queues(state["queue_columns"])}
+        else:  # Format 1.
+            queues = {row[0]: QueueDefinition.unpack(row, row[0]) for row in state["queues"]}
         queue_ids: dict[str, dict[str, int]] = {vhost["name"]: {} for vhost in state["vhosts"]}
         for queue in queues.values():
             queue_ids[queue.vhost][queue.name] = queue.id
@@ -200,6 +211,7 @@ class Catalog:
             vhost["name"]: VirtualHost.load(vhost, queue_ids[vhost["name"]])
             for vhost in state["vhosts"]
         }
+        self._to_index = list(self.vhosts.values())
         self.queues.clear()
         self.queues.update(queues)
         self.revocations += 1
@@ -329,8 +341,9 @@ class Catalog:
             if self.vhosts[vhost].queue_ids.setdefault(name, queue.id) == queue.id:
                 self.queues[queue.id] = queue
                 self._changed_queues[queue.id] = None
-        for vhost, binding in bundle.bindings:
-            self.vhosts[vhost].bind(binding)
+        for vhost, bindings in bundle.bindings.items():
+            self.vhosts[vhost].bind_all(bindings)
+        self._to_index = list(self.vhosts.values())
 
     def _declare_queue(self, queue: QueueDefinition) -> tuple[int, bool]:
         if existing := self.find_queue(queue.vhost, queue.name):

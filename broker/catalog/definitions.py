@@ -4,9 +4,10 @@ A packed record is its fields in order, with tables in AMQP's encoding, since ms
 decimals or times. A field added at the end, with a default, leaves older records readable.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import count
 from sys import intern
 from typing import Any, Literal, NamedTuple, Self
 
@@ -78,6 +79,24 @@ class QueueDefinition(NamedTuple):
         return tuple.__new__(cls, (queue_id, intern(packed[1]), packed[2], *_common(packed[3:])))
 
 
+_new_queue = partial(tuple.__new__, QueueDefinition)
+
+
+def pack_queues(queues: Collection[QueueDefinition]) -> Packed:
+    """Many, by columns. What follows a name is written once for all the queues that share it."""
+    kinds: dict[Packed, int] = {}
+    numbers = [kinds.setdefault((it.vhost, it[3:]), len(kinds)) for it in queues]
+    return [it.id for it in queues], [it.name for it in queues], numbers, list(kinds)
+
+
+def unpack_queues(packed: Packed, first_id: int | None = None) -> list[QueueDefinition]:
+    """With `first_id`, they are numbered from that."""
+    ids, names, numbers, kinds = packed
+    vhosts, rests = [intern(vhost) for vhost, _ in kinds], [_common(rest) for _, rest in kinds]
+    rows = zip(ids if first_id is None else count(first_id), names, numbers, strict=False)
+    return [_new_queue((id, vhosts[n], name, *rests[n])) for id, name, n in rows]
+
+
 _arguments_in = lru_cache(256)(decode_table)
 
 
@@ -136,6 +155,16 @@ class Binding(NamedTuple):
     @property
     def arguments(self) -> dict[str, Any]:
         return decode_table(self.table)
+
+
+def pack_bindings(bindings: Collection[Binding]) -> Packed:
+    """Many, by columns, which are quicker to read."""
+    return list(zip(*bindings, strict=True))
+
+
+def unpack_bindings(columns: Packed) -> Iterable[Binding]:
+    names = [map(intern, column) for column in columns[:3]]
+    return map(partial(tuple.__new__, Binding), zip(*names, *columns[3:], strict=True))
 
 
 @dataclass(frozen=True, slots=True)

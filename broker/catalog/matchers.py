@@ -24,6 +24,8 @@ class Matcher(Protocol):
 
 
 class FanoutMatcher:
+    """Every binding matches."""
+
     def __init__(self) -> None:
         self._bound: dict[Binding, Destination] = {}
 
@@ -38,6 +40,8 @@ class FanoutMatcher:
 
 
 class DirectMatcher:
+    """Bindings filed under their routing keys."""
+
     def __init__(self) -> None:
         self._by_key: dict[str, dict[Binding, Destination]] = {}
 

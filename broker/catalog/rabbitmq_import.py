@@ -70,6 +70,8 @@ def tags_from(value: object) -> tuple[str, ...]:
 
 
 class DefinitionsReader:
+    """Turns a file's sections into a `Bundle`, with a warning for each entry that it skips."""
+
     def __init__(
         self, catalog: Catalog, into_vhost: str | None, nodes: NodeNames | None = None
     ) -> None:
@@ -319,7 +321,8 @@ class DefinitionsReader:
         if source and self._skipped.isdisjoint([(vhost, "exchange", source), (vhost, kind, name)]):
             key = _routing_key(row)
             arguments = _arguments(row)
-            self.bundle.bindings[vhost, new_binding(source, name, kind, key, arguments)] = None
+            binding = new_binding(source, name, kind, key, arguments)
+            self.bundle.bindings.setdefault(vhost, {})[binding] = None
 
 
 def _major_version(document: Row) -> int | None:

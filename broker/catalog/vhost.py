@@ -1,6 +1,8 @@
 """One virtual host: its names, the bindings between them, and the way a message takes."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby, islice
 from typing import Any, Self
 
 from broker.catalog import names
@@ -27,8 +29,10 @@ class VirtualHost:
         self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # By user and exchange.
         # Derived from the above, so that no change or route has to search.
         self._matchers: dict[str, Matcher] = {}
+        # Bindings that came in bulk, and that the matchers are yet to be given.
+        self.unindexed: dict[Binding, Destination] = {}
         self._alternates: dict[str, str | None] = {}
-        self._bindings_from: dict[str, dict[Binding, None]] = {}
+        self._bindings_from: dict[str, dict[Binding, Destination]] = {}
         self._bindings_to: dict[Destination, dict[Binding, None]] = {}
         self.header_bindings = 0
         for exchange in BUILT_IN_EXCHANGES:
@@ -53,10 +57,16 @@ class VirtualHost:
             return [self.queue_ids[key] for key in keys if key in self.queue_ids]
         if name not in self._matchers:
             return ()
+        if self.unindexed:
+            self.index(len(self.unindexed))
         hops = list(self._matchers[name].match(keys, headers))
         if not hops and (alternate := self._alternate_of(name)) is not None:
             hops.append(alternate)
         return hops
+
+    def index(self, count: int) -> None:
+        for binding in list(islice(self.unindexed, count)):
+            self._matchers[binding.source].add(binding, self.unindexed.pop(binding))
 
     def _alternate_of(self, name: str) -> str | None:
         if name not in self._alternates:
@@ -100,9 +110,15 @@ class VirtualHost:
             return
         if if_unused and self._bindings_from[name]:
             raise PreconditionFailed(f"{names.describe('exchange', name, self.name)} in use")
+        self._unindex(name)
         for binding in list(self._bindings_from[name]):
             self._unlink(binding)
         self._remove_bindings(self._drop_exchange(name))
+
+    def _unindex(self, name: str) -> None:
+        """Before most of an exchange's bindings go. It is quicker than taking out each."""
+        self._matchers[name] = MATCHERS[self.exchanges[name].type]()
+        self.unindexed |= self._bindings_from[name]
 
     def _drop_exchange(self, name: str) -> list[Binding]:
         """Forget an exchange that is the source of nothing. Returns the bindings that led to it."""
@@ -124,10 +140,22 @@ class VirtualHost:
             raise names.not_found(binding.destination_type, binding.destination, self.name)
         destination = self._destination_of(binding)
         self._matchers[binding.source].add(binding, destination)
-        self.header_bindings += self.exchanges[binding.source].type == "headers"
-        self.bindings[binding] = None
-        self._bindings_from[binding.source][binding] = None
-        self._bindings_to.setdefault(destination, {})[binding] = None
+        self._link({binding: destination})
+
+    def bind_all(self, bindings: Iterable[Binding]) -> None:
+        """They must have been checked. The matchers are given them later."""
+        new = {it: self._destination_of(it) for it in bindings if it not in self.bindings}
+        self.unindexed |= new
+        self._link(new)
+
+    def _link(self, new: dict[Binding, Destination]) -> None:
+        self.bindings |= dict.fromkeys(new)
+        for source, pairs in groupby(new.items(), lambda pair: pair[0].source):
+            same_source = dict(pairs)
+            self._bindings_from[source] |= same_source
+            self.header_bindings += len(same_source) * (self.exchanges[source].type == "headers")
+        for destination, bindings in groupby(new, new.__getitem__):
+            self._bindings_to.setdefault(destination, {}).update(dict.fromkeys(bindings))
 
     def unbind(self, binding: Binding) -> None:
         if binding in self.bindings:
@@ -135,6 +163,9 @@ class VirtualHost:
 
     def _remove_bindings(self, doomed: list[Binding]) -> None:
         """An auto-delete exchange goes with its last binding, and may take others with it."""
+        for source, count in Counter(binding.source for binding in doomed).items():
+            if 2 * count > len(self._bindings_from[source]):
+                self._unindex(source)
         while doomed:
             binding = doomed.pop()
             self._unlink(binding)
@@ -143,11 +174,11 @@ class VirtualHost:
                 doomed += self._drop_exchange(source)
 
     def _unlink(self, binding: Binding) -> None:
-        destination = self._destination_of(binding)
-        self._matchers[binding.source].remove(binding)
+        destination = self._bindings_from[binding.source].pop(binding)
+        if self.unindexed.pop(binding, None) is None:
+            self._matchers[binding.source].remove(binding)
         self.header_bindings -= self.exchanges[binding.source].type == "headers"
         del self.bindings[binding]
-        del self._bindings_from[binding.source][binding]
         del self._bindings_to[destination][binding]
         if not self._bindings_to[destination]:
             del self._bindings_to[destination]
@@ -179,8 +210,7 @@ class VirtualHost:
         vhost.queue_ids = queue_ids
         for packed in state["exchanges"]:
             vhost._add_exchange(Exchange.unpack(packed))
-        for packed in state["bindings"]:
-            vhost.bind(Binding(*packed))
+        vhost.bind_all(map(Binding._make, state["bindings"]))
         for policy in map(Policy.unpack, state["policies"]):
             vhost.replace_policy(policy.name, policy.operator, policy)
         vhost.permissions = {user: Permission(*row) for user, row in state["permissions"].items()}

@@ -165,19 +165,24 @@ class Dormancy:
 
     async def keep_reviewing(self) -> None:
         while True:
-            # A node that is starting, or taking in an import, has yet to claim its later queues.
-            reports = self._metadata.reports.of_peers
-            peers = filter(self._links.reachable, self._links.peers)
-            claimed_through = [reports[it].seen_through if it in reports else 0 for it in peers]
             await asyncio.sleep(CLAIMS_WAIT_S)
             if not self._knows_enough():
                 continue
             ripe, self._ripe, self._fresh = self._ripe, self._fresh, set()
             async for queue_id in sliced(sorted(ripe), 500):
-                if any(queue_id > through for through in claimed_through):
+                if self._awaits_claims(queue_id):
                     self._fresh.add(queue_id)
                 elif self._dormant.is_asleep(queue_id) and self._needs_waking(queue_id):
                     self._wanted[queue_id] = None
+
+    def _awaits_claims(self, queue_id: int) -> bool:
+        """A node that is starting, or taking in an import, has yet to claim its later queues."""
+        reports = self._metadata.reports.of_peers
+        return any(
+            peer not in reports or queue_id > reports[peer].seen_through
+            for peer in self._links.peers
+            if self._links.reachable(peer)
+        )
 
     def _needs_waking(self, queue_id: int) -> bool:
         """Only its keeper wakes a queue that has one, so that its replicas do not all stand."""

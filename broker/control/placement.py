@@ -55,7 +55,10 @@ class Placement:
 
     def full_size(self, queue: QueueDefinition) -> int:
         """How many replicas a quorum queue should have while every node is up."""
-        return len(self._voters([], self._membership.staying(), queue.size))
+        staying = self._membership.staying()
+        if not self._membership.has_zones:
+            return min(queue.size, len(staying))
+        return len(self._voters([], staying, queue.size))
 
     def _spare(self, besides: Sequence[str]) -> list[str]:
         spare = [node for node in self.eligible() if node not in besides]
@@ -135,7 +138,7 @@ class Placement:
 
     def replicas_asked(self, queue: QueueDefinition) -> int:
         """How many its policy asks for, of this cluster. A name counts even if no node has it."""
-        mirroring = self.mirroring(queue)
+        mirroring = None if queue.type == "quorum" else self.mirroring(queue)
         nodes = len(self._membership.staying())
         if mirroring is None:
             return 1

@@ -32,13 +32,14 @@ from broker.replication.mirrors import MirrorRecord
 from broker.replication.progress import State
 from broker.replication.reign import incarnation_of
 from broker.replication.roster import Member, Roster, Rule
-from broker.tasks import Tasks
+from broker.tasks import Tasks, Turnstile
 
 logger = logging.getLogger("broker.control")
 
 POLL_S = 0.25
 REPROBE_S = 1.0
 ROLL_CALL_S = 1.0
+STEPS_PER_TURN = 200  # Of all the reconcilers of queues together.
 
 
 class Reconciler:
@@ -55,6 +56,7 @@ class Reconciler:
         placement: Placement,
         reaper: Reaper,
         tasks: Tasks,
+        turnstile: Turnstile,
         random: Random,
     ) -> None:
         self._hosted = hosted
@@ -64,6 +66,7 @@ class Reconciler:
         self._metadata = metadata
         self._placement = placement
         self._tasks = tasks
+        self._turnstile = turnstile
         self._random = random
         self._catalog = metadata.catalog
         self._membership = metadata.membership
@@ -93,6 +96,8 @@ class Reconciler:
     async def _work(self) -> None:
         self._woken = True  # After a failure, the step that it cut short is still owed.
         while self._woken:
+            if self._hosted.group > 0:
+                await self._turnstile.wait()
             self._woken = False
             try:
                 look_again = await self._step()

@@ -30,7 +30,6 @@ from broker.turn import Turn
 # Sent and not yet answered, over all producers on this node.
 WINDOW_BYTES = 8 << 20
 WATCH_S = 0.25
-CONSUMERS_PATIENCE = 2  # In looks. A queue that has a publisher waiting is elected before the rest.
 
 
 class Settle(NamedTuple):
@@ -88,6 +87,7 @@ class Forwarder:
         wall_ms: Callable[[], int],
         timeout_s: float,
         current: Callable[[int], "Forwarder"],
+        patience: Callable[[int], int],
     ) -> None:
         self.queue_id = queue_id
         self._links = links
@@ -105,6 +105,7 @@ class Forwarder:
         self.is_deleted = False
         self.is_dropped = False  # Its queue fell asleep. The next use makes another forwarder.
         self._current = current
+        self._patience = patience
         self.settled = Signal()  # Notified as settles commit.
         self._in_flight_bytes = 0
         self._shared_chain: Chain | None = None
@@ -385,7 +386,7 @@ class Forwarder:
         )
         if isinstance(trouble, QueueDown):
             self._end_all(trouble)
-        elif queue and trouble and (self._chains or self._checks_unled >= CONSUMERS_PATIENCE):
+        elif queue and trouble and (self._chains or self._has_waited_enough()):
             ask_to_wake(self._links, self._metadata, queue)
         self._checks_unled = self._checks_unled + 1 if trouble else 0
         timeout_s = self._timeout_s
@@ -400,6 +401,9 @@ class Forwarder:
         self._watching = bool(self._chains or (self.subscriptions and not self.lead))
         if self._watching:
             call_until_done(WATCH_S, self._check)
+
+    def _has_waited_enough(self) -> bool:
+        return self._checks_unled >= self._patience(self.queue_id)
 
     def _end_all(self, error: BrokerError) -> None:
         for chain in list(self._chains.values()):

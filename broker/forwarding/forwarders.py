@@ -23,6 +23,7 @@ from broker.turn import Turn
 R = TypeVar("R")
 
 RETRY_S = 0.05
+HURRIED_AT_ONCE = 400
 
 
 class Forwarders:
@@ -58,6 +59,7 @@ class Forwarders:
             wall_ms=wall_ms,
             timeout_s=config.publish_timeout_s,
             current=self.to,
+            patience=self._patience,
         )
         self._forwarders: dict[int, Forwarder] = {}
         self.pacer = Pacer()
@@ -71,6 +73,11 @@ class Forwarders:
             else:
                 forwarder.on_deleted()
         return forwarder
+
+    def _patience(self, queue_id: int) -> int:
+        """How many looks a queue's consumers wait before they ask for an election. Queues with a
+        publisher waiting go first, and when there are thousands the rest take turns."""
+        return 2 + queue_id % (1 + len(self._forwarders) // HURRIED_AT_ONCE)
 
     def _receive(self, node: str, queue_id: int, reign: int, array: Sequence[Any]) -> None:
         message = parse_from_leader(array)

@@ -38,7 +38,7 @@ DISK_ERROR_PAUSE_S = 15.0
 PAUSE_DOUBLINGS_MAX = 4
 INVITATION_S = 30.0
 INFORMED_AT_ONCE = 100
-INFORMING_PAUSE_S = 0.03
+INFORMING_PAUSE_S = 0.06
 _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
 
 INVITE = Call[[int, int, int], int]("invite")

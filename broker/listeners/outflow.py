@@ -14,6 +14,8 @@ Piece = bytes | memoryview
 
 
 class Outflow:
+    """Writes to a client's socket no faster than it drains."""
+
     def __init__(self, transport: asyncio.Transport, on_change: Callable[[], None]) -> None:
         """`on_change` follows each change of `writable`, except by `end`."""
         self._transport = transport

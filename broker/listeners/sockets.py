@@ -40,6 +40,8 @@ Factory = Callable[[], asyncio.Protocol]
 
 
 class SocketLimit:
+    """Admits new sockets, and keeps the last file descriptors for storage and peers."""
+
     def __init__(self, tls: ssl.SSLContext | None, handshake_timeout_s: float) -> None:
         self._tls = tls
         self._handshake_timeout_s = handshake_timeout_s

@@ -39,6 +39,8 @@ class Sighting(NamedTuple):
 
 
 class Stamps:
+    """Raises this node's stamp as it writes, and remembers its peers' stamps."""
+
     def __init__(
         self,
         run: str,

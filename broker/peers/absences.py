@@ -15,6 +15,8 @@ GONE_AFTER_S = 60.0
 
 
 class Absences:
+    """Tells a node that is gone from one that is only silent."""
+
     def __init__(self) -> None:
         self._boots: dict[str, int] = {}  # From each peer's latest hello.
         self._departed: set[str] = set()

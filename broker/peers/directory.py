@@ -117,6 +117,10 @@ class Directory:
         self._send_soon()
         self._on_rests(self._id, changes)
 
+    @property
+    def has_unsent_rests(self) -> bool:
+        return bool(self._unsent)
+
     def _send_soon(self) -> None:
         if self._unsent and not self._is_sending:
             self._is_sending = True

@@ -12,6 +12,7 @@ and neither proof is any use on another connection.
 import asyncio
 import hmac
 import secrets
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -27,6 +28,7 @@ HANDSHAKE_FRAME_BYTES_MAX = 64 << 10
 FRAME_BYTES_MAX = 1 << 30
 HANDSHAKE_TIMEOUT_S = 3.0
 _NONCE_BYTES = 16
+_ACTED_AT_ONCE = 64
 _AGE_S = 1.0
 _UPGRADE = "stop every node, upgrade them all, and start them again"
 
@@ -40,6 +42,8 @@ def refusal_of_version(version: int) -> str:
 
 
 class Peer(asyncio.Protocol):
+    """One connection to another node: its handshake, and then its messages."""
+
     hello: Hello  # The other end's, once open.
     own_hello: Hello
 
@@ -70,6 +74,8 @@ class Peer(asyncio.Protocol):
         self._write_is_due = False
         self._packer = Packer()
         self._unpacker = Unpacker()
+        self._inbox = deque[Sequence[Any]]()
+        self._is_resting = False
         self._is_ageing = False
         self._deadline: asyncio.TimerHandle | None = None
 
@@ -89,15 +95,42 @@ class Peer(asyncio.Protocol):
                 if not self.opened:
                     self._shake_hands(frame)
                     continue
-                node = self.hello.id
-                for message in frame if type(frame) is tuple else self._unpacker.take(frame):
-                    if handler := self.handlers.get(message[0]):
-                        handler(node, *message[1:])
+                self._inbox += frame if type(frame) is tuple else self._unpacker.take(frame)
+            if not self._is_resting:
+                self._act()
         except (ProtocolError, AccessRefused) as error:
             self.error = error
             if not self.opened and not self.dialled:
                 self._say(str(error))
             self.close(flush=True)
+
+    def _act(self) -> None:
+        """After a failure, one read can hold a message for each of thousands of queues. So when the
+        turn grows long, the rest waits for the next, and the socket is not read meanwhile."""
+        inbox, acted = self._inbox, 0
+        if len(inbox) > _ACTED_AT_ONCE:
+            self._turn.watch()
+        while inbox:
+            kind, *fields = inbox.popleft()
+            if handler := self.handlers.get(kind):
+                handler(self.hello.id, *fields)
+            acted += 1
+            if acted % _ACTED_AT_ONCE == 0 and inbox and self._turn.is_long():
+                self._is_resting = True
+                self._transport.pause_reading()
+                self._turn.next(self._resume)
+                return
+
+    def _resume(self) -> None:
+        if self._transport.is_closing():
+            return
+        self._is_resting = False
+        self._transport.resume_reading()
+        try:
+            self.data_received(b"")
+        except Exception:  # As the loop does when a read raises.
+            self.close()
+            raise
 
     def _shake_hands(self, frame: object) -> None:
         match frame:
@@ -170,6 +203,7 @@ class Peer(asyncio.Protocol):
         if not self.closed.is_set():
             self.closed.set()
             self.handlers = {}
+            self._inbox.clear()
             self._unpacker = Unpacker()
             self._lift_deadline()
             self.on_close()

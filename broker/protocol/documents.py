@@ -7,7 +7,7 @@ from typing import Any
 from broker.protocol.errors import PreconditionFailed
 
 DEFINITIONS_BYTES_MAX = 16 << 20
-# Every node applies an import in one step, during which it is silent.
+# Every node applies an import in one turn of its loop.
 DEFINITIONS_ENTRIES_MAX = 50_000
 
 

@@ -35,6 +35,8 @@ class _Request(NamedTuple):
 
 
 class Backfill:
+    """Fetches the message bodies that a snapshot left out."""
+
     def __init__(self, replica: "Replica", missing: Ranges) -> None:
         self._replica = replica
         self._host = replica.host

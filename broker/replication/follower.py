@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class Follower:
+    """A replica's role while it takes entries from a leader."""
+
     def __init__(self, replica: "Replica") -> None:
         self._replica = replica
         self._log = replica.log

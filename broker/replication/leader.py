@@ -16,6 +16,8 @@ STALL_S = 4.0
 
 
 class Leader:
+    """A replica's role for the term that it leads."""
+
     def __init__(self, replica: "Replica", awaited: dict[str, int]) -> None:
         self.replica = replica
         self._log = replica.log

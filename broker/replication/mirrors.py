@@ -17,6 +17,8 @@ class RecordedReplica(NamedTuple):
 
 
 class MirrorRecord(NamedTuple):
+    """Who is a mirrored queue's master, and who are its mirrors."""
+
     version: int
     epoch: int
     master: RecordedReplica

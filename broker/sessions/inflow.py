@@ -50,10 +50,15 @@ class Inlet:
     def is_open(self) -> bool:
         return self.has_room and not self._is_resting
 
-    def on_read(self, size_bytes: int, turn: Turn) -> None:
+    def read(self, data: bytes, act: Callable[[bytes], None], turn: Turn) -> None:
         """The loop may read megabytes from one socket in a turn, and small requests make that a lot
         of work. So a busy socket rests for the remainder of a turn that has grown long."""
-        if size_bytes >= BUSY_READ_BYTES and turn.is_long():
+        if len(data) < BUSY_READ_BYTES:
+            act(data)
+            return
+        turn.watch()
+        act(data)
+        if turn.is_long():
             self._set_resting(True)
             turn.next(lambda: self._set_resting(False))
 
@@ -67,6 +72,8 @@ class Inlet:
 
 
 class Inflow:
+    """The node's budget for input, which its connections share."""
+
     def __init__(self, bytes_max: int) -> None:
         self._bytes_max = bytes_max
         self._unfinished_bytes = self._pending_bytes = 0

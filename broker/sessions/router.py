@@ -34,6 +34,8 @@ class Plan(NamedTuple):
 
 
 class Router:
+    """Finds the queues that a channel's messages go to."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._catalog = session.catalog

@@ -147,7 +147,7 @@ class QueueSubscription:
                 if self._attachment is Attachment.ATTACHING:
                     self._attachment = Attachment.ATTACHED
                 self._lose(Ranges(message.lost))
-                self._channel.drain()
+                self._use_room()
         self._channel.progress.notify()
 
     def _on_deliveries(self, deliveries: list[Delivery], size_bytes: int, remaining: int) -> None:
@@ -182,7 +182,11 @@ class QueueSubscription:
             self._forwarder.send(wire.Detach(self._own_options.id))
         for _ in range(self._pulls):
             self._forwarder.send(wire.Get(self._own_options.id))
-        self._channel.drain()
+        self._use_room()
+
+    def _use_room(self) -> None:
+        """Under a shared prefetch, the room that it has made is for the whole channel."""
+        (self._channel if self._channel.shared_prefetch else self).drain()
 
     def _lose(self, numbers: Ranges) -> None:
         self.held -= numbers

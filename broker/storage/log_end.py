@@ -33,6 +33,8 @@ WRITE_BEHIND_BYTES = 1 << 20
 
 
 class LogEnd:
+    """The writing end of a replica's log."""
+
     def __init__(self, journal: Journal, store: AnyStore, budget: CacheBudget) -> None:
         manifest = store.manifest
         recovered = store.take_recovered()

@@ -25,6 +25,8 @@ _REMOVED = ".removed"
 
 
 class Store:
+    """A replica's directory: its manifest, checkpoint and segments."""
+
     def __init__(self, manifest: Manifest, recovered: Recovered, segment_bytes_max: int) -> None:
         self.manifest = manifest
         self._recovered = [recovered]  # Until the Log takes it.

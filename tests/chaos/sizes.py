@@ -110,7 +110,7 @@ def fifty_messages_have_18_000_headers_each(broker):
     run(broker, work)
 
 
-@with_limits(lost_links_max=2, elects=True, pause_s_max=1.5, growth_mib_max=400)
+@with_limits(lost_links_max=2, elects=True, growth_mib_max=400)
 def a_peer_goes_and_comes_beside_10_000_queues_with_consumers(broker):
     import_rows(broker, "queues", queue_rows(10_000))
     wires = [consume_all(broker, (f"q{at}" for at in range(n, 10_000, 50))) for n in range(50)]

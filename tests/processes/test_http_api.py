@@ -235,3 +235,17 @@ def test_a_malformed_request_leaves_no_secret_in_the_log(api):
         assert b" 400 " in raw.recv(100)
     assert api.get("health/checks/protocol-listener/amqp") == {"status": "ok"}
     assert "hunter2" not in api.node.log()
+
+
+def test_a_long_list_comes_whole(api, vhost):
+    bindings = [
+        {"source": "amq.topic", "destination": "q", "destination_type": "queue", "routing_key": key}
+        for key in map(str, range(3000))
+    ]
+    api.do("POST", f"definitions/{vhost}", {"queues": [{"name": "q"}], "bindings": bindings})
+    keys = sorted(map(str, range(3000)))
+    listed = api.get(f"exchanges/{vhost}/amq.topic/bindings/source?columns=routing_key")
+    assert listed == [{"routing_key": key} for key in keys]
+    exported = api.get(f"definitions/{vhost}")
+    assert sorted(binding["routing_key"] for binding in exported["bindings"]) == keys
+    assert [queue["name"] for queue in exported["queues"]] == ["q"]

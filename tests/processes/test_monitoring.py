@@ -117,3 +117,28 @@ def test_with_a_certificate_it_is_https(start_cluster, tmp_path):
         "Secure" in Api(node, None, tls=trust).request("POST", "login", login).headers["Set-Cookie"]
     )
     assert node.stop() == 0
+
+
+def test_the_checks_and_the_status_tell_whether_a_zone_can_be_lost(start_cluster):
+    cluster = start_cluster(http=True)
+    api = Api(cluster.nodes[0])
+    api.do("PUT", "queues/%2F/orders", {"type": "quorum"})
+
+    def name_zones(zones):
+        for node, zone in zip(cluster.nodes, zones, strict=True):
+            if node.settings.get("zone") != zone:
+                node.stop()
+                node.settings["zone"] = zone
+                node.start()
+                node.wait_ready()
+        wait_until(lambda: [node["zone"] for node in api.get("nodes")] == zones)
+        cluster.wait_replicas("orders", 3)
+
+    name_zones(["east", "east", "west"])
+    assert api.status("GET", "health/checks/node-is-quorum-critical") == 200
+    critical = api.request("GET", "health/checks/zone-is-quorum-critical")
+    assert [queue["name"] for queue in critical.json["queues"]] == ["orders"]
+    assert cluster.call("status")["can_lose_a_zone"] is False
+    name_zones(["east", "north", "west"])
+    assert api.status("GET", "health/checks/zone-is-quorum-critical") == 200
+    assert api.get("queues/%2F/orders")["can_lose_a_zone"] is True

@@ -34,6 +34,8 @@ _CHARGE_STEP_BYTES = 4096
 
 
 class AmqpChannel:
+    """One AMQP channel, which runs its methods in order."""
+
     def __init__(
         self, connection: "AmqpConnection", backend: Backend, session: Session, number: int
     ) -> None:

@@ -101,9 +101,10 @@ class AmqpConnection(asyncio.Protocol):
             channel.update_flow()
 
     def data_received(self, data: bytes) -> None:
-        if self._state is State.CLOSED:
-            return
-        self.socket.on_heard(len(data))
+        if self._state is not State.CLOSED:
+            self.socket.read(data, self._on_data)
+
+    def _on_data(self, data: bytes) -> None:
         if len(self._partial) + len(data) < self._needed:
             self._partial += data
             return

@@ -27,6 +27,8 @@ _UNANSWERED_S_MAX = 120
 
 
 class AmqpSocket:
+    """The socket under an AMQP connection."""
+
     def __init__(
         self,
         transport: asyncio.Transport,
@@ -107,9 +109,9 @@ class AmqpSocket:
             self._throttle()
         self._on_flow()
 
-    def on_heard(self, size_bytes: int) -> None:
-        self._inlet.on_read(size_bytes, self._turn)
+    def read(self, data: bytes, act: Callable[[bytes], None]) -> None:
         self._silent_ticks = 0
+        self._inlet.read(data, act, self._turn)
 
     def on_lost(self) -> None:
         self.stop_timer()

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Topology:
+    """A channel's methods that declare, bind and delete."""
+
     def __init__(self, channel: "AmqpChannel") -> None:
         self._channel = channel
         self._admin = channel.backend.admin

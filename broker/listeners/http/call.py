@@ -68,6 +68,8 @@ def _field(name: str, value: object, wanted: object) -> Any:
 
 
 class Call:
+    """An authenticated request, with a session that lasts as long."""
+
     def __init__(self, request: web.Request, user: str) -> None:
         self.request = request
         self.path = request.match_info

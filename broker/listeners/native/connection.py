@@ -40,6 +40,8 @@ _INTERNAL_ERROR = "the node failed unexpectedly; its log has the details"
 
 
 class NativeConnection(asyncio.Protocol):
+    """A bundled client's connection, from its preamble to its goodbye."""
+
     def __init__(self, backend: Backend, source: Source, deadline: float) -> None:
         self._backend = backend
         self._source = source
@@ -70,12 +72,16 @@ class NativeConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._silent_heartbeats = 0
+        if self._preamble is None:
+            self._inlet.read(data, self._on_data, self._backend.turn)
+        else:  # The socket may turn out to be a peer's, which must never rest.
+            self._on_data(data)
+
+    def _on_data(self, data: bytes) -> None:
         if self._socket.closed or self._leaving:
             return
         try:
-            if self._preamble is None:
-                self._inlet.on_read(len(data), self._backend.turn)
-            else:
+            if self._preamble is not None:
                 data = self._read_preamble(self._preamble + data)
             for frame in self._reader.feed(data):
                 self._dispatch(frame)

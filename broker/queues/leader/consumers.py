@@ -36,6 +36,8 @@ class Consumer:
 
 
 class Consumers:
+    """Every consumer of one queue, on any node."""
+
     def __init__(self, queue_label: str, single_active: bool, was_active: Key | None) -> None:
         self._label = queue_label
         self._single_active = single_active

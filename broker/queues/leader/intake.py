@@ -32,6 +32,8 @@ class Offer(Struct, gc=False):
 
 
 class Intake:
+    """Logs the publishes that reach a queue's leader, and answers them."""
+
     def __init__(self, host: QueueHost, state: QueueState, backlog: Backlog) -> None:
         self._host = host
         self._state = state

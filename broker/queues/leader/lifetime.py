@@ -33,6 +33,8 @@ class ConditionalDelete:
 
 
 class Lifetime:
+    """Decides when a queue ends: by `x-expires`, by auto-delete or on request."""
+
     def __init__(
         self,
         host: QueueHost,

@@ -20,6 +20,8 @@ class BodiesVanished(StorageError):
 
 
 class BodyReader:
+    """Fetches the bodies that the dispatcher needs next."""
+
     def __init__(self, host: QueueHost, live: Ranges, on_loaded: Callable[[], None]) -> None:
         self._host = host
         self._live = live

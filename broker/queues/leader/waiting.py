@@ -11,6 +11,8 @@ from broker.ranges import Ranges
 
 
 class Waiting:
+    """The messages that no consumer holds: ready, delayed, or behind their key."""
+
     def __init__(
         self,
         host: QueueHost,

@@ -39,6 +39,8 @@ class Parcel(NamedTuple):
 
 
 class Outbox:
+    """The dead letters that have yet to reach their targets."""
+
     def __init__(self, next_number: int = 1, parcels: Sequence[Any] = ()) -> None:
         self.next_number = next_number
         self._parcels = [Parcel(*fields) for fields in parcels]  # By letter number.

@@ -43,6 +43,8 @@ class Audience(NamedTuple):
 
 
 class QueueState:
+    """What every replica knows of a queue's messages. It changes only by `apply`."""
+
     def __init__(self) -> None:
         self.freed_bytes = 0
         self._restore({})

@@ -82,6 +82,8 @@ def _split(runs: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
 
 
 class Table:
+    """Each live message's size and times, in pages of packed arrays."""
+
     def __init__(self, pages: dict[int, Page] | None = None) -> None:
         self.pages = pages or {}
 

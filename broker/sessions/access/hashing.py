@@ -66,6 +66,8 @@ class Turns:
 
 
 class Hasher:
+    """Hashes passwords off the loop, a few at a time."""
+
     def __init__(self, wait_s_max: float) -> None:
         self._turns = Turns(HASHES_AT_ONCE, wait_s_max)
         # Quick keyed digests of what has been tried, so that a crowd of clients with one password
