@@ -33,8 +33,8 @@ CROWDED_AFTER_S = 2.0
 # A queue is woken this long before it has something to do, and sleeps only for longer than twice.
 AHEAD_S = 1.5
 OVERDUE_MS = 5000
-# After a change, the other nodes have this long to make their claims before a lack is acted on.
-CLAIMS_WAIT_S = 2.0
+# After a change, the other nodes have this long to announce their rests before a lack is acted on.
+RESTS_WAIT_S = 2.0
 # Queues that no client is waiting for are woken this many at a time. Unless they are due, they also
 # wait while this many others have only just woken.
 WAKES_AT_ONCE = 32
@@ -80,8 +80,8 @@ class Dormancy:
 
     def review(self, queue_ids: Collection[int] | None = None) -> None:
         """Something has changed for these queues, or for all."""
-        claimed = self._dormant.claimed
-        self._fresh.update(claimed if queue_ids is None else filter(claimed.get, queue_ids))
+        rows = self._dormant.rows
+        self._fresh.update(rows if queue_ids is None else filter(rows.get, queue_ids))
 
     # Falling asleep.
 
@@ -103,11 +103,11 @@ class Dormancy:
 
     def _try_to_sleep(self, led: LedQueue) -> None:
         leader, queue = led.hosted.replica.leader, self._catalog.queues.get(led.id)
-        if not (leader and queue and led.idle_s() and leader.is_at_rest and self._knows_enough()):
+        if not (leader and queue and led.idle_s() and leader.may_sleep and self._knows_enough()):
             return
         if led.hosted.is_being_mended:
             return
-        rest = led.rest()
+        rest = led.prepare_to_sleep()
         if rest is None or not self.is_in_place(queue, leader.replica.roster.voters):
             return
         summary, clocks = rest
@@ -154,29 +154,29 @@ class Dormancy:
         if self._catalog.settings(queue_id).expires_ms is not None:
             nap = self._dormant.naps.setdefault(queue_id, Nap(self._now(), Clocks()))
             unused_s = nap.clocks.unused_s + self._now() - nap.began_at
-        due_ms = self._due_ms(queue_id, self._dormant.claimed[queue_id].summary, unused_s)
+        due_ms = self._due_ms(queue_id, self._dormant.rows[queue_id].summary, unused_s)
         if due_ms is not None:
             self._alarm_ms[queue_id] = alarm_ms = due_ms - int(1000 * AHEAD_S)
             heapq.heappush(self._alarms, (alarm_ms, queue_id))
-        if len(self._alarms) > 2 * len(self._dormant.claimed) + 64:
-            claimed = self._dormant.claimed
-            self._alarm_ms = {id: ms for id, ms in self._alarm_ms.items() if id in claimed}
+        if len(self._alarms) > 2 * len(self._dormant.rows) + 64:
+            rows = self._dormant.rows
+            self._alarm_ms = {id: ms for id, ms in self._alarm_ms.items() if id in rows}
             self._alarms = sorted((ms, id) for id, ms in self._alarm_ms.items())
 
     async def keep_reviewing(self) -> None:
         while True:
-            await asyncio.sleep(CLAIMS_WAIT_S)
+            await asyncio.sleep(RESTS_WAIT_S)
             if not self._knows_enough():
                 continue
             ripe, self._ripe, self._fresh = self._ripe, self._fresh, set()
             async for queue_id in sliced(sorted(ripe), 500):
-                if self._awaits_claims(queue_id):
+                if self._awaits_rests(queue_id):
                     self._fresh.add(queue_id)
                 elif self._dormant.is_asleep(queue_id) and self._needs_waking(queue_id):
                     self._wanted[queue_id] = None
 
-    def _awaits_claims(self, queue_id: int) -> bool:
-        """A node that is starting, or taking in an import, has yet to claim its later queues."""
+    def _awaits_rests(self, queue_id: int) -> bool:
+        """A node that is starting, or taking in an import, has yet to announce its later queues."""
         reports = self._metadata.reports.of_peers
         return any(
             peer not in reports or queue_id > reports[peer].seen_through
@@ -186,7 +186,7 @@ class Dormancy:
 
     def _needs_waking(self, queue_id: int) -> bool:
         """Only its keeper wakes a queue that has one, so that its replicas do not all stand."""
-        row, queue = self._dormant.claimed[queue_id], self._catalog.queues.get(queue_id)
+        row, queue = self._dormant.rows[queue_id], self._catalog.queues.get(queue_id)
         if queue is None:
             return False
         if self._has_missed_a_repair(queue_id, row):
@@ -200,7 +200,7 @@ class Dormancy:
         if lead.node != self._links.node_id:
             return False
         return (
-            len(self._directory.at_rest(queue_id)) < len(in_reach)
+            len(self._directory.dormant_nodes(queue_id)) < len(in_reach)
             or not row.summary.holds_under(self._catalog.settings(queue_id))
             or not self.is_in_place(queue, row.voters)
             or (queue_id in self._alarm_ms and self._alarm_ms[queue_id] <= self._wall_ms())

@@ -129,7 +129,7 @@ class ForcedRecovery:
 
     async def _reopen(self, group: int, damaged_too: bool) -> None:
         """Try a fenced replica again: its fault may have been a full or failing disk."""
-        async with self._replicas.turn(group):
+        async with self._replicas.lock(group):
             error = self._replicas.fenced.get(group)
             worth_trying = error is not None and (damaged_too or isinstance(error, OSError))
             if worth_trying and group in self._replicas.paths:
@@ -153,7 +153,7 @@ class ForcedRecovery:
         logger.warning(
             "forcing %s to go on from this node's replica alone", self._metadata.label(group)
         )
-        async with replicas.turn(group):
+        async with replicas.lock(group):
             if group not in replicas.hosted and group in replicas.paths and group > 0:
                 await replicas.open(group, self._restater(group), start=False)
             elif group not in replicas.hosted:

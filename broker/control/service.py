@@ -105,7 +105,7 @@ class Service:
         await self._replicas.scan()
         for group in self._metadata.shared:
             if group in self._replicas.paths:
-                async with self._replicas.turn(group):
+                async with self._replicas.lock(group):
                     await self._replicas.open(group)
         self._links.reset()
         self._links.in_service = True

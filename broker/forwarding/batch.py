@@ -48,7 +48,8 @@ class Run:
         self.size_bytes = size_bytes
         self.awaited = queues
         self.done = done
-        # It is refused if this many of its queues turn out to be deleted.
+        # Counts down for each queue that turns out to be deleted, and at zero it is refused as
+        # unroutable. Only a mandatory publish may be, so any other starts one higher.
         self.homes = queues if mandatory else queues + 1
         self.trouble: Verdict | None = None  # In the publisher's numbers.
 

@@ -32,7 +32,7 @@ WINDOW_BYTES = 8 << 20
 WATCH_S = 0.25
 
 
-class Settle(NamedTuple):
+class Nack(NamedTuple):
     consumer_id: int
     how: Settlement
     numbers: Ranges
@@ -111,7 +111,7 @@ class Forwarder:
         self._shared_chain: Chain | None = None
         self._chains: dict[tuple[bytes, int], Chain] = {}  # Those with batches.
         self._waiting: dict[Chain, None] = {}  # Those with batches to send, in turn.
-        self._settles: dict[int, Settle | Acks] = {}  # Unanswered, by serial.
+        self._settles: dict[int, Nack | Acks] = {}  # Unanswered, by serial.
         self._open_acks = 0  # The serial of this turn's acks, until they are sent.
         self._claimed = self._watching = self._step_is_due = False
         self._claimed_reign = 0
@@ -148,7 +148,7 @@ class Forwarder:
         self._claimed = False
         self._open_acks = 0
         for serial, settle in list(self._settles.items()):
-            if isinstance(settle, Settle) and self._needs_no_repeat(settle):
+            if isinstance(settle, Nack) and self._needs_no_repeat(settle):
                 del self._settles[serial]
         if lead and self._is_of_another_incarnation(lead):
             self._void_deliveries()
@@ -178,7 +178,7 @@ class Forwarder:
         for subscription in list(self.subscriptions.values()):
             subscription.on_repaired()
 
-    def _needs_no_repeat(self, settle: Settle) -> bool:
+    def _needs_no_repeat(self, settle: Nack) -> bool:
         """A message that nobody claims returns anyway, though without waiting first."""
         if settle.how is not Settlement.REQUEUE:
             return settle.how is Settlement.RELEASE
@@ -216,7 +216,7 @@ class Forwarder:
         subscriptions = list(self.subscriptions.values())
         # Settles go first, so that what they settle is not handed out again meanwhile.
         for serial, settle in self._settles.items():
-            if isinstance(settle, Settle) and settle.how is Settlement.REQUEUE:
+            if isinstance(settle, Nack) and settle.how is Settlement.REQUEUE:
                 self.send(wire.Postpone(serial, settle.numbers.bounds, settle.delay_ms))
             else:
                 self._send_settle(serial, settle)
@@ -233,7 +233,7 @@ class Forwarder:
         self.send(wire.Attach(subscription.options))
         self._watch()
 
-    def settle(self, settle: Settle) -> int:
+    def settle(self, settle: Nack) -> int:
         """Returns a serial for `has_settled`."""
         if self.is_deleted or (self.lead is None and self._needs_no_repeat(settle)):
             return 0
@@ -268,12 +268,12 @@ class Forwarder:
         self._open_acks = 0
         self._send_settle(serial, self._settles[serial])
 
-    def _send_settle(self, serial: int, settle: Settle | Acks) -> None:
+    def _send_settle(self, serial: int, settle: Nack | Acks) -> None:
         if isinstance(settle, dict):
             self.send(wire.Ack(serial, [(owner, own.bounds) for owner, own in settle.items()]))
         else:
             consumer_id, how, numbers, delay_ms = settle
-            self.send(wire.Settle(serial, consumer_id, how, numbers.bounds, delay_ms))
+            self.send(wire.Nack(serial, consumer_id, how, numbers.bounds, delay_ms))
 
     # Publishing.
 

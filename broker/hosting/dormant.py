@@ -27,8 +27,8 @@ from broker.tasks import Tasks
 logger = logging.getLogger("broker.hosting")
 
 WHOLE_BYTES_MAX = 2048  # A row holds no larger state than this.
-# A leader that has fallen asleep stays announced for this long, until its followers' claims have
-# spread. A woken replica keeps its claim for this long, until the next leader's has.
+# A leader that has fallen asleep stays announced for this long, until its followers' rests have
+# spread. A woken replica keeps its rest for this long, until the next leader is known.
 FALLING_ASLEEP_S = 0.25
 WAKING_S = 1.5
 STALLED_S = 2.0  # No replica should take this long to wake.
@@ -62,7 +62,7 @@ class Woken(NamedTuple):
 
 
 class DormantReplicas:
-    """The queues for which this node has a row, and claims in the directory to have one."""
+    """The queues for which this node has a row, and has announced it to every node."""
 
     def __init__(
         self,
@@ -79,9 +79,9 @@ class DormantReplicas:
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self.on_asleep: Callable[[int], None] = lambda _: None
-        self.claimed: dict[int, Row] = {}
+        self.rows: dict[int, Row] = {}
         self.naps: dict[int, Nap] = {}
-        self.woken: dict[int, Woken] = {}  # Until its claim ends.
+        self.woken: dict[int, Woken] = {}  # Until its rest is withdrawn.
         # For each that is waking, the messages that have come for it and the links that they used.
         self._mail: dict[int, list[tuple[str, object, Sequence[Any]]]] = {}
         self._to_campaign: dict[int, bool] = {}  # With whether a client is waiting.
@@ -95,22 +95,22 @@ class DormantReplicas:
         return len(self._mail)
 
     def is_asleep(self, group: int) -> bool:
-        return group in self.claimed and group not in self.woken
+        return group in self.rows and group not in self.woken
 
     # Falling asleep.
 
     def is_falling_asleep(self, hosted: HostedReplica) -> bool:
         return hosted is self._falling_asleep
 
-    def claim(self, rows: dict[int, Row]) -> None:
+    def announce_rows(self, rows: dict[int, Row]) -> None:
         own, rests = self._links.node_id, []
-        self.claimed |= rows
+        self.rows |= rows
         for group, row in rows.items():
             self.woken.pop(group, None)
             rests.append((group, Rest(row.reign, len(row.voters) // 2 + 1, row.voters[0] == own)))
             self.on_asleep(group)
         if rests:
-            self._directory.rest(rests)
+            self._directory.announce_rests(rests)
 
     def sleep(self, hosted: HostedReplica, note: Sequence[Any]) -> bool:
         """The replica has applied its whole log. Returns whether it stops."""
@@ -130,7 +130,7 @@ class DormantReplicas:
         self._replicas.suspend(hosted, partial(self._store, group, row := compact(row)))
         self._falling_asleep = None
         self.naps[group] = Nap(self._loop.time(), clocks)
-        self.claim({group: row})
+        self.announce_rows({group: row})
         return True
 
     async def _store(self, group: int, row: Row) -> None:
@@ -162,7 +162,7 @@ class DormantReplicas:
         if self.is_asleep(group):
             self._start_waking(group)
             await asyncio.sleep(0)
-        async with self._replicas.turn(group):
+        async with self._replicas.lock(group):
             pass
 
     def _intercept(self, node: str, group: int, message: Sequence[Any]) -> bool:
@@ -181,10 +181,10 @@ class DormantReplicas:
 
     async def _wake(self, group: int) -> None:
         overdue = self._loop.call_later(STALLED_S, self._stand_aside, group)
-        async with self._replicas.turn(group):
+        async with self._replicas.lock(group):
             if self.is_asleep(group) and self._links.in_service:
                 nap, for_a_client = self.naps.pop(group, None), self._to_campaign.get(group, False)
-                woken = Woken(self.claimed[group], nap, for_a_client)
+                woken = Woken(self.rows[group], nap, for_a_client)
                 if group not in self._replicas.hosted:
                     await self._replicas.open(group)
                 self.woken[group] = woken
@@ -203,9 +203,9 @@ class DormantReplicas:
             hosted.run(hosted.replica.election.hurry)
 
     def _stand_aside(self, group: int) -> None:
-        """Its disk may have stalled. Without its claim, another replica becomes the keeper."""
-        if (row := self.claimed.get(group)) and len(row.voters) > 2:
-            self._directory.rest([(group, None)])
+        """Its disk may have stalled. Without its rest, another replica becomes the keeper."""
+        if (row := self.rows.get(group)) and len(row.voters) > 2:
+            self._directory.announce_rests([(group, None)])
 
     def resumed_by(self, hosted: HostedReplica) -> Woken | None:
         """For a new leader: how its queue fell asleep, unless another has led it since."""
@@ -220,12 +220,12 @@ class DormantReplicas:
     def _release(self, group: int) -> None:
         self.woken.pop(group, None)
         self.naps.pop(group, None)
-        if self.claimed.pop(group, None):
-            self._directory.rest([(group, None)])
+        if self.rows.pop(group, None):
+            self._directory.announce_rests([(group, None)])
 
     def stop(self) -> None:
         """The node has left service, and has no links."""
-        self.claimed.clear()
+        self.rows.clear()
         self.naps.clear()
         self.woken.clear()
         self._directory.forget_rests(self._links.node_id)

@@ -61,8 +61,8 @@ class Figures:
         return stats
 
     def measure_dormant(self, queue: QueueDefinition, row: Row, detail: Detail) -> QueueStats:
-        summary, at_rest = row.summary, self._directory.at_rest(queue.id)
-        stats = QueueStats(id=queue.id, degraded=int(len(at_rest) < len(row.voters)))
+        summary, dormant_nodes = row.summary, self._directory.dormant_nodes(queue.id)
+        stats = QueueStats(id=queue.id, degraded=int(len(dormant_nodes) < len(row.voters)))
         if detail >= Detail.COUNTS:
             stats.vhost = queue.vhost
             _, stats.term = split_reign(row.reign)
@@ -78,9 +78,9 @@ class Figures:
             stats.replicas = ReplicaStats(
                 members=[name_of(node) for node in members],
                 online=[name_of(node) for node in members if self._links.reachable(node)],
-                synchronised=[name_of(node) for node in members if node in at_rest],
+                synchronised=[name_of(node) for node in members if node in dormant_nodes],
                 syncing={},
-                lags=[0 if node in at_rest else None for node in members],
+                lags=[0 if node in dormant_nodes else None for node in members],
             )
         return stats
 

@@ -128,7 +128,7 @@ class LedQueue:
             self.propose(commands.Persist(), lambda _: self.start())
         elif state.transient and not replica.has_followed:  # Every replica has restarted.
             dropped = state.transient.head(MESSAGES_PER_SLICE)
-            self.propose(commands.Settle(dropped.bounds), lambda _: self.start())
+            self.propose(commands.Remove(dropped.bounds), lambda _: self.start())
         else:
             replica.has_followed = True
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
@@ -168,10 +168,10 @@ class LedQueue:
             return 0
         return self.now() - self._used_at
 
-    def rest(self) -> tuple[Summary, Clocks] | None:
+    def prepare_to_sleep(self) -> tuple[Summary, Clocks] | None:
         """What the queue would leave if it fell asleep now. None if it has work to do."""
         queue, state = self.queue, self.state
-        if queue is None or not queue.is_at_rest:
+        if queue is None or not queue.may_sleep:
             return None
         if not queue.backlog.dispatcher.withdraw_horizon():  # Or they would wake as redelivered.
             return None

@@ -118,7 +118,7 @@ class LedQueues:
     async def measure(self, query: Query) -> list[QueueStats]:
         """The statistics of those of the wanted queues that this node leads or keeps."""
         records = []
-        rows, wanted = self._dormant.claimed, query.queue_ids
+        rows, wanted = self._dormant.rows, query.queue_ids
         async for queue_id in sliced({**self.led, **rows} if wanted is None else wanted):
             if (queue := self._catalog.queues.get(queue_id)) is None:
                 continue

@@ -158,7 +158,7 @@ class QueueReplicas:
         for queue, store in founded:
             hosted = self._replicas.host(queue.id, store)
             hosted.run(hosted.replica.start_as_founder, queue.founders[0][0])
-        self._dormant.claim(old_rows | new_rows)
+        self._dormant.announce_rows(old_rows | new_rows)
         self._replicas.seen_through = self._taken_through
         if not batch:
             await asyncio.sleep(0)
@@ -180,7 +180,7 @@ class QueueReplicas:
     async def _prepare(self, queue_id: int) -> tuple[QueueDefinition, AnyStore] | None:
         """Open or delete what is on disk. Returns a founder's new store, not yet running."""
         replicas = self._replicas
-        async with replicas.turn(queue_id):
+        async with replicas.lock(queue_id):
             queue = self._catalog.queues.get(queue_id)
             if queue_id in replicas.paths:  # Its leader may have replaced an unfounded one.
                 self._unfounded.discard(queue_id)

@@ -103,7 +103,7 @@ class Replicas:
         }
 
     @asynccontextmanager
-    async def turn(self, group: int) -> AsyncIterator[None]:
+    async def lock(self, group: int) -> AsyncIterator[None]:
         """One change to a group's directory at a time."""
         while group in self._busy:
             await self._busy[group].wait()
@@ -251,7 +251,7 @@ class Replicas:
     async def _remove_later(self, group: int, path: str, keep: bool) -> None:
         """Unless a new replica has taken the path, or a new start has found what was left."""
         await asyncio.sleep(DISK_ERROR_PAUSE_S)
-        async with self.turn(group):
+        async with self.lock(group):
             if group not in self.paths and self._links.in_service:
                 await self._remove(group, path, keep)
 
@@ -277,7 +277,7 @@ class Replicas:
         closing = hosted.close() if hosted else None
 
         async def finish() -> None:
-            async with self.turn(group):
+            async with self.lock(group):
                 if closing:
                     await closing
                 if erase and group not in self.hosted:
@@ -317,7 +317,7 @@ class Replicas:
 
     async def _reopen(self, group: int, error: BaseException) -> None:
         """A node that is out of service opens every replica when it returns."""
-        async with self.turn(group):
+        async with self.lock(group):
             is_waiting = group in self.paths and self.fenced.get(group) is error
             if is_waiting and self._links.in_service:
                 await self.open(group)
@@ -334,7 +334,7 @@ class Replicas:
             raise Unavailable("this node's replica has seen a later leader")
         if (row := self._stores.row_of(group)) and reign < row.reign:
             raise Unavailable("this node's replica has seen a later leader")
-        async with self.turn(group):
+        async with self.lock(group):
             replica_id = self._random.getrandbits(62) + FOUNDER + 1
             try:
                 await self.erase(group, keep_damaged=True)

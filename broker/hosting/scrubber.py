@@ -56,7 +56,7 @@ class Scrubber:
             await asyncio.sleep(rest_s)
             began_at = loop.time()
             await self._stores.scrub()
-            with_files = [group for group, row in self._dormant.claimed.items() if not row.whole]
+            with_files = [group for group, row in self._dormant.rows.items() if not row.whole]
             for group in dict.fromkeys([*self._hosted, *with_files]):
                 await self._scrub(group)
             rest_s = min(max(10 * (loop.time() - began_at), REST_S_MIN), REST_S_MAX)
@@ -83,7 +83,7 @@ class Scrubber:
         steps = self._stores.scrub_closed(self._replicas.paths[group])
         try:
             while True:
-                async with self._replicas.turn(group):
+                async with self._replicas.lock(group):
                     step = await anext(steps, None) if self._stores.row_of(group) is row else None
                 if step is None or step.damage:
                     return step is not None

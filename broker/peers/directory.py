@@ -1,8 +1,8 @@
 """Which node leads each group, as far as this node can reach.
 
 A dormant queue has no leader, but it has a *keeper*, which answers for it and wakes it. Each of its
-replicas claims to be at rest in the reign in which it fell asleep. While a majority of them say so,
-there can have been no later leader, so their counts are true and any of them can be the keeper.
+replicas announces a *rest*, with the reign in which it fell asleep. While a majority rest in one
+reign there can have been no later leader, so their counts are true and any can be the keeper.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ class Lead(NamedTuple):
 
 
 class Rest(NamedTuple):
-    """One dormant replica's claim."""
+    """What a dormant replica announces."""
 
     reign: int
     majority: int
@@ -45,9 +45,9 @@ class Directory:
         self._links = links
         self._turn = turn
         self._on_change = on_change
-        # A deposed leader may not know it yet, so several nodes can claim one group.
-        self._claims: dict[int, dict[str, int]] = {}
-        # For each claimed group. An outranked claim does not count again when its successor goes.
+        # A deposed leader may not know it yet, so several nodes can announce one group.
+        self._announcements: dict[int, dict[str, int]] = {}
+        # An outranked leader does not count again when its successor goes.
         self._latest_reigns: dict[int, int] = {}
         self._rests: dict[str, dict[int, Rest]] = {}  # By node, so that a link's loss is one step.
         self._unsent: dict[str, list[int]] = {}  # For each peer, rests that it has yet to hear of.
@@ -61,9 +61,9 @@ class Directory:
     def lead(self, group: int) -> Lead | None:
         """Its leader or, while it is dormant, its keeper."""
         reign, nodes, rest = self._latest_rest(group)
-        if group in self._claims and (latest := self._latest_reigns[group]) >= reign:
-            for node, claimed in self._claims[group].items():
-                if claimed == latest:
+        if group in self._announcements and (latest := self._latest_reigns[group]) >= reign:
+            for node, announced in self._announcements[group].items():
+                if announced == latest:
                     return Lead(node, latest)
             if latest > reign:
                 return None
@@ -72,7 +72,7 @@ class Directory:
         return Lead(nodes[0] if rest.was_leader else sorted(nodes)[group % len(nodes)], reign)
 
     def _latest_rest(self, group: int) -> tuple[int, list[str], Rest | None]:
-        """The highest reign that replicas rest in, their nodes, and the first of those's claim."""
+        """The highest reign that replicas rest in, their nodes, and the first one's rest."""
         reign, nodes, first = 0, [], None
         for node, rests in self._rests.items():
             if (rest := rests.get(group)) is None or rest.reign < reign:
@@ -91,27 +91,27 @@ class Directory:
 
     def has_leader(self, group: int) -> bool:
         """Whether it is awake, and led."""
-        return group in self._claims
+        return group in self._announcements
 
-    def at_rest(self, group: int) -> list[str]:
+    def dormant_nodes(self, group: int) -> list[str]:
         """The nodes whose replicas are dormant, and as far ahead as any that is."""
         return self._latest_rest(group)[1]
 
-    # This node's claims.
+    # What this node announces.
 
     def announce(self, group: int, reign: int) -> None:
         self._links.broadcast(wire.LEADS([(group, reign)]))
         self._on_leads(self._id, [(group, reign)])
 
     def resign(self, group: int, reign: int | None = None) -> None:
-        """With a reign, only if the claim is still for that one."""
-        claimed = self._claims.get(group, {}).get(self._id)
-        if claimed is not None and reign in (None, claimed):
+        """With a reign, only if that is still the one announced."""
+        announced = self._announcements.get(group, {}).get(self._id)
+        if announced is not None and reign in (None, announced):
             self._links.broadcast(wire.RESIGNS(group))
             self._on_resigns(self._id, group)
 
-    def rest(self, changes: Sequence[tuple[int, Rest | None]]) -> None:
-        """Claim that these replicas of this node's are dormant, or that they no longer are."""
+    def announce_rests(self, changes: Sequence[tuple[int, Rest | None]]) -> None:
+        """Announce that these replicas of this node's are dormant, or that they no longer are."""
         for peer in self._links.peers:
             self._unsent.setdefault(peer, []).extend(group for group, _ in changes)
         self._send_soon()
@@ -127,7 +127,7 @@ class Directory:
             self._turn.step(self._send_rests)
 
     def _send_rests(self) -> None:
-        """A message for each peer in a turn, with each claim as it stands by then."""
+        """A message for each peer in a turn, with each rest as it stands by then."""
         own = self._rests.get(self._id, {})
         for peer, groups in list(self._unsent.items()):
             part = groups[-RESTS_PER_MESSAGE:]
@@ -139,11 +139,11 @@ class Directory:
         if self._is_sending:
             self._turn.next(self._send_rests)
 
-    # Every node's claims.
+    # What every node has announced.
 
     def on_link(self, node: str, up: bool) -> None:
-        claimant = self._id if up else node
-        led = {group: by[claimant] for group, by in self._claims.items() if claimant in by}
+        leader = self._id if up else node
+        led = {group: by[leader] for group, by in self._announcements.items() if leader in by}
         if up:
             self._links.send(node, wire.LEADS(list(led.items())))
             if own := self._rests.get(self._id):
@@ -162,9 +162,9 @@ class Directory:
 
     def _on_leads(self, node: str, led: Sequence[tuple[int, int]]) -> None:
         for group, reign in led:
-            claims = self._claims.setdefault(group, {})
-            self.queue_counts[node] += group > 0 and node not in claims
-            claims[node] = reign
+            reigns = self._announcements.setdefault(group, {})
+            self.queue_counts[node] += group > 0 and node not in reigns
+            reigns[node] = reign
             self._latest_reigns[group] = max(reign, self._latest_reigns.get(group, 0))
         self._on_change([group for group, _ in led])
 
@@ -173,11 +173,11 @@ class Directory:
         self._on_change((group,))
 
     def _withdraw(self, node: str, group: int) -> None:
-        claims = self._claims.get(group, {})
-        if claims.pop(node, None) is not None:
+        reigns = self._announcements.get(group, {})
+        if reigns.pop(node, None) is not None:
             self.queue_counts[node] -= group > 0
-            if not claims:
-                del self._claims[group], self._latest_reigns[group]
+            if not reigns:
+                del self._announcements[group], self._latest_reigns[group]
 
     def _on_rests(self, node: str, changes: Sequence[tuple[int, wire.Array | None]]) -> None:
         rests, gained = self._rests.setdefault(node, {}), 0

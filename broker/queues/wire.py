@@ -79,7 +79,7 @@ class Close(ToLeader):
     consumer_id: int
 
 
-class Settle(ToLeader):
+class Nack(ToLeader):
     """Reject, requeue or release these messages."""
 
     kind = 6

@@ -251,7 +251,7 @@ class Leader:
         return [follower.node for follower in ready if follower.missing == 0]
 
     @property
-    def is_at_rest(self) -> bool:
+    def may_sleep(self) -> bool:
         """Whether a majority, and every member in reach, has all of the log and all the bodies."""
         replica, last_index = self.replica, self._log.last_index
         roster = replica.roster

@@ -1,4 +1,4 @@
-"""A replica's chores: checkpoints, trimming the cache, watching the disk, falling asleep."""
+"""A replica's chores: checkpoints, trimming the cache, watching the disk, tidying when idle."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -86,10 +86,10 @@ class Upkeep:
             if self.disk_stalled or any(map(leader.is_stalled, leader.awaited)):
                 self._host.on_change()
         self._ticking = in_use
-        delay_s, step = (TICK_S, self._tick) if in_use else (IDLE_S, self._fall_asleep)
+        delay_s, step = (TICK_S, self._tick) if in_use else (IDLE_S, self._tidy_when_idle)
         self._timer = self._host.later(delay_s, step)
 
-    def _fall_asleep(self) -> None:
+    def _tidy_when_idle(self) -> None:
         replica, log = self._replica, self._log
         if log.busy:
             self.touch()

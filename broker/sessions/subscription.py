@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from broker.catalog import commands
-from broker.forwarding.forwarder import Forwarder, Settle
+from broker.forwarding.forwarder import Forwarder, Nack
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 from broker.protocol.message import Delivery, Settlement
 from broker.queues import wire
@@ -281,7 +281,7 @@ class QueueSubscription:
             self._channel.drain()
 
     def _send_settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
-        serial = self._forwarder.settle(Settle(self._own_options.id, how, numbers.copy(), delay_ms))
+        serial = self._forwarder.settle(Nack(self._own_options.id, how, numbers.copy(), delay_ms))
         self._channel.note_settle(self._forwarder, serial)
 
     def set_prefetch(self, count: int) -> None:

@@ -92,7 +92,7 @@ class DeadLetterMover:
                 numbers -= other.waiting
             self._shared -= numbers
         if numbers:
-            self._host.propose(commands.Delivered(numbers.bounds), lambda _: self._host.notify())
+            self._host.propose(commands.LettersLeft(numbers.bounds), lambda _: self._host.notify())
 
     async def _run(self, lane: Lane) -> None:
         pause_s = 0.0

@@ -121,7 +121,7 @@ class Backlog:
                 command = commands.DeadLetter(numbers.bounds, reason, self._host.wall_ms())
                 self._log_removal(numbers, command, done)
         elif numbers or done:
-            self._log_removal(numbers, commands.Settle(numbers.bounds), done)
+            self._log_removal(numbers, commands.Remove(numbers.bounds), done)
 
     def purge(self, token: int, span: Ranges, letters: Ranges) -> None:
         """Drop these dead letters, and the waiting messages in this span."""
@@ -185,7 +185,7 @@ class Backlog:
         if acks := self.take_acks():
             acked, on_removed = acks
             sync = self._state.outlives_restart(acked)
-            self._host.propose(commands.Settle(acked.bounds), lambda _: on_removed(), sync=sync)
+            self._host.propose(commands.Remove(acked.bounds), lambda _: on_removed(), sync=sync)
 
     def release(self, numbers: Ranges) -> None:
         """Have delivered messages wait again, at no cost in attempts."""

@@ -186,12 +186,12 @@ class Dispatcher:
             keys = self.prepare_successors(shipment.numbers)
             self.settling |= shipment.numbers
             sync = self._state.outlives_restart(shipment.numbers)
-            self._host.propose(commands.Settle(shipment.numbers.bounds), on_settled, sync=sync)
+            self._host.propose(commands.Remove(shipment.numbers.bounds), on_settled, sync=sync)
         elif shipment.deliveries or not shipment.error:
             send()
         if error := shipment.error:
             ended = wire.Attached(consumer.options.id, (error.code, str(error)), ())
-            self._host.propose(commands.Seen(()), lambda _: self._host.send(consumer.node, ended))
+            self._host.propose(commands.NO_OP, lambda _: self._host.send(consumer.node, ended))
 
     def prepare_successors(self, leaving: Ranges) -> "array[int] | None":
         """Returns the keys of messages whose removal is about to be logged. The horizon takes in

@@ -86,7 +86,7 @@ class Intake:
         # In its turn, after the answers to the batches before it, or they would be resent too.
         if self.uncommitted_count:
             self.log()
-            self._host.propose(commands.Forget(()), answer)
+            self._host.propose(commands.NO_OP, answer)
         else:
             answer()
 

@@ -42,7 +42,7 @@ class QueueLeader:
             host, state.audience, self._forget_node, self._on_consumers_changed
         )
         # What has to wait for claims. `_thaw` takes these in this order.
-        self._early_rejects: list[tuple[str, wire.Settle]] = []
+        self._early_rejects: list[tuple[str, wire.Nack]] = []
         self._repeated_requeues: list[tuple[str, wire.Postpone]] = []
         self._deferred: dict[str, list[wire.ToLeader]] = {}  # Each node's, from an attach on.
 
@@ -82,10 +82,10 @@ class QueueLeader:
             case wire.Attach(options):
                 self._attach(node, ConsumerOptions(*options), Ranges())
                 self._on_one_consumer_changed()
-            case wire.Settle(how=Settlement.REJECT) if self.attendance.is_recovering:
+            case wire.Nack(how=Settlement.REJECT) if self.attendance.is_recovering:
                 # It may be an evicted holder's, ahead of the claim of the consumer that has it now.
                 self._early_rejects.append((node, message))
-            case wire.Settle():
+            case wire.Nack():
                 self._settle(node, message)
             case wire.Postpone():
                 self._repeated_requeues.append((node, message))
@@ -156,7 +156,7 @@ class QueueLeader:
             acked |= numbers
         self.backlog.ack(acked, unheld, partial(self._host.send, node, wire.Settled(ack.serial)))
 
-    def _settle(self, node: str, settle: wire.Settle) -> None:
+    def _settle(self, node: str, settle: wire.Nack) -> None:
         def done() -> None:
             self._host.send(node, wire.Settled(settle.serial))
 
@@ -273,7 +273,7 @@ class QueueLeader:
     # Dormancy.
 
     @property
-    def is_at_rest(self) -> bool:
+    def may_sleep(self) -> bool:
         """Whether it has nothing to do until a request comes, or until `due_ms`."""
         state = self._state
         has_work = self.consumers.by_key or self.intake.uncommitted_count or self._deferred

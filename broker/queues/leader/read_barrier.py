@@ -34,5 +34,5 @@ class ReadBarrier:
                 self._doubts_dispelled = doubts
                 self._wake()
 
-            self._host.propose(commands.Seen(()), done)
+            self._host.propose(commands.NO_OP, done)
         return False

@@ -31,7 +31,7 @@ class Enqueue(Command):
     columns: Sequence[Any] | None  # See columns.py.
 
 
-class Settle(Command):
+class Remove(Command):
     """These messages were acked or dropped."""
 
     kind = 1
@@ -113,7 +113,7 @@ class Persist(Command):
     kind = 11
 
 
-class Delivered(Command):
+class LettersLeft(Command):
     """These dead letters have left the outbox."""
 
     kind = 12
@@ -159,5 +159,8 @@ class Moved(Command):
     left: Bounds
     again: Bounds
 
+
+# Changes nothing. A leader proposes it in order to act once all before it has committed.
+NO_OP = Seen(())
 
 parse = parser(Command)

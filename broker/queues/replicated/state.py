@@ -131,7 +131,7 @@ class QueueState:
                 if command.acked:
                     self._free(*self._dequeue(Ranges(command.acked)))
                 return self._enqueue(entry.first, command.parts, command)
-            case commands.Settle():
+            case commands.Remove():
                 self._free(*self._dequeue(Ranges(command.messages)))
             case commands.EnqueueOne():
                 part = Origin(*command.origin), command.bounds, ()
@@ -144,7 +144,7 @@ class QueueState:
                 self.seen -= Ranges(messages)
             case commands.DeadLetter(messages, reason, time_ms):
                 self._post(*self._dequeue(Ranges(messages)), reason, time_ms)
-            case commands.Delivered(letters):
+            case commands.LettersLeft(letters):
                 self._leave_outbox(Ranges(letters))
             case commands.Moved(left, again):
                 self._leave_outbox(self.outbox.numbers_of(Ranges(left)))

@@ -88,7 +88,7 @@ async def test_queue_churn_leaves_nothing_behind(cluster):
             "objects": sum(type(each) in kinds for each in gc.get_objects()),
             "files": [cluster.queue_files(name) for name in "abc"],
             "records": [len(node.metadata.membership.mirrors) for node in nodes],
-            "leaders": [len(node.directory._claims) for node in nodes],
+            "leaders": [len(node.directory._announcements) for node in nodes],
             "tasks": [list(cluster.loop.tasks.values()).count(cluster[n].host) for n in "abc"],
         }
 

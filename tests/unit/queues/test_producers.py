@@ -62,7 +62,7 @@ def test_a_skipped_number_is_refused_rather_than_put_behind_its_successors(queue
 def test_a_refusal_stands_when_there_is_room_again(queue, dead_letters):
     limit = Limit(4, None, dead_letters)
     assert summary(queue.enqueue(4, 7, previous=3, limit=limit)) == (1, [5, 6])
-    queue.apply(commands.Settle, queue.state.queued.bounds)
+    queue.apply(commands.Remove, queue.state.queued.bounds)
     assert summary(queue.enqueue(4, 7, epoch=LATER, limit=limit)) == (0, [5, 6])
     assert len(queue.state.outbox.messages) == 2 * dead_letters
 
@@ -96,7 +96,7 @@ def test_a_tombstone_waits_for_the_outbox_and_then_turns_publishes_away(queue):
     queue.apply(commands.DeadLetter, queue.state.queued.head(1).bounds, "expired", 0)
     queue.apply(commands.Tombstone)
     assert summary(queue.enqueue(4, 5, previous=3)) == (1, [])
-    queue.apply(commands.Delivered, queue.state.outbox.numbers.bounds)
+    queue.apply(commands.LettersLeft, queue.state.outbox.numbers.bounds)
     queue.apply(commands.Tombstone)
     assert summary(queue.enqueue(5, 6, previous=4)) is None
 

@@ -76,12 +76,12 @@ def other_command(queue, draw, postponed):
     live, outbox = queue.state.live, queue.state.outbox.messages
     letters = queue.state.outbox.numbers
     choices = [
-        lambda: (commands.Settle, some(live)),
+        lambda: (commands.Remove, some(live)),
         lambda: (commands.Return, some(live)),
         lambda: (commands.Seen, some(live)),
         lambda: (commands.DeadLetter, some(live), "rejected", len(queue.entries)),
         lambda: (commands.Moved, some(outbox), some(outbox)),
-        lambda: (commands.Delivered, some(letters)),
+        lambda: (commands.LettersLeft, some(letters)),
         lambda: (commands.Purge, draw.randrange(20), some(live), some(letters)),
         lambda: (commands.Lose, some(live)),
         lambda: (commands.SetAudience, ["a"], ["a", len(queue.entries)], True, ["b"]),

@@ -93,7 +93,7 @@ class Driver(Clock):
     def settle(self, consumer, how, bodies, delay_ms=None):
         self._serial += 1
         fields = int(consumer[1]), how, self.numbers(bodies).bounds, delay_ms
-        self.hear(consumer[0], wire.Settle(self._serial, *fields))
+        self.hear(consumer[0], wire.Nack(self._serial, *fields))
 
     def tell(self, consumer, kind, *fields):
         self.hear(consumer[0], kind(int(consumer[1]), *fields))

@@ -21,7 +21,7 @@ def test_an_ack_is_answered_after_its_commit():
     q = holding_a()
     q.ack("x1", "a")
     q.wait(ACK_WAIT_S)
-    assert (q.proposed, q.syncs[-1], q.said()) == (["Settle"], True, [])
+    assert (q.proposed, q.syncs[-1], q.said()) == (["Remove"], True, [])
     q.commit()
     assert (q.queued, q.said()) == ("", ["x: settled"])
 
