@@ -1,3 +1,3 @@
-"""A clustered message broker. Only `broker.client` is public; every other module is private."""
+"""A clustered message broker. Only `broker.client` and `broker.testing` are public."""
 
 __version__ = "0.1.0"

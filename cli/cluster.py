@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from broker.config import DEFAULT_PORT
+from broker.local_cluster import LocalCluster
 
-from .local_cluster import LocalCluster
 from .options import interrupt_on_termination, json_option
 from .output import Report, counted, plain, progress, table
 

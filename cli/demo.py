@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from broker.client import Queue, connect
+from broker.local_cluster import LocalCluster, LocalNode
 
-from .local_cluster import LocalCluster, LocalNode
 from .options import interrupt_on_termination, json_option
 from .output import Report, progress
 

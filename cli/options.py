@@ -9,9 +9,10 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from broker.client import connect
-from broker.client.url import DEFAULT_URL
+from broker.client.url import DEFAULT_URL, parse_url
 
 from .output import Report
 
@@ -19,8 +20,20 @@ T = TypeVar("T")
 
 QUEUE_TYPES = click.Choice(["classic", "mirrored", "quorum"])
 
+
+def _checked_url(context: click.Context, _: click.Parameter, url: str) -> str:
+    try:
+        parse_url(url)
+    except ValueError as error:
+        is_variable = context.get_parameter_source("url") is ParameterSource.ENVIRONMENT
+        source = "the variable BROKER_URL" if is_variable else "--url"
+        raise click.ClickException(f"{source}: {error}") from None
+    return url
+
+
 url_option = click.option(
     "--url",
+    callback=_checked_url,
     envvar="BROKER_URL",
     default=DEFAULT_URL,
     metavar="URL",

@@ -24,6 +24,7 @@ _M_ARENA_MAX = -8
 # A disk thread needs the GIL between its write and its fsync, and by default would wait 5 ms.
 _GIL_TURN_S = 0.0005
 _OPEN_FILES_WANTED = 65_536
+_PARENT_POLL_S = 0.5
 
 
 @click.command()
@@ -41,7 +42,8 @@ _OPEN_FILES_WANTED = 65_536
 @click.option(
     "--config", "path", metavar="FILE.toml", envvar="BROKER_CONFIG", help="A file of settings."
 )
-def start(path: str | None, **flags: str | None) -> None:
+@click.option("--stop-with", "parent", type=int, hidden=True)
+def start(path: str | None, parent: int | None, **flags: str | None) -> None:
     """Run a node in the foreground.
 
     With no flags it is a working single node. SIGTERM or Ctrl-C stops it, once it has handed over
@@ -69,12 +71,12 @@ def start(path: str | None, **flags: str | None) -> None:
     _tune_the_heap()
     sys.setswitchinterval(_GIL_TURN_S)
     try:
-        uvloop.run(_serve(config))
+        uvloop.run(_serve(config, parent))
     except StorageError as error:
         raise click.ClickException(str(error)) from error
 
 
-async def _serve(config: Config) -> None:
+async def _serve(config: Config, parent: int | None) -> None:
     from broker.collector import Collector
     from broker.server import Server
     from broker.storage.local_disk import LocalDisk
@@ -87,6 +89,8 @@ async def _serve(config: Config) -> None:
         loop.add_signal_handler(number, stop_wanted.set)
     disk = LocalDisk(config.data_dir)
     chores = Tasks()
+    if parent is not None:
+        chores.spawn(_stop_when_orphaned(parent))
     try:
         server = Server(config, disk)
         await server.start()
@@ -107,6 +111,13 @@ async def _serve(config: Config) -> None:
     logger.info("stopped")
 
 
+async def _stop_when_orphaned(parent: int) -> None:
+    """A node that a test run started must not outlive it, even if that is killed."""
+    while os.getppid() == parent:
+        await asyncio.sleep(_PARENT_POLL_S)
+    signal.raise_signal(signal.SIGKILL)
+
+
 def _tune_the_heap() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         # glibc gives each disk thread a heap of its own, and those fragment: a backlog then costs
@@ -121,8 +132,12 @@ def _allow_more_open_files() -> None:
     """The usual soft limit of 1,024 is far below `connections_max`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES_WANTED)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    while 0 <= soft < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return
+        except ValueError:  # macOS reports no hard limit, and refuses a high one all the same.
+            wanted //= 2
 
 
 class _JsonFormatter(logging.Formatter):

@@ -1,6 +1,7 @@
 """`broker user`: accounts and their permissions."""
 
 import sys
+from typing import Any
 
 import click
 
@@ -92,7 +93,7 @@ async def set_tags(client: Client, name: str, tags: tuple[str, ...]) -> Report:
 @click.argument("read")
 @_vhost_option
 @with_client
-async def set_permissions(client: Client, **fields: str) -> Report:
+async def set_permissions(client: Client, **fields: Any) -> Report:
     """Say which queues and exchanges a user may use in a vhost.
 
     CONFIGURE, WRITE and READ are regular expressions (RE2) for names. An empty one allows none.
@@ -108,7 +109,7 @@ async def set_permissions(client: Client, **fields: str) -> Report:
 @click.argument("user")
 @_vhost_option
 @with_client
-async def clear_permissions(client: Client, **fields: str) -> Report:
+async def clear_permissions(client: Client, **fields: Any) -> Report:
     """Shut a user out of a vhost."""
     fields["vhost"] = await client.call("permission.clear", **fields)
     return Report(fields, [f"Cleared the permissions of {fields['user']} in {fields['vhost']}"])
@@ -129,7 +130,7 @@ async def list_permissions(client: Client) -> Report:
 @click.argument("read")
 @_vhost_option
 @with_client
-async def set_topic_permissions(client: Client, **fields: str) -> Report:
+async def set_topic_permissions(client: Client, **fields: Any) -> Report:
     """Limit the routing keys that a user may use on a topic exchange.
 
     WRITE is a regular expression (RE2) for the keys to publish with, and READ for those to bind
@@ -149,7 +150,7 @@ async def set_topic_permissions(client: Client, **fields: str) -> Report:
 @click.argument("exchange", required=False)
 @_vhost_option
 @with_client
-async def clear_topic_permissions(client: Client, **fields: str) -> Report:
+async def clear_topic_permissions(client: Client, **fields: Any) -> Report:
     """Let a user use any routing key on EXCHANGE, or without it, on every exchange."""
     fields["vhost"] = await client.call("topic_permission.clear", **fields)
     return Report(fields, ["Cleared the topic permissions of {user} in {vhost}".format(**fields)])

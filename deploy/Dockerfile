@@ -2,7 +2,7 @@ ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS build
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md pytest_mini_broker.py ./
 COPY broker broker
 COPY cli cli
 RUN python -m venv /opt/broker && /opt/broker/bin/pip install --no-cache-dir .

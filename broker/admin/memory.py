@@ -1,17 +1,17 @@
 """How much memory this process uses and may use, and the alarm that compares the two.
 
-What only Linux or glibc can tell or do is optional. Without it the alarm knows less, and no more
-than that goes wrong.
+Control groups and glibc's `malloc_trim` are used where the system has them.
 """
 
 import ctypes
 import gc
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+
+import psutil
 
 from broker.config import Config
 from broker.protocol.sharing import sweep_shared
@@ -19,7 +19,7 @@ from broker.protocol.sharing import sweep_shared
 MEMORY_SHARE = 0.6
 # Giving memory back stops the loop, so it may take at most this share of the time.
 _RECLAIM_TIME_SHARE = 0.05
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_resident_bytes = 0
 
 
 class MemoryAlarm:
@@ -54,18 +54,13 @@ def reclaim() -> None:
 
 
 def resident_bytes() -> int:
-    """Zero where the system does not tell."""
-    file = _statm()
-    return 0 if file is None else int(os.pread(file, 256, 0).split()[1]) * _PAGE_BYTES
+    global _resident_bytes
+    with suppress(OSError):  # With no descriptor left to ask with, the last figure stands.
+        _resident_bytes = _process().memory_info().rss
+    return _resident_bytes
 
 
-@cache
-def _statm() -> int | None:
-    """The file stays open, so that it can be read when the process has no descriptor left."""
-    try:
-        return os.open("/proc/self/statm", os.O_RDONLY)
-    except FileNotFoundError:
-        return None
+_process = cache(psutil.Process)
 
 
 def memory_bytes_max(config: Config) -> int:
@@ -74,7 +69,7 @@ def memory_bytes_max(config: Config) -> int:
 
 @cache
 def _available_bytes() -> int:
-    return min([os.sysconf("SC_PHYS_PAGES") * _PAGE_BYTES, *cgroup_limits(Path("/proc/self"))])
+    return min([psutil.virtual_memory().total, *cgroup_limits(Path("/proc/self"))])
 
 
 def cgroup_limits(process: Path) -> Iterator[int]:

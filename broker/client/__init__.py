@@ -6,7 +6,14 @@ Only the names in `__all__`, here and in `blocking`, are public.
 from broker.client.browsing import Redriven
 from broker.client.client import Client, ExchangeType, connect
 from broker.client.consumer import Consumer
-from broker.client.errors import ConnectionFailed, PublishError, PublishRefused, PublishUnknown
+from broker.client.errors import (
+    ConnectionFailed,
+    HandlerFailed,
+    NoReply,
+    PublishError,
+    PublishRefused,
+    PublishUnknown,
+)
 from broker.client.message import Message, PeekedMessage, Properties
 from broker.client.targets import Exchange, Queue, QueueType
 from broker.protocol.errors import (
@@ -29,7 +36,9 @@ __all__ = [
     "Consumer",
     "Exchange",
     "ExchangeType",
+    "HandlerFailed",
     "Message",
+    "NoReply",
     "NotAllowed",
     "NotFound",
     "PeekedMessage",

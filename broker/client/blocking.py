@@ -1,54 +1,64 @@
 """The client without `await`. Each name does what its twin in `broker.client` does.
 
 A background thread keeps heartbeats, acks and reconnection going while the caller is busy.
-Threads may share a client.
+Threads may share a client, and a forked child gets a connection of its own.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from types import TracebackType
-from typing import Any, Self, Unpack
+from functools import partial
+from types import EllipsisType, TracebackType
+from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 from broker import client as aio
-from broker.client.bridge import Bridge
 from broker.client.browsing import Redrive
 from broker.client.client import TIMEOUT_S, ExchangeType
-from broker.client.link import Link
+from broker.client.context import Context
+from broker.client.link import Timeout, checked_timeout
 from broker.client.message import (
     Body,
     Disposition,
     Item,
     Properties,
-    Received,
-    SettleTarget,
+    Settleable,
     disposition_of_nack,
 )
 from broker.client.stream import WINDOW
-from broker.client.targets import PREFETCH, Arguments, QueueType
-from broker.client.url import DEFAULT_URL
+from broker.client.targets import PREFETCH, Arguments, QueueType, bodies_of
+from broker.client.threads import serve_on_threads
+from broker.client.twin import INHERITED, Running, Twin
+from broker.client.url import DEFAULT_URL, parse_url
+from broker.client.worker import Flag, check_handler
 from broker.protocol.errors import BrokerError
 from broker.protocol.message import Settlement
 
 __all__ = ["Client", "Consumer", "Exchange", "Message", "Queue", "connect"]
 
+T = TypeVar("T")
+Handle = TypeVar("Handle")
+Target = TypeVar("Target", bound=aio.Queue | aio.Exchange)
+
 
 class _Relay:
     """Carries a message's settle to the loop's thread."""
 
-    __slots__ = ("_bridge", "_link", "_origin")
+    __slots__ = ("_bridge", "_link", "_message", "queue")
 
-    def __init__(self, bridge: Bridge, link: Link, origin: SettleTarget) -> None:
-        self._bridge = bridge
-        self._link = link
-        self._origin = origin
+    def __init__(self, running: Running, message: aio.Message) -> None:
+        self._bridge = running.bridge
+        self._link = running.context.link
+        self._message = message
+        self.queue = message._origin.queue if message._origin else ""
 
     def settle(self, number: int, how: Disposition) -> None:
         self._link.check()
-        self._bridge.settle(self._origin, number, how)
+        self._bridge.settle(self._message, how)
 
 
-class Message(Received):
+class Message(Settleable):
+    """A delivery. Only its first `ack` or `nack` counts."""
+
     __slots__ = ()
 
     def ack(self) -> None:
@@ -60,7 +70,8 @@ class Message(Received):
     @contextmanager
     def process(self, *, requeue: bool = True) -> Iterator[Self]:
         try:
-            yield self
+            with self._handling():
+                yield self
         except BaseException as error:
             with suppress(BrokerError):
                 self.nack(requeue=requeue or not isinstance(error, Exception))
@@ -68,15 +79,17 @@ class Message(Received):
         self.ack()
 
 
-def _carry_over(message: aio.Message, bridge: Bridge, link: Link) -> Message:
-    assert message._origin is not None
-    relay = _Relay(bridge, link, message._origin)
-    return Message(relay, message._number, message._encoded, message.redelivered)
+def _carry_over(message: aio.Message, running: Running) -> Message:
+    relay = _Relay(running, message)
+    return Message._delivered(relay, message._number, message._encoded, message.redelivered)
 
 
 class Consumer:
-    def __init__(self, bridge: Bridge, twin: aio.Consumer) -> None:
-        self._bridge = bridge
+    """The messages of one queue. Enter it with `with`, then iterate over it."""
+
+    def __init__(self, running: Running, twin: aio.Consumer) -> None:
+        self._running = running
+        self._bridge = running.bridge
         self._twin = twin
 
     def __enter__(self) -> Self:
@@ -96,21 +109,23 @@ class Consumer:
         return self
 
     def __next__(self) -> Message:
-        twin = self._twin
-        while True:
-            # A deque may be popped from any thread, so only an empty buffer costs a round trip.
-            try:
-                message = _carry_over(twin._buffer.popleft(), self._bridge, twin._context.link)
-                break
-            except IndexError:
-                pass
+        if self._bridge.is_inherited:
+            raise aio.ConnectionFailed(f"cannot use this consumer: {INHERITED}")
+        # Only an empty buffer costs a round trip to the loop.
+        while (taken := self._twin._take()) is None:
             if not self._wait():
                 raise StopIteration
-        if twin._auto_ack:
-            with suppress(BrokerError):
-                message.ack()
-            message._origin = None
+        message = _carry_over(taken, self._running)
+        if self._twin._auto_ack:
+            message._how = Settlement.ACK
+            self._bridge.settle(taken, Settlement.ACK)  # Only returns credit.
         return message
+
+    def stop(self) -> None:
+        """End the iteration, from any thread or a signal handler. It does not wait."""
+        self._twin._is_stopping = True
+        with suppress(aio.ConnectionFailed):
+            self._bridge.start(self._twin.stop())
 
     def _wait(self) -> bool:
         try:
@@ -121,45 +136,119 @@ class Consumer:
             raise
 
 
-class _Target:
-    _bridge: Bridge
-    _twin: aio.Queue | aio.Exchange
+class _Proxy(Generic[Handle]):
+    """Stands for an asyncio handle, which it makes anew for whichever process uses it."""
+
+    def __init__(self, twin: Twin, make: Callable[[Context], Handle]) -> None:
+        self._twin = twin
+        self._make = make
+
+    def _handle(self) -> Handle:
+        return self._make(self._twin.running().context)
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._twin.running().bridge.run(work)
+
+
+class _Target(_Proxy[Target]):
+    """What can be published to, and bound."""
+
+    def __init__(self, twin: Twin, kind: Callable[..., Target], name: str) -> None:
+        super().__init__(twin, partial(kind, name=name))
+        self._name = name
 
     @property
     def name(self) -> str:
-        return self._twin.name
+        return self._name
 
     def __repr__(self) -> str:
-        return repr(self._twin)
+        return f"<{type(self).__name__} {self._name!r}>"
 
     def bind(
-        self, source: "Exchange | str", *, routing_key: str = "", arguments: Arguments = None
+        self,
+        source: "Exchange | str",
+        *,
+        routing_key: str = "",
+        arguments: Arguments = None,
+        timeout: Timeout = ...,
     ) -> None:
         name = source if isinstance(source, str) else source.name
-        self._bridge.run(self._twin.bind(name, routing_key=routing_key, arguments=arguments))
+        self._run(
+            self._handle().bind(name, routing_key=routing_key, arguments=arguments, timeout=timeout)
+        )
 
     def unbind(
-        self, source: "Exchange | str", *, routing_key: str = "", arguments: Arguments = None
+        self,
+        source: "Exchange | str",
+        *,
+        routing_key: str = "",
+        arguments: Arguments = None,
+        timeout: Timeout = ...,
     ) -> None:
         name = source if isinstance(source, str) else source.name
-        self._bridge.run(self._twin.unbind(name, routing_key=routing_key, arguments=arguments))
+        self._run(
+            self._handle().unbind(
+                name, routing_key=routing_key, arguments=arguments, timeout=timeout
+            )
+        )
+
+    def _stream(
+        self,
+        bodies: Iterable[Item] | EllipsisType,
+        json: Iterable[Any] | EllipsisType,
+        properties: Properties,
+        **options: Any,
+    ) -> int:
+        source = cast(Iterable[Item], bodies_of(bodies, json, properties))
+        publish_many = partial(self._handle().publish_many, **options, **properties)
+        return self._twin.running().bridge.stream(source, publish_many)
+
+    def _request(self, asking: Coroutine[Any, Any, aio.Message]) -> Message:
+        return Message._delivered(None, 0, self._run(asking)._encoded, False)
 
 
-class Queue(_Target):
-    _twin: aio.Queue
+class Queue(_Target[aio.Queue]):
+    """From `Client.declare_queue` or `Client.queue`."""
 
-    def __init__(self, bridge: Bridge, twin: aio.Queue) -> None:
-        self._bridge = bridge
-        self._twin = twin
-
-    def publish(self, body: Body, **properties: Unpack[Properties]) -> None:
-        self._bridge.run(self._twin.publish(body, **properties))
+    def publish(
+        self,
+        body: Body | EllipsisType = ...,
+        *,
+        json: Any = ...,
+        timeout: Timeout = ...,
+        **properties: Unpack[Properties],
+    ) -> None:
+        self._run(self._handle().publish(body, json=json, timeout=timeout, **properties))
 
     def publish_many(
-        self, bodies: Iterable[Item], *, window: int = WINDOW, **properties: Unpack[Properties]
+        self,
+        bodies: Iterable[Item] | EllipsisType = ...,
+        *,
+        json: Iterable[Any] | EllipsisType = ...,
+        window: int = WINDOW,
+        timeout: Timeout = ...,
+        **properties: Unpack[Properties],
     ) -> int:
-        return self._bridge.stream(
-            bodies, lambda source: self._twin.publish_many(source, window=window, **properties)
+        return self._stream(bodies, json, properties, window=window, timeout=timeout)
+
+    def request(
+        self,
+        body: Body | EllipsisType = ...,
+        *,
+        json: Any = ...,
+        timeout: Timeout = ...,
+        **properties: Unpack[Properties],
+    ) -> Message:
+        return self._request(self._handle().request(body, json=json, timeout=timeout, **properties))
+
+    def serve(
+        self, handler: Callable[[Message], Any], *, concurrency: int = 1, stop: Flag | None = None
+    ) -> None:
+        """Each handler runs on a thread of a pool. Ctrl-C lets those that have begun finish."""
+        check_handler(handler, concurrency)
+        running, queue = self._twin.running(), self._handle()
+        serve_on_threads(
+            running.bridge, queue, handler, partial(_carry_over, running=running), concurrency, stop
         )
 
     def consume(
@@ -171,100 +260,136 @@ class Queue(_Target):
         priority: int | None = None,
         idle: float | None = None,
         arguments: Arguments = None,
+        timeout: Timeout = ...,
     ) -> Consumer:
-        twin = self._twin.consume(
+        twin = self._handle().consume(
             prefetch=prefetch,
             auto_ack=auto_ack,
             exclusive=exclusive,
             priority=priority,
             idle=idle,
             arguments=arguments,
+            timeout=timeout,
         )
-        return Consumer(self._bridge, twin)
+        return Consumer(self._twin.running(), twin)
 
-    def get(self) -> Message | None:
-        message = self._bridge.run(self._twin.get())
-        if message is None:
-            return None
-        return _carry_over(message, self._bridge, self._twin._context.link)
+    def get(self, *, timeout: Timeout = ...) -> Message | None:
+        message = self._run(self._handle().get(timeout=timeout))
+        return None if message is None else _carry_over(message, self._twin.running())
 
-    def peek(self, count: int = 1, *, position: int = 0) -> list[aio.PeekedMessage]:
-        return self._bridge.run(self._twin.peek(count, position=position))
+    def peek(
+        self, count: int = 1, *, position: int = 0, timeout: Timeout = ...
+    ) -> list[aio.PeekedMessage]:
+        return self._run(self._handle().peek(count, position=position, timeout=timeout))
 
     def redrive(
-        self, count: int | None = None, *, progress: Callable[[aio.Redriven], object] | None = None
+        self,
+        count: int | None = None,
+        *,
+        progress: Callable[[aio.Redriven], object] | None = None,
+        timeout: Timeout = ...,
     ) -> aio.Redriven:
-        redrive = Redrive(self._twin._context, self.name, count)
+        redrive = Redrive(self._twin.running().context, self.name, count, timeout)
         while not redrive.done:
-            self._bridge.run(redrive.step())
+            self._run(redrive.step())
             if progress is not None:
                 progress(redrive.so_far)
         return redrive.so_far
 
-    def convert(self, type: QueueType) -> None:
-        self._bridge.run(self._twin.convert(type))
+    def convert(self, type: QueueType, *, timeout: Timeout = ...) -> None:
+        self._run(self._handle().convert(type, timeout=timeout))
 
-    def show(self) -> dict[str, Any]:
-        return self._bridge.run(self._twin.show())
+    def show(self, *, timeout: Timeout = ...) -> dict[str, Any]:
+        return self._run(self._handle().show(timeout=timeout))
 
-    def purge(self) -> int:
-        return self._bridge.run(self._twin.purge())
+    def purge(self, *, timeout: Timeout = ...) -> int:
+        return self._run(self._handle().purge(timeout=timeout))
 
-    def delete(self, *, if_unused: bool = False, if_empty: bool = False) -> int:
-        return self._bridge.run(self._twin.delete(if_unused=if_unused, if_empty=if_empty))
+    def delete(
+        self, *, if_unused: bool = False, if_empty: bool = False, timeout: Timeout = ...
+    ) -> int:
+        return self._run(
+            self._handle().delete(if_unused=if_unused, if_empty=if_empty, timeout=timeout)
+        )
 
 
-class Exchange(_Target):
-    _twin: aio.Exchange
-
-    def __init__(self, bridge: Bridge, twin: aio.Exchange) -> None:
-        self._bridge = bridge
-        self._twin = twin
+class Exchange(_Target[aio.Exchange]):
+    """From `Client.declare_exchange` or `Client.exchange`."""
 
     def publish(
         self,
-        body: Body,
+        body: Body | EllipsisType = ...,
         *,
+        json: Any = ...,
         routing_key: str = "",
         mandatory: bool = False,
+        timeout: Timeout = ...,
         **properties: Unpack[Properties],
     ) -> None:
-        self._bridge.run(
-            self._twin.publish(body, routing_key=routing_key, mandatory=mandatory, **properties)
+        publishing = self._handle().publish(
+            body,
+            json=json,
+            routing_key=routing_key,
+            mandatory=mandatory,
+            timeout=timeout,
+            **properties,
         )
+        self._run(publishing)
 
     def publish_many(
         self,
-        bodies: Iterable[Item],
+        bodies: Iterable[Item] | EllipsisType = ...,
         *,
+        json: Iterable[Any] | EllipsisType = ...,
         routing_key: str = "",
         mandatory: bool = False,
         window: int = WINDOW,
+        timeout: Timeout = ...,
         **properties: Unpack[Properties],
     ) -> int:
-        return self._bridge.stream(
+        return self._stream(
             bodies,
-            lambda source: self._twin.publish_many(
-                source, routing_key=routing_key, mandatory=mandatory, window=window, **properties
-            ),
+            json,
+            properties,
+            routing_key=routing_key,
+            mandatory=mandatory,
+            window=window,
+            timeout=timeout,
         )
 
-    def delete(self, *, if_unused: bool = False) -> None:
-        self._bridge.run(self._twin.delete(if_unused=if_unused))
+    def request(
+        self,
+        body: Body | EllipsisType = ...,
+        *,
+        json: Any = ...,
+        routing_key: str = "",
+        timeout: Timeout = ...,
+        **properties: Unpack[Properties],
+    ) -> Message:
+        return self._request(
+            self._handle().request(
+                body, json=json, routing_key=routing_key, timeout=timeout, **properties
+            )
+        )
+
+    def delete(self, *, if_unused: bool = False, timeout: Timeout = ...) -> None:
+        self._run(self._handle().delete(if_unused=if_unused, timeout=timeout))
 
 
-class Client:
-    def __init__(self, bridge: Bridge, twin: aio.Client) -> None:
-        self._bridge = bridge
-        self._twin = twin
+class Client(_Proxy[aio.Client]):
+    """From `connect`. Any number of threads may share it."""
+
+    @property
+    def connected(self) -> bool:
+        return self.node is not None
 
     @property
     def node(self) -> str | None:
-        return self._twin.node
+        return None if self._twin.is_closed else self._handle().node
 
     @property
     def blocked(self) -> str | None:
-        return self._twin.blocked
+        return None if self._twin.is_closed else self._handle().blocked
 
     def declare_queue(
         self,
@@ -278,8 +403,9 @@ class Client:
         dedup_window: int | None = None,
         retry_backoff: list[int] | tuple[int, ...] | None = None,
         arguments: Arguments = None,
+        timeout: Timeout = ...,
     ) -> Queue:
-        declaring = self._twin.declare_queue(
+        declaring = self._handle().declare_queue(
             name,
             type=type,
             durable=durable,
@@ -289,11 +415,12 @@ class Client:
             dedup_window=dedup_window,
             retry_backoff=retry_backoff,
             arguments=arguments,
+            timeout=timeout,
         )
-        return Queue(self._bridge, self._bridge.run(declaring))
+        return self.queue(self._run(declaring).name)
 
     def queue(self, name: str) -> Queue:
-        return Queue(self._bridge, self._twin.queue(name))
+        return Queue(self._twin, aio.Queue, name)
 
     def declare_exchange(
         self,
@@ -304,22 +431,24 @@ class Client:
         auto_delete: bool = False,
         internal: bool = False,
         arguments: Arguments = None,
+        timeout: Timeout = ...,
     ) -> Exchange:
-        declaring = self._twin.declare_exchange(
+        declaring = self._handle().declare_exchange(
             name,
             type=type,
             durable=durable,
             auto_delete=auto_delete,
             internal=internal,
             arguments=arguments,
+            timeout=timeout,
         )
-        return Exchange(self._bridge, self._bridge.run(declaring))
+        return self.exchange(self._run(declaring).name)
 
     def exchange(self, name: str) -> Exchange:
-        return Exchange(self._bridge, self._twin.exchange(name))
+        return Exchange(self._twin, aio.Exchange, name)
 
-    def call(self, operation: str, /, **arguments: Any) -> Any:
-        return self._bridge.run(self._twin.call(operation, **arguments))
+    def call(self, operation: str, /, *, timeout: Timeout = ..., **arguments: Any) -> Any:
+        return self._run(self._handle().call(operation, timeout=timeout, **arguments))
 
     def close(self) -> None:
         self.__exit__(None, None, None)
@@ -333,11 +462,13 @@ class Client:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        try:
-            if not self._bridge.closed:
-                self._bridge.run(self._twin.__aexit__(kind, error, traceback))
-        finally:
-            self._bridge.close()
+        if running := self._twin.mark_closed():
+            bridge, context = running
+            try:
+                if not bridge.closed:
+                    bridge.run(aio.Client(context).__aexit__(kind, error, traceback))
+            finally:
+                bridge.close()
 
 
 def connect(
@@ -345,12 +476,7 @@ def connect(
     *,
     timeout: float | None = TIMEOUT_S,
     ca_file: str | os.PathLike[str] | None = None,
+    name: str | None = None,
 ) -> Client:
     """Use the client in a `with` block, or `close` it."""
-    connecting = aio.connect(url, timeout=timeout, ca_file=ca_file)
-    bridge = Bridge()
-    try:
-        return Client(bridge, bridge.run(connecting))
-    except BaseException:
-        bridge.close()
-        raise
+    return Client(Twin(parse_url(url, ca_file), checked_timeout(timeout), name), aio.Client)

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import selectors
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
@@ -10,7 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from broker.client.errors import ConnectionFailed, PublishError
-from broker.client.message import Disposition, Item, SettleTarget, as_bytes
+from broker.client.message import Disposition, Item, Message, as_bytes
 from broker.protocol.errors import BrokerError
 
 T = TypeVar("T")
@@ -24,11 +25,14 @@ class Bridge:
     """Every method may be called from any thread but the loop's own."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        # Held while handing over work, so that none is handed to a loop that has stopped.
-        self._lock = threading.Lock()
-        self.closed = False
-        self._settles: deque[tuple[SettleTarget, int, Disposition]] = deque()
+        # An epoll set would be shared with a forked child, which could then change it.
+        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._loop = asyncio.SelectorEventLoop(selector)
+        # Held while handing over work, so that none is handed to a loop that has stopped. A
+        # signal handler may come for it while its own thread has it.
+        self._lock = threading.RLock()
+        self.closed = self.is_inherited = False
+        self._settles: deque[tuple[Message, Disposition]] = deque()
         self._settling = False
         self._thread = threading.Thread(target=self._serve, name="broker-client", daemon=True)
         self._thread.start()
@@ -41,14 +45,16 @@ class Bridge:
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return _result(self.start(work))
+        return result_of(self.start(work))
 
-    def settle(self, origin: SettleTarget, number: int, how: Disposition) -> None:
+    def settle(self, message: Message, how: Disposition) -> None:
         """Does not wait, and wakes the loop only for the first of a run."""
-        self._settles.append((origin, number, how))
-        if not self._settling:
-            self._settling = True
-            self._soon(self._pass_settles)
+        # With the lock, the loop sees this before anything that the caller hands over next.
+        with self._lock:
+            self._settles.append((message, how))
+            if not self._settling:
+                self._settling = True
+                self._soon(self._pass_settles)
 
     def stream(
         self, bodies: Iterable[Item], publish: Callable[[Any], Coroutine[Any, Any, int]]
@@ -63,9 +69,9 @@ class Bridge:
             try:
                 pipe.fill(bodies)
             except Exception:
-                _result(future)
+                result_of(future)
                 raise
-            return _result(future)
+            return result_of(future)
         except PublishError as error:
             error.positions += range(error.taken, pipe.taken)
             error.taken = pipe.taken
@@ -81,6 +87,11 @@ class Bridge:
             self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
+    def disown(self) -> None:
+        """In a forked child, where the loop has no thread and the lock may be held for ever."""
+        self._lock = threading.RLock()
+        self.closed = self.is_inherited = True
+
     def _soon(self, callback: Callable[[], object]) -> None:
         with self._lock:
             if not self.closed:
@@ -89,10 +100,10 @@ class Bridge:
     def _pass_settles(self) -> None:
         self._settling = False
         while self._settles:
-            origin, number, how = self._settles.popleft()
+            message, how = self._settles.popleft()
             # If the client has just failed, the caller's next step raises that.
             with suppress(BrokerError):
-                origin.settle(number, how)
+                message._settle(how)
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):
@@ -162,7 +173,7 @@ def _frozen(item: Item) -> tuple[Item, int]:
     return (body := as_bytes(given), copy.deepcopy(properties)), len(body)
 
 
-def _result(future: Future[T]) -> T:
+def result_of(future: Future[T]) -> T:
     try:
         return future.result()
     except CancelledError:

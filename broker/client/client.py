@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from broker.client.context import Context, leave
-from broker.client.link import Link
+from broker.client.link import Link, Timeout, checked_timeout
 from broker.client.targets import Arguments, Exchange, Queue, QueueType
 from broker.client.url import DEFAULT_URL, Destination, parse_url
 
@@ -19,6 +19,11 @@ class Client:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+
+    @property
+    def connected(self) -> bool:
+        """Whether it has a node now. While it has none, it is looking for one."""
+        return self._context.link.connection is not None
 
     @property
     def node(self) -> str | None:
@@ -44,6 +49,7 @@ class Client:
         dedup_window: int | None = None,
         retry_backoff: list[int] | tuple[int, ...] | None = None,
         arguments: Arguments = None,
+        timeout: Timeout = ...,
     ) -> Queue:
         """Create the queue, or check that the existing one matches. The broker names a "" one.
 
@@ -53,6 +59,7 @@ class Client:
         given = {key: value for key, value in keywords.items() if value is not None}
         declared = await self._context.call(
             "queue.declare",
+            timeout=timeout,
             name=name,
             type=type,
             durable=durable,
@@ -76,10 +83,12 @@ class Client:
         auto_delete: bool = False,
         internal: bool = False,
         arguments: Arguments = None,
+        timeout: Timeout = ...,
     ) -> Exchange:
         """Create the exchange, or check that the existing one matches."""
         await self._context.call(
             "exchange.declare",
+            timeout=timeout,
             name=name,
             type=type,
             durable=durable,
@@ -93,9 +102,9 @@ class Client:
         """An exchange that exists already. Nothing is checked until it is used."""
         return Exchange(self._context, name)
 
-    async def call(self, operation: str, /, **arguments: Any) -> Any:
+    async def call(self, operation: str, /, *, timeout: Timeout = ..., **arguments: Any) -> Any:
         """Perform any of the broker's operations, such as "queue.list" or "policy.set"."""
-        return await self._context.call(operation, **arguments)
+        return await self._context.call(operation, timeout=timeout, **arguments)
 
     async def close(self) -> None:
         """Stop consumers, wait for publishes and acks, and hang up. Raises if acks are in doubt."""
@@ -149,19 +158,19 @@ def connect(
     *,
     timeout: float | None = TIMEOUT_S,
     ca_file: str | os.PathLike[str] | None = None,
+    name: str | None = None,
 ) -> _Connecting:
     """Connect to one of the URL's addresses. Use it with `async with`, or `await` it.
 
     Each address is tried once, and ConnectionFailed says why none would do. A connection that is
-    lost later is replaced; after `timeout` seconds without one the client gives up for good.
+    lost later is replaced, for as long as the client is open. `timeout` bounds each call.
     A brokers:// URL uses TLS, trusting `ca_file` or else the system's authorities.
+    `name` names the connection in listings.
     """
-    if timeout is not None and not timeout > 0:
-        raise ValueError("timeout must be a positive number of seconds, or None")
-    return _Connecting(_open(parse_url(url, ca_file), timeout))
+    return _Connecting(_open(parse_url(url, ca_file), checked_timeout(timeout), name))
 
 
-async def _open(destination: Destination, timeout_s: float | None) -> Client:
-    context = Context(Link(destination, timeout_s))
+async def _open(destination: Destination, timeout_s: float | None, name: str | None) -> Client:
+    context = Context(Link(destination, timeout_s, name))
     await context.link.open()
     return Client(context)

@@ -43,6 +43,8 @@ class Sink(Protocol):
 
 
 class Connection(asyncio.Protocol):
+    """Turns a node's frames into answers to requests, and into calls on its sinks."""
+
     # Known once the node has welcomed us.
     node: str
     ready: bool
@@ -52,6 +54,7 @@ class Connection(asyncio.Protocol):
         self.address = address
         self.error: BrokerError | None = None  # Why it ended.
         self.ended = asyncio.Event()
+        self.ended_at = 0.0
         self.blocked: str | None = None
         self.made_progress = False
         self.sinks: dict[int, Sink] = {}
@@ -123,6 +126,7 @@ class Connection(asyncio.Protocol):
         if self.error is not None:
             return
         self.error = error
+        self.ended_at = self._loop.time()
         if self._heartbeat is not None:
             self._heartbeat.cancel()
         if self._transport is not None:
@@ -136,6 +140,16 @@ class Connection(asyncio.Protocol):
         self.sinks = {}
         for sink in sinks.values():
             sink.on_ended(self._lost())
+
+    def disown(self) -> None:
+        """In a forked child: lose the socket, without a word to the node or to the event loop.
+
+        Its number stays taken, so whatever still refers to it can reach no other file.
+        """
+        own = self._transport and self._transport.get_extra_info("socket")
+        if own and own.fileno() >= 0:
+            with open(os.devnull, "r+b") as nothing:
+                os.dup2(nothing.fileno(), own.fileno(), inheritable=False)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

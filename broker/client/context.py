@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from broker.client.connection import Connection
 from broker.client.errors import ConnectionLost
-from broker.client.link import Link
+from broker.client.link import Link, Timeout
 from broker.client.publisher import Publisher
+from broker.client.requests import Requests
 from broker.client.settler import Settler
 from broker.client.topology import Topology
 from broker.protocol.errors import BrokerError, Unavailable
@@ -36,34 +38,70 @@ _REPEATABLE = frozenset(
         "node.set_type",
     }
 )
+# Operations that take as long as their data needs. Unless a call gives a timeout of its own, the
+# client's bounds only their wait for a node.
+_OPEN_ENDED = frozenset(
+    {
+        "definitions.export",
+        "definitions.import",
+        "node.remove",
+        "node.reset",
+        "node.start",
+        "node.stop",
+        "queue.add_member",
+        "queue.rebalance",
+        "queue.remove_member",
+        "queue.repair",
+        "queue.sync",
+        "vhost.delete",
+    }
+)
 _INTERRUPTED_GRACE_S = 2.0
 
 
 class Context:
+    """One client's link, and the parties that keep their state across its connections."""
+
     def __init__(self, link: Link) -> None:
         self.link = link
         self.topology = Topology()
         self.settler = Settler(link)
         self.publisher = Publisher(link)
+        self.requests = Requests(link, self.publisher)
         # Each running consumer, and the way to stop it.
         self.consumers: dict[object, Callable[[], Awaitable[None]]] = {}
         self._closed = False
-        link.parties += (self.topology, self.settler, self.publisher)
+        link.parties += (self.topology, self.settler, self.requests, self.publisher)
 
-    async def call(self, operation: str, /, **arguments: Any) -> Any:
+    async def call(self, operation: str, /, *, timeout: Timeout = ..., **arguments: Any) -> Any:
+        link = self.link
         arguments = copy.deepcopy(arguments)  # They may be sent again much later.
-        if operation.startswith("queue."):
-            await self.settler.catch_up()
-        if operation == "queue.delete":
-            self.topology.on_deleting(str(arguments.get("name")))
-        if _is_repeatable(operation, arguments):
-            result = await self.link.repeat(lambda c: c.request("call", operation, arguments))
-        else:
-            connection = await self.link.connected()
-            try:
-                result = await connection.request("call", operation, arguments)
-            except ConnectionLost as error:
-                raise Unavailable(f"{operation} may or may not have happened: {error}") from None
+        timeout_s = link.seconds(timeout)
+        is_sent = False
+
+        def attempt(connection: Connection) -> Awaitable[Any]:
+            nonlocal is_sent
+            is_sent = True
+            return connection.request("call", operation, arguments)
+
+        try:
+            async with asyncio.timeout(
+                None if timeout is ... and operation in _OPEN_ENDED else timeout_s
+            ):
+                if operation.startswith("queue."):
+                    async with link.within(timeout_s):
+                        await self.settler.catch_up()
+                if operation == "queue.delete":
+                    self.topology.on_deleting(str(arguments.get("name")))
+                if _is_repeatable(operation, arguments):
+                    result = await link.repeat(attempt, timeout_s)
+                else:
+                    result = await attempt(await link.connected(timeout_s))
+        except (ConnectionLost, TimeoutError) as error:
+            cause = error if isinstance(error, ConnectionLost) else link.overdue(timeout_s)
+            if is_sent:
+                raise Unavailable(f"{operation} may or may not have happened: {cause}") from None
+            raise cause from None
         self.topology.record(operation, arguments, result)
         return _with_lists(result)
 
@@ -73,9 +111,10 @@ class Context:
             if not self._closed:
                 # Each publish that is still unresolved after this raises to its own caller.
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(self.link.timeout_s):
+                    async with asyncio.timeout(self.link.farewell_s()):
                         await self.publisher.idle.wait()
-                await self.settler.commit_all()
+                async with self.link.within(self.link.farewell_s()):
+                    await self.settler.commit_all()
         finally:
             self._closed = True
             await self.link.close()

@@ -15,6 +15,18 @@ class ConnectionLost(Unavailable):
     """One connection ended, and the client is looking for another."""
 
 
+class NoReply(BrokerError):
+    """A request's deadline passed. Its handler may have run all the same."""
+
+    code = "no_reply"
+
+
+class HandlerFailed(BrokerError):
+    """A request's handler raised. The text is that exception's type and message."""
+
+    code = "handler_failed"
+
+
 class PublishError(BrokerError):
     """Some messages were not confirmed.
 

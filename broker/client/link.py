@@ -1,16 +1,18 @@
 """The client's way to the cluster: one connection at a time, replaced when it ends.
 
-A link is up, reconnecting, or failed. Failure is final, and everything that waits on the link
-hears of it.
+It reconnects for as long as it is open. While the nodes refuse its login it has a `failure`, which
+calls raise at once, since waiting would not help them. Only closing is final.
 """
 
 import asyncio
 import copy
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from types import EllipsisType
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from broker import __version__
 from broker.client.connection import Connection
@@ -27,30 +29,33 @@ from broker.protocol.native import CLIENT_ID_BYTES
 
 logger = logging.getLogger("broker.client")
 T = TypeVar("T")
+# A call's limit in seconds. None is no limit, and `...` is the client's own.
+Timeout = float | None | EllipsisType
 
 _PAUSE_MIN_S = 0.05
 _PAUSE_MAX_S = 1.0
+_PAUSE_REFUSED_S = 5.0
 # A connection that ends sooner than this, having achieved nothing, did not end the outage.
 _STABLE_S = 2.0
 _UNREADY_HEARTBEATS_MAX = 3
 
 
-class Patience:
-    """Pauses that double up to a limit, until a deadline."""
+class Pauses:
+    """Pauses between attempts, which double up to a limit. There is none before the first."""
 
-    def __init__(self, timeout_s: float | None) -> None:
-        self._loop = asyncio.get_running_loop()
-        self.deadline = None if timeout_s is None else self._loop.time() + timeout_s
+    def __init__(self) -> None:
         self._pause_s = 0.0
 
-    async def pause(self) -> bool:
-        """Wait before the next attempt (not at all before the first). False if time is up."""
+    async def pause(self) -> None:
         pause_s = self._pause_s
         self._pause_s = min(max(2 * pause_s, _PAUSE_MIN_S), _PAUSE_MAX_S)
-        if self.deadline is not None:
-            pause_s = min(pause_s, self.deadline - self._loop.time())
         await asyncio.sleep(pause_s)
-        return self.deadline is None or self._loop.time() < self.deadline
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not timeout > 0:
+        raise ValueError("timeout must be a positive number of seconds, or None")
+    return timeout
 
 
 class Party:
@@ -67,18 +72,25 @@ class Party:
         """The connection is now the link's."""
 
     def on_failed(self, error: BrokerError) -> None:
-        """There will be no more connections."""
+        """The client has closed, or has been refused. Whatever waits must end."""
 
 
 class Link:
-    def __init__(self, destination: Destination, timeout_s: float | None) -> None:
+    """Keeps a connection to some node, and lets calls wait for one."""
+
+    def __init__(self, destination: Destination, timeout_s: float | None, name: str | None) -> None:
         self.loop = asyncio.get_running_loop()
         self.timeout_s = timeout_s
         self.parties: list[Party] = []
         self.failure: BrokerError | None = None
         # Publishes numbered below this have been written to some connection.
         self.sent_below = 0
+        self.sockets = WeakSet[Connection]()  # Those that are still logging in, too.
         self._destination = destination
+        self._properties = {"product": "mini-broker client", "version": __version__}
+        if name is not None:
+            self._properties["connection_name"] = name
+        self._opened_at = self.loop.time()
         self._addresses = list(destination.addresses)
         self._client_id = secrets.token_bytes(CLIENT_ID_BYTES)
         self._epoch = 0
@@ -106,24 +118,55 @@ class Link:
         self._adopt(connection)
         self.spawn(self._maintain(connection))
 
+    def keep_trying(self) -> None:
+        """For a link that is wanted although `open` has failed."""
+        self.spawn(self._maintain(None))
+
     def check(self) -> None:
         if self.failure is not None:
             raise copy.copy(self.failure)
 
-    async def connected(self) -> Connection:
-        """Waits out a reconnection. Raises once the link has failed."""
-        while True:
-            self.check()
-            if connection := self.connection:
-                return connection
-            self._changed.clear()
-            await self._changed.wait()
+    def seconds(self, timeout: Timeout) -> float | None:
+        return self.timeout_s if timeout is ... else checked_timeout(timeout)
 
-    async def repeat(self, attempt: Callable[[Connection], Awaitable[T]]) -> T:
+    def farewell_s(self) -> float | None:
+        """How long to wait when leaving: the timeout, less what an outage has used of it."""
+        if self.timeout_s is None or self.connection:
+            return self.timeout_s
+        return max(0.001, self.timeout_s - (self.loop.time() - self._lost_at()))
+
+    @asynccontextmanager
+    async def within(self, timeout_s: float | None) -> AsyncIterator[None]:
+        """Interrupts the block after this long, and raises what it was waiting for."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                yield
+        except TimeoutError:
+            raise self.overdue(timeout_s) from None
+
+    def overdue(self, timeout_s: float | None) -> Unavailable:
+        """Why something has not happened in this time."""
+        if (connection := self.connection) is None:
+            return ConnectionFailed(f"no node can be reached: {self._explain()}")
+        return Unavailable(f"no answer from {connection.address} within {timeout_s:g} s")
+
+    async def connected(self, wait_s: float | None = None) -> Connection:
+        """Waits out a reconnection, or that much of it."""
+        self.check()
+        while (connection := self.connection) is None:
+            self._changed.clear()
+            async with self.within(wait_s):
+                await self._changed.wait()
+            self.check()
+        return connection
+
+    async def repeat(
+        self, attempt: Callable[[Connection], Awaitable[T]], wait_s: float | None = None
+    ) -> T:
         """Run `attempt`, again on the next connection whenever it loses one."""
         while True:
             try:
-                return await attempt(await self.connected())
+                return await attempt(await self.connected(wait_s))
             except ConnectionLost:
                 continue
 
@@ -152,38 +195,46 @@ class Link:
             await connection.close()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _maintain(self, connection: Connection) -> None:
-        patience = None
-        try:
-            while True:
+    async def _maintain(self, connection: Connection | None) -> None:
+        pauses = Pauses()
+        while True:
+            if connection is not None:
                 connected_at = self.loop.time()
                 await connection.ended.wait()
-                if isinstance(connection.error, ProtocolError):
-                    raise connection.error
                 logger.info("lost the connection to %s: %s", connection.address, connection.error)
                 self._reasons = {connection.address: str(connection.error)}
-                stable = connection.made_progress or self.loop.time() - connected_at > _STABLE_S
-                if patience is None or stable:
-                    patience = Patience(self.timeout_s)
-                connection = await self._reconnect(patience)
-                logger.info("reconnected to %s", connection.address)
-                self._adopt(connection)
-        except BrokerError as error:
-            logger.warning("%s", error)
-            self._fail(error)
-        except Exception as error:
-            logger.exception("reconnection failed")
-            self._fail(ConnectionFailed(f"reconnection failed: {error!r}"))
+                if connection.made_progress or self.loop.time() - connected_at > _STABLE_S:
+                    pauses = Pauses()
+                if isinstance(connection.error, ProtocolError):  # A resend would break it again.
+                    await self._bear_refusal(connection.error)
+            connection = await self._reconnect(pauses)
+            logger.info("reconnected to %s", connection.address)
+            self._adopt(connection)
 
-    async def _reconnect(self, patience: Patience) -> Connection:
-        try:
-            async with asyncio.timeout_at(patience.deadline):
-                while await patience.pause():
-                    if connection := await self._dial():
-                        return connection
-        except TimeoutError:
-            pass
-        raise ConnectionFailed(f"gave up after {self.timeout_s:g} s on {self._explain()}")
+    async def _reconnect(self, pauses: Pauses) -> Connection:
+        has_warned = False
+        while True:
+            await pauses.pause()
+            try:
+                if connection := await self._dial():
+                    return connection
+            except BrokerError as error:
+                await self._bear_refusal(error)
+            except Exception as error:
+                logger.exception("reconnection failed")
+                await self._bear_refusal(ConnectionFailed(f"reconnection failed: {error!r}"))
+            else:
+                self.failure = None
+                if not has_warned:
+                    logger.warning("no node can be reached, still trying: %s", self._explain())
+                    has_warned = True
+
+    async def _bear_refusal(self, error: BrokerError) -> None:
+        """An operator may yet restore the user or the vhost, so the link tries again, slowly."""
+        if str(error) != str(self.failure):
+            logger.warning("%s", error)
+        self._fail(error)
+        await asyncio.sleep(_PAUSE_REFUSED_S)
 
     async def _dial(self) -> Connection | None:
         """One round of the addresses. A node that is not ready is taken only as a last resort."""
@@ -236,9 +287,10 @@ class Link:
             "epoch": self._epoch,
             "resent_below": self.sent_below,
             "messaging": messaging,
-            "properties": {"product": "mini-broker client", "version": __version__},
+            "properties": self._properties,
         }
         connection = Connection(address)
+        self.sockets.add(connection)
         await connection.open(destination.tls, hello)
         return connection
 
@@ -257,28 +309,21 @@ class Link:
 
     def _adopt(self, connection: Connection) -> None:
         self._epoch += 1
+        self.failure = None
         self._connection = connection
-        connection.on_blocked = _log_blocked
         connection.on_unready = self._on_unready
-        if connection.blocked:
-            _log_blocked(connection.blocked)
         for party in self.parties:
             party.on_connected(connection)
         self._changed.set()
 
     def _fail(self, error: BrokerError) -> None:
-        if self.failure is None:
-            self.failure = error
-            self._changed.set()
-            for party in self.parties:
-                party.on_failed(error)
+        self.failure = error
+        self._changed.set()
+        for party in self.parties:
+            party.on_failed(error)
+
+    def _lost_at(self) -> float:
+        return self._opened_at if self._connection is None else self._connection.ended_at
 
     def _explain(self) -> str:
         return "; ".join(f"{address}: {reason}" for address, reason in self._reasons.items())
-
-
-def _log_blocked(reason: str) -> None:
-    if reason:
-        logger.warning("the broker is holding publishes: %s", reason)
-    else:
-        logger.info("the broker is taking publishes again")

@@ -1,12 +1,21 @@
 """A message as the application sees it: the properties it publishes with, and a delivery."""
 
+import json as jsonlib
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
-from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypedDict, TypeVar
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from types import EllipsisType
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypedDict, TypeVar, Unpack
 
+from broker.client import tracing
 from broker.protocol import properties as codec
 from broker.protocol.errors import BrokerError, ProtocolError
-from broker.protocol.message import DURATION_MS_MAX, Settlement, decode_route
+from broker.protocol.message import (
+    ANY_BACKOFF,
+    DURATION_MS_MAX,
+    Settlement,
+    decode_route,
+    encode_route,
+)
 from broker.protocol.message import Message as Encoded
 
 Body = bytes | bytearray | memoryview
@@ -15,6 +24,8 @@ T = TypeVar("T")
 _TRANSIENT, _PERSISTENT = 1, 2
 _PLAIN = codec.encode_properties(codec.Properties(delivery_mode=_PERSISTENT))
 _ACK = Settlement.ACK
+JSON_TYPE = "application/json"
+_JSON = jsonlib.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 
 class Properties(TypedDict, total=False):
@@ -62,6 +73,26 @@ def encode_properties(properties: Properties) -> bytes:
     return codec.encode_properties(codec.Properties(**values))
 
 
+def with_headers(properties: Properties, headers: Mapping[str, Any]) -> Properties:
+    if not headers:
+        return properties
+    return {**properties, "headers": {**(properties.get("headers") or {}), **headers}}
+
+
+def body_of(body: Body | EllipsisType, json: Any, properties: Properties) -> bytes:
+    """Whichever of the two was given. JSON sets the content type, unless there is one."""
+    if json is ... and body is not ...:
+        return as_bytes(body)
+    if json is ... or body is not ...:
+        raise TypeError("give either a body or json=")
+    properties.setdefault("content_type", JSON_TYPE)
+    return as_json(json)
+
+
+def as_json(value: Any) -> bytes:
+    return _JSON.encode(value).encode()
+
+
 def _checked_delay(delay: object) -> int:
     if type(delay) is not int or not 0 <= delay <= DURATION_MS_MAX:
         raise ValueError(f"delay must be a whole number of milliseconds, 0 to {DURATION_MS_MAX}")
@@ -82,6 +113,7 @@ class Postponement(NamedTuple):
 
 
 Disposition = Settlement | Postponement
+RETRY = Postponement(ANY_BACKOFF)
 
 
 def disposition_of_nack(requeue: bool, delay: int | None) -> Disposition:
@@ -94,6 +126,8 @@ def disposition_of_nack(requeue: bool, delay: int | None) -> Disposition:
 
 class SettleTarget(Protocol):
     """Where a delivery is settled."""
+
+    queue: str
 
     def settle(self, number: int, how: Disposition) -> None: ...
 
@@ -112,15 +146,11 @@ class _Property(Generic[T]):
 class Received:
     """What the asyncio, the blocking and the peeked message have in common."""
 
-    __slots__ = ("_decoded", "_encoded", "_number", "_origin", "body", "redelivered")
+    __slots__ = ("_decoded", "_encoded", "body", "redelivered")
 
-    def __init__(
-        self, origin: SettleTarget | None, number: int, encoded: Encoded, redelivered: bool
-    ) -> None:
+    def __init__(self, encoded: Encoded, redelivered: bool) -> None:
         self.body = encoded[2]
         self.redelivered = redelivered
-        self._origin = origin  # None once it is settled.
-        self._number = number
         self._encoded = encoded
         self._decoded: codec.Properties | None = None
 
@@ -156,6 +186,10 @@ class Received:
     def routing_key(self) -> str:
         return decode_route(self._encoded[0])[1]
 
+    def json(self) -> Any:
+        """The body, parsed. Raises ValueError if it is not JSON."""
+        return jsonlib.loads(self.body)
+
     def __repr__(self) -> str:
         return f"<Message of {len(self.body)} bytes, routing key {self.routing_key!r}>"
 
@@ -167,11 +201,60 @@ class Received:
                 raise ProtocolError(f"the publisher sent bad properties: {error}") from None
         return self._decoded
 
+
+class Settleable(Received):
+    """What the asyncio and the blocking message have in common."""
+
+    __slots__ = ("_how", "_number", "_origin")
+
+    def __init__(
+        self,
+        body: Body | EllipsisType = ...,
+        *,
+        json: Any = ...,
+        redelivered: bool = False,
+        exchange: str = "",
+        routing_key: str = "",
+        **properties: Unpack[Properties],
+    ) -> None:
+        """A message that comes from no broker, for testing a handler."""
+        body = body_of(body, json, properties)
+        route = encode_route(exchange, routing_key)
+        super().__init__((route, encode_properties(properties), body), redelivered)
+        self._origin: SettleTarget | None = None
+        self._number = 0
+        self._how: Disposition | None = None
+
+    @classmethod
+    def _delivered(
+        cls, origin: SettleTarget | None, number: int, encoded: Encoded, redelivered: bool
+    ) -> Self:
+        message = cls.__new__(cls)
+        message.body = encoded[2]
+        message.redelivered = redelivered
+        message._encoded = encoded
+        message._decoded = message._how = None
+        message._origin = origin
+        message._number = number
+        return message
+
+    @property
+    def settlement(self) -> Literal["acked", "requeued", "rejected"] | None:
+        """What has been done with it, if anything."""
+        if self._how is None:
+            return None
+        if self._how is _ACK:
+            return "acked"
+        return "rejected" if self._how is Settlement.REJECT else "requeued"
+
     def _settle(self, how: Disposition) -> None:
-        origin = self._origin
-        if origin is not None:
-            origin.settle(self._number, how)
-            self._origin = None
+        if self._how is None:
+            if self._origin is not None:
+                self._origin.settle(self._number, how)
+            self._how = how
+
+    def _handling(self) -> AbstractContextManager[object]:
+        return tracing.handling(self._origin.queue if self._origin else "", self)
 
 
 State = Literal["ready", "behind", "delayed"]
@@ -186,11 +269,11 @@ class PeekedMessage(Received):
     __slots__ = ("state",)
 
     def __init__(self, encoded: Encoded, redelivered: bool, state: State) -> None:
-        super().__init__(None, 0, encoded, redelivered)
+        super().__init__(encoded, redelivered)
         self.state = state
 
 
-class Message(Received):
+class Message(Settleable):
     """A delivery. Only its first `ack` or `nack` counts."""
 
     __slots__ = ()
@@ -210,7 +293,8 @@ class Message(Received):
     async def process(self, *, requeue: bool = True) -> AsyncIterator[Self]:
         """Ack if the block succeeds, nack if it raises. An interrupted block always requeues."""
         try:
-            yield self
+            with self._handling():
+                yield self
         except BaseException as error:
             with suppress(BrokerError):
                 await self.nack(requeue=requeue or not isinstance(error, Exception))

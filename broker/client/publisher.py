@@ -2,17 +2,20 @@
 
 A message keeps its number for good. That is how a queue recognises a resend, so a message is
 never enqueued twice, and how it keeps order, so batches always go out lowest first.
+
+A batch that runs out of time is withdrawn if it was never sent, and is otherwise unknown.
 """
 
 import asyncio
 from bisect import bisect_right
 from collections import deque
+from contextlib import suppress
 from operator import attrgetter
 from typing import Protocol
 
 from broker.client.connection import Connection, Limits
 from broker.client.errors import PublishError, PublishRefused, PublishUnknown
-from broker.client.link import Link, Party
+from broker.client.link import Link, Party, logger
 from broker.protocol.errors import BrokerError
 from broker.protocol.message import (
     CLIENT_RESEND_S_MAX,
@@ -27,6 +30,7 @@ from broker.ranges import Ranges
 # With their routes and framing, this many messages and bytes fit any node's smallest frame.
 _BATCH_MESSAGES = 1024
 _BATCH_BYTES = 256 * 1024
+_LATE_S = 0.005  # A batch that leaves this long after its turn has waited for something.
 
 
 class Owner(Protocol):
@@ -34,9 +38,26 @@ class Owner(Protocol):
 
     def on_outcome(self, start: int, stop: int, outcome: int, reason: str) -> None: ...
 
+    def after_waiting(self, messages: list[Message], waited_s: float) -> list[Message]:
+        """What to send in place of messages that leave late."""
+        return messages
+
+
+class _Nobody(Owner):
+    """Owns what has timed out while a node had it, and so still takes up that node's credit."""
+
+    def on_outcome(self, start: int, stop: int, outcome: int, reason: str) -> None:
+        """Its first owner has been told already."""
+
+
+_NOBODY = _Nobody()
+
 
 class Batch:
+    """Consecutive messages of one owner, which are sent together and have one deadline."""
+
     __slots__ = (
+        "added_at",
         "first",
         "has_large",
         "mandatory",
@@ -45,10 +66,17 @@ class Batch:
         "position",
         "sent_at",
         "size",
+        "timeout_s",
+        "timer",
     )
 
-    def __init__(self, first: int, owner: Owner, position: int, mandatory: bool) -> None:
+    def __init__(
+        self, first: int, owner: Owner, position: int, mandatory: bool, timeout_s: float | None
+    ) -> None:
         self.first = first
+        self.timeout_s = timeout_s
+        self.timer: asyncio.TimerHandle | None = None
+        self.added_at = 0.0
         self.owner = owner
         self.position = position
         self.mandatory = mandatory
@@ -62,7 +90,7 @@ class Batch:
         return self.first + len(self.messages)
 
 
-class _Singles:
+class _Singles(Owner):
     """Owns the messages of `publish` calls, each with a future."""
 
     def __init__(self) -> None:
@@ -77,10 +105,12 @@ class _Singles:
             if outcome == Outcome.CONFIRMED:
                 future.set_result(None)
             else:
-                future.set_exception(_error(outcome, reason))
+                future.set_exception(error_for(outcome, reason))
 
 
 class Publisher(Party):
+    """Keeps each message until it has an outcome."""
+
     def __init__(self, link: Link) -> None:
         self.link = link
         self.idle = asyncio.Event()
@@ -93,16 +123,26 @@ class Publisher(Party):
         self._waiting: deque[Batch] = deque()  # Those not yet sent on this connection.
         self._in_flight: dict[Batch, None] = {}
         self._bytes_in_flight = self._messages_in_flight = 0
+        self._orphan_count = 0  # Of the batches that belong to nobody.
         self._scheduled = False
 
-    def publish(self, message: Message, mandatory: bool) -> asyncio.Future[None]:
+    def publish(
+        self, message: Message, mandatory: bool, timeout_s: float | None
+    ) -> asyncio.Future[None]:
         singles = self._singles
         future = singles.futures[singles.taken] = self.link.loop.create_future()
-        self.add(message, singles, singles.taken, mandatory)
+        self.add(message, singles, singles.taken, mandatory, timeout_s)
         singles.taken += 1
         return future
 
-    def add(self, message: Message, owner: Owner, position: int, mandatory: bool) -> None:
+    def add(
+        self,
+        message: Message,
+        owner: Owner,
+        position: int,
+        mandatory: bool,
+        timeout_s: float | None = None,
+    ) -> None:
         """Queue a message, to go out with all others of this loop turn."""
         size = len(message[1]) + len(message[2])
         batch = self._open
@@ -110,11 +150,12 @@ class Publisher(Party):
             batch is None
             or batch.owner is not owner
             or batch.mandatory is not mandatory
+            or batch.timeout_s != timeout_s
             or batch.size + size > _BATCH_BYTES
             or len(batch.messages) == _BATCH_MESSAGES
         ):
             self._seal()
-            batch = self._open = Batch(self._next_number, owner, position, mandatory)
+            batch = self._open = Batch(self._next_number, owner, position, mandatory, timeout_s)
             self.idle.clear()
             if not self._scheduled:
                 self._scheduled = True
@@ -124,11 +165,22 @@ class Publisher(Party):
         if size > PROPERTIES_BYTES_MAX:
             batch.has_large = True
 
+    def time_out(self, owner: Owner, timeout_s: float | None) -> None:
+        """End all of this owner's messages now."""
+        self._seal()
+        for batch in [batch for batch in self._batches if batch.owner is owner]:
+            self._expire(batch, timeout_s)
+
     def needs_messaging(self) -> bool:
         return not self.idle.is_set()
 
     def on_connected(self, connection: Connection) -> None:
         connection.on_resolved = self._on_resolved
+        connection.on_blocked = self._on_blocked
+        if connection.blocked:
+            _log_blocked(connection.blocked)
+        for batch in [batch for batch in self._batches if batch.owner is _NOBODY]:
+            self._abandon(batch.first, batch.stop, batch, "")
         self._in_flight.clear()
         self._bytes_in_flight = self._messages_in_flight = 0
         self._waiting = deque(self._batches)
@@ -140,6 +192,10 @@ class Publisher(Party):
         for batch in list(self._batches):
             self._abandon(batch.first, batch.stop, batch, str(error))
 
+    def _on_blocked(self, reason: str) -> None:
+        _log_blocked(reason)
+        self._send()
+
     def _seal(self) -> None:
         if (batch := self._open) is not None:
             self._open = None
@@ -147,6 +203,27 @@ class Publisher(Party):
             self._unresolved.add(batch.first, batch.stop)
             self._batches.append(batch)
             self._waiting.append(batch)
+            loop = self.link.loop
+            batch.added_at = loop.time()
+            if (timeout_s := batch.timeout_s) is not None:
+                batch.timer = loop.call_later(timeout_s + _LATE_S, self._expire, batch, timeout_s)
+
+    def _expire(self, batch: Batch, timeout_s: float | None) -> None:
+        connection = self.link.connection
+        reason = str(self.link.overdue(timeout_s))
+        if connection and connection.blocked:
+            reason = f"the broker is holding publishes: {connection.blocked}"
+        if connection and batch in self._in_flight:
+            owner, batch.owner = batch.owner, _NOBODY
+            self._orphan_count += 1
+            shift = batch.position - batch.first
+            for start, stop in self._unresolved.between(batch.first, batch.stop).runs():
+                owner.on_outcome(start + shift, stop + shift, Outcome.UNKNOWN, reason)
+            self._note_if_idle()
+        else:
+            with suppress(ValueError):
+                self._waiting.remove(batch)
+            self._abandon(batch.first, batch.stop, batch, reason)
 
     def _end_turn(self) -> None:
         self._scheduled = False
@@ -160,7 +237,9 @@ class Publisher(Party):
             batch = self._waiting[0]
             limits = connection.limits
             if (
-                self._bytes_in_flight >= limits.credit_bytes
+                # What stays here during an alarm can still be withdrawn.
+                (connection.blocked and batch.sent_at is None)
+                or self._bytes_in_flight >= limits.credit_bytes
                 or self._messages_in_flight + len(batch.messages) > limits.credit_messages
             ):
                 return
@@ -182,6 +261,8 @@ class Publisher(Party):
         self.link.sent_below = max(self.link.sent_below, batch.stop)
         for start, stop in numbers.runs():
             messages = batch.messages[start - batch.first : stop - batch.first]
+            if (waited_s := self.link.loop.time() - batch.added_at) > _LATE_S:
+                messages = batch.owner.after_waiting(messages, waited_s)
             connection.send("publish", start, self._unresolved.first, batch.mandatory, messages)
 
     def _drop_oversized(self, batch: Batch, limits: Limits) -> None:
@@ -227,8 +308,21 @@ class Publisher(Party):
             del self._in_flight[batch]
             self._bytes_in_flight -= batch.size
             self._messages_in_flight -= len(batch.messages)
-        if not self._batches and self._open is None:
+        if batch.timer is not None:
+            batch.timer.cancel()
+        self._orphan_count -= batch.owner is _NOBODY
+        self._note_if_idle()
+
+    def _note_if_idle(self) -> None:
+        if len(self._batches) == self._orphan_count and self._open is None:
             self.idle.set()
+
+
+def _log_blocked(reason: str) -> None:
+    if reason:
+        logger.warning("the broker is holding publishes: %s", reason)
+    else:
+        logger.info("the broker is taking publishes again")
 
 
 def _no_route(route: bytes) -> str:
@@ -238,7 +332,7 @@ def _no_route(route: bytes) -> str:
     return f"no queue {key!r}"
 
 
-def _error(outcome: int, reason: str) -> PublishError:
+def error_for(outcome: int, reason: str) -> PublishError:
     if outcome == Outcome.REFUSED:
         return PublishRefused(f"the message was refused: {reason}")
     return PublishUnknown(f"the message may or may not be enqueued: {reason}", unknown=[0])

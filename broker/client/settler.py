@@ -13,7 +13,7 @@ from functools import partial
 
 from broker.client.connection import Connection
 from broker.client.link import Link, Party, logger
-from broker.client.message import Disposition, Postponement
+from broker.client.message import RETRY, Disposition, Postponement
 from broker.protocol.errors import AccessRefused, BrokerError, ResourceLocked
 from broker.protocol.message import Settlement
 from broker.ranges import Ranges
@@ -26,15 +26,25 @@ class Settles:
     """The settles of one subscription that have yet to be written."""
 
     def __init__(
-        self, settler: "Settler", connection: Connection, *, auto_ack: bool, prefetch: int
+        self,
+        settler: "Settler",
+        connection: Connection,
+        queue: str,
+        *,
+        auto_ack: bool,
+        prefetch: int,
     ) -> None:
         self.connection = connection
         self.id = connection.new_id()
+        self.queue = queue
         self.queue_id = 0
         self.auto_ack = auto_ack
         self.pending: dict[Disposition, Ranges] = {}
         self._settler = settler
         self._count = 0
+        self.set_prefetch(prefetch)
+
+    def set_prefetch(self, prefetch: int) -> None:
         # Credit goes back at half the prefetch, so the node refills while the rest is handled.
         self._count_max = prefetch // 2 or 1000
 
@@ -52,6 +62,8 @@ class Settles:
 
 
 class Settler(Party):
+    """Writes every subscription's settles, and sees that acks are committed."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._unwritten: dict[Settles, None] = {}
@@ -76,12 +88,19 @@ class Settler(Party):
             settles.pending = {}
             for how, numbers in pending.items():
                 for bounds in _pieces(numbers):
-                    if isinstance(how, Postponement):
+                    if how is RETRY:
+                        settles.connection.send("retry", settles.id, bounds)
+                    elif isinstance(how, Postponement):
                         settles.connection.send("postpone", settles.id, how.delay_ms, bounds)
                     else:
                         settles.connection.send("settle", settles.id, how, bounds)
             if not settles.auto_ack:
                 self._remember(settles, pending.get(Settlement.ACK, Ranges()))
+
+    def has_acked(self, queue_id: int, number: int) -> bool:
+        """Whether an ack for that message is on its way."""
+        self.write()
+        return number in self._uncommitted.get(queue_id, ())
 
     async def commit(self, queue_id: int) -> None:
         """Wait until every settle so far in that queue is committed, or raise."""

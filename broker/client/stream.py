@@ -1,11 +1,11 @@
 """One `publish_many` call: a window of messages in flight, with no future for any of them."""
 
 import asyncio
-from collections.abc import AsyncIterable, Iterable, Sized
+from collections.abc import AsyncIterable, Iterable, Mapping, Sized
 
 from broker.client.errors import PublishError, PublishRefused, PublishUnknown
-from broker.client.message import Item, Properties, as_bytes, encode_properties
-from broker.client.publisher import Publisher
+from broker.client.message import Item, Properties, as_bytes, encode_properties, with_headers
+from broker.client.publisher import Owner, Publisher
 from broker.protocol.message import Outcome
 from broker.ranges import Ranges
 
@@ -17,7 +17,9 @@ _TURN_MESSAGES = 250
 _TURN_BYTES = 512 * 1024
 
 
-class Stream:
+class Stream(Owner):
+    """Its timeout bounds each wait for an outcome, so a long stream is never cut short."""
+
     def __init__(
         self,
         publisher: Publisher,
@@ -25,6 +27,8 @@ class Stream:
         properties: Properties,
         mandatory: bool,
         window: int,
+        timeout_s: float | None,
+        trace: Mapping[str, str],
     ) -> None:
         if window < 1:
             raise ValueError("window must be at least 1")
@@ -32,7 +36,9 @@ class Stream:
         self._route = route
         self._properties = properties
         self._mandatory = mandatory
-        self._encoded = encode_properties(properties)
+        self._timeout_s = timeout_s
+        self._trace = trace
+        self._encoded = encode_properties(with_headers(properties, trace))
         self._window = window
         self._taken = 0
         self._sizes: dict[int, int] = {}  # Of the messages in flight, by position.
@@ -81,7 +87,7 @@ class Stream:
         if type(body) is not bytes:
             if isinstance(body, tuple):
                 body, own = body
-                encoded = encode_properties(self._properties | own)
+                encoded = encode_properties(with_headers(self._properties | own, self._trace))
                 own_bytes = len(encoded)
             body = as_bytes(body)
         position = self._taken
@@ -100,16 +106,22 @@ class Stream:
         """False if a message has failed."""
         await asyncio.sleep(0)
         while len(self._sizes) >= self._window or self._bytes >= _WINDOW_BYTES:
-            self._resolved.clear()
-            await self._resolved.wait()
+            await self._progress()
         self._pause_count = min(self._window, len(self._sizes) + _TURN_MESSAGES)
         self._pause_bytes = self._bytes + _TURN_BYTES
         return not self._failed
 
+    async def _progress(self) -> None:
+        self._resolved.clear()
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await self._resolved.wait()
+        except TimeoutError:
+            self._publisher.time_out(self, self._timeout_s)
+
     async def _finish(self, total: int) -> None:
         while self._sizes:
-            self._resolved.clear()
-            await self._resolved.wait()
+            await self._progress()
         if self._failed:
             self._failed.add(self._taken, total)
             raise self._error(max(total, self._taken))

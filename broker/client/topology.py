@@ -13,6 +13,8 @@ _REPAIRS_MAX = 4
 
 
 class Topology(Party):
+    """Remembers the declares and bindings of exclusive queues, and repeats them."""
+
     def __init__(self) -> None:
         self._queues: dict[str, Arguments] = {}
         self._bindings: dict[str, list[Arguments]] = {}  # By exclusive queue.

@@ -45,6 +45,10 @@ class NotAllowed(BrokerError):
     code = "not_allowed"
 
 
+class NodeFull(NotAllowed):
+    """The node has as many connections as it may."""
+
+
 class Unavailable(BrokerError):
     """The nodes that must agree are out of reach. The request may yet have taken effect."""
 

@@ -16,6 +16,9 @@ Message = tuple[bytes, bytes, bytes]
 # What fits in one AMQP content header frame, so that any consumer can take any message.
 PROPERTIES_BYTES_MAX = (128 << 10) - 20
 DURATION_MS_MAX = 315_360_000_000  # Ten years: the longest TTL, delay or window.
+# In place of a requeue's delay: wait by the queue's back-off or, if it has none, by these steps.
+ANY_BACKOFF = -1
+DEFAULT_BACKOFF_MS = (1000, 2000, 4000, 8000, 16_000, 32_000, 60_000)
 
 # A queue forgets a silent producer, and would then take a resend for a new message. So the time
 # that a client goes on resending, plus that of its node, must stay below the first of these.

@@ -34,6 +34,8 @@ CLIENT_FRAMES: Mapping[str, Shape] = {
     "publish": Shape(first=Unsigned, lowest_unresolved=Unsigned, mandatory=bool, messages=Any),
     "settle": Shape(subscription=Unsigned, settlement=Unsigned, ranges=tuple),
     "postpone": Shape(subscription=Unsigned, delay_ms=Unsigned, ranges=tuple),
+    "retry": Shape(subscription=Unsigned, ranges=tuple),
+    "prefetch": Shape(subscription=Unsigned, count=Unsigned),
     "acknowledge": Shape(queue_id=Unsigned, ranges=tuple),
     "call": Shape(request=Unsigned, operation=str, arguments=dict),
     "consume": Shape(request=Unsigned, subscription=Unsigned, queue=str, options=dict),

@@ -131,6 +131,10 @@ def with_headers(
     return join_properties(parts)
 
 
+def has_reply_to(data: bytes) -> bool:
+    return bool(data[0] << 8 & _FLAGS["reply_to"])
+
+
 def inspect_properties(data: bytes) -> Traits:
     """Check the structure and pick out the traits. Unrolled, since every publish comes here."""
     persistent, headers = False, b""

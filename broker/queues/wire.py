@@ -87,7 +87,7 @@ class Nack(ToLeader):
     consumer_id: int
     how: int  # A `Settlement`.
     bounds: Bounds
-    delay_ms: int | None  # For a requeue, in place of the queue's back-off.
+    delay_ms: int | None  # For a requeue, in place of the queue's back-off, or ANY_BACKOFF.
 
 
 class Credit(ToLeader):

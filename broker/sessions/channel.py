@@ -56,6 +56,7 @@ class Channel:
         self._publisher = Publisher(
             messaging, session, events, self.progress.notify, producer, epoch, resent_below
         )
+        self._replies: ReplySubscription | None = None
         self._getters: dict[tuple[int, bool], QueueSubscription] = {}
         self._settles: dict[Forwarder, int] = {}  # The serial of its latest for each queue.
         self._settles_pruned_at = 0
@@ -195,15 +196,16 @@ class Channel:
     def _consume_replies(self, sink: ConsumerEvents, tag: str, auto_ack: bool) -> Subscription:
         if not auto_ack:
             raise PreconditionFailed("reply consumer cannot acknowledge")
-        if self._publisher.router.reply_address:
+        if self._replies:
             raise PreconditionFailed("reply consumer already set")
-        subscription = ReplySubscription(self, sink, tag)
+        subscription = self._replies = ReplySubscription(self, sink, tag)
         self._publisher.router.reply_address = subscription.address
         return subscription
 
     def stop_replies(self) -> None:
-        self.messaging.replies.waiting.pop(self._publisher.router.reply_address or "", None)
-        self._publisher.router.reply_address = None
+        if self._replies:
+            self._replies.close()
+        self._replies = self._publisher.router.reply_address = None
 
     # Flow of deliveries.
 
@@ -216,6 +218,8 @@ class Channel:
         return self.shared_prefetch - sum(len(s.held) for s in self.subscriptions if s.pushes)
 
     def drain(self) -> None:
+        if self._replies:
+            self._replies.drain()
         for subscription in list(self.subscriptions):
             subscription.drain()
 

@@ -1,9 +1,16 @@
-"""Direct reply-to: a reply goes straight to the channel that asked, at most once."""
+"""Direct reply-to: a reply goes straight to the channel that asked, at most once.
 
+An address names a node and a token. A native client has the same token on every connection, so a
+reply that does not find it on the named node is offered to all the others.
+"""
+
+import hashlib
+from collections import deque
 from collections.abc import Sequence
 from random import Random
 from typing import TYPE_CHECKING
 
+from broker.forwarding.sender import weight_of
 from broker.peers import wire
 from broker.peers.calls import Call, Calls
 from broker.peers.links import Links
@@ -17,32 +24,55 @@ if TYPE_CHECKING:
     from broker.sessions.subscription import ConsumerEvents
 
 REPLY_TO = "amq.rabbitmq.reply-to"
+# Replies wait for clients that read slowly, up to this much on a node. Any more are dropped.
+HELD_BYTES_MAX = 64 << 20
+_ROAMING = "r"  # Starts the token of a client that may move to another node.
 
 AWAITS_REPLY = Call[[str], bool]("awaits_reply")
 
 
 class ReplySubscription:
+    """A channel's consumer of direct replies."""
+
     queue_id = 0
 
     def __init__(self, channel: "Channel", sink: "ConsumerEvents", tag: str) -> None:
         self.channel = channel
         self._sink = sink
         self.tag = tag
-        self.address = channel.messaging.replies.add(self)
+        self._replies = channel.messaging.replies
+        self.address = self._replies.add(self)
         self._delivered = 0
+        self._held = deque[Sequence[Message]]()
 
     def deliver(self, messages: Sequence[Message]) -> None:
-        # There is no queue to wait in, so a client that is not reading loses them.
         if bytes_max := self.channel.properties_bytes_max:
             try:
                 messages = [fitted(message, bytes_max) for message in messages]
             except PropertiesTooLarge as error:
                 self._sink.on_cancelled(self, error)
                 return
-        if self.channel.room(counted=False) > 0:
-            first = self._delivered + 1
-            self._delivered = self._delivered + len(messages)
-            self._sink.on_delivery(self, Delivery(first, messages, False))
+        if self.channel.room(counted=False) > 0 and not self._held:
+            self._pass_on(messages)
+        elif self._replies.held_bytes < HELD_BYTES_MAX:
+            self._held.append(messages)
+            self._replies.held_bytes += weight_of(messages)
+
+    def drain(self) -> None:
+        while self._held and self.channel.room(counted=False) > 0:
+            messages = self._held.popleft()
+            self._replies.held_bytes -= weight_of(messages)
+            self._pass_on(messages)
+
+    def _pass_on(self, messages: Sequence[Message]) -> None:
+        first = self._delivered + 1
+        self._delivered += len(messages)
+        self._sink.on_delivery(self, Delivery(first, messages, False))
+
+    def close(self) -> None:
+        self._replies.remove(self)
+        self._replies.held_bytes -= sum(map(weight_of, self._held))
+        self._held.clear()
 
     def start(self) -> None:
         """Nobody has the address before the consume is answered."""
@@ -64,33 +94,54 @@ class Replies:
         self._links = links
         self._calls = calls
         self._random = random
-        self.waiting: dict[str, ReplySubscription] = {}
+        self._waiting: dict[str, ReplySubscription] = {}  # By token.
+        self.held_bytes = 0
         links.handlers |= wire.DIRECT_REPLY.handled_by(self._receive)
         calls.serve(AWAITS_REPLY, self._awaits)
 
     def add(self, subscription: ReplySubscription) -> str:
-        """Returns its address, which names this node."""
-        address = f"{REPLY_TO}.{self._links.node_id}.{self._random.randbytes(16).hex()}"
-        self.waiting[address] = subscription
-        return address
+        """Returns its address."""
+        session = subscription.channel.session
+        if session.protocol == "native":
+            # The client's id is its secret, and whoever serves a request sees the token.
+            digest = hashlib.sha256(session.client_id + session.user.encode())
+            token = _ROAMING + digest.hexdigest()[:32]
+        else:
+            token = self._random.randbytes(16).hex()
+        self._waiting[token] = subscription
+        return f"{REPLY_TO}.{self._links.node_id}.{token}"
+
+    def remove(self, subscription: ReplySubscription) -> None:
+        _, token = _split(subscription.address)
+        if self._waiting.get(token) is subscription:  # Or its client's next connection has it.
+            del self._waiting[token]
 
     def send(self, vhost: str, address: str, messages: Sequence[Message]) -> None:
         if address.isascii():
-            self._links.send(_node_of(address), wire.DIRECT_REPLY(vhost, address, messages))
+            node, _ = _split(address)
+            first_stop = node if self._links.reachable(node) else self._links.node_id
+            self._links.send(first_stop, wire.DIRECT_REPLY(vhost, address, messages, True))
 
-    def _receive(self, _: str, vhost: str, address: str, messages: Sequence[Message]) -> None:
-        if (waiting := self.waiting.get(address)) and waiting.channel.session.vhost == vhost:
-            waiting.deliver(messages)
+    def _receive(
+        self, _: str, vhost: str, address: str, messages: Sequence[Message], may_search: bool
+    ) -> None:
+        _, token = _split(address)
+        if waiting := self._waiting.get(token):
+            if waiting.channel.session.vhost == vhost:
+                waiting.deliver(messages)
+        elif may_search and token.startswith(_ROAMING):
+            self._links.broadcast(wire.DIRECT_REPLY(vhost, address, messages, False))
 
     async def is_waiting(self, address: str) -> bool:
         """Whether the requester is still there."""
-        node = _node_of(address)
+        node, _ = _split(address)
         reachable = address.isascii() and self._links.reachable(node)
         return reachable and await self._calls.call(node, AWAITS_REPLY(address))
 
     async def _awaits(self, address: str) -> bool:
-        return address in self.waiting
+        return _split(address)[1] in self._waiting
 
 
-def _node_of(address: str) -> str:
-    return address.removeprefix(REPLY_TO + ".").partition(".")[0]
+def _split(address: str) -> tuple[str, str]:
+    node, _, token = address.removeprefix(REPLY_TO + ".").partition(".")
+    return node, token

@@ -6,7 +6,7 @@ from typing import Any
 
 from broker.catalog.names import checked_table, quoted
 from broker.metadata.metadata import Metadata
-from broker.protocol.errors import NotAllowed, Unavailable
+from broker.protocol.errors import NodeFull, NotAllowed, Unavailable
 from broker.sessions.exclusive import ExclusiveQueues
 from broker.sessions.session import Session, SessionEvents
 
@@ -61,7 +61,7 @@ class Sessions:
         if user not in known.permissions:
             raise NotAllowed(f"access to vhost {quoted(vhost)} refused for user {quoted(user)}")
         if len(self._open) >= self._connections_max:
-            raise NotAllowed(
+            raise NodeFull(
                 f"connection refused: the node's limit of {self._connections_max} "
                 "connections is reached (connections_max)"
             )

@@ -1,8 +1,11 @@
 """Space that the node holds in case something else fills the disk, so that acks still have room."""
 
 import os
+import tempfile
 import threading
 from contextlib import suppress
+
+from broker.storage import system
 
 BALLAST_BYTES = 8 << 20
 _DROP_BELOW_BYTES = 1 << 20
@@ -24,18 +27,14 @@ class Ballast:
             if free_bytes < _DROP_BELOW_BYTES:
                 self.drop()
             elif free_bytes > _TAKE_ABOVE_BYTES and not was_held:
-                with suppress(OSError):  # Not every file system has such files.
+                with suppress(OSError):  # The next look at the free space tries again.
                     self._take()
             return was_held != (self._file is not None)
 
     def _take(self) -> None:
-        file = os.open(self._directory, os.O_TMPFILE | os.O_WRONLY, 0o600)
-        try:
-            os.posix_fallocate(file, 0, BALLAST_BYTES)
-        except OSError:
-            os.close(file)
-            raise
-        self._file = file
+        with tempfile.TemporaryFile(dir=self._directory, buffering=0) as file:
+            system.allocate(file.fileno(), BALLAST_BYTES)
+            self._file = os.dup(file.fileno())
 
     def drop(self) -> None:
         if self._file is not None:

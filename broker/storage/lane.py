@@ -1,7 +1,7 @@
-"""A thread for short jobs that somebody is waiting for, woken and answering through eventfds.
+"""A thread for short jobs that somebody is waiting for, woken and answering through pipes.
 
 A queue would wake the thread while the loop still holds the GIL, only for it to sleep again. A
-write to an eventfd gives the GIL up, which spares each job a switch, and a quarter of its delay.
+write to a pipe gives the GIL up, which spares each job a switch, and a quarter of its delay.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-DESCRIPTORS = 2
+DESCRIPTORS = 4
 _Done = Callable[[Any, BaseException | None], None]
 
 
@@ -19,8 +19,9 @@ class Lane:
     def __init__(self) -> None:
         self._jobs: deque[tuple[Callable[[], Any], _Done] | None] = deque()
         self._outcomes: deque[tuple[_Done, Any, BaseException | None]] = deque()
-        self._has_job = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
-        self._has_outcome = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+        # Each pipe holds a byte for each item that waits.
+        self._has_job, self._add_job = os.pipe()
+        self._has_outcome, self._add_outcome = os.pipe()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
         self._thread.start()
@@ -33,19 +34,19 @@ class Lane:
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._has_outcome, self._report)
         self._jobs.append((job, done))
-        os.eventfd_write(self._has_job, 1)
+        os.write(self._add_job, b".")
 
     def _serve(self) -> None:
-        while os.eventfd_read(self._has_job) and (work := self._jobs.popleft()):
+        while os.read(self._has_job, 1) and (work := self._jobs.popleft()):
             try:
                 self._outcomes.append((work[1], work[0](), None))
             except BaseException as error:
                 self._outcomes.append((work[1], None, error))
             del work  # An idle thread must not keep its last job's messages in memory.
-            os.eventfd_write(self._has_outcome, 1)
+            os.write(self._add_outcome, b".")
 
     def _report(self) -> None:
-        os.eventfd_read(self._has_outcome)
+        os.read(self._has_outcome, 1)
         done, result, error = self._outcomes.popleft()
         done(result, error)
 
@@ -53,9 +54,9 @@ class Lane:
         """Finishes the jobs already given, and reports no more."""
         self._is_closed = True
         self._jobs.append(None)
-        os.eventfd_write(self._has_job, 1)
+        os.write(self._add_job, b".")
         self._thread.join()
         if self._loop and not self._loop.is_closed():
             self._loop.remove_reader(self._has_outcome)
-        os.close(self._has_job)
-        os.close(self._has_outcome)
+        for end in (self._has_job, self._add_job, self._has_outcome, self._add_outcome):
+            os.close(end)

@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from broker.storage import lane
+from broker.storage import lane, system
 from broker.storage.ballast import Ballast
 from broker.storage.errors import DataDirectoryLocked
 
@@ -178,7 +178,7 @@ class LocalDisk:
     def evict(self, path: str) -> None:
         file = self._borrow(path)
         try:
-            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+            system.evict(file)
         finally:
             self._give_back(path, file)
 
@@ -192,12 +192,12 @@ class LocalDisk:
         file = self._borrow(path)
         try:
             started = time.monotonic()
-            os.fdatasync(file)
+            system.sync_data(file)
             self.on_sync(time.monotonic() - started)
         except OSError:
             # Linux now calls the unwritten pages clean. Evict them, or the next recovery would
             # read them from the cache and take them for durable.
-            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+            system.evict(file)
             raise
         finally:
             self._give_back(path, file)
@@ -244,6 +244,6 @@ def _perform(
 def _sync_directory(path: Path | str) -> None:
     directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.fsync(directory)
+        system.sync_directory(directory)
     finally:
         os.close(directory)

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import broker
 import broker_cli
-from broker_cli.local_cluster import LocalCluster
+from broker.local_cluster import LocalCluster
 from tests.benchmarks.driver import Wire
 
 NODES = range(3)

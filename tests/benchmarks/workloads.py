@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-from broker_cli.local_cluster import COMMAND
+from broker.local_cluster import COMMAND
 from tests.benchmarks.brokers import NODES, MiniBroker, retry
 from tests.benchmarks.driver import Consumer, Publisher, command, drive
 from tests.benchmarks.report import LOAD, Figure

@@ -7,7 +7,7 @@ import os
 import subprocess
 from contextlib import ExitStack, contextmanager
 
-from broker_cli.local_cluster import COMMAND, LocalNode, environment
+from broker.local_cluster import COMMAND, LocalNode, environment
 
 USER = PASSWORD = "chaos"
 

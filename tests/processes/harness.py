@@ -9,7 +9,7 @@ import subprocess
 import time
 
 from broker.client import BrokerError
-from broker_cli.local_cluster import COMMAND, LocalCluster, environment
+from broker.local_cluster import COMMAND, LocalCluster, environment
 
 TIMEOUT_S = 30
 

@@ -2,14 +2,18 @@
 
 import inspect
 import itertools
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import trustme
 
 from broker import client as aio
-from broker.client import ConnectionFailed, NotFound, PublishRefused, blocking
+from broker.client import ConnectionFailed, HandlerFailed, NotFound, PublishRefused, blocking
+from tests.processes.api import Api
 from tests.processes.harness import wait_until
 
 BODIES = [b"%d" % number for number in range(5000)]
@@ -157,3 +161,93 @@ def test_tls(start_cluster, tmp_path):
 def test_tls_to_a_plain_node_says_so(shared_cluster):
     with pytest.raises(ConnectionFailed, match="needs broker://"):
         blocking.connect(f"brokers://{shared_cluster.nodes[0].address}")
+
+
+@contextmanager
+def serving(queue, handler, **options):
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        worker = pool.submit(queue.serve, handler, stop=stop, **options)
+        try:
+            yield
+        finally:
+            stop.set()
+        worker.result()
+
+
+def test_blocking_handlers_run_on_threads_and_may_use_the_client(queue):
+    together = threading.Barrier(4, timeout=30)
+
+    def handle(message):
+        together.wait()
+        return {"in": queue.show()["name"], "half": 2 / message.json()}
+
+    with serving(queue, handle, concurrency=4), ThreadPoolExecutor(4) as callers:
+        asked = [callers.submit(queue.request, json=number) for number in (0, 1, 2, 4)]
+        assert [each.result().json()["half"] for each in asked[1:]] == [2, 1, 0.5]
+        with pytest.raises(HandlerFailed, match="ZeroDivisionError"):
+            asked[0].result()
+    assert queue.show()["messages"] == 0
+
+
+def test_a_blocking_handler_s_nack_is_never_overtaken_by_its_return(client, queue):
+    handled = []
+
+    def postpone(message):
+        message.nack(delay=600_000)
+        handled.append(message.json())
+
+    queue.publish_many(json=range(2000))
+    with serving(queue, postpone, concurrency=8):
+        wait_until(lambda: len(handled) == 2000)
+    assert queue.show()["messages_delayed"] == 2000
+
+
+def test_a_handler_that_would_never_run_is_refused(queue):
+    async def coroutine(message): ...
+
+    def generator(message):
+        yield
+
+    for handler in (coroutine, generator, None):
+        with pytest.raises(TypeError, match="handler"):
+            queue.serve(handler)
+
+
+def test_a_handler_that_exits_ends_the_worker_and_keeps_its_message(queue):
+    queue.publish(b"job")
+    with pytest.raises(SystemExit, match="enough"):
+        queue.serve(lambda message: sys.exit("enough"))
+    assert queue.show()["messages"] == 1
+
+
+def test_another_thread_stops_a_consumer_whose_handler_then_acks(queue):
+    queue.publish_many(BODIES[:10])
+    with queue.consume() as messages, ThreadPoolExecutor(1) as other:
+        for message in messages:
+            other.submit(messages.stop).result()
+            message.ack()
+    assert [message.body for message in queue.peek(20)] == BODIES[1:10]
+
+
+def test_a_connection_is_listed_by_its_name(shared_cluster):
+    with blocking.connect(shared_cluster.url, name="thumbnails") as client:
+        assert client.connected
+        listing = Api(shared_cluster.nodes[0]).get("connections")
+    assert "thumbnails" in [each["user_provided_name"] for each in listing]
+    assert not client.connected
+
+
+def test_the_client_needs_nothing_of_linux_or_of_a_node(shared_cluster):
+    program = f"""if True:
+        import sys
+        absent = "uvloop fcntl resource psutil aiohttp re2 opentelemetry"
+        sys.modules.update(dict.fromkeys(absent.split()))
+        from broker.client.blocking import connect
+        with connect({shared_cluster.url!r}) as client:
+            queue = client.declare_queue(exclusive=True)
+            queue.publish(json=1)
+            with queue.get().process() as message:
+                print(message.json(), message.headers)
+    """
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"1 {}\n"

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from broker_cli.local_cluster import url_of
+from broker.local_cluster import url_of
 from tests.processes.harness import error_line, wait_until
 from tests.processes.load import Load, assert_holds, publish, take
 

@@ -134,7 +134,7 @@ def _of_node(admin: Admin, figures: dict[str, Any]) -> Iterator[Metric]:
         yield _family(name, text, [({}, getattr(meters.counters, counter))], "counter")
     won = "Times that it took over a queue, by election, promotion, hand-over or restart"
     yield _family("broker_leader_takeovers", won, [({}, meters.takeovers)], "counter")
-    yield _histogram("broker_fsync_seconds", "Time of each fdatasync", meters.fsync)
+    yield _histogram("broker_fsync_seconds", "Time of each sync of a file", meters.fsync)
     yield _histogram("broker_commit_seconds", "Time to commit a batch of messages", meters.commit)
     yield _histogram("broker_event_loop_lag_seconds", "How late timers fire", meters.loop_lag)
 

@@ -21,7 +21,7 @@ from broker.listeners.native.publishing import CREDIT_BYTES, CREDIT_MESSAGES, Pu
 from broker.listeners.native.socket_io import NativeSocket
 from broker.peers.peer import refusal_of_version
 from broker.protocol import native
-from broker.protocol.errors import BrokerError, ProtocolError, Unavailable
+from broker.protocol.errors import BrokerError, NodeFull, ProtocolError, Unavailable
 from broker.protocol.frames import CLIENT_PREAMBLE, PEER_PREAMBLE, FrameReader, encode_frame
 from broker.protocol.native import option
 from broker.sessions.access.source import Source
@@ -196,6 +196,10 @@ class NativeConnection(asyncio.Protocol):
                 consuming.settle(*fields)
             case "postpone":
                 consuming.postpone(*fields)
+            case "retry":
+                consuming.retry(*fields)
+            case "prefetch":
+                consuming.set_prefetch(*fields)
             case "acknowledge":
                 consuming.acknowledge(*fields)
             case "consume":
@@ -239,15 +243,19 @@ class NativeConnection(asyncio.Protocol):
         await backend.logins.authenticate(user, password, self._source, lambda: self._socket.closed)
         if self._socket.closed:
             return
-        self._session = backend.sessions.open(
-            user,
-            vhost,
-            events=self,
-            protocol="native",
-            peer=self._peer,
-            client_id=client_id,
-            client_properties=properties,
-        )
+        try:
+            self._session = backend.sessions.open(
+                user,
+                vhost,
+                events=self,
+                protocol="native",
+                peer=self._peer,
+                client_id=client_id,
+                client_properties=properties,
+            )
+        except NodeFull as error:
+            # A client that is coming back should keep trying, as it does when a node is down.
+            raise (Unavailable(str(error)) if self._epoch else error) from None
         if messaging:
             self._open_channels(self._session)
         self._login_deadline.cancel()

@@ -6,7 +6,14 @@ from typing import Any
 
 from broker.listeners.native.socket_io import NativeSocket
 from broker.protocol.errors import BrokerError, NotAllowed, ProtocolError
-from broker.protocol.message import DURATION_MS_MAX, Delivery, Message, Outcome, Settlement
+from broker.protocol.message import (
+    ANY_BACKOFF,
+    DURATION_MS_MAX,
+    Delivery,
+    Message,
+    Outcome,
+    Settlement,
+)
 from broker.protocol.native import PREFETCH_MAX, option, ranges_of
 from broker.ranges import Ranges
 from broker.sessions.channel import Channel
@@ -90,8 +97,7 @@ class Consuming:
         auto_ack = option(options, "auto_ack", bool, False)
         exclusive = option(options, "exclusive", bool, False)
         arguments = option(options, "arguments", dict, {})
-        if prefetch > PREFETCH_MAX:
-            raise ProtocolError(f"prefetch is at most {PREFETCH_MAX}")
+        _check_prefetch(prefetch)
         consumers = sum(sink.consumes and not sink.ended for sink in self._sinks.values())
         sink = _Sink(id, self._socket, self._sinks, consumes=True)
         # Direct replies come back to the channel that published the request.
@@ -162,6 +168,17 @@ class Consuming:
         if numbers and (sink := self._sinks.get(id)):
             sink.settle(numbers, Settlement.REQUEUE, delay_ms)
 
+    def retry(self, id: int, bounds: tuple[Any, ...]) -> None:
+        numbers = ranges_of(bounds)
+        if numbers and (sink := self._sinks.get(id)):
+            sink.settle(numbers, Settlement.REQUEUE, ANY_BACKOFF)
+
+    def set_prefetch(self, id: int, count: int) -> None:
+        _check_prefetch(count)
+        sink = self._sinks.get(id)
+        if sink and sink.subscription is not None and not sink.ended:
+            sink.subscription.set_prefetch(count)
+
     def acknowledge(self, queue_id: int, bounds: tuple[Any, ...]) -> None:
         if numbers := ranges_of(bounds):
             try:
@@ -174,6 +191,11 @@ class Consuming:
         if refusal := self._refusals.pop(queue_id, None):
             raise refusal
         await (self.channel.flush(queue_id) if queue_id else self.channel.catch_up())
+
+
+def _check_prefetch(count: int) -> None:
+    if count > PREFETCH_MAX:
+        raise ProtocolError(f"prefetch is at most {PREFETCH_MAX}")
 
 
 class _NoPublishes:

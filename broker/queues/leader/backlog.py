@@ -5,6 +5,7 @@ Only the leader knows which messages consumers hold, so it decides, and logs exp
 
 from collections.abc import Callable, Iterator
 
+from broker.protocol.message import ANY_BACKOFF, DEFAULT_BACKOFF_MS
 from broker.queues.leader.consumers import Consumers
 from broker.queues.leader.dispatcher import Dispatcher
 from broker.queues.leader.expiry import Expiry
@@ -229,7 +230,11 @@ class Backlog:
         self._host.propose(commands.Return(numbers.bounds if counts else ()), finish)
 
     def _waits(self, numbers: Ranges, delay_ms: int | None) -> Iterator[tuple[Ranges, int]]:
-        steps_ms = self._host.settings.backoff_ms if delay_ms is None else (delay_ms,)
+        steps_ms = self._host.settings.backoff_ms
+        if delay_ms == ANY_BACKOFF:
+            steps_ms = steps_ms or DEFAULT_BACKOFF_MS
+        elif delay_ms is not None:
+            steps_ms = (delay_ms,)
         if steps_ms:
             for used, group in self._state.attempts.items():
                 yield numbers & group, steps_ms[min(used, len(steps_ms) - 1)]

@@ -1,13 +1,14 @@
 """The memory alarm, and the limits that it finds."""
 
 import gc
+import sys
 
 import pytest
 
 from broker.admin.memory import MemoryAlarm, cgroup_limits, reclaim, resident_bytes
 
 MIB = 1 << 20
-needs_linux = pytest.mark.skipif(not resident_bytes(), reason="the system does not tell")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it relies on malloc_trim")
 
 
 @needs_linux

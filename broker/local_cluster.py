@@ -1,4 +1,4 @@
-"""Nodes as child processes on this machine: for `cluster up`, `demo` and the tests."""
+"""Nodes as child processes on this machine: for `cluster up`, `demo` and tests."""
 
 import os
 import secrets
@@ -71,7 +71,7 @@ class LocalNode:
         assert not self.running
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "start"],
+                [*COMMAND, "start", "--stop-with", str(os.getpid())],
                 env=environment(**self.settings),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
