@@ -1,6 +1,6 @@
 # Three nodes on this machine: docker compose up --wait
 #
-#   export BROKER_URL=broker://admin:change-me@127.0.0.1:7670,127.0.0.1:7671,127.0.0.1:7672/
+#   alias broker='BROKER_URL=broker://admin:change-me@127.0.0.1:7670,127.0.0.1:7671,127.0.0.1:7672/ broker'
 #
 # AMQP is on ports 5672 to 5674, and the web page on 15672 to 15674. To use other credentials, set
 # BROKER_DEFAULT_USER, BROKER_DEFAULT_PASSWORD and BROKER_CLUSTER_SECRET before the first start.

@@ -119,7 +119,7 @@ def _describe(local: LocalCluster, *, kept: bool) -> Report:
         )
         yield ""
         yield f"Data and logs: {local.directory}{'' if kept else ' (deleted at exit)'}"
-        yield f"To use every node: export BROKER_URL={local.url}"
+        yield f"The URL of every node: {local.url}"
         yield "The cluster is ready. Ctrl-C stops it."
 
     return Report({"url": local.url, "directory": str(local.directory), "nodes": nodes}, lines())

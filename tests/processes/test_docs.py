@@ -1,4 +1,7 @@
-"""The manual's Python examples run as they are printed, but for the ports."""
+"""The manual's Python examples run as they are printed, but for the ports.
+
+Those that start with a file's name are left to test_getting_started.py.
+"""
 
 import ast
 import asyncio
@@ -10,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(r"^```python\n(?!# \w+\.py)(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(
