@@ -21,13 +21,33 @@ _PIPE_MESSAGES = 1024
 _PIPE_BYTES = 1024 * 1024
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """An event loop that is safe beside a fork, and that outlives the main thread."""
+
+    def __init__(self) -> None:
+        # An epoll set would be shared with a forked child, which could then change it.
+        super().__init__(getattr(selectors, "PollSelector", selectors.SelectSelector)())
+
+    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> Any:  # type: ignore[override]
+        """Host names are looked up here. Python's own pools refuse work once `__main__` ends."""
+        future = Future[T]()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(func(*args))
+                except Exception as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, name="broker-lookup", daemon=True).start()
+        return asyncio.wrap_future(future, loop=self)
+
+
 class Bridge:
     """Every method may be called from any thread but the loop's own."""
 
     def __init__(self) -> None:
-        # An epoll set would be shared with a forked child, which could then change it.
-        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
-        self._loop = asyncio.SelectorEventLoop(selector)
+        self._loop = _Loop()
         # Held while handing over work, so that none is handed to a loop that has stopped. A
         # signal handler may come for it while its own thread has it.
         self._lock = threading.RLock()
@@ -54,7 +74,7 @@ class Bridge:
             self._settles.append((message, how))
             if not self._settling:
                 self._settling = True
-                self._soon(self._pass_settles)
+                self.soon(self._pass_settles)
 
     def stream(
         self, bodies: Iterable[Item], publish: Callable[[Any], Coroutine[Any, Any, int]]
@@ -62,7 +82,7 @@ class Bridge:
         """Run a `publish_many`, reading its input here, where it cannot hold up heartbeats."""
         if isinstance(bodies, list | tuple):
             return self.run(publish(bodies))
-        pipe = _Pipe(self._soon)
+        pipe = _Pipe(self.soon)
         future = self.start(publish(pipe.drain()))
         future.add_done_callback(lambda _: pipe.end())
         try:
@@ -92,7 +112,7 @@ class Bridge:
         self._lock = threading.RLock()
         self.closed = self.is_inherited = True
 
-    def _soon(self, callback: Callable[[], object]) -> None:
+    def soon(self, callback: Callable[[], object]) -> None:
         with self._lock:
             if not self.closed:
                 self._loop.call_soon_threadsafe(callback)

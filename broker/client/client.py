@@ -5,7 +5,7 @@ from collections.abc import Coroutine, Generator
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from broker.client.context import Context, leave
+from broker.client.context import Context
 from broker.client.link import Link, Timeout, checked_timeout
 from broker.client.targets import Arguments, Exchange, Queue, QueueType
 from broker.client.url import DEFAULT_URL, Destination, parse_url
@@ -119,7 +119,7 @@ class Client:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await leave(self.close(), error)
+        await self._context.close(error)
 
 
 class _Connecting(Coroutine[Any, Any, Client]):

@@ -70,6 +70,7 @@ class Context:
         self.requests = Requests(link, self.publisher)
         # Each running consumer, and the way to stop it.
         self.consumers: dict[object, Callable[[], Awaitable[None]]] = {}
+        self.workers: dict[object, Callable[[], Awaitable[None]]] = {}  # And each running `serve`.
         self._closed = False
         link.parties += (self.topology, self.settler, self.requests, self.publisher)
 
@@ -105,7 +106,16 @@ class Context:
         self.topology.record(operation, arguments, result)
         return _with_lists(result)
 
-    async def close(self) -> None:
+    async def close(self, error: BaseException | None = None) -> None:
+        """`error` is what ended the client's block. Even a Ctrl-C lets handlers finish."""
+        try:
+            await asyncio.gather(*(stop() for stop in list(self.workers.values())))
+        except BaseException as interruption:
+            await leave(self._close(), interruption)
+            raise
+        await leave(self._close(), error)
+
+    async def _close(self) -> None:
         try:
             await asyncio.gather(*(stop() for stop in list(self.consumers.values())))
             if not self._closed:

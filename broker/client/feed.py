@@ -8,10 +8,11 @@ from typing import Any
 
 from broker.client.connection import Connection
 from broker.client.context import Context
+from broker.client.errors import ConnectionLost
 from broker.client.link import Pauses, logger
 from broker.client.message import Message
 from broker.client.settler import Settles
-from broker.protocol.errors import AccessRefused, BrokerError, NotFound, Unavailable
+from broker.protocol.errors import AccessRefused, BrokerError, NotFound, QueueDown, Unavailable
 from broker.protocol.message import Delivery, Settlement
 
 _LOCKED_OUT_S = 30.0  # A node closes a silent connection after 20 s.
@@ -100,10 +101,13 @@ class Feed:
     def set_prefetch(self, count: int) -> None:
         if count != self._options["prefetch"]:
             self._options = self._options | {"prefetch": count}
-            if self._subscription is not None:
-                settles = self._subscription.settles
-                settles.set_prefetch(count)
-                settles.connection.send("prefetch", settles.id, count)
+            self._send_prefetch()
+
+    def _send_prefetch(self) -> None:
+        if self._subscription is not None:
+            settles, count = self._subscription.settles, self._options["prefetch"]
+            settles.set_prefetch(count)
+            settles.connection.send("prefetch", settles.id, count)
 
     async def _keep(self, waits_for_queue: bool) -> None:
         """The only place that subscribes, so there is never more than one subscription."""
@@ -142,6 +146,8 @@ class Feed:
         except Exception as error:
             subscription.on_ended(error if isinstance(error, BrokerError) else BrokerError(error))
             raise
+        if options is not self._options:  # The node ignored a change while it was subscribing.
+            self._send_prefetch()
         self.has_subscribed = True
         self.changed.set()
         return subscription
@@ -150,6 +156,9 @@ class Feed:
         """Raises `error`, or a later one, unless it is of a kind that passes."""
         link, pauses, warned_of = self._context.link, Pauses(), ""
         if not (isinstance(error, Unavailable) or self._is_repairable(error)):
+            raise error
+        asked_to_end = self._options.get("arguments", {}).get("x-cancel-on-ha-failover")
+        if asked_to_end and not isinstance(error, ConnectionLost | QueueDown):
             raise error
         locked_out_at = None
         with suppress(TimeoutError):
@@ -204,8 +213,10 @@ class Feed:
         try:
             if subscription.error is None:
                 # Cancel first, or what is handed back would be delivered here again.
+                link, settles = self._context.link, subscription.settles
                 with suppress(BrokerError):
-                    await subscription.settles.connection.request("cancel", subscription.settles.id)
+                    async with link.within(link.farewell_s()):
+                        await settles.connection.request("cancel", settles.id)
         finally:
             subscription.release()
 

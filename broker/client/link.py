@@ -119,7 +119,7 @@ class Link:
         self.spawn(self._maintain(connection))
 
     def keep_trying(self) -> None:
-        """For a link that is wanted although `open` has failed."""
+        """In place of `open`, for a link that is wanted even if no node answers now."""
         self.spawn(self._maintain(None))
 
     def check(self) -> None:

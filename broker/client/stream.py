@@ -15,6 +15,7 @@ _WINDOW_BYTES = 32 * 1024 * 1024
 # Reading the input stops this often, so that the loop can send what has been read.
 _TURN_MESSAGES = 250
 _TURN_BYTES = 512 * 1024
+_STALL_S = 1.0
 
 
 class Stream(Owner):
@@ -37,6 +38,9 @@ class Stream(Owner):
         self._properties = properties
         self._mandatory = mandatory
         self._timeout_s = timeout_s
+        self._loop = publisher.link.loop
+        self._timer: asyncio.TimerHandle | None = None
+        self._due_at = 0.0
         self._trace = trace
         self._encoded = encode_properties(with_headers(properties, trace))
         self._window = window
@@ -69,6 +73,7 @@ class Stream(Owner):
             self._failed.add(start, stop)
             if outcome != Outcome.REFUSED:
                 self._unknown.add(start, stop)
+        self._restart_timer()
         self._resolved.set()
 
     async def _read(self, bodies: Iterable[Item] | AsyncIterable[Item]) -> None:
@@ -100,6 +105,8 @@ class Stream(Owner):
         self._publisher.add((self._route, encoded, body), self, position, self._mandatory)
         self._sizes[position] = size
         self._bytes += size
+        if len(self._sizes) == 1:
+            self._restart_timer()
         return len(self._sizes) >= self._pause_count or self._bytes >= self._pause_bytes
 
     async def _make_room(self) -> bool:
@@ -113,10 +120,20 @@ class Stream(Owner):
 
     async def _progress(self) -> None:
         self._resolved.clear()
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                await self._resolved.wait()
-        except TimeoutError:
+        await self._resolved.wait()
+
+    def _restart_timer(self) -> None:
+        """It runs while any message is in flight, even if the call has been cancelled."""
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._sizes and self._timeout_s is not None:
+            self._timer = self._loop.call_later(self._timeout_s, self._time_out)
+            self._due_at = self._loop.time() + self._timeout_s
+
+    def _time_out(self) -> None:
+        if self._loop.time() > self._due_at + _STALL_S:  # Its input held the loop, not the node.
+            self._restart_timer()
+        else:
             self._publisher.time_out(self, self._timeout_s)
 
     async def _finish(self, total: int) -> None:

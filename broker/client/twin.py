@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -13,6 +14,8 @@ from broker.client.url import Destination
 from broker.protocol.errors import BrokerError
 
 INHERITED = "it belongs to the process that this one was forked from"
+# Lets a child's first health check find it connected. A call then waits by its own timeout.
+_FIRST_USE_WAIT_S = 0.25
 
 
 class Running(NamedTuple):
@@ -48,12 +51,12 @@ class Twin:
     def _start(self, must_connect: bool) -> Running:
         async def open() -> Context:
             context = Context(Link(*self._settings))
-            try:
+            if must_connect:
                 await context.link.open()
-            except BrokerError:
-                if must_connect:
-                    raise
+            else:
                 context.link.keep_trying()
+                with suppress(BrokerError):
+                    await context.link.connected(_FIRST_USE_WAIT_S)
             return context
 
         bridge = Bridge()

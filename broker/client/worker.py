@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from broker.client import tracing
 from broker.client.consumer import TURN_S
 from broker.client.context import Context, leave
-from broker.client.errors import PublishUnknown
+from broker.client.errors import PublishError
 from broker.client.feed import Feed
 from broker.client.link import logger
 from broker.client.message import (
@@ -81,13 +81,15 @@ class Worker:
         self._feed.on_filled = self._on_filled
         self._variables = contextvars.copy_context()
         self._runners: set[asyncio.Task[None]] = set()
-        self._running: dict[int, Message] = {}  # By number.
+        self._running: dict[tuple[int, int], Message] = {}  # By queue id and number.
+        self._closers: set[object] = set()  # Runners whose handlers are closing the client.
+        self._runner_left = asyncio.Event()
         self._done_count = self._done_bytes = 0  # In this tick.
         self._turn_ends = 0.0
 
     async def run(self) -> None:
         self._context.link.check()
-        self._context.consumers[self] = self._wind_down
+        self._context.workers[self] = self._wind_down
         self._feed.start(waits_for_queue=True)
         try:
             await self._supervise()
@@ -131,11 +133,21 @@ class Worker:
                 runner.cancel()
             raise
         finally:
-            del self._context.consumers[self]
+            del self._context.workers[self]
 
     async def _wind_down(self) -> None:
         self._is_stopping = True
-        await asyncio.wait([self._feed.stop(), *(self._runners - {_runner.get()})])
+        self._closers.add(_runner.get())
+        self._runner_left.set()
+        stopping = self._feed.stop()
+        while self._runners - self._closers:
+            self._runner_left.clear()
+            await self._runner_left.wait()
+        await asyncio.wait([stopping])
+
+    def _on_runner_done(self, runner: asyncio.Task[None]) -> None:
+        self._runners.discard(runner)
+        self._runner_left.set()
 
     def _on_filled(self, redelivered: bool) -> None:
         buffer = self._feed.buffer
@@ -150,12 +162,13 @@ class Worker:
             for _ in range(min(len(self._feed.buffer), self._concurrency - len(self._runners))):
                 runner = self._loop.create_task(self._run(), context=self._variables.copy())
                 self._runners.add(runner)
-                runner.add_done_callback(self._runners.discard)
+                runner.add_done_callback(self._on_runner_done)
 
     def _is_repeat(self, message: Message) -> bool:
         """After a reconnect, the messages in hand come again. A second run could overlap the
         next message with the same key, so the first run stands for both deliveries."""
-        if first := self._running.get(message._number):
+        first = self._running.get((self._feed.queue_id, message._number))
+        if first and first.body == message.body and first.settlement != "requeued":
             if first._how is not None:
                 message._settle(first._how)
             first._origin = message._origin
@@ -173,12 +186,14 @@ class Worker:
         is_traced = tracing.is_on()
         while buffer and not (self._is_stopping or self._stop.is_set()):
             message = buffer.popleft()
-            running[message._number] = message
+            key = self._feed.queue_id, message._number
+            running[key] = message
             how: Disposition = Settlement.REQUEUE
             try:
                 how = await self._handle(message, is_traced)
             finally:
-                del running[message._number]
+                if running.get(key) is message:  # Its handler may have handed it back.
+                    del running[key]
                 try:
                     message._settle(how)
                 except BrokerError as error:
@@ -188,7 +203,7 @@ class Worker:
             if clock() > self._turn_ends:
                 await asyncio.sleep(0)
                 self._turn_ends = clock() + TURN_S
-        self._runners.discard(runner)  # Now, so that a delivery in this turn finds its place free.
+        self._on_runner_done(runner)  # Now, so that a delivery in this turn finds its place free.
 
     async def _handle(self, message: Message, is_traced: bool) -> Disposition:
         try:
@@ -211,12 +226,19 @@ class Worker:
             if not isinstance(result, Body):
                 result = as_json(result)
                 properties["content_type"] = JSON_TYPE
+            self._check_size(body := bytes(result))
             try:
-                await self._reply(message, bytes(result), properties)
-            except PublishUnknown as error:  # The handler did not fail, so no error is replied.
+                await self._reply(message, body, properties)
+            except PublishError as error:  # The handler did not fail, so no error is replied.
                 logger.warning("a reply may be lost, so its request is retried: %s", error)
                 return RETRY
         return _ACK
+
+    def _check_size(self, reply: bytes) -> None:
+        """No retry could send such a reply, so it counts as the handler's failure."""
+        connection = self._context.link.connection
+        if connection and len(reply) > (limit := connection.limits.message_bytes_max):
+            raise ValueError(f"a reply of {len(reply)} bytes is over the limit of {limit}")
 
     async def _on_failure(self, message: Message, error: BaseException) -> Disposition:
         logger.error("the handler of %r failed", self._queue, exc_info=error)

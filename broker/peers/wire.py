@@ -42,6 +42,7 @@ STAMPS = Kind[[Mapping[str, Array]]](14)
 OBJECTION = Kind[[Array]](15)  # A `copies.Objection`, in answer to a hello that is turned away.
 RESTS = Kind[[Sequence[tuple[int, Array | None]]]](16)  # (queue id, a `directory.Rest` or None)
 WAKE = Kind[[int]](17)  # The id of a queue that has no leader, and that a client is waiting for.
+REPLIES_MOVED = Kind[[str, int]](18)  # A reply token, and the epoch of the connection that has it.
 
 # A queue's group is its id. These are the other two.
 CATALOG: Final = -1

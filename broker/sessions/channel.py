@@ -56,6 +56,7 @@ class Channel:
         self._publisher = Publisher(
             messaging, session, events, self.progress.notify, producer, epoch, resent_below
         )
+        self._epoch = epoch
         self._replies: ReplySubscription | None = None
         self._getters: dict[tuple[int, bool], QueueSubscription] = {}
         self._settles: dict[Forwarder, int] = {}  # The serial of its latest for each queue.
@@ -198,7 +199,7 @@ class Channel:
             raise PreconditionFailed("reply consumer cannot acknowledge")
         if self._replies:
             raise PreconditionFailed("reply consumer already set")
-        subscription = self._replies = ReplySubscription(self, sink, tag)
+        subscription = self._replies = ReplySubscription(self, sink, tag, self._epoch)
         self._publisher.router.reply_address = subscription.address
         return subscription
 

@@ -36,7 +36,8 @@ class ReplySubscription:
 
     queue_id = 0
 
-    def __init__(self, channel: "Channel", sink: "ConsumerEvents", tag: str) -> None:
+    def __init__(self, channel: "Channel", sink: "ConsumerEvents", tag: str, epoch: int) -> None:
+        self.epoch = epoch  # How often its client has reconnected.
         self.channel = channel
         self._sink = sink
         self.tag = tag
@@ -97,6 +98,7 @@ class Replies:
         self._waiting: dict[str, ReplySubscription] = {}  # By token.
         self.held_bytes = 0
         links.handlers |= wire.DIRECT_REPLY.handled_by(self._receive)
+        links.handlers |= wire.REPLIES_MOVED.handled_by(self._on_moved)
         calls.serve(AWAITS_REPLY, self._awaits)
 
     def add(self, subscription: ReplySubscription) -> str:
@@ -106,6 +108,8 @@ class Replies:
             # The client's id is its secret, and whoever serves a request sees the token.
             digest = hashlib.sha256(session.client_id + session.user.encode())
             token = _ROAMING + digest.hexdigest()[:32]
+            if subscription.epoch:  # Its last node may take the old connection for alive.
+                self._links.broadcast(wire.REPLIES_MOVED(token, subscription.epoch))
         else:
             token = self._random.randbytes(16).hex()
         self._waiting[token] = subscription
@@ -114,6 +118,10 @@ class Replies:
     def remove(self, subscription: ReplySubscription) -> None:
         _, token = _split(subscription.address)
         if self._waiting.get(token) is subscription:  # Or its client's next connection has it.
+            del self._waiting[token]
+
+    def _on_moved(self, _: str, token: str, epoch: int) -> None:
+        if (waiting := self._waiting.get(token)) and waiting.epoch < epoch:
             del self._waiting[token]
 
     def send(self, vhost: str, address: str, messages: Sequence[Message]) -> None:

@@ -4,11 +4,11 @@ import sys
 import time
 from contextlib import ExitStack
 
+from broker import local_cluster
 from broker.client import blocking
 from broker.client import connection as client_end
 from broker.listeners.native import connection as node_end
 from broker.protocol import native
-from broker_cli import local_cluster
 
 SILENCE_S = 1.5
 

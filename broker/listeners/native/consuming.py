@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
+from weakref import WeakValueDictionary
 
 from broker.listeners.native.socket_io import NativeSocket
 from broker.protocol.errors import BrokerError, NotAllowed, ProtocolError
@@ -88,7 +89,7 @@ class Consuming:
         self._consumers_max = messaging.config.channels_max
         self._publishing_channel = publishing_channel
         self._sinks: dict[int, _Sink] = {}
-        self._one_get_at_a_time = asyncio.Lock()
+        self._get_locks = WeakValueDictionary[str, asyncio.Lock]()  # A queue takes one at a time.
         self._refusals: dict[int, BrokerError] = {}
         self.channel = Channel(messaging, session, _NoPublishes())
 
@@ -130,7 +131,7 @@ class Consuming:
 
         async def work(reply: Reply) -> None:
             try:
-                async with self._one_get_at_a_time:
+                async with self._get_locks.setdefault(queue, asyncio.Lock()):
                     fetched = await self.channel.get(queue, auto_ack=False)
                 if fetched is not None:
                     sink.subscription = fetched.subscription

@@ -138,3 +138,36 @@ async def test_closing_ends_the_calls_that_wait(cluster):
     await cluster.until_shown("q", messages=1)
     await client.close()
     assert isinstance((await asking)[0], ConnectionFailed)
+
+
+@story()
+async def test_a_reply_follows_a_caller_whose_old_link_went_silent(cluster):
+    async def slowly(message):
+        await asyncio.sleep(10)
+        return b"done"
+
+    served = await (await cluster.client("c")).declare_queue("q", type="quorum", node="c")
+    cluster.background(served.serve(slowly))
+    client = await cluster.client("ab", timeout=30)
+    asking = asyncio.create_task(client.queue("q").request(b"ask"))
+    await asyncio.sleep(0.5)
+    cluster.cut(["client"], old := client.node)
+    await asyncio.sleep(7)
+    assert client.node not in (None, old)
+    assert (await asking).body == b"done"
+
+
+@story(nodes=1)
+async def test_a_handler_that_succeeded_is_not_reported_as_failed(cluster):
+    client = await cluster.client(timeout=30)
+    queue = await client.declare_queue("q")
+
+    async def handle(message):
+        if not message.redelivered:
+            cluster.world.resident_bytes["a"] = 1 << 51
+            await cluster.until(lambda: client.blocked)
+            cluster.loop.call_later(40, cluster.world.resident_bytes.pop, "a")
+        return b"result"
+
+    cluster.background(queue.serve(handle))
+    assert (await (await cluster.client()).queue("q").request(b"", timeout=120)).body == b"result"

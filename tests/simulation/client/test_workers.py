@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 
 from broker.client import NotFound
+from broker.client.feed import Subscription
 from tests.simulation.steps.messages import counts, drain, numbered
 from tests.simulator.cluster import story
 
@@ -229,3 +230,160 @@ async def test_a_consumer_can_be_stopped_with_no_subscription(cluster, when):
         await asyncio.sleep(5)
     await messages.stop()
     assert await consuming == []
+
+
+@story(nodes=1)
+@pytest.mark.parametrize("limit", [3, None])
+async def test_one_nack_costs_one_attempt(cluster, limit, monkeypatch):
+    arguments = {"x-delivery-limit": limit} if limit else {}
+    queue = await (await cluster.client()).declare_queue("q", type="quorum", arguments=arguments)
+    runs, deliveries, real = [], [], Subscription.on_delivery
+    monkeypatch.setattr(Subscription, "on_delivery", lambda *a: deliveries.append(1) or real(*a))
+
+    async def handle(message):
+        runs.append(message.body)
+        if len(runs) == 1:
+            await message.nack()
+            await asyncio.sleep(1)  # Cleans up, say.
+
+    await queue.publish(b"job")
+    cluster.background(queue.serve(handle))
+    await asyncio.sleep(10)
+    seen = len(runs), len(deliveries), await counts(queue)
+    assert seen[0] == 2 and seen[1] < 20, f"runs, deliveries, counts: {seen}"
+
+
+@story(nodes=1)
+@pytest.mark.parametrize("redelivered", [False, True])
+async def test_a_queue_declared_anew_shares_no_numbers_with_the_old(cluster, redelivered):
+    client, handled = await cluster.client(), []
+    queue = await client.declare_queue("q", durable=False)
+
+    async def handle(message):
+        await asyncio.sleep(20)
+        handled.append(message.body)
+
+    await queue.publish(b"old")
+    cluster.background(queue.serve(handle, concurrency=2))
+    await asyncio.sleep(1)
+    # The worker is away for a moment, in which the queue is replaced.
+    link = client._context.link
+    dial, gate = link._dial, asyncio.Event()
+
+    async def late_dial():
+        await gate.wait()
+        return await dial()
+
+    link._dial = late_dial
+    await cluster.restart("a")
+    other = await (await cluster.client()).declare_queue("q", durable=False)
+    await other.publish(b"new")
+    if redelivered:
+        await (await other.get()).nack()
+        await counts(other)
+    gate.set()
+    await asyncio.sleep(200)
+    assert (handled, await counts(other)) == ([b"old", b"new"], (0, 0))
+
+
+@story(nodes=1)
+async def test_a_restored_exclusive_queue_shares_no_numbers_with_the_old(cluster):
+    client = await cluster.client()
+    queue = await client.declare_queue("q", exclusive=True)
+    await queue.publish(b"old")
+    cluster.background(queue.serve(lambda message: asyncio.sleep(20), concurrency=2))
+    await asyncio.sleep(1)
+    await cluster.restart("a")
+    await queue.publish(b"new")
+    await asyncio.sleep(200)
+    assert await counts(queue) == (0, 0)
+
+
+@story(nodes=1)
+async def test_two_handlers_may_close_their_client(cluster):
+    client = await cluster.client()
+    queue = await client.declare_queue("q")
+    await queue.publish_many([b"quit", b"quit"])
+
+    async def handle(message):
+        await asyncio.sleep(0.1)
+        await client.close()
+
+    done, _ = await asyncio.wait(
+        [asyncio.create_task(queue.serve(handle, concurrency=2))], timeout=600
+    )
+    assert done, "deadlock"
+
+
+@story(nodes=1)
+async def test_one_cancel_lets_the_handlers_of_two_queues_finish(cluster):
+    async def main():
+        async with await cluster.client(timeout=30) as client:
+            idle, busy = await client.declare_queue("idle"), await client.declare_queue("q")
+            await busy.publish(b"job")
+            await asyncio.gather(idle.serve(print), busy.serve(lambda _: asyncio.sleep(5)))
+
+    running = asyncio.create_task(main())
+    await asyncio.sleep(1)
+    running.cancel()  # What Ctrl-C does.
+    await asyncio.sleep(20)
+    assert await counts((await cluster.client()).queue("q")) == (0, 0)
+
+
+@story(seeds=3)
+async def test_a_prefetch_lowered_while_subscribing_takes_effect(cluster, monkeypatch):
+    await cluster.declare("q", type="quorum", node="a")
+    client = await cluster.client("ab")
+    queue, pause_s, delivered, real = client.queue("q"), [0.001], [], Subscription.on_delivery
+    monkeypatch.setattr(
+        Subscription, "on_delivery", lambda *a: delivered.extend(a[2].messages) or real(*a)
+    )
+    await queue.publish_many(numbered(5000))
+    cluster.background(queue.serve(lambda message: asyncio.sleep(pause_s[0])))
+    await asyncio.sleep(1)
+    cluster.kill("a")
+    pause_s[0] = 2
+    await asyncio.sleep(20)
+    delivered.clear()
+    await asyncio.sleep(10)
+    assert len(delivered) < 20, f"{len(delivered)} deliveries for 5 handled"
+
+
+@story()
+@pytest.mark.parametrize("type", ["classic", "quorum", "mirrored"])
+@pytest.mark.parametrize("fault", ["restart", "kill", "pause", "links"])
+async def test_one_worker_keeps_keys_in_order_when_the_leader_fails(cluster, type, fault):
+    await cluster.declare("q", type=type, node="a")
+    queue = (await cluster.client("c")).queue("q")
+    running, handled = set(), {key: [] for key in range(60)}
+
+    async def handle(message):
+        key, position = message.json()
+        if key in running:
+            handled[key].append("overlap")
+        running.add(key)
+        await asyncio.sleep(cluster.random.choice([0.001, 0.005, 0.02]))
+        running.discard(key)
+        handled[key].append(position)
+
+    await queue.publish_many(
+        (b"[%d,%d]" % (key, at), {"order_key": key}) for at in range(20) for key in handled
+    )
+    cluster.background(queue.serve(handle, concurrency=4))
+    for _ in range(3):
+        await asyncio.sleep(cluster.random.uniform(0.3, 0.6))
+        if (leader := await cluster.leader_of("q")) == "c":
+            break
+        if fault == "links":
+            cluster.network.break_links(leader, "c")
+        elif fault == "pause":
+            cluster.pause(leader)
+            await asyncio.sleep(8)
+            cluster.resume(leader)
+        else:
+            if fault == "kill":
+                cluster.kill(leader)
+            await cluster.restart(leader)
+    await cluster.until_shown("q", messages=0)
+    wrong = {key: seen for key, seen in handled.items() if seen != list(range(20))}
+    assert not wrong, f"{len(wrong)} keys, such as {next(iter(wrong.items()))}"

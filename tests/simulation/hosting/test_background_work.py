@@ -8,6 +8,7 @@ from broker.control.reconciler import Reconciler
 from broker.forwarding.chain import Chain
 from broker.hosting.replicas import Replicas
 from broker.metadata.lease import CatalogLease
+from tests.simulation.steps.messages import ignore_the_alarm
 from tests.simulator.cluster import story
 
 
@@ -62,14 +63,15 @@ async def test_held_publishes_are_still_released(cluster):
     orders, disk = await cluster.declare("orders"), cluster["a"].disk
     client = await orders.client("a")
     disk.capacity = disk.used_bytes() + 1_000_000
-    await cluster.until(lambda: client.blocked)
-    publishing = cluster.background(orders.publish(1, via="a"))
+    await ignore_the_alarm(cluster, client)
+    publishing = cluster.background(client.queue("orders").publish(b"held"))
     await asyncio.sleep(1)
     async with a_bug_in(cluster, CatalogLease, "unready_reason"):
         pass
     disk.capacity = 1 << 40
     async with asyncio.timeout(30):
-        assert (await publishing).confirmed == 1
+        await publishing
+    await cluster.until_shown("orders", messages=1)
 
 
 @story(nodes=1)

@@ -73,7 +73,9 @@ async def test_once_its_node_is_gone_a_durable_queue_fails_at_once_and_keeps_its
 async def test_its_consumers_on_other_nodes_are_told_when_its_node_dies(cluster):
     await cluster.declare("orders", node="a")
     with pytest.raises(BrokerError, match="home node 'a'"):
-        async with (await cluster.client("b", timeout=5)).queue("orders").consume() as messages:
+        async with (
+            (await cluster.client("b", timeout=5)).queue("orders").consume(idle=60) as messages
+        ):
             cluster.kill("a")
             await asyncio.wait_for(anext(messages), 60)
 

@@ -9,6 +9,7 @@ from pamqp.commands import Basic, Channel, Connection, Tx
 from pamqp.header import ContentHeader
 
 from broker.sessions.inflow import BUDGET_BYTES_MIN, SLOW_GRACE_S
+from tests.simulation.steps.messages import ignore_the_alarm
 from tests.simulator.cluster import story
 
 MIB = 1 << 20
@@ -112,6 +113,7 @@ async def test_held_input_does_not_keep_the_alarm_on_and_a_consumer_is_still_hea
     job = await worker.queue("orders").get()
     clients = [await cluster.client("a") for _ in range(6)]
     await raise_alarm(cluster)
+    await ignore_the_alarm(cluster, *clients, worker)
     sent = [each.queue("orders").publish(bytes(4 * MIB)) for each in (*clients, worker)]
     sent = asyncio.gather(*sent)
     await asyncio.sleep(2)

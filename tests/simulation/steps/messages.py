@@ -24,3 +24,10 @@ async def counts(queue):
 async def take(messages, count):
     async with asyncio.timeout(60):
         return [await anext(messages) for _ in range(count)]
+
+
+async def ignore_the_alarm(cluster, *clients):
+    """Have them publish as if they had not heard of it yet, so that their node must hold that."""
+    for client in clients:
+        await cluster.until(lambda client=client: client.blocked)
+        client._context.link.connection.blocked = None
