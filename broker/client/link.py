@@ -208,7 +208,8 @@ class Link:
                 if isinstance(connection.error, ProtocolError):  # A resend would break it again.
                     await self._bear_refusal(connection.error)
             connection = await self._reconnect(pauses)
-            logger.info("reconnected to %s", connection.address)
+            if self._epoch:
+                logger.info("reconnected to %s", connection.address)
             self._adopt(connection)
 
     async def _reconnect(self, pauses: Pauses) -> Connection:

@@ -170,14 +170,28 @@ def _disk_use(broker):
     return len(stats), sum(each.st_blocks * 512 for each in stats)
 
 
+def _busy_percent(broker, plan):
+    """In turns with an empty cluster, since the machine's own speed drifts."""
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        closing(MiniBroker(Path(directory), broker.syncs)) as empty,
+    ):
+        empty.open()
+
+        def rate(side):
+            broker.settle()
+            return flow(side, plan).per_second
+
+        return 100 * median(rate(broker) / rate(empty) for _ in range(5))
+
+
 def many_idle_queues(broker, plan):
     """Each size is imported, but for its last 2,000 queues, which clients declare and use."""
     figures, made = {}, 0
-    alone = median(flow(broker, plan).per_second for _ in range(3))
+    inodes_before, bytes_before = _disk_use(broker)
     for total in 20_000, 100_000:
         size, quorum = f"{total:,} queues", {"x-queue-type": "quorum"}
         names = [f"idle-{number}" for number in range(made, total)]
-        inodes_before, bytes_before = _disk_use(broker)
         began = time.perf_counter()
         rows = [{"name": it, "durable": True, "arguments": quorum} for it in names[:-SAMPLED]]
         import_rows(broker, "queues", rows)
@@ -189,12 +203,11 @@ def many_idle_queues(broker, plan):
         time.sleep(65)  # The last few hundred are in no crowd, and stay awake for a minute.
         until_dormant(broker, total)
         inodes, disk_bytes = _disk_use(broker)
-        figures[f"{size}: inodes for each"] = (inodes - inodes_before) / len(names)
-        figures[f"{size}: disk for each (bytes)"] = (disk_bytes - bytes_before) / len(names)
+        figures[f"{size}: inodes for each"] = (inodes - inodes_before) / total
+        figures[f"{size}: disk for each (bytes)"] = (disk_bytes - bytes_before) / total
         figures[f"{size}: memory (MiB)"] = _largest_mib(broker)
         figures[f"{size}: idle CPU (%)"] = _idle_percent(broker, 20)
-        busy = median(flow(broker, plan).per_second for _ in range(3))
-        figures[f"{size}: one more, busy (% of its rate alone)"] = 100 * busy / alone
+        figures[f"{size}: one more, busy (% of its rate alone)"] = _busy_percent(broker, plan)
         figures[f"{size}: a publish that wakes one (ms)"] = _wake_ms(broker, names[:50])
         figures[f"{size}: pause when a leader's node is killed (s)"] = _pause_s(broker, "in-use")
         until_dormant(broker, total)
