@@ -63,8 +63,10 @@ async def overview(admin: Admin, session: Session) -> dict[str, Any]:
             for kind in each["alarms"]
         ],
         "rates_mode": "basic",
+        "disable_stats": False,
         "exchange_types": [{"name": name, "enabled": True} for name in MATCHERS],
         "listeners": [] if user else listeners,
+        "contexts": [] if user else _contexts(listeners),
         "message_stats": {} if user else _traffic(reports),
         "queue_totals": with_rates(DEPTHS, sums.counts, sums.rates),
         "queue_health": {"down": max(0, queues - sums.queues), "degraded": sums.degraded},
@@ -76,6 +78,16 @@ async def overview(admin: Admin, session: Session) -> dict[str, Any]:
             "queues": queues,
         },
     }
+
+
+def _contexts(listeners: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+    """RabbitMQ's name for the places where it serves HTTP. It gives their ports as text."""
+    return [
+        {"node": each["node"], "description": "Management API", "path": "/"}
+        | {"ip": each["ip_address"], "port": str(each["port"])}
+        for each in listeners
+        if each["protocol"] == "http"
+    ]
 
 
 def _traffic(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -109,7 +121,11 @@ async def list_nodes(admin: Admin, session: Session) -> list[dict[str, Any]]:
     session.require_tag("management")
     name_of = admin.membership.name_of
     answers = await admin.calls.call_all(REPORT(None)) if session.has_tag("monitoring") else {}
-    resources = {name_of(node): report["resources"] for node, report in answers.items()}
+    resources = {
+        name_of(node): report["resources"]
+        | {"contexts": _contexts(report["resources"]["listeners"])}
+        for node, report in answers.items()
+    }
     return [
         each
         | {"partitions": [], "being_drained": each["running"] and not each["in_service"]}

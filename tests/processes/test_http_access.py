@@ -37,7 +37,7 @@ def test_a_login_needs_a_password_and_a_tag(admin):
         reply = stranger.request("GET", "overview")
         assert reply.status == 401 and reply.headers["WWW-Authenticate"].startswith("Basic")
     assert admin.status("GET", "whoami", headers={"Authorization": "Basic ???"}) == 401
-    refused = admin.add_user("untagged", "", "ours").request("GET", "whoami")
+    refused = admin.add_user("untagged", "", "ours").request("GET", "overview")
     assert refused.status == 401 and "management tag" in refused.reason
 
 

@@ -5,6 +5,7 @@ import logging
 from enum import Enum
 from typing import Any, cast
 
+from broker.admin.overview import cluster_name
 from broker.listeners.amqp import frames, handshake
 from broker.listeners.amqp.channel import AmqpChannel
 from broker.listeners.amqp.errors import AmqpError, Reply
@@ -228,7 +229,7 @@ class AmqpConnection(asyncio.Protocol):
 
     def _start(self) -> None:
         self._state = State.START_OK
-        self.socket.send(handshake.encode_start())
+        self.socket.send(handshake.encode_start(cluster_name(self._backend.admin)))
 
     async def _start_later(self) -> None:
         """Clients take any close after connection.start for a wrong password or a lack of rights,

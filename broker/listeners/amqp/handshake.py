@@ -23,11 +23,12 @@ _CAPABILITIES = (
 )
 
 
-def encode_start() -> bytes:
+def encode_start(cluster_name: str) -> bytes:
     server = {
         "product": "mini-broker",
         "version": __version__,
         "platform": "Python",
+        "cluster_name": cluster_name,
         "capabilities": dict.fromkeys(_CAPABILITIES, True),
     }
     return encode_method(

@@ -1,7 +1,5 @@
 """Logging a browser in and out, and keeping other sites' pages from using it."""
 
-from typing import Any
-
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -9,12 +7,14 @@ from broker.catalog.passwords import PUBLISHED_PASSWORDS
 from broker.listeners.http.call import (
     Api,
     Call,
+    authenticate,
     backend_of,
     check_password,
     cookie_name,
     read_fields,
 )
 from broker.listeners.http.replies import reply
+from broker.protocol.errors import AccessRefused
 from broker.sessions.access.tokens import LIFETIME_S
 
 api = Api()
@@ -43,9 +43,15 @@ def is_from_page(request: web.Request) -> bool:
     )
 
 
-@api.route("GET", "whoami")
-async def whoami(call: Call) -> Any:
-    return await call.perform("whoami")
+@api.open_route("GET", "whoami")
+async def whoami(request: web.Request) -> web.Response:
+    user = await authenticate(request)
+    try:
+        call = Call(request, user)
+    except AccessRefused:
+        # Ansible tries a password here, and knows a right one without the tag by these very words.
+        raise AccessRefused("Not management user") from None
+    return reply(await call.perform("whoami"))
 
 
 @api.open_route("POST", "login")
@@ -53,7 +59,7 @@ async def log_in(request: web.Request) -> web.Response:
     fields = await read_fields(request, _LOGIN_BYTES_MAX)
     password = fields.text("password")
     user = await check_password(request, fields.text("username"), password)
-    response = reply(await whoami(Call(request, user)))
+    response = reply(await Call(request, user).perform("whoami"))
     response.set_cookie(
         cookie_name(request),
         backend_of(request).tokens.issue(user, published=password in PUBLISHED_PASSWORDS),

@@ -7,9 +7,9 @@ from aiohttp import web
 
 from broker.admin.surveys import depths_by_vhost
 from broker.catalog.definitions import Permission
-from broker.listeners.http.bodies import read_body
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Row, having, listed, one
+from broker.listeners.http.uploads import read_document
 from broker.protocol.checks import checked
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX
 from broker.protocol.errors import NotFound, PreconditionFailed
@@ -19,7 +19,9 @@ api = Api()
 
 async def _vhosts(call: Call) -> list[Row]:
     depths = await depths_by_vhost(call.admin)
-    return [row | depths.get(row["name"], {}) for row in await call.perform("vhost.list")]
+    # No vhost has a tracer, a description or tags, but tools compare them with what they want.
+    unset = {"tracing": False, "description": "", "tags": []}
+    return [row | unset | depths.get(row["name"], {}) for row in await call.perform("vhost.list")]
 
 
 @api.route("GET", "vhosts")
@@ -34,7 +36,13 @@ async def show_vhost(call: Call) -> Any:
 
 @api.route("PUT", "vhosts/{name}")
 async def add_vhost(call: Call) -> web.Response:
-    queue_type = (await call.fields()).get("default_queue_type") or None
+    call.session.require_tag("administrator")
+    fields = await call.fields()
+    if fields.get("tracing") and fields.flag("tracing"):
+        raise PreconditionFailed("tracing is not supported")
+    queue_type = fields.get("default_queue_type") or None
+    if queue_type == "undefined":  # RabbitMQ's word for none, which tools send back.
+        queue_type = None
     existed = await call.perform("exists", kind="vhost", **call.path)
     await call.perform("vhost.add", **call.path, default_queue_type=queue_type)
     return stored(existed)
@@ -165,14 +173,7 @@ async def export_definitions(call: Call) -> Any:
 @api.route("POST", "definitions", "definitions/{vhost}")
 async def import_definitions(call: Call) -> Any:
     call.session.require_tag("administrator")  # Before it costs any memory.
-    document = await read_body(call.request, DEFINITIONS_BYTES_MAX)
+    document = await read_document(call.request, DEFINITIONS_BYTES_MAX)
     return await call.perform(
         "definitions.import", document=document, vhost_only="vhost" in call.path
     )
-
-
-@api.route("GET", "parameters", "global-parameters")
-@api.route("GET", "vhost-limits", "user-limits")
-async def list_unsupported(call: Call) -> Any:
-    """There are none of these, and tools that list everything expect to be told so."""
-    return await listed(call.query, [])

@@ -13,6 +13,7 @@ from broker.admin.messages import InDoubt, Refused
 from broker.listeners.backend import Backend
 from broker.listeners.entrance import Admit
 from broker.listeners.http import (
+    absent,
     access,
     accounts,
     cluster,
@@ -50,7 +51,7 @@ async def start_http(backend: Callable[[], Backend]) -> tuple[web.AppRunner, Adm
         middlewares=[_report_errors, access.refuse_foreign_writes, count_bodies(backend().inflow)]
     )
     app[BACKEND] = backend
-    for module in (access, accounts, cluster, health, messages, metrics, queues, routing):
+    for module in (absent, access, accounts, cluster, health, messages, metrics, queues, routing):
         module.api.add_to(app)
     add_page(app)
     app.on_response_prepare.append(_add_headers)

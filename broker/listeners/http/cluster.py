@@ -4,7 +4,7 @@ from typing import Any
 
 from broker.admin.clients import describe_consumers
 from broker.admin.overview import cluster_name
-from broker.listeners.http.call import Api, Call
+from broker.listeners.http.call import Api, Call, Fields
 from broker.listeners.http.listing import having, listed, one, with_columns
 
 api = Api()
@@ -28,6 +28,14 @@ async def list_nodes(call: Call) -> Any:
 @api.route("GET", "nodes/{name}")
 async def show_node(call: Call) -> Any:
     return one(call.query, await call.perform("node.list"), "node", name=call.path["name"])
+
+
+@api.route("GET", "nodes/{name}/memory")
+async def show_memory(call: Call) -> Any:
+    """Null for a node out of reach, since after an error Telegraf would not report it as down."""
+    call.session.require_tag("monitoring")
+    used = one(Fields(), await call.perform("node.list"), "node", **call.path).get("mem_used")
+    return {"memory": None if used is None else {"strategy": "rss", "total": {"rss": used}}}
 
 
 @api.route("POST", "nodes/{name}/stop")
