@@ -12,7 +12,7 @@ _SAMPLES_KEPT = 3
 
 @dataclass(slots=True)
 class Counters:
-    """What this node's clients have done since it started, under RabbitMQ's names."""
+    """What this node's clients have done since it started, mostly under RabbitMQ's names."""
 
     publish: int = 0
     confirm: int = 0
@@ -22,6 +22,23 @@ class Counters:
     deliver_get: int = 0
     redeliver: int = 0
     ack: int = 0
+    # The four parts of `deliver_get`: to consumers and by a get, with acks and without.
+    deliver: int = 0
+    deliver_no_ack: int = 0
+    get: int = 0
+    get_no_ack: int = 0
+    get_empty: int = 0
+    routed: int = 0  # Once for each queue that a message is sent to.
+    channels_opened: int = 0
+    channels_closed: int = 0
+
+
+# The counters that the overview shows.
+MESSAGE_STATS = (
+    *("publish", "confirm", "refuse", "drop_unroutable", "return_unroutable"),
+    *("deliver_get", "deliver", "deliver_no_ack", "get", "get_no_ack", "get_empty"),
+    *("redeliver", "ack"),
+)
 
 
 class Histogram:

@@ -8,6 +8,7 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from broker import __version__
+from broker.admin.descriptors import descriptors_max, open_descriptors
 from broker.admin.memory import MemoryAlarm, memory_bytes_max, resident_bytes
 from broker.config import Config
 from broker.hosting.replicas import Replicas
@@ -105,6 +106,8 @@ class Monitor:
             "disk_free": self._disk.free_bytes(),
             "disk_free_limit": config.disk_free_bytes_min,
             "disk_free_alarm": "disk" in alarms,
+            "fd_used": open_descriptors(len(self._sessions)),
+            "fd_total": descriptors_max(),
             "connections": len(self._sessions),
             "replicas": self._replicas.queue_count,
             "loop_lag_ms": round(self._recent_lag_s * 1000, 1),

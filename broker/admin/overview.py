@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from broker import __version__
@@ -16,8 +15,9 @@ from broker.admin.scope import visible_vhosts
 from broker.admin.surveys import survey
 from broker.catalog.matchers import MATCHERS
 from broker.hosting.stats import DEPTHS, Query, total
-from broker.meters import Counters
+from broker.meters import MESSAGE_STATS
 from broker.sessions.session import Session
+from broker.sessions.subscription import QueueSubscription
 from broker.tasks import sliced
 
 # Tools choose their requests by this. It is the last RabbitMQ that had mirrored queues.
@@ -92,9 +92,11 @@ def _contexts(listeners: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
 
 def _traffic(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
     shown: dict[str, Any] = {}
-    for name in asdict(Counters()):
-        shown[name] = sum(each["traffic"][name] for each in reports)
-        shown[f"{name}_details"] = {"rate": round(sum(each["rates"][name] for each in reports), 1)}
+    for name in MESSAGE_STATS:
+        # During an upgrade, a node may lack a counter.
+        having = [each for each in reports if name in each["traffic"]]
+        shown[name] = sum(each["traffic"][name] for each in having)
+        shown[f"{name}_details"] = {"rate": round(sum(each["rates"][name] for each in having), 1)}
     return shown
 
 
@@ -103,15 +105,32 @@ async def node_figures(admin: Admin) -> dict[str, Any]:
     members, down = admin.membership.nodes, 0
     async for queue_id in sliced(list(admin.catalog.queues), 5000):
         down += admin.directory.lead(queue_id) is None
-    return await admin.monitor.resources() | {
-        "cluster_id": admin.metadata.identity.cluster_id,
+    figures = await admin.monitor.resources() | await _client_figures(admin)
+    return figures | {
         "ready": admin.metadata.lease.unready_reason() is None,
         "nodes": len(members),
         "nodes_reachable": sum(map(admin.links.reachable, members)),
         "queues_down": down,
         "queues_led": admin.directory.queue_counts[admin.links.node_id],
         "replicas_fenced": len(admin.replicas.fenced),
-        "channels": sum(len(session.channels) for session in admin.sessions),
+    }
+
+
+async def _client_figures(admin: Admin) -> dict[str, Any]:
+    channels = [each async for session in sliced(admin.sessions) for each in list(session.channels)]
+    subscriptions = list[QueueSubscription]()
+    publishers = consumers = 0
+    async for channel in sliced(channels):
+        publishers += channel.has_published
+        subscriptions += channel.subscriptions
+    async for subscription in sliced(subscriptions):
+        consumers += subscription.options.subscribed
+    return {
+        "channels": len(channels),
+        "publishers": publishers,
+        "consumers": consumers,
+        "connections_opened": admin.sessions.opened_count,
+        "connections_closed": admin.sessions.opened_count - len(admin.sessions),
     }
 
 

@@ -9,12 +9,13 @@ from broker.admin.parts import Admin
 from broker.admin.scope import enter
 from broker.catalog.definitions import QueueDefinition
 from broker.hosting.led_queues import STATS
-from broker.hosting.stats import DEPTHS, TRAFFIC, Detail, Query, QueueStats
+from broker.hosting.stats import DEPTHS, TRAFFIC, Detail, Query, QueueStats, total
 from broker.peers.calls import ASK_TIMEOUT_S
 from broker.sessions.session import Session
 from broker.tasks import sliced
 
 _SURVEYED_PER_S_MIN = 20_000
+_SUMMED_AT_ONCE = 5000
 # The fields of a described queue that come from its statistics, and where those hold them.
 _FIGURES = {
     **{name: name for name in ("consumers", "message_bytes", "messages_lost")},
@@ -35,7 +36,17 @@ async def survey(admin: Admin, query: Query) -> list[QueueStats]:
 
 async def led_here(admin: Admin) -> list[tuple[QueueDefinition, QueueStats]]:
     records = await admin.led_queues.measure(Query(Detail.LAGS))
-    return [(queue, stats) for stats in records if (queue := admin.catalog.queues.get(stats.id))]
+    return [
+        (queue, stats)
+        async for stats in sliced(records, _SUMMED_AT_ONCE)
+        if (queue := admin.catalog.queues.get(stats.id))
+    ]
+
+
+async def total_here(admin: Admin) -> QueueStats:
+    records = await admin.led_queues.measure(Query(Detail.LAGS))
+    starts = sliced(range(0, len(records), _SUMMED_AT_ONCE), 1)
+    return total([total(records[at : at + _SUMMED_AT_ONCE]) async for at in starts])
 
 
 def queues_in(admin: Admin, session: Session, vhosts: Sequence[str]) -> list[QueueDefinition]:

@@ -65,7 +65,9 @@ class Channel:
         self._paused = self._closed = False
         # For listings. A protocol that numbers its channels puts its own number here.
         self.number = len(session.channels) + 1
+        self.has_published = False
         session.channels[self] = None
+        messaging.counters.channels_opened += 1
 
     # Publishing.
 
@@ -80,6 +82,7 @@ class Channel:
         """Numbers rise from call to call. It never raises, and events may fire from inside it."""
         if lowest_unresolved is not None and self._publisher.source:
             self._publisher.source.lowest_unresolved = lowest_unresolved
+        self.has_published = True
         self._publisher.publish(first, messages, mandatory)
 
     @property
@@ -257,6 +260,7 @@ class Channel:
             return
         self._closed = True
         del self.session.channels[self]
+        self.messaging.counters.channels_closed += 1
         self.stop_replies()
         for subscription in list(self.subscriptions):
             subscription.error = Unavailable("the channel is closed")

@@ -163,6 +163,7 @@ class Publisher:
         if plan.properties is not None:
             run = [(route, plan.properties, body) for route, _, body in run]
         if plan.queue_ids:
+            self._counters.routed += len(run) * len(plan.queue_ids)
             self.sender.send(first, run, plan.queue_ids, plan.mark, mandatory)
             return
         if plan.reply_key is not None:

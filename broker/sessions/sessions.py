@@ -39,6 +39,10 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._open)
 
+    @property
+    def opened_count(self) -> int:
+        return self._last_serial
+
     def open(
         self,
         user: str,

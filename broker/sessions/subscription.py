@@ -228,13 +228,22 @@ class QueueSubscription:
                 self.send_credit()
 
     def _hold(self, delivery: Delivery) -> None:
-        self._counters.deliver_get += len(delivery.messages)
+        counters, count = self._counters, len(delivery.messages)
+        counters.deliver_get += count
         if delivery.redelivered:
-            self._counters.redeliver += len(delivery.messages)
+            counters.redeliver += count
         if self._own_options.auto_ack:
+            if self._sink is None:
+                counters.get_no_ack += count
+            else:
+                counters.deliver_no_ack += count
             return
+        if self._sink is None:
+            counters.get += count
+        else:
+            counters.deliver += count
         start = delivery.first
-        stop = delivery.first + len(delivery.messages)
+        stop = start + count
         self.held.add(start, stop)
         if self._overdue:
             self._overdue.watch(start, stop)
@@ -257,7 +266,9 @@ class QueueSubscription:
             self.close()  # Or the answer would come later, to nobody.
             raise
         if self._pulled:
-            return self._pulled.popleft()
+            fetched = self._pulled.popleft()
+            self._counters.get_empty += fetched is None
+            return fetched
         raise self.error or BrokerError()
 
     def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:

@@ -1,155 +1,103 @@
-"""Prometheus metrics. A node reports on itself and the queues it leads; add up the nodes.
-
-A name that starts with `rabbitmq_` means what it does there, so that dashboards carry over.
-"""
+"""Prometheus's routes. A node reports on itself and the queues it leads; add up the nodes."""
 
 import asyncio
-from collections.abc import Iterator
-from itertools import accumulate
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from aiohttp import web
 from prometheus_client import generate_latest
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import Metric
 
 from broker.admin.overview import node_figures
-from broker.admin.parts import Admin
-from broker.admin.surveys import led_here
-from broker.hosting.stats import QueueStats, total
+from broker.admin.surveys import led_here, total_here
+from broker.catalog.definitions import QueueDefinition
+from broker.hosting.stats import QueueStats
 from broker.listeners.http.call import Api, Call, backend_of
-from broker.meters import LATENCY_BOUNDS_S, Histogram
+from broker.listeners.http.families import (
+    QUEUE_COUNTERS,
+    QUEUE_GAUGES,
+    TERM,
+    Table,
+    of_identity,
+    of_node,
+    of_queues,
+)
 
 api = Api()
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_TRAFFIC = {
-    "publish": ("rabbitmq_global_messages_received", "Messages published through this node"),
-    "confirm": ("rabbitmq_global_messages_confirmed", "Publishes that ended confirmed"),
-    "refuse": ("broker_messages_unconfirmed", "Publishes that ended refused or unknown"),
-    "drop_unroutable": ("rabbitmq_global_messages_unroutable_dropped", "Unroutable, dropped"),
-    "return_unroutable": ("rabbitmq_global_messages_unroutable_returned", "Unroutable, returned"),
-    "deliver_get": ("rabbitmq_global_messages_delivered", "Deliveries to this node's clients"),
-    "redeliver": ("rabbitmq_global_messages_redelivered", "Deliveries flagged as redelivered"),
-    "ack": ("rabbitmq_global_messages_acknowledged", "Acks from this node's clients"),
+# RabbitMQ's groups of metrics for `/metrics/detailed`, with the fields that we have of each.
+_GROUPS = {
+    "queue_coarse_metrics": (
+        "counts.messages",
+        "counts.messages_ready",
+        "counts.messages_unacknowledged",
+    ),
+    "queue_consumer_count": ("consumers",),
+    "queue_metrics": ("consumers", "message_bytes"),
+    "ra_metrics": ("term",),
 }
-# By the field of `QueueStats` that each shows.
-_QUEUE_GAUGES = {
-    "counts.messages": ("rabbitmq_queue_messages", "Messages in any state"),
-    "counts.messages_ready": ("rabbitmq_queue_messages_ready", "Messages waiting for a consumer"),
-    "counts.messages_unacknowledged": (
-        "rabbitmq_queue_messages_unacked",
-        "Messages delivered and not yet settled",
-    ),
-    "counts.messages_delayed": (
-        "broker_queue_messages_delayed",
-        "Messages waiting out a delay or a back-off",
-    ),
-    "counts.messages_dead_lettering": (
-        "broker_queue_messages_dead_lettering",
-        "Dead letters that no queue has taken yet",
-    ),
-    "message_bytes": ("rabbitmq_queue_messages_bytes", "Bytes in the bodies of those messages"),
-    "consumers": ("rabbitmq_queue_consumers", "Consumers"),
-    "messages_lost": ("broker_queue_messages_lost", "Messages given up in a promotion or a repair"),
-    "degraded": ("broker_queue_degraded", "Queues with a replica that could not take over now"),
-    "head_message_age_s": ("broker_queue_oldest_message_age_seconds", "Age of the oldest message"),
-    "replica_lag_max": (
-        "broker_queue_replica_lag_entries",
-        "Committed entries that the slowest replica lacks",
-    ),
-}
-_TERM = {"term": ("rabbitmq_raft_term", "The leader's term")}
-_QUEUE_COUNTERS = {
-    "counts.publish": ("rabbitmq_queue_messages_published", "Messages stored under this leader"),
-    "counts.deliver_get": (
-        "rabbitmq_queue_messages_delivered",
-        "Messages delivered under this leader",
-    ),
-    "counts.ack": ("rabbitmq_queue_messages_acked", "Messages acked under this leader"),
-}
-_Samples = list[tuple[dict[str, str], float]]
+_Led = Sequence[tuple[QueueDefinition, QueueStats]]
 
 
 @api.open_route("GET", "/metrics")
 async def summed(request: web.Request) -> web.Response:
     """Names no queue, vhost or user, so it takes no login."""
     admin = backend_of(request).admin
-    sums = total([stats for _, stats in await led_here(admin)])
-    families = _of_queues(_QUEUE_GAUGES, [({}, sums)])
-    return _response(_render([*_of_node(admin, await node_figures(admin)), *families]))
+    sums = of_queues(QUEUE_GAUGES, [({}, await total_here(admin))])
+    own = of_node(admin, await node_figures(admin))
+    return _response(_render([*of_identity(admin, "aggregated"), *own, *sums]))
 
 
 @api.route("GET", "/metrics/per-object")
 async def per_queue(call: Call) -> web.Response:
     call.session.require_tag("monitoring")
     admin = call.admin
-    own = list(_of_node(admin, await node_figures(admin)))
+    own = [*of_identity(admin, "per-object"), *of_node(admin, await node_figures(admin))]
     led = await led_here(admin)
 
-    def render() -> bytes:
-        rows = [({"vhost": queue.vhost, "queue": queue.name}, stats) for queue, stats in led]
-        gauges = _of_queues(_QUEUE_GAUGES | _TERM, rows)
-        return _render([*own, *gauges, *_of_queues(_QUEUE_COUNTERS, rows, "counter")])
+    def families() -> list[Metric]:
+        rows = _labelled(led)
+        gauges = of_queues(QUEUE_GAUGES | TERM, rows)
+        return [*own, *gauges, *of_queues(QUEUE_COUNTERS, rows, "counter")]
 
-    # For thousands of queues it takes longer than peers would wait for a heartbeat.
-    return _response(await asyncio.get_running_loop().run_in_executor(None, render))
-
-
-def _of_queues(
-    metrics: dict[str, tuple[str, str]],
-    rows: list[tuple[dict[str, str], QueueStats]],
-    kind: str = "gauge",
-) -> Iterator[Metric]:
-    for field, (name, text) in metrics.items():
-        value_of = attrgetter(field)
-        yield _family(name, text, [(labels, value_of(stats)) for labels, stats in rows], kind)
+    return await _rendered_aside(families)
 
 
-def _of_node(admin: Admin, figures: dict[str, Any]) -> Iterator[Metric]:
-    meters = admin.monitor.meters
-    identity = {"rabbitmq_node": admin.node_name, "rabbitmq_cluster": figures["cluster_id"]}
-    yield _family("rabbitmq_identity_info", "This node", [(identity, 1)])
-    yield _family("broker_build_info", "Its version", [({"version": figures["version"]}, 1)])
-    for name, text, value in (
-        ("broker_ready", "Whether it can serve clients", figures["ready"]),
-        ("broker_uptime_seconds", "Time since it started", figures["uptime"] / 1000),
-        ("broker_cluster_nodes", "Members of the cluster", figures["nodes"]),
-        ("broker_cluster_nodes_reachable", "Those in reach", figures["nodes_reachable"]),
-        ("broker_cluster_queues_down", "Queues with no leader in reach", figures["queues_down"]),
-        ("broker_replicas", "Queue replicas that it holds", figures["replicas"]),
-        ("broker_replicas_fenced", "Replicas stopped by a fault", figures["replicas_fenced"]),
-        ("rabbitmq_queues", "Queues that it leads", figures["queues_led"]),
-        ("rabbitmq_connections", "Open connections", figures["connections"]),
-        ("rabbitmq_channels", "Open channels", figures["channels"]),
-        ("rabbitmq_process_resident_memory_bytes", "Memory in use", figures["mem_used"]),
-        ("rabbitmq_resident_memory_limit_bytes", "The alarm's level", figures["mem_limit"]),
-        ("rabbitmq_alarms_memory_used_watermark", "The memory alarm", figures["mem_alarm"]),
-        ("rabbitmq_disk_space_available_bytes", "Free disk", figures["disk_free"]),
-        ("rabbitmq_disk_space_available_limit_bytes", "Its floor", figures["disk_free_limit"]),
-        ("rabbitmq_alarms_free_disk_space_watermark", "Disk alarm", figures["disk_free_alarm"]),
-    ):
-        yield _family(name, text, [({}, value)])
-    for counter, (name, text) in _TRAFFIC.items():
-        yield _family(name, text, [({}, getattr(meters.counters, counter))], "counter")
-    won = "Times that it took over a queue, by election, promotion, hand-over or restart"
-    yield _family("broker_leader_takeovers", won, [({}, meters.takeovers)], "counter")
-    yield _histogram("broker_fsync_seconds", "Time of each sync of a file", meters.fsync)
-    yield _histogram("broker_commit_seconds", "Time to commit a batch of messages", meters.commit)
-    yield _histogram("broker_event_loop_lag_seconds", "How late timers fire", meters.loop_lag)
+@api.route("GET", "/metrics/detailed")
+async def detailed(call: Call) -> web.Response:
+    """Like RabbitMQ it passes over a group that it does not know."""
+    call.session.require_tag("monitoring")
+    query = call.request.query
+    gauges = _detailed_gauges(query.getall("family", ()))
+    vhosts = set(query.getall("vhost", ()))
+    own = list(of_identity(call.admin, "detailed"))
+    led = await led_here(call.admin) if gauges else []
+
+    def families() -> list[Metric]:
+        wanted = [(queue, stats) for queue, stats in led if not vhosts or queue.vhost in vhosts]
+        return [*own, *of_queues(gauges, _labelled(wanted))]
+
+    return await _rendered_aside(families)
 
 
-def _family(name: str, text: str, samples: _Samples, kind: str = "gauge") -> Metric:
-    family = Metric(name, text, kind)
-    for labels, value in samples:
-        family.add_sample(f"{name}_total" if kind == "counter" else name, labels, value)
-    return family
+def _detailed_gauges(groups: Iterable[str]) -> Table:
+    """Their names differ from those in `/metrics`, so that Prometheus can scrape both."""
+    fields = {field for group in groups for field in _GROUPS.get(group, ())}
+    return {
+        field: (name.replace("rabbitmq_", "rabbitmq_detailed_"), text)
+        for field, (name, text) in (QUEUE_GAUGES | TERM).items()
+        if field in fields
+    }
 
 
-def _histogram(name: str, text: str, histogram: Histogram) -> Metric:
-    bounds = [*map(str, LATENCY_BOUNDS_S), "+Inf"]
-    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(name, text, buckets=buckets, sum_value=histogram.sum_s)
+def _labelled(led: _Led) -> list[tuple[dict[str, str], QueueStats]]:
+    return [({"vhost": queue.vhost, "queue": queue.name}, stats) for queue, stats in led]
+
+
+async def _rendered_aside(families: Callable[[], list[Metric]]) -> web.Response:
+    """For thousands of queues it takes longer than peers would wait for a heartbeat."""
+    loop = asyncio.get_running_loop()
+    return _response(await loop.run_in_executor(None, lambda: _render(families())))
 
 
 class _Collected:

@@ -1,10 +1,9 @@
 """A document that comes either as a request's whole body, or as the `file` of a multipart form.
 
-aiohttp's own reader of forms would take the body past the node's budget for input.
+aiohttp's own reader of forms would bypass the node's budget for input.
 """
 
-from email.message import Message
-from email.parser import BytesHeaderParser
+import re
 
 from aiohttp import web
 
@@ -15,31 +14,27 @@ from broker.protocol.errors import PreconditionFailed
 FORM_BYTES_MAX = 64 << 10
 _PARTS_MAX = 16
 _HEADERS_BYTES_MAX = 4096
-_BOUNDARY_BYTES_MAX = 70
+_FORM = re.compile(r"multipart/form-data\s*(;|$)", re.IGNORECASE)
+_BOUNDARY = re.compile(
+    r';\s*boundary=(?:"([ !#-~]{1,70})"|([!#-:<-~]{1,70}))\s*(;|$)', re.IGNORECASE
+)
+_NAMES_THE_FILE = re.compile(
+    rb'\ncontent-disposition:[^\r\n]*; *name=(?-i:"file"|file) *(;|\r|$)', re.IGNORECASE
+)
 
 
 async def read_document(request: web.Request, bytes_max: int) -> bytes:
-    if request.content_type != "multipart/form-data":
+    content_type = request.headers.get("Content-Type", "")
+    if not _FORM.match(content_type):
         return await read_body(request, bytes_max)
-    boundary = _boundary_of(request.headers["Content-Type"])
+    if (given := _BOUNDARY.search(content_type)) is None:
+        raise PreconditionFailed("the Content-Type of a form needs a valid boundary")
+    boundary = (given[1] or given[2]).encode()
     document = _file_in(await read_body(request, bytes_max + FORM_BYTES_MAX), boundary)
     if len(document) > bytes_max:
         text = f"the file is over this route's limit of {bytes_max} bytes"
         raise web.HTTPRequestEntityTooLarge(bytes_max, len(document), text=text)
     return document
-
-
-def _boundary_of(content_type: str) -> bytes:
-    headers = Message()
-    headers["Content-Type"] = content_type
-    boundary = headers.get_param("boundary")
-    if not (
-        isinstance(boundary, str)
-        and boundary.isascii()
-        and 0 < len(boundary) <= _BOUNDARY_BYTES_MAX
-    ):
-        raise PreconditionFailed("the Content-Type of a form needs a valid boundary")
-    return boundary.encode()
 
 
 def _file_in(form: bytes, boundary: bytes) -> bytes:
@@ -55,7 +50,6 @@ def _file_in(form: bytes, boundary: bytes) -> bytes:
         gap = form.find(b"\r\n\r\n", start, min(at + 2, start + _HEADERS_BYTES_MAX))
         if -1 in (at, gap):
             raise PreconditionFailed("the form is malformed or cut short")
-        headers = BytesHeaderParser().parsebytes(form[start:gap].lstrip())
-        if headers.get_param("name", header="Content-Disposition") == "file":
+        if _NAMES_THE_FILE.search(form, start, gap):
             return form[gap + 4 : at]
     raise PreconditionFailed(f"'file' must be among the first {_PARTS_MAX} fields of the form")
