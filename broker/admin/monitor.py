@@ -120,11 +120,12 @@ class Monitor:
         }
 
     async def _report(self, user: str | None) -> dict[str, Any]:
-        """Its resources, its traffic, and how many connections that user has, or all users."""
+        """Its state, its traffic, and how many connections that user has, or all users."""
         sessions = [session for session in self._sessions if user in (None, session.user)]
         traffic = asdict(self.meters.counters)
         return {
             "resources": await self.resources(),
+            "unready_reason": self._metadata.lease.unready_reason(),
             "connections": len(sessions),
             "channels": sum(len(session.channels) for session in sessions),
             "traffic": traffic,

@@ -14,8 +14,11 @@ from broker.admin.registry import operation
 from broker.admin.scope import visible_vhosts
 from broker.admin.surveys import survey
 from broker.catalog.matchers import MATCHERS
+from broker.catalog.names import quoted
 from broker.hosting.stats import DEPTHS, Query, total
 from broker.meters import MESSAGE_STATS
+from broker.peers.calls import ASK_TIMEOUT_S
+from broker.protocol.errors import Unavailable
 from broker.sessions.session import Session
 from broker.sessions.subscription import QueueSubscription
 from broker.tasks import sliced
@@ -151,3 +154,14 @@ async def list_nodes(admin: Admin, session: Session) -> list[dict[str, Any]]:
         | resources.get(each["name"], {})
         for each in (await status(admin, session))["nodes"]
     ]
+
+
+async def why_unready(admin: Admin, name: str) -> str | None:
+    """Why that node cannot serve clients, in its own words if it answers. Raises NotFound."""
+    node = admin.membership.find(name)
+    try:
+        report = await admin.calls.call(node, REPORT(None), timeout_s=ASK_TIMEOUT_S)
+    except Unavailable:
+        return f"node {quoted(name)} does not answer"
+    reason: str | None = report.get("unready_reason")  # During an upgrade, a node may not say.
+    return reason

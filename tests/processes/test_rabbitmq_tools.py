@@ -114,6 +114,9 @@ def test_java_and_amqpstorm_can_tell_where_they_are_connected(api, shared_cluste
     served = {each["node"]: each["port"] for each in overview["contexts"]}
     assert served == {node.name: str(node.http_port) for node in shared_cluster.nodes}
     assert [each["port"] for each in api.get("nodes/node2")["contexts"]] == [served["node2"]]
+    for name in served:
+        assert api.get(f"healthchecks/node/{name}") == {"status": "ok"}
+    assert api.status("GET", "healthchecks/node/nobody") == 404
 
 
 def test_nservicebus_passes_its_checks_but_for_streams_and_can_delay_a_message(api, vhost):
@@ -178,3 +181,11 @@ def test_keda_counts_only_work_and_no_tool_takes_a_dead_node_for_an_idle_one(sta
     cluster.node("node3").kill()
     wait_until(lambda: keda_readings(keda) == [None, None])
     assert api.get("nodes/node3/memory") == {"memory": None}
+    assert api.status("GET", "healthchecks/node/node3") == 503
+
+
+def test_a_named_nodes_health_check_gives_that_nodes_reason(start_cluster):
+    api = Api(start_cluster(http=True).nodes[0])
+    api.do("POST", "nodes/node2/stop")
+    reply = api.request("GET", "healthchecks/node/node2")
+    assert reply.status == 503 and "out of service" in reply.reason

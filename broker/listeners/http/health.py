@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from broker.admin.overview import why_unready
 from broker.admin.scope import enter
 from broker.admin.surveys import critical_queues
 from broker.listeners.http.call import Api, Call, backend_of
@@ -36,6 +37,11 @@ async def ready(request: web.Request) -> web.Response:
 )
 async def serves(call: Call) -> web.Response:
     return _verdict(call.backend.unready_reason())
+
+
+@api.route("GET", "healthchecks/node/{name}")
+async def named_node_serves(call: Call) -> web.Response:
+    return _verdict(await why_unready(call.admin, call.path["name"]))
 
 
 @api.route("GET", "aliveness-test/{vhost}")
