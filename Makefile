@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint lowest soak chaos overload fuzz bench
+.PHONY: demo test lint lowest soak chaos overload fuzz bench migration
 
 $(BIN)/broker: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -36,6 +36,10 @@ soak: $(BIN)/broker
 
 bench: $(BIN)/broker
 	$(BIN)/python -m tests.benchmarks $(WORK)
+
+# The tests of moving, with real RabbitMQ clusters as the other broker. It needs micromamba.
+migration: $(BIN)/broker
+	RABBITMQ="3.13.7 4.2.5" $(BIN)/pytest -q --timeout 600 tests/interop/test_moving.py
 
 chaos: $(BIN)/broker
 	$(BIN)/python -m tests.chaos --minutes $(or $(MINUTES),20)

@@ -11,12 +11,19 @@ _ORDER = (
     *("vhosts", "users", "permissions", "topic_permissions", "parameters", "policies"),
     *("broker_policies", "broker_operator_policies", "exchanges", "queues", "bindings"),
 )
+_SHARED = ("vhosts", "parameters", "policies", "broker_policies", "broker_operator_policies")
 
 
-def parts_of(document: Row, entries_max: int, bytes_max: int) -> Iterator[bytes]:
+def parts_of(
+    document: Row, entries_max: int, bytes_max: int, independent: bool = False
+) -> Iterator[bytes]:
     """A part repeats the users, exchanges and queues that its rows refer to. An import that skips
-    one of those then knows to skip the rows too."""
-    sections = [name for name in _ORDER if isinstance(document.get(name), list)]
+    one of those then knows to skip the rows too.
+
+    For a dry run, in which no part sees an earlier one, `independent` parts all have the vhosts
+    and policies."""
+    shared = _SHARED if independent else ()
+    sections = [it for it in _ORDER if isinstance(document.get(it), list) and it not in shared]
     named = {
         _key(section, row, "name"): row
         for section in {"users", "exchanges", "queues"}.intersection(sections)

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -96,8 +97,9 @@ class _Input(click.File):
 @definitions.command("import")
 @click.argument("file", type=_Input("rb"))
 @_vhost_only
+@click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
 @with_client
-async def import_(client: Client, file: BinaryIO, vhost_only: bool) -> Report:
+async def import_(client: Client, file: BinaryIO, vhost_only: bool, dry_run: bool) -> Report:
     """Merge FILE into the cluster: all of it, or if any of it is invalid, none.
 
     Users, permissions and policies replace their namesakes. Queues and exchanges that exist are
@@ -106,13 +108,18 @@ async def import_(client: Client, file: BinaryIO, vhost_only: bool) -> Report:
     """
     if len(data := file.read(_FILE_BYTES_MAX + 1)) > _FILE_BYTES_MAX:
         raise click.ClickException(f"definitions are at most {_FILE_BYTES_MAX} bytes")
-    parts = await asyncio.to_thread(_parts, data)
+    return await import_file(client, data, vhost_only=vhost_only, dry_run=dry_run)
+
+
+async def import_file(
+    client: Client, data: bytes, *, vhost_only: bool = False, dry_run: bool = False
+) -> Report:
+    parts = await asyncio.to_thread(_parts, data, dry_run)
+    options: dict[str, Any] = {"vhost_only": vhost_only, "dry_run": dry_run}
     results: list[dict[str, Any]] = []
     for part in parts:
         try:
-            results.append(
-                await client.call("definitions.import", document=part, vhost_only=vhost_only)
-            )
+            results.append(await client.call("definitions.import", document=part, **options))
         except BrokerError as error:
             if len(parts) == 1:
                 raise
@@ -121,18 +128,39 @@ async def import_(client: Client, file: BinaryIO, vhost_only: bool) -> Report:
             ) from error
     warnings = list(dict.fromkeys(warning for each in results for warning in each["warnings"]))
     lines = [f"Warning: {warning}" for warning in warnings]
-    lines += [f"Imported: {_listed(each['imported'])}" for each in results]
+    lines += _differences(row for each in results for row in each["differences"])
+    if dry_run:
+        replaced = dict.fromkeys(subject for each in results for subject in each["replaced"])
+        lines += [f"Would replace {subject}" for subject in replaced]
+        lines += [f"Would add: {_listed(each['new'])}" for each in results]
+    else:
+        lines += [f"Imported: {_listed(each['imported'])}" for each in results]
     return Report(
         results[0] if len(results) == 1 else {"steps": results, "warnings": warnings}, lines
     )
 
 
-def _parts(data: bytes) -> list[bytes]:
+def _differences(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+    merged: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        merged.setdefault(row["text"], row | {"count": 0})["count"] += row["count"]
+    for text, row in merged.items():
+        names = [
+            it["name"] if it["vhost"] == "/" else f"{it['vhost']}/{it['name']}"
+            for it in row["first"]
+        ]
+        more = ", ..." * (row["count"] > len(names))
+        yield f"Differs: {text} ({counted(row['count'], row['kind'])}: {', '.join(names)}{more})"
+
+
+def _parts(data: bytes, dry_run: bool) -> list[bytes]:
     document = read_json(data, with_nan=True)
     entries = sum(len(rows) for rows in document.values() if isinstance(rows, list))
     if len(data) <= DEFINITIONS_BYTES_MAX and entries <= DEFINITIONS_ENTRIES_MAX:
         return [data]
-    return list(parts_of(document, DEFINITIONS_ENTRIES_MAX, DEFINITIONS_BYTES_MAX))
+    return list(
+        parts_of(document, DEFINITIONS_ENTRIES_MAX, DEFINITIONS_BYTES_MAX, independent=dry_run)
+    )
 
 
 def _listed(counts: dict[str, int]) -> str:

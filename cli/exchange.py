@@ -1,10 +1,10 @@
 """`broker exchange`."""
 
-from typing import Any
+from typing import Any, get_args
 
 import click
 
-from broker.client import Client
+from broker.client import Client, ExchangeType
 
 from .options import pairs_option, with_client
 from .output import Report, listing
@@ -19,7 +19,7 @@ def exchange() -> None:
 @click.argument("name")
 @click.option(
     "--type",
-    type=click.Choice(["direct", "fanout", "topic", "headers"]),
+    type=click.Choice(get_args(ExchangeType)),
     default="direct",
     show_default=True,
     help="How it matches messages to bindings.",

@@ -30,6 +30,7 @@ _COMMANDS = (
     "vhost",
     "user",
     "definitions",
+    "migrate",
 )
 _INTERRUPTED = 130
 

@@ -48,6 +48,14 @@ ca_file_option = click.option(
     show_envvar=True,
     help="The authorities to trust for brokers://, in place of the system's.",
 )
+remote_ca_file_option = click.option(
+    "--remote-ca-file",
+    metavar="FILE",
+    help="The authorities to trust for the other broker, in place of the system's.",
+)
+follow_option = click.option(
+    "--follow", is_flag=True, help="Keep moving new messages until Ctrl-C."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

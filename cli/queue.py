@@ -8,7 +8,7 @@ import click
 from broker.client import BrokerError, Client, PeekedMessage, QueueType, Redriven
 
 from .consume import describe
-from .options import QUEUE_TYPES, pairs_option, with_client
+from .options import QUEUE_TYPES, follow_option, pairs_option, remote_ca_file_option, with_client
 from .output import Report, counted, progress, table
 
 _PREVIEW_CHARACTERS = 200
@@ -314,3 +314,47 @@ def _replicas(shown: dict[str, Any]) -> str:
         if nodes
     )
     return f"+{len(healthy)} ({troubles})" if troubles else f"+{len(healthy)}"
+
+
+@queue.command()
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.option("--from", "source", metavar="AMQP_URL", help="The broker to take them from.")
+@click.option("--to", "target", metavar="AMQP_URL", help="The broker to give them to.")
+@follow_option
+@remote_ca_file_option
+@with_client
+async def move(
+    client: Client,
+    names: tuple[str, ...],
+    source: str | None,
+    target: str | None,
+    follow: bool,
+    remote_ca_file: str | None,
+) -> Report:
+    """Move these queues' messages from or to their namesakes in RabbitMQ, which must exist.
+
+    A message leaves one side only once the other has confirmed it, so it is safe to run this again
+    after any failure.
+    """
+    from .amqp import Remote
+    from .move_in import move_in
+    from .move_out import move_out
+    from .moving import Move, Mover
+
+    async def client_for(_: str) -> Client:
+        return client
+
+    if (source is None) == (target is None):
+        raise click.UsageError("give either --from or --to")
+    remote = Remote.parse(source or target or "", remote_ca_file)
+    moves = [Move(remote.vhost, name) for name in dict.fromkeys(names)]
+    notes = []
+    for name in dict.fromkeys(names):
+        shown = await client.queue(name).show()
+        if (
+            "x-message-ttl" in shown["arguments"]
+            or "message-ttl" in shown["effective_policy_definition"]
+        ):
+            notes.append(f"{name}: the queue's TTL starts again for each message")
+    report = await Mover(remote, client_for, move_in if source else move_out, moves, follow).run()
+    return report._replace(lines=[*report.lines, *notes])

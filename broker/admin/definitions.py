@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from broker.admin.registry import operation
 from broker.catalog import commands, names, passwords
 from broker.catalog.bundle import Bundle
 from broker.catalog.catalog import GUEST, Catalog
+from broker.catalog.differences import Differences, changes
 from broker.catalog.node_names import LOOPBACK_HOSTS, NodeNames
 from broker.catalog.policy_export import Target
 from broker.catalog.rabbitmq_export import export_cluster, export_vhost
@@ -54,7 +56,12 @@ async def export_definitions(
 
 @operation("definitions.import")
 async def import_definitions(
-    admin: Admin, session: Session, *, document: bytes, vhost_only: bool = False
+    admin: Admin,
+    session: Session,
+    *,
+    document: bytes,
+    vhost_only: bool = False,
+    dry_run: bool = False,
 ) -> dict[str, Any]:
     """Merges a JSON file into the catalog. After any error but Unavailable nothing has changed."""
     catalog = administer(session)
@@ -70,9 +77,7 @@ async def import_definitions(
             "`broker definitions import` takes any number"
         )
     reader = DefinitionsReader(catalog, session.vhost if vhost_only else None, _node_names(admin))
-    for count, _ in enumerate(reader.read(sections)):
-        if count % _ENTRIES_PER_TURN == 0:
-            await asyncio.sleep(0)
+    await _run_through(reader.read(sections))
     bundle = reader.bundle
     for user, password in reader.passwords.items():
         bundle.users[user] = await hashed(admin, session, password), bundle.users[user][1]
@@ -82,11 +87,24 @@ async def import_definitions(
             f"skipped user '{GUEST}' and its permissions: its password is the published default"
         )
     imported = bundle.counts()
+    result: dict[str, Any] = {"imported": imported, "warnings": reader.warnings, "differences": []}
+    if reader.major is not None:
+        differences = Differences(catalog, bundle, reader.major, len(admin.membership.nodes))
+        await _run_through(differences.find())
+        result["differences"] = list(differences.found.values())
+    result |= changes(catalog, bundle)
     await admin.metadata.lease.acquire()  # Reading the file may have taken long.
     bundle.check(administer(session))
-    await _commit(admin, session, bundle)
-    logger.info("user %s imported definitions: %s", names.quoted(session.user), imported)
-    return {"imported": imported, "warnings": reader.warnings}
+    if not dry_run:
+        await _commit(admin, session, bundle)
+        logger.info("user %s imported definitions: %s", names.quoted(session.user), imported)
+    return result
+
+
+async def _run_through(steps: Iterator[None]) -> None:
+    for count, _ in enumerate(steps):
+        if count % _ENTRIES_PER_TURN == 0:
+            await asyncio.sleep(0)
 
 
 def _node_names(admin: Admin) -> NodeNames:

@@ -21,7 +21,7 @@ from broker.catalog.definitions import (
     unpack_queues,
 )
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES
-from broker.catalog.matchers import MATCHERS
+from broker.catalog.matchers import CONSISTENT_HASH, new_matcher, routing_type
 from broker.catalog.names import describe, quoted
 from broker.catalog.queue_rules import locked
 from broker.protocol.errors import PreconditionFailed
@@ -131,10 +131,13 @@ class Bundle:
         self, catalog: "Catalog", vhost: str, bindings: Collection[Binding]
     ) -> None:
         """Each end is checked once, however many bindings have it."""
-        sources = {(it.source, it.table): it for it in bindings}
-        for (source, _), binding in sources.items():
-            # Its type may have rules for the arguments.
-            MATCHERS[self._exchange(catalog, vhost, source).type]().add(binding, 0)
+        names = dict.fromkeys(it.source for it in bindings)
+        sources = {name: self._exchange(catalog, vhost, name) for name in names}
+        hashing = {name for name, it in sources.items() if routing_type(it) == CONSISTENT_HASH}
+        # A type may have rules for the arguments, or for the key.
+        kinds = {(it.source, it.table, it.source in hashing and it.key): it for it in bindings}
+        for binding in kinds.values():
+            new_matcher(sources[binding.source]).add(binding, 0)
         for kind, name in {(it.destination_type, it.destination): None for it in bindings}:
             if kind == "exchange":
                 self._exchange(catalog, vhost, name)

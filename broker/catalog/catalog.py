@@ -101,6 +101,9 @@ class Catalog:
     def routes_by_headers(self, vhost: str) -> bool:
         return vhost in self.vhosts and self.vhosts[vhost].header_bindings > 0
 
+    def routes_by_properties(self, vhost: str) -> bool:
+        return vhost in self.vhosts and self.vhosts[vhost].property_bindings > 0
+
     def permits(self, user: str, vhost: str, access: Access, name: str) -> bool:
         host = self.vhosts.get(vhost)
         permission = host.permissions.get(user) if host else None

@@ -5,8 +5,14 @@ from typing import Any
 
 from broker.catalog import names
 from broker.catalog.definitions import Binding, Exchange
-from broker.catalog.matchers import MATCHERS
-from broker.catalog.options import short_string
+from broker.catalog.matchers import (
+    CONSISTENT_HASH,
+    DELAYED,
+    EXCHANGE_TYPES,
+    HASHED_PROPERTIES,
+    MATCHERS,
+)
+from broker.catalog.options import Check, one_of, short_string
 from broker.protocol.errors import AccessRefused, PreconditionFailed
 from broker.protocol.tables import encode_table
 
@@ -44,23 +50,36 @@ def new_exchange(
     arguments: Mapping[str, Any] | None = None,
 ) -> Exchange:
     name = exchange_name(name)
-    if type not in MATCHERS:
+    if type not in EXCHANGE_TYPES:
         raise PreconditionFailed(f"unknown exchange type {names.quoted(type)}")
     arguments = names.checked_table(arguments)
-    if wanted := short_string(arguments.get("alternate-exchange", "")):
-        subject = names.describe("exchange", name, vhost)
-        raise PreconditionFailed(
-            f"invalid arg 'alternate-exchange' for {subject}: expected {wanted}"
-        )
+    subject = names.describe("exchange", name, vhost)
+    for key, check in _checks(type, arguments).items():
+        if (key in arguments or key == "x-delayed-type") and (wanted := check(arguments.get(key))):
+            raise PreconditionFailed(f"invalid arg '{key}' for {subject}: expected {wanted}")
     return Exchange(name, type, durable, auto_delete, internal, arguments)
+
+
+def _checks(type: str, arguments: Mapping[str, Any]) -> dict[str, Check]:
+    """For the arguments that mean something to this type. Any other is only kept."""
+    checks: dict[str, Check] = {"alternate-exchange": short_string}
+    if type == DELAYED:
+        checks["x-delayed-type"] = one_of(*MATCHERS, CONSISTENT_HASH)
+        type = arguments.get("x-delayed-type", "")
+    if type == CONSISTENT_HASH:
+        checks["hash-header"] = short_string
+        checks["hash-property"] = one_of(*HASHED_PROPERTIES)
+        if "hash-header" in arguments:
+            checks["hash-property"] = lambda _: "none beside hash-header"
+    return checks
 
 
 def check_equivalent_exchange(vhost: str, existing: Exchange, wanted: Exchange) -> None:
     subject = names.describe("exchange", existing.name, vhost)
     for field in ("type", "durable", "auto_delete", "internal"):
         names.check_same(subject, field, getattr(wanted, field), getattr(existing, field))
-    key = "alternate-exchange"
-    names.check_same(subject, key, wanted.arguments.get(key), existing.arguments.get(key))
+    for key in _checks(existing.type, existing.arguments):
+        names.check_same(subject, key, wanted.arguments.get(key), existing.arguments.get(key))
 
 
 def check_deletable(vhost: str, name: str) -> None:

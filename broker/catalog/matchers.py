@@ -1,15 +1,25 @@
-"""One index of bindings per type of exchange. A match never visits an unrelated binding."""
+"""One index of bindings per type of exchange. A match visits no binding that cannot match."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from hashlib import blake2b
 from typing import Any, NamedTuple, Protocol
 
-from broker.catalog.definitions import Binding
+from broker.catalog.definitions import Binding, Exchange
 from broker.catalog.names import quoted
 from broker.protocol.errors import PreconditionFailed
-from broker.protocol.tables import decode_table
+from broker.protocol.properties import split_properties
+from broker.protocol.tables import decode_table, encode_table
 
 # A queue's id, or an exchange's name.
 Destination = int | str
+
+DELAYED = "x-delayed-message"
+CONSISTENT_HASH = "x-consistent-hash"
+HASHED_PROPERTIES = ("message_id", "correlation_id", "timestamp")
+WEIGHT_MAX = 1_000_000
+_AS_HEADER = "x-\0"
+_64_BITS = 2**64 - 1
 
 
 class Matcher(Protocol):
@@ -174,17 +184,20 @@ class HeadersMatcher:
                 del self._by_trigger[fact]
 
     def match(self, keys: Sequence[str], headers: bytes) -> Iterable[Destination]:
-        try:
-            table = decode_table(headers)
-        except ValueError:  # Headers that cannot be read match as no headers do.
-            table = {}
         facts: dict[_Fact, None] = {_ALWAYS: None}
-        for name, value in table.items():
+        for name, value in _read(headers).items():
             facts[name, None] = facts[name, _comparable(value)] = None
         for fact in facts:
             for rule in self._by_trigger.get(fact, {}).values():
                 if all(need in facts for need in rule.needs):
                     yield rule.destination
+
+
+def _read(headers: bytes) -> dict[str, Any]:
+    try:
+        return decode_table(headers)
+    except ValueError:  # Headers that cannot be read match as no headers do.
+        return {}
 
 
 def _comparable(value: Any) -> Hashable:
@@ -202,9 +215,79 @@ def _comparable(value: Any) -> Hashable:
     return hashable
 
 
+class HashMatcher:
+    """Each message goes to one binding, chosen by its key, in proportion to the bindings' weights.
+
+    Every destination scores the key, and the best wins. So the choice does not depend on the order
+    of binding, and a destination that comes or goes takes or gives up only its own share of keys.
+    """
+
+    def __init__(self, header: str | None) -> None:
+        self._header = header
+        self._bound: dict[Binding, tuple[int, int, Destination]] = {}
+
+    def add(self, binding: Binding, destination: Destination) -> None:
+        key = binding.routing_key
+        if not (key.isascii() and key.isdigit() and 0 < int(key) <= WEIGHT_MAX):
+            raise PreconditionFailed(
+                f"the binding key must be a weight from 1 to {WEIGHT_MAX}, not {quoted(key)}"
+            )
+        seed = _hash(f"{binding.destination_type} {binding.destination}")
+        self._bound[binding] = seed, int(key), destination
+
+    def remove(self, binding: Binding) -> None:
+        del self._bound[binding]
+
+    def match(self, keys: Sequence[str], headers: bytes) -> Iterable[Destination]:
+        key = _hash(keys[0] if self._header is None else str(_read(headers).get(self._header)))
+
+        def score(bound: tuple[int, int, Destination]) -> tuple[float, int]:
+            seed, weight, _ = bound
+            mixed = (key ^ seed) * 0x9E3779B97F4A7C15 & _64_BITS
+            mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _64_BITS
+            return math.log(((mixed >> 12) + 0.5) / 2**52) / weight, seed
+
+        return [max(self._bound.values(), key=score)[2]] if self._bound else ()
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(errors="surrogateescape"), digest_size=8).digest())
+
+
+def with_hashed_properties(headers: bytes, properties: bytes) -> bytes:
+    """A matcher sees only headers, so the properties that can be hashed are added as some."""
+    fields = split_properties(properties)
+    return headers + encode_table(
+        {_AS_HEADER + name: fields.get(name) for name in HASHED_PROPERTIES}
+    )
+
+
 MATCHERS: Mapping[str, Callable[[], Matcher]] = {
     "direct": DirectMatcher,
     "fanout": FanoutMatcher,
     "topic": TopicMatcher,
     "headers": HeadersMatcher,
 }
+EXCHANGE_TYPES = (*MATCHERS, CONSISTENT_HASH, DELAYED)
+
+
+def routing_type(exchange: Exchange) -> str:
+    return str(exchange.arguments["x-delayed-type"]) if exchange.type == DELAYED else exchange.type
+
+
+def new_matcher(exchange: Exchange) -> Matcher:
+    if (type := routing_type(exchange)) != CONSISTENT_HASH:
+        return MATCHERS[type]()
+    if name := exchange.arguments.get("hash-property"):
+        return HashMatcher(_AS_HEADER + name)
+    return HashMatcher(exchange.arguments.get("hash-header"))
+
+
+def reads_headers(exchange: Exchange) -> bool:
+    type = routing_type(exchange)
+    by_header = type == CONSISTENT_HASH and "hash-header" in exchange.arguments
+    return type == "headers" or by_header or reads_properties(exchange)
+
+
+def reads_properties(exchange: Exchange) -> bool:
+    return routing_type(exchange) == CONSISTENT_HASH and "hash-property" in exchange.arguments

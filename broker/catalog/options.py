@@ -3,7 +3,7 @@
 An option has one name. A policy uses it as it is, and an argument puts `x-` before it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, Literal
 
 from broker.catalog.definitions import QueueDefinition
@@ -79,6 +79,36 @@ DECLARED_OPTIONS: Mapping[str, Check] = {
     "single-active-consumer": boolean,
     "quorum-initial-group-size": integer(1),
 }
+# RabbitMQ 4.3's form of a back-off.
+RETRY_KEYS = ("delayed-retry-type", "delayed-retry-min", "delayed-retry-max")
+
+
+def with_whole_numbers(table: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    """JavaScript and Terraform write 60000 as 60000.0, and RabbitMQ takes that."""
+
+    def whole(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(whole, value))
+        return (
+            int(value)
+            if type(value) is float and value.is_integer() and abs(value) < 2**63
+            else value
+        )
+
+    return {key: whole(value) if key in keys else value for key, value in table.items()}
+
+
+def linear_backoff(table: Mapping[str, Any], prefix: str = "") -> list[int]:
+    """The waits that `RETRY_KEYS` ask for: the least, then twice that, and so on up to the most."""
+    keys = [prefix + key for key in RETRY_KEYS]
+    if table.get(keys[0]) not in ("all", "failed", "returned"):
+        return []
+    given = with_whole_numbers(table, keys)
+    least = given.get(keys[1], 0)
+    most = given.get(keys[2], least)
+    if waits([least, most]) or not least:
+        return []
+    return [*range(least, most, least)[: BACKOFF_STEPS_MAX - 1], most]
 
 
 def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSettings:
@@ -96,7 +126,11 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
 
     overflow: Any = (quorum_rules and policy.get("overflow")) or chosen("overflow") or "drop-head"
     delivery_limit = lower("delivery-limit")
-    backoff_ms = tuple(chosen("retry-backoff") or ())
+    backoff_ms = tuple(
+        arguments.get("x-retry-backoff")
+        or linear_backoff(arguments, "x-")
+        or policy.get("retry-backoff", ())
+    )
     priority_max = arguments.get("x-max-priority", 0)
     priority_default = 0
     if queue.declared_type == "quorum" and not priority_max:  # So a conversion reorders nothing.

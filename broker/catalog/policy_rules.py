@@ -5,7 +5,14 @@ from typing import Any
 
 from broker.catalog import names
 from broker.catalog.definitions import Exchange, Mirroring, Policy, PolicyException, QueueDefinition
-from broker.catalog.options import QUEUE_OPTIONS, Check, integer, one_of, short_string
+from broker.catalog.options import (
+    QUEUE_OPTIONS,
+    Check,
+    integer,
+    one_of,
+    short_string,
+    with_whole_numbers,
+)
 from broker.catalog.patterns import check_pattern, matches
 from broker.protocol.errors import PreconditionFailed
 
@@ -69,7 +76,9 @@ def new_policy(
 ) -> Policy:
     names.check_name("policy", name)
     check_pattern(pattern)
-    definition = names.checked_table(definition, "policy definition")
+    definition = with_whole_numbers(
+        names.checked_table(definition, "policy definition"), POLICY_KEYS
+    )
 
     def invalid(reason: str) -> PreconditionFailed:
         return PreconditionFailed(f"invalid policy {names.quoted(name)}: {reason}")

@@ -5,7 +5,7 @@ from typing import Any, cast, get_args
 
 from broker.catalog import names
 from broker.catalog.definitions import QueueDefinition, QueueType
-from broker.catalog.options import DECLARED_OPTIONS, QUEUE_OPTIONS, one_of
+from broker.catalog.options import DECLARED_OPTIONS, QUEUE_OPTIONS, one_of, with_whole_numbers
 from broker.protocol.errors import PreconditionFailed, ResourceLocked
 from broker.protocol.tables import encode_table
 
@@ -40,7 +40,7 @@ def new_queue(
     if not server_named:
         names.check_unreserved("queue", name)
     subject = names.describe("queue", name, vhost)
-    arguments = names.checked_table(arguments)
+    arguments = with_whole_numbers(names.checked_table(arguments), _ARGUMENTS)
     if type is not None and arguments.setdefault("x-queue-type", type) != type:
         raise PreconditionFailed(
             f"invalid arg 'x-queue-type' for {subject}: it contradicts type {names.quoted(type)}"

@@ -20,11 +20,17 @@ from broker.catalog.definitions import (
     QueueType,
     TopicPermission,
 )
-from broker.catalog.exchange_rules import check_equivalent_exchange, new_binding, new_exchange
+from broker.catalog.exchange_rules import (
+    BUILT_IN_EXCHANGES,
+    check_equivalent_exchange,
+    new_binding,
+    new_exchange,
+)
 from broker.catalog.json_tables import with_exact_values
-from broker.catalog.matchers import MATCHERS
+from broker.catalog.matchers import DELAYED, EXCHANGE_TYPES
 from broker.catalog.names import describe, quoted
 from broker.catalog.node_names import NodeNames
+from broker.catalog.options import RETRY_KEYS, linear_backoff
 from broker.catalog.policy_rules import (
     OPERATOR_KEYS,
     POLICY_KEYS,
@@ -48,6 +54,7 @@ _TYPE_NAMES = {
 }
 # RabbitMQ's own bookkeeping, which nobody chose.
 _BOOKKEEPING = ("internal_cluster_id", "imported_definition_hash_value")
+_BUILT_IN = {exchange.name for exchange in BUILT_IN_EXCHANGES}
 _CLUSTER_WIDE = ("vhosts", "users", "permissions", "topic_permissions")
 
 
@@ -55,6 +62,8 @@ def _field(row: Row, name: str, kind: type[T], default: T | None = None) -> T:
     value = row.get(name)
     if value is None or (kind is dict and value == []):  # Erlang's empty object.
         value = default
+    if kind is int and type(value) is float and value.is_integer():
+        value = int(value)
     if type(value) is not kind:
         raise PreconditionFailed(f"'{name}' must be {_TYPE_NAMES[kind]}")
     return value
@@ -82,7 +91,7 @@ class DefinitionsReader:
         self.warnings: list[str] = []
         self.passwords: dict[str, str] = {}  # Those given in clear, for the caller to hash.
         self._skipped: set[tuple[str, str, str]] = set()
-        self._major: int | None = None  # Of the RabbitMQ that wrote the file. None for our own.
+        self.major: int | None = None  # Of the RabbitMQ that wrote the file. None for our own.
         self._ties: Counter[tuple[str, bool, int]] = Counter()
 
     def read(self, document: Row) -> Iterator[None]:
@@ -103,7 +112,7 @@ class DefinitionsReader:
         }
         if not any(section in document for section in sections):
             raise PreconditionFailed("these are not definitions: it has no queues, users or vhosts")
-        self._major = _major_version(document)
+        self.major = _major_version(document)
         for section, rows in document.items():
             wanted = section in sections and not (self._into_vhost and section in _CLUSTER_WIDE)
             if not wanted and rows and isinstance(rows, list):
@@ -116,6 +125,11 @@ class DefinitionsReader:
             yield from self._report_ties()
 
     def _vhost_of(self, row: Row) -> str:
+        if self._into_vhost is None and "vhost" not in row:
+            raise PreconditionFailed(
+                "'vhost' is missing: import a single vhost's file with --vhost-only, "
+                "or at /api/definitions/VHOST"
+            )
         return self._into_vhost or _field(row, "vhost", str)
 
     def _vhost(self, row: Row) -> None:
@@ -185,8 +199,8 @@ class DefinitionsReader:
         rank = _field(row, "broker_rank", int, 0)
         apply_to = _field(row, "apply-to", str, "all")
         # Only a policy that was written for this broker has one of its own keys.
-        if self._major is not None and given.keys().isdisjoint(OWN_KEYS):
-            definition, narrowed = adopted(given, apply_to, self._major)
+        if self.major is not None and given.keys().isdisjoint(OWN_KEYS):
+            definition, narrowed = adopted(given, apply_to, self.major)
             if narrowed is None:
                 why = "in RabbitMQ it applies to no exchange, classic queue or quorum queue"
                 self.warnings.append(f"skipped {subject}: {why}")
@@ -198,11 +212,13 @@ class DefinitionsReader:
         if not 0 <= rank < 2**31:
             raise PreconditionFailed("'broker_rank' is out of range")
         known = OPERATOR_KEYS if operator else POLICY_KEYS
-        self.warnings += [
-            f"skipped {quoted(key)} of {subject}" for key in given if key not in known
-        ]
+        if backoff := linear_backoff(given):
+            definition = {"retry-backoff": backoff} | definition
+        is_mapped = not operator and (backoff or given.get(RETRY_KEYS[0]) == "disabled")
+        skipped = given.keys() - known - set(RETRY_KEYS if is_mapped else ())
+        self.warnings += [f"skipped {quoted(key)} of {subject}" for key in given if key in skipped]
         definition = {key: value for key, value in definition.items() if key in known}
-        may_be_empty = bool(given) or self._major is None
+        may_be_empty = bool(given) or self.major is None
         policy = new_policy(
             name,
             pattern,
@@ -267,8 +283,9 @@ class DefinitionsReader:
         kind = _field(row, "type", str)
         if not name or name.startswith(names.RESERVED_PREFIX):
             return  # Every vhost has these.
-        if kind.startswith("x-") and kind not in MATCHERS:
-            self._skip("exchange", name, vhost, f"the type {quoted(kind)} is not supported")
+        routing = str(_arguments(row).get("x-delayed-type")) if kind == DELAYED else kind
+        if routing.startswith("x-") and routing not in EXCHANGE_TYPES:
+            self._skip("exchange", name, vhost, f"the type {quoted(routing)} is not supported")
             return
         exchange = new_exchange(
             vhost,
@@ -318,6 +335,10 @@ class DefinitionsReader:
         source = _field(row, "source", str)
         kind = _field(row, "destination_type", str)
         name = _field(row, "destination", str)
+        for end in source, name if kind == "exchange" else "":
+            is_foreign = end.startswith(names.RESERVED_PREFIX) and end not in _BUILT_IN
+            if is_foreign and (vhost, "exchange", end) not in self._skipped:
+                self._skip("exchange", end, vhost, "this broker does not have it")
         if source and self._skipped.isdisjoint([(vhost, "exchange", source), (vhost, kind, name)]):
             key = _routing_key(row)
             arguments = _arguments(row)

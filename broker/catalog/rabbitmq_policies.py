@@ -8,12 +8,14 @@ other queues there, and leaving out a key, or a policy, can change which one a q
 from collections.abc import Mapping
 from typing import Any
 
+from broker.catalog.options import RETRY_KEYS
 from broker.catalog.policy_rules import CLASSIC, MIRROR_KEYS, POLICY_KEYS, QUORUM, REACH, reach_of
 
 _FOR_STREAMS = ("max-age", "stream-max-segment-size-bytes", "initial-cluster-size")
 _UNFIT = {
     CLASSIC: {
         *_FOR_STREAMS,
+        *RETRY_KEYS,
         *("delivery-limit", "dead-letter-strategy", "target-group-size"),
         *("max-in-memory-length", "max-in-memory-bytes"),
     },

@@ -8,7 +8,13 @@ from typing import Any, Self
 from broker.catalog import names
 from broker.catalog.definitions import Binding, Exchange, Permission, Policy, TopicPermission
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES, check_equivalent_exchange
-from broker.catalog.matchers import MATCHERS, Destination, Matcher
+from broker.catalog.matchers import (
+    Destination,
+    Matcher,
+    new_matcher,
+    reads_headers,
+    reads_properties,
+)
 from broker.catalog.policy_rules import choose_policy
 from broker.protocol.errors import PreconditionFailed
 
@@ -34,7 +40,7 @@ class VirtualHost:
         self._alternates: dict[str, str | None] = {}
         self._bindings_from: dict[str, dict[Binding, Destination]] = {}
         self._bindings_to: dict[Destination, dict[Binding, None]] = {}
-        self.header_bindings = 0
+        self.header_bindings = self.property_bindings = 0  # How many route by each.
         for exchange in BUILT_IN_EXCHANGES:
             self._add_exchange(exchange)
 
@@ -102,7 +108,7 @@ class VirtualHost:
 
     def _add_exchange(self, exchange: Exchange) -> None:
         self.exchanges[exchange.name] = exchange
-        self._matchers[exchange.name] = MATCHERS[exchange.type]()
+        self._matchers[exchange.name] = new_matcher(exchange)
         self._bindings_from[exchange.name] = {}
 
     def delete_exchange(self, name: str, if_unused: bool) -> None:
@@ -117,7 +123,7 @@ class VirtualHost:
 
     def _unindex(self, name: str) -> None:
         """Before most of an exchange's bindings go. It is quicker than taking out each."""
-        self._matchers[name] = MATCHERS[self.exchanges[name].type]()
+        self._matchers[name] = new_matcher(self.exchanges[name])
         self.unindexed |= self._bindings_from[name]
 
     def _drop_exchange(self, name: str) -> list[Binding]:
@@ -153,9 +159,14 @@ class VirtualHost:
         for source, pairs in groupby(new.items(), lambda pair: pair[0].source):
             same_source = dict(pairs)
             self._bindings_from[source] |= same_source
-            self.header_bindings += len(same_source) * (self.exchanges[source].type == "headers")
+            self._count(source, len(same_source))
         for destination, bindings in groupby(new, new.__getitem__):
             self._bindings_to.setdefault(destination, {}).update(dict.fromkeys(bindings))
+
+    def _count(self, source: str, added: int) -> None:
+        if reads_headers(exchange := self.exchanges[source]):
+            self.header_bindings += added
+            self.property_bindings += added * reads_properties(exchange)
 
     def unbind(self, binding: Binding) -> None:
         if binding in self.bindings:
@@ -177,7 +188,7 @@ class VirtualHost:
         destination = self._bindings_from[binding.source].pop(binding)
         if self.unindexed.pop(binding, None) is None:
             self._matchers[binding.source].remove(binding)
-        self.header_bindings -= self.exchanges[binding.source].type == "headers"
+        self._count(binding.source, -1)
         del self.bindings[binding]
         del self._bindings_to[destination][binding]
         if not self._bindings_to[destination]:

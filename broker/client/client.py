@@ -1,16 +1,20 @@
 """`connect`, and the client that it gives."""
 
 import os
-from collections.abc import Coroutine, Generator
+from collections.abc import Coroutine, Generator, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from broker.client.context import Context
 from broker.client.link import Link, Timeout, checked_timeout
+from broker.client.stream import WINDOW, Stream
 from broker.client.targets import Arguments, Exchange, Queue, QueueType
 from broker.client.url import DEFAULT_URL, Destination, parse_url
+from broker.protocol.message import Message as Encoded
 
-ExchangeType = Literal["direct", "fanout", "topic", "headers"]
+ExchangeType = Literal[
+    "direct", "fanout", "topic", "headers", "x-consistent-hash", "x-delayed-message"
+]
 TIMEOUT_S = 30.0
 
 
@@ -105,6 +109,12 @@ class Client:
     async def call(self, operation: str, /, *, timeout: Timeout = ..., **arguments: Any) -> Any:
         """Perform any of the broker's operations, such as "queue.list" or "policy.set"."""
         return await self._context.call(operation, timeout=timeout, **arguments)
+
+    async def _publish_encoded(self, messages: Sequence[Encoded]) -> None:
+        """For the `broker` command, which moves messages without decoding them. It outwaits an
+        alarm or an outage, since a message that timed out might be stored twice."""
+        stream = Stream(self._context.publisher, b"", {}, True, WINDOW, None, {})
+        await stream.run_encoded(messages)
 
     async def close(self) -> None:
         """Stop consumers, wait for publishes and acks, and hang up. Raises if acks are in doubt."""

@@ -1,12 +1,12 @@
 """One `publish_many` call: a window of messages in flight, with no future for any of them."""
 
 import asyncio
-from collections.abc import AsyncIterable, Iterable, Mapping, Sized
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence, Sized
 
 from broker.client.errors import PublishError, PublishRefused, PublishUnknown
 from broker.client.message import Item, Properties, as_bytes, encode_properties, with_headers
 from broker.client.publisher import Owner, Publisher
-from broker.protocol.message import Outcome
+from broker.protocol.message import Message, Outcome
 from broker.ranges import Ranges
 
 WINDOW = 10_000
@@ -64,6 +64,15 @@ class Stream(Owner):
             raise
         await self._finish(len(bodies) if isinstance(bodies, Sized) else self._taken)
         return self._taken
+
+    async def run_encoded(self, messages: Sequence[Message]) -> None:
+        """For a caller that has encoded them, and that keeps their number small."""
+        for position, message in enumerate(messages):
+            self._publisher.add(message, self, position, self._mandatory)
+            self._sizes[position] = 0
+        self._taken = len(messages)
+        self._restart_timer()
+        await self._finish(self._taken)
 
     def on_outcome(self, start: int, stop: int, outcome: int, reason: str) -> None:
         self._bytes -= sum(map(self._sizes.pop, range(start, stop)))

@@ -5,7 +5,7 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 DEFAULT_URL = "broker://guest:guest@127.0.0.1:7670/"
 _DEFAULT_PORT = 7670
@@ -48,6 +48,13 @@ def parse_url(url: str, ca_file: str | os.PathLike[str] | None = None) -> Destin
         unquote(vhost) or "/",
         _tls_context(ca_file) if scheme == "brokers" else None,
     )
+
+
+def with_vhost(url: str, vhost: str) -> str:
+    """The same valid URL, for another vhost."""
+    scheme, _, rest = url.strip().partition("://")
+    login, at, rest = rest.rpartition("@")
+    return f"{scheme}://{login}{at}{rest.partition('/')[0]}/{quote(vhost, safe='')}"
 
 
 def _parse_address(text: str) -> Address:

@@ -17,7 +17,8 @@ from broker.peers.calls import Call, Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import Unavailable
-from broker.queues.jobs import browsing, clearing
+from broker.protocol.message import Message
+from broker.queues.jobs import browsing, clearing, handover
 from broker.queues.jobs.browsing import Found, Peeked
 from broker.queues.jobs.host import JobHost, serving
 from broker.tasks import sliced
@@ -33,6 +34,10 @@ DELETE = Call[[int, bool, bool], int]("delete")
 PEEK = Call[[int, int, int], list[Peeked]]("peek", decode=lambda rows: [*map(Peeked._make, rows)])
 FIND_DEAD = Call[[int, int, int | None, int], Found]("find_dead", decode=Found._make)
 REDRIVE = Call[[int, Sequence[int]], int]("redrive")
+NEXT_WAITING = Call[[int], list[int]]("next_waiting")
+LIST_DELAYED = Call[[int, int], list[tuple[int, int]]]("list_delayed")
+READ_WAITING = Call[[int, Sequence[int]], list[Message | None]]("read_waiting")
+REMOVE_WAITING = Call[[int, Sequence[int]], None]("remove_waiting")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -71,6 +76,10 @@ class LedQueues:
         calls.serve(PEEK, self._by_id(browsing.peek))
         calls.serve(FIND_DEAD, self._by_id(browsing.find_dead))
         calls.serve(REDRIVE, self._by_id(browsing.redrive))
+        calls.serve(NEXT_WAITING, self._by_id(handover.next_waiting))
+        calls.serve(LIST_DELAYED, self._by_id(handover.list_delayed))
+        calls.serve(READ_WAITING, self._by_id(handover.read))
+        calls.serve(REMOVE_WAITING, self._by_id(handover.remove))
 
     def start(self, hosted: HostedReplica) -> None:
         if hosted.group in self._catalog.queues:

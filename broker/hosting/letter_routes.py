@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from broker.catalog.definitions import QueueDefinition
+from broker.catalog.matchers import with_hashed_properties
 from broker.forwarding.chain import Source
 from broker.forwarding.forwarders import Forwarders
 from broker.forwarding.sender import Sender
@@ -107,7 +108,10 @@ class LetterRoutes:
         headers = deaths.headers_of(letter.message)
         table = b""
         if catalog.routes_by_headers(self._vhost):
-            table = inspect_properties(self._rewrite(letter)[1]).headers
+            properties = self._rewrite(letter)[1]
+            table = inspect_properties(properties).headers
+            if catalog.routes_by_properties(self._vhost):
+                table = with_hashed_properties(table, properties)
         keys = deaths.dead_letter_keys(letter.message[0], headers, settings)
         routed = catalog.route(self._vhost, settings.dead_letter_exchange, keys, table)
         if not routed:

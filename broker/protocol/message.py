@@ -20,6 +20,9 @@ DURATION_MS_MAX = 315_360_000_000  # Ten years: the longest TTL, delay or window
 ANY_BACKOFF = -1
 DEFAULT_BACKOFF_MS = (1000, 2000, 4000, 8000, 16_000, 32_000, 60_000)
 
+# A header that holds the route which a message had in another broker. See sessions/moved.py.
+MOVED_ROUTE = "x-moved-route"
+
 # A queue forgets a silent producer, and would then take a resend for a new message. So the time
 # that a client goes on resending, plus that of its node, must stay below the first of these.
 PRODUCER_IDLE_S = 600.0

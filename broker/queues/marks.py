@@ -25,7 +25,7 @@ def marks_of(traits: Traits, headers: Headers) -> Mark:
         mark["priority"] = traits.priority
     if traits.expiration is not None:
         mark["ttl"] = _duration_ms("expiration", traits.expiration.decode(errors="replace"))
-    if DELAY in headers and delay_ms_of(headers):
+    if DELAY in headers and signed_delay_ms(headers) > 0:
         mark["delayed"] = 1
     if ORDER_KEY in headers and _key_text(headers):
         mark["keyed"] = 1
@@ -35,7 +35,18 @@ def marks_of(traits: Traits, headers: Headers) -> Mark:
 
 
 def delay_ms_of(headers: Headers) -> int:
-    return _duration_ms("x-delay", decode_value(headers[DELAY]))
+    """Of a message that is marked as delayed. A delayed exchange stores its header negated."""
+    return abs(signed_delay_ms(headers))
+
+
+def signed_delay_ms(headers: Headers) -> int:
+    """A negative one asks for no delay: it says that the message has had it."""
+    value = decode_value(headers[DELAY])
+    if isinstance(value, str) and value.startswith("-"):
+        return -_duration_ms("x-delay", value[1:])
+    if isinstance(value, int | float) and value < 0:
+        return int(max(value, -DURATION_MS_MAX))
+    return _duration_ms("x-delay", value)
 
 
 def key_of(headers: Headers) -> bytes:

@@ -161,7 +161,7 @@ class Publisher:
 
     def _send(self, first: int, run: list[Message], plan: Plan, mandatory: bool) -> None:
         if plan.properties is not None:
-            run = [(route, plan.properties, body) for route, _, body in run]
+            run = [(plan.route or route, plan.properties, body) for route, _, body in run]
         if plan.queue_ids:
             self._counters.routed += len(run) * len(plan.queue_ids)
             self.sender.send(first, run, plan.queue_ids, plan.mark, mandatory)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from broker.catalog import names
+from broker.catalog.matchers import DELAYED, with_hashed_properties
 from broker.protocol.errors import AccessRefused, PreconditionFailed
 from broker.protocol.message import PROPERTIES_BYTES_MAX, decode_route
 from broker.protocol.properties import (
+    Traits,
     inspect_properties,
     join_properties,
     split_properties,
@@ -14,16 +16,18 @@ from broker.protocol.properties import (
 )
 from broker.protocol.tables import split_table
 from broker.queues.deaths import OWN_HISTORY, header_keys
-from broker.queues.marks import Mark, marks_of
+from broker.queues.marks import Mark, delay_ms_of, marks_of
+from broker.sessions.moved import MOVED_HEADER, as_it_was
 from broker.sessions.replies import REPLY_TO
 from broker.sessions.session import Session
 
 _CACHED_MAX = 512
 _CACHED_HEADER_BYTES_MAX = 1024
-_ROUTING_HEADERS = frozenset((b"CC", b"BCC", OWN_HISTORY.encode()))
+_ROUTING_HEADERS = frozenset((b"CC", b"BCC", OWN_HISTORY.encode(), MOVED_HEADER))
 _REPLY_TO = REPLY_TO.encode()
-# Queue ids, the headers that consumers are not to see, and a direct reply's key.
-_Targets = tuple[Sequence[int], list[str], str | None]
+# Queue ids, the headers that consumers are not to see, a direct reply's key, and whether the
+# exchange is a delayed one.
+_Targets = tuple[Sequence[int], list[str], str | None, bool]
 
 
 class Plan(NamedTuple):
@@ -31,6 +35,7 @@ class Plan(NamedTuple):
     mark: Mark
     properties: bytes | None  # In place of the message's own.
     reply_key: str | None  # Set for a direct reply, which goes to no queue.
+    route: bytes | None = None  # In place of the message's own.
 
 
 class Router:
@@ -40,7 +45,7 @@ class Router:
         self._session = session
         self._catalog = session.catalog
         self.reply_address: str | None = None  # While its channel consumes direct replies.
-        self._reads_headers = False
+        self._reads_headers = self._reads_properties = False
         # Each by the route, and by the headers where those can matter.
         self._targets: dict[tuple[bytes, bytes], _Targets] = {}
         self._version = -1
@@ -55,6 +60,7 @@ class Router:
             self._targets = {}
             self._version = self._catalog.version
             self._reads_headers = self._catalog.routes_by_headers(self._session.vhost)
+            self._reads_properties = self._catalog.routes_by_properties(self._session.vhost)
         try:
             traits = inspect_properties(properties)
             headers = (
@@ -62,21 +68,44 @@ class Router:
             )
             matter = self._reads_headers or not headers.keys().isdisjoint(_ROUTING_HEADERS)
             key = route, traits.headers if matter else b""
+            if matter:
+                if MOVED_HEADER in headers:
+                    return self._plan_move(route, properties, traits, headers)
+                if self._reads_properties:
+                    key = route, with_hashed_properties(traits.headers, properties)
             if (found := self._targets.get(key)) is None:
                 found = self._find_targets(*key)
                 if len(key[1]) <= _CACHED_HEADER_BYTES_MAX:
                     self._targets[key] = found
-            queue_ids, hidden, reply_key = found
+            queue_ids, hidden, reply_key, negates_delay = found
             changed = with_headers(properties, {}, hidden) if hidden else None
+            mark = marks_of(traits, headers)
+            if negates_delay and "delayed" in mark and queue_ids:
+                # So that a consumer which forwards it with its headers does not delay it again.
+                changed = with_headers(changed or properties, {"x-delay": -delay_ms_of(headers)})
             if traits.user_id is not None:
                 self._check_user(traits.user_id)
             if traits.reply_to == _REPLY_TO:
                 addressed = self._with_reply_address(changed or properties)
                 # One that is returned goes back as it came, and so fits its publisher's frames.
                 changed = addressed if queue_ids or reply_key else changed
-            return tuple.__new__(Plan, (queue_ids, marks_of(traits, headers), changed, reply_key))
+            return tuple.__new__(Plan, (queue_ids, mark, changed, reply_key, None))
         except ValueError as error:
             raise PreconditionFailed(str(error)) from None
+
+    def _plan_move(
+        self, route: bytes, properties: bytes, traits: Traits, headers: dict[bytes, bytes]
+    ) -> Plan:
+        if not self._session.has_tag("administrator") or route[0]:
+            raise AccessRefused(
+                f"only an administrator may set {MOVED_HEADER.decode()}, and only through the default exchange"
+            )
+        if (found := self._targets.get((route, b""))) is None:
+            found = self._targets[route, b""] = self._find_targets(route, b"")
+        if not found[0]:
+            raise names.not_found("queue", decode_route(route)[1], self._session.vhost)
+        old_route, old_properties, mark = as_it_was(properties, traits, headers)
+        return Plan(found[0], mark, old_properties, None, old_route)
 
     def _split(self, table: bytes) -> dict[bytes, bytes]:
         headers = split_table(table)
@@ -105,7 +134,8 @@ class Router:
             queue_ids = self._catalog.route(session.vhost, name, keys, table)
         # A queue keeps BCC for dead-lettering, and hides it itself.
         hidden = (OWN_HISTORY,) if queue_ids else (OWN_HISTORY, "BCC")
-        return queue_ids, [header for header in hidden if header.encode() in headers], reply_key
+        present = [header for header in hidden if header.encode() in headers]
+        return queue_ids, present, reply_key, exchange.type == DELAYED
 
     def _check_user(self, user_id: bytes) -> None:
         user = self._session.user

@@ -8,7 +8,7 @@ import traceback
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.benchmarks import celery_tasks, clients, everyday, features, growth, workloads
+from tests.benchmarks import celery_tasks, clients, everyday, features, growth, moving, workloads
 from tests.benchmarks.brokers import MiniBroker, RabbitMQ
 from tests.benchmarks.report import Report
 from tests.benchmarks.syncs import Syncs
@@ -19,6 +19,7 @@ SUITES = {
     "targets": ("4.2.5", [*EVERYDAY, features.dead_letters, *workloads.TARGETS]),
     "more": ("4.2.5", workloads.MORE),
     "clients": ("4.2.5", clients.WORK),
+    "migration": ("4.2.5", [moving.moving]),
     "against-3": ("3.13.7", [workloads.mirrored]),  # Mirrored queues are gone from RabbitMQ 4.
     "features": (None, features.WORK),
     "growth": (None, growth.WORK),

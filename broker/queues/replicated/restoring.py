@@ -5,6 +5,7 @@ expire or come due early, and is flagged as one that may have been delivered.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import groupby
 
 import msgpack
@@ -12,7 +13,7 @@ import msgpack
 from broker.protocol.message import Message, unpack_messages
 from broker.protocol.properties import inspect_properties
 from broker.protocol.tables import split_table
-from broker.queues.marks import Mark, as_queue_reads, marks_of
+from broker.queues.marks import DELAY, Mark, as_queue_reads, delay_ms_of, marks_of
 from broker.queues.replicated import commands
 from broker.queues.replicated.columns import read_columns
 from broker.queues.replicated.producers import Origin
@@ -53,6 +54,13 @@ def restore_state(
 def _marks(messages: Sequence[Message], settings: QueueSettings) -> list[tuple[int, Mark]]:
     def mark_of(message: Message) -> Mark:
         traits = inspect_properties(message[1])
-        return as_queue_reads(marks_of(traits, split_table(traits.headers)), settings)
+        headers = split_table(traits.headers)
+        delay = {DELAY: headers.pop(DELAY)} if DELAY in headers else {}
+        mark = dict(marks_of(traits, headers))
+        # Its header does not say whether it has had its delay, and late is safer than early.
+        with suppress(ValueError):  # A moved message may have any value there.
+            if delay and delay_ms_of(delay):
+                mark["delayed"] = 1
+        return as_queue_reads(mark, settings)
 
     return [(len(list(run)), mark) for mark, run in groupby(messages, mark_of)]

@@ -16,7 +16,7 @@ ALL = {"ha-mode": "all"}
     [
         ({"name": ""}, "policy name"),
         ({"pattern": "("}, "invalid pattern '\\(': missing \\)"),
-        ({"pattern": "^(?!amq)"}, "look-around"),
+        ({"pattern": r"(a)\1"}, "back-references"),
         ({"pattern": "a" * 5000}, "at most 4096 bytes"),
         ({"pattern": "\\pL{1000}" * 100}, "too large"),
         ({"pattern": "\udcff"}, "UTF-8"),

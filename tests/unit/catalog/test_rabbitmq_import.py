@@ -78,7 +78,7 @@ def test_what_is_unsupported_or_already_different_is_reported(catalog):
     document = rabbitmq_export()
     document["queues"][0]["arguments"] = {"x-queue-type": "stream"}
     document["queues"][1]["arguments"] = {"x-max-length": 1}
-    document["exchanges"][0] |= {"type": "x-delayed-message"}
+    document["exchanges"][0] |= {"type": "x-random"}
     document["policies"][0]["definition"]["federation-upstream"] = "far"
     document["parameters"] = [{"vhost": "shop", "component": "shovel", "name": "move"}]
     warnings = merge(catalog, document, index=200)

@@ -49,7 +49,7 @@ async function openAdd(visit) {
     fields: {
       name: fields.text("Name", { required: true }),
       vhost: await vhostField(currentRoute().query.get("vhost") ?? "/"),
-      type: fields.wide(fields.select("Type", ["direct", "topic", "fanout", "headers"])),
+      type: fields.wide(fields.select("Type", ["direct", "topic", "fanout", "headers", "x-consistent-hash", "x-delayed-message"])),
       arguments: fields.keyValues("Arguments", { suggestions: ["alternate-exchange"] }),
       durable: fields.wide(fields.checkbox("Durable", true)),
       auto_delete: fields.wide(fields.checkbox("Delete when its last binding goes")),

@@ -1,0 +1,65 @@
+"""The steps of `broker queue move`. Going out, it copies messages and then removes them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from broker.admin.parts import Admin
+from broker.admin.registry import operation
+from broker.hosting.led_queues import LIST_DELAYED, NEXT_WAITING, READ_WAITING, REMOVE_WAITING
+from broker.protocol.errors import NotFound, PreconditionFailed
+from broker.protocol.message import Message
+from broker.protocol.native import NUMBER_LIMIT
+from broker.queues.jobs.handover import NUMBERS_MAX
+from broker.sessions.session import Session
+
+
+@operation("queue.check_intake")
+async def check_intake(admin: Admin, session: Session, *, name: str) -> None:
+    """Raises unless moved messages could be stored, so that none is taken in vain."""
+    session.require_tag("administrator")
+    session.require("write", "exchange", "")
+    await admin.call_leader(session, NEXT_WAITING(session.find_queue(name).id))
+
+
+@operation("queue.next_waiting")
+async def next_waiting(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
+    queue_id = _readable(session, name)
+    return {"id": queue_id, "numbers": await admin.call_leader(session, NEXT_WAITING(queue_id))}
+
+
+@operation("queue.list_delayed")
+async def list_delayed(admin: Admin, session: Session, *, name: str, after: int) -> dict[str, Any]:
+    queue_id = _readable(session, name, numbers=[after])
+    return {"id": queue_id, "rows": await admin.call_leader(session, LIST_DELAYED(queue_id, after))}
+
+
+@operation("queue.read_waiting")
+async def read_waiting(
+    admin: Admin, session: Session, *, name: str, id: int, numbers: Sequence[int]
+) -> list[Message | None]:
+    return await admin.call_leader(
+        session, READ_WAITING(_readable(session, name, id, numbers), numbers)
+    )
+
+
+@operation("queue.remove_waiting")
+async def remove_waiting(
+    admin: Admin, session: Session, *, name: str, id: int, numbers: Sequence[int]
+) -> None:
+    await admin.call_leader(session, REMOVE_WAITING(_readable(session, name, id, numbers), numbers))
+
+
+def _readable(
+    session: Session, name: str, expected_id: int | None = None, numbers: Sequence[int] = ()
+) -> int:
+    session.require("read", "queue", name)
+    queue_id = session.find_queue(name).id
+    if expected_id not in (None, queue_id):
+        raise NotFound("the queue that these numbers are from has been deleted")
+    if (
+        len(numbers) > NUMBERS_MAX
+        or len(set(numbers)) < len(numbers)
+        or not all(0 <= number < NUMBER_LIMIT for number in numbers)
+    ):
+        raise PreconditionFailed(f"expected up to {NUMBERS_MAX} different numbers of messages")
+    return queue_id

@@ -1,0 +1,169 @@
+"""Moves a queue's messages to another broker. Each is removed here only after its confirm there."""
+
+import asyncio
+import secrets
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from hashlib import sha256
+
+from broker.client import Client, PreconditionFailed, QueueDown
+from broker.protocol.message import Message, decode_route, encode_route
+from broker.protocol.properties import join_properties, split_properties, with_headers
+from broker.protocol.tables import split_table
+from broker.queues.jobs.handover import NUMBERS_MAX
+from broker.queues.marks import DELAY, signed_delay_ms
+
+from .amqp import Amqp, RemoteError
+from .moving import ORIGINAL_EXCHANGE, Move
+
+_HOLDING_MARGIN_MS = 7 * 24 * 3600 * 1000  # A holding queue outlasts its last message by this.
+_RABBITMQ_TTL_MS_MAX = 315_360_000_000
+
+
+async def move_out(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) -> None:
+    """One pass, over as many messages as wait when it begins."""
+    await _count(client, move)
+    if move.consumers:
+        raise PreconditionFailed("it has consumers here, which would get the same messages")
+    if move.left:
+        await amqp.call("queue.declare", queue=move.name, passive=True)
+        await _Sender(amqp, client, move, stop).run()
+        await _count(client, move)
+
+
+async def _count(client: Client, move: Move) -> None:
+    shown = await client.queue(move.name).show()
+    if shown["messages"] is None:
+        raise QueueDown(shown["reason"] or "its leader is starting")
+    move.left, move.consumers = shown["messages"], shown["consumers"]
+
+
+class _Sender:
+    """AMQP can address one queue only through the default exchange, which costs a message its
+    routing key. So most go through a fanout exchange that is bound to that queue alone."""
+
+    def __init__(self, amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) -> None:
+        self._amqp = amqp
+        self._client = client
+        self._move = move
+        self._stop = stop
+        self._own_route = encode_route("", move.name)
+        self._exchange = f"moved.{sha256(move.name.encode()).hexdigest()[:16]}"
+
+    async def run(self) -> None:
+        move, wanted = self._move, self._move.moved + self._move.left
+        await self._declare_way(self._exchange, move.name)
+        await self._send_waiting(wanted)
+        await self._send_delayed()
+        await self._send_waiting(wanted)  # Those that have fallen due meanwhile.
+        await self._amqp.call("exchange.delete", name=self._exchange)
+
+    async def _declare_way(self, exchange: str, queue: str) -> None:
+        await self._amqp.call("exchange.declare", name=exchange, type="fanout", durable=True)
+        await self._amqp.call("queue.bind", queue=queue, source=exchange)
+
+    async def _send_waiting(self, wanted: int) -> None:
+        while self._move.moved < wanted and not self._stop.is_set():
+            step = await self._client.call("queue.next_waiting", name=self._move.name)
+            if not step["numbers"]:
+                return
+            await self._send(step["id"], step["numbers"], lambda _, it: self._addressed(it))
+
+    def _addressed(self, message: Message, exchange: str | None = None) -> Message:
+        route, properties, body = message
+        if DELAY in properties:
+            properties = _as_delayed_already(properties)
+        # The default exchange would also route it by its CC header.
+        if exchange is None and route == self._own_route and b"CC" not in properties:
+            return route, properties, body
+        original, key = decode_route(route)
+        properties = with_headers(properties, {ORIGINAL_EXCHANGE: original})
+        return encode_route(exchange or self._exchange, key), properties, body
+
+    async def _send_delayed(self) -> None:
+        """They wait out their time as a TTL, in a queue that dead-letters to their own. RabbitMQ
+        expires only the first message of a queue, so they go in the order of their times."""
+        clock, name = asyncio.get_running_loop().time, self._move.name
+        numbers, dues = array("q"), array("d")
+        while (
+            step := await self._client.call(
+                "queue.list_delayed", name=name, after=numbers[-1] if numbers else 0
+            )
+        )["rows"]:
+            numbers.extend(number for number, _ in step["rows"])
+            dues.extend(clock() + wait_ms / 1000 for _, wait_ms in step["rows"])
+        if not numbers or self._stop.is_set():
+            return
+        holding = f"{self._exchange}.{secrets.token_hex(4)}"
+        await self._declare_holding(holding, int((max(dues) - clock()) * 1000))
+        order = sorted(range(len(dues)), key=dues.__getitem__)
+        for start in range(0, len(order), NUMBERS_MAX):
+            due_at = {numbers[at]: dues[at] for at in order[start : start + NUMBERS_MAX]}
+
+            def held(number: int, message: Message, due_at: dict[int, float] = due_at) -> Message:
+                route, properties, body = self._addressed(message, holding)
+                ttl_ms = max(0, int((due_at[number] - clock()) * 1000) + 1)
+                fields = split_properties(properties) | {"expiration": b"%d" % ttl_ms}
+                return route, join_properties(fields), body
+
+            self._move.delayed += await self._send(step["id"], list(due_at), held)
+
+    async def _declare_holding(self, name: str, longest_ms: int) -> None:
+        arguments = {
+            "x-queue-type": "quorum",
+            "x-dead-letter-exchange": f"{name}.due",
+            "x-dead-letter-strategy": "at-least-once",
+            "x-overflow": "reject-publish",
+            "x-expires": min(max(0, longest_ms) + _HOLDING_MARGIN_MS, _RABBITMQ_TTL_MS_MAX),
+        }
+        await self._declare_way(f"{name}.due", self._move.name)
+        await self._amqp.call("queue.declare", queue=name, durable=True, arguments=arguments)
+        await self._declare_way(name, name)
+
+    async def _send(
+        self, queue_id: int, numbers: Sequence[int], address: Callable[[int, Message], Message]
+    ) -> int:
+        """Returns how many it moved."""
+        call, move, before = self._client.call, self._move, self._move.moved
+        while numbers and not self._stop.is_set():
+            read = await call("queue.read_waiting", name=move.name, id=queue_id, numbers=numbers)
+            batch = {n: tuple(it) for n, it in zip(numbers, read, strict=False) if it}
+            numbers = numbers[len(read) :]
+            move.with_own_ttl += sum(
+                "expiration" in split_properties(it[1]) for it in batch.values()
+            )
+            confirmed = list[int]()
+            try:
+                await self._publish({n: address(n, it) for n, it in batch.items()}, confirmed)
+            finally:
+                await call("queue.remove_waiting", name=move.name, id=queue_id, numbers=confirmed)
+                move.advance(len(confirmed))
+        return move.moved - before
+
+    async def _publish(self, batch: dict[int, Message], confirmed: list[int]) -> None:
+        """Adds the number of each message that is confirmed, and raises unless that is all."""
+        waiting = dict(enumerate(batch, self._amqp.published + 1))
+        self._amqp.publish(batch.values())
+        refused = 0
+        while waiting:
+            name, fields = (await self._amqp.receive()).method
+            if name == "basic.return":  # Its confirm follows, and would mean nothing.
+                raise RemoteError("the queue has been deleted there")
+            last = fields["tag"]
+            for tag in range(next(iter(waiting)), last + 1) if fields["multiple"] else [last]:
+                if (number := waiting.pop(tag, None)) is not None and name == "basic.ack":
+                    confirmed.append(number)
+                else:
+                    refused += number is not None
+        if refused:
+            raise RemoteError(f"it refused {refused:,} messages, as a full queue does")
+
+
+def _as_delayed_already(properties: bytes) -> bytes:
+    """A negative `x-delay` says so, to this broker and to RabbitMQ's plugin."""
+    headers = split_table(split_properties(properties).get("headers", b""))
+    with suppress(KeyError, ValueError):
+        if (delay_ms := signed_delay_ms(headers)) > 0:
+            return with_headers(properties, {"x-delay": -delay_ms})
+    return properties

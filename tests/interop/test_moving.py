@@ -1,0 +1,274 @@
+"""`broker migrate` and `broker queue move`.
+
+The other broker is a second mini-broker, or each version of RabbitMQ that $RABBITMQ lists.
+"""
+
+import json
+import os
+import signal
+import struct
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pika
+import pytest
+
+from broker.client.blocking import connect
+from broker.protocol.message import encode_route
+from broker.protocol.properties import join_properties
+from broker_cli.amqp import Amqp, Remote
+from tests.benchmarks.brokers import MiniBroker, RabbitMQ
+from tests.processes.harness import TIMEOUT_S, error_line, spawn_broker, wait_until
+
+PASSWORD = "not-to-be-seen"
+QUORUM = {"x-queue-type": "quorum"}
+EVERYTHING = dict.fromkeys(("configure", "write", "read"), ".*")
+
+
+@pytest.fixture(scope="module", params=os.environ.get("RABBITMQ", "mini-broker").split())
+def other(request, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("other") / "nodes"
+    if request.param == "mini-broker":
+        broker = MiniBroker(directory, count=1)
+    else:
+        installs = Path("build/rabbitmq").resolve()
+        broker = RabbitMQ(directory, SimpleNamespace(variables={}), installs, request.param)
+    with closing(broker):
+        broker.open()
+        broker.version = request.param
+        broker.api("users/mover", "PUT", {"password": PASSWORD, "tags": "administrator"})
+        yield broker
+
+
+@pytest.fixture
+def there(other, name):
+    """A vhost of the other broker's, with a channel."""
+    other.api(f"vhosts/{name}", "PUT")
+    for user in "guest", "mover":
+        other.api(f"permissions/{name}/{user}", "PUT", EVERYTHING)
+    url = f"amqp://mover:{PASSWORD}@127.0.0.1:{other.amqp_ports[0]}/{name}"
+    with pika.BlockingConnection(pika.URLParameters(url)) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        yield SimpleNamespace(
+            url=url,
+            vhost=name,
+            channel=channel,
+            migrate=("migrate", url, "--api", f"http://127.0.0.1:{other.http_ports[0]}"),
+            depth=lambda queue: channel.queue_declare(queue, passive=True).method.message_count,
+        )
+    other.api(f"vhosts/{name}", "DELETE")
+
+
+@pytest.fixture
+def here(start_cluster):
+    return start_cluster(nodes=1)
+
+
+def fill(there, queue, count):
+    """Without waiting for each confirm."""
+    before = there.depth(queue)
+    with there.channel.connection.channel() as channel:
+        for number in range(before, before + count):
+            channel.basic_publish("", queue, b"%d" % number, pika.BasicProperties(delivery_mode=2))
+    wait_until(lambda: there.depth(queue) == before + count)
+
+
+def numbers_in(client, queue):
+    return [int(message.body) for message in client.queue(queue).peek(10**6)]
+
+
+@contextmanager
+def running(here, *arguments):
+    with spawn_broker(*arguments, "--url", here.url) as command:
+        try:
+            yield command
+        finally:
+            command.kill()
+
+
+def test_a_dry_run_changes_nothing_and_a_real_one_brings_all(other, there, here):
+    channel, vhost = there.channel, there.vhost
+    policy = {"pattern": r"^(?!amq\.).*", "definition": {"message-ttl": 600_000}}
+    other.api(f"policies/{vhost}/all", "PUT", policy)
+    channel.exchange_declare("events", "topic", durable=True)
+    for queue, arguments in ("orders", QUORUM), ("audit", {}):
+        channel.queue_declare(queue, durable=True, arguments=arguments)
+        channel.queue_bind(queue, "events", "order.*")
+    for number in range(3):
+        channel.basic_publish("events", "order.made", b"%d" % number)
+    wait_until(lambda: other.api(f"queues/{vhost}/orders").get("messages_ready") == 3)
+    before = here.call("definitions.export")
+    dry = here.run(*there.migrate, "--dry-run")
+    assert dry.returncode == 0 and b"Would add: vhosts 1, users 1," in dry.stdout, dry
+    assert [vhost, "orders", "3"] in [line.split() for line in dry.stdout.decode().splitlines()]
+    if other.version != "mini-broker":
+        assert b"Differs: the TTL of a moved message starts again (2 queues" in dry.stdout
+    assert (here.call("definitions.export"), there.depth("orders")) == (before, 3)
+
+    real = here.run(*there.migrate)
+    assert real.returncode == 0 and real.stdout.endswith(b"Moved 6 messages.\n"), real
+    assert PASSWORD.encode() not in dry.stdout + dry.stderr + real.stdout + real.stderr
+    assert there.depth("orders") == there.depth("audit") == 0
+    with connect(f"broker://mover:{PASSWORD}@{here.nodes[0].address}/{vhost}") as client:
+        assert client.queue("orders").show()["policy"] == "all"
+        for queue in "orders", "audit":
+            moved = [(it.exchange, it.routing_key, it.body) for it in client.queue(queue).peek(9)]
+            assert moved == [("events", "order.made", b"%d" % number) for number in range(3)]
+
+
+def test_mirror_policies_come_and_go_back(other, there, cluster, tmp_path):
+    if not other.version.startswith("3."):
+        pytest.skip("only RabbitMQ 3 has them")
+    policy = {"pattern": "^ha", "definition": {"ha-mode": "exactly", "ha-params": 2}}
+    other.api(f"policies/{there.vhost}/ha", "PUT", policy)
+    there.channel.queue_declare("ha", durable=True)
+    fill(there, "ha", 10)
+    assert b"only a synchronised mirror" in cluster.output(*there.migrate)
+    with connect(cluster.url + there.vhost) as client:
+        wait_until(lambda: len(client.queue("ha").show()["synchronised"]) == 2)
+        back = client.call("definitions.export", vhost_only=True, rabbitmq=3)
+    other.api(f"policies/{there.vhost}/ha", "DELETE")
+    other.api(f"definitions/{there.vhost}", "POST", back)
+    wait_until(lambda: len(other.api(f"queues/{there.vhost}/ha").get("slave_nodes", ())) == 1)
+
+
+async def test_every_byte_of_the_properties_goes_both_ways(there, here):
+    fields = [(b"i8", b"b\xff"), (b"u16", b"u\0\7"), (b"f32", b"f" + struct.pack(">f", 1.5))]
+    fields += [(b"raw", b"x\0\0\0\1\xfe"), (b"void", b"V"), (b"CC", b"A\0\0\0\6S\0\0\0\1z")]
+    table = b"".join(bytes([len(name)]) + name + value for name, value in sorted(fields))
+    given = {"headers": table, "delivery_mode": 2, "user_id": b"mover", "timestamp": 7}
+    sent = encode_route("amq.topic", "a.b"), join_properties(given), bytes(300_000)
+    there.channel.queue_declare("q", durable=True)
+    there.channel.queue_declare("z", durable=True)
+    there.channel.queue_bind("q", "amq.topic", "a.*")
+    amqp = await Amqp.connect(Remote.parse(there.url, None))
+    amqp.publish([sent])
+    assert (await amqp.receive()).method.name == "basic.ack"
+    await amqp.close()
+    for name in "qz":
+        here.call("queue.declare", name=name)
+    for direction in "--from", "--to", "--from":
+        assert here.output("queue", "move", "q", direction, there.url).endswith(
+            b"Moved 1 message.\n"
+        )
+        if direction == "--from":
+            assert [tuple(row[0]) for row in here.call("queue.peek", name="q")] == [sent]
+    assert there.depth("z") == here.call("queue.show", name="z")["messages"] == 0
+
+
+def test_moved_dead_letters_can_be_redriven_and_die_again(there, here):
+    channel, dying = (
+        there.channel,
+        {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"},
+    )
+    channel.queue_declare("dead", durable=True)
+    channel.queue_declare("work", durable=True, arguments=dying)
+    channel.queue_bind("work", "amq.direct", "jobs")
+    channel.basic_publish("amq.direct", "jobs", b"job")
+    channel.basic_reject(channel.basic_get("work")[0].delivery_tag, requeue=False)
+    forged = pika.BasicProperties(headers={"x-death": ["nonsense"], "x-last-death-queue": "work"})
+    wait_until(lambda: there.depth("dead") == 1)
+    channel.basic_publish("", "dead", b"forged", forged)
+    here.output(*there.migrate)
+    with connect(here.url + there.vhost) as client:
+        assert client.queue("dead").redrive()[:2] == (1, 1)
+        job = client.queue("work").get()
+        assert (job.exchange, job.routing_key) == ("amq.direct", "jobs")
+        job.nack(requeue=False)
+        again = wait_until(lambda: client.queue("dead").peek(position=1))[0]
+        assert [death["count"] for death in again.headers["x-death"]] == [2]
+
+
+@pytest.mark.parametrize(
+    "options", [{"arguments": QUORUM}, {"auto_delete": True}], ids=["quorum", "auto-delete"]
+)
+def test_running_it_again_after_a_kill_loses_nothing(there, here, options):
+    count = 20_000 if "arguments" in options else 2000
+    there.channel.queue_declare("q", durable=True, **options)
+    fill(there, "q", count)
+    here.call("queue.declare", name="q", **options)
+    move = "queue", "move", "q", "--from", there.url
+    with connect(here.url) as client:
+        with running(here, *move) as command:
+            while not client.queue("q").show()["messages"]:
+                assert command.poll() is None
+        wait_until(lambda: there.depth("q") + client.queue("q").show()["messages"] >= count)
+        assert there.depth("q") > 0, "it had finished before the kill"
+        here.output(*move)
+        numbers = numbers_in(client, "q")
+    assert set(numbers) == set(range(count)) and len(numbers) <= count + 2000
+
+
+def test_following_moves_what_comes_and_stops_without_doubling(there, here):
+    there.channel.queue_declare("q", durable=True, arguments=QUORUM)
+    with running(here, *there.migrate, "--follow", "--json") as command:
+        wait_until(lambda: there.vhost in [row["name"] for row in here.call("vhost.list")])
+        for number in range(300):
+            there.channel.basic_publish("", "q", b"%d" % number)
+            if number == 100:
+                here.nodes[0].kill()
+                here.restart(*here.nodes)
+        with connect(here.url + there.vhost) as client:
+            wait_until(lambda: client.queue("q").show()["messages"] == 300)
+            command.send_signal(signal.SIGTERM)
+            report = json.loads(command.communicate(timeout=TIMEOUT_S)[0])
+            assert numbers_in(client, "q") == list(range(300))
+    assert (command.returncode, [row["moved"] for row in report["queues"]]) == (0, [300])
+
+
+@pytest.mark.parametrize("direction", ["--from", "--to"])
+def test_what_a_full_queue_refuses_stays_at_its_source(there, here, direction):
+    full = {"x-max-length": 5, "x-overflow": "reject-publish"}
+    there.channel.queue_declare("q", durable=True, arguments=full if direction == "--to" else {})
+    with connect(here.url) as client:
+        queue = client.declare_queue("q", arguments={} if direction == "--to" else full)
+        queue.publish_many([b"0"] * 8) if direction == "--to" else fill(there, "q", 8)
+        result = here.run("queue", "move", "q", direction, there.url)
+        assert "did not move in full" in error_line(result) and b"refused" in result.stdout
+        wanted = (3, 5) if direction == "--to" else (5, 3)
+        wait_until(lambda: (queue.show()["messages"], there.depth("q")) == wanted)
+
+
+def test_going_back_keeps_order_and_takes_delayed_messages_along(there, here):
+    there.channel.queue_declare("q", durable=True, arguments=QUORUM)
+    with connect(here.url) as client:
+        queue = client.declare_queue("q", type="quorum", arguments={"x-delivery-limit": 0})
+        queue.bind("amq.topic", routing_key="#")
+        queue.publish(b"tomorrow", delay=86_400_000)
+        queue.publish_many(b"%d" % number for number in range(3000))
+        due_at = time.time() + 4
+        client.exchange("amq.topic").publish(b"soon", routing_key="a.key", delay=4000)
+        with queue.consume():
+            refused = here.run("queue", "move", "q", "--to", there.url)
+        assert refused.returncode and b"it has consumers here" in refused.stdout
+        assert b"Moved 3,002 messages." in here.output("queue", "move", "q", "--to", there.url)
+        assert queue.show()["messages"] == 0
+    deliveries = there.channel.consume("q", auto_ack=True, inactivity_timeout=TIMEOUT_S)
+    assert [int(next(deliveries)[2]) for _ in range(3000)] == list(range(3000))
+    delivery, properties, body = next(deliveries)
+    assert (body, delivery.routing_key, time.time() >= due_at) == (b"soon", "a.key", True)
+    assert properties.headers["x-original-exchange"] == "amq.topic"
+    assert there.depth("q") == 0
+
+
+def test_no_failure_shows_a_password(there, here):
+    here.call("queue.declare", name="q")
+    wrong, api = there.url.replace(PASSWORD, PASSWORD + "x"), there.migrate[3]
+    for arguments, cause in [
+        (("migrate", wrong, "--api", api), "refused user 'mover'"),
+        (("migrate", there.url, "--api", f"http://a:{PASSWORD}/x@host"), "--api: expected"),
+        (
+            ("migrate", there.url, "--api", f"http://a:{PASSWORD}@{here.nodes[0].address}"),
+            "127.0.0.1",
+        ),
+        (("queue", "move", "q", "--from", wrong), "ACCESS_REFUSED"),
+        (("queue", "move", "q", "--from", there.url), "NOT_FOUND"),
+        (("queue", "move", "q", "--to", f"amqp://mover:{PASSWORD}/@host"), "expected amqp://"),
+    ]:
+        result = here.run(*arguments)
+        said = (result.stdout + result.stderr).decode()
+        assert result.returncode and cause in said and PASSWORD not in said, said
+        assert "Traceback" not in said
