@@ -83,9 +83,9 @@ async def _consume(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) 
                 _ack(amqp, [stored.popleft() for _ in range(count)])
                 acked += count
         amqp.send("basic.cancel", tag=tag)
-        while (batch := await _next_batch(amqp))[-1].message:
-            stored += await _store(amqp, client, move, batch)
-        stored += await _store(amqp, client, move, batch[:-1])
+        while (rest := await _next_batch(amqp))[-1].message:
+            stored += await _store(amqp, client, move, rest)
+        stored += await _store(amqp, client, move, rest[:-1])
     finally:
         _ack(amqp, stored)
 

@@ -13,7 +13,7 @@ from broker.admin.parts import Admin
 from broker.admin.registry import operation
 from broker.admin.scope import visible_vhosts
 from broker.admin.surveys import survey
-from broker.catalog.matchers import MATCHERS
+from broker.catalog.matchers import EXCHANGE_TYPES
 from broker.catalog.names import quoted
 from broker.hosting.stats import DEPTHS, Query, total
 from broker.meters import MESSAGE_STATS
@@ -67,7 +67,7 @@ async def overview(admin: Admin, session: Session) -> dict[str, Any]:
         ],
         "rates_mode": "basic",
         "disable_stats": False,
-        "exchange_types": [{"name": name, "enabled": True} for name in MATCHERS],
+        "exchange_types": [{"name": name, "enabled": True} for name in EXCHANGE_TYPES],
         "listeners": [] if user else listeners,
         "contexts": [] if user else _contexts(listeners),
         "message_stats": {} if user else _traffic(reports),
