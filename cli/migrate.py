@@ -168,19 +168,22 @@ class _Source:
             ):
                 if ready:
                     notes.append(
-                        f"skipped {subject}, with {counted(ready, 'message')}: it is a stream, or belongs to its client"
+                        f"skipped {subject}, with {counted(ready, 'message')}: "
+                        "it is a stream, or belongs to its client"
                     )
                 continue
             moves.append(Move(vhost, name, left=ready))
             if held := row.get("messages_unacknowledged"):
                 notes.append(
-                    f"consumers hold {counted(held, 'message')} of {subject}, which cannot move until they are handed back"
+                    f"consumers hold {counted(held, 'message')} of {subject}, "
+                    "which cannot move until they are handed back"
                 )
         for row in self._exchanges:
             if held := row.get("messages_delayed"):
                 subject = describe("exchange", row["name"], row["vhost"])
                 notes.append(
-                    f"{subject} holds {counted(held, 'message')}, which --follow moves as they fall due"
+                    f"{subject} holds {counted(held, 'message')}, "
+                    "which --follow moves as they fall due"
                 )
         return moves, notes
 

@@ -44,6 +44,16 @@ class Move:
         self.moved += by
         self.left = max(0, self.left - by)
 
+    def notes(self) -> Iterator[str]:
+        if self.error:
+            yield self.error
+        elif self.consumers:
+            yield f"whatever is held by its {counted(self.consumers, 'consumer')} has not moved"
+        if self.with_own_ttl:
+            yield f"the TTL starts again for {counted(self.with_own_ttl, 'message')}"
+        if self.delayed:
+            yield f"{counted(self.delayed, 'delayed message')} will arrive when due"
+
 
 Pass = Callable[[Amqp, Client, Move, asyncio.Event], Awaitable[None]]
 
@@ -175,12 +185,5 @@ class Mover:
         rows = [(move.vhost, move.name, f"{move.moved:,}", f"{move.left:,}") for move in moves]
         yield from table([("VHOST", "QUEUE", "MOVED", "LEFT"), *rows])
         for move in moves:
-            if move.error:
-                yield f"{move.name}: {move.error}"
-            elif move.consumers:
-                yield f"{move.name}: what its {counted(move.consumers, 'consumer')} hold is not moved"
-            if move.with_own_ttl:
-                yield f"{move.name}: the TTLs of {counted(move.with_own_ttl, 'message')} start again"
-            if move.delayed:
-                yield f"{move.name}: {counted(move.delayed, 'delayed message')} will arrive when due"
+            yield from (f"{move.name}: {note}" for note in move.notes())
         yield f"Moved {counted(self._moved, 'message')}."

@@ -98,7 +98,7 @@ class Router:
     ) -> Plan:
         if not self._session.has_tag("administrator") or route[0]:
             raise AccessRefused(
-                f"only an administrator may set {MOVED_HEADER.decode()}, and only through the default exchange"
+                f"{MOVED_HEADER.decode()} is for administrators, through the default exchange"
             )
         if (found := self._targets.get((route, b""))) is None:
             found = self._targets[route, b""] = self._find_targets(route, b"")
