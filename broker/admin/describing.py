@@ -84,12 +84,41 @@ def _figures(stats: QueueStats) -> dict[str, Any]:
     return shown
 
 
+def why_not_served(admin: Admin) -> str | None:
+    """A node that is not ready refuses work for every queue, even for one that it leads."""
+    reason = admin.metadata.lease.unready_reason()
+    return reason and f"node {names.quoted(admin.node_name)} cannot serve clients: {reason}"
+
+
+def _state(admin: Admin, queue: QueueDefinition, *, is_led: bool) -> str:
+    if is_led:
+        return "unavailable" if admin.metadata.lease.unready_reason() else "running"
+    holders = admin.metadata.diagnosis.holders(queue) if queue.type == "quorum" else ()
+    return "minority" if any(map(admin.links.reachable, holders)) else "down"
+
+
+def type_rank(admin: Admin, queue: QueueDefinition) -> int:
+    """For sorting: classic, mirrored and then quorum."""
+    if queue.type == "quorum":
+        return 2
+    return int(queue.id in admin.catalog.queues and admin.catalog.mirroring(queue.id) is not None)
+
+
+def state_rank(admin: Admin, queue: QueueDefinition, health: QueueStats | None) -> int:
+    """For sorting: the worst first, and degraded queues before the others that run."""
+    state = _state(admin, queue, is_led=health is not None)
+    if health and state == "running":
+        return 3 if health.degraded else 4
+    return ("down", "minority", "unavailable").index(state)
+
+
 def _describe(admin: Admin, queue: QueueDefinition, live: QueueStats | None) -> dict[str, Any]:
     catalog = admin.catalog
     holders = admin.metadata.diagnosis.holders(queue)
     name_of = admin.membership.name_of
     online = [holder for holder in holders if admin.links.reachable(holder)]
     policy = catalog.policy_of(queue)
+    reason = why_not_served(admin) if live else str(admin.metadata.diagnosis.why_leaderless(queue))
     quorum = queue.type == "quorum"
     imposed = catalog.policy_of(queue, operator=True)
     shown: dict[str, Any] = {
@@ -105,9 +134,9 @@ def _describe(admin: Admin, queue: QueueDefinition, live: QueueStats | None) -> 
         "policy": policy.name if policy else None,
         "operator_policy": imposed.name if imposed else None,
         "effective_policy_definition": names.plain(catalog.effective_definition(queue)),
-        "state": "running" if live else "minority" if quorum and online else "down",
+        "state": _state(admin, queue, is_led=live is not None),
         "dormant": live is not None and live.is_dormant,
-        "reason": None if live else str(admin.metadata.diagnosis.why_leaderless(queue)),
+        "reason": reason,
         "members": [name_of(holder) for holder in holders],
         "online": [name_of(holder) for holder in online],
         "synchronised": [],

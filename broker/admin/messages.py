@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from broker.admin.parts import Admin
 from broker.protocol.errors import BrokerError, Unavailable
@@ -74,8 +74,11 @@ async def publish_one(admin: Admin, session: Session, message: Message) -> bool:
 
 async def get_some(
     admin: Admin, session: Session, queue: str, count: int, how: Settlement
-) -> list[Fetched]:
-    """Settles only at the end, so that none comes twice. After an error all are back in place."""
+) -> tuple[list[Fetched], bool]:
+    """Settles only at the end, so that none comes twice. After an error all are back in place.
+
+    Also returns whether the queue is known to have settled them.
+    """
     fetched: list[Fetched] = []
     with _channel(admin, session, _Receipt()) as channel:
         try:
@@ -91,6 +94,8 @@ async def get_some(
         finally:
             for subscription, delivery, _ in fetched:
                 subscription.settle(Ranges.span(delivery.first, delivery.first + 1), how)
-        with suppress(Unavailable):  # They may be gone from the queue, so they must be shown.
+        try:
             await channel.flush()
-    return fetched
+        except Unavailable:  # They may be gone from the queue, so they must be shown.
+            return fetched, False
+    return fetched, True

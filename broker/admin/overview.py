@@ -72,7 +72,10 @@ async def overview(admin: Admin, session: Session) -> dict[str, Any]:
         "contexts": [] if user else _contexts(listeners),
         "message_stats": {} if user else _traffic(reports),
         "queue_totals": with_rates(DEPTHS, sums.counts, sums.rates),
-        "queue_health": {"down": max(0, queues - sums.queues), "degraded": sums.degraded},
+        "queue_health": {"down": max(0, queues - sums.queues), "degraded": sums.degraded}
+        if state["ready"]
+        else {"down": queues, "degraded": 0},
+        "can_lose_a_zone": state["can_lose_a_zone"],
         "object_totals": {
             "connections": sum(each["connections"] for each in reports),
             "channels": sum(each["channels"] for each in reports),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from broker.admin.describing import describe_each
+from broker.admin.describing import describe_each, state_rank, type_rank, why_not_served
 from broker.admin.parts import Admin
 from broker.admin.scope import enter
 from broker.catalog.definitions import QueueDefinition
@@ -60,7 +60,7 @@ def queues_in(admin: Admin, session: Session, vhosts: Sequence[str]) -> list[Que
 
 async def unhealthy(admin: Admin, queues: Sequence[QueueDefinition]) -> list[QueueDefinition]:
     """Those that are down or degraded."""
-    records = await survey(admin, Query(Detail.HEALTH))
+    records = [] if why_not_served(admin) else await survey(admin, Query(Detail.HEALTH))
     healthy = {stats.id for stats in records if not stats.degraded}
     return [queue for queue in queues if queue.id not in healthy]
 
@@ -70,11 +70,12 @@ async def column(admin: Admin, queues: Sequence[QueueDefinition], field: str) ->
     if field in ("name", "vhost", "durable", "auto_delete"):
         return [getattr(queue, field) for queue in queues]
     if field == "type":
-        return [queue.type == "quorum" for queue in queues]
-    if field in ("leader", "node", "state"):
+        return [type_rank(admin, queue) async for queue in sliced(queues, 250)]
+    if field == "state":
+        health = {stats.id: stats for stats in await survey(admin, Query(Detail.HEALTH))}
+        return [state_rank(admin, it, health.get(it.id)) async for it in sliced(queues)]
+    if field in ("leader", "node"):
         leads = [admin.directory.lead(queue.id) async for queue in sliced(queues, 5000)]
-        if field == "state":
-            return [lead is not None for lead in leads]
         return [lead and admin.membership.name_of(lead.node) for lead in leads]
     if field in _FIGURES:
         records = await survey(admin, Query(Detail.LAGS if "age_ms" in field else Detail.COUNTS))

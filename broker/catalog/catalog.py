@@ -33,6 +33,7 @@ from broker.catalog.logouts import Logouts
 from broker.catalog.names import quoted
 from broker.catalog.patterns import matches, matches_topic
 from broker.catalog.queue_rules import check_equivalent, converted, unconvertible
+from broker.catalog.subjects import Subject
 from broker.catalog.vhost import VirtualHost
 from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
 from broker.queues.settings import QueueSettings
@@ -293,6 +294,11 @@ class Catalog:
                 self.vhost(vhost).clear_topic_permissions(user, exchange)
             case commands.Merge(packed):
                 self._merge(index, Bundle.unpack(packed, index))
+            case commands.IfUnchanged(subject, state, steps):
+                is_unchanged = Subject(*subject).state_in(self.users, self.vhosts) == state
+                for step in steps if is_unchanged else ():
+                    self.apply(index, step)
+                return is_unchanged
         self.version += 1
         return result
 

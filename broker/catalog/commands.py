@@ -232,6 +232,16 @@ class Merge(Command):
     bundle: Packed
 
 
+class IfUnchanged(Command):
+    """Results in whether the subject still had that state, and so whether the steps were applied.
+    Each step is a flattened command, and only the first may be one that can fail."""
+
+    kind = "if_unchanged"
+    subject: Packed
+    state: object
+    steps: Sequence[Packed]
+
+
 BY_KIND = members_of(Command)
 
 

@@ -70,6 +70,10 @@ class VirtualHost:
             hops.append(alternate)
         return hops
 
+    def is_dead_end(self, name: str) -> bool:
+        """Whether that exchange can route nothing at all."""
+        return name != "" and not self._bindings_from[name] and self._alternate_of(name) is None
+
     def index(self, count: int) -> None:
         for binding in list(islice(self.unindexed, count)):
             self._matchers[binding.source].add(binding, self.unindexed.pop(binding))

@@ -54,6 +54,14 @@ async def whoami(request: web.Request) -> web.Response:
     return reply(await call.perform("whoami"))
 
 
+@api.open_route("GET", "login")
+async def show_login(request: web.Request) -> web.Response:
+    """What every page needs to know, and asks for each second. No other node is asked."""
+    call = Call(request, await authenticate(request))
+    here = {"node": call.backend.node_name, "stale": call.backend.unready_reason()}
+    return reply(await call.perform("whoami") | here | {"vhosts": call.vhosts})
+
+
 @api.open_route("POST", "login")
 async def log_in(request: web.Request) -> web.Response:
     fields = await read_fields(request, _LOGIN_BYTES_MAX)

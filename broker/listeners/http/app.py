@@ -17,6 +17,7 @@ from broker.listeners.http import (
     access,
     accounts,
     cluster,
+    edits,
     health,
     messages,
     metrics,
@@ -24,14 +25,17 @@ from broker.listeners.http import (
     routing,
 )
 from broker.listeners.http.bodies import count_bodies
-from broker.listeners.http.call import BACKEND, NotAuthenticated
+from broker.listeners.http.call import BACKEND, NotAuthenticated, backend_of
 from broker.listeners.http.connection import HttpConnection
 from broker.listeners.http.page import add_page
 from broker.listeners.http.replies import reply
+from broker.listeners.http.staleness import MayBeStale
 from broker.protocol import errors
+from broker.sessions.access.tokens import Unchecked
 
 logger = logging.getLogger("broker.http")
 
+_MODULES = absent, access, accounts, cluster, edits, health, messages, metrics, queues, routing
 _SHUTDOWN_WAIT_S = 1.0
 _KEEP_ALIVE_S = 75.0
 _STATUSES = (
@@ -40,6 +44,8 @@ _STATUSES = (
     (errors.NotFound, 404, "not_found"),
     (Refused, 503, "publish_refused"),
     (InDoubt, 503, "publish_unknown"),
+    (Unchecked, 503, "login_unchecked"),
+    (MayBeStale, 503, "stale"),
     (errors.Unavailable, 503, "unavailable"),
     (errors.BrokerError, 400, "bad_request"),
 )
@@ -51,7 +57,7 @@ async def start_http(backend: Callable[[], Backend]) -> tuple[web.AppRunner, Adm
         middlewares=[_report_errors, access.refuse_foreign_writes, count_bodies(backend().inflow)]
     )
     app[BACKEND] = backend
-    for module in (absent, access, accounts, cluster, health, messages, metrics, queues, routing):
+    for module in _MODULES:
         module.api.add_to(app)
     add_page(app)
     app.on_response_prepare.append(_add_headers)
@@ -86,7 +92,9 @@ async def _report_errors(request: web.Request, handler: Handler) -> web.StreamRe
         return response
 
 
-async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    if backend_of(request).unready_reason():
+        response.headers["X-Stale"] = "true"
     response.headers["Server"] = "mini-broker"
     response.headers["X-Content-Type-Options"] = "nosniff"
 

@@ -11,6 +11,7 @@ from broker.listeners.backend import Backend
 from broker.listeners.http.bodies import read_body
 from broker.listeners.http.connection import source_of
 from broker.listeners.http.replies import reply
+from broker.listeners.http.staleness import catch_up, reads_definitions
 from broker.protocol.checks import INTEGER_MAX, between, checked
 from broker.protocol.documents import read_json
 from broker.protocol.errors import AccessRefused, BrokerError, PreconditionFailed
@@ -123,7 +124,7 @@ class Api:
 
         def register(endpoint: Endpoint) -> Endpoint:
             async def handle(request: web.Request) -> web.StreamResponse:
-                result = await endpoint(Call(request, await authenticate(request)))
+                result = await endpoint(Call(request, await _admit(request)))
                 if result is None:
                     return web.Response(status=204)
                 return result if isinstance(result, web.StreamResponse) else reply(result)
@@ -165,6 +166,15 @@ async def check_password(request: web.Request, user: str, password: str) -> str:
         )
     except AccessRefused as error:
         raise NotAuthenticated(str(error)) from None
+    return user
+
+
+async def _admit(request: web.Request) -> str:
+    user = await authenticate(request)
+    lease = backend_of(request).admin.metadata.lease
+    if lease.doubt() and reads_definitions(request):
+        await catch_up(lease)
+        return await authenticate(request)  # What it has learnt may have ended this login.
     return user
 
 

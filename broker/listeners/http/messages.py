@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import fields as fields_of
 from typing import Any
 
+from broker.admin.dead_letter_routes import fate_of_rejected
 from broker.admin.messages import FETCHED_BYTES_MAX, Refused, get_some, publish_one
 from broker.catalog import names
 from broker.listeners.http.call import BODY_BYTES_MAX, Api, Call, Fields
@@ -13,6 +14,7 @@ from broker.protocol.errors import PreconditionFailed
 from broker.protocol.message import Message, Settlement, decode_route, encode_route
 from broker.protocol.properties import Properties, encode_properties, split_properties
 from broker.protocol.tables import decode_table
+from broker.tasks import sliced
 
 api = Api()
 
@@ -70,10 +72,19 @@ async def get(call: Call) -> Any:
     count = fields.number("count", low=1, high=GET_COUNT_MAX)
     how = _ACK_MODES[fields.choice("ackmode", *_ACK_MODES)]
     style = _style(fields)
-    fetched = await get_some(call.admin, call.in_vhost, call.path["name"], count, how)
+    catalog = call.admin.catalog
+    fetched, is_settled = await get_some(call.admin, call.in_vhost, call.path["name"], count, how)
+
+    def fate_of(queue_id: int, message: Message) -> dict[str, Any]:
+        if not is_settled:
+            return {"outcome": "unknown"}
+        return fate_of_rejected(catalog, queue_id, message) if how is Settlement.REJECT else {}
+
     return [
-        _shown(delivery.messages[0], delivery.redelivered, *style) | {"message_count": remaining}
-        for _, delivery, remaining in fetched
+        _shown(delivery.messages[0], delivery.redelivered, *style)
+        | {"message_count": remaining}
+        | fate_of(subscription.queue_id, delivery.messages[0])
+        async for subscription, delivery, remaining in sliced(fetched, 100)
     ]
 
 

@@ -36,6 +36,11 @@ async def show_queue(call: Call) -> Any:
     return with_columns(call.query, await call.perform("queue.show", name=call.path["name"]))
 
 
+@api.route("GET", "queues/{vhost}/{name}/dead-letter-route")
+async def show_dead_letter_route(call: Call) -> Any:
+    return await call.perform("queue.dead_letter_route", name=call.path["name"])
+
+
 @api.route("PUT", "queues/{vhost}/{name}")
 async def declare_queue(call: Call) -> web.Response:
     fields = await call.fields()

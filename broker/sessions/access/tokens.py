@@ -15,13 +15,17 @@ import msgpack
 from broker.catalog import commands
 from broker.catalog.definitions import User
 from broker.metadata.metadata import Metadata
-from broker.protocol.errors import AccessRefused
+from broker.protocol.errors import AccessRefused, Unavailable
 from broker.sessions.access.logins import CATCH_UP_WAIT_S, why_not_from
 from broker.sessions.access.source import Source
 from broker.tasks import Tasks
 
 LIFETIME_S = 8 * 60 * 60
 LOGINS_WHILE_BEHIND_MAX = 1000  # Past this the oldest must log in again.
+
+
+class Unchecked(Unavailable):
+    """The node cannot tell yet whether a token is good, so its holder should keep it."""
 
 
 class Token(NamedTuple):
@@ -69,11 +73,11 @@ class Tokens:
         return ".".join(urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
 
     async def holder(self, text: str, source: Source) -> str:
-        """The user that it stands for. Raises AccessRefused."""
+        """The user that it stands for. Raises AccessRefused or Unchecked."""
         token = self._read(text)
         if not (token and token.id in self._issued_while_behind):
             if not await self._catch_up():
-                raise AccessRefused("this node may have missed a logout, so log in again")
+                raise Unchecked("this node is starting or cut off, so it cannot check your login")
             token = self._read(text)
         if token is None or token.id in self._ending:
             raise AccessRefused("this needs a login")

@@ -8,6 +8,7 @@ import pytest
 from broker.catalog import passwords
 from broker.client import AccessRefused, ConnectionFailed
 from broker.sessions.access.source import Source
+from broker.sessions.access.tokens import Unchecked
 from tests.simulation.steps.accounts import add_user, log_in
 from tests.simulation.steps.raw import HELLO, PREAMBLE, Raw, frame
 from tests.simulator.amqp import AMQP_PORT, AmqpClosed
@@ -205,7 +206,7 @@ async def honouring(cluster, ticket, names="abc"):
     async def honours(machine):
         try:
             return await machine.node.backend.tokens.holder(ticket, BROWSER) == USER
-        except AccessRefused:
+        except (AccessRefused, Unchecked):
             return False
 
     return "".join([n for n in names if await cluster[n].host.spawn(honours(cluster[n]))])
