@@ -2,12 +2,14 @@
 
 const READ_TIMEOUT_MS = 8_000;
 const WRITE_TIMEOUT_MS = 40_000;
+// The failures of a node that say for certain that it did nothing.
+const REFUSALS = ["publish_refused", "login_unchecked", "stale"];
 
-class ApiError extends Error {
-  /** `code` is the API's `error`, or "no_answer". */
-  constructor(code, message) {
+export class ApiError extends Error {
+  /** `code` is the API's `error`, or "no_answer". One `isInDoubt` may yet take effect. */
+  constructor(code, message, isInDoubt = false) {
     super(message);
-    this.code = code;
+    Object.assign(this, { code, isInDoubt });
   }
 }
 
@@ -19,8 +21,7 @@ export function path(parts, ...names) {
   return String.raw(parts, ...names.map(encodeURIComponent));
 }
 
-async function request(method, url, body) {
-  const reads = method === "GET";
+async function request(method, url, body, changes = method !== "GET") {
   let response, text;
   try {
     response = await fetch(`api/${url}`, {
@@ -28,37 +29,56 @@ async function request(method, url, body) {
       headers: { "Content-Type": "application/json", "X-Requested-With": "fetch" },
       body: JSON.stringify(body),
       cache: "no-store",
-      signal: AbortSignal.timeout(reads ? READ_TIMEOUT_MS : WRITE_TIMEOUT_MS),
+      signal: AbortSignal.timeout(method === "GET" ? READ_TIMEOUT_MS : WRITE_TIMEOUT_MS),
     });
     text = await response.text();
   } catch {
-    const doubt = reads ? "" : " It may or may not have acted.";
-    throw new ApiError("no_answer", `This node is not answering.${doubt}`);
+    throw new ApiError("no_answer", "This node is not answering.", changes);
   }
   const isJson = text && response.headers.get("Content-Type")?.includes("json");
   const answer = isJson ? JSON.parse(text, keepDigits) : null;
   if (response.ok) return answer;
-  throw new ApiError(answer?.error, answer?.reason ?? `The answer was HTTP ${response.status}.`);
+  const isInDoubt = changes && response.status >= 500 && !REFUSALS.includes(answer?.error);
+  const reason = answer?.reason ?? `The answer was HTTP ${response.status}.`;
+  throw new ApiError(answer?.error, reason, isInDoubt);
 }
 
-/** A 64-bit id in a header must not be shown rounded. */
+/** A 64-bit id in a header must be shown neither rounded nor as text. */
 function keepDigits(key, value, context) {
-  return Number.isInteger(value) && !Number.isSafeInteger(value) ? context.source : value;
+  const isRounded = Number.isInteger(value) && !Number.isSafeInteger(value);
+  return isRounded ? JSON.rawJSON(context.source) : value;
 }
 
 export const get = (url, query) =>
   request("GET", query ? `${url}?${new URLSearchParams(query)}` : url);
 export const put = (url, body) => request("PUT", url, body);
+export const patch = (url, body) => request("PATCH", url, body);
 export const post = (url, body = {}) => request("POST", url, body);
 export const remove = (url) => request("DELETE", url);
+/** A POST that changes nothing in the cluster, so its failure leaves no doubt. */
+export const ask = (url, body = {}) => request("POST", url, body, false);
+
+/** As `get`, but undefined if there is no such thing. */
+export const find = (url) =>
+  get(url).catch((error) => {
+    if (error.code !== "not_found") throw error;
+  });
+
+export async function requireFree(url) {
+  if (await find(url)) throw new Error("That name is taken.");
+}
 
 /** A PUT for an "Add" form, which must not replace what already has that name. */
-export async function create(url, body) {
-  try {
-    await get(url);
-  } catch (error) {
-    if (error.code === "not_found") return put(url, body);
-    throw error;
-  }
-  throw new Error("That name is taken.");
-}
+export const create = (url, body) => requireFree(url).then(() => put(url, body));
+
+/** For the second of two requests, whose failure must not read as if nothing had happened. */
+export const after = (done, pending) =>
+  pending.catch((error) => {
+    throw new ApiError(error.code, `${done}, but the rest failed: ${error.message}`, error.isInDoubt);
+  });
+
+/** A failure in words. One that may yet take effect must not read as a refusal. */
+export const explain = (error) =>
+  error.isInDoubt
+    ? `The outcome is not known: this may have happened, or may still happen. Check before you try again. (${error.message})`
+    : error.message;

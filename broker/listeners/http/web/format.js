@@ -27,6 +27,8 @@ export const duration = known((ms) => {
 
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 
+export const moment = (time) => new Date(time).toLocaleString("sv");
+
 export const plural = (number, one, many = `${one}s`) =>
   `${count(number)} ${number === 1 ? one : many}`;
 

@@ -19,6 +19,7 @@ export function connectionsPage(visit) {
     confirm(visit, {
       title: "Close connection",
       subject: connection.name,
+      vhost: connection.vhost,
       consequence: "Its unacked messages go back to their queues. The client may connect again.",
       act: () => remove(path`connections/${connection.name}`),
       done: "Connection closed.",
@@ -38,5 +39,6 @@ export function connectionsPage(visit) {
     figure("Open for", (row) => Math.max(1, Date.now() - row.connected_at), null, duration),
     actionsColumn((row) => button("Close", () => close(row), "danger")),
   ];
-  return listPage(visit, { title: "Connections", kind: "connections", columns });
+  const searchedBy = "client, user or vhost";
+  return listPage(visit, { title: "Connections", kind: "connections", columns, searchedBy });
 }

@@ -1,10 +1,11 @@
 import { create, get, path, remove } from "../api.js";
 import { h, update } from "../dom.js";
-import { bindButton, bindingsTable } from "../parts/bindings.js";
+import { bindButton, bindingsTable, DELAYED, HASH } from "../parts/bindings.js";
 import * as fields from "../parts/fields.js";
-import { confirm, formButton, openForm, vhostField } from "../parts/forms.js";
+import { confirm, openForm, vhostField } from "../parts/forms.js";
+import { joined, keyValues } from "../parts/key-values.js";
 import { listPage } from "../parts/list.js";
-import { openPublish } from "../parts/messages.js";
+import { openPublish } from "../parts/publish.js";
 import {
   button,
   card,
@@ -13,11 +14,26 @@ import {
   exchangeLink,
   flags,
   heading,
+  inVhost,
   muted,
   name,
   pairs,
 } from "../parts/widgets.js";
-import { currentRoute, href } from "../routes.js";
+import { backToList, href } from "../routes.js";
+
+const ROUTING_TYPES = [
+  ["direct", "direct", "To the bindings whose key is the routing key."],
+  ["topic", "topic", "To the bindings whose pattern matches the routing key."],
+  ["fanout", "fanout", "To every binding."],
+  ["headers", "headers", "To the bindings whose arguments match the headers."],
+  [HASH, HASH, "To one binding, chosen by a hash. A binding's key is its weight."],
+];
+const TYPES = [...ROUTING_TYPES, [DELAYED, DELAYED, "Holds a message for its x-delay header."]];
+const HASHED = [
+  ["", "The routing key"],
+  ["header", "A header"],
+  ...["message_id", "correlation_id", "timestamp"],
+];
 
 const features = (exchange) => [
   chip(exchange.durable ? "durable" : "transient"),
@@ -33,7 +49,7 @@ const COLUMNS = [
 ];
 
 export function exchangesPage(visit) {
-  const action = formButton("Add exchange", () => openAdd(visit));
+  const action = button("Add exchange", () => openAdd(visit), "primary");
   return listPage(visit, {
     title: "Exchanges",
     kind: "exchanges",
@@ -43,21 +59,42 @@ export function exchangesPage(visit) {
   });
 }
 
-async function openAdd(visit) {
+/** The arguments that some types need or understand, each shown only with such a type. */
+function typeArguments(type) {
+  const delayed = fields.when(
+    () => type.read() === DELAYED,
+    fields.wide(fields.select("Then routes as", ROUTING_TYPES)),
+  );
+  const hashed = fields.when(
+    () => (delayed.read() ?? type.read()) === HASH,
+    fields.select("Hash", HASHED),
+  );
+  const header = fields.when(() => hashed.read() === "header", fields.objectName("Header"));
+  return fields.group({ delayed, hashed, header }, (chosen) => ({
+    "x-delayed-type": chosen.delayed,
+    "hash-header": chosen.header,
+    "hash-property": (chosen.header === undefined && chosen.hashed) || undefined,
+  }));
+}
+
+function openAdd(visit) {
+  const type = fields.wide(fields.select("Type", TYPES));
+  const offered = ["alternate-exchange"];
+  const known = [...offered, "x-delayed-type", "hash-header", "hash-property"];
   openForm(visit, {
     title: "Add exchange",
     fields: {
-      name: fields.text("Name", { required: true }),
-      vhost: await vhostField(currentRoute().query.get("vhost") ?? "/"),
-      type: fields.wide(fields.select("Type", ["direct", "topic", "fanout", "headers", "x-consistent-hash", "x-delayed-message"])),
-      arguments: fields.keyValues("Arguments", { suggestions: ["alternate-exchange"] }),
+      name: fields.objectName("Name"),
+      vhost: vhostField(visit),
+      type,
+      arguments: joined(typeArguments(type), keyValues("Arguments", { offered, known })),
       durable: fields.wide(fields.checkbox("Durable", true)),
       auto_delete: fields.wide(fields.checkbox("Delete when its last binding goes")),
       internal: fields.wide(fields.checkbox("Internal: only other exchanges publish to it")),
     },
     async submit({ name, vhost, ...exchange }) {
       await create(path`exchanges/${vhost}/${name}`, exchange);
-      location.hash = href("exchanges", vhost, name);
+      if (!visit.hasEnded) location.hash = href("exchanges", vhost, name);
       return "Exchange added.";
     },
   });
@@ -73,8 +110,9 @@ export function exchangePage(visit, vhost, exchangeName) {
     confirm(visit, {
       title: "Delete exchange",
       subject: exchangeName,
+      vhost,
       consequence: "The exchange and its bindings go for good.",
-      act: () => remove(url).then(() => location.replace(href("exchanges"))),
+      act: () => remove(url).then(() => backToList(visit)),
       done: "Exchange deleted.",
     });
 
@@ -83,13 +121,13 @@ export function exchangePage(visit, vhost, exchangeName) {
     const details = [
       chip(exchange.type, "quorum"),
       features(exchange),
-      h("span", "in vhost ", name(vhost)),
+      inVhost(vhost),
     ];
     const actions = [
       !exchange.internal && button("Publish", publish, "primary"),
       !exchangeName.startsWith("amq.") && button("Delete", destroy, "danger"),
     ];
-    const bind = bindButton(visit, vhost, { source: exchangeName });
+    const bind = bindButton(visit, vhost, { source: exchange });
     update(
       body,
       heading(name(exchange.name || "(default)"), details, actions),

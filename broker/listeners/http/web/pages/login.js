@@ -1,4 +1,4 @@
-import { post } from "../api.js";
+import { ask } from "../api.js";
 import { h } from "../dom.js";
 import { text, wide } from "../parts/fields.js";
 import { form } from "../parts/forms.js";
@@ -9,7 +9,7 @@ export function loginPage(onLogin, problem) {
     username: wide(text("User", { required: true, autocomplete: "username" })),
     password: wide(text("Password", { type: "password", autocomplete: "current-password" })),
   };
-  const submit = (credentials) => post("login", credentials).then(onLogin);
+  const submit = (credentials) => ask("login", credentials).then(onLogin);
   return h(
     "main.login",
     h("h1", brand()),

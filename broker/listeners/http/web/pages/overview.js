@@ -4,8 +4,18 @@ import { bytes, count, duration, plural } from "../format.js";
 import { trafficCharts } from "../parts/chart.js";
 import { isUp } from "../parts/masthead.js";
 import { countMissing, placement, stateOf, typeChip } from "../parts/safety.js";
-import { table } from "../parts/table.js";
-import { card, chip, heading, muted, name, queueLink, status, tiles } from "../parts/widgets.js";
+import { figure, table } from "../parts/table.js";
+import {
+  card,
+  chip,
+  heading,
+  muted,
+  name,
+  queueLink,
+  status,
+  tiles,
+  zoneChip,
+} from "../parts/widgets.js";
 import { href } from "../routes.js";
 
 const TROUBLED_SHOWN = 5;
@@ -39,7 +49,12 @@ export function overviewPage(visit) {
     update(
       top,
       heading("Overview", details),
-      h("ul.nodes", { "aria-label": "Nodes" }, nodes.map(nodeCard)),
+      h(
+        "ul.nodes",
+        { "aria-label": "Nodes" },
+        nodes.map((node) => nodeCard(node, overview)),
+      ),
+      nodes.some((node) => node.zone) && zonesCard(nodes, overview.can_lose_a_zone),
     );
     // Without the monitoring tag there are no rates, which is not the same as no traffic.
     charts.add("publish" in overview.message_stats && overview, totals);
@@ -57,9 +72,10 @@ export function overviewPage(visit) {
         ),
       tiles(
         [
-          overview.queue_health.down ? "Messages in serving queues" : "Messages",
+          overview.queue_health.down ? "Messages in reach" : "Messages",
           count(totals.messages),
         ],
+        ["Dead letters waiting", count(totals.messages_dead_lettering)],
         ["Queues", count(objects.queues)],
         ["Consumers", count(objects.consumers)],
         ["Connections", count(objects.connections)],
@@ -82,15 +98,37 @@ function summary(overview, nodes) {
   return ["good", "Every node and queue is healthy"];
 }
 
-function nodeState(node) {
+function zonesCard(nodes, canLoseOne) {
+  const sum = (members, valueOf) => members.reduce((total, node) => total + valueOf(node), 0);
+  const up = ([, members]) => {
+    const number = members.filter(isUp).length;
+    const tone = number === members.length ? "good" : number ? "warn" : "bad";
+    return status(tone, `${number} of ${members.length} up`);
+  };
+  const columns = [
+    { title: "Zone", cell: ([zone]) => (zone ? name(zone) : muted("none named")) },
+    { title: "Nodes", cell: ([, members]) => name(members.map((node) => node.name).join(", ")) },
+    { title: "State", cell: up },
+    figure("Votes", ([, members]) => sum(members, (node) => node.votes)),
+    figure("Queues led", ([, members]) => sum(members, (node) => node.leaders)),
+  ];
+  const zones = [...Map.groupBy(nodes, (node) => node.zone)];
+  const verdict = canLoseOne
+    ? status("good", "The cluster can lose any one zone")
+    : status("warn", "Losing one zone could stop the cluster");
+  return card("Zones", table(columns, zones, { key: ([zone]) => zone }), verdict);
+}
+
+function nodeState(node, overview) {
   if (!node.running) return ["bad", "down"];
   if (node.alarms.length) return ["bad", `${node.alarms.join(" and ")} alarm`];
+  if (node.name === overview.node && node.in_service && !overview.ready) return ["bad", "not serving"];
   if (node.leaving) return ["warn", "leaving"];
   return node.in_service ? ["good", "running"] : ["warn", "out of service"];
 }
 
-function nodeCard(node) {
-  const [tone, state] = nodeState(node);
+function nodeCard(node, overview) {
+  const [tone, state] = nodeState(node, overview);
   const fact = (label, value, alarm) => [h("dt", label), h(`dd.${alarm ? "bad" : ""}`, value)];
   const memory = [bytes(node.mem_used), muted(` of ${bytes(node.mem_limit)}`)];
   return h(
@@ -113,8 +151,4 @@ function nodeCard(node) {
     ),
     !node.running && h("p.empty", "Out of reach"),
   );
-}
-
-function zoneChip(node) {
-  return node.zone ? chip(node.zone, "idle", node.votes ? "Zone" : "Zone. This node has no vote") : "";
 }

@@ -3,9 +3,11 @@ import { h, update } from "../dom.js";
 import { bytes, count, duration, plural } from "../format.js";
 import { bindButton, bindingsTable } from "../parts/bindings.js";
 import { trafficCharts } from "../parts/chart.js";
+import { deadEnd, describeRoute } from "../parts/dead-letters.js";
 import * as fields from "../parts/fields.js";
-import { confirm, formButton, openForm } from "../parts/forms.js";
-import { openGet, openPeek, openPublish } from "../parts/messages.js";
+import { confirm, openForm, requestButton } from "../parts/forms.js";
+import { openPublish } from "../parts/publish.js";
+import { messageReader } from "../parts/reading.js";
 import { openRedrive } from "../parts/redrive.js";
 import { replicaPicture } from "../parts/replicas.js";
 import { countMissing, stateOf, typeChip, typeOf, unsynchronised } from "../parts/safety.js";
@@ -16,12 +18,13 @@ import {
   chip,
   flags,
   heading,
+  inVhost,
   name,
   notify,
   pairs,
   tiles,
 } from "../parts/widgets.js";
-import { href } from "../routes.js";
+import { backToList } from "../routes.js";
 import { TYPES } from "./queues.js";
 
 const CONSUMER_COLUMNS = [
@@ -41,27 +44,43 @@ const CONSUMER_COLUMNS = [
 
 export function queuePage(visit, vhost, queueName) {
   const url = path`queues/${vhost}/${queueName}`;
-  const [top, messages, bottom] = [h("div.stack"), h("div"), h("div.stack")];
+  const [top, bottom] = [h("div.stack"), h("div.stack")];
+  const reader = messageReader(visit, vhost, queueName);
+  // These go into the dialogs, where they keep up with the queue for as long as the user hesitates.
+  const stakes = { purge: h("p"), delete: h("p") };
   const [picture, charts] = [replicaPicture(), trafficCharts()];
-  const live = h("div.stack", { hidden: true }, picture.element, messages, charts.element);
+  const live = h("div.stack", { hidden: true }, picture.element, reader.element, charts.element);
 
-  const load = () => Promise.all([get(url), get(`${url}/bindings`), get("nodes")]);
-  visit.watch(load, ([queue, bindings, nodes]) => {
+  // A node that may be out of date tells how the queue is, but not how it is defined.
+  const defined = (part) => !visit.login.stale && get(`${url}/${part}`);
+  const load = () =>
+    Promise.all([get(url), get("nodes"), defined("bindings"), defined("dead-letter-route")]);
+  visit.watch(load, ([queue, nodes, bindings, route]) => {
     countMissing([queue], nodes);
-    const lost = queue.messages_lost;
+    reader.follow(queue);
+    update(stakes.purge, purgeStakes(queue));
+    update(stakes.delete, deleteStakes(queue));
+    const { messages_lost: lost, messages_dead_lettering: letters } = queue;
     update(
       top,
-      heading(name(queue.name), details(queue), actions(visit, url, queue, messages)),
+      heading(name(queue.name), details(queue), route && actions(visit, url, queue, reader, stakes)),
       lost > 0 &&
         h(
           "p.problem",
           `${plural(lost, "message was", "messages were")} lost: no replica that survived had them.`,
         ),
+      route && deadEnd(route) && h("p.caution", describeRoute(vhost, route)),
+      letters > 0 &&
+        h(
+          "p.caution",
+          `${plural(letters, "dead letter waits", "dead letters wait")} here for a target that is `,
+          "full, down or missing, or has yet to confirm. Peek and Get do not show them.",
+        ),
       tiles(
         ["Ready", count(queue.messages_ready)],
         ["Delayed", count(queue.messages_delayed)],
         ["Unacked", count(queue.messages_unacknowledged)],
-        ["Dead-lettering", count(queue.messages_dead_lettering)],
+        ["Dead letters", count(queue.messages_dead_lettering)],
         ["Size", bytes(queue.message_bytes)],
         ["Oldest message", duration(queue.head_message_age_ms)],
         ["Consumers", count(queue.consumers)],
@@ -83,9 +102,9 @@ export function queuePage(visit, vhost, queueName) {
             key,
           }),
         ),
-        card("Bindings", bindingsTable(visit, bindings, "source"), bind),
+        bindings && card("Bindings", bindingsTable(visit, bindings, "source"), bind),
       ),
-      card("Settings", settings(queue)),
+      route && card("Settings", settings(queue, route)),
     );
   });
   return [top, live, bottom];
@@ -97,25 +116,55 @@ const details = (queue) => [
   queue.converting && chip("converting", "warn"),
   chip(queue.durable ? "durable" : "transient"),
   flags(queue, { auto_delete: "auto-delete", exclusive: "exclusive" }),
-  h("span", "in vhost ", name(queue.vhost)),
+  inVhost(queue.vhost),
 ];
 
-const settings = (queue) =>
+const settings = (queue, route) =>
   h(
     "dl.facts.roomy",
     [h("dt", "Arguments"), h("dd", pairs(queue.arguments))],
     [h("dt", "Policy"), h("dd", queue.policy ? name(queue.policy) : "none")],
+    queue.operator_policy && [h("dt", "Operator policy"), h("dd", name(queue.operator_policy))],
     [h("dt", "From policy"), h("dd", pairs(queue.effective_policy_definition))],
+    [h("dt", "Dead letters"), h("dd", describeRoute(queue.vhost, route))],
   );
 
-function actions(visit, url, queue, messages) {
+const NOT_COUNTED = "The queue has no leader, so how many messages it holds is not known.";
+
+function purgeStakes(queue) {
+  if (queue.messages === null) return NOT_COUNTED;
+  const { messages_dead_lettering: letters, messages_unacknowledged: unacked } = queue;
+  const waiting = queue.messages_ready + queue.messages_delayed;
+  return [
+    h("strong", plural(waiting + letters, "message")),
+    " will go for good",
+    letters > 0 && `, counting ${plural(letters, "dead letter")} that may be stuck`,
+    unacked > 0 ? `. Consumers keep the ${count(unacked)} that they hold.` : ".",
+  ];
+}
+
+function deleteStakes(queue) {
+  if (queue.messages === null) return `${NOT_COUNTED} All go for good, with its bindings.`;
+  const { messages_dead_lettering: letters, messages_unacknowledged: unacked } = queue;
+  const among = [
+    unacked > 0 && `${count(unacked)} unacked`,
+    letters > 0 && `${plural(letters, "dead letter")} that may be stuck`,
+  ].filter(Boolean);
+  return [
+    ["The queue, its bindings and ", h("strong", plural(queue.messages, "message"))],
+    ` will go for good${among.length ? `, counting ${among.join(" and ")}` : ""}.`,
+  ];
+}
+
+function actions(visit, url, queue, reader, stakes) {
   const target = { vhost: queue.vhost, queue: queue.name };
   const order = (action, done) => async () => {
     await post(`${url}/actions`, { action });
     notify(done);
     visit.refresh();
   };
-  const others = TYPES.filter(([type]) => type !== typeOf(queue));
+  const isPossible = (type) => type !== typeOf(queue) && !(type === "quorum" && queue.auto_delete);
+  const others = TYPES.filter(([type]) => isPossible(type));
   const convert = () =>
     openForm(visit, {
       title: "Convert queue",
@@ -124,12 +173,12 @@ function actions(visit, url, queue, messages) {
       fields: { type: fields.wide(fields.select("Type", others)) },
       submit: (values) => post(`${url}/convert`, values).then(() => "Conversion started."),
     });
-  const waiting = queue.leader && queue.messages_ready + queue.messages_delayed;
   const purge = () =>
     confirm(visit, {
       title: "Purge queue",
       subject: queue.name,
-      consequence: `Every ready or delayed message is dropped for good. There are ${count(waiting)} now.`,
+      vhost: queue.vhost,
+      consequence: stakes.purge,
       act: () => remove(`${url}/contents`),
       done: "Purged.",
     });
@@ -137,20 +186,22 @@ function actions(visit, url, queue, messages) {
     confirm(visit, {
       title: "Delete queue",
       subject: queue.name,
-      consequence: "The queue, its bindings and all its messages go for good.",
-      act: () => remove(url).then(() => location.replace(href("queues"))),
+      vhost: queue.vhost,
+      consequence: stakes.delete,
+      act: () => remove(url).then(() => backToList(visit)),
       done: "Queue deleted.",
     });
+  const mayConvert = queue.durable && !queue.exclusive && visit.login.tags.includes("administrator");
   const syncing = Object.keys(queue.syncing).length > 0;
   const behind = queue.mirrored && unsynchronised(queue).length > 0;
   return [
     button("Publish", () => openPublish(visit, target), "primary"),
-    button("Peek", () => openPeek(visit, target, messages)),
-    button("Get messages", () => openGet(visit, target, messages)),
+    button("Peek", reader.openPeek),
+    requestButton("Get messages", reader.openGet),
     button("Redrive", () => openRedrive(visit, target)),
-    queue.durable && !queue.exclusive && button("Convert", convert),
-    behind && !syncing && formButton("Sync", order("sync", "Copying to the mirrors."), ""),
-    behind && syncing && formButton("Cancel sync", order("cancel_sync", "Sync cancelled."), ""),
+    mayConvert && button("Convert", convert),
+    behind && !syncing && requestButton("Sync", order("sync", "Copying to the mirrors.")),
+    behind && syncing && requestButton("Cancel sync", order("cancel_sync", "Sync cancelled.")),
     button("Purge", purge, "danger"),
     button("Delete", destroy, "danger"),
   ];

@@ -1,34 +1,19 @@
-import { create, get, path } from "../api.js";
+import { after, create, find, get, path, put } from "../api.js";
 import { duration } from "../format.js";
 import * as fields from "../parts/fields.js";
-import { formButton, openForm, vhostField } from "../parts/forms.js";
+import { openForm, requestButton, vhostField } from "../parts/forms.js";
 import { listPage } from "../parts/list.js";
 import { isUp } from "../parts/masthead.js";
+import { argumentFields } from "../parts/options.js";
 import { countMissing, placement, stateOf, typeChip } from "../parts/safety.js";
 import { figure, rateColumn } from "../parts/table.js";
 import { queueLink } from "../parts/widgets.js";
-import { currentRoute, href } from "../routes.js";
-
-/** Policy keys. With `x-` in front, each is also a queue argument. */
-export const QUEUE_OPTIONS = [
-  "message-ttl",
-  "expires",
-  "max-length",
-  "max-length-bytes",
-  "overflow",
-  "dead-letter-exchange",
-  "dead-letter-routing-key",
-  "delivery-limit",
-  "retry-backoff",
-  "dedup-window",
-  "consumer-timeout",
-];
-const DECLARED_OPTIONS = ["max-priority", "single-active-consumer", "quorum-initial-group-size"];
+import { href } from "../routes.js";
 
 export const TYPES = [
-  ["quorum", "Quorum: a majority holds each message"],
-  ["mirrored", "Mirrored: every node holds each message"],
-  ["classic", "Classic: one node holds each message"],
+  ["quorum", "Quorum", "A majority of its replicas holds each message."],
+  ["mirrored", "Mirrored", "Every node holds each message."],
+  ["classic", "Classic", "One node holds each message."],
 ];
 
 const field = (title, key, show) => figure(title, (queue) => queue[key], key, show);
@@ -41,6 +26,7 @@ const COLUMNS = [
   field("Ready", "messages_ready"),
   field("Delayed", "messages_delayed"),
   field("Unacked", "messages_unacknowledged"),
+  field("Dead letters", "messages_dead_lettering"),
   field("Consumers", "consumers"),
   rateColumn("In", "publish"),
   rateColumn("Out", "deliver_get"),
@@ -55,35 +41,37 @@ export function queuesPage(visit) {
     inVhosts: true,
     extend: async (queues) => countMissing(queues, await get("nodes")),
     toggle: { key: "unhealthy", label: "Only those that need attention" },
-    action: formButton("Add queue", () => openAdd(visit)),
+    action: requestButton("Add queue", () => openAdd(visit), "primary"),
   });
 }
 
 async function openAdd(visit) {
   const nodes = (await get("nodes")).filter(isUp).map((node) => node.name);
-  const suggestions = [...QUEUE_OPTIONS, ...DECLARED_OPTIONS].map((option) => `x-${option}`);
+  const [vhost, type] = [vhostField(visit), fields.select("Type", TYPES)];
+  const unlessQuorum = (field) => fields.when(() => type.read() !== "quorum", field);
+  const options = argumentFields(vhost.read);
   openForm(visit, {
     title: "Add queue",
     fields: {
-      name: fields.text("Name", { required: true }),
-      vhost: await vhostField(currentRoute().query.get("vhost") ?? "/"),
-      type: fields.wide(fields.select("Type", TYPES)),
-      durability: fields.select("Durability", [
-        ["durable", "Durable"],
-        ["transient", "Transient"],
-      ]),
-      node: fields.select("Leader's node", [["", "Let the cluster choose"], ...nodes]),
-      arguments: fields.keyValues("Arguments", { suggestions }),
-      auto_delete: fields.checkbox("Delete when its last consumer leaves"),
+      name: fields.objectName("Name"),
+      vhost,
+      type,
+      node: fields.select("Leader's node", [["", "Any"], ...nodes]),
+      durable: unlessQuorum(fields.checkbox("Durable: it outlives a restart", true)),
+      auto_delete: unlessQuorum(fields.checkbox("Delete when its last consumer leaves")),
+      arguments: options,
     },
-    async submit({ name, vhost, durability, node, ...queue }) {
-      await create(path`queues/${vhost}/${name}`, {
-        ...queue,
-        durable: durability === "durable",
-        node: node || undefined,
-      });
-      location.hash = href("queues", vhost, name);
+    async submit({ name, vhost, node, ...queue }) {
+      await create(path`queues/${vhost}/${name}`, { ...queue, node: node || undefined });
+      const target = options.queueToAdd();
+      if (target) await after("The queue was added", addIfMissing(vhost, target, queue.type));
+      if (!visit.hasEnded) location.hash = href("queues", vhost, name);
       return "Queue added.";
     },
   });
+}
+
+async function addIfMissing(vhost, name, type) {
+  const url = path`queues/${vhost}/${name}`;
+  if (!(await find(url))) await put(url, { type });
 }

@@ -1,41 +1,47 @@
-import { create, get, path, put, remove } from "../api.js";
+import { after, create, get, patch, path, put, remove } from "../api.js";
 import { h } from "../dom.js";
 import * as fields from "../parts/fields.js";
-import { confirm, formButton, openForm, vhostField } from "../parts/forms.js";
+import { confirm, openForm, requestButton, saveChanges } from "../parts/forms.js";
+import { addLimits, LIMITS_COLUMN, limitsButton } from "../parts/limits.js";
 import { listPage } from "../parts/list.js";
+import { grantButtons, grantLine } from "../parts/permissions.js";
 import { actionsColumn } from "../parts/table.js";
-import { button, chip, muted, name, pairs } from "../parts/widgets.js";
+import { button, chip, muted, name } from "../parts/widgets.js";
 
 const TAGS = ["management", "policymaker", "monitoring", "administrator"];
+const EVERYTHING = { configure: ".*", write: ".*", read: ".*" };
 
 const urlOf = (user) => path`users/${user}`;
-const grantUrl = (vhost, user) => path`permissions/${vhost}/${user}`;
 
 const passwordField = (label, attributes) =>
   fields.text(label, { type: "password", autocomplete: "new-password", ...attributes });
 
-const tagsField = (tags = []) =>
-  fields.checkboxes("Tags (this page needs one)", [...new Set([...TAGS, ...tags])], tags);
+const tagsField = (tags) => fields.checkboxes("Tags (this page needs one)", TAGS, tags);
 
-async function openAdd(visit) {
-  const vhosts = (await get("vhosts")).map((vhost) => vhost.name);
+function openAdd(visit) {
+  const vhosts = [["", "No vhost yet"], ...visit.login.vhosts];
   openForm(visit, {
     title: "Add user",
     fields: {
-      name: fields.text("Name", { required: true }),
+      name: fields.objectName("Name"),
       password: passwordField("Password", { required: true }),
       tags: tagsField(),
-      vhost: fields.wide(fields.select("Full permissions in", [["", "No vhost yet"], ...vhosts])),
+      vhost: fields.wide(fields.select("Full permissions in", vhosts)),
     },
     async submit({ name, password, tags, vhost }) {
-      await create(urlOf(name), { password, tags: tags.join() });
-      if (vhost) await put(grantUrl(vhost, name), { configure: ".*", write: ".*", read: ".*" });
+      await create(urlOf(name), { password, tags });
+      if (vhost) await after("The user was added", put(path`permissions/${vhost}/${name}`, EVERYTHING));
       return "User added.";
     },
   });
 }
 
-function openEdit(visit, user) {
+async function openEdit(visit, userName) {
+  const user = await get(urlOf(userName));
+  const lacking = (tags, others) => {
+    const found = tags.filter((tag) => !others.includes(tag));
+    return found.length ? found : undefined;
+  };
   openForm(visit, {
     title: "Edit user",
     verb: "Save",
@@ -44,36 +50,13 @@ function openEdit(visit, user) {
       password: fields.wide(passwordField("New password", { placeholder: "unchanged" })),
       tags: tagsField(user.tags),
     },
-    async submit({ password, tags }) {
-      await put(urlOf(user.name), { password: password || undefined, tags: tags.join() });
-      return "User saved.";
-    },
-  });
-}
-
-/** Changes a grant that exists, or with `{ user }` alone makes a new one. */
-async function openGrant(visit, grant) {
-  const pattern = (label, key) => fields.wide(fields.text(label, { value: grant[key] ?? ".*" }));
-  openForm(visit, {
-    title: "Set permissions",
-    about: [
-      "Regular expressions for the names that ",
-      name(grant.user),
-      " may use. An empty one matches none.",
-    ],
-    fields: {
-      vhost: fields.wide(grant.vhost ? fields.select("Vhost", [grant.vhost]) : await vhostField()),
-      configure: pattern("Configure", "configure"),
-      write: pattern("Write", "write"),
-      read: pattern("Read", "read"),
-      ...(grant.vhost && {
-        revoke: fields.wide(fields.checkbox("Remove all access to this vhost instead")),
-      }),
-    },
-    async submit({ vhost, revoke, ...patterns }) {
-      const url = grantUrl(vhost, grant.user);
-      await (revoke ? remove(url) : put(url, patterns));
-      return revoke ? "Access removed." : "Permissions set.";
+    submit({ password, tags }) {
+      const changes = fields.withoutUndefined({
+        password: password || undefined,
+        add_tags: lacking(tags, user.tags),
+        remove_tags: lacking(user.tags, tags),
+      });
+      return saveChanges(changes, () => patch(urlOf(user.name), changes), "User saved.");
     },
   });
 }
@@ -87,19 +70,6 @@ export function usersPage(visit) {
       act: () => remove(urlOf(user.name)),
       done: "User deleted.",
     });
-  const grantLine = (grant) => {
-    const { vhost, configure, write, read } = grant;
-    const attributes = {
-      onclick: () => openGrant(visit, grant),
-      title: "Change these permissions",
-    };
-    return h(
-      "div.details",
-      { "data-key": vhost },
-      h("button.link", attributes, "vhost ", name(vhost)),
-      pairs({ configure, write, read }),
-    );
-  };
   const columns = [
     { title: "Name", sort: "name", cell: (user) => name(user.name) },
     {
@@ -112,17 +82,24 @@ export function usersPage(visit) {
             )
           : muted(),
     },
-    { title: "Permissions", cell: ({ grants }) => grants?.map(grantLine) ?? muted("no vhost") },
+    {
+      title: "Permissions",
+      cell: ({ grants }) => grants?.map((grant) => grantLine(visit, grant)) ?? muted("no vhost"),
+    },
+    LIMITS_COLUMN,
     actionsColumn((user) => [
-      formButton("Grant", () => openGrant(visit, { user: user.name }), ""),
-      button("Edit", () => openEdit(visit, user)),
+      grantButtons(visit, user.name),
+      limitsButton(visit, "user", user.name),
+      requestButton("Edit", () => openEdit(visit, user.name)),
       button("Delete", () => destroy(user), "danger"),
     ]),
   ];
   async function extend(users) {
-    const grants = Map.groupBy(await get("permissions"), (grant) => grant.user);
+    const lists = [get("permissions"), get("topic-permissions"), addLimits("user", users)];
+    const [names, topics] = await Promise.all(lists);
+    const grants = Map.groupBy([...names, ...topics], (grant) => grant.user);
     for (const user of users) user.grants = grants.get(user.name);
   }
-  const action = formButton("Add user", () => openAdd(visit));
+  const action = button("Add user", () => openAdd(visit), "primary");
   return listPage(visit, { title: "Users", kind: "users", columns, action, extend });
 }

@@ -2,11 +2,15 @@
 
 import { get, path, post, remove } from "../api.js";
 import * as fields from "./fields.js";
-import { confirm, formButton, openForm } from "./forms.js";
+import { confirm, openForm, requestButton } from "./forms.js";
+import { joined, keyValues } from "./key-values.js";
+import { nameField } from "./names.js";
 import { actionsColumn, table } from "./table.js";
 import { button, chip, exchangeLink, muted, name, pairs, queueLink } from "./widgets.js";
 
+export const [HASH, DELAYED] = ["x-consistent-hash", "x-delayed-message"];
 const ROWS_MAX = 200;
+const WEIGHT_MAX = 1_000_000;
 
 const urlOf = ({ vhost, source, destination_type: type, destination }) =>
   path`bindings/${vhost}/e/${source}/${type[0]}/${destination}`;
@@ -26,6 +30,7 @@ export function bindingsTable(visit, bindings, side) {
     confirm(visit, {
       title: "Unbind",
       subject: `${binding.source} → ${binding.destination}`,
+      vhost: binding.vhost,
       consequence: [
         "Messages stop taking this route, whose key is “",
         name(binding.routing_key),
@@ -48,31 +53,50 @@ export function bindingsTable(visit, bindings, side) {
   ];
 }
 
-/** `known` is the end that the page is about: { source }, or { destination, destination_type }. */
+const routingTypeOf = (exchange) =>
+  exchange.type === DELAYED ? exchange.arguments["x-delayed-type"] : exchange.type;
+
+/** `known` is the page's end: { source: exchange }, or { destination, destination_type }. */
 export function bindButton(visit, vhost, known) {
-  async function otherEnd() {
-    if (known.source) {
-      return {
-        destination: fields.text("To", { required: true }),
-        destination_type: fields.select("Kind", ["queue", "exchange"]),
-      };
-    }
-    const exchanges = await get(path`exchanges/${vhost}`, { columns: "name" });
-    const names = exchanges.map((exchange) => exchange.name).filter(Boolean);
-    return { source: fields.wide(fields.select("From exchange", names)) };
-  }
-  const open = async () =>
+  async function open() {
+    const columns = "name,type,arguments";
+    const sources = known.source ? [known.source] : await get(path`exchanges/${vhost}`, { columns });
+    const byName = new Map(sources.filter((it) => it.name).map((it) => [it.name, it]));
+    const source = fields.wide(fields.select("From exchange", [...byName.keys()]));
+    const routesBy = (type) => () => routingTypeOf(byName.get(source.read())) === type;
+    const kind = fields.select("Kind", ["queue", "exchange"]);
+    const to = (type) =>
+      fields.when(
+        () => kind.read() === type,
+        nameField(`To ${type}`, `${type}s`, () => vhost),
+      );
+    const weight = { min: 1, max: WEIGHT_MAX, value: 1, hint: "Its share of the messages." };
+    const match = ["all", "any", "all-with-x", "any-with-x"];
     openForm(visit, {
       title: "Add binding",
       fields: {
-        ...(await otherEnd()),
-        routing_key: fields.wide(fields.text("Routing key")),
-        arguments: fields.keyValues("Arguments", { suggestions: ["x-match"] }),
+        ...(known.source ? { kind, queue: to("queue"), exchange: to("exchange") } : { source }),
+        weight: fields.when(routesBy(HASH), fields.wide(fields.integer("Weight", weight))),
+        key: fields.when(
+          () => !routesBy(HASH)(),
+          fields.wide(fields.objectName("Routing key", { required: false })),
+        ),
+        args: joined(
+          fields.group({ "x-match": fields.when(routesBy("headers"), fields.select("Match", match)) }),
+          keyValues("Arguments"),
+        ),
       },
-      async submit({ routing_key, arguments: args, ...ends }) {
-        await post(urlOf({ vhost, ...known, ...ends }), { routing_key, arguments: args });
+      async submit({ kind, queue, exchange, weight, key, args }) {
+        const url = urlOf({
+          vhost,
+          source: source.read(),
+          destination: known.destination ?? queue ?? exchange,
+          destination_type: known.destination_type ?? kind,
+        });
+        await post(url, { routing_key: key ?? String(weight), arguments: args });
         return "Bound.";
       },
     });
-  return formButton("Add binding", open, "");
+  }
+  return requestButton("Add binding", open);
 }

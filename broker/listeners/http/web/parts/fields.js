@@ -1,36 +1,49 @@
 // Form fields. Each is { element, read() }, and `read` throws if what was typed cannot be used.
+// One may also have `sync()`, which follows the other fields after any input, and `doubts()`,
+// which gives warnings about a value that would be accepted but is probably a mistake.
 
-import { h } from "../dom.js";
+import { h, update } from "../dom.js";
 
 let serial = 0;
-const newId = () => `field-${++serial}`;
-const VERBATIM = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
+export const newId = () => `field-${++serial}`;
+export const VERBATIM = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
 
 function labelled(label, control, hint, read = () => control.value) {
   control.id = newId();
-  const note = hint && h("small", { id: newId() }, hint);
-  if (note) control.setAttribute("aria-describedby", note.id);
-  return { element: h("div.field", h("label", { for: control.id }, label), control, note), read };
+  const note = h("small", { id: newId() }, hint);
+  control.setAttribute("aria-describedby", note.id);
+  const element = h("div.field", h("label", { for: control.id }, label), control, note);
+  return { element, control, note, read };
 }
 
 export const text = (label, { hint, ...attributes } = {}) =>
   labelled(label, h("input", { ...VERBATIM, ...attributes }), hint);
 
+export const spaceDoubts = (label, value) =>
+  value === value.trim() ? [] : [`${label}: “${value}” starts or ends with a space, which is kept.`];
+
+/** Text that names something, where a space at either end is unseen and makes another name. */
+export function objectName(label, attributes) {
+  const field = text(label, { required: true, ...attributes });
+  return { ...field, doubts: () => spaceDoubts(label, field.read()) };
+}
+
 /** One that is not `required` reads as undefined while it is empty. */
-export function integer(label, attributes) {
-  const input = h("input", { type: "number", required: true, ...attributes });
-  return labelled(label, input, null, () => (input.value ? input.valueAsNumber : undefined));
+export function integer(label, { hint, value, ...attributes } = {}) {
+  const max = !JSON.isRawJSON(value) && Number.MAX_SAFE_INTEGER;
+  const own = { type: "number", required: true, max, value: JSON.stringify(value) };
+  const input = h("input", { ...own, ...attributes });
+  return labelled(label, input, hint, () => (input.value ? input.valueAsNumber : undefined));
 }
 
 export const textarea = (label) => labelled(label, h("textarea", { ...VERBATIM, rows: 5 }));
 
-/** An option is a value, or [value, label]. */
-export function select(label, options, { value: chosen, hint } = {}) {
-  const option = (each) => {
-    const [value, shown] = Array.isArray(each) ? each : [each, each];
-    return h("option", { value, selected: value === chosen }, shown);
-  };
-  return labelled(label, h("select", options.map(option)), hint);
+/** An option is a value, or [value, label, hint]. A label must be short enough for a phone. */
+export function select(label, options, { value: chosen } = {}) {
+  const full = options.map((each) => (Array.isArray(each) ? each : [each, each]));
+  const option = ([value, shown]) => h("option", { value, selected: value === chosen }, shown);
+  const field = labelled(label, h("select", full.map(option)));
+  return { ...field, sync: () => update(field.note, full[field.control.selectedIndex]?.[2]) };
 }
 
 export function checkbox(label, checked = false) {
@@ -39,15 +52,22 @@ export function checkbox(label, checked = false) {
 }
 
 export function checkboxes(label, options, chosen = []) {
-  const boxes = options.map((option) => checkbox(option, chosen.includes(option)));
+  const all = [...new Set([...options, ...chosen])];
+  const boxes = all.map((option) => checkbox(option, chosen.includes(option)));
   return {
     element: h(
       "fieldset.wide",
       h("legend", label),
       boxes.map((box) => box.element),
     ),
-    read: () => options.filter((_, index) => boxes[index].read()),
+    read: () => all.filter((_, index) => boxes[index].read()),
   };
+}
+
+/** No input, only words. `words()` is asked again after any input. */
+export function remark(words) {
+  const element = h("div.wide.remark", { role: "status" });
+  return { element, read() {}, sync: () => update(element, words()) };
 }
 
 export function wide(field) {
@@ -55,58 +75,41 @@ export function wide(field) {
   return field;
 }
 
-/** As in the `broker` command: JSON if it is JSON, and otherwise text. */
-function parseValue(typed) {
-  try {
-    return JSON.parse(typed, (_, value) => {
-      if (typeof value !== "number" || Math.abs(value) <= Number.MAX_SAFE_INTEGER) return value;
-      throw new RangeError(`${typed} is too large a number for a browser. Quote it to send text.`);
-    });
-  } catch (error) {
-    if (error instanceof SyntaxError) return typed;
-    throw error;
-  }
+/** A field that is there only while `applies()`. Otherwise it reads as undefined. */
+export function when(applies, field) {
+  const element = h("fieldset.group", field.element);
+  return {
+    element,
+    read: () => (applies() ? field.read() : undefined),
+    doubts: () => (applies() && field.doubts?.()) || [],
+    sync() {
+      element.hidden = element.disabled = !applies();
+      field.sync?.();
+    },
+  };
 }
 
-/** Rows of keys and values. Typing in the last row adds another. */
-export function keyValues(label, { suggestions = [], value: initial = {} } = {}) {
-  const list = h(
-    "datalist",
-    { id: newId() },
-    suggestions.map((value) => h("option", { value })),
-  );
-  const rows = h("div");
+/** Several fields as one. `combine` gets their values under their keys. Falsy ones are left out. */
+export function group(fields, combine = (values) => values) {
+  const entries = Object.entries(fields).filter(([, field]) => field);
+  const all = entries.map(([, field]) => field);
+  return {
+    element: h(
+      "div.group",
+      all.map((field) => field.element),
+    ),
+    read: () => combine(Object.fromEntries(entries.map(([key, field]) => [key, field.read()]))),
+    sync: () => all.forEach((field) => field.sync?.()),
+    doubts: async () => (await Promise.all(all.map((field) => field.doubts?.() ?? []))).flat(),
+  };
+}
 
-  function addRow(key, value) {
-    const input = (part, attributes) =>
-      h("input", {
-        ...VERBATIM,
-        placeholder: part,
-        "aria-label": `${label}: ${part}`,
-        ...attributes,
-      });
-    const row = h(
-      "div.key-value",
-      { oninput: () => row.nextSibling || addRow() },
-      input("key", { value: key, list: list.id }),
-      input("value", { value }),
-    );
-    rows.append(row);
-  }
+export const withoutUndefined = (table) =>
+  Object.fromEntries(Object.entries(table).filter(([, value]) => value !== undefined));
 
-  function read() {
-    const entries = new Map();
-    for (const row of rows.children) {
-      const [key, value] = [...row.children].map((input) => input.value);
-      if (!key && value) throw new Error(`${label}: the value ${value} has no key.`);
-      if (entries.has(key)) throw new Error(`${label}: ${key} is given twice.`);
-      if (key) entries.set(key, parseValue(value));
-    }
-    return Object.fromEntries(entries);
-  }
-
-  for (const [key, value] of Object.entries(initial)) addRow(key, JSON.stringify(value));
-  addRow();
-  const hint = h("small", 'A value is read as JSON if it is JSON: 5 is a number, and "5" is text.');
-  return { element: h("fieldset.wide", h("legend", label), rows, list, hint), read };
+/** What differs between two readings of a form. A key that has gone is null. */
+export function changesBetween(before, now) {
+  const keys = Object.keys({ ...before, ...now });
+  const differs = (key) => JSON.stringify(before[key]) !== JSON.stringify(now[key]);
+  return Object.fromEntries(keys.filter(differs).map((key) => [key, now[key] ?? null]));
 }

@@ -6,7 +6,7 @@ import { h, update } from "../dom.js";
 import { count } from "../format.js";
 import { currentRoute, rememberQuery } from "../routes.js";
 import { table } from "./table.js";
-import { heading, name } from "./widgets.js";
+import { heading, name, notify } from "./widgets.js";
 
 const PAGE_SIZE = 50;
 const TYPING_MS = 120;
@@ -15,24 +15,31 @@ const VHOST_COLUMN = { title: "Vhost", sort: "vhost", cell: (row) => name(row.vh
 /**
  * `kind` is the API's collection. `inVhosts` adds a vhost column and filter where there are
  * several. `toggle` is { key, label } of a yes-or-no filter. `extend(rows)` adds to loaded rows.
+ * `searchedBy` says what the node's search looks at, if that is more than names.
  */
-export function listPage(visit, { title, kind, columns, action, inVhosts, toggle, extend }) {
+export function listPage(visit, options) {
+  const { title, details, kind, columns, action, inVhosts, toggle, extend } = options;
   const state = Object.fromEntries(currentRoute().query);
   const [filters, body, pager] = [h("span"), h("div"), h("div.pager")];
-  let vhosts, typing;
+  const vhosts = () => (inVhosts ? visit.login.vhosts : []);
+  let typing;
+  rememberQuery(state);
 
   async function load() {
-    vhosts ??= inVhosts ? (await get("vhosts")).map((vhost) => vhost.name) : [];
     const url = state.vhost && inVhosts ? `${kind}/${path`${state.vhost}`}` : kind;
     const query = { page: state.page || 1, page_size: PAGE_SIZE, name: state.name ?? "" };
     query.sort = state.sort || "name";
     query.sort_reverse = Boolean(state.reversed);
     if (toggle && state[toggle.key]) query[toggle.key] = true;
     const page = await get(url, query).catch((error) => {
-      if (error.code !== "bad_request" || !state.page) throw error;
-      state.page = ""; // The list has shrunk, and no longer has that page.
-      return get(url, { ...query, page: 1 });
+      // The vhost has gone, or the list has shrunk and no longer has that page.
+      const hasGone = state.vhost && !vhosts().includes(state.vhost);
+      if (!hasGone && !(error.code === "bad_request" && state.page)) throw error;
+      if (visit.hasEnded) throw error;
+      if (hasGone) notify(`There is no vhost ${state.vhost} for you now, so all are listed.`);
+      rememberQuery(Object.assign(state, { page: "" }, hasGone && { vhost: "" }));
     });
+    if (!page) return load();
     await extend?.(page.items);
     return page;
   }
@@ -49,12 +56,12 @@ export function listPage(visit, { title, kind, columns, action, inVhosts, toggle
   }
 
   function draw(page) {
-    const several = vhosts.length > 1;
+    const several = vhosts().length > 1 || Boolean(inVhosts && state.vhost);
     const shown = several && !state.vhost ? columns.toSpliced(1, 0, VHOST_COLUMN) : columns;
     const filtered = state.name || state[toggle?.key];
     const order = { sort: state.sort || "name", reversed: state.reversed, onSort };
-    const none = filtered ? "Nothing matches." : `There are no ${kind}.`;
-    update(filters, several && vhostFilter(vhosts, state.vhost, (vhost) => change({ vhost })));
+    const none = filtered ? "Nothing matches." : `There are no ${title.toLowerCase()}.`;
+    update(filters, several && vhostFilter(vhosts(), state.vhost, (vhost) => change({ vhost })));
     update(body, table(shown, page.items, { none, order }));
     update(
       pager,
@@ -65,7 +72,7 @@ export function listPage(visit, { title, kind, columns, action, inVhosts, toggle
   const search = h("input", {
     type: "search",
     value: state.name,
-    placeholder: "Search by name  ( / )",
+    placeholder: `Search by ${options.searchedBy ?? "name"}  ( / )`,
     "aria-label": `Search ${kind}`,
     oninput: () => change({ name: search.value }),
   });
@@ -75,7 +82,7 @@ export function listPage(visit, { title, kind, columns, action, inVhosts, toggle
     h("input", { type: "checkbox", checked: Boolean(state[toggle.key]), onchange: onToggle });
   const reload = visit.watch(load, draw);
   return [
-    heading(title, null, action),
+    heading(title, details, action),
     h(
       "section.card",
       h("div.toolbar", search, filters, toggle && h("label.check", checkbox, toggle.label), pager),
@@ -89,7 +96,9 @@ function vhostFilter(vhosts, chosen, onChange) {
     "select",
     { "aria-label": "Vhost", onchange: (event) => onChange(event.target.value) },
     h("option", { value: "" }, "All vhosts"),
-    vhosts.map((vhost) => h("option", { value: vhost, selected: vhost === chosen }, vhost)),
+    vhosts.map((vhost) =>
+      h("option", { value: vhost, selected: vhost === chosen, "data-key": vhost }, vhost),
+    ),
   );
 }
 

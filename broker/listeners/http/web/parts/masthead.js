@@ -19,16 +19,16 @@ export const brand = () =>
 
 export function masthead({ sections, section, user, badge, main, logOut }) {
   const tab = (each) =>
-    h("a", { href: href(each.id), "aria-current": each === section && "page" }, each.title);
+    h("a", { href: href(each.id), "aria-current": each.id === (section?.under ?? section?.id) && "page" }, each.title);
   const label = "Switch between light and dark";
   return h(
     "header.masthead",
     button("Skip to content", () => main.focus(), "skip"),
     brand(),
-    h("nav", { "aria-label": "Sections" }, sections.map(tab)),
+    h("nav", { "aria-label": "Sections" }, sections.filter((each) => !each.under).map(tab)),
     badge,
     h("button.quiet.theme", { onclick: switchTheme, "aria-label": label, title: label }),
-    h("bdi.user", { title: user.name }, user.name),
+    h("bdi.user", { title: `${user.name} (${user.tags.join(", ")})` }, user.name),
     button("Log out", logOut, "quiet"),
   );
 }

@@ -4,7 +4,7 @@ import { h, svg, update } from "../dom.js";
 import { clock, count, plural, rateOf } from "../format.js";
 import { isUp } from "./masthead.js";
 import { verdict } from "./safety.js";
-import { card, name, status } from "./widgets.js";
+import { card, name, status, zoneChip } from "./widgets.js";
 
 const NODES_MAX = 6; // In a larger cluster, nodes that hold no replica are left out.
 const CHANGES_MAX = 4;
@@ -30,8 +30,9 @@ function standing(queue, node) {
     return {
       kind: "leader",
       role: "Leader",
-      tone: "good",
-      state: "serving",
+      ...(queue.state === "running"
+        ? { tone: "good", state: "serving" }
+        : { tone: "bad", state: "not serving" }),
       detail: `term ${queue.term}`,
     };
   }
@@ -59,7 +60,7 @@ function box({ node, kind, role, tone, state, detail }) {
         h("span.role", role),
         h("span.detail", node.type === "ram" ? "RAM node" : node.type && "disc node"),
       ),
-      h("strong", name(node.name)),
+      h("strong", name(node.name), " ", zoneChip(node)),
       h("div.line", status(tone, state), h("span.detail", detail)),
     ),
   );

@@ -42,11 +42,16 @@ export function table(columns, rows, { none, key = byName, order }) {
       sortable ? h("button", { onclick: () => order.onSort(column) }, column.title) : column.title,
     );
   };
+  // On a phone a row is a card, where each cell carries its column's title.
+  const cell = (row, column) => {
+    const label = typeof column.title === "string" && column.title;
+    return h("td", { class: classOf(column), "data-label": label }, column.cell(row));
+  };
   const line = (row) =>
     h(
       "tr",
       { "data-key": JSON.stringify(key(row)) },
-      columns.map((column) => h("td", { class: classOf(column) }, column.cell(row))),
+      columns.map((column) => cell(row, column)),
     );
   return h(
     "div.scroll",

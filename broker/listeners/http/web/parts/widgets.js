@@ -9,13 +9,18 @@ const NOTICE_MS = 5000;
 /** Text that a user chose. It is isolated, so a right-to-left name cannot reorder its neighbours. */
 export const name = (text) => h("bdi.name", text);
 
+export const inVhost = (vhost) => h("span", "in vhost ", name(vhost));
+
 export const muted = (text = UNKNOWN) => h("span.muted", text);
 export const chip = (text, tone = "", title = false) => h(`span.chip.${tone}`, { title }, text);
 export const status = (tone, text) => h(`span.status.${tone}`, text);
 export const empty = (text) => h("p.empty", text);
 
+export const zoneChip = ({ zone, votes }) =>
+  Boolean(zone) && chip(zone, "idle", votes ? "Zone" : "Zone. This node has no vote");
+
 export const button = (label, onclick, kind = "") =>
-  h(`button.${kind}`, { type: "button", onclick, "data-key": label }, label);
+  h(`button.${kind}`, { type: "button", onclick, "data-key": label.textContent ?? label }, label);
 
 export const queueLink = (vhost, queue) =>
   h("a", { href: href("queues", vhost, queue) }, name(queue));
@@ -41,7 +46,8 @@ export const tiles = (...figures) =>
 
 export function pairs(table) {
   const entries = Object.entries(table ?? {});
-  const shown = (value) => (typeof value === "string" && value ? value : JSON.stringify(value));
+  // Text is quoted, so that "5" and 5 differ. It is not escaped, so that a pattern reads as typed.
+  const shown = (value) => (typeof value === "string" ? `"${value}"` : JSON.stringify(value));
   const pair = ([key, value]) => h("li", h("bdi.muted", key), " ", h("bdi", shown(value)));
   return entries.length ? h("ul.pairs", entries.map(pair)) : muted();
 }
@@ -49,8 +55,12 @@ export function pairs(table) {
 export const flags = (object, labels) =>
   Object.entries(labels).map(([field, label]) => Boolean(object[field]) && chip(label));
 
-export function notify(text) {
-  const notice = h("p", text);
-  document.getElementById("notices").replaceChildren(notice);
-  setTimeout(() => notice.remove(), NOTICE_MS);
+/** One that `lasts` is a failure that has no form to show in, and stays until it is dismissed. */
+export function notify(text, { lasts = false } = {}) {
+  const notices = document.getElementById("notices");
+  const dismiss = () => notice.remove();
+  const notice = lasts ? h("p.lasting", text, " ", button("Dismiss", dismiss)) : h("p", text);
+  notices.querySelector("p:not(.lasting)")?.remove();
+  notices.append(notice);
+  if (!lasts) setTimeout(dismiss, NOTICE_MS);
 }

@@ -1,0 +1,80 @@
+// Choosing where dead letters go, and saying where they do.
+
+import { get, path } from "../api.js";
+import { h } from "../dom.js";
+import * as fields from "./fields.js";
+import { nameField } from "./names.js";
+import { exchangeLink, name, queueLink } from "./widgets.js";
+
+/** Why a route from the API leads nowhere, if it does. */
+export function deadEnd({ target, exchange, routing_key: key }) {
+  if (target === "no_exchange") return ["The dead-letter exchange ", name(exchange), " does not exist"];
+  if (target !== "no_queue") return null;
+  return exchange
+    ? ["The dead-letter exchange ", name(exchange), " routes them to no queue"]
+    : ["The dead-letter queue ", name(key), " does not exist"];
+}
+
+/** What becomes of a queue's dead letters, as a sentence. */
+export function describeRoute(vhost, route) {
+  if (route.target === "none") return "Dead letters are dropped: the queue has no target for them.";
+  if (route.target === "per_message") {
+    const unrouted = route.keeps_unroutable ? "waits here" : "is dropped";
+    const exchange = exchangeLink(vhost, route.exchange);
+    return ["Dead letters go to the exchange ", exchange, `. One that it cannot route ${unrouted}.`];
+  }
+  if (route.target === "queues") return ["Dead letters go to ", queueLinks(vhost, route.queues), "."];
+  return [deadEnd(route), `, so dead letters ${route.keeps_unroutable ? "wait here" : "are lost"}.`];
+}
+
+export const queueLinks = (vhost, queues) =>
+  h(
+    "span",
+    queues.map((queue, at) => [at > 0 && ", ", queueLink(vhost, queue)]),
+  );
+
+/** Reads as a part of a table, whose keys have this `prefix`. `value` is that table so far. */
+export function deadLetterFields(vhostOf, prefix, value = {}) {
+  const [EXCHANGE, KEY] = [`${prefix}dead-letter-exchange`, `${prefix}dead-letter-routing-key`];
+  const isToQueue = value[EXCHANGE] === "" && KEY in value;
+  const choices = [
+    ["", "Are dropped", "A dead letter is a message that was rejected, expired or over a limit."],
+    ["queue", "Go to a queue"],
+    ["exchange", "Go to an exchange"],
+  ];
+  const chosen = isToQueue ? "queue" : EXCHANGE in value ? "exchange" : "";
+  const mode = fields.wide(fields.select("Dead letters", choices, { value: chosen }));
+  const named = (label, kind, attributes) => nameField(label, kind, vhostOf, attributes);
+  const only = (wanted, field) => fields.when(() => mode.read() === wanted, field);
+  const route = fields.group(
+    {
+      mode,
+      queue: only("queue", fields.wide(named("Dead-letter queue", "queues", { value: value[KEY] }))),
+      exchange: only(
+        "exchange",
+        named("Dead-letter exchange", "exchanges", {
+          value: value[EXCHANGE],
+          required: value[EXCHANGE] !== "",
+        }),
+      ),
+      key: only(
+        "exchange",
+        fields.text("Dead-letter routing key", { value: value[KEY], placeholder: "its own" }),
+      ),
+    },
+    ({ queue, exchange, key }) =>
+      queue === undefined
+        ? { [EXCHANGE]: exchange, [KEY]: key || undefined }
+        : { [EXCHANGE]: "", [KEY]: queue },
+  );
+  return { ...route, mode, keys: EXCHANGE in value ? [EXCHANGE, KEY] : [] };
+}
+
+/** Warns if a table's dead letters would reach no queue. */
+export async function routeDoubts(vhost, prefix, table) {
+  const [exchange, key] = ["exchange", "routing-key"].map((it) => table[`${prefix}dead-letter-${it}`]);
+  if (typeof exchange !== "string") return [];
+  const query = fields.withoutUndefined({ exchange, routing_key: key });
+  const problem = deadEnd(await get(path`dead-letter-route/${vhost}`, query));
+  return problem ? [[problem, ". Until that changes, dead letters have nowhere to go."]] : [];
+}
