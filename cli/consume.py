@@ -10,12 +10,17 @@ from typing import Any
 import click
 
 from broker.client import Message, PeekedMessage, ProtocolError, Queue, connect
+from broker.protocol.properties import split_properties
 
 from .lines import Framing
 from .options import Seconds, ca_file_option, run_interruptibly, url_option
 from .output import as_text, progress
 from .pipes import write_all
 
+_PROPERTIES = (
+    *("message_id", "correlation_id", "reply_to", "type", "timestamp", "priority"),
+    *("content_type", "content_encoding", "user_id", "app_id"),
+)
 _STANDARD_OUTPUT = 1
 
 
@@ -103,6 +108,19 @@ def describe(message: Message | PeekedMessage) -> dict[str, Any]:
         "routing_key": message.routing_key,
         "redelivered": message.redelivered,
         "headers": _headers_of(message),
+        **_properties_of(message),
+    }
+
+
+def _properties_of(message: Message | PeekedMessage) -> dict[str, Any]:
+    """All but its headers, which may be malformed while the rest can be read."""
+    fields = split_properties(message._encoded[1])
+    shown = {name: fields.get(name) for name in _PROPERTIES}
+    expiration = fields.get("expiration")
+    return {
+        **{name: as_text(it) if isinstance(it, bytes) else it for name, it in shown.items()},
+        "persistent": fields.get("delivery_mode") == 2,
+        "expiration": None if expiration is None else int(expiration),
     }
 
 

@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,9 +10,10 @@ from typing import Any, BinaryIO
 import click
 
 from broker.client import BrokerError, Client
+from broker.protocol.document_parts import parts_of
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX, read_json
 
-from .definition_parts import parts_of
+from .files import private_file
 from .options import with_client
 from .output import Report, counted
 
@@ -56,7 +55,8 @@ async def export(client: Client, file: str, vhost_only: bool, rabbitmq: int | No
     document = await client.call("definitions.export", vhost_only=vhost_only, rabbitmq=rabbitmq)
     if file == "-":
         return Report(document, json.dumps(document, indent=2).splitlines())
-    _save(Path(file), json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+    with private_file(Path(file)) as stream:
+        stream.write(json.dumps(document, indent=2, ensure_ascii=False).encode() + b"\n")
     counts = {name: len(document[name]) for name in _SECTIONS if name in document}
     counts["policies"] = sum(
         "broker_stand_in" not in row
@@ -67,24 +67,6 @@ async def export(client: Client, file: str, vhost_only: bool, rabbitmq: int | No
     if own := sum("broker_password_hash" in user for user in document.get("users", ())):
         lines.append(f"Imported into RabbitMQ, {counted(own, 'user')} would have no password.")
     return Report({"file": file, "exported": counts}, lines)
-
-
-def _save(path: Path, text: str) -> None:
-    """For its owner's eyes only, and never half a file in place of an earlier backup."""
-    try:
-        if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
-            path.write_bytes(text.encode())
-            return
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as directory:
-            draft = Path(directory, "draft")
-            draft.touch(0o600)
-            with draft.open("wb") as stream:
-                stream.write(text.encode())
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(path.resolve())
-    except OSError as error:
-        raise click.ClickException(f"cannot write {path}: {error.strerror}") from error
 
 
 class _Input(click.File):

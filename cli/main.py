@@ -30,6 +30,8 @@ _COMMANDS = (
     "vhost",
     "user",
     "definitions",
+    "backup",
+    "restore",
     "migrate",
 )
 _INTERRUPTED = 130

@@ -5,6 +5,7 @@ Importing a module registers its operations, so all of them are imported here.
 
 from broker.admin import (
     accounts,
+    backups,
     browsing,
     clients,
     definitions,
@@ -21,6 +22,7 @@ from broker.admin.registry import perform
 
 __all__ = [
     "accounts",
+    "backups",
     "browsing",
     "clients",
     "definitions",

@@ -1,4 +1,4 @@
-"""Looking into a queue, and sending its dead letters back."""
+"""Looking into a queue, discarding some of its messages, and sending its dead letters back."""
 
 import re
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from typing import Any
 
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
-from broker.hosting.led_queues import FIND_DEAD, PEEK, REDRIVE
+from broker.hosting.led_queues import DISCARD, FIND_DEAD, FIND_MATCHING, PEEK, REDRIVE
 from broker.protocol.errors import NotFound, PreconditionFailed
+from broker.protocol.message import Message
+from broker.queues.filters import Filter, as_text
 from broker.queues.jobs.browsing import MESSAGES_MAX, Peeked
 from broker.ranges import Ranges
 from broker.sessions.session import Session
@@ -18,15 +20,65 @@ _POSITION_MAX = 1 << 62  # Past the end of any queue, and still fit to send to i
 @operation("queue.peek")
 async def peek(
     admin: Admin, session: Session, *, name: str, position: int = 0, count: int = 1
-) -> list[Peeked]:
+) -> list[tuple[Message, bool, str]]:
     """Fewer than `count` come if they are many or large. An empty list is the end of the queue."""
+    rows, _ = await browse(admin, session, name=name, position=position, count=count)
+    return [(row.message, row.redelivered, row.state) for row in rows]
+
+
+@operation("queue.browse")
+async def browse(
+    admin: Admin,
+    session: Session,
+    *,
+    name: str,
+    position: int = 0,
+    count: int = 1,
+    message_id: str | None = None,
+    headers: dict[str, Any] | None = None,
+) -> tuple[list[Peeked], int | None]:
+    """One step of a peek: up to `count` that match, and where to go on, or None at the end."""
     session.require("read", "queue", name)
     if position < 0 or count < 1:
         raise PreconditionFailed("the position is at least 0, and the count at least 1")
+    scanned = min(count, MESSAGES_MAX) if message_id is None and not headers else MESSAGES_MAX
     request = PEEK(
-        session.find_queue(name).id, min(position, _POSITION_MAX), min(count, MESSAGES_MAX)
+        session.find_queue(name).id,
+        min(position, _POSITION_MAX),
+        scanned,
+        _filter(message_id, headers),
     )
-    return await admin.call_leader(session, request)
+    rows, following = await admin.call_leader(session, request)
+    return rows[:count], rows[count].position if len(rows) > count else following
+
+
+@operation("queue.discard")
+async def discard(
+    admin: Admin,
+    session: Session,
+    *,
+    name: str,
+    message_id: str | None = None,
+    headers: dict[str, Any] | None = None,
+) -> int:
+    """Removes the messages that match, whatever their state, and returns how many."""
+    session.require("read", "queue", name)
+    if message_id is None and not headers:
+        raise PreconditionFailed("give a message id or a header; to drop every message, purge")
+    queue_id, wanted = session.find_queue(name).id, _filter(message_id, headers)
+    start, stop, count = 0, None, 0
+    while stop is None or start < stop:
+        bounds, start, stop = await admin.call_leader(
+            session, FIND_MATCHING(queue_id, start, stop, wanted)
+        )
+        if bounds:
+            await admin.call_leader(session, DISCARD(queue_id, bounds))
+            count += len(Ranges(bounds))
+    return count
+
+
+def _filter(message_id: str | None, headers: dict[str, Any] | None) -> Filter:
+    return Filter(message_id, {name: as_text(value) for name, value in (headers or {}).items()})
 
 
 @operation("queue.redrive")
@@ -37,9 +89,19 @@ async def redrive(
     name: str,
     count: int | None = None,
     cursor: str | None = None,
+    message_id: str | None = None,
+    headers: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """One step. Call again with its `cursor`, until that is None or enough have moved."""
-    step = await choose_redrive(admin, session, name=name, count=count, cursor=cursor)
+    step = await choose_redrive(
+        admin,
+        session,
+        name=name,
+        count=count,
+        cursor=cursor,
+        message_id=message_id,
+        headers=headers,
+    )
     return {
         "moved": await redrive_chosen(admin, session, name=name, choice=step.pop("choice")),
         **step,
@@ -54,6 +116,8 @@ async def choose_redrive(
     name: str,
     count: int | None = None,
     cursor: str | None = None,
+    message_id: str | None = None,
+    headers: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The first half of a step, which changes nothing. Its `choice` names exact messages, so the
     second half takes no others, however late or often it runs."""
@@ -64,10 +128,13 @@ async def choose_redrive(
         raise PreconditionFailed("that cursor is not one that a redrive returned")
     start, stop = map(int, cursor.split(":")) if cursor else (0, None)
     step = min(count or MESSAGES_MAX, MESSAGES_MAX)
-    found = await admin.call_leader(session, FIND_DEAD(queue_id, start, stop, step))
+    found = await admin.call_leader(
+        session, FIND_DEAD(queue_id, start, stop, step, _filter(message_id, headers))
+    )
     return {
         "choice": [queue_id, *found.redrivable],
-        "skipped": found.skipped,
+        "skipped": sum(found.skipped.values()),
+        "reasons": found.skipped,
         "remaining": found.remaining,
         "cursor": f"{found.start}:{found.stop}" if found.remaining else None,
     }

@@ -12,7 +12,7 @@ from types import EllipsisType, TracebackType
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 from broker import client as aio
-from broker.client.browsing import Redrive
+from broker.client.browsing import Filter, Redrive
 from broker.client.client import TIMEOUT_S, ExchangeType
 from broker.client.context import Context
 from broker.client.link import Timeout, checked_timeout
@@ -278,9 +278,9 @@ class Queue(_Target[aio.Queue]):
         return None if message is None else _carry_over(message, self._twin.running())
 
     def peek(
-        self, count: int = 1, *, position: int = 0, timeout: Timeout = ...
+        self, count: int = 1, *, position: int = 0, timeout: Timeout = ..., **wanted: Unpack[Filter]
     ) -> list[aio.PeekedMessage]:
-        return self._run(self._handle().peek(count, position=position, timeout=timeout))
+        return self._run(self._handle().peek(count, position=position, timeout=timeout, **wanted))
 
     def redrive(
         self,
@@ -288,13 +288,17 @@ class Queue(_Target[aio.Queue]):
         *,
         progress: Callable[[aio.Redriven], object] | None = None,
         timeout: Timeout = ...,
+        **wanted: Unpack[Filter],
     ) -> aio.Redriven:
-        redrive = Redrive(self._twin.running().context, self.name, count, timeout)
+        redrive = Redrive(self._twin.running().context, self.name, count, timeout, wanted)
         while not redrive.done:
             self._run(redrive.step())
             if progress is not None:
                 progress(redrive.so_far)
         return redrive.so_far
+
+    def discard(self, *, timeout: Timeout = ..., **wanted: Unpack[Filter]) -> int:
+        return self._run(self._handle().discard(timeout=timeout, **wanted))
 
     def convert(self, type: QueueType, *, timeout: Timeout = ...) -> None:
         self._run(self._handle().convert(type, timeout=timeout))

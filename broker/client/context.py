@@ -21,6 +21,11 @@ _REPEATABLE = frozenset(
         "status",
         "queue.declare",
         "queue.peek",
+        "queue.browse",
+        "backup.read",
+        "restore.check",
+        "restore.begin",
+        "restore.load",
         "queue.check_intake",
         "queue.next_waiting",
         "queue.list_delayed",
@@ -47,6 +52,7 @@ _REPEATABLE = frozenset(
 # client's bounds only their wait for a node.
 _OPEN_ENDED = frozenset(
     {
+        "backup.list",
         "definitions.export",
         "definitions.import",
         "node.remove",
@@ -54,6 +60,7 @@ _OPEN_ENDED = frozenset(
         "node.start",
         "node.stop",
         "queue.add_member",
+        "queue.discard",
         "queue.rebalance",
         "queue.remove_member",
         "queue.repair",

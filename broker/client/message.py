@@ -3,6 +3,7 @@
 import json as jsonlib
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from datetime import UTC, datetime
 from types import EllipsisType
 from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypedDict, TypeVar, Unpack
 
@@ -263,14 +264,26 @@ State = Literal["ready", "behind", "delayed"]
 class PeekedMessage(Received):
     """A copy of a message that is still in its queue, so there is nothing to ack.
 
-    Its `state` is "ready", "behind" an earlier message of its order key, or "delayed".
+    Its `state` is "ready", "behind" an earlier message of its order key, or "delayed". It
+    `arrived` in the queue, and a delayed one is `due`, at these times.
     """
 
-    __slots__ = ("state",)
+    __slots__ = ("arrived", "due", "position", "state")
 
-    def __init__(self, encoded: Encoded, redelivered: bool, state: State) -> None:
+    def __init__(
+        self,
+        encoded: Encoded,
+        redelivered: bool,
+        state: State,
+        position: int,
+        arrived_ms: int,
+        due_ms: int | None,
+    ) -> None:
         super().__init__(encoded, redelivered)
         self.state = state
+        self.position = position
+        self.arrived = datetime.fromtimestamp(arrived_ms / 1000, UTC)
+        self.due = None if due_ms is None else datetime.fromtimestamp(due_ms / 1000, UTC)
 
 
 class Message(Settleable):

@@ -6,7 +6,7 @@ from types import EllipsisType
 from typing import Any, Literal, Unpack
 
 from broker.client import tracing
-from broker.client.browsing import Redrive, Redriven, peek
+from broker.client.browsing import Filter, Redrive, Redriven, peek
 from broker.client.connection import Connection
 from broker.client.consumer import Consumer, get
 from broker.client.context import Context
@@ -214,13 +214,13 @@ class Queue(_Target):
         return await get(self._context, self._name, self._context.link.seconds(timeout))
 
     async def peek(
-        self, count: int = 1, *, position: int = 0, timeout: Timeout = ...
+        self, count: int = 1, *, position: int = 0, timeout: Timeout = ..., **wanted: Unpack[Filter]
     ) -> list[PeekedMessage]:
         """Up to `count` of the messages that no consumer holds, after the first `position`.
 
         Their order, flags and delivery counts stay as they are.
         """
-        return await peek(self._context, self._name, count, position, timeout)
+        return await peek(self._context, self._name, count, position, timeout, wanted)
 
     async def redrive(
         self,
@@ -228,17 +228,24 @@ class Queue(_Target):
         *,
         progress: Callable[[Redriven], object] | None = None,
         timeout: Timeout = ...,
+        **wanted: Unpack[Filter],
     ) -> Redriven:
         """Send all of its dead letters, or `count`, back to the queues that they died in.
 
         `progress` is given the totals after each step. An interruption loses and doubles nothing.
         """
-        redrive = Redrive(self._context, self._name, count, timeout)
+        redrive = Redrive(self._context, self._name, count, timeout, wanted)
         while not redrive.done:
             await redrive.step()
             if progress is not None:
                 progress(redrive.so_far)
         return redrive.so_far
+
+    async def discard(self, *, timeout: Timeout = ..., **wanted: Unpack[Filter]) -> int:
+        """Remove the messages that match, even delayed or unacked ones, and return how many."""
+        return int(
+            await self._context.call("queue.discard", timeout=timeout, name=self._name, **wanted)
+        )
 
     async def convert(self, type: QueueType, *, timeout: Timeout = ...) -> None:
         """Change its type in place, and wait until that is complete. It goes on if cancelled."""

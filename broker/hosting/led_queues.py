@@ -18,9 +18,11 @@ from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import Unavailable
 from broker.protocol.message import Message
-from broker.queues.jobs import browsing, clearing, handover
+from broker.queues.filters import Filter
+from broker.queues.jobs import backups, browsing, clearing, handover
 from broker.queues.jobs.browsing import Found, Peeked
 from broker.queues.jobs.host import JobHost, serving
+from broker.queues.marks import Mark
 from broker.tasks import sliced
 
 STATS = Call[[Sequence[Any]], list[QueueStats]]("stats", pack_stats, unpack_stats)
@@ -31,8 +33,19 @@ PURGE = Call[[int, int, int, int], int]("purge")
 DRAIN = Call[[int], int]("drain")
 COUNT_STUCK = Call[[int, int], int | None]("count_stuck")
 DELETE = Call[[int, bool, bool], int]("delete")
-PEEK = Call[[int, int, int], list[Peeked]]("peek", decode=lambda rows: [*map(Peeked._make, rows)])
-FIND_DEAD = Call[[int, int, int | None, int], Found]("find_dead", decode=Found._make)
+PEEK = Call[[int, int, int, Filter], tuple[list[Peeked], int | None]](
+    "peek", decode=lambda step: ([*map(Peeked._make, step[0])], step[1])
+)
+FIND_DEAD = Call[[int, int, int | None, int, Filter], Found]("find_dead", decode=Found._make)
+FIND_MATCHING = Call[[int, int, int | None, Filter], tuple[Sequence[int], int, int]](
+    "find_matching"
+)
+DISCARD = Call[[int, Sequence[int]], None]("discard")
+READ_FOR_BACKUP = Call[[int, int, int | None, bool], backups.Step]("read_for_backup")
+BEGIN_RESTORE = Call[[int, bytes, bool], int]("begin_restore")
+LOAD_BACKUP = Call[[int, bytes, int, Sequence[Message], Sequence[Mark], Sequence[Any]], None](
+    "load_backup"
+)
 REDRIVE = Call[[int, Sequence[int]], int]("redrive")
 NEXT_WAITING = Call[[int], list[int]]("next_waiting")
 LIST_DELAYED = Call[[int, int], list[tuple[int, int]]]("list_delayed")
@@ -76,6 +89,11 @@ class LedQueues:
         calls.serve(PEEK, self._by_id(browsing.peek))
         calls.serve(FIND_DEAD, self._by_id(browsing.find_dead))
         calls.serve(REDRIVE, self._by_id(browsing.redrive))
+        calls.serve(FIND_MATCHING, self._by_id(browsing.find_matching))
+        calls.serve(DISCARD, self._by_id(browsing.discard))
+        calls.serve(READ_FOR_BACKUP, self._by_id(backups.read))
+        calls.serve(BEGIN_RESTORE, self._by_id(backups.begin))
+        calls.serve(LOAD_BACKUP, self._by_id(backups.load))
         calls.serve(NEXT_WAITING, self._by_id(handover.next_waiting))
         calls.serve(LIST_DELAYED, self._by_id(handover.list_delayed))
         calls.serve(READ_WAITING, self._by_id(handover.read))

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.matchers import with_hashed_properties
+from broker.catalog.names import quoted
 from broker.forwarding.chain import Source
 from broker.forwarding.forwarders import Forwarders
 from broker.forwarding.sender import Sender
@@ -77,6 +78,14 @@ class LetterRoutes:
         history = deaths.history_of(deaths.headers_of(message))
         origin = self._catalog.find_queue(self._vhost, history[0]["queue"]) if history else None
         return origin.id if origin and origin.id != self._id else None
+
+    def why_no_origin(self, message: Message) -> str:
+        """Completes "it", for a message whose `origin_of` is None."""
+        if not (history := deaths.history_of(deaths.headers_of(message))):
+            return "has no history of being dead-lettered by this broker"
+        if (name := history[0]["queue"]) == self._name:
+            return "last died in this same queue"
+        return f"died in queue {quoted(name)}, which has been deleted"
 
     def sort(self, letters: Sequence[Letter]) -> dict[int, Ranges]:
         """Their numbers, by target. A letter that is under none is to be dropped."""

@@ -6,12 +6,14 @@ let anyone forge them, and its history too, so it takes the administrator tag.
 """
 
 from contextlib import suppress
+from functools import lru_cache
 
-from broker.protocol.message import MOVED_ROUTE, decode_route, encode_route
-from broker.protocol.properties import Traits, join_properties, split_properties
+from broker.protocol.message import MOVED_ROUTE, Message, decode_route, encode_route
+from broker.protocol.properties import Traits, inspect_properties, join_properties, split_properties
 from broker.protocol.tables import decode_value, encode_table, join_table, split_table
 from broker.queues.deaths import OWN_HISTORY, header_keys
 from broker.queues.marks import DELAY, Headers, Mark, marks_of
+from broker.queues.replicated.outbox import REDRIVE
 
 MOVED_HEADER = MOVED_ROUTE.encode()
 
@@ -32,9 +34,26 @@ def as_it_was(properties: bytes, traits: Traits, given: Headers) -> tuple[bytes,
     return route, join_properties(fields), marks_of(traits, headers)
 
 
+def mark_of_stored(message: Message, death: tuple[str, int] | None) -> Mark:
+    """For a message from a backup, whose delay is known apart. Raises ValueError."""
+    traits = inspect_properties(message[1])
+    headers = split_table(traits.headers)
+    _checked_route(message[0])
+    for name in b"CC", b"BCC":
+        header_keys(headers, name)
+    needs_history = OWN_HISTORY.encode() in headers or (death is not None and death[0] == REDRIVE)
+    if needs_history and (
+        _last_death_queue(headers) is None or OWN_HISTORY.encode() not in headers
+    ):
+        raise ValueError("a dead letter's history is not whole")
+    headers.pop(DELAY, None)
+    return marks_of(traits, headers)
+
+
+@lru_cache(64)
 def _checked_route(route: bytes) -> bytes:
     if not route or encode_route(*decode_route(route)) != route:
-        raise ValueError(f"the header {MOVED_ROUTE} does not hold a route")
+        raise ValueError("its old exchange and routing key cannot be read")
     return route
 
 

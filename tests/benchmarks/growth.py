@@ -11,10 +11,11 @@ from statistics import median
 
 from broker.client import connect as connect_async
 from broker.client.blocking import connect
+from broker.protocol.document_parts import parts_of
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX
-from broker_cli.definition_parts import parts_of
 from tests.benchmarks.brokers import NODES, MiniBroker, resident_bytes, retry
 from tests.benchmarks.driver import Consumer, Publisher, drive
+from tests.benchmarks.moving import run_command
 from tests.benchmarks.workloads import MIB, flow, queues, restart_s
 from tests.unit.queues.driver import Driver
 
@@ -116,6 +117,22 @@ def exclusive_queues(broker, plan):
             figures[f"Exclusive queue made, used and deleted, {label} node (ms)"] = (
                 _timed(churn) / 0.3
             )
+    return figures
+
+
+def backing_up(broker, plan):
+    """A million messages of 1 KiB in a quorum queue, out to a file and back."""
+    node, figures = broker.cluster.nodes[0], {}
+    node.call("queue.declare", name="saved", type="quorum", node=node.name)
+    drive([Publisher(broker.amqp_ports[0], "saved", 1024, 1000)], [], count=10**6)
+    with tempfile.TemporaryDirectory() as directory:
+        for verb in "backup", "restore":
+            broker.settle()
+            seconds, peak_bytes = run_command(verb, f"{directory}/file", "--url", node.url)
+            figures[f"`broker {verb}` of a million (s)"] = seconds
+            figures[f"`broker {verb}`: the command's memory (MiB)"] = peak_bytes / MIB
+            figures[f"`broker {verb}`: a node's memory (MiB)"] = _largest_mib(broker)
+            assert node.call("queue.delete", name="saved") == 10**6
     return figures
 
 
@@ -249,4 +266,12 @@ def _cpu_for_each_message(broker, count, plan):
     }
 
 
-WORK = [exclusive_queues, long_queue, one_at_a_time, many_bindings, many_idle_queues, more_nodes]
+WORK = [
+    exclusive_queues,
+    long_queue,
+    one_at_a_time,
+    backing_up,
+    many_bindings,
+    many_idle_queues,
+    more_nodes,
+]

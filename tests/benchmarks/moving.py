@@ -22,12 +22,10 @@ def _hand_out_s(broker, name, count):
     return time.perf_counter() - began
 
 
-def _move(broker, target, name):
-    """Returns the seconds that the command took, and its peak memory."""
-    source = f"amqp://guest:guest@127.0.0.1:{broker.amqp_ports[0]}/"
-    command = [*COMMAND, "queue", "move", name, "--from", source, "--url", target.url]
+def run_command(*arguments):
+    """Returns the seconds that the `broker` command took, and its peak memory."""
     began, peak_bytes = time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with psutil.Popen([*COMMAND, *arguments], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 peak_bytes = max(peak_bytes, process.memory_info().rss)
@@ -56,7 +54,8 @@ def moving(broker, plan):
         fill()
         hand_out_s = _hand_out_s(broker, name, count)
         fill()
-        move_s, peak_bytes = _move(broker, node, name)
+        source = f"amqp://guest:guest@127.0.0.1:{broker.amqp_ports[0]}/"
+        move_s, peak_bytes = run_command("queue", "move", name, "--from", source, "--url", node.url)
         assert node.call("queue.show", name=name)["messages"] == count
     return {
         "Handing a backlog to a consumer that only acks (msg/s)": count / hand_out_s,

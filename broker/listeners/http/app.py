@@ -16,6 +16,7 @@ from broker.listeners.http import (
     absent,
     access,
     accounts,
+    backups,
     cluster,
     health,
     messages,
@@ -51,7 +52,18 @@ async def start_http(backend: Callable[[], Backend]) -> tuple[web.AppRunner, Adm
         middlewares=[_report_errors, access.refuse_foreign_writes, count_bodies(backend().inflow)]
     )
     app[BACKEND] = backend
-    for module in (absent, access, accounts, cluster, health, messages, metrics, queues, routing):
+    for module in (
+        absent,
+        access,
+        accounts,
+        backups,
+        cluster,
+        health,
+        messages,
+        metrics,
+        queues,
+        routing,
+    ):
         module.api.add_to(app)
     add_page(app)
     app.on_response_prepare.append(_add_headers)

@@ -81,21 +81,31 @@ async def get(call: Call) -> Any:
 async def peek(call: Call) -> Any:
     fields = await call.fields()
     position = fields.number("position", 0, low=0, high=1 << 40)
-    stop = position + fields.number("count", 1, low=1, high=GET_COUNT_MAX)
+    count = fields.number("count", 1, low=1, high=GET_COUNT_MAX)
     style = _style(fields)
-    name = call.path["name"]
-    shown = []
+    wanted = {"name": call.path["name"], **filter_of(fields)}
+    shown = list[dict[str, Any]]()
     room = FETCHED_BYTES_MAX
-    while position < stop and room > 0:
-        step = await call.perform("queue.peek", name=name, position=position, count=stop - position)
-        if not step:
-            break
-        for message, redelivered, state in step:
-            place = {"position": position, "state": state}
+    while position is not None and len(shown) < count and room > 0:
+        rows, position = await call.perform(
+            "queue.browse", position=position, count=count - len(shown), **wanted
+        )
+        for message, redelivered, state, at, arrived_ms, due_ms in rows:
+            place = {"position": at, "state": state, "arrived_ms": arrived_ms, "due_ms": due_ms}
             shown.append(_shown(message, redelivered, *style) | place)
-            position = position + 1
             room = room - sum(map(len, message))
     return shown
+
+
+@api.route("POST", "queues/{vhost}/{name}/discard")
+async def discard(call: Call) -> Any:
+    wanted = filter_of(await call.fields())
+    return {"discarded": await call.perform("queue.discard", name=call.path["name"], **wanted)}
+
+
+def filter_of(fields: Fields) -> dict[str, Any]:
+    message_id = None if fields.get("message_id") is None else fields.text("message_id")
+    return {"message_id": message_id, "headers": fields.table("headers")}
 
 
 def _style(fields: Fields) -> tuple[bool, int]:

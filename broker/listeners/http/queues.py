@@ -9,6 +9,7 @@ from broker.admin.describing import describe_many
 from broker.admin.surveys import column, queues_in, unhealthy
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Listing, with_columns
+from broker.listeners.http.messages import filter_of
 
 api = Api()
 
@@ -81,7 +82,9 @@ async def redrive(call: Call) -> Any:
     fields = await call.fields()
     count = None if fields.get("count") is None else fields.number("count", low=1, high=1 << 40)
     cursor = None if fields.get("cursor") is None else fields.text("cursor")
-    return await call.perform("queue.redrive", name=call.path["name"], count=count, cursor=cursor)
+    return await call.perform(
+        "queue.redrive", name=call.path["name"], count=count, cursor=cursor, **filter_of(fields)
+    )
 
 
 @api.route("POST", "queues/{vhost}/{name}/convert")

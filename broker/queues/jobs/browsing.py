@@ -1,13 +1,15 @@
-"""Peek and redrive, at the queue's leader. Each call is safe to repeat with the next leader."""
+"""Peek, redrive and discard, at the queue's leader. Each call is safe to repeat with the next."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from broker.protocol.errors import Unavailable
 from broker.protocol.message import Message
 from broker.queues.envelopes import without_bcc
+from broker.queues.filters import Filter
 from broker.queues.jobs.host import JobHost, claimed_backlog
 from broker.queues.replicated.outbox import REDRIVE
 from broker.ranges import Ranges
@@ -23,40 +25,54 @@ class Peeked(NamedTuple):
     message: Message
     redelivered: bool
     state: str
+    position: int
+    arrived_ms: int
+    due_ms: int | None  # While it is delayed.
 
 
 class Found(NamedTuple):
     redrivable: Sequence[int]
-    skipped: int
+    skipped: Mapping[str, int]  # By the reason.
     # The numbers that are still to be looked at, and how many waiting messages have them.
     start: int
     stop: int
     remaining: int
 
 
-async def peek(host: JobHost, position: int, count: int) -> list[Peeked]:
-    backlog = claimed_backlog(host)
-    groups = []
+async def peek(
+    host: JobHost, start: int, count: int, wanted: Sequence[Any]
+) -> tuple[list[Peeked], int | None]:
+    """Those of the next `count` that match, and the position after them, or None at the end."""
+    backlog, matches, table = claimed_backlog(host), Filter(*wanted).matches, host.state.table
+    groups, position = [], start
     for state, numbers in backlog.waiting.in_order():
         if position < len(numbers):
-            groups.append((state, wanted := numbers.after(position).head(count)))
-            if not (count := count - len(wanted)):
+            groups.append((state, part := numbers.after(position).head(count)))
+            if not (count := count - len(part)):
                 break
         position = max(0, position - len(numbers))
     peeked = list[Peeked]()
     room = PEEK_BYTES_MAX
-    for state, wanted in groups:
-        while wanted and (found := await host.read(wanted)):
+    for state, part in groups:
+        while part and (found := await host.read(part)):
             for number, message in found.items():
-                (shown,) = without_bcc([message])
-                peeked.append(Peeked(shown, number in backlog.dispatcher.redelivered, state))
+                start += 1
+                if number in host.state.queued and matches(message):
+                    (shown,) = without_bcc([message])
+                    flagged = number in backlog.dispatcher.redelivered
+                    due_ms = table.due_ms(number) if state == "delayed" else None
+                    peeked.append(
+                        Peeked(shown, flagged, state, start - 1, table.arrival_ms(number), due_ms)
+                    )
                 if (room := room - sum(map(len, message))) <= 0:
-                    return peeked
-            wanted.remove(0, max(found) + 1)
-    return peeked
+                    return peeked, start
+            part.remove(0, max(found) + 1)
+    return peeked, start if groups else None
 
 
-async def find_dead(host: JobHost, start: int, stop: int | None, count: int) -> Found:
+async def find_dead(
+    host: JobHost, start: int, stop: int | None, count: int, wanted: Sequence[Any]
+) -> Found:
     """Up to `count` waiting messages, numbered from `start`, that have a queue to go back to.
     What arrives after the first call is left alone, or one that died again would come round."""
     waiting = claimed_backlog(host).waiting
@@ -64,17 +80,19 @@ async def find_dead(host: JobHost, start: int, stop: int | None, count: int) -> 
         stop = host.state.queued.last + 1 if host.state.queued else 0
     found = await host.read(waiting.between(start, stop, MESSAGES_MAX)[0])
     redrivable = Ranges()
-    skipped = 0
-    routes = host.routes
+    skipped = Counter[str]()
+    routes, matches = host.routes, Filter(*wanted).matches
     for number, message in found.items():
         if len(redrivable) == count:
             break
         start = number + 1
+        if not matches(message):
+            continue
         if routes.origin_of(message):
             redrivable.add(number, number + 1)
         else:
-            skipped += 1
-    return Found(redrivable.bounds, skipped, start, stop, waiting.between(start, stop, 0)[1])
+            skipped[routes.why_no_origin(message)] += 1
+    return Found(redrivable.bounds, dict(skipped), start, stop, waiting.between(start, stop, 0)[1])
 
 
 async def redrive(host: JobHost, bounds: Sequence[int]) -> int:
@@ -92,3 +110,25 @@ async def redrive(host: JobHost, bounds: Sequence[int]) -> int:
             )
         await asyncio.sleep(ARRIVAL_POLL_S)
     return len(numbers - host.state.queued)
+
+
+async def find_matching(
+    host: JobHost, start: int, stop: int | None, wanted: Sequence[Any]
+) -> tuple[Sequence[int], int, int]:
+    """The bounds of the next matching messages, in any state, and the span that is left."""
+    queued, matches = host.state.queued, Filter(*wanted).matches
+    if stop is None:
+        await host.barrier()
+        queued = host.state.queued
+        stop = queued.last + 1 if queued else 0
+    if not (part := queued.between(start, stop).head(MESSAGES_MAX)):
+        return (), stop, stop
+    found = await host.read(part)
+    numbers = Ranges.of(number for number in sorted(found) if matches(found[number]))
+    return numbers.bounds, max(found, default=part.first) + 1, stop
+
+
+async def discard(host: JobHost, bounds: Sequence[int]) -> None:
+    """It takes those that consumers hold too, as a message that crashes them nearly always is."""
+    host.run(partial(claimed_backlog(host).remove, Ranges(bounds) & host.state.queued))
+    await host.barrier()

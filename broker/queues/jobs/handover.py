@@ -10,7 +10,6 @@ from functools import partial
 from broker.protocol.message import Message
 from broker.queues.envelopes import without_bcc
 from broker.queues.jobs.host import JobHost, claimed_backlog
-from broker.queues.replicated.table import split_by_page
 from broker.ranges import Ranges
 
 NUMBERS_MAX = 2000
@@ -30,13 +29,10 @@ async def next_waiting(host: JobHost) -> list[int]:
 async def list_delayed(host: JobHost, after: int) -> list[tuple[int, int]]:
     """The next of those with a higher number, each with the milliseconds that it has to wait."""
     pending, now_ms = claimed_backlog(host).waiting.delays.pending, host.wall_ms()
-    rows = []
     if pending:
         wanted = pending.between(after + 1, max(after, pending.last) + 1).head(_DELAYED_MAX)
-        for key, start, stop in split_by_page(wanted):
-            page = host.state.table.pages[key]
-            rows += [(n, page.dues[n - page.start] - now_ms) for n in range(start, stop)]
-    return rows
+        return [(number, host.state.table.due_ms(number) - now_ms) for number in wanted]
+    return []
 
 
 async def read(host: JobHost, numbers: Sequence[int]) -> list[Message | None]:

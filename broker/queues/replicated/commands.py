@@ -135,6 +135,25 @@ class Tombstone(Command):
     kind = 14
 
 
+class BeginRestore(Command):
+    """If the queue is empty, it takes the messages of this backup from now on."""
+
+    kind = 17
+    token: bytes
+
+
+class Restore(Command):
+    """A backup's messages from `position` on, if those are the next. The payload has them."""
+
+    kind = 18
+    token: bytes
+    position: int
+    sizes: Sequence[int]
+    marks: Marks
+    keys: bytes  # See columns.py.
+    facts: Sequence[Sequence[Any]]  # The fields of each message's `chunks.Facts`.
+
+
 # Only logs of format 1 hold these two.
 
 

@@ -4,11 +4,12 @@ few facts about them that must outlive a leader. Bodies stay in the log."""
 import zlib
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
+from itertools import groupby, repeat
 from typing import Any, NamedTuple
 
 import msgpack
 
+from broker.protocol.chunks import Facts
 from broker.queues.marks import Marks
 from broker.queues.replicated import commands
 from broker.queues.replicated.admission import NO_LIMIT, Limit, screen
@@ -24,6 +25,7 @@ from broker.storage.entry import GAP, NUMBER_BITS, Entry
 _FLAGS = "transient", "delayed", "keyed", "blind"
 # A purge that is repeated with the next leader finds its count among this many.
 _PURGES_KEPT = 16
+_NO_BACKUP = b"", 0
 
 
 class Enqueued(NamedTuple):
@@ -65,6 +67,8 @@ class QueueState:
         self.producers = Producers(dump.get("producers", ()))
         self.audience = Audience(*dump.get("consumers", ()))
         self.purges: dict[int, int] = dict(dump.get("purges", ()))  # Counts, by token.
+        # The backup that is being restored, or last was, and how many of its messages have come.
+        self.restored: tuple[bytes, int] = tuple(dump.get("restored", _NO_BACKUP))
         self.has_tombstone: bool = dump.get("has_tombstone", False)
         self.lost: int = dump.get("lost", 0)
         # From a salvaged log's first gap until the loss is logged, broken chains are no fault.
@@ -92,6 +96,7 @@ class QueueState:
             "producers": self.producers.dump(),
             "consumers": self.audience,
             "purges": list(self.purges.items()),
+            "restored": self.restored,
             "has_tombstone": self.has_tombstone,
             "lost": self.lost,
             "has_gaps": self.has_gaps,
@@ -175,6 +180,11 @@ class QueueState:
                     self.recent_ids = RecentIds()
             case commands.Persist():
                 self.transient = Ranges()
+            case commands.BeginRestore(token):
+                if self.restored[0] != token and not self.live:
+                    self.restored = token, 0
+            case commands.Restore():
+                return self._restore_messages(entry.first, command)
         return None
 
     def _enqueue(
@@ -208,6 +218,44 @@ class QueueState:
         if command.seen:
             self.seen |= added - self.delayed if self.delayed.bounds else added
         return tuple.__new__(Enqueued, (added, refused))
+
+    def _restore_messages(self, first: int, command: commands.Restore) -> Ranges:
+        # After a gap, what came before may be unknown, and these may have been reported as loaded.
+        is_next = self.has_gaps or self.restored == (command.token, command.position)
+        if self.has_tombstone or not is_next:
+            return Ranges()
+        self.restored = command.token, command.position + len(command.sizes)
+        facts = [Facts(*fields) for fields in command.facts]
+        marks = [mark for count, mark in command.marks for _ in range(count)]
+        start = 0
+        for (mark, time_ms), run in groupby(
+            zip(marks, (it.arrived_ms for it in facts), strict=True)
+        ):
+            stop = start + len(list(run))
+            span = Ranges.span(first + start, first + stop)
+            self._record(
+                span.first, command.sizes[start:stop], [(len(span), mark)], time_ms, span, None
+            )
+            start = stop
+        added, keys = Ranges.span(first, first + len(facts)), array("Q", command.keys)
+        self.table.put("keys", added & self.keyed, lambda a, b: keys[a - first : b - first])
+        self._record_facts(dict(enumerate(facts, first)))
+        return added
+
+    def _record_facts(self, facts: Mapping[int, Facts]) -> None:
+        delayed = Ranges.of(number for number, it in facts.items() if it.due_ms)
+        self.delayed |= delayed
+        self.table.put("dues", delayed, lambda a, b: (facts[n].due_ms for n in range(a, b)))
+        self.table.put(
+            "ttl_starts", delayed, lambda a, b: (facts[n].ttl_start_ms for n in range(a, b))
+        )
+        self.seen |= Ranges.of(number for number, it in facts.items() if it.redelivered)
+        for count, group in groupby(facts, lambda number: facts[number].attempts):
+            if count:
+                _join(self.attempts, count, Ranges.of(group))
+        for death, group in groupby(facts, lambda number: facts[number].death):
+            if death:
+                self._post(*self._dequeue(Ranges.of(group)), *death)
 
     def _screen(
         self,
@@ -310,6 +358,7 @@ class QueueState:
 
     def _purge(self, token: int, messages: Ranges, letters: Ranges) -> None:
         before = len(self.live)
+        self.restored = _NO_BACKUP  # So that the same backup can be loaded again.
         self._free(*self._dequeue(messages))
         self._leave_outbox(letters)
         self.purges[token] = self.purges.pop(token, 0) + before - len(self.live)

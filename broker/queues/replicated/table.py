@@ -138,12 +138,20 @@ class Table:
         starts = [page.start for page in pages[::PAGES_PER_SLICE]]
         return list(map(Ranges.span, starts, [*starts[1:], pages[-1].start + len(pages[-1].sizes)]))
 
+    def arrival_ms(self, number: int) -> int:
+        page = self.pages[number >> PAGE_BITS]
+        return page.times[bisect_right(page.offsets, number - page.start) - 1]
+
+    def due_ms(self, number: int) -> int:
+        """Of a message that is marked as delayed."""
+        page = self.pages[number >> PAGE_BITS]
+        return page.dues[number - page.start]
+
     def ttl_start_ms(self, number: int) -> int:
         """When it arrived, or when its `x-delay` ends."""
         page = self.pages[number >> PAGE_BITS]
         offset = number - page.start
-        arrival_ms = page.times[bisect_right(page.offsets, offset) - 1]
-        return max([arrival_ms, *page.ttl_starts[offset : offset + 1]])
+        return max([self.arrival_ms(number), *page.ttl_starts[offset : offset + 1]])
 
     def drop_dead_pages(self, removed: Ranges, live: Ranges) -> None:
         if not live.bounds:

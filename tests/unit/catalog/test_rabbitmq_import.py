@@ -82,7 +82,7 @@ def test_what_is_unsupported_or_already_different_is_reported(catalog):
     document["policies"][0]["definition"]["federation-upstream"] = "far"
     document["parameters"] = [{"vhost": "shop", "component": "shovel", "name": "move"}]
     warnings = merge(catalog, document, index=200)
-    expected = ["shovel", "federation", "x-delayed", "streams", "kept what"]
+    expected = ["shovel", "federation", "x-random", "streams", "kept what"]
     assert all(text in warning for text, warning in zip(expected, warnings, strict=True))
 
 

@@ -1,0 +1,122 @@
+"""Reads a queue for a backup, and loads one into it. Each call is safe to repeat."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from broker.protocol.chunks import Chunk, Facts, encode_chunk
+from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.protocol.message import Message, pack_messages
+from broker.queues.deaths import OWN_HISTORY
+from broker.queues.jobs.host import JobHost, claimed_backlog, serving
+from broker.queues.leader.backlog import Backlog
+from broker.queues.marks import Mark, as_queue_reads
+from broker.queues.replicated import commands
+from broker.queues.replicated.columns import read_columns
+from broker.ranges import Ranges
+
+_MESSAGES_MAX = 2000
+# A chunk is no larger unless it has only one message, so it fits any node's frames.
+_CHUNK_BYTES_MAX = 700 << 10
+_OWN_HISTORY = OWN_HISTORY.encode()
+
+# Where to go on from, where to stop, and chunks, each with its number of messages.
+Step = tuple[int, int, list[tuple[int, bytes]]]
+
+
+async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) -> Step:
+    """The next messages by number, whatever their state. The first call finds where to stop."""
+    state = host.state
+    if stop is None:
+        await host.barrier()  # A leader that has been replaced would name too low a number.
+        stop = max(start, state.live.last + 1) if state.live else start
+    if not (wanted := state.live.between(start, stop).head(_MESSAGES_MAX)):
+        return stop, stop, []
+    found = await host.read(wanted)
+    start = max(found, default=wanted.first) + 1
+    if letters_only:
+        found = {number: it for number, it in found.items() if _OWN_HISTORY in it[1]}
+    numbers = Ranges.of(sorted(found)) & state.live
+    rows = zip(
+        map(found.__getitem__, numbers), _facts(host, claimed_backlog(host), numbers), strict=True
+    )
+    return start, stop, [(len(chunk.facts), encode_chunk(chunk)) for chunk in _chunks(rows)]
+
+
+def _facts(host: JobHost, backlog: Backlog, numbers: Ranges) -> Iterator[Facts]:
+    state = host.state
+    attempts = {n: count for count, group in state.attempts.items() for n in numbers & group}
+    held = (numbers & state.queued) - backlog.waiting.among(numbers)
+    redelivered = set(held | (numbers & backlog.dispatcher.redelivered))
+    delayed = set(numbers & state.delayed)
+    deaths = {
+        number: (parcel.reason, parcel.time_ms)
+        for parcel in state.outbox.parcels_of(state.outbox.numbers_of(numbers))
+        for number in range(parcel.start, parcel.stop)
+    }
+    for number in numbers:
+        arrived_ms = state.table.arrival_ms(number)
+        facts = Facts(
+            arrived_ms, attempts.get(number, 0), number in redelivered, death=deaths.get(number)
+        )
+        if number in delayed:
+            facts.due_ms = state.table.due_ms(number)
+            facts.ttl_start_ms = state.table.ttl_start_ms(number)
+        yield facts
+
+
+def _chunks(rows: Iterator[tuple[Message, Facts]]) -> Iterator[Chunk]:
+    chunk, size = Chunk([], []), 0
+    for message, facts in rows:
+        own_size = sum(map(len, message))
+        if chunk.facts and size + own_size > _CHUNK_BYTES_MAX:
+            yield chunk
+            chunk, size = Chunk([], []), 0
+        chunk.messages.append(message)
+        chunk.facts.append(facts)
+        size += own_size
+    if chunk.facts:
+        yield chunk
+
+
+async def begin(host: JobHost, token: bytes, claims: bool) -> int:
+    """Returns how many of that backup's messages it has had. It must have no others."""
+    serving(host)
+    if claims:
+        host.run(lambda: host.propose(commands.BeginRestore(token)))
+    await host.barrier()
+    own_token, position = host.state.restored
+    if own_token != token and (claims or host.state.live):
+        raise PreconditionFailed(f"{host.label} has other messages: purge it, or delete it, first")
+    return position if own_token == token else 0
+
+
+async def load(
+    host: JobHost,
+    token: bytes,
+    position: int,
+    messages: Sequence[Message],
+    marks: Sequence[Mark],
+    facts: Sequence[Any],
+) -> None:
+    backlog, payload = claimed_backlog(host), pack_messages(messages)
+    if not host.take_room(len(payload)):
+        raise Unavailable(f"the disk of {host.label} is too full")
+    runs = [(len(list(run)), as_queue_reads(mark, host.settings)) for mark, run in groupby(marks)]
+    columns = read_columns(payload, runs, 0, 0)
+    sizes = [len(body) for _, _, body in messages]
+    command = commands.Restore(
+        token, position, sizes, runs, columns.keys if columns else b"", facts
+    )
+
+    def on_applied(added: Ranges) -> None:
+        backlog.dispatcher.redelivered |= added & host.state.seen
+        backlog.add(added & host.state.queued)
+        if added & host.state.outbox.messages:
+            host.on_dead_letters()
+
+    host.run(lambda: host.propose(command, on_applied, payload=payload, size=len(sizes)))
+    await host.barrier()
+    own_token, reached = host.state.restored
+    if own_token != token or reached <= position:
+        raise PreconditionFailed(f"{host.label} was purged or replaced meanwhile: restore it again")
