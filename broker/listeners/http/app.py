@@ -16,6 +16,7 @@ from broker.listeners.http import (
     absent,
     access,
     accounts,
+    backups,
     cluster,
     edits,
     health,
@@ -35,7 +36,19 @@ from broker.sessions.access.tokens import Unchecked
 
 logger = logging.getLogger("broker.http")
 
-_MODULES = absent, access, accounts, cluster, edits, health, messages, metrics, queues, routing
+_MODULES = (
+    absent,
+    access,
+    accounts,
+    backups,
+    cluster,
+    edits,
+    health,
+    messages,
+    metrics,
+    queues,
+    routing,
+)
 _SHUTDOWN_WAIT_S = 1.0
 _KEEP_ALIVE_S = 75.0
 _STATUSES = (
