@@ -5,7 +5,6 @@ from playwright.sync_api import expect
 from tests.processes.harness import wait_until
 
 MARKUP = "<img src=x onerror=alert(1)><i>\"'&amp;/%#?"
-CHOICES = ("Vhost", "Type", "Leader's node", "From exchange", "Afterwards", "Full permissions in")
 
 
 def log_in(page, node, user="guest", password="guest", at=""):
@@ -32,23 +31,42 @@ def tile(page, label):
     return page.locator(".tiles > div", has=page.get_by_text(label, exact=True)).locator("dd")
 
 
-def fill_in(page, opener, fields=None, *, refusal=None, within=None):
-    """Open a form, fill its fields by their labels, and send it."""
+def row_of(page, text):
+    return page.get_by_role("row").filter(has_text=text)
+
+
+def fill(page, opener, fields=None, *, within=None):
+    """Open a form, and fill its fields by their labels."""
     button(within or page, opener).click()
     dialog = page.get_by_role("dialog")
+    expect(dialog).to_be_visible()
     for label, value in (fields or {}).items():
         field = dialog.get_by_label(label, exact=True).first
         if value is True:
             field.check()
-        elif label in CHOICES:
+        elif field.evaluate("it => it.localName") == "select":
             field.select_option(value)
         else:
             field.fill(value)
+    return dialog
+
+
+def send(page, *, review=None, refusal=None):
+    """Send the open form. One that has a `review` shows those words first."""
+    dialog = page.get_by_role("dialog")
+    if review:
+        dialog.get_by_role("button").last.click()
+        expect(dialog.locator(".review")).to_contain_text(review)
     dialog.get_by_role("button").last.click()
     if refusal:
         expect(dialog.get_by_role("alert")).to_contain_text(refusal)
         page.keyboard.press("Escape")
     expect(dialog).to_have_count(0)
+
+
+def fill_in(page, opener, fields=None, *, within=None, **outcome):
+    fill(page, opener, fields, within=within)
+    send(page, **outcome)
 
 
 def assert_shown_as_text(within, times=1):

@@ -72,8 +72,8 @@ def test_markup_in_every_name_and_body_stays_text(page, node):
     named = {"Name": MARKUP, "Vhost": MARKUP}
 
     go(page, "Policies")
-    rule = {"Definition: key": "dead-letter-exchange", "Definition: value": MARKUP}
-    fill_in(page, "Add policy", named | rule | {"Pattern": "<i>"})
+    rule = {"Dead letters": "exchange", "Dead-letter exchange": MARKUP}
+    fill_in(page, "Add policy", named | rule | {"Pattern": "<i>"}, review=MARKUP)
     assert_shown_as_text(main, 3)
 
     go(page, "Exchanges")
@@ -82,7 +82,7 @@ def test_markup_in_every_name_and_body_stays_text(page, node):
 
     go(page, "Queues")
     table = {"Arguments: key": MARKUP, "Arguments: value": MARKUP}
-    fill_in(page, "Add queue", named | table)
+    fill_in(page, "Add queue", named | {f"Other {key.lower()}": MARKUP for key in table})
     assert_shown_as_text(card(page, "Settings"), 4)
     fill_in(page, "Add binding", table | {"From exchange": MARKUP, "Routing key": MARKUP})
     assert_shown_as_text(card(page, "Bindings"), 5)
@@ -159,9 +159,11 @@ def test_a_form_says_what_is_wrong_and_changes_nothing(page, node):
     fill_in(page, "Add user", {"Name": "guest", "Password": "new"}, refusal="That name is taken")
     go(page, "Queues")
     fill_in(page, "Add queue", {"Name": ".."}, refusal="cannot address")
-    ttl = {"Name": "web-bad", "Arguments: key": "x-message-ttl"}
-    fill_in(page, "Add queue", ttl | {"Arguments: value": "soon"}, refusal="x-message-ttl")
-    fill_in(page, "Add queue", ttl | {"Arguments: value": str(2**53 + 1)}, refusal="too large")
+    ttl = {"Name": "web-bad", "Other arguments: key": "x-message-ttl"}
+    fill_in(page, "Add queue", ttl | {"Other arguments: value": "soon"}, refusal="x-message-ttl")
+    fill_in(
+        page, "Add queue", ttl | {"Other arguments: value": str(2**53 + 1)}, refusal="too large"
+    )
     assert "web-bad" not in [queue["name"] for queue in node.call("queue.list")]
 
 

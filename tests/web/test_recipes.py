@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 
 def test_peek_shows_each_state_and_convert_keeps_the_messages(page, shared_cluster):
     log_in(page, shared_cluster.nodes[0], at="queues")
-    backoff = {"Arguments: key": "x-retry-backoff", "Arguments: value": "[10, 20]"}
+    backoff = {"Other arguments: key": "x-retry-backoff", "Other arguments: value": "[10, 20]"}
     fill_in(page, "Add queue", {"Name": "web-peeked", "Type": "classic"} | backoff)
     expect(card(page, "Settings")).to_contain_text("x-retry-backoff [10,20]")
     fill_in(page, "Publish", {"Body": "later", "Delay (ms)": "3600000", "Message id": "m-1"})
@@ -36,7 +36,7 @@ def test_peek_shows_each_state_and_convert_keeps_the_messages(page, shared_clust
     assert_shown_as_text(messages, 3)
     fill_in(page, "Peek", {"From position": "2"})
     expect(messages.locator("pre")).to_have_text(["later"])
-    expect(messages).to_contain_text("message_id m-1")
+    expect(messages).to_contain_text('message_id "m-1"')
     go(page, "Queues")
     row = page.get_by_role("row").filter(has_text="web-peeked")
     expect(row.locator("td.number").nth(1)).to_have_text("1")

@@ -3,7 +3,7 @@ import { h } from "../dom.js";
 import { duration } from "../format.js";
 import { confirm } from "../parts/forms.js";
 import { listPage } from "../parts/list.js";
-import { actionsColumn, figure } from "../parts/table.js";
+import { actionsColumn, figure, rateColumn } from "../parts/table.js";
 import { button, name, status } from "../parts/widgets.js";
 
 const text = (title, key) => ({ title, sort: key, cell: (row) => name(row[key]) });
@@ -36,6 +36,8 @@ export function connectionsPage(visit) {
       cell: ({ state }) => status(state === "running" ? "good" : "warn", state),
     },
     figure("Channels", (row) => row.channels, "channels"),
+    rateColumn("In", "publish"),
+    rateColumn("Out", "deliver_get"),
     figure("Open for", (row) => Math.max(1, Date.now() - row.connected_at), null, duration),
     actionsColumn((row) => button("Close", () => close(row), "danger")),
   ];

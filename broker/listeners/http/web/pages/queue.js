@@ -4,6 +4,7 @@ import { bytes, count, duration, plural } from "../format.js";
 import { bindButton, bindingsTable } from "../parts/bindings.js";
 import { trafficCharts } from "../parts/chart.js";
 import { deadEnd, describeRoute } from "../parts/dead-letters.js";
+import { openDiscard } from "../parts/discard.js";
 import * as fields from "../parts/fields.js";
 import { confirm, openForm, requestButton } from "../parts/forms.js";
 import { openPublish } from "../parts/publish.js";
@@ -202,6 +203,7 @@ function actions(visit, url, queue, reader, stakes) {
     mayConvert && button("Convert", convert),
     behind && !syncing && requestButton("Sync", order("sync", "Copying to the mirrors.")),
     behind && syncing && requestButton("Cancel sync", order("cancel_sync", "Sync cancelled.")),
+    button("Discard", () => openDiscard(visit, target), "danger"),
     button("Purge", purge, "danger"),
     button("Delete", destroy, "danger"),
   ];

@@ -77,9 +77,9 @@ export function form({ fields = {}, verb, danger, review, submit, cancel, stop, 
   }
 
   // The second click of a double click would confirm what its user has not yet seen.
-  const onclick = (event) => event.detail > 1 && event.target === go && event.preventDefault();
+  go.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
   const buttons = h("div.actions", progress, back, halt, go);
-  const handlers = { onsubmit, oninput, onclick };
+  const handlers = { onsubmit, oninput };
   const element = h("form", handlers, h("div.fields", all.element), notes, alert, buttons);
   oninput();
   show();

@@ -4,6 +4,8 @@ import { h } from "../dom.js";
 import { group, newId, spaceDoubts, VERBATIM, withoutUndefined } from "./fields.js";
 
 const TYPOS_MAX = 3;
+const AS_JSON = 'A value is read as JSON if it is JSON: 5 is a number, and "5" is text.';
+const AS_TEXT = 'Values are compared as text, so 5 finds both 5 and "5". Type no quotes.';
 
 /** As in the `broker` command: JSON if it is JSON, and otherwise text. */
 function parseValue(typed) {
@@ -42,7 +44,8 @@ function spellingDoubts(key, known) {
 }
 
 /** Rows of keys and values. Typing in the last adds another. `known` keys are offered, and checked. */
-export function keyValues(label, { known, offered = known ?? [], value: initial = {} } = {}) {
+export function keyValues(label, options = {}) {
+  const { known, offered = known ?? [], value: initial = {}, asText } = options;
   const list = h(
     "datalist",
     { id: newId() },
@@ -82,7 +85,7 @@ export function keyValues(label, { known, offered = known ?? [], value: initial 
       const [key, value] = [...row.children].map((input) => input.value);
       if (!key && value) throw new Error(`${label}: the value ${value} has no key.`);
       if (entries.has(key)) throw new Error(`${label}: ${key} is given twice.`);
-      if (key) entries.set(key, shown.get(value) ?? parseValue(value));
+      if (key) entries.set(key, asText ? value : (shown.get(value) ?? parseValue(value)));
     }
     return Object.fromEntries(entries);
   }
@@ -95,7 +98,7 @@ export function keyValues(label, { known, offered = known ?? [], value: initial 
 
   for (const [key, value] of Object.entries(initial)) addRow(key, JSON.stringify(value));
   addRow();
-  const hint = h("small", 'A value is read as JSON if it is JSON: 5 is a number, and "5" is text.');
+  const hint = h("small", asText ? AS_TEXT : AS_JSON);
   return { element: h("fieldset.wide", h("legend", label), rows, list, hint), read, doubts };
 }
 

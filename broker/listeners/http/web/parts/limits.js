@@ -11,16 +11,20 @@ const LIMITS = {
   user: { "max-connections": "Most connections", "max-channels": "Most channels" },
 };
 
+// A negative value is kept, and means no limit.
+const inForce = (limits = {}) =>
+  Object.fromEntries(Object.entries(limits).filter(([, value]) => value >= 0));
+
 export const LIMITS_COLUMN = { title: "Limits", cell: (row) => pairs(row.limits) };
 
 export async function addLimits(kind, rows) {
   const limits = new Map((await get(`${kind}-limits`)).map((it) => [it[kind], it.value]));
-  for (const row of rows) row.limits = limits.get(row.name);
+  for (const row of rows) row.limits = inForce(limits.get(row.name));
 }
 
 async function open(visit, kind, owner) {
   const url = `${kind}-limits/${path`${owner}`}`;
-  const now = (await get(url))[0]?.value ?? {};
+  const now = inForce((await get(url))[0]?.value);
   const field = ([key, label]) => [
     key,
     fields.integer(label, { min: 0, required: false, placeholder: "no limit", value: now[key] }),

@@ -3,7 +3,7 @@
 import { h } from "../dom.js";
 import { bytes, count, moment } from "../format.js";
 import { queueLinks } from "./dead-letters.js";
-import { chip, exchangeLink, name, pairs, queueLink } from "./widgets.js";
+import { button, chip, exchangeLink, name, pairs, queueLink } from "./widgets.js";
 
 const STATES = { ready: ["ready", "good"], behind: ["behind its key"], delayed: ["delayed"] };
 const OUTCOMES = {
@@ -36,8 +36,10 @@ function deathLine(vhost, death) {
   );
 }
 
-export function message(vhost, got, truncate) {
+/** With `onDiscard`, a message that has an id gets a button for that. */
+export function message(vhost, got, { truncate, onDiscard }) {
   const { headers = {}, ...properties } = got.properties;
+  const id = properties.message_id;
   const deaths = headers["x-death"];
   const hasHistory = Array.isArray(deaths) && deaths.length > 0 && deaths.every(isDeath);
   const { history = [], own = [] } = Object.groupBy(Object.entries(headers), ([key]) =>
@@ -58,6 +60,9 @@ export function message(vhost, got, truncate) {
       got.redelivered && chip("redelivered", "warn"),
       got.payload_encoding === "base64" && chip("shown in base64"),
       got.payload_bytes > truncate && chip(`only the first ${bytes(truncate)}`, "warn"),
+      got.arrived_ms > 0 && h("span", `Arrived ${moment(got.arrived_ms)}`),
+      got.state && got.due_ms && h("span", `Due ${moment(got.due_ms)}`),
+      onDiscard && id && button("Discard this", () => onDiscard(id), "link"),
     ),
     labelled("Properties", Object.entries(properties)),
     labelled("Headers", own),

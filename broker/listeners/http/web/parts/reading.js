@@ -4,10 +4,11 @@ import { ask, get, path, post } from "../api.js";
 import { h, update } from "../dom.js";
 import { clock, count, plural } from "../format.js";
 import { describeRoute } from "./dead-letters.js";
+import { filterFields, openDiscard } from "./discard.js";
 import * as fields from "./fields.js";
-import { openForm } from "./forms.js";
+import { openForm, requestButton } from "./forms.js";
 import { message } from "./message.js";
-import { button, card, empty } from "./widgets.js";
+import { button, card } from "./widgets.js";
 
 const SHOWN_BYTES_MAX = 50_000;
 const [PUT_BACK, REMOVE, REJECT] = ["ack_requeue_true", "ack_requeue_false", "reject_requeue_false"];
@@ -38,41 +39,47 @@ const fingerprint = (queue) =>
     [queue.message_bytes, queue.message_stats.publish, queue.message_stats.deliver_get],
   ]);
 
-/** What a get took is a record of that moment. A peek follows the queue, given `follow(queue)`. */
+/** What was read is a record of that moment. `follow(queue)` marks a peek that no longer holds. */
 export function messageReader(visit, vhost, queueName) {
   const url = path`queues/${vhost}/${queueName}`;
   const element = h("div");
-  let peeked; // { query, seen, isBusy }, while a peek is on show.
+  let peeked; // { query, messages, seen, time }, while a peek is on show.
 
   function hide() {
     peeked = undefined;
     update(element);
   }
 
-  function show(caption, messages, truncate) {
-    const items = messages.map((each) => message(vhost, each, truncate));
-    const list = items.length > 0 ? h("ol.messages", items) : empty("No messages.");
-    update(element, card("Messages", [h("p.muted", caption), list], button("Hide", hide)));
+  function show(caption, messages, { isWhole, onDiscard }) {
+    const truncate = isWhole ? undefined : SHOWN_BYTES_MAX;
+    const items = messages.map((each) => message(vhost, each, { truncate, onDiscard }));
+    const list = items.length > 0 && h("ol.messages", items);
+    const again = peeked && requestButton("Peek again", () => peek(peeked.query).then(visit.refresh));
+    const actions = h("div.actions", again, button("Hide", hide));
+    update(element, card("Messages", [caption, list], actions));
   }
 
-  const peek = (query) => ask(`${url}/peek`, { ...query, truncate: SHOWN_BYTES_MAX });
-  const showPeeked = ({ position }, messages) =>
-    show(`Waiting now, from position ${count(position)}.`, messages, SHOWN_BYTES_MAX);
+  const onDiscard = (id) => openDiscard(visit, { vhost, queue: queueName }, id);
 
-  async function follow(queue) {
-    const own = peeked;
-    if (!own || own.isBusy || own.seen === fingerprint(queue)) return;
-    own.isBusy = true;
-    try {
-      if (queue.state !== "running") throw new Error("it is not serving");
-      const messages = await peek(own.query);
-      own.seen = fingerprint(queue);
-      if (own === peeked) showPeeked(own.query, messages);
-    } catch (error) {
-      own.seen = undefined;
-      if (own === peeked) show(`The queue cannot be read now: ${error.message}`, []);
-    }
-    own.isBusy = false;
+  async function peek(query) {
+    const seen = fingerprint(await get(url));
+    const messages = await ask(`${url}/peek`, { ...query, truncate: SHOWN_BYTES_MAX });
+    const time = clock(Date.now());
+    peeked = { query, messages, seen, time };
+    const said = `Peeked at ${plural(messages.length, "message")}`;
+    show(h("p.muted", `${said}, as of ${time}.`), messages, { onDiscard });
+    return `${said}.`;
+  }
+
+  function follow(queue) {
+    if (!peeked || peeked.seen === fingerprint(queue)) return;
+    peeked.seen = fingerprint(queue);
+    if (queue.messages === 0) peeked.messages = [];
+    const caption = peeked.messages.length
+      ? `The queue has changed since ${peeked.time}, so these may no longer be in it.`
+      : `The queue has changed since ${peeked.time}, and holds nothing that was seen then.`;
+    const stateless = peeked.messages.map((each) => ({ ...each, state: undefined }));
+    show(h("p.caution", caption), stateless, { onDiscard });
   }
 
   function openPeek() {
@@ -82,13 +89,12 @@ export function messageReader(visit, vhost, queueName) {
       fields: {
         count: fields.integer("How many", { value: 10, min: 1, max: 100 }),
         position: fields.integer("From position", { value: 0, min: 0 }),
+        filter: filterFields(),
       },
-      async submit(query) {
-        const messages = await peek(query);
-        peeked = { query };
-        showPeeked(query, messages);
+      async submit({ filter, ...span }) {
+        const said = await peek({ ...span, ...filter });
         element.scrollIntoView({ block: "nearest" });
-        return `Peeked at ${plural(messages.length, "message")}.`;
+        return said;
       },
     });
   }
@@ -115,7 +121,7 @@ export function messageReader(visit, vhost, queueName) {
         if (!messages.length) return "The queue has no message ready.";
         const said = whatBecameOf(messages, values.ackmode);
         peeked = undefined;
-        show(`At ${clock(Date.now())}. ${said}`, messages, truncate);
+        show(h("p.muted", `${clock(Date.now())}. ${said}`), messages, { isWhole: !truncate });
         element.scrollIntoView({ block: "nearest" });
         return said;
       },

@@ -3,6 +3,7 @@
 import { path, post } from "../api.js";
 import { h, update } from "../dom.js";
 import { count, plural } from "../format.js";
+import { filterFields } from "./discard.js";
 import * as fields from "./fields.js";
 import { openForm } from "./forms.js";
 
@@ -14,10 +15,11 @@ export function openRedrive(visit, { vhost, queue }) {
     about: "Each dead letter goes back to the queue that it died in. Other messages stay here.",
     fields: {
       wanted: fields.integer("How many", { min: 1, required: false, placeholder: "all" }),
+      filter: filterFields(),
       progress: { element: progress, read() {} },
     },
     stop: () => (isStopped = true),
-    async submit({ wanted }) {
+    async submit({ wanted, filter }) {
       isStopped = false;
       let [moved, skipped, cursor] = [0, 0, undefined];
       const draw = (bar) =>
@@ -26,7 +28,7 @@ export function openRedrive(visit, { vhost, queue }) {
       draw({});
       // It stops, if told to or if its page is left, after the step that is under way.
       while (cursor !== null && moved !== wanted && !isStopped && progress.isConnected) {
-        const body = { count: wanted && wanted - moved, cursor };
+        const body = { ...filter, count: wanted && wanted - moved, cursor };
         const step = await post(path`queues/${vhost}/${queue}/redrive`, body).catch((error) => {
           update(progress, h("small", `Stopped after at least ${plural(moved, "message")}.`));
           throw error;
