@@ -127,9 +127,13 @@ class Amqp:
         self._send(0, "connection.tune-ok", heartbeat_s=_HEARTBEAT_S, **limits)
         self._send(0, "connection.open", vhost=remote.vhost)
         await self.receive()
+        await self._open_channel()
+        self._beat()
+
+    async def _open_channel(self) -> None:
         await self.call("channel.open")
         await self.call("confirm.select")
-        self._beat()
+        self.published = 0
 
     def _beat(self) -> None:
         self._write(frames.encode_frame(frames.HEARTBEAT, 0, b""))
@@ -169,6 +173,17 @@ class Amqp:
         self._received.extendleft(reversed(earlier))
         return received.method.fields
 
+    async def refusal_of(self, name: str, /, **fields: Any) -> str:
+        """Calls a method that the broker may well refuse. Returns its reason, or nothing."""
+        self.send(name, **fields)
+        answer = await self._next()
+        if answer.method.name != "channel.close":
+            self._check(answer)
+            return ""
+        self.send("channel.close-ok")
+        await self._open_channel()
+        return str(answer.method.fields["text"].decode(errors="replace"))
+
     def publish(self, messages: Iterable[Message]) -> None:
         pieces, room = [], self._frame_bytes_max - frames.OVERHEAD
         for route, properties, body in messages:
@@ -189,6 +204,9 @@ class Amqp:
 
     async def receive(self) -> Received:
         """It may be cancelled without loss."""
+        return self._check(await self._next())
+
+    async def _next(self) -> Received:
         while not self._received:
             try:
                 async with asyncio.timeout(_SILENCE_S):
@@ -200,7 +218,9 @@ class Amqp:
                 raise RemoteError(f"lost {self._remote}: {reason_of(error)}") from None
             except AmqpError:
                 raise RemoteError(f"{self._remote} does not speak AMQP 0-9-1") from None
-        received = self._received.popleft()
+        return self._received.popleft()
+
+    def _check(self, received: Received) -> Received:
         if received.method.name in ("connection.close", "channel.close"):
             text = received.method.fields["text"].decode(errors="replace")
             raise RemoteError(f"{self._remote} says: {text}")

@@ -26,7 +26,9 @@ async def backup(client: Client, file: Path) -> Report:
         async for piece in save(client.call, saved):
             stream.write(piece)
             update(saved.messages, counted(saved.messages, "message"))
+    warnings = [f"Warning: {warning}" for warning in saved.warnings]
     held = f"{counted(saved.messages, 'message')} of {counted(saved.queues, 'queue')}"
     return Report(
-        {"file": str(file), **asdict(saved)}, [f"Saved the definitions and {held} to {file}"]
+        {"file": str(file), **asdict(saved)},
+        [*warnings, f"Saved the definitions and {held} to {file}"],
     )

@@ -156,7 +156,7 @@ class _Source:
 
     def moves(self) -> tuple[list[Move], list[str]]:
         """The queues to move, and a note for all else that holds messages."""
-        declared = {(row["vhost"], row["name"]) for row in self.definitions.get("queues", ())}
+        declared = {(row["vhost"], row["name"]): row for row in self.definitions.get("queues", ())}
         moves, notes = [], []
         for row in sorted(self._queues, key=lambda row: (row["vhost"], row["name"])):
             vhost, name, ready = row["vhost"], row["name"], row.get("messages_ready") or 0
@@ -172,7 +172,9 @@ class _Source:
                         "it is a stream, or belongs to its client"
                     )
                 continue
-            moves.append(Move(vhost, name, left=ready))
+            moves.append(
+                Move(vhost, name, ready, is_auto_delete=declared[vhost, name].get("auto_delete"))
+            )
             if held := row.get("messages_unacknowledged"):
                 notes.append(
                     f"consumers hold {counted(held, 'message')} of {subject}, "

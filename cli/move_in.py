@@ -2,16 +2,19 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 
-from broker.client import Client, PublishError
+from broker.client import BrokerError, Client, PublishError
 from broker.protocol.message import MOVED_ROUTE, Message, decode_route, encode_route
 from broker.protocol.properties import join_properties, split_properties
 from broker.protocol.tables import decode_value, encode_table, join_table, split_table
 
 from .amqp import Amqp, Received, RemoteError
-from .moving import ORIGINAL_EXCHANGE, Move
+from .moving import MOVED_PREFIX, ORIGINAL_EXCHANGE, Move
 
 _PREFETCH = 2000
 _BATCH_MESSAGES = _PREFETCH // 2
@@ -23,20 +26,57 @@ _QUIET_SPELLS_MAX = 25
 _COUNTS = (b"x-delivery-count", b"x-acquired-count")
 
 
+class QueueFull(BrokerError):
+    """Nothing has been taken from the source, so it is safe to try again."""
+
+
+@dataclass
+class _Room:
+    """What the queue here can take. A message that it refuses goes back to its source at the cost
+    of an attempt, and could be overtaken, so the move stops before it."""
+
+    messages: int
+    bytes: int
+    message_bytes_max: int
+    delivery_limit: int | None
+
+    def take(self, size: int) -> bool:
+        self.messages -= 1
+        self.bytes -= size
+        return size <= self.message_bytes_max and self.messages >= 0 and self.bytes >= 0
+
+
 async def move_in(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) -> None:
     """One pass, over as many messages as are ready when it begins."""
     await _count(amqp, move)
+    intake = await client.call("queue.check_intake", name=move.name, is_idle=not move.left)
     if not move.left:
         return
-    await client.call("queue.check_intake", name=move.name)
-    # The last consumer to leave an auto-delete queue would take its other messages with it.
-    if (await client.queue(move.name).show())["auto_delete"]:
-        wanted = move.moved + move.left
-        while move.moved < wanted and not stop.is_set() and (batch := await _get(amqp, move)):
-            _ack(amqp, await _store(amqp, client, move, batch))
+    room = _Room(**intake)
+    if (wanted := min(move.left, room.messages)) <= 0:
+        raise QueueFull("the queue here is full")
+    store = partial(_store, amqp, client, move, room)
+    # The last consumer to leave an auto-delete queue takes its other messages with it. And where
+    # a message has only one attempt, a failure must find as few as possible on their way.
+    if await _may_be_auto_delete(amqp, move) or room.delivery_limit == 0:
+        goal, at_once = move.moved + wanted, 1 if room.delivery_limit == 0 else _GETS_AT_ONCE
+        while not stop.is_set() and (
+            batch := await _get(amqp, move, min(at_once, goal - move.moved))
+        ):
+            _ack(amqp, await store(batch))
     else:
-        await _consume(amqp, client, move, stop)
+        await _consume(amqp, move, wanted, store, stop)
     await _count(amqp, move)
+
+
+async def _may_be_auto_delete(amqp: Amqp, move: Move) -> bool:
+    """AMQP has no way to ask. Only a refusal that names the flag proves that it is not set."""
+    if move.is_auto_delete is None:
+        refusal = await amqp.refusal_of(
+            "queue.declare", queue=move.name, durable=True, auto_delete=True
+        )
+        move.is_auto_delete = "inequivalent arg 'auto_delete'" not in refusal
+    return move.is_auto_delete
 
 
 async def _count(amqp: Amqp, move: Move) -> None:
@@ -44,9 +84,9 @@ async def _count(amqp: Amqp, move: Move) -> None:
     move.left, move.consumers = counts["messages"], counts["consumers"]
 
 
-async def _get(amqp: Amqp, move: Move) -> list[Received]:
+async def _get(amqp: Amqp, move: Move, count: int) -> list[Received]:
     batch, size = list[Received](), 0
-    while len(batch) < _GETS_AT_ONCE and size < _BATCH_BYTES:
+    while len(batch) < count and size < _BATCH_BYTES:
         amqp.send("basic.get", queue=move.name)
         if (received := await amqp.receive()).message is None:
             break
@@ -55,12 +95,17 @@ async def _get(amqp: Amqp, move: Move) -> list[Received]:
     return batch
 
 
-async def _consume(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) -> None:
+async def _consume(
+    amqp: Amqp,
+    move: Move,
+    wanted: int,
+    store: Callable[[Sequence[Received]], Awaitable[list[int]]],
+    stop: asyncio.Event,
+) -> None:
     """A quorum queue takes back whatever is on its way to a consumer that cancels, out of order
     and at the cost of an attempt. So the last acks wait until after the cancel: the prefetch
     window is then full, and nothing is on its way."""
-    prefetch = min(_PREFETCH, move.left)
-    wanted = move.left
+    prefetch = min(_PREFETCH, wanted)
     stored = deque[int]()  # The tags that have yet to be acked.
     acked = quiet_spells = 0
     await amqp.call("basic.qos", count=prefetch)
@@ -76,7 +121,7 @@ async def _consume(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) 
                 quiet_spells += 1 if move.left and not stop.is_set() else _QUIET_SPELLS_MAX
                 continue
             quiet_spells = 0
-            stored += await _store(amqp, client, move, batch)
+            stored += await store(batch)
             if stop.is_set():
                 wanted = min(wanted, acked + prefetch)
             if (count := min(len(stored), wanted - prefetch - acked)) > 0:
@@ -84,8 +129,8 @@ async def _consume(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) 
                 acked += count
         amqp.send("basic.cancel", tag=tag)
         while (rest := await _next_batch(amqp))[-1].message:
-            stored += await _store(amqp, client, move, rest)
-        stored += await _store(amqp, client, move, rest[:-1])
+            stored += await store(rest)
+        stored += await store(rest[:-1])
     finally:
         _ack(amqp, stored)
 
@@ -109,22 +154,26 @@ async def _next_batch(amqp: Amqp) -> list[Received]:
     return batch
 
 
-async def _store(amqp: Amqp, client: Client, move: Move, batch: Sequence[Received]) -> list[int]:
-    """Returns their tags, to be acked. If some are refused, it acks the others and raises."""
-    route = encode_route("", move.name)
-    messages = [_addressed(each.message, route, move) for each in batch if each.message]
-    tags = [each.method.fields["tag"] for each in batch]
+async def _store(
+    amqp: Amqp, client: Client, move: Move, room: _Room, batch: Sequence[Received]
+) -> list[int]:
+    """Returns their tags, to be acked. Unless all are stored, it acks those that are and raises."""
+    route, tags = encode_route("", move.name), [each.method.fields["tag"] for each in batch]
+    given = (each.message for each in batch if each.message)
+    fitting = takewhile(lambda message: room.take(len(message[2])), given)
+    messages = [_addressed(message, route, move) for message in fitting]
+    failed, failure = set[int](), None
     try:
         await client._publish_encoded(messages)
     except PublishError as error:
-        failed = set(error.positions)
-        for position, tag in enumerate(tags):
-            if position not in failed:
-                amqp.send("basic.ack", tag=tag)
-        move.advance(len(tags) - len(failed))
-        raise
-    move.advance(len(tags))
-    return tags
+        failed, failure = set(error.positions), error
+    move.advance(len(messages) - len(failed))
+    if failure is None and len(messages) == len(batch):
+        return tags
+    for position, tag in enumerate(tags[: len(messages)]):
+        if position not in failed:
+            amqp.send("basic.ack", tag=tag)
+    raise failure or ValueError("its next message is too large for the queue here")
 
 
 def _addressed(message: Message, to_queue: bytes, move: Move) -> Message:
@@ -137,7 +186,8 @@ def _addressed(message: Message, to_queue: bytes, move: Move) -> Message:
         headers = split_table(table)
         for name in _COUNTS:
             headers.pop(name, None)
-        if field := headers.pop(ORIGINAL_EXCHANGE.encode(), None):  # It has been here before.
+        has_been_here = decode_route(route)[0].startswith(MOVED_PREFIX)
+        if has_been_here and (field := headers.pop(ORIGINAL_EXCHANGE.encode(), None)):
             route = encode_route(str(decode_value(field)), decode_route(route)[1])
         table = join_table(headers)
     fields["headers"] = table + encode_table({MOVED_ROUTE: route})

@@ -7,17 +7,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from hashlib import sha256
 
+from broker.catalog.patterns import matches
 from broker.client import Client, PreconditionFailed, QueueDown
 from broker.protocol.message import Message, decode_route, encode_route
 from broker.protocol.properties import join_properties, split_properties, with_headers
-from broker.protocol.tables import split_table
+from broker.protocol.tables import join_table, split_table
 from broker.queues.jobs.handover import NUMBERS_MAX
 from broker.queues.marks import DELAY, signed_delay_ms
 
 from .amqp import Amqp, RemoteError
-from .moving import ORIGINAL_EXCHANGE, Move
+from .moving import MOVED_PREFIX, ORIGINAL_EXCHANGE, Move
 
 _HOLDING_MARGIN_MS = 7 * 24 * 3600 * 1000  # A holding queue outlasts its last message by this.
+_CUT_A_DELAY_SHORT = {"message-ttl", "expires", "max-length", "max-length-bytes"}
 _RABBITMQ_TTL_MS_MAX = 315_360_000_000
 
 
@@ -49,7 +51,7 @@ class _Sender:
         self._move = move
         self._stop = stop
         self._own_route = encode_route("", move.name)
-        self._exchange = f"moved.{sha256(move.name.encode()).hexdigest()[:16]}"
+        self._exchange = f"{MOVED_PREFIX}{sha256(move.name.encode()).hexdigest()[:16]}"
 
     async def run(self) -> None:
         move, wanted = self._move, self._move.moved + self._move.left
@@ -96,6 +98,7 @@ class _Sender:
         if not numbers or self._stop.is_set():
             return
         holding = f"{self._exchange}.{secrets.token_hex(4)}"
+        await self._check_policies(holding)
         await self._declare_holding(holding, int((max(dues) - clock()) * 1000))
         order = sorted(range(len(dues)), key=dues.__getitem__)
         for start in range(0, len(order), NUMBERS_MAX):
@@ -105,9 +108,27 @@ class _Sender:
                 route, properties, body = self._addressed(message, holding)
                 ttl_ms = max(0, int((due_at[number] - clock()) * 1000) + 1)
                 fields = split_properties(properties) | {"expiration": b"%d" % ttl_ms}
+                fields["headers"] = _without_cycle(fields["headers"], name)
                 return route, join_properties(fields), body
 
             self._move.delayed += await self._send(step["id"], list(due_at), held)
+
+    async def _check_policies(self, holding: str) -> None:
+        """AMQP does not show the other broker's policies, but an export has given it ours."""
+        for operator in False, True:
+            policies = [
+                policy
+                for policy in await self._client.call("policy.list", operator=operator)
+                if policy["apply-to"] in ("all", "queues", "quorum_queues")
+                and matches(policy["pattern"], holding)
+            ]
+            first = max(policies, key=lambda policy: policy["priority"], default=None)
+            if first and not _CUT_A_DELAY_SHORT.isdisjoint(first["definition"]):
+                raise PreconditionFailed(
+                    f"its delayed messages stay, since policy {first['name']!r} would "
+                    "limit the queue that they wait in: on both brokers, "
+                    "outrank it with a policy for ^moved\\."
+                )
 
     async def _declare_holding(self, name: str, longest_ms: int) -> None:
         arguments = {
@@ -167,3 +188,11 @@ def _as_delayed_already(properties: bytes) -> bytes:
         if (delay_ms := signed_delay_ms(headers)) > 0:
             return with_headers(properties, {"x-delay": -delay_ms})
     return properties
+
+
+def _without_cycle(table: bytes, queue: str) -> bytes:
+    """RabbitMQ may drop a dead letter that is bound for a queue which its history names."""
+    headers = split_table(table)
+    if queue.encode() in headers.get(b"x-death", b""):
+        headers[b"x-earlier-death"] = headers.pop(b"x-death")
+    return join_table(headers)

@@ -18,7 +18,8 @@ from .amqp import Amqp, Remote
 from .output import Report, counted, plain, progress, table
 
 # On a message that was moved out, the exchange that it had, which AMQP cannot carry over.
-ORIGINAL_EXCHANGE = "x-original-exchange"
+ORIGINAL_EXCHANGE = "x-moved-from-exchange"
+MOVED_PREFIX = "moved."  # Of the exchanges and queues that a move makes at the other broker.
 
 _AT_ONCE = 4
 _FOLLOW_PAUSE_S = 0.25
@@ -38,6 +39,7 @@ class Move:
     delayed: int = 0  # Of those that moved.
     with_own_ttl: int = 0
     consumers: int = 0  # At its source.
+    is_auto_delete: bool | None = None  # At the other broker, once that is known.
     error: str | None = None
 
     def advance(self, by: int) -> None:

@@ -1,6 +1,6 @@
 """The steps of a backup and of a restore. They reach every vhost, so they take an administrator."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -20,6 +20,7 @@ from broker.sessions.session import Session
 
 _QUEUES_AT_ONCE = 1000
 _CHUNK_MESSAGES_MAX = 2000
+Token = Annotated[bytes, msgspec.Meta(min_length=1, max_length=32, description="a backup's token")]
 
 
 @operation("backup.list")
@@ -49,14 +50,12 @@ async def read(
 
 
 @operation("restore.check")
-async def check(admin: Admin, session: Session, *, vhost: str, name: str, token: bytes) -> None:
+async def check(admin: Admin, session: Session, *, vhost: str, name: str, token: Token) -> None:
     await admin.call_leader(session, BEGIN_RESTORE(_queue_id(session, vhost, name), token, False))
 
 
 @operation("restore.begin")
-async def begin(admin: Admin, session: Session, *, vhost: str, name: str, token: bytes) -> int:
-    if not 0 < len(token) <= 32:
-        raise PreconditionFailed("that is not a backup's token")
+async def begin(admin: Admin, session: Session, *, vhost: str, name: str, token: Token) -> int:
     return await admin.call_leader(
         session, BEGIN_RESTORE(_queue_id(session, vhost, name), token, True)
     )
@@ -69,7 +68,7 @@ async def load(
     *,
     vhost: str,
     name: str,
-    token: bytes,
+    token: Token,
     position: Unsigned,
     chunk: bytes,
 ) -> None:

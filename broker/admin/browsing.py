@@ -72,8 +72,7 @@ async def discard(
             session, FIND_MATCHING(queue_id, start, stop, wanted)
         )
         if bounds:
-            await admin.call_leader(session, DISCARD(queue_id, bounds))
-            count += len(Ranges(bounds))
+            count += await admin.call_leader(session, DISCARD(queue_id, bounds))
     return count
 
 

@@ -5,7 +5,13 @@ from typing import Any
 
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
-from broker.hosting.led_queues import LIST_DELAYED, NEXT_WAITING, READ_WAITING, REMOVE_WAITING
+from broker.hosting.led_queues import (
+    LIST_DELAYED,
+    NEXT_WAITING,
+    READ_WAITING,
+    REMOVE_WAITING,
+    TOUCH,
+)
 from broker.protocol.errors import NotFound, PreconditionFailed
 from broker.protocol.message import Message
 from broker.protocol.native import NUMBER_LIMIT
@@ -14,11 +20,32 @@ from broker.sessions.session import Session
 
 
 @operation("queue.check_intake")
-async def check_intake(admin: Admin, session: Session, *, name: str) -> None:
-    """Raises unless moved messages could be stored, so that none is taken in vain."""
+async def check_intake(
+    admin: Admin, session: Session, *, name: str, is_idle: bool
+) -> dict[str, Any]:
+    """What the queue could take, so that no message is taken from its source in vain.
+
+    It counts as a use, or the queue could expire with the messages that have been moved into it.
+    If there is nothing to move, a queue that cannot expire is left asleep.
+    """
     session.require_tag("administrator")
     session.require("write", "exchange", "")
-    await admin.call_leader(session, NEXT_WAITING(session.find_queue(name).id))
+    settings = admin.catalog.settings(queue_id := session.find_queue(name).id)
+    if is_idle and settings.expires_ms is None:
+        return {}
+    (stats,) = await admin.call_leader(session, TOUCH(queue_id, True, False))
+
+    def room(limit: int | None, used: int) -> int:
+        return NUMBER_LIMIT if limit is None or settings.drops_head else limit - used
+
+    return {
+        "messages": room(
+            settings.length_max, stats.counts.messages - stats.counts.messages_unacknowledged
+        ),
+        "bytes": room(settings.bytes_max, stats.message_bytes),
+        "message_bytes_max": admin.config.message_bytes_max,
+        "delivery_limit": settings.delivery_limit,
+    }
 
 
 @operation("queue.next_waiting")

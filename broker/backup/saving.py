@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from broker.backup.file import Begin, Encoder, End, Messages
@@ -21,6 +21,7 @@ class Saved:
 
     queues: int = 0  # With messages.
     messages: int = 0
+    warnings: list[str] = field(default_factory=list)
 
 
 async def save(perform: Perform, saved: Saved) -> AsyncIterator[bytes]:
@@ -32,38 +33,53 @@ async def save(perform: Perform, saved: Saved) -> AsyncIterator[bytes]:
         secrets.token_bytes(16), int(time.time() * 1000), json.dumps(definitions).encode()
     )
     yield encoder.encode(began)
-    read_up_to: dict[int, int] = {}
-    with_messages = set[int]()
+    cursors: dict[int, _Cursor] = {}
     # A message may die, or be redriven, out of a queue that is yet to be read and into one that
-    # has been. So each further round takes the dead letters that have arrived, until none has.
+    # has been. So each further round takes the dead letters that have arrived. None can have been
+    # missed once a round finds that no letter has left any queue since the round before.
     for number in range(1 + _CATCH_UPS_MAX):
-        before = saved.messages
+        is_still = True
         for queue_id, vhost, name in await perform("backup.list"):
             if (vhost, name) not in known:
+                if number == 0 and name.startswith("amq."):
+                    saved.warnings.append(
+                        f"left out the server-named queue {name!r} in vhost {vhost!r}"
+                    )
                 continue
-            async for count, chunk in _chunks(
-                perform, queue_id, read_up_to, letters_only=number > 0
-            ):
-                with_messages.add(queue_id)
-                saved.queues = len(with_messages)
+            cursor = cursors.setdefault(queue_id, _Cursor(queue_id))
+            letters_left = cursor.letters_left
+            async for count, chunk in cursor.read(perform, letters_only=number > 0):
+                saved.queues += not cursor.has_messages
+                cursor.has_messages = True
                 saved.messages += count
                 yield encoder.encode(Messages(vhost, name, count, chunk))
-        if number and saved.messages == before:
+            is_still &= cursor.letters_left == letters_left
+        if is_still:
             break
+    else:
+        saved.warnings.append(
+            "dead letters never stopped moving, so one that kept changing queues may be missing"
+        )
     yield encoder.encode(End())
 
 
-async def _chunks(
-    perform: Perform, queue_id: int, read_up_to: dict[int, int], letters_only: bool
-) -> AsyncIterator[tuple[int, bytes]]:
-    start, stop = read_up_to.get(queue_id, 0), None
-    while stop is None or start < stop:
-        try:
-            start, stop, chunks = await perform(
-                "backup.read", id=queue_id, start=start, stop=stop, letters_only=letters_only
-            )
-        except NotFound:  # It has been deleted, and its messages with it.
-            return
-        read_up_to[queue_id] = start
-        for count, chunk in chunks:
-            yield count, chunk
+@dataclass
+class _Cursor:
+    """How far one queue has been read."""
+
+    queue_id: int
+    start: int = 0
+    letters_left: int | None = None
+    has_messages: bool = False
+
+    async def read(self, perform: Perform, letters_only: bool) -> AsyncIterator[tuple[int, bytes]]:
+        stop = None
+        while stop is None or self.start < stop:
+            place = {"id": self.queue_id, "start": self.start, "stop": stop}
+            try:
+                step = await perform("backup.read", **place, letters_only=letters_only)
+            except NotFound:  # It has been deleted, and its messages with it.
+                return
+            self.start, stop, self.letters_left, chunks = step
+            for count, chunk in chunks:
+                yield count, chunk

@@ -30,6 +30,7 @@ from broker.catalog.definitions import (
     unpack_queues,
 )
 from broker.catalog.logouts import Logouts
+from broker.catalog.matchers import routing_type
 from broker.catalog.names import quoted
 from broker.catalog.patterns import matches, matches_topic
 from broker.catalog.queue_rules import check_equivalent, converted, unconvertible
@@ -116,7 +117,7 @@ class Catalog:
         """A topic permission only narrows. Without one, or off a topic exchange, any key goes."""
         permission = self.vhost(vhost).topic_permissions.get((user, exchange))
         found = self.find_exchange(vhost, exchange)
-        if permission is None or found is None or found.type != "topic":
+        if permission is None or found is None or routing_type(found) != "topic":
             return True
         return matches_topic(getattr(permission, access), key, user, vhost)
 

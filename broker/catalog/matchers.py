@@ -258,7 +258,7 @@ def with_hashed_properties(headers: bytes, properties: bytes) -> bytes:
     """A matcher sees only headers, so the properties that can be hashed are added as some."""
     fields = split_properties(properties)
     return headers + encode_table(
-        {_AS_HEADER + name: fields.get(name) for name in HASHED_PROPERTIES}
+        {_AS_HEADER + name: str(fields.get(name)) for name in HASHED_PROPERTIES}
     )
 
 

@@ -40,7 +40,7 @@ FIND_DEAD = Call[[int, int, int | None, int, Filter], Found]("find_dead", decode
 FIND_MATCHING = Call[[int, int, int | None, Filter], tuple[Sequence[int], int, int]](
     "find_matching"
 )
-DISCARD = Call[[int, Sequence[int]], None]("discard")
+DISCARD = Call[[int, Sequence[int]], int]("discard")
 READ_FOR_BACKUP = Call[[int, int, int | None, bool], backups.Step]("read_for_backup")
 BEGIN_RESTORE = Call[[int, bytes, bool], int]("begin_restore")
 LOAD_BACKUP = Call[[int, bytes, int, Sequence[Message], Sequence[Mark], Sequence[Any]], None](

@@ -65,7 +65,9 @@ def test_a_key_waits_for_its_ack_while_others_flow(channel, name, declare, publi
     assert inbox.bodies(3)[2] == b"a2"
 
 
-@pytest.mark.parametrize("key, value", [("x-delay", -1), ("x-delay", "soon"), ("x-order-key", "")])
+@pytest.mark.parametrize(
+    "key, value", [("x-delay", 2**62), ("x-delay", "soon"), ("x-order-key", "")]
+)
 def test_a_bad_header_closes_the_channel(connect, name, declare, publish, key, value):
     declare()
     with pytest.raises(ChannelClosedByBroker, match=f"406.*{key}"):

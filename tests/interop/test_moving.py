@@ -227,7 +227,7 @@ def test_what_a_full_queue_refuses_stays_at_its_source(there, here, direction):
         queue = client.declare_queue("q", arguments={} if direction == "--to" else full)
         queue.publish_many([b"0"] * 8) if direction == "--to" else fill(there, "q", 8)
         result = here.run("queue", "move", "q", direction, there.url)
-        assert "did not move in full" in error_line(result) and b"refused" in result.stdout
+        assert "did not move in full" in error_line(result) and b"full" in result.stdout
         wanted = (3, 5) if direction == "--to" else (5, 3)
         wait_until(lambda: (queue.show()["messages"], there.depth("q")) == wanted)
 
@@ -250,7 +250,7 @@ def test_going_back_keeps_order_and_takes_delayed_messages_along(there, here):
     assert [int(next(deliveries)[2]) for _ in range(3000)] == list(range(3000))
     delivery, properties, body = next(deliveries)
     assert (body, delivery.routing_key, time.time() >= due_at) == (b"soon", "a.key", True)
-    assert properties.headers["x-original-exchange"] == "amq.topic"
+    assert properties.headers["x-moved-from-exchange"] == "amq.topic"
     assert there.depth("q") == 0
 
 
@@ -272,3 +272,62 @@ def test_no_failure_shows_a_password(there, here):
         said = (result.stdout + result.stderr).decode()
         assert result.returncode and cause in said and PASSWORD not in said, said
         assert "Traceback" not in said
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"auto_delete": True}, {"arguments": QUORUM | {"x-delivery-limit": 0}}],
+    ids=["auto-delete", "one attempt"],
+)
+def test_a_fragile_source_keeps_what_a_full_queue_cannot_take(there, here, options):
+    there.channel.queue_declare("q", durable=True, **options)
+    fill(there, "q", 100)
+    here.call(
+        "queue.declare", name="q", arguments={"x-max-length": 5, "x-overflow": "reject-publish"}
+    )
+    assert b"the queue here is full" in here.run("queue", "move", "q", "--from", there.url).stdout
+    assert (there.depth("q"), here.call("queue.show", name="q")["messages"]) == (95, 5)
+
+
+def test_a_message_that_is_too_large_is_not_overtaken(there, here):
+    there.channel.queue_declare("q", durable=True)
+    spring = pika.BasicProperties(headers={"x-original-exchange": "its own"})
+    for body in b"0", b"1" * 100, b"2":
+        there.channel.basic_publish("", "q", body, spring)
+    with connect(here.url) as client:
+        queue = client.declare_queue(
+            "q", arguments={"x-max-length-bytes": 50, "x-overflow": "reject-publish"}
+        )
+        assert b"too large" in here.run("queue", "move", "q", "--from", there.url).stdout
+        assert [(it.body, it.exchange, it.headers) for it in queue.peek(9)] == [
+            (b"0", "", spring.headers)
+        ]
+    wait_until(lambda: there.depth("q") == 2)
+
+
+def test_a_queue_does_not_expire_while_it_is_followed(there, here):
+    there.channel.queue_declare("q", durable=True)
+    fill(there, "q", 3)
+    with connect(here.url) as client:
+        queue = client.declare_queue("q")
+        with running(here, "queue", "move", "q", "--from", there.url, "--follow"):
+            wait_until(lambda: queue.show()["messages"] == 3)
+            client.call("policy.set", name="p", pattern="", definition={"expires": 1500})
+            client.declare_queue("witness", arguments={"x-expires": 1500})
+            wait_until(lambda: [row["name"] for row in client.call("queue.list")] == ["q"])
+
+
+def test_delayed_messages_stay_if_a_policy_would_cut_their_wait_short(there, here):
+    there.channel.queue_declare("q", durable=True)
+    with connect(here.url) as client:
+        client.call("policy.set", name="all", pattern=".*", definition={"message-ttl": 2000})
+        client.declare_queue("q").publish(b"tomorrow", delay=86_400_000)
+        assert b"policy 'all'" in here.run("queue", "move", "q", "--to", there.url).stdout
+        client.call(
+            "policy.set",
+            name="own",
+            pattern=r"^moved\.",
+            definition={"delivery-limit": 9},
+            priority=1,
+        )
+        assert b"Moved 1 message." in here.output("queue", "move", "q", "--to", there.url)

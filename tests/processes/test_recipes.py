@@ -65,7 +65,7 @@ def test_the_command_publishes_with_options_and_peeks_at_bodies_as_text(shared_c
     long = "é" * 1000
     run("publish", name, "--lines=-", "--order-key=k", stdin=b"\x1b[2J\xff\n%b\n" % long.encode())
     lines = run("queue", "peek", name, "--count", 9).decode().splitlines()
-    assert [line.split() for line in lines[1:]] == [
+    assert [line.split()[:3] + line.split()[5:] for line in lines[1:]] == [
         ["0", "ready", "no", "5", r"\x1b[2J\xff"],
         ["1", "behind", "no", "2000", long[:200] + "..."],
         ["2", "delayed", "no", "5", "later"],
@@ -86,9 +86,12 @@ def test_the_command_publishes_with_options_and_peeks_at_bodies_as_text(shared_c
 def test_the_command_redrives_and_converts(shared_cluster, client):
     work, dead = with_dead_letters(shared_cluster, client, "recipe-redrive", 5)
     result = shared_cluster.json("queue", "redrive", dead.name, "--count", 2)
-    assert result == {"name": dead.name, "moved": 2, "skipped": 0, "remaining": 4}
+    assert result == {"name": dead.name, "moved": 2, "skipped": 0, "reasons": {}, "remaining": 4}
     said = shared_cluster.output("queue", "redrive", dead.name).decode()
-    assert said == f"Sent back 3 messages from {dead.name}; 1 had no queue to go back to\n"
+    assert said.splitlines() == [
+        f"Sent back 3 messages from {dead.name}",
+        "Skipped 1: each has no history of being dead-lettered by this broker",
+    ]
     shown = shared_cluster.json("queue", "convert", work.name, "--type", "quorum")
     assert (shown["type"], shown["converting"], shown["messages"]) == ("quorum", False, 5)
     client.declare_queue("recipe-transient", durable=False)
@@ -138,6 +141,7 @@ def test_http_redrives_in_steps_and_converts(shared_cluster, client, api):
     first = api.do("POST", redrive, {"count": "1"})
     assert (first["moved"], first["remaining"]) == (1, 3)
     last = api.do("POST", redrive, {"cursor": first["cursor"]})
+    assert list(last.pop("reasons").values()) == [1]
     assert last == {"moved": 2, "skipped": 1, "remaining": 0, "cursor": None}
     assert api.status("POST", convert, {"type": "mirrored"}) == 204
     shared_cluster.wait_queue(work.name, mirrored=True, converting=False, messages=3)

@@ -20,8 +20,9 @@ _MESSAGES_MAX = 2000
 _CHUNK_BYTES_MAX = 700 << 10
 _OWN_HISTORY = OWN_HISTORY.encode()
 
-# Where to go on from, where to stop, and chunks, each with its number of messages.
-Step = tuple[int, int, list[tuple[int, bytes]]]
+# Where to go on from, where to stop, a number that grows whenever a dead letter leaves the queue,
+# and chunks, each with its number of messages.
+Step = tuple[int, int, int, list[tuple[int, bytes]]]
 
 
 async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) -> Step:
@@ -31,7 +32,7 @@ async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) 
         await host.barrier()  # A leader that has been replaced would name too low a number.
         stop = max(start, state.live.last + 1) if state.live else start
     if not (wanted := state.live.between(start, stop).head(_MESSAGES_MAX)):
-        return stop, stop, []
+        return stop, stop, state.outbox.next_number - len(state.outbox), []
     found = await host.read(wanted)
     start = max(found, default=wanted.first) + 1
     if letters_only:
@@ -40,7 +41,13 @@ async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) 
     rows = zip(
         map(found.__getitem__, numbers), _facts(host, claimed_backlog(host), numbers), strict=True
     )
-    return start, stop, [(len(chunk.facts), encode_chunk(chunk)) for chunk in _chunks(rows)]
+    letters_left = state.outbox.next_number - len(state.outbox)
+    return (
+        start,
+        stop,
+        letters_left,
+        [(len(chunk.facts), encode_chunk(chunk)) for chunk in _chunks(rows)],
+    )
 
 
 def _facts(host: JobHost, backlog: Backlog, numbers: Ranges) -> Iterator[Facts]:
@@ -81,7 +88,7 @@ def _chunks(rows: Iterator[tuple[Message, Facts]]) -> Iterator[Chunk]:
 
 async def begin(host: JobHost, token: bytes, claims: bool) -> int:
     """Returns how many of that backup's messages it has had. It must have no others."""
-    serving(host)
+    host.run(serving(host).lifetime.note_use)
     if claims:
         host.run(lambda: host.propose(commands.BeginRestore(token)))
     await host.barrier()
@@ -100,6 +107,7 @@ async def load(
     facts: Sequence[Any],
 ) -> None:
     backlog, payload = claimed_backlog(host), pack_messages(messages)
+    host.run(serving(host).lifetime.note_use)
     if not host.take_room(len(payload)):
         raise Unavailable(f"the disk of {host.label} is too full")
     runs = [(len(list(run)), as_queue_reads(mark, host.settings)) for mark, run in groupby(marks)]
@@ -110,8 +118,7 @@ async def load(
     )
 
     def on_applied(added: Ranges) -> None:
-        backlog.dispatcher.redelivered |= added & host.state.seen
-        backlog.add(added & host.state.queued)
+        backlog.add_restored(added & host.state.queued)
         if added & host.state.outbox.messages:
             host.on_dead_letters()
 

@@ -128,7 +128,9 @@ async def find_matching(
     return numbers.bounds, max(found, default=part.first) + 1, stop
 
 
-async def discard(host: JobHost, bounds: Sequence[int]) -> None:
+async def discard(host: JobHost, bounds: Sequence[int]) -> int:
     """It takes those that consumers hold too, as a message that crashes them nearly always is."""
-    host.run(partial(claimed_backlog(host).remove, Ranges(bounds) & host.state.queued))
+    numbers = Ranges(bounds) & host.state.queued
+    host.run(partial(claimed_backlog(host).remove, numbers))
     await host.barrier()
+    return len(numbers)

@@ -80,6 +80,13 @@ class Backlog:
         if self.waiting.has_any:
             self.expiry.watch(numbers)
 
+    def add_restored(self, numbers: Ranges) -> None:
+        """Their TTLs began long ago, so unlike new messages they expire before any dispatch."""
+        self.dispatcher.redelivered |= numbers & self._state.seen
+        self.waiting.add(numbers)
+        self.expiry.watch(numbers)
+        self.advance()
+
     def _on_due(self, numbers: Ranges) -> None:
         self.expiry.watch(numbers)
         self.advance()

@@ -74,11 +74,15 @@ class Outbox:
     def numbers_of(self, messages: Ranges) -> Ranges:
         wanted = messages & self.messages
         numbers = Ranges()
-        for parcel in self._parcels:
-            if len(numbers) == len(wanted):
+        missing = len(wanted)
+        low, high = (wanted.first, wanted.last) if missing else (0, 0)
+        for first_number, start, stop, _, _ in self._parcels:
+            if not missing:
                 break
-            offset = parcel.first_number - parcel.start
-            numbers |= wanted.between(parcel.start, parcel.stop).shifted(offset)
+            if stop > low and start <= high:
+                found = wanted.between(start, stop)
+                numbers |= found.shifted(first_number - start)
+                missing -= len(found)
         return numbers
 
     def take(self, numbers: Ranges) -> Ranges:

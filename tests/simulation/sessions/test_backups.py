@@ -216,3 +216,58 @@ async def test_a_redrive_takes_a_filter_and_says_why_it_skipped(cluster):
         "died in queue 'gone', which has been deleted": 1,
         "has no history of being dead-lettered by this broker": 1,
     }
+
+
+@story(nodes=1)
+async def test_a_message_that_dies_twice_meanwhile_is_kept(cluster):
+    async def hop(source, target):
+        await (await client.queue(source).get()).nack(requeue=False)
+        await cluster.until_shown(source, messages=0)
+        await cluster.until_shown(target, messages=1)
+
+    async def perform(operation, **arguments):
+        if operation == "backup.read" and hops and arguments["id"] == cluster.queue_id(hops[0][0]):
+            await hop(*hops.pop(0))
+        return await client.call(operation, **arguments)
+
+    client, hops = await cluster.client(), [("work", "retry"), ("retry", "dead")]
+    await client.declare_queue("dead")
+    await client.declare_queue("retry", arguments=dying_to("dead"))
+    work = await client.declare_queue("work", arguments=dying_to("retry"))
+    await work.publish(b"confirmed")
+    file = await backup_of(perform)
+    assert not hops and await drain(client.queue("dead")) == [b"confirmed"]
+    assert b"confirmed" in file.getvalue()
+
+
+@story(nodes=1)
+@pytest.mark.parametrize("how", ["auto-ack", "was-unacked"])
+async def test_a_message_that_has_expired_since_is_not_delivered(cluster, how):
+    client = await cluster.client()
+    queue = await client.declare_queue("q", arguments={"x-message-ttl": 10_000})
+    await queue.publish(b"stale")
+    held = await queue.get() if how == "was-unacked" else None
+    file = await backup_of(client.call)
+    if held:
+        await held.ack()
+    await queue.purge()
+    await asyncio.sleep(300)
+    async with queue.consume(idle=5, auto_ack=how == "auto-ack") as messages:
+        await asyncio.sleep(1)
+        await restore(client.call, file, user=USER)
+        assert [it.body async for it in messages] == []
+
+
+@story(nodes=1)
+async def test_a_queue_does_not_expire_while_it_is_loaded(cluster):
+    async def slow(operation, **arguments):
+        await asyncio.sleep(2 * (operation == "restore.load"))
+        return await client.call(operation, **arguments)
+
+    client = await cluster.client()
+    queue = await client.declare_queue("q", arguments={"x-expires": 5000})
+    await queue.publish_many(numbered(8000))
+    await (await client.declare_queue("z")).publish(b"later")
+    file = await backup_of(client.call)
+    await delete_all(client)
+    await restore(slow, file, user=USER)

@@ -8,7 +8,7 @@ import pytest
 from broker.client import PreconditionFailed, PublishRefused, connect
 from broker.protocol.message import MOVED_ROUTE, encode_route
 from tests.simulation.steps.messages import drain
-from tests.simulator.cluster import story
+from tests.simulator.cluster import USER, story
 
 
 @story()
@@ -95,3 +95,21 @@ async def test_only_an_administrator_may_give_a_message_its_old_route(cluster):
     await queue.publish(b"", headers=headers, user_id="someone else")
     moved = await queue.get()
     assert (moved.exchange, moved.routing_key, moved.headers) == ("old", "key", {"x-delay": 60_000})
+
+
+@story(nodes=1)
+async def test_any_timestamp_can_be_hashed(cluster):
+    client = await cluster.client()
+    arguments = {"hash-property": "timestamp"}
+    shards = await client.declare_exchange("shards", type="x-consistent-hash", arguments=arguments)
+    await (await client.declare_queue("q")).bind(shards, routing_key="1")
+    await shards.publish(b"", timestamp=2**63, mandatory=True)
+
+
+@story(nodes=1)
+async def test_topic_permissions_hold_on_a_delayed_topic_exchange(cluster):
+    client, arguments = await cluster.client(), {"x-delayed-type": "topic"}
+    later = await client.declare_exchange("later", type="x-delayed-message", arguments=arguments)
+    await client.call("topic_permission.set", user=USER, exchange="later", write="^ok", read="")
+    with pytest.raises(PublishRefused):
+        await later.publish(b"", routing_key="secret")
