@@ -31,6 +31,9 @@ class Counters:
     routed: int = 0  # Once for each queue that a message is sent to.
     channels_opened: int = 0
     channels_closed: int = 0
+    queues_declared: int = 0  # Whether or not they existed.
+    queues_created: int = 0
+    queues_deleted: int = 0  # By a request, and not by themselves or with their vhost.
 
 
 # The counters that the overview shows.
@@ -89,7 +92,7 @@ class Meters:
         self.fsync = Histogram()
         self.commit = Histogram()
         self.loop_lag = Histogram()
-        self.busy: dict[Meter, None] = {}  # A queue adds its own whenever something happens in it.
+        self.busy: dict[Meter, None] = {}  # A queue or a channel adds its own whenever it is used.
 
     def sample(self, now: float) -> None:
         for meter in list(self.busy):

@@ -54,6 +54,7 @@ from broker.sessions.access.tokens import Tokens
 from broker.sessions.exclusive import ExclusiveQueues
 from broker.sessions.inflow import Inflow
 from broker.sessions.messaging import Gate, Messaging
+from broker.sessions.quotas import Quotas
 from broker.sessions.replies import Replies
 from broker.sessions.sessions import Sessions
 from broker.storage.disk import Disk
@@ -297,13 +298,14 @@ class Node:
         metadata = self.metadata
         tasks = self._tasks
         self._exclusive = ExclusiveQueues(metadata, self._reaper, tasks)
+        quotas = Quotas(metadata.catalog, self.links, self.calls, self._random)
         self.sessions = Sessions(
-            metadata, self._exclusive, config.connections_max, self._random, self._wall_ms
+            metadata, self._exclusive, quotas, config.connections_max, self._random, self._wall_ms
         )
         self.gate = Gate(self.links, metadata, self._service)
         replies = Replies(self.links, self.calls, self._random)
         self._messaging = Messaging(
-            config, metadata, self.gate, self.forwarders, replies, self._meters.counters
+            config, metadata, self.gate, self.forwarders, replies, self._meters
         )
         self._hasher = Hasher(config.handshake_timeout_s)
         self._default_user = DefaultUser(

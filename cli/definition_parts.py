@@ -29,6 +29,11 @@ def parts_of(
         for section in {"users", "exchanges", "queues"}.intersection(sections)
         for row in document[section]
     }
+    # Queues come with their vhost's limits, or an earlier part's would refuse those beyond them.
+    named |= {
+        _key("parameters", row, "component"): row
+        for row in (document["parameters"] if "parameters" in sections else ())
+    }
     header: Row = document | {section: [] for section in sections}
     entries_max -= sum(len(rows) for rows in header.values() if isinstance(rows, list))
     bytes_max -= len(_encoded(header))
@@ -57,6 +62,8 @@ def _key(section: str, row: Any, field: str) -> tuple[str, str, str]:
 def _references(section: str, row: Any) -> list[tuple[str, str, str]]:
     if section.endswith("permissions"):
         return [_key("users", row, "user")]
+    if section == "queues":
+        return [(*_key("parameters", row, "name")[:2], "vhost-limits")]
     if section == "bindings" and isinstance(row, dict):
         destination = _key(f"{row.get('destination_type')}s", row, "destination")
         return [_key("exchanges", row, "source"), destination]

@@ -59,7 +59,7 @@ async def export(client: Client, file: str, vhost_only: bool, rabbitmq: int | No
     _save(Path(file), json.dumps(document, indent=2, ensure_ascii=False) + "\n")
     counts = {name: len(document[name]) for name in _SECTIONS if name in document}
     counts["policies"] = sum(
-        "broker_stand_in" not in row
+        "broker_stand_in" not in row and row.get("component") != "vhost-limits"
         for section in ("policies", "parameters", "broker_policies", "broker_operator_policies")
         for row in document[section]
     )
@@ -102,9 +102,9 @@ class _Input(click.File):
 async def import_(client: Client, file: BinaryIO, vhost_only: bool, dry_run: bool) -> Report:
     """Merge FILE into the cluster: all of it, or if any of it is invalid, none.
 
-    Users, permissions and policies replace their namesakes. Queues and exchanges that exist are
-    kept. Whatever is not supported is skipped, with a warning. A file of more than 50,000 entries
-    or 16 MiB goes in several steps, each of which is made whole or not at all.
+    Users, permissions, policies and limits replace their namesakes. Queues and exchanges that exist
+    are kept. Whatever is not supported is skipped, with a warning. A file of more than 50,000
+    entries or 16 MiB goes in several steps, each of which is made whole or not at all.
     """
     if len(data := file.read(_FILE_BYTES_MAX + 1)) > _FILE_BYTES_MAX:
         raise click.ClickException(f"definitions are at most {_FILE_BYTES_MAX} bytes")

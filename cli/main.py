@@ -29,6 +29,7 @@ _COMMANDS = (
     "binding",
     "vhost",
     "user",
+    "connection",
     "definitions",
     "migrate",
 )

@@ -10,10 +10,26 @@ from broker.client import Client, QueueType
 from . import queue_messages
 from .options import QUEUE_TYPES, pairs_option, with_client
 from .output import Report, counted, progress, table
+from .sorting import sort_option, sorted_by
 
 _POLL_S = 0.2
 # A sync shows as under way only once a replica has reported, so one quiet poll proves nothing.
 _SYNC_QUIET_POLLS_MAX = 25
+_SORT_FIELDS = {
+    "name": "name",
+    "leader": "leader",
+    "messages": "messages",
+    "ready": "messages_ready",
+    "delayed": "messages_delayed",
+    "unacked": "messages_unacknowledged",
+    "dead-lettering": "messages_dead_lettering",
+    "consumers": "consumers",
+    "bytes": "message_bytes",
+    "age": "head_message_age_ms",
+    "publish-rate": "message_stats.publish_details.rate",
+    "deliver-rate": "message_stats.deliver_get_details.rate",
+    "ack-rate": "message_stats.ack_details.rate",
+}
 
 
 @click.group(commands=queue_messages.COMMANDS)
@@ -58,14 +74,16 @@ async def declare(
 
 
 @queue.command("list")
+@click.option("--all-vhosts", is_flag=True, help="Of every vhost that the user may see.")
+@sort_option(_SORT_FIELDS)
 @with_client
-async def list_queues(client: Client) -> Report:
+async def list_queues(client: Client, all_vhosts: bool, sort: str | None) -> Report:
     """List queues with their leaders, replicas and counts.
 
     REPLICAS counts the replicas besides the leader's that are online and synchronised, as in +2,
     and names the others.
     """
-    queues = await client.call("queue.list")
+    queues = sorted_by(await client.call("queue.list", all_vhosts=all_vhosts), sort)
     counts = ("READY", "DELAYED", "UNACKED", "DEAD-LETTERING", "CONSUMERS")
     header = ("NAME", "TYPE", "STATE", "LEADER", *counts, "REPLICAS")
     rows = [
@@ -83,7 +101,11 @@ async def list_queues(client: Client) -> Report:
         )
         for each in queues
     ]
-    return Report(queues, table([header, *rows]))
+    lines: list[tuple[object, ...]] = [header, *rows]
+    if all_vhosts:
+        vhosts = ["VHOST", *(each["vhost"] for each in queues)]
+        lines = [(vhost, *line) for vhost, line in zip(vhosts, lines, strict=True)]
+    return Report(queues, table(lines))
 
 
 @queue.command()

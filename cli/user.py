@@ -7,13 +7,14 @@ import click
 
 from broker.client import Client
 
+from .limits import limit_commands
 from .options import with_client
 from .output import Report, listing
 
 
-@click.group()
+@click.group(commands=limit_commands("user", "max-connections", "max-channels"))
 def user() -> None:
-    """Manage users, their tags and their permissions."""
+    """Manage users, their tags, permissions and limits."""
 
 
 def _ask_unless_given(_: click.Context, __: click.Parameter, password: str | None) -> str:

@@ -6,6 +6,7 @@ A password is hashed on the node that receives it, and goes no further.
 from collections.abc import Sequence
 from typing import Any
 
+from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
 from broker.catalog import commands, names, passwords
@@ -22,10 +23,18 @@ PASSWORD_BYTES_MAX = 1024
 
 @operation("vhost.add")
 async def add_vhost(
-    admin: Admin, session: Session, *, name: str, default_queue_type: str | None = None
+    admin: Admin,
+    session: Session,
+    *,
+    name: str,
+    default_queue_type: str | None = None,
+    description: str | None = None,
+    tags: Sequence[str] | None = None,
 ) -> None:
+    """In a vhost that exists, what is not given stays as it is."""
     administer(session)
-    await session.change_catalog(commands.add_vhost(name, default_queue_type, session.user))
+    command = commands.add_vhost(name, default_queue_type, session.user, description, tags)
+    await session.change_catalog(command)
 
 
 @operation("vhost.delete")
@@ -34,13 +43,18 @@ async def delete_vhost(admin: Admin, session: Session, *, name: str) -> None:
     await session.change_catalog(commands.DeleteVhost(name))
 
 
-@operation("vhost.list", unguarded=True)
+@operation("vhost.list", unguarded=True, audit=Audit.NONE)
 async def list_vhosts(admin: Admin, session: Session) -> list[dict[str, Any]]:
     """Without the monitoring tag, only those in which the user has permissions."""
     session.require_tag("management")
     sees_all = session.has_tag("monitoring")
     return [
-        {"name": name, "default_queue_type": vhost.default_queue_type}
+        {
+            "name": name,
+            "default_queue_type": vhost.default_queue_type,
+            "description": vhost.description,
+            "tags": list(vhost.tags),
+        }
         for name, vhost in sorted(admin.catalog.vhosts.items())
         if sees_all or session.user in vhost.permissions
     ]
@@ -104,7 +118,7 @@ async def set_tags(admin: Admin, session: Session, *, name: str, tags: Sequence[
     await session.change_catalog(commands.set_tags(name, tags))
 
 
-@operation("user.list", unguarded=True)
+@operation("user.list", unguarded=True, audit=Audit.NONE)
 async def list_users(admin: Admin, session: Session) -> list[dict[str, Any]]:
     session.require_tag("administrator")
     users = sorted(admin.catalog.users.items())
@@ -144,7 +158,7 @@ def _vhost_for(session: Session, user: str, vhost: str | None) -> str:
     return catalog.vhost(session.vhost if vhost is None else vhost).name
 
 
-@operation("permission.list", unguarded=True)
+@operation("permission.list", unguarded=True, audit=Audit.NONE)
 async def list_permissions(admin: Admin, session: Session) -> list[dict[str, Any]]:
     session.require_tag("administrator")
     return [
@@ -186,7 +200,7 @@ async def clear_topic_permissions(
     return vhost
 
 
-@operation("topic_permission.list", unguarded=True)
+@operation("topic_permission.list", unguarded=True, audit=Audit.NONE)
 async def list_topic_permissions(admin: Admin, session: Session) -> list[dict[str, Any]]:
     session.require_tag("administrator")
     return topic_permission_rows(admin.catalog)

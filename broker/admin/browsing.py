@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
 from broker.hosting.led_queues import FIND_DEAD, PEEK, REDRIVE
@@ -15,7 +16,7 @@ from broker.sessions.session import Session
 _POSITION_MAX = 1 << 62  # Past the end of any queue, and still fit to send to its leader.
 
 
-@operation("queue.peek")
+@operation("queue.peek", audit=Audit.NONE)
 async def peek(
     admin: Admin, session: Session, *, name: str, position: int = 0, count: int = 1
 ) -> list[Peeked]:
@@ -29,7 +30,7 @@ async def peek(
     return await admin.call_leader(session, request)
 
 
-@operation("queue.redrive")
+@operation("queue.redrive", audit=Audit.STEPS)
 async def redrive(
     admin: Admin,
     session: Session,
@@ -46,7 +47,7 @@ async def redrive(
     }
 
 
-@operation("queue.choose_redrive")
+@operation("queue.choose_redrive", audit=Audit.NONE)
 async def choose_redrive(
     admin: Admin,
     session: Session,
@@ -73,7 +74,7 @@ async def choose_redrive(
     }
 
 
-@operation("queue.redrive_chosen")
+@operation("queue.redrive_chosen", audit=Audit.STEPS)
 async def redrive_chosen(
     admin: Admin, session: Session, *, name: str, choice: Sequence[int]
 ) -> int:

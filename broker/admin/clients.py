@@ -1,10 +1,10 @@
 """Connections, channels and consumers, on every node in reach."""
 
-import logging
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
+from broker.admin.audit import Audit
 from broker.admin.connections import CHANNELS, CLOSE_CONNECTION, CONNECTIONS, CONSUMERS
 from broker.admin.describing import stats_of
 from broker.admin.parts import Admin
@@ -12,10 +12,8 @@ from broker.admin.registry import operation
 from broker.catalog.names import quoted
 from broker.hosting.stats import Detail
 from broker.peers.calls import ASK_TIMEOUT_S, Request
-from broker.protocol.errors import NotFound
+from broker.protocol.errors import NotFound, Unavailable
 from broker.sessions.session import Session
-
-logger = logging.getLogger("broker.node")
 
 _REASON_MAX = 200
 
@@ -31,26 +29,37 @@ async def _gathered(admin: Admin, request: Request[list[dict[str, Any]]]) -> lis
     return [row for _, rows in sorted(answers.items(), key=itemgetter(0)) for row in rows]
 
 
-@operation("connection.list", http_only=True, unguarded=True)
+@operation("connection.list", unguarded=True, audit=Audit.NONE)
 async def list_connections(admin: Admin, session: Session) -> list[dict[str, Any]]:
     return await _gathered(admin, CONNECTIONS(own_unless(session, "monitoring")))
 
 
-@operation("channel.list", http_only=True, unguarded=True)
+@operation("channel.list", http_only=True, unguarded=True, audit=Audit.NONE)
 async def list_channels(admin: Admin, session: Session) -> list[dict[str, Any]]:
     return await _gathered(admin, CHANNELS(own_unless(session, "monitoring")))
 
 
-@operation("connection.close", http_only=True, unguarded=True)
+@operation("connection.close", unguarded=True)
 async def close_connection(
     admin: Admin, session: Session, *, name: str, reason: str = "closed by an operator"
 ) -> None:
     user = own_unless(session, "administrator")
     name, reason = (text.encode(errors="replace").decode() for text in (name, reason))
-    closed = await admin.calls.call_all(CLOSE_CONNECTION(user, name, reason[:_REASON_MAX]))
-    if not any(closed.values()):
+    node_name = name.partition(" -> ")[2]
+    nodes = {record.name: node for node, record in admin.membership.nodes.items()}
+    nodes[admin.node_name] = admin.links.node_id  # It may not be a member yet.
+    request = CLOSE_CONNECTION(user, name, reason[:_REASON_MAX])
+    try:
+        closed = node_name in nodes and await admin.calls.call(
+            nodes[node_name], request, timeout_s=ASK_TIMEOUT_S
+        )
+    except Unavailable:
+        raise Unavailable(
+            f"the connection {quoted(name)} may still be open: "
+            f"its node {quoted(node_name)} does not answer"
+        ) from None
+    if not closed:
         raise NotFound(f"no connection {quoted(name)}")
-    logger.info("user %s closed the connection %s", quoted(session.user), quoted(name))
 
 
 async def describe_consumers(

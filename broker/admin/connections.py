@@ -1,15 +1,18 @@
 """This node's connections, channels and consumers, as other nodes list and close them."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from broker.catalog import names
 from broker.config import join_address
 from broker.peers.calls import Call, Calls
+from broker.protocol.errors import AccessRefused
 from broker.sessions.channel import Channel
 from broker.sessions.messaging import Messaging
 from broker.sessions.session import Session
 from broker.sessions.sessions import Sessions
+from broker.tasks import sliced
 
 Row = dict[str, Any]
 
@@ -26,6 +29,7 @@ class Clients:
         self._open = sessions
         self._messaging = messaging
         self._identity = messaging.metadata.identity
+        self._now = asyncio.get_running_loop().time
         calls.serve(CONNECTIONS, self._connections)
         calls.serve(CHANNELS, self._channels)
         calls.serve(CONSUMERS, self._consumers)
@@ -51,7 +55,7 @@ class Clients:
         return self._origin(channel.session) | {"name": name, "number": channel.number}
 
     async def _connections(self, user: str | None) -> list[Row]:
-        return [self._connection(session) for session in self._sessions(user)]
+        return [self._connection(session) async for session in sliced(self._sessions(user))]
 
     def _connection(self, session: Session) -> Row:
         properties = names.plain(session.client_properties)
@@ -66,10 +70,14 @@ class Clients:
             "connected_at": session.connected_at_ms,
             "client_properties": properties,
             "user_provided_name": properties.get("connection_name"),
+            "message_stats": session.traffic.message_stats(self._now()),
             **session.negotiated,
         }
 
     async def _channels(self, user: str | None) -> list[Row]:
+        channels = [
+            (session, each) for session in self._sessions(user) for each in session.channels
+        ]
         return [
             self._channel(channel)
             | {
@@ -79,9 +87,9 @@ class Clients:
                 "messages_unacknowledged": sum(len(each.held) for each in channel.subscriptions),
                 "global_prefetch_count": channel.shared_prefetch,
                 "connection_details": self._origin(session) | {"name": self._name(session)},
+                "message_stats": channel.traffic.message_stats(self._now()),
             }
-            for session in self._sessions(user)
-            for channel in session.channels
+            async for session, channel in sliced(channels)
         ]
 
     async def _consumers(self, vhosts: Sequence[str], queue_id: int | None) -> list[Row]:
@@ -110,7 +118,12 @@ class Clients:
         ]
 
     async def _close(self, user: str | None, name: str, reason: str) -> bool:
-        found = [session for session in self._sessions(user) if self._name(session) == name]
+        found = [session for session in self._open if self._name(session) == name]
+        if any(user not in (None, session.user) for session in found):
+            raise AccessRefused(
+                f"user {names.quoted(user)} needs the administrator tag "
+                "to close another user's connection"
+            )
         for session in found:
             session.close()
             session.events.on_closed(reason)

@@ -1,17 +1,17 @@
 """Exporting and importing definitions, for the cluster or for the session's vhost alone."""
 
 import asyncio
-import logging
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Literal
 
 from broker.admin.accounts import administer, hashed
+from broker.admin.audit import note, routine
 from broker.admin.overview import RABBITMQ_VERSION, product
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
-from broker.catalog import commands, names, passwords
+from broker.catalog import commands, passwords
 from broker.catalog.bundle import Bundle
 from broker.catalog.catalog import GUEST, Catalog
 from broker.catalog.differences import Differences, changes
@@ -23,8 +23,6 @@ from broker.config import split_address
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX, read_json
 from broker.protocol.errors import PreconditionFailed
 from broker.sessions.session import Session
-
-logger = logging.getLogger("broker.node")
 
 _ENTRIES_PER_TURN = 200
 
@@ -64,6 +62,8 @@ async def import_definitions(
     dry_run: bool = False,
 ) -> dict[str, Any]:
     """Merges a JSON file into the catalog. After any error but Unavailable nothing has changed."""
+    if dry_run:
+        routine()
     catalog = administer(session)
     if len(document) > DEFINITIONS_BYTES_MAX:
         raise PreconditionFailed(f"definitions are at most {DEFINITIONS_BYTES_MAX} bytes")
@@ -96,8 +96,8 @@ async def import_definitions(
     await admin.metadata.lease.acquire()  # Reading the file may have taken long.
     bundle.check(administer(session))
     if not dry_run:
+        note(imported={section: count for section, count in imported.items() if count})
         await _commit(admin, session, bundle)
-        logger.info("user %s imported definitions: %s", names.quoted(session.user), imported)
     return result
 
 

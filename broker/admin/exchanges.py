@@ -7,6 +7,7 @@ from the local catalog, and so costs no write.
 from itertools import chain
 from typing import Any
 
+from broker.admin.audit import Audit, routine
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
 from broker.catalog import commands, exchange_rules, names
@@ -32,6 +33,8 @@ async def declare_exchange(
 ) -> None:
     name = exchange_rules.exchange_name(name)
     vhost = session.catalog.vhost(session.vhost)
+    if passive or name in vhost.exchanges:
+        routine()
     if passive:
         session.require_any("exchange", name)
         if name not in vhost.exchanges:
@@ -66,7 +69,7 @@ async def delete_exchange(
     await session.change_catalog(commands.DeleteExchange(session.vhost, name, if_unused))
 
 
-@operation("exchange.list", unguarded=True)
+@operation("exchange.list", unguarded=True, audit=Audit.NONE)
 async def list_exchanges(admin: Admin, session: Session) -> list[dict[str, Any]]:
     session.require_tag("management")
     vhost = admin.catalog.vhost(session.vhost)
@@ -103,7 +106,9 @@ async def bind(
         source, destination, destination_type, routing_key, arguments
     )
     vhost = _vhost_to_bind_in(session, binding)
-    if binding not in vhost.bindings:
+    if binding in vhost.bindings:
+        routine()
+    else:
         await session.change_catalog(commands.Bind(session.vhost, binding))
 
 
@@ -125,7 +130,7 @@ async def unbind(
     await session.change_catalog(commands.Unbind(session.vhost, binding))
 
 
-@operation("binding.list", unguarded=True)
+@operation("binding.list", unguarded=True, audit=Audit.NONE)
 async def list_bindings(
     admin: Admin,
     session: Session,
@@ -168,5 +173,7 @@ def _vhost_to_bind_in(session: Session, binding: Binding) -> VirtualHost:
     session.require("read", "exchange", binding.source)
     session.require_topic("read", binding.source, binding.routing_key)
     if to_queue and binding.destination in vhost.queue_ids:
-        session.find_queue(binding.destination)  # Refuses another client's exclusive queue.
+        queue = session.find_queue(binding.destination)  # Refuses another's exclusive queue.
+        if queue.owner:
+            routine()
     return vhost

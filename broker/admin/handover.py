@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
 from broker.hosting.led_queues import LIST_DELAYED, NEXT_WAITING, READ_WAITING, REMOVE_WAITING
@@ -13,7 +14,7 @@ from broker.queues.jobs.handover import NUMBERS_MAX
 from broker.sessions.session import Session
 
 
-@operation("queue.check_intake")
+@operation("queue.check_intake", audit=Audit.NONE)
 async def check_intake(admin: Admin, session: Session, *, name: str) -> None:
     """Raises unless moved messages could be stored, so that none is taken in vain."""
     session.require_tag("administrator")
@@ -21,19 +22,19 @@ async def check_intake(admin: Admin, session: Session, *, name: str) -> None:
     await admin.call_leader(session, NEXT_WAITING(session.find_queue(name).id))
 
 
-@operation("queue.next_waiting")
+@operation("queue.next_waiting", audit=Audit.NONE)
 async def next_waiting(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
     queue_id = _readable(session, name)
     return {"id": queue_id, "numbers": await admin.call_leader(session, NEXT_WAITING(queue_id))}
 
 
-@operation("queue.list_delayed")
+@operation("queue.list_delayed", audit=Audit.NONE)
 async def list_delayed(admin: Admin, session: Session, *, name: str, after: int) -> dict[str, Any]:
     queue_id = _readable(session, name, numbers=[after])
     return {"id": queue_id, "rows": await admin.call_leader(session, LIST_DELAYED(queue_id, after))}
 
 
-@operation("queue.read_waiting")
+@operation("queue.read_waiting", audit=Audit.NONE)
 async def read_waiting(
     admin: Admin, session: Session, *, name: str, id: int, numbers: Sequence[int]
 ) -> list[Message | None]:
@@ -42,7 +43,7 @@ async def read_waiting(
     )
 
 
-@operation("queue.remove_waiting")
+@operation("queue.remove_waiting", audit=Audit.STEPS)
 async def remove_waiting(
     admin: Admin, session: Session, *, name: str, id: int, numbers: Sequence[int]
 ) -> None:

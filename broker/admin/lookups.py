@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.queues import find_any_queue
 from broker.admin.registry import operation
@@ -10,7 +11,7 @@ from broker.catalog.definitions import Binding
 from broker.sessions.session import Session
 
 
-@operation("exists", http_only=True, unguarded=True)
+@operation("exists", http_only=True, unguarded=True, audit=Audit.NONE)
 async def exists(
     admin: Admin,
     session: Session,
@@ -26,7 +27,7 @@ async def exists(
     return name in (catalog.vhosts if kind == "vhost" else catalog.users)
 
 
-@operation("require", http_only=True, unguarded=True)
+@operation("require", http_only=True, unguarded=True, audit=Audit.NONE)
 async def require(
     admin: Admin, session: Session, *, kind: Literal["user", "exchange", "queue"], name: str
 ) -> None:
@@ -39,13 +40,13 @@ async def require(
         raise names.not_found(kind, name, session.vhost)
 
 
-@operation("whoami", http_only=True, unguarded=True)
+@operation("whoami", http_only=True, unguarded=True, audit=Audit.NONE)
 async def whoami(admin: Admin, session: Session) -> dict[str, Any]:
     user = admin.catalog.user(session.user)
     return {"name": user.name, "tags": user.tags}
 
 
-@operation("binding.between", http_only=True, unguarded=True)
+@operation("binding.between", http_only=True, unguarded=True, audit=Audit.NONE)
 async def bindings_between(
     admin: Admin, session: Session, *, source: str, destination_type: str, destination: str
 ) -> list[Binding]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from broker.admin.audit import note, recorded, routine
 from broker.admin.parts import Admin
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.protocol.message import Message, Outcome, Settlement
@@ -73,6 +74,19 @@ async def publish_one(admin: Admin, session: Session, message: Message) -> bool:
 
 
 async def get_some(
+    admin: Admin, session: Session, queue: str, count: int, how: Settlement
+) -> list[Fetched]:
+    with recorded(session, "queue.get", {"name": queue}):
+        if how is Settlement.RELEASE:
+            routine()
+        fetched = await _fetch_and_settle(admin, session, queue, count, how)
+        note(settled=how.name.lower(), result=len(fetched))
+        if not fetched:
+            routine()
+        return fetched
+
+
+async def _fetch_and_settle(
     admin: Admin, session: Session, queue: str, count: int, how: Settlement
 ) -> list[Fetched]:
     """Settles only at the end, so that none comes twice. After an error all are back in place."""

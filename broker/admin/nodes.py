@@ -4,6 +4,7 @@ import asyncio
 from typing import Any, Literal
 
 from broker import __version__
+from broker.admin.audit import Audit
 from broker.admin.describing import can_lose_a_zone
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
@@ -17,7 +18,7 @@ from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.sessions.session import Session
 
 
-@operation("status", unguarded=True)
+@operation("status", unguarded=True, audit=Audit.NONE)
 async def status(admin: Admin, session: Session) -> dict[str, Any]:
     reason = admin.metadata.lease.unready_reason()
     voters = admin.membership.voters_among(admin.membership.nodes)

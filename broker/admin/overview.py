@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from broker import __version__
+from broker.admin.audit import Audit
 from broker.admin.clients import own_unless
 from broker.admin.describing import with_rates
 from broker.admin.monitor import REPORT
@@ -39,7 +40,7 @@ def cluster_name(admin: Admin) -> str:
     return f"broker-{admin.metadata.identity.cluster_id}"
 
 
-@operation("overview", http_only=True, unguarded=True)
+@operation("overview", http_only=True, unguarded=True, audit=Audit.NONE)
 async def overview(admin: Admin, session: Session) -> dict[str, Any]:
     """Without the monitoring tag: the user's own vhosts and connections, and no traffic."""
     user = own_unless(session, "monitoring")
@@ -137,7 +138,7 @@ async def _client_figures(admin: Admin) -> dict[str, Any]:
     }
 
 
-@operation("node.list", http_only=True, unguarded=True)
+@operation("node.list", http_only=True, unguarded=True, audit=Audit.NONE)
 async def list_nodes(admin: Admin, session: Session) -> list[dict[str, Any]]:
     """Without the monitoring tag, only what `status` tells every user."""
     session.require_tag("management")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
 from broker.catalog import commands, names
@@ -36,7 +37,7 @@ async def delete_policy(
     await session.change_catalog(commands.delete_policy(session.vhost, name, operator))
 
 
-@operation("policy.list", unguarded=True)
+@operation("policy.list", unguarded=True, audit=Audit.NONE)
 async def list_policies(
     admin: Admin, session: Session, *, operator: bool = False
 ) -> list[dict[str, Any]]:

@@ -5,10 +5,13 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from broker.admin.audit import Audit, note, routine
 from broker.admin.clients import describe_consumers
 from broker.admin.describing import describe_many, describe_queues
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
+from broker.admin.scope import visible_vhosts
+from broker.admin.surveys import queues_in
 from broker.catalog import commands, names
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.queue_rules import check_equivalent, new_queue
@@ -34,7 +37,12 @@ async def declare_queue(
     node: str | None = None,
     passive: bool = False,
 ) -> dict[str, Any]:
-    if name == REPLY_TO or name.startswith(REPLY_TO + "."):
+    # An exclusive queue is its connection's own affair, and some clients make one for each request.
+    known = exclusive or admin.catalog.find_queue(session.vhost, name) is not None
+    is_for_replies = name == REPLY_TO or name.startswith(REPLY_TO + ".")
+    if known or passive or is_for_replies:
+        routine()
+    if is_for_replies:
         if name != REPLY_TO and not await admin.messaging.replies.is_waiting(name):
             raise names.not_found("queue", name, session.vhost)
         return {"name": name, "messages": 0, "consumers": 1}
@@ -42,7 +50,6 @@ async def declare_queue(
         session.require_any("queue", name)
         return await _counted(admin, session, session.find_queue(name), redeclares=False)
     # A client may name a generated queue that exists, or, after a reconnect, its own exclusive one.
-    known = exclusive or admin.catalog.find_queue(session.vhost, name) is not None
     wanted = new_queue(
         session.vhost,
         name
@@ -55,11 +62,13 @@ async def declare_queue(
         arguments=arguments,
         default_type=admin.catalog.default_queue_type(session.vhost),
     )
+    note(name=wanted.name)
     session.require("configure", "queue", wanted.name)
     if (exchange := wanted.arguments.get("x-dead-letter-exchange")) is not None:
         session.require("read", "queue", wanted.name)
         session.require("write", "exchange", exchange)
     wanted = wanted._replace(owner=admin.exclusive.enrol(session) if exclusive else None)
+    admin.messaging.counters.queues_declared += 1
     # Until the queue has a leader it counts towards its node, so the caller may not cut this short.
     return await admin.tasks.shield(_declare(admin, session, wanted, node))
 
@@ -85,8 +94,12 @@ async def _declare(
                 if isinstance(error, QueueDown) and not await _is_on_its_way_out(admin, existing):
                     raise
                 await admin.metadata.change_catalog(commands.DeleteQueue(existing.id))
+    if not admin.catalog.find_queue(wanted.vhost, wanted.name):
+        # The catalog decides, but a client that keeps trying is not to fill its log.
+        admin.catalog.vhost(wanted.vhost).check_room_for_queue(wanted.name)
     with admin.placement.place(wanted, leader) as placed:
         queue_id, created = await session.change_catalog(commands.declare_queue(placed))
+        admin.messaging.counters.queues_created += created
         if wanted.owner and not created:  # Its client's previous connection got there first.
             return await _declare(admin, session, wanted, leader)
         admin.exclusive.adopt(session, placed := placed._replace(id=queue_id))
@@ -133,7 +146,10 @@ async def delete_queue(
         queue = session.find_queue(name)
         messages = 0
     except NotFound:
+        routine()
         return 0
+    if queue.owner:
+        routine()
     if if_unused or if_empty:
         await session.change_catalog(commands.Noop())  # End only what can then be deleted.
         with suppress(NotFound):
@@ -147,6 +163,7 @@ async def delete_queue(
                 _, letters_stop = await admin.call_leader(session, END(queue.id))
                 messages += await _count_stuck_letters(admin, session, queue.id, letters_stop)
     await session.change_catalog(commands.DeleteQueue(queue.id))
+    admin.messaging.counters.queues_deleted += 1
     return messages
 
 
@@ -179,7 +196,7 @@ def find_any_queue(admin: Admin, session: Session, name: str) -> QueueDefinition
     raise names.not_found("queue", name, session.vhost)
 
 
-@operation("queue.show", unguarded=True)
+@operation("queue.show", unguarded=True, audit=Audit.NONE)
 async def show_queue(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
     if not session.has_tag("management"):
         session.require_any("queue", name)
@@ -191,8 +208,13 @@ async def show_queue(admin: Admin, session: Session, *, name: str) -> dict[str, 
     return shown | {"consumer_details": consumers}
 
 
-@operation("queue.list", unguarded=True)
-async def list_queues(admin: Admin, session: Session) -> AsyncIterator[dict[str, Any]]:
+@operation("queue.list", unguarded=True, audit=Audit.NONE)
+async def list_queues(
+    admin: Admin, session: Session, *, all_vhosts: bool = False
+) -> AsyncIterator[dict[str, Any]]:
+    """Those of the session's vhost, or of all that its user may see."""
     session.require_tag("management")
+    if all_vhosts:
+        return describe_many(admin, queues_in(admin, session, visible_vhosts(session)))
     queue_ids = admin.catalog.vhost(session.vhost).queue_ids
     return describe_many(admin, [admin.catalog.queues[queue_ids[it]] for it in sorted(queue_ids)])

@@ -1,4 +1,4 @@
-"""Operations by name, and the one guard that they all pass.
+"""Operations by name, and the one guard and the one audit that they all pass.
 
 An operation is a coroutine function of the node's parts, a session and keywords. Its signature
 is its schema: what arrives by name is checked against the annotations, so the function can trust
@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
+from broker.admin.audit import Audit, note, recorded
 from broker.admin.parts import Admin
 from broker.catalog.names import quoted
 from broker.protocol.checks import checked
@@ -30,7 +31,7 @@ _OPERATIONS: dict[str, _Operation] = {}
 
 
 def operation(
-    name: str, *, http_only: bool = False, unguarded: bool = False
+    name: str, *, http_only: bool = False, unguarded: bool = False, audit: Audit = Audit.EACH
 ) -> Callable[[_Function], _Function]:
     """Register an operation, and put it behind the guard, whoever calls it.
 
@@ -39,22 +40,30 @@ def operation(
     `unguarded` only if it must work on a node that is cut off: it changes nothing, or it manages
     the nodes themselves or their connections. Unless it is `http_only`, its name and arguments
     are public.
+
+    Each call is logged with its user, address and arguments, unless `audit` says otherwise.
     """
 
     def register(function: _Function) -> _Function:
         @wraps(function)
-        async def guarded(admin: Admin, session: Session, **arguments: Any) -> Any:
-            await admin.metadata.lease.acquire()
-            session.require_open()
-            return await function(admin, session, **arguments)
+        async def entry(admin: Admin, session: Session, **arguments: Any) -> Any:
+            if not unguarded:
+                await admin.metadata.lease.acquire()
+                session.require_open()
+            if audit is Audit.NONE:
+                return await function(admin, session, **arguments)
+            with recorded(session, name, arguments, audit):
+                result = await function(admin, session, **arguments)
+                if type(result) is int:
+                    note(result=result)
+                return result
 
         assert name not in _OPERATIONS, name
         _admin, _session, *parameters = inspect.signature(
             function, eval_str=True
         ).parameters.items()
-        entry = function if unguarded else cast(_Function, guarded)
         _OPERATIONS[name] = _Operation(entry, dict(parameters), http_only)
-        return entry
+        return cast(_Function, entry)
 
     return register
 

@@ -1,8 +1,10 @@
 """Many definitions as one change, which is made whole or not at all.
 
-Users, permissions and policies replace their namesakes. A queue or an exchange that exists stays.
+Users, permissions, policies and limits replace their namesakes. A queue or an exchange that exists
+stays.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from operator import itemgetter
@@ -21,6 +23,7 @@ from broker.catalog.definitions import (
     unpack_queues,
 )
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES
+from broker.catalog.limits import QUEUES, Holder, in_force
 from broker.catalog.matchers import CONSISTENT_HASH, new_matcher, routing_type
 from broker.catalog.names import describe, quoted
 from broker.catalog.queue_rules import locked
@@ -45,12 +48,16 @@ class Bundle:
     exchanges: dict[tuple[str, str], Exchange] = field(default_factory=dict)
     queues: dict[tuple[str, str], QueueDefinition] = field(default_factory=dict)
     bindings: dict[str, dict[Binding, None]] = field(default_factory=dict)  # By vhost alone.
+    limits: dict[tuple[Holder, str, str], int] = field(default_factory=dict)  # By name and limit.
+    # The description and tags of some of `vhosts`. None leaves either as it is.
+    descriptions: dict[str, tuple[str | None, tuple[str, ...] | None]] = field(default_factory=dict)
 
     def all_policies(self) -> list[tuple[tuple[str, str], Policy]]:
         return [*self.policies.items(), *self.operator_policies.items()]
 
     def counts(self) -> dict[str, int]:
         sizes = {table.name: len(getattr(self, table.name)) for table in fields(self)}
+        del sizes["descriptions"]  # They are parts of the vhosts.
         return sizes | {"bindings": sum(map(len, self.bindings.values()))}
 
     def pack(self) -> Sequence[Any]:
@@ -65,6 +72,8 @@ class Bundle:
             list(self.topic_permissions.items()),
             pack_queues(self.queues.values()),
             [(vhost, pack_bindings(bindings)) for vhost, bindings in self.bindings.items()],
+            list(self.limits.items()),
+            list(self.descriptions.items()),
         )
 
     @classmethod
@@ -92,10 +101,12 @@ class Bundle:
             {key: Exchange.unpack(row) for key, row in exchanges},
             {(queue.vhost, queue.name): queue for queue in new},
             bound,
+            *map(dict, more[3:]),
         )
 
     def drop_user(self, name: str) -> None:
         del self.users[name]
+        self.limits = {key: each for key, each in self.limits.items() if key[:2] != ("user", name)}
         self.permissions = {key: each for key, each in self.permissions.items() if key[1] != name}
         self.topic_permissions = {
             key: each for key, each in self.topic_permissions.items() if key[1] != name
@@ -105,6 +116,7 @@ class Bundle:
         """Raises BrokerError unless every part can be added to this catalog."""
         if missing := next(self._missing(catalog), None):
             raise _dangling(missing)
+        self._check_queue_limits(catalog)
         for vhost, bindings in self.bindings.items():
             self._check_bindings(catalog, vhost, bindings)
         users = {name: (user.password_hash, user.tags) for name, user in catalog.users.items()}
@@ -120,12 +132,30 @@ class Bundle:
         grants = [*self.permissions, *self.topic_permissions]
         rules = [*self.policies, *self.operator_policies]
         keys = (*grants, *rules, *self.exchanges, *self.queues)
-        for vhost in dict.fromkeys([*map(itemgetter(0), keys), *self.bindings]):
+        limited = [name for holder, name, _ in self.limits if holder == "vhost"]
+        for vhost in dict.fromkeys([*map(itemgetter(0), keys), *self.bindings, *limited]):
             if vhost not in self.vhosts and vhost not in catalog.vhosts:
                 yield f"vhost {quoted(vhost)}"
         for _, user, *_ in grants:
             if user not in self.users and user not in catalog.users:
                 yield f"user {quoted(user)}"
+
+    def _check_queue_limits(self, catalog: "Catalog") -> None:
+        """A limit that comes with the queues does not bind them. A vhost may be over a limit that
+        was set later, and its export must still load."""
+        limits = {
+            name: limit
+            for name, vhost in catalog.vhosts.items()
+            if (limit := in_force(vhost.limits, QUEUES)) is not None
+            and ("vhost", name, QUEUES) not in self.limits
+        }
+        new = (key for key in self.queues if key[0] in limits and not catalog.find_queue(*key))
+        for name, count in Counter(map(itemgetter(0), new)).items():
+            if len(catalog.vhosts[name].queue_ids) + count > limits[name]:
+                raise PreconditionFailed(
+                    f"adding {count} queue(s) to vhost {quoted(name)} "
+                    f"would exceed its limit of {limits[name]} queue(s)"
+                )
 
     def _check_bindings(
         self, catalog: "Catalog", vhost: str, bindings: Collection[Binding]

@@ -29,6 +29,7 @@ from broker.catalog.definitions import (
     pack_queues,
     unpack_queues,
 )
+from broker.catalog.limits import Holder, Limits
 from broker.catalog.logouts import Logouts
 from broker.catalog.names import quoted
 from broker.catalog.patterns import matches, matches_topic
@@ -59,6 +60,7 @@ class Catalog:
         self.queues: dict[int, QueueDefinition] = {}
         self.vhosts: dict[str, VirtualHost] = {}
         self.users: dict[str, User] = {}
+        self.user_limits: dict[str, Limits] = {}
         self.logouts = Logouts()
         self._changed_queues: dict[int, None] = {}
         # A policy that has changed, in its old and new form, and the queues yet to be tried on it.
@@ -78,6 +80,12 @@ class Catalog:
         if name not in self.users:
             raise NotFound(f"no user {quoted(name)}")
         return self.users[name]
+
+    def limits_of(self, holder: Holder, name: str) -> Limits:
+        """Empty for a vhost or a user that does not exist."""
+        if holder == "user":
+            return self.user_limits.get(name, {})
+        return self.vhosts[name].limits if name in self.vhosts else {}
 
     def find_queue(self, vhost: str, name: str) -> QueueDefinition | None:
         host = self.vhosts.get(vhost)
@@ -191,6 +199,7 @@ class Catalog:
         return {
             "initialised": self.initialised,
             "users": list(self.users.values()),
+            "user_limits": dict(self.user_limits),
             "logouts": self.logouts.pack(),
             "vhosts": [vhost.dump() for vhost in self.vhosts.values()],
             "queue_columns": pack_queues(self.queues.values()),
@@ -209,6 +218,7 @@ class Catalog:
         self._mirroring.clear()
         self.initialised = state["initialised"]
         self.users = {row[1]: User(*row) for row in state["users"]}
+        self.user_limits = dict(state.get("user_limits", {}))
         self.logouts = Logouts(state.get("logouts", ()))
         self.vhosts = {
             vhost["name"]: VirtualHost.load(vhost, queue_ids[vhost["name"]])
@@ -265,8 +275,9 @@ class Catalog:
                 self._replace_policy(self.vhost(vhost), name, False, None)
             case commands.DeleteOperatorPolicy(vhost, name):
                 self._replace_policy(self.vhost(vhost), name, True, None)
-            case commands.AddVhost(name, default_queue_type, creator):
+            case commands.AddVhost(name, default_queue_type, creator, description, tags):
                 self._add_vhost(index, name, default_queue_type, creator)
+                self.vhosts[name].describe(description, tags)
             case commands.DeleteVhost(name):
                 self._delete_vhost(name)
             case commands.AddUser(name, password_hash, tags):
@@ -291,6 +302,8 @@ class Catalog:
                 self.vhost(vhost).topic_permissions[key] = TopicPermission(*patterns)
             case commands.ClearTopicPermissions(user, vhost, exchange):
                 self.vhost(vhost).clear_topic_permissions(user, exchange)
+            case commands.SetLimit(holder, name, limit, value):
+                self._set_limit(holder, name, limit, value)
             case commands.Merge(packed):
                 self._merge(index, Bundle.unpack(packed, index))
         self.version += 1
@@ -331,6 +344,10 @@ class Catalog:
             user_id = self.users[name].id if name in self.users else index
             self.users[name] = User(user_id, name, password_hash, tags)
             self.revocations += 1
+        for name, (description, vhost_tags) in bundle.descriptions.items():
+            self.vhosts[name].describe(description, vhost_tags)
+        for (holder, name, limit), value in bundle.limits.items():
+            self._set_limit(holder, name, limit, value)
         for (vhost, user), permission in bundle.permissions.items():
             self.vhosts[vhost].permissions[user] = permission
         for (vhost, user, name), topics in bundle.topic_permissions.items():
@@ -352,6 +369,7 @@ class Catalog:
         if existing := self.find_queue(queue.vhost, queue.name):
             check_equivalent(existing, queue)
             return existing.id, False
+        self.vhost(queue.vhost).check_room_for_queue(queue.name)
         self.vhost(queue.vhost).queue_ids[queue.name] = queue.id
         self.queues[queue.id] = queue
         self._touch(queue.id)
@@ -431,6 +449,16 @@ class Catalog:
                 del self.queues[queue_id]
                 self._touch(queue_id)
 
+    def _set_limit(self, holder: Holder, name: str, limit: str, value: int | None) -> None:
+        # A new table, since a snapshot may share the old one.
+        limits = {key: old for key, old in self.limits_of(holder, name).items() if key != limit}
+        if value is not None:
+            limits[limit] = value
+        if holder == "vhost":
+            self.vhost(name).limits = limits
+        else:
+            self.user_limits[self.user(name).name] = limits
+
     def _add_user(self, user: User) -> None:
         # Hashes are salted, so an equal one means that this very command was applied before.
         if self.users.setdefault(user.name, user).password_hash != user.password_hash:
@@ -439,6 +467,7 @@ class Catalog:
     def _delete_user(self, name: str) -> None:
         self._keep_a_way_in(lambda user, _: user == name)
         self.users.pop(name, None)
+        self.user_limits.pop(name, None)
         self.logouts.forget_user(name)
         self.revocations += 1
         for vhost in self.vhosts.values():

@@ -18,6 +18,7 @@ from broker.catalog.definitions import (
     QueueType,
     TopicPermission,
 )
+from broker.catalog.limits import Holder
 from broker.catalog.names import check_name, quoted
 from broker.catalog.patterns import check_pattern
 from broker.catalog.queue_rules import check_queue_type
@@ -27,6 +28,7 @@ from broker.records import Record, members_of
 Packed = Sequence[Any]  # What the `pack` method of a definition returns.
 
 TAGS_MAX = 32
+DESCRIPTION_BYTES_MAX = 4096
 
 
 class Command(Record):
@@ -150,12 +152,14 @@ class DeleteOperatorPolicy(Command):
 
 
 class AddVhost(Command):
-    """The creator gets every permission in a new vhost. An existing one only takes the type."""
+    """The creator gets every permission in a new vhost. None leaves a field as it is."""
 
     kind = "add_vhost"
     name: str
     default_queue_type: str | None
     creator: str
+    description: str | None = None
+    tags: tuple[str, ...] | None = None
 
 
 class DeleteVhost(Command):
@@ -225,6 +229,16 @@ class ClearTopicPermissions(Command):
     exchange: str | None
 
 
+class SetLimit(Command):
+    """Of the vhost or the user called `name`. None clears it."""
+
+    kind = "set_limit"
+    holder: Holder
+    name: str
+    limit: str
+    value: int | None
+
+
 class Merge(Command):
     """Its queues take as ids the indexes just before its own, so log it with that many spare."""
 
@@ -267,13 +281,31 @@ def delete_policy(vhost: str, name: str, operator: bool = False) -> Command:
     return (DeleteOperatorPolicy if operator else DeletePolicy)(vhost, name)
 
 
-def add_vhost(name: str, default_queue_type: str | None, creator: str) -> Command:
+def add_vhost(
+    name: str,
+    default_queue_type: str | None,
+    creator: str,
+    description: str | None = None,
+    tags: Sequence[str] | None = None,
+) -> Command:
     check_name("vhost", name)
     if default_queue_type is not None and (wanted := check_queue_type(default_queue_type)):
         raise PreconditionFailed(
             f"invalid default queue type: expected {wanted}, got {quoted(default_queue_type)}"
         )
-    return AddVhost(name, default_queue_type, creator)
+    if description:
+        _check_description(description)
+    kept_tags = None if tags is None else checked_tags(tags)
+    return AddVhost(name, default_queue_type, creator, description, kept_tags)
+
+
+def _check_description(description: str) -> None:
+    try:
+        size = len(description.encode())
+    except UnicodeEncodeError:
+        raise PreconditionFailed("the description is not valid UTF-8") from None
+    if size > DESCRIPTION_BYTES_MAX:
+        raise PreconditionFailed(f"a description is at most {DESCRIPTION_BYTES_MAX} bytes")
 
 
 def add_user(name: str, password_hash: str, tags: Sequence[str] = ()) -> Command:
@@ -307,7 +339,7 @@ def merge(bundle: Bundle) -> Command:
 
 def checked_tags(tags: Sequence[str]) -> tuple[str, ...]:
     if len(tags) > TAGS_MAX:
-        raise PreconditionFailed(f"a user has at most {TAGS_MAX} tags")
+        raise PreconditionFailed(f"a user or a vhost has at most {TAGS_MAX} tags")
     for tag in tags:
         check_name("tag", tag)
     return tuple(dict.fromkeys(tags))

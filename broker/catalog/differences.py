@@ -114,4 +114,7 @@ def changes(catalog: Catalog, bundle: Bundle) -> dict[str, Any]:
         section = "operator_policies" if policy.operator else "policies"
         was = hosts[vhost].policy_table(policy.operator).get(name) if vhost in hosts else None
         compare(section, describe("policy", name, vhost), was, policy)
+    for (holder, name, limit), value in bundle.limits.items():
+        before = catalog.limits_of(holder, name).get(limit)
+        compare("limits", f"the limit {limit} of {holder} {quoted(name)}", before, value)
     return {"new": new, "replaced": replaced}

@@ -12,6 +12,7 @@ from broker.catalog.catalog import Catalog
 from broker.catalog.definitions import Binding, Policy, QueueDefinition, User
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES
 from broker.catalog.json_tables import argument_fields
+from broker.catalog.limits import Limits
 from broker.catalog.policy_export import PolicyExport, Target
 from broker.catalog.vhost import VirtualHost
 
@@ -29,7 +30,10 @@ _EITHER_VERSION = Target()
 def export_cluster(catalog: Catalog, target: Target = _EITHER_VERSION) -> Row:
     vhosts = [catalog.vhosts[name] for name in sorted(catalog.vhosts)]
     document: Row = {
-        "users": [user_row(catalog.users[name]) for name in sorted(catalog.users)],
+        "users": [
+            user_row(catalog.users[name], catalog.limits_of("user", name))
+            for name in sorted(catalog.users)
+        ],
         "vhosts": [_vhost_row(vhost) for vhost in vhosts],
         "permissions": [
             {"user": user, "vhost": vhost.name, **permission._asdict()}
@@ -55,11 +59,14 @@ def export_vhost(catalog: Catalog, vhost: VirtualHost, target: Target = _EITHER_
     own, imposed = (PolicyExport(catalog, vhost, target, operator=each) for each in (False, True))
     for each in own, imposed:
         each.translate(list(queues.values()))
+    parameters = [
+        {"component": "operator_policy", "name": row.pop("name"), **extras, "value": row}
+        for row, extras in _rabbitmq_policies(imposed)
+    ]
+    if vhost.limits:
+        parameters.append({"component": "vhost-limits", "name": "limits", "value": vhost.limits})
     return {
-        "parameters": [
-            {"component": "operator_policy", "name": row.pop("name"), **extras, "value": row}
-            for row, extras in _rabbitmq_policies(imposed)
-        ],
+        "parameters": parameters,
         "policies": [row | extras for row, extras in _rabbitmq_policies(own)],
         "broker_policies": [_policy_row(each) | _rank(each) for each in own.replaced],
         "broker_operator_policies": [_policy_row(each) | _rank(each) for each in imposed.replaced],
@@ -92,9 +99,9 @@ def topic_permission_rows(catalog: Catalog) -> list[Row]:
     ]
 
 
-def user_row(user: User) -> Row:
+def user_row(user: User, limits: Limits) -> Row:
     encoded, algorithm = passwords.for_rabbitmq(user.password_hash)
-    row = {"name": user.name, "tags": list(user.tags), "limits": {}}
+    row = {"name": user.name, "tags": list(user.tags), "limits": limits}
     row |= {"password_hash": encoded, "hashing_algorithm": algorithm}
     if user.password_hash and not encoded:
         row["broker_password_hash"] = user.password_hash
@@ -104,7 +111,8 @@ def user_row(user: User) -> Row:
 def _vhost_row(vhost: VirtualHost) -> Row:
     mirrored = vhost.default_queue_type == "mirrored"
     facts = {"default_queue_type": "classic" if mirrored else vhost.default_queue_type}
-    row = {"name": vhost.name, "metadata": {"description": "", "tags": [], **facts}, **facts}
+    metadata = {"description": vhost.description, "tags": list(vhost.tags), **facts}
+    row = {"name": vhost.name, "metadata": metadata, **facts}
     return row | ({"broker_default_queue_type": "mirrored"} if mirrored else {})
 
 

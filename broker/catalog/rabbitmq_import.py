@@ -27,6 +27,7 @@ from broker.catalog.exchange_rules import (
     new_exchange,
 )
 from broker.catalog.json_tables import with_exact_values
+from broker.catalog.limits import Holder, checked_limit
 from broker.catalog.matchers import DELAYED, EXCHANGE_TYPES
 from broker.catalog.names import describe, quoted
 from broker.catalog.node_names import NodeNames
@@ -140,10 +141,18 @@ class DefinitionsReader:
             self.warnings.append(f"vhost {quoted(name)} cannot default to streams")
         chosen = None if queue_type in ("undefined", "stream") else queue_type
         chosen = _field(row, "broker_default_queue_type", str, "") or chosen
-        commands.add_vhost(name, chosen, "")
-        if facts.get("tags") or facts.get("description") not in (None, "", "Default virtual host"):
-            self.warnings.append(f"vhost {quoted(name)} keeps no description or tags")
+        description = (
+            None if facts.get("description") is None else _field(facts, "description", str)
+        )
+        tags = None if facts.get("tags") is None else tags_from(facts["tags"])
+        commands.add_vhost(name, chosen, "", description)
         _add(self.bundle.vhosts, name, chosen)
+        self.bundle.descriptions[name] = description, tags
+        self._limits("vhost", name, _object(row, "limits", {}))
+
+    def _limits(self, holder: Holder, name: str, given: Row) -> None:
+        for limit, value in given.items():
+            _add(self.bundle.limits, (holder, name, limit), checked_limit(holder, limit, value))
 
     def _user(self, row: Row) -> None:
         names.check_name("user", name := _field(row, "name", str))
@@ -154,8 +163,7 @@ class DefinitionsReader:
             self.passwords[name] = password
         elif not stored:
             self.warnings.append(f"user {quoted(name)} has no password, and cannot log in")
-        if row.get("limits"):
-            self.warnings.append(f"skipped the limits of user {quoted(name)}")
+        self._limits("user", name, _object(row, "limits", {}))
         _add(self.bundle.users, name, (stored, tags_from(row.get("tags") or ())))
 
     def _permission(self, row: Row) -> None:
@@ -176,6 +184,9 @@ class DefinitionsReader:
     def _parameter(self, row: Row) -> None:
         if row.get("component") == "operator_policy":
             self._policy(row | _field(row, "value", dict), operator=True)
+            return
+        if row.get("component") == "vhost-limits":
+            self._limits("vhost", self._vhost_of(row), _object(row, "value"))
             return
         kind = f"the {quoted(row.get('component'))} parameter"
         self.warnings.append(
@@ -356,14 +367,18 @@ def _major_version(document: Row) -> int | None:
     return int(found[0]) if found else 4
 
 
-def _definition(row: Row) -> Row:
-    given = row.get("definition")
-    # As rabbitmqctl 3 writes that of an operator policy.
+def _object(row: Row, name: str, default: Row | None = None) -> Row:
+    """rabbitmqctl 3 writes some objects as lists of pairs."""
+    given = row.get(name)
     if isinstance(given, list) and all(
         isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str) for pair in given
     ):
-        row = row | {"definition": dict(given)}
-    return _field(row, "definition", dict) | _field(row, "broker_definition", dict, {})
+        return dict(given)
+    return _field(row, name, dict, default)
+
+
+def _definition(row: Row) -> Row:
+    return _object(row, "definition") | _field(row, "broker_definition", dict, {})
 
 
 def _arguments(row: Row) -> Row:

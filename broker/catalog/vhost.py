@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby, islice
 from typing import Any, Self
 
-from broker.catalog import names
+from broker.catalog import limits, names
 from broker.catalog.definitions import Binding, Exchange, Permission, Policy, TopicPermission
 from broker.catalog.exchange_rules import BUILT_IN_EXCHANGES, check_equivalent_exchange
 from broker.catalog.matchers import (
@@ -26,6 +26,9 @@ class VirtualHost:
         self.id = id  # The catalog index that created it, which tells it from a later namesake.
         self.name = name
         self.default_queue_type = default_queue_type
+        self.description = ""
+        self.tags: tuple[str, ...] = ()
+        self.limits: limits.Limits = {}
         self.queue_ids: dict[str, int] = {}
         self.exchanges: dict[str, Exchange] = {}
         self.bindings: dict[Binding, None] = {}
@@ -81,6 +84,19 @@ class VirtualHost:
             options = (policy.definition if policy else {}) | exchange.arguments
             self._alternates[name] = options.get("alternate-exchange")
         return self._alternates[name]
+
+    def describe(self, description: str | None, tags: tuple[str, ...] | None) -> None:
+        """None leaves either as it is."""
+        self.description = self.description if description is None else description
+        self.tags = self.tags if tags is None else tags
+
+    def check_room_for_queue(self, name: str) -> None:
+        limit = limits.in_force(self.limits, limits.QUEUES)
+        if limit is not None and len(self.queue_ids) >= limit:
+            raise PreconditionFailed(
+                f"cannot declare queue {names.quoted(name)}: "
+                f"queue limit in vhost {names.quoted(self.name)} ({limit}) is reached"
+            )
 
     def policy_table(self, operator: bool) -> dict[str, Policy]:
         return self.operator_policies if operator else self.policies
@@ -204,6 +220,9 @@ class VirtualHost:
             "id": self.id,
             "name": self.name,
             "default_queue_type": self.default_queue_type,
+            "description": self.description,
+            "tags": self.tags,
+            "limits": dict(self.limits),
             "exchanges": [
                 exchange.pack()
                 for exchange in self.exchanges.values()
@@ -218,6 +237,8 @@ class VirtualHost:
     @classmethod
     def load(cls, state: dict[str, Any], queue_ids: dict[str, int]) -> Self:
         vhost = cls(state["id"], state["name"], state["default_queue_type"])
+        vhost.describe(state.get("description"), state.get("tags"))
+        vhost.limits = dict(state.get("limits", {}))
         vhost.queue_ids = queue_ids
         for packed in state["exchanges"]:
             vhost._add_exchange(Exchange.unpack(packed))

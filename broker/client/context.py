@@ -38,6 +38,8 @@ _REPEATABLE = frozenset(
         "permission.set",
         "user.set_password",
         "user.set_tags",
+        *("vhost.set_limit", "vhost.clear_limit", "vhost.list_limits"),
+        *("user.set_limit", "user.clear_limit", "user.list_limits"),
         "node.stop",
         "node.start",
         "node.set_type",

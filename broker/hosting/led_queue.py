@@ -15,7 +15,7 @@ from broker.hosting.headroom import Headroom
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.letter_routes import LetterRoutes
 from broker.hosting.rows import Summary, fingerprint
-from broker.hosting.stats import NOTHING, Readings
+from broker.hosting.stats import DROP_CAUSES, NOTHING, Readings
 from broker.metadata.metadata import Metadata
 from broker.meters import Meter, Meters
 from broker.peers import wire
@@ -151,6 +151,8 @@ class LedQueue:
         queue.intake.published_count = counts.publish
         queue.backlog.dispatcher.delivered_count = counts.deliver_get
         queue.acked_count = counts.ack
+        for cause in DROP_CAUSES:
+            queue.backlog.count_dropped(cause, getattr(counts, f"drop_{cause}"))
         if woken.nap:
             slept_s = self.now() - woken.nap.began_at
             self.slept_s = slept_s if woken.is_for_a_client else None
@@ -244,7 +246,9 @@ class LedQueue:
         parts = waiting.due_count, unacked, len(waiting.delays.pending), len(self.state.outbox)
         delivered = queue.backlog.dispatcher.delivered_count
         published = queue.intake.published_count
-        return Readings(sum(parts), *parts, published, delivered, queue.acked_count)
+        dropped = queue.backlog.dropped
+        drops = [dropped.get(cause, 0) for cause in DROP_CAUSES] if dropped else ()
+        return Readings(sum(parts), *parts, published, delivered, queue.acked_count, *drops)
 
     def _timed(self, on_applied: Callable[[Any], object]) -> Callable[[Any], None]:
         proposed_at = self.hosted.now()

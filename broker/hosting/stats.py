@@ -5,11 +5,12 @@ Fields that RabbitMQ's HTTP API also shows have the names that they have there.
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 N = TypeVar("N", int, float)
+_ZERO: Any = 0  # Of either type.
 
 
 class Detail(IntEnum):
@@ -41,12 +42,19 @@ class Readings(NamedTuple, Generic[N]):
     publish: N
     deliver_get: N
     ack: N
+    # Messages that went nowhere, by cause. A dormant queue's stored row may lack these.
+    drop_maxlen: N = _ZERO
+    drop_expired: N = _ZERO
+    drop_delivery_limit: N = _ZERO
+    drop_dead_letter: N = _ZERO
 
 
-TRAFFIC = ("publish", "deliver_get", "ack")
+DROPS = tuple(name for name in Readings._fields if name.startswith("drop_"))
+DROP_CAUSES = tuple(name.removeprefix("drop_") for name in DROPS)
+TRAFFIC = ("publish", "deliver_get", "ack", *DROPS)
 DEPTHS = tuple(name for name in Readings._fields if name not in TRAFFIC)
 NOTHING = Readings(0, 0, 0, 0, 0, 0, 0, 0)
-AT_REST = Readings(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+AT_REST = Readings(*map(float, NOTHING))
 
 
 class ReplicaStats(msgspec.Struct, array_like=True):

@@ -22,6 +22,7 @@ from broker.sessions.subscription import (
     QueueSubscription,
     Subscription,
 )
+from broker.sessions.traffic import ChannelTraffic
 from broker.tasks import Signal
 
 _UNLIMITED = 1 << 30
@@ -53,8 +54,16 @@ class Channel:
         self.subscriptions: dict[QueueSubscription, None] = {}
         self.shared_prefetch = 0
         self.properties_bytes_max = 0  # For a protocol that limits a delivery's properties.
+        self.traffic = ChannelTraffic(session.traffic, messaging.meters)
         self._publisher = Publisher(
-            messaging, session, events, self.progress.notify, producer, epoch, resent_below
+            messaging,
+            session,
+            events,
+            self.traffic,
+            self.progress.notify,
+            producer,
+            epoch,
+            resent_below,
         )
         self._epoch = epoch
         self._replies: ReplySubscription | None = None

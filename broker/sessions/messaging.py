@@ -6,7 +6,7 @@ from broker.config import Config
 from broker.control.service import Service
 from broker.forwarding.forwarders import Forwarders
 from broker.metadata.metadata import Metadata
-from broker.meters import Counters
+from broker.meters import Counters, Meters
 from broker.peers.links import Links
 from broker.sessions.replies import Replies
 
@@ -44,4 +44,8 @@ class Messaging:
     gate: Gate
     forwarders: Forwarders
     replies: Replies
-    counters: Counters
+    meters: Meters
+
+    @property
+    def counters(self) -> Counters:
+        return self.meters.counters

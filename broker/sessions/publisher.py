@@ -15,6 +15,7 @@ from broker.ranges import Ranges
 from broker.sessions.messaging import Messaging
 from broker.sessions.router import Plan, Router
 from broker.sessions.session import Session
+from broker.sessions.traffic import CONFIRM, PUBLISH, ChannelTraffic
 from broker.tasks import call_until_done
 
 HOLD_POLL_S = 0.05
@@ -51,6 +52,7 @@ class Publisher:
         messaging: Messaging,
         session: Session,
         events: ChannelEvents,
+        traffic: ChannelTraffic,
         on_progress: Callable[[], None],
         producer: bytes | None,
         epoch: int,
@@ -64,6 +66,7 @@ class Publisher:
         self._on_progress = on_progress
         self._events: ChannelEvents | None = events
         self._counters = messaging.counters
+        self._traffic = traffic
         self.router = Router(session)
         # Only for a client that sends again by itself, through whichever node it finds.
         self.source = (
@@ -84,6 +87,7 @@ class Publisher:
             return
         self.unresolved.add(first, first + len(messages))
         self._counters.publish += len(messages)
+        self._traffic.add(PUBLISH, len(messages))
         if self._held or not self._gate.takes_publishes:
             if not self._held:
                 call_until_done(HOLD_POLL_S, self._release)
@@ -190,7 +194,8 @@ class Publisher:
     def _resolve(self, numbers: Ranges, outcome: Outcome, reason: str) -> None:
         self.unresolved -= numbers
         if outcome is Outcome.CONFIRMED:
-            self._counters.confirm += len(numbers)
+            self._counters.confirm += (count := len(numbers))
+            self._traffic.add(CONFIRM, count)
         else:
             self._counters.refuse += len(numbers)
         if self._events:

@@ -9,6 +9,7 @@ from broker.catalog.definitions import Access, QueueDefinition
 from broker.catalog.queue_rules import locked
 from broker.metadata.metadata import Metadata
 from broker.protocol.errors import AccessRefused, Unavailable
+from broker.sessions.traffic import Traffic
 
 if TYPE_CHECKING:
     from broker.sessions.channel import Channel
@@ -66,6 +67,8 @@ class Session:
         self._on_close = on_close
         self.negotiated: dict[str, int] = {}  # The limits of its protocol, for listings.
         self.channels: dict[Channel, None] = {}  # Each adds and removes itself.
+        self.traffic = Traffic()
+        self.steps_audited_at: dict[str, float] = {}  # For `admin/audit.py`.
         self.closed = False
         self.has_left = has_left  # For a session of one request, which nobody closes.
         self._user_id = self.catalog.user(user).id

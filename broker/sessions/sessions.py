@@ -1,6 +1,7 @@
 """The sessions that are open on this node."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from random import Random
 from typing import Any
 
@@ -8,6 +9,7 @@ from broker.catalog.names import checked_table, quoted
 from broker.metadata.metadata import Metadata
 from broker.protocol.errors import NodeFull, NotAllowed, Unavailable
 from broker.sessions.exclusive import ExclusiveQueues
+from broker.sessions.quotas import Quotas, connection_quotas
 from broker.sessions.session import Session, SessionEvents
 
 
@@ -18,12 +20,14 @@ class Sessions:
         self,
         metadata: Metadata,
         exclusive: ExclusiveQueues,
+        quotas: Quotas,
         connections_max: int,
         random: Random,
         wall_ms: Callable[[], int],
     ) -> None:
         self._metadata = metadata
         self._exclusive = exclusive
+        self.quotas = quotas
         self._connections_max = connections_max
         self._random = random
         self._wall_ms = wall_ms
@@ -43,18 +47,15 @@ class Sessions:
     def opened_count(self) -> int:
         return self._last_serial
 
-    def open(
-        self,
-        user: str,
-        vhost: str,
-        *,
-        events: SessionEvents,
-        protocol: str,
-        peer: tuple[str, int],
-        client_id: bytes | None = None,
-        client_properties: dict[str, Any] | None = None,
-    ) -> Session:
-        """Begin a session for an authenticated user. Raises BrokerError."""
+    def is_limited(self, user: str, vhost: str) -> bool:
+        return bool(self.quotas.limited(connection_quotas(user, vhost)))
+
+    def room_for(self, user: str, vhost: str) -> AbstractAsyncContextManager[None]:
+        """Call `open` inside this, unless the user and the vhost have no limit on connections."""
+        self._check_may_open(user, vhost)  # An outsider learns nothing of a vhost's limit.
+        return self.quotas.room_in(connection_quotas(user, vhost), user)
+
+    def _check_may_open(self, user: str, vhost: str) -> None:
         if self._ended_reason:
             raise Unavailable(self._ended_reason)
         known = self._metadata.catalog.vhosts.get(vhost)
@@ -69,6 +70,20 @@ class Sessions:
                 f"connection refused: the node's limit of {self._connections_max} "
                 "connections is reached (connections_max)"
             )
+
+    def open(
+        self,
+        user: str,
+        vhost: str,
+        *,
+        events: SessionEvents,
+        protocol: str,
+        peer: tuple[str, int],
+        client_id: bytes | None = None,
+        client_properties: dict[str, Any] | None = None,
+    ) -> Session:
+        """Begin a session for an authenticated user. Raises BrokerError."""
+        self._check_may_open(user, vhost)
         properties = checked_table(client_properties, "client properties")
         self._last_serial += 1
         session = self._open[self._last_serial] = Session(
@@ -84,10 +99,12 @@ class Sessions:
             connected_at_ms=self._wall_ms(),
             on_close=self._forget,
         )
+        self.quotas.take(connection_quotas(user, vhost))
         return session
 
     def _forget(self, session: Session) -> None:
         del self._open[session.serial]
+        self.quotas.give_back(connection_quotas(session.user, session.vhost))
         self._exclusive.on_session_closed(session)
 
     def review(self) -> None:

@@ -16,6 +16,7 @@ from broker.queues.leader.consumers import WINDOW_BYTES
 from broker.queues.wire import ConsumerOptions
 from broker.ranges import Ranges
 from broker.sessions.ack_timeout import AckTimeout
+from broker.sessions.traffic import ACK, DELIVER_GET, REDELIVER
 
 if TYPE_CHECKING:
     from broker.sessions.channel import Channel
@@ -230,8 +231,10 @@ class QueueSubscription:
     def _hold(self, delivery: Delivery) -> None:
         counters, count = self._counters, len(delivery.messages)
         counters.deliver_get += count
+        self._channel.traffic.add(DELIVER_GET, count)
         if delivery.redelivered:
             counters.redeliver += count
+            self._channel.traffic.add(REDELIVER, count)
         if self._own_options.auto_ack:
             if self._sink is None:
                 counters.get_no_ack += count
@@ -278,7 +281,8 @@ class QueueSubscription:
         if self._repairs_seen != self._forwarder.repairs_seen:
             return
         if how is Settlement.ACK:
-            self._counters.ack += len(numbers)
+            self._counters.ack += (count := len(numbers))
+            self._channel.traffic.add(ACK, count)
             serial = self._forwarder.ack(self._own_options.id, numbers)
             self._channel.note_settle(self._forwarder, serial)
         elif own := numbers & self.held:

@@ -45,17 +45,10 @@ def test_terraform_creates_reads_changes_and_destroys_a_vhost(api, vhost):
     assert api.status("GET", f"vhost-limits/{vhost}") == 404
 
 
-def test_a_limit_or_tracing_is_refused_rather_than_ignored(api, vhost):
+def test_tracing_is_refused_rather_than_ignored(api, vhost):
     traced = api.request("PUT", f"vhosts/{vhost}", {"tracing": True})
     assert (traced.status, traced.reason) == (400, "tracing is not supported")
     assert api.status("GET", f"vhosts/{vhost}") == 404
-    api.do("PUT", f"vhosts/{vhost}")
-    for route in f"vhost-limits/{vhost}/max-queues", "user-limits/guest/max-channels":
-        refused = api.request("PUT", route, {"value": 0})
-        assert refused.status == 400 and "not supported" in refused.reason
-        assert api.status("PUT", route, {"value": -1}) == 204
-    assert api.get("vhost-limits") == api.get("user-limits") == api.get("user-limits/guest") == []
-    assert api.status("GET", "user-limits/nobody") == 404
 
 
 def test_the_new_routes_keep_to_the_tags(api, vhost):

@@ -22,6 +22,7 @@ from broker.listeners.backend import Backend
 from broker.protocol.message import Message
 from broker.sessions.channel import Channel
 from broker.sessions.inflow import ITEM_BYTES
+from broker.sessions.quotas import channel_quotas
 from broker.sessions.session import Session
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class AmqpChannel:
         self._nowait = False
         self._finishing = False
         self._client_closed = False
+        self._is_counted = False  # Against its user's limit.
         self._handlers: dict[str, Callable[..., Awaitable[None] | None]] = {
             "access.request": lambda: self.reply("access.request-ok", ticket=1),
             "basic.ack": self.consuming.ack,
@@ -76,6 +78,7 @@ class AmqpChannel:
             "basic.reject": self.consuming.nack,
             "channel.close": self._close,
             "channel.flow": self._flow,
+            "channel.open": self._open,
             "confirm.select": self._select_confirms,
             "exchange.bind": self.topology.bind_exchange,
             "exchange.declare": self.topology.declare_exchange,
@@ -270,8 +273,27 @@ class AmqpChannel:
         if self.transaction:
             self.transaction.clear()
         self.core.close()
+        if self._is_counted:
+            self.backend.sessions.quotas.give_back(channel_quotas(self.session.user))
         self.backend.inflow.adopt(lambda: self.core.unresolved_bytes)
         self.update_charge()
+
+    def _open(self) -> Awaitable[None] | None:
+        if self.backend.sessions.quotas.limited(channel_quotas(self.session.user)):
+            return self._open_within_limit()
+        self._count_as_open()
+        return None
+
+    async def _open_within_limit(self) -> None:
+        user = self.session.user
+        async with self.backend.sessions.quotas.room_in(channel_quotas(user), user):
+            if self.open:
+                self._count_as_open()
+
+    def _count_as_open(self) -> None:
+        self.backend.sessions.quotas.take(channel_quotas(self.session.user))
+        self._is_counted = True
+        self.reply("channel.open-ok")
 
     async def _close(self, **_: Any) -> None:
         self.stop_deliveries()

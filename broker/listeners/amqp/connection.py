@@ -37,6 +37,7 @@ class State(Enum):
     LOGGING_IN = "nothing before connection.tune"
     TUNE_OK = "connection.tune-ok"
     OPEN = "connection.open"
+    OPENING = "nothing before connection.open-ok"
     RUNNING = "running"
     FINISHING = "the client has sent connection.close"
     CLOSING = "the broker has sent connection.close"
@@ -220,7 +221,7 @@ class AmqpConnection(asyncio.Protocol):
                     f" negotiated channel_max ({self._channel_max})",
                 )
             self._channels[number] = AmqpChannel(self, self._backend, self._session, number)
-            self.socket.send(encode_method(number, "channel.open-ok"))
+            self._channels[number].submit(Method("channel.open", {}), size)
 
     def forget(self, channel: AmqpChannel) -> None:
         del self._channels[channel.number]
@@ -297,6 +298,21 @@ class AmqpConnection(asyncio.Protocol):
         self._heartbeat_s = heartbeat_s
 
     def _open(self, vhost: str) -> None:
+        if self._backend.sessions.is_limited(self._user, vhost):
+            self._state = State.OPENING
+            self._backend.tasks.spawn(self._open_within_limits(vhost))
+        else:
+            self._begin_session(vhost)
+
+    async def _open_within_limits(self, vhost: str) -> None:
+        try:
+            async with self._backend.sessions.room_for(self._user, vhost):
+                if self._state is State.OPENING:
+                    self._begin_session(vhost)
+        except Exception as error:
+            self.fail(error, "connection.open")
+
+    def _begin_session(self, vhost: str) -> None:
         if not self._backend.gate.in_service:
             raise AmqpError(
                 Reply.CONNECTION_FORCED, f"node '{self._backend.node_name}' is out of service"

@@ -1,4 +1,4 @@
-"""Vhosts, users, permissions and definitions."""
+"""Vhosts, users, their permissions and limits, and definitions."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,10 +7,11 @@ from aiohttp import web
 
 from broker.admin.surveys import depths_by_vhost
 from broker.catalog.definitions import Permission
+from broker.catalog.rabbitmq_import import tags_from
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Row, having, listed, one
 from broker.listeners.http.uploads import read_document
-from broker.protocol.checks import checked
+from broker.protocol.checks import INTEGER_MAX, checked
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX
 from broker.protocol.errors import NotFound, PreconditionFailed
 
@@ -19,8 +20,8 @@ api = Api()
 
 async def _vhosts(call: Call) -> list[Row]:
     depths = await depths_by_vhost(call.admin)
-    # No vhost has a tracer, a description or tags, but tools compare them with what they want.
-    unset = {"tracing": False, "description": "", "tags": []}
+    # No vhost has a tracer, but tools compare the field with what they want.
+    unset = {"tracing": False}
     return [row | unset | depths.get(row["name"], {}) for row in await call.perform("vhost.list")]
 
 
@@ -44,7 +45,13 @@ async def add_vhost(call: Call) -> web.Response:
     if queue_type == "undefined":  # RabbitMQ's word for none, which tools send back.
         queue_type = None
     existed = await call.perform("exists", kind="vhost", **call.path)
-    await call.perform("vhost.add", **call.path, default_queue_type=queue_type)
+    await call.perform(
+        "vhost.add",
+        **call.path,
+        default_queue_type=queue_type,
+        description=fields.get("description"),
+        tags=None if fields.get("tags") is None else tags_from(fields["tags"]),
+    )
     return stored(existed)
 
 
@@ -53,15 +60,21 @@ async def delete_vhost(call: Call) -> None:
     await call.perform("vhost.delete", **call.path)
 
 
+async def _users(call: Call) -> list[Row]:
+    limits_of = call.admin.catalog.limits_of
+    users = await call.perform("user.list")
+    return [row | {"limits": limits_of("user", row["name"])} for row in users]
+
+
 @api.route("GET", "users")
 async def list_users(call: Call) -> Any:
-    return await listed(call.query, await call.perform("user.list"))
+    return await listed(call.query, await _users(call))
 
 
 @api.route("GET", "users/without-permissions")
 async def list_users_without_permissions(call: Call) -> Any:
     permitted = {row["user"] for row in await call.perform("permission.list")}
-    users = await call.perform("user.list")
+    users = await _users(call)
     return await listed(call.query, [user for user in users if user["name"] not in permitted])
 
 
@@ -78,7 +91,7 @@ async def delete_users(call: Call) -> None:
 
 @api.route("GET", "users/{name}")
 async def show_user(call: Call) -> Any:
-    return one(call.query, await call.perform("user.list"), "user", **call.path)
+    return one(call.query, await _users(call), "user", **call.path)
 
 
 @api.route("PUT", "users/{name}")
@@ -162,6 +175,45 @@ async def set_topic_permission(call: Call) -> web.Response:
 async def clear_topic_permissions(call: Call) -> None:
     await show_topic_permissions(call)
     await call.perform("topic_permission.clear", **call.path)
+
+
+@api.route("GET", "vhost-limits", "vhost-limits/{vhost}")
+async def list_vhost_limits(call: Call) -> Any:
+    rows = await call.perform("vhost.list_limits")
+    return await listed(call.query, having(rows, **call.path), "vhost")
+
+
+@api.route("GET", "user-limits", "user-limits/{user}")
+async def list_user_limits(call: Call) -> Any:
+    if (user := call.path.get("user", call.session.user)) != call.session.user:
+        call.session.require_tag("administrator")
+        await call.perform("require", kind="user", name=user)
+    rows = await call.perform("user.list_limits")
+    return await listed(call.query, having(rows, **call.path), "user")
+
+
+@api.route("PUT", "vhost-limits/{name}/{limit}")
+async def set_vhost_limit(call: Call) -> None:
+    await call.perform("vhost.set_limit", **call.path, value=await _limit_value(call))
+
+
+@api.route("PUT", "user-limits/{name}/{limit}")
+async def set_user_limit(call: Call) -> None:
+    await call.perform("user.set_limit", **call.path, value=await _limit_value(call))
+
+
+async def _limit_value(call: Call) -> int:
+    return (await call.fields()).number("value", low=-INTEGER_MAX, high=INTEGER_MAX)
+
+
+@api.route("DELETE", "vhost-limits/{name}/{limit}")
+async def clear_vhost_limit(call: Call) -> None:
+    await call.perform("vhost.clear_limit", **call.path)
+
+
+@api.route("DELETE", "user-limits/{name}/{limit}")
+async def clear_user_limit(call: Call) -> None:
+    await call.perform("user.clear_limit", **call.path)
 
 
 @api.route("GET", "definitions", "definitions/{vhost}")

@@ -48,9 +48,10 @@ async def start_node(call: Call) -> None:
     await call.perform("node.start", name=call.path["name"])
 
 
-@api.route("GET", "connections", "vhosts/{vhost}/connections")
+@api.route("GET", "connections", "vhosts/{vhost}/connections", "connections/username/{user}")
 async def list_connections(call: Call) -> Any:
-    return await listed(call.query, having(await call.perform("connection.list"), **call.path))
+    rows = having(await call.perform("connection.list"), **call.path)
+    return await listed(call.query, rows, "name", "user_provided_name", "user", "vhost")
 
 
 @api.route("GET", "connections/{name}")

@@ -1,6 +1,7 @@
 """Filtering, sorting and paging a list, and choosing its columns, as the query asks."""
 
 from collections.abc import AsyncIterable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from broker.catalog.patterns import matcher
@@ -26,15 +27,19 @@ class Listing:
         self._size = query.number("page_size", PAGE_SIZE, low=1, high=PAGE_SIZE_MAX)
         self._total = self._filtered = 0
 
-    async def filter(self, items: Sequence[T], name_of: Callable[[T], str]) -> list[T]:
+    async def filter(self, items: Sequence[T], *names_of: Callable[[T], str]) -> list[T]:
+        """The items for which any one of these names matches."""
         wanted = self._query.text("name", "")
         found = list(items)
-        if wanted and self._query.flag("use_regex"):
-            matches = matcher(f"(?i){wanted}")
-            found = [item async for item in sliced(items, 5000) if matches(name_of(item))]
-        elif wanted := wanted.casefold():
+        if wanted:
+            is_regex = self._query.flag("use_regex")
+            matches = (
+                matcher(f"(?i){wanted}") if is_regex else partial(_contains, wanted.casefold())
+            )
             found = [
-                item async for item in sliced(items, 5000) if wanted in name_of(item).casefold()
+                item
+                async for item in sliced(items, 5000 // len(names_of))
+                if any(matches(name_of(item)) for name_of in names_of)
             ]
         self._total = len(items)
         self._filtered = len(found)
@@ -81,9 +86,18 @@ class Listing:
         }
 
 
-async def listed(query: Fields, rows: Sequence[Row], name_field: str = "name") -> object:
+def _contains(wanted: str, name: str) -> bool:
+    return wanted in name.casefold()
+
+
+def _text_in(field: str, row: Row) -> str:
+    return "" if row[field] is None else str(row[field])
+
+
+async def listed(query: Fields, rows: Sequence[Row], *searched: str) -> object:
+    """The query's `name` is looked for in the `searched` fields, or else in `name`."""
     listing = Listing(query)
-    found = await listing.filter(rows, lambda row: str(row[name_field]))
+    found = await listing.filter(rows, *(partial(_text_in, it) for it in searched or ["name"]))
     page = await listing.arrange(found, sliced(found)) if listing.sort else listing.cut(found)
     return await listing.wrap(sliced(page))
 

@@ -27,6 +27,7 @@ from broker.protocol.native import option
 from broker.sessions.access.source import Source
 from broker.sessions.channel import Channel
 from broker.sessions.inflow import TOO_SLOW, Inlet
+from broker.sessions.quotas import LimitReached
 from broker.sessions.session import Session
 from broker.tasks import sliced
 
@@ -244,16 +245,19 @@ class NativeConnection(asyncio.Protocol):
         if self._socket.closed:
             return
         try:
-            self._session = backend.sessions.open(
-                user,
-                vhost,
-                events=self,
-                protocol="native",
-                peer=self._peer,
-                client_id=client_id,
-                client_properties=properties,
-            )
-        except NodeFull as error:
+            async with backend.sessions.room_for(user, vhost):
+                if self._socket.closed:
+                    return
+                self._session = backend.sessions.open(
+                    user,
+                    vhost,
+                    events=self,
+                    protocol="native",
+                    peer=self._peer,
+                    client_id=client_id,
+                    client_properties=properties,
+                )
+        except (NodeFull, LimitReached) as error:
             # A client that is coming back should keep trying, as it does when a node is down.
             raise (Unavailable(str(error)) if self._epoch else error) from None
         if messaging:

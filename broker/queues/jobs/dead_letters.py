@@ -131,7 +131,10 @@ class DeadLetterMover:
         lane.waiting -= placed
         # A letter that had a target when it died keeps it, sooner than be dropped.
         if not self._host.queue_exists(lane.target):
-            self._finish(lane, leaving - placed)
+            dropped = leaving - placed
+            if queue := self._host.queue:
+                queue.backlog.count_dropped("dead_letter", len(dropped))
+            self._finish(lane, dropped)
         await asyncio.sleep(0)
         return numbers
 

@@ -40,6 +40,7 @@ class Backlog:
         # While the queue is about to end, no message expires or overflows, so the outbox empties.
         self.is_closing = False
         self.deaths_uncommitted = 0
+        self.dropped: dict[str, int] = {}  # Messages that went nowhere, by cause.
         self._returning = Ranges()
         self._postponing = Ranges()
         self._leaving = Ranges()
@@ -122,7 +123,13 @@ class Backlog:
                 command = commands.DeadLetter(numbers.bounds, reason, self._host.wall_ms())
                 self._log_removal(numbers, command, done)
         elif numbers or done:
+            if reason:
+                self.count_dropped(reason, len(numbers))
             self._log_removal(numbers, commands.Remove(numbers.bounds), done)
+
+    def count_dropped(self, cause: str, count: int) -> None:
+        if count:
+            self.dropped[cause] = self.dropped.get(cause, 0) + count
 
     def purge(self, token: int, span: Ranges, letters: Ranges) -> None:
         """Drop these dead letters, and the waiting messages in this span."""
