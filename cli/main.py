@@ -31,6 +31,8 @@ _COMMANDS = (
     "user",
     "connection",
     "definitions",
+    "backup",
+    "restore",
     "migrate",
 )
 _INTERRUPTED = 130
