@@ -96,10 +96,14 @@ def recorded(
         if outcome and not act.is_routine:
             if audit is not Audit.STEPS:
                 _log(session, operation, outcome, arguments, act.facts)
-            elif _is_due(session, f"{operation} {outcome} {_shown(arguments.get('name'))}"):
+            elif _is_due(session, f"{operation} {outcome} {_object_of(arguments)}"):
                 _log(
                     session, operation, outcome, arguments, {}
                 )  # One step's figures would mislead.
+
+
+def _object_of(arguments: Mapping[str, Any]) -> str:
+    return " ".join(_shown(arguments.get(key)) for key in ("vhost", "name"))
 
 
 def _is_due(session: Session, step: str) -> bool:
@@ -127,7 +131,7 @@ def _log(
     }
     shown = {key: _shown(value) for key, value in fields.items() if value}
     for key, value in arguments.items():
-        if value is None or value is False or (not value and key not in _SHOWN and value != 0):
+        if value in (None, {}) or value is False:
             continue
         # Until the operation has accepted a table or a list, it may be of any size and depth.
         is_safe = key in _SHOWN and (isinstance(value, str) or outcome == "done")

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from broker.admin.accounts import administer
+from broker.admin.audit import Audit
 from broker.admin.describing import stats_of
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
@@ -34,7 +35,7 @@ async def list_queues(admin: Admin, session: Session) -> list[tuple[int, str, st
     return rows
 
 
-@operation("backup.read")
+@operation("backup.read", audit=Audit.STEPS)
 async def read(
     admin: Admin,
     session: Session,
@@ -48,7 +49,7 @@ async def read(
     return await admin.call_leader(session, READ_FOR_BACKUP(id, start, stop, letters_only))
 
 
-@operation("restore.check")
+@operation("restore.check", audit=Audit.NONE)
 async def check(admin: Admin, session: Session, *, vhost: str, name: str, token: bytes) -> None:
     await admin.call_leader(session, BEGIN_RESTORE(_queue_id(session, vhost, name), token, False))
 
@@ -62,7 +63,7 @@ async def begin(admin: Admin, session: Session, *, vhost: str, name: str, token:
     )
 
 
-@operation("restore.load")
+@operation("restore.load", audit=Audit.STEPS)
 async def load(
     admin: Admin,
     session: Session,

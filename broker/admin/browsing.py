@@ -27,7 +27,7 @@ async def peek(
     return [(row.message, row.redelivered, row.state) for row in rows]
 
 
-@operation("queue.browse")
+@operation("queue.browse", audit=Audit.NONE)
 async def browse(
     admin: Admin,
     session: Session,

@@ -8,7 +8,7 @@ from pamqp.commands import Channel, Queue
 
 from broker.catalog.catalog import Catalog
 from broker.client import NotAllowed, PreconditionFailed
-from cli.definition_parts import parts_of
+from broker.protocol.document_parts import parts_of
 from tests.simulation.steps.accounts import add_user, grant, log_in
 from tests.simulator.amqp import AmqpClient, AmqpClosed
 from tests.simulator.cluster import story
