@@ -99,7 +99,7 @@ def test_vhosts_users_and_permissions(shared_cluster):
     run("user", "add", "ann", stdin=b"s3cret\r\n")
     run("user", "set-tags", "ann", "management")
     run("user", "set-permissions", "ann", "^mine", ".*", ".*", "--vhost", "shop")
-    assert rows(run("vhost", "list"))["shop"] == ["quorum"]
+    assert rows(run("vhost", "list"))["shop"] == ["quorum", "-", "-"]
     assert rows(run("user", "list"))["ann"] == ["management"]
     assert rows(run("user", "list-permissions"))["ann"] == ["shop", "^mine", ".*", ".*"]
     shared_cluster.json("queue", "declare", "mine", url=url)

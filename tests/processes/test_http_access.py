@@ -85,7 +85,7 @@ def test_a_user_sees_and_closes_only_its_own_connections(admin):
     with pika.BlockingConnection(pika.URLParameters(admin.node.amqp_url + "ours")):
         (theirs,) = admin.get("vhosts/ours/connections")
         assert user.get("connections") == []
-        assert user.status("DELETE", path("connections", theirs["name"])) == 404
+        assert user.status("DELETE", path("connections", theirs["name"])) == 401
 
 
 def test_a_user_can_be_given_a_rabbitmq_hash_and_be_changed_in_part(admin):

@@ -5,12 +5,12 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from cli.definition_parts import parts_of
 
 from broker.catalog import names
 from broker.catalog.policy_export import Target
 from broker.catalog.policy_rules import MIRROR_KEYS, choose_policy, effective_definition, new_policy
 from broker.catalog.rabbitmq_export import export_cluster
+from broker.protocol.document_parts import parts_of
 from broker.protocol.tables import encode_table
 from tests.unit.catalog.driver import Driver
 from tests.unit.catalog.scenarios import (
