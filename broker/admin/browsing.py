@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
 from broker.hosting.led_queues import DISCARD, FIND_DEAD, FIND_MATCHING, PEEK, REDRIVE
@@ -17,7 +18,7 @@ from broker.sessions.session import Session
 _POSITION_MAX = 1 << 62  # Past the end of any queue, and still fit to send to its leader.
 
 
-@operation("queue.peek")
+@operation("queue.peek", audit=Audit.NONE)
 async def peek(
     admin: Admin, session: Session, *, name: str, position: int = 0, count: int = 1
 ) -> list[tuple[Message, bool, str]]:
@@ -26,7 +27,7 @@ async def peek(
     return [(row.message, row.redelivered, row.state) for row in rows]
 
 
-@operation("queue.browse")
+@operation("queue.browse", audit=Audit.NONE)
 async def browse(
     admin: Admin,
     session: Session,
@@ -80,7 +81,7 @@ def _filter(message_id: str | None, headers: dict[str, Any] | None) -> Filter:
     return Filter(message_id, {name: as_text(value) for name, value in (headers or {}).items()})
 
 
-@operation("queue.redrive")
+@operation("queue.redrive", audit=Audit.STEPS)
 async def redrive(
     admin: Admin,
     session: Session,
@@ -107,7 +108,7 @@ async def redrive(
     }
 
 
-@operation("queue.choose_redrive")
+@operation("queue.choose_redrive", audit=Audit.NONE)
 async def choose_redrive(
     admin: Admin,
     session: Session,
@@ -139,7 +140,7 @@ async def choose_redrive(
     }
 
 
-@operation("queue.redrive_chosen")
+@operation("queue.redrive_chosen", audit=Audit.STEPS)
 async def redrive_chosen(
     admin: Admin, session: Session, *, name: str, choice: Sequence[int]
 ) -> int:
