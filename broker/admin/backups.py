@@ -1,10 +1,11 @@
 """The steps of a backup and of a restore. They reach every vhost, so they take an administrator."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from broker.admin.accounts import administer
+from broker.admin.audit import Audit
 from broker.admin.describing import stats_of
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
@@ -20,6 +21,7 @@ from broker.sessions.session import Session
 
 _QUEUES_AT_ONCE = 1000
 _CHUNK_MESSAGES_MAX = 2000
+Token = Annotated[bytes, msgspec.Meta(min_length=1, max_length=32, description="a backup's token")]
 
 
 @operation("backup.list")
@@ -34,7 +36,7 @@ async def list_queues(admin: Admin, session: Session) -> list[tuple[int, str, st
     return rows
 
 
-@operation("backup.read")
+@operation("backup.read", audit=Audit.STEPS)
 async def read(
     admin: Admin,
     session: Session,
@@ -48,28 +50,26 @@ async def read(
     return await admin.call_leader(session, READ_FOR_BACKUP(id, start, stop, letters_only))
 
 
-@operation("restore.check")
-async def check(admin: Admin, session: Session, *, vhost: str, name: str, token: bytes) -> None:
+@operation("restore.check", audit=Audit.NONE)
+async def check(admin: Admin, session: Session, *, vhost: str, name: str, token: Token) -> None:
     await admin.call_leader(session, BEGIN_RESTORE(_queue_id(session, vhost, name), token, False))
 
 
 @operation("restore.begin")
-async def begin(admin: Admin, session: Session, *, vhost: str, name: str, token: bytes) -> int:
-    if not 0 < len(token) <= 32:
-        raise PreconditionFailed("that is not a backup's token")
+async def begin(admin: Admin, session: Session, *, vhost: str, name: str, token: Token) -> int:
     return await admin.call_leader(
         session, BEGIN_RESTORE(_queue_id(session, vhost, name), token, True)
     )
 
 
-@operation("restore.load")
+@operation("restore.load", audit=Audit.STEPS)
 async def load(
     admin: Admin,
     session: Session,
     *,
     vhost: str,
     name: str,
-    token: bytes,
+    token: Token,
     position: Unsigned,
     chunk: bytes,
 ) -> None:

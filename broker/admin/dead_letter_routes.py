@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.queues import find_any_queue
 from broker.admin.registry import operation
@@ -38,7 +39,7 @@ def target_of(
     return "queues" if routed else "no_queue", _names(catalog, routed)
 
 
-@operation("dead_letters.route", http_only=True)
+@operation("dead_letters.route", http_only=True, audit=Audit.NONE)
 async def show_route(
     admin: Admin, session: Session, *, exchange: str, routing_key: str | None = None
 ) -> dict[str, Any]:
@@ -48,7 +49,7 @@ async def show_route(
     return {"exchange": exchange, "routing_key": routing_key, "target": target, "queues": queues}
 
 
-@operation("queue.dead_letter_route", http_only=True)
+@operation("queue.dead_letter_route", http_only=True, audit=Audit.NONE)
 async def show_route_of_queue(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
     session.require_tag("management")
     settings = admin.catalog.settings(find_any_queue(admin, session, name).id)

@@ -60,10 +60,16 @@ async def edit_user(
 
 @operation("vhost.edit", http_only=True)
 async def edit_vhost(
-    admin: Admin, session: Session, *, name: str, default_queue_type: str | None = None
+    admin: Admin,
+    session: Session,
+    *,
+    name: str,
+    default_queue_type: str | None = None,
+    description: str | None = None,
+    tags: Sequence[str] | None = None,
 ) -> None:
     administer(session)
-    command = commands.add_vhost(name, default_queue_type, session.user)
+    command = commands.add_vhost(name, default_queue_type, session.user, description, tags)
     await _edit(session, Subject("vhost", name), lambda: [command])
 
 

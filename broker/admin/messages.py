@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from broker.admin.audit import note, recorded, routine
 from broker.admin.parts import Admin
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.protocol.message import Message, Outcome, Settlement
@@ -75,10 +76,21 @@ async def publish_one(admin: Admin, session: Session, message: Message) -> bool:
 async def get_some(
     admin: Admin, session: Session, queue: str, count: int, how: Settlement
 ) -> tuple[list[Fetched], bool]:
-    """Settles only at the end, so that none comes twice. After an error all are back in place.
+    """Also returns whether the queue is known to have settled them."""
+    with recorded(session, "queue.get", {"name": queue}):
+        if how is Settlement.RELEASE:
+            routine()
+        fetched, is_settled = await _fetch_and_settle(admin, session, queue, count, how)
+        note(settled=how.name.lower(), result=len(fetched))
+        if not fetched:
+            routine()
+        return fetched, is_settled
 
-    Also returns whether the queue is known to have settled them.
-    """
+
+async def _fetch_and_settle(
+    admin: Admin, session: Session, queue: str, count: int, how: Settlement
+) -> tuple[list[Fetched], bool]:
+    """Settles only at the end, so that none comes twice. After an error all are back in place."""
     fetched: list[Fetched] = []
     with _channel(admin, session, _Receipt()) as channel:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from broker.admin.audit import Audit
 from broker.admin.dead_letter_routes import target_of
 from broker.admin.describing import stats_of
 from broker.admin.edits import changed_policy
@@ -87,7 +88,7 @@ class _Change:
         return _Effect(queue, *policies, old_settings, settings)
 
 
-@operation("policy.preview", http_only=True)
+@operation("policy.preview", http_only=True, audit=Audit.NONE)
 async def preview(
     admin: Admin,
     session: Session,

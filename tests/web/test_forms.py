@@ -1,8 +1,11 @@
 """Forms do what they show, and say what became of a request."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
+from tests.interop.clients import pika_connection
 from tests.processes.api import Api
 from tests.web.conftest import CHROMIUM
 from tests.web.steps import button, card, fill, fill_in, go, log_in, row_of, send, tile
@@ -159,8 +162,14 @@ def test_messages_are_filtered_and_discarded(page, api, vhost):
 def test_the_page_follows_tags_and_vhosts(page, api, vhost):
     api.add_user("web-bob", "administrator")
     log_in(page, api.node, "web-bob", "secret", at=f"vhosts?name={vhost}")
-    fill_in(page, "Edit", {"Default queue type": "quorum"})
-    expect(row_of(page, vhost)).to_contain_text("quorum")
+    fill(page, "Edit", {"Default queue type": "quorum", "Tags": "eu, test"})
+    api.do("PUT", f"vhosts/{vhost}", {"description": "set elsewhere"})
+    send(page)
+    fill_in(page, "Limits", {"Most queues": "4"})
+    for words in "quorum", "eutest", "set elsewhere", "max-queues 4":
+        expect(row_of(page, vhost)).to_contain_text(words)
+    fill_in(page, "Limits", {"Most queues": ""})
+    expect(row_of(page, vhost)).not_to_contain_text("max-queues")
     go(page, vhost)
     choices = page.get_by_label("Vhost")
     expect(choices).to_have_value(vhost)
@@ -171,6 +180,20 @@ def test_the_page_follows_tags_and_vhosts(page, api, vhost):
     api.do("PUT", "users/web-bob", {"tags": "monitoring"})
     expect(page.get_by_role("link", name="Users")).to_have_count(0)
     api.do("DELETE", "users/web-bob")
+
+
+def test_a_connection_is_found_by_its_name_and_a_refusal_to_close_it_is_true(page, api):
+    api.add_user("web-watcher", "monitoring")
+    log_in(page, api.node, "web-watcher", "secret", at="connections")
+    named = {"connection_name": "web-billing"}
+    port = api.node.amqp_port
+    with pika_connection(port), pika_connection(port, client_properties=named) as connection:
+        page.get_by_role("searchbox").fill("web-bill")
+        expect(page.locator("tbody tr")).to_have_text([re.compile("web-billing")])
+        connection.channel().basic_publish("", "web-nowhere", b"")
+        expect(page.locator("td[data-label=In]")).not_to_have_text("0/s")
+        fill_in(page, "Close", refusal="needs the administrator tag")
+    api.do("DELETE", "users/web-watcher")
 
 
 def test_an_error_is_shown_after_its_page_was_left(page, api, vhost):

@@ -27,7 +27,8 @@ async def edit_user(call: Call) -> None:
 
 @api.route("PATCH", "vhosts/{name}")
 async def edit_vhost(call: Call) -> None:
-    await call.perform("vhost.edit", **call.path, **await _changes(call, "default_queue_type"))
+    changes = await _changes(call, "default_queue_type", "description", "tags")
+    await call.perform("vhost.edit", **call.path, **changes)
 
 
 @api.route("PATCH", "permissions/{vhost}/{user}")

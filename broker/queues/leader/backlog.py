@@ -40,6 +40,7 @@ class Backlog:
         # While the queue is about to end, no message expires or overflows, so the outbox empties.
         self.is_closing = False
         self.deaths_uncommitted = 0
+        self.dropped: dict[str, int] = {}  # Messages that went nowhere, by cause.
         self._returning = Ranges()
         self._postponing = Ranges()
         self._leaving = Ranges()
@@ -79,6 +80,13 @@ class Backlog:
             self._dispatch()
         if self.waiting.has_any:
             self.expiry.watch(numbers)
+
+    def add_restored(self, numbers: Ranges) -> None:
+        """Their TTLs began long ago, so unlike new messages they expire before any dispatch."""
+        self.dispatcher.redelivered |= numbers & self._state.seen
+        self.waiting.add(numbers)
+        self.expiry.watch(numbers)
+        self.advance()
 
     def _on_due(self, numbers: Ranges) -> None:
         self.expiry.watch(numbers)
@@ -122,7 +130,13 @@ class Backlog:
                 command = commands.DeadLetter(numbers.bounds, reason, self._host.wall_ms())
                 self._log_removal(numbers, command, done)
         elif numbers or done:
+            if reason:
+                self.count_dropped(reason, len(numbers))
             self._log_removal(numbers, commands.Remove(numbers.bounds), done)
+
+    def count_dropped(self, cause: str, count: int) -> None:
+        if count:
+            self.dropped[cause] = self.dropped.get(cause, 0) + count
 
     def purge(self, token: int, span: Ranges, letters: Ranges) -> None:
         """Drop these dead letters, and the waiting messages in this span."""

@@ -1,12 +1,11 @@
 import { after, create, get, patch, path, put, remove } from "../api.js";
-import { h } from "../dom.js";
 import * as fields from "../parts/fields.js";
 import { confirm, openForm, requestButton, saveChanges } from "../parts/forms.js";
 import { addLimits, LIMITS_COLUMN, limitsButton } from "../parts/limits.js";
 import { listPage } from "../parts/list.js";
 import { grantButtons, grantLine } from "../parts/permissions.js";
 import { actionsColumn } from "../parts/table.js";
-import { button, chip, muted, name } from "../parts/widgets.js";
+import { button, chips, muted, name } from "../parts/widgets.js";
 
 const TAGS = ["management", "policymaker", "monitoring", "administrator"];
 const EVERYTHING = { configure: ".*", write: ".*", read: ".*" };
@@ -72,16 +71,7 @@ export function usersPage(visit) {
     });
   const columns = [
     { title: "Name", sort: "name", cell: (user) => name(user.name) },
-    {
-      title: "Tags",
-      cell: ({ tags }) =>
-        tags.length
-          ? h(
-              "span.placement",
-              tags.map((tag) => chip(tag)),
-            )
-          : muted(),
-    },
+    { title: "Tags", cell: (user) => chips(user.tags) },
     {
       title: "Permissions",
       cell: ({ grants }) => grants?.map((grant) => grantLine(visit, grant)) ?? muted("no vhost"),

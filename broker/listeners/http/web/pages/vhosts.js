@@ -6,19 +6,27 @@ import { confirm, openForm, requestButton, saveChanges } from "../parts/forms.js
 import { addLimits, LIMITS_COLUMN, limitsButton } from "../parts/limits.js";
 import { listPage } from "../parts/list.js";
 import { actionsColumn, figure } from "../parts/table.js";
-import { button, chip, name } from "../parts/widgets.js";
+import { button, chip, chips, name } from "../parts/widgets.js";
 import { href } from "../routes.js";
 import { TYPES } from "./queues.js";
 
 const urlOf = (vhost) => path`vhosts/${vhost}`;
 
-const typeField = (value = "classic") => fields.select("Default queue type", TYPES, { value });
+function vhostFields({ default_queue_type: value = "classic", description, tags = [] } = {}) {
+  const tagged = fields.text("Tags", { value: tags.join(", "), hint: "Separated by commas." });
+  const readTags = () => tagged.read().split(",").map((tag) => tag.trim());
+  return {
+    description: fields.wide(fields.text("Description", { value: description })),
+    default_queue_type: fields.select("Default queue type", TYPES, { value }),
+    tags: { ...tagged, read: () => readTags().filter(Boolean) },
+  };
+}
 
 function openAdd(visit) {
   openForm(visit, {
     title: "Add vhost",
     about: "You get every permission in it.",
-    fields: { name: fields.objectName("Name"), default_queue_type: typeField() },
+    fields: { name: fields.wide(fields.objectName("Name")), ...vhostFields() },
     submit: ({ name, ...vhost }) => create(urlOf(name), vhost).then(() => "Vhost added."),
   });
 }
@@ -30,7 +38,7 @@ async function openEdit(visit, vhostName) {
     title: "Edit vhost",
     verb: "Save",
     about: [name(vhostName), ". The queues that it has keep their types."],
-    fields: { default_queue_type: fields.wide(typeField(vhost.default_queue_type)) },
+    fields: vhostFields(vhost),
     submit: (now, initial) =>
       saveChanges(fields.changesBetween(initial, now), (it) => patch(url, it), "Vhost saved."),
   });
@@ -58,8 +66,12 @@ export function vhostsPage(visit) {
     {
       title: "Name",
       sort: "name",
-      cell: (vhost) => h("a", { href: queuesOf(vhost) }, name(vhost.name)),
+      cell: (vhost) => [
+        h("a", { href: queuesOf(vhost) }, name(vhost.name)),
+        vhost.description && h("small", name(vhost.description)),
+      ],
     },
+    { title: "Tags", cell: (vhost) => chips(vhost.tags) },
     { title: "Default queue type", cell: ({ default_queue_type: type }) => chip(type, type) },
     LIMITS_COLUMN,
     figure("Messages", (vhost) => vhost.messages, "messages"),

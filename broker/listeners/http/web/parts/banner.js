@@ -23,7 +23,7 @@ export function bannerFor(main, { node, stale }, error, logInAgain) {
       "p.banner",
       [name(node), ` may be out of date: ${stale}. `],
       error ? "Until it catches up it does not show this page. " : "This is only its own view. ",
-      "Use another node for the cluster's.",
+      "Try another node.",
     );
   }
   return error && h("p.banner", error.message);

@@ -38,7 +38,7 @@ export function deadLetterFields(vhostOf, prefix, value = {}) {
   const [EXCHANGE, KEY] = [`${prefix}dead-letter-exchange`, `${prefix}dead-letter-routing-key`];
   const isToQueue = value[EXCHANGE] === "" && KEY in value;
   const choices = [
-    ["", "Are dropped", "A dead letter is a message that was rejected, expired or over a limit."],
+    ["", "Not set", "With no target, a message that is rejected, expires or overflows is dropped."],
     ["queue", "Go to a queue"],
     ["exchange", "Go to an exchange"],
   ];

@@ -51,7 +51,7 @@ async function open(visit, sort, { user, vhost: firstVhost, exchange: firstExcha
     fields: {
       vhost: exchange ? vhost : fields.wide(vhost),
       exchange,
-      state: fields.remark(() => (current() ? "These are the user's patterns now." : sort.absent)),
+      state: fields.remark(() => (current() ? "Filled in with what the user has now." : sort.absent)),
       patterns: fields.when(() => !revoke.read(), { ...patterns, sync: follow }),
       revoke,
     },

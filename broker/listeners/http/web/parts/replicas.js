@@ -26,13 +26,15 @@ function standing(queue, node) {
     const state = node.running ? "out of service" : "offline";
     return { kind: "offline", role: "Replica", tone: "bad", state };
   }
+  if (node.name === queue.leader && queue.state !== "running") {
+    return { kind: "offline", role: "Leader", tone: "bad", state: "not serving" };
+  }
   if (node.name === queue.leader) {
     return {
       kind: "leader",
       role: "Leader",
-      ...(queue.state === "running"
-        ? { tone: "good", state: "serving" }
-        : { tone: "bad", state: "not serving" }),
+      tone: "good",
+      state: "serving",
       detail: `term ${queue.term}`,
     };
   }

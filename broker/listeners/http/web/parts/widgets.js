@@ -14,6 +14,13 @@ export const inVhost = (vhost) => h("span", "in vhost ", name(vhost));
 export const muted = (text = UNKNOWN) => h("span.muted", text);
 export const chip = (text, tone = "", title = false) => h(`span.chip.${tone}`, { title }, text);
 export const status = (tone, text) => h(`span.status.${tone}`, text);
+export const chips = (texts) =>
+  texts.length
+    ? h(
+        "span.placement",
+        texts.map((text) => chip(text)),
+      )
+    : muted();
 export const empty = (text) => h("p.empty", text);
 
 export const zoneChip = ({ zone, votes }) =>
