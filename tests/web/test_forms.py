@@ -179,6 +179,10 @@ def test_the_page_follows_tags_and_vhosts(page, api, vhost):
     expect(choices).to_contain_text(vhost)
     api.do("PUT", "users/web-bob", {"tags": "monitoring"})
     expect(page.get_by_role("link", name="Users")).to_have_count(0)
+    page.request.post(
+        f"{api.node.http_url}/api/login", data={"username": "guest", "password": "guest"}
+    )
+    expect(page.locator(".user")).to_have_text("guest")
     api.do("DELETE", "users/web-bob")
 
 

@@ -171,9 +171,9 @@ async def check_password(request: web.Request, user: str, password: str) -> str:
 
 async def _admit(request: web.Request) -> str:
     user = await authenticate(request)
-    lease = backend_of(request).admin.metadata.lease
-    if lease.doubt() and reads_definitions(request):
-        await catch_up(lease)
+    backend = backend_of(request)
+    if backend.admin.metadata.lease.doubt() and reads_definitions(request):
+        await catch_up(backend)
         return await authenticate(request)  # What it has learnt may have ended this login.
     return user
 

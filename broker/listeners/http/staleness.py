@@ -9,7 +9,7 @@ import re
 
 from aiohttp import web
 
-from broker.metadata.lease import CatalogLease
+from broker.listeners.backend import Backend
 from broker.protocol.errors import Unavailable
 
 # Matched against a route's template, so no name in a path can pass for part of it.
@@ -31,9 +31,9 @@ def reads_definitions(request: web.Request) -> bool:
     return request.method == "GET" and not (resource and _OWN_STATE.fullmatch(resource.canonical))
 
 
-async def catch_up(lease: CatalogLease) -> None:
+async def catch_up(backend: Backend) -> None:
     try:
-        await lease.acquire()
+        await backend.admin.metadata.lease.acquire()
     except Unavailable as error:
         raise MayBeStale(
             f"this node may be out of date, so it shows only its own state: {error}"

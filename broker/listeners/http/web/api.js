@@ -74,11 +74,13 @@ export const create = (url, body) => requireFree(url).then(() => put(url, body))
 /** For the second of two requests, whose failure must not read as if nothing had happened. */
 export const after = (done, pending) =>
   pending.catch((error) => {
-    throw new ApiError(error.code, `${done}, but the rest failed: ${error.message}`, error.isInDoubt);
+    const message = `${done}, but the rest failed: ${error.message}`;
+    throw new ApiError(error.code, message, error.isInDoubt);
   });
 
 /** A failure in words. One that may yet take effect must not read as a refusal. */
 export const explain = (error) =>
   error.isInDoubt
-    ? `The outcome is not known: this may have happened, or may still happen. Check before you try again. (${error.message})`
+    ? "The outcome is not known: this may have happened, or may still happen. " +
+      `Check before you try again. (${error.message})`
     : error.message;

@@ -122,7 +122,8 @@ function zonesCard(nodes, canLoseOne) {
 function nodeState(node, overview) {
   if (!node.running) return ["bad", "down"];
   if (node.alarms.length) return ["bad", `${node.alarms.join(" and ")} alarm`];
-  if (node.name === overview.node && node.in_service && !overview.ready) return ["bad", "not serving"];
+  const isCutOff = node.name === overview.node && node.in_service && !overview.ready;
+  if (isCutOff) return ["bad", "not serving"];
   if (node.leaving) return ["warn", "leaving"];
   return node.in_service ? ["good", "running"] : ["warn", "out of service"];
 }

@@ -61,10 +61,11 @@ export function queuePage(visit, vhost, queueName) {
     reader.follow(queue);
     update(stakes.purge, purgeStakes(queue));
     update(stakes.delete, deleteStakes(queue));
+    const buttons = route && actions(visit, url, queue, reader, stakes);
     const { messages_lost: lost, messages_dead_lettering: letters } = queue;
     update(
       top,
-      heading(name(queue.name), details(queue), route && actions(visit, url, queue, reader, stakes)),
+      heading(name(queue.name), details(queue), buttons),
       lost > 0 &&
         h(
           "p.problem",
@@ -192,7 +193,8 @@ function actions(visit, url, queue, reader, stakes) {
       act: () => remove(url).then(() => backToList(visit)),
       done: "Queue deleted.",
     });
-  const mayConvert = queue.durable && !queue.exclusive && visit.login.tags.includes("administrator");
+  const isAdministrator = visit.login.tags.includes("administrator");
+  const mayConvert = isAdministrator && queue.durable && !queue.exclusive;
   const syncing = Object.keys(queue.syncing).length > 0;
   const behind = queue.mirrored && unsynchronised(queue).length > 0;
   return [

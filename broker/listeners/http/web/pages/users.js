@@ -29,7 +29,9 @@ function openAdd(visit) {
     },
     async submit({ name, password, tags, vhost }) {
       await create(urlOf(name), { password, tags });
-      if (vhost) await after("The user was added", put(path`permissions/${vhost}/${name}`, EVERYTHING));
+      if (vhost) {
+        await after("The user was added", put(path`permissions/${vhost}/${name}`, EVERYTHING));
+      }
       return "User added.";
     },
   });

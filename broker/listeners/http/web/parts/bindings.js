@@ -59,8 +59,9 @@ const routingTypeOf = (exchange) =>
 /** `known` is the page's end: { source: exchange }, or { destination, destination_type }. */
 export function bindButton(visit, vhost, known) {
   async function open() {
-    const columns = "name,type,arguments";
-    const sources = known.source ? [known.source] : await get(path`exchanges/${vhost}`, { columns });
+    const sources = known.source
+      ? [known.source]
+      : await get(path`exchanges/${vhost}`, { columns: "name,type,arguments" });
     const byName = new Map(sources.filter((it) => it.name).map((it) => [it.name, it]));
     const source = fields.wide(fields.select("From exchange", [...byName.keys()]));
     const routesBy = (type) => () => routingTypeOf(byName.get(source.read())) === type;
@@ -71,7 +72,7 @@ export function bindButton(visit, vhost, known) {
         nameField(`To ${type}`, `${type}s`, () => vhost),
       );
     const weight = { min: 1, max: WEIGHT_MAX, value: 1, hint: "Its share of the messages." };
-    const match = ["all", "any", "all-with-x", "any-with-x"];
+    const match = fields.select("Match", ["all", "any", "all-with-x", "any-with-x"]);
     openForm(visit, {
       title: "Add binding",
       fields: {
@@ -82,7 +83,7 @@ export function bindButton(visit, vhost, known) {
           fields.wide(fields.objectName("Routing key", { required: false })),
         ),
         args: joined(
-          fields.group({ "x-match": fields.when(routesBy("headers"), fields.select("Match", match)) }),
+          fields.group({ "x-match": fields.when(routesBy("headers"), match) }),
           keyValues("Arguments"),
         ),
       },

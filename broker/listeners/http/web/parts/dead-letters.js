@@ -6,25 +6,29 @@ import * as fields from "./fields.js";
 import { nameField } from "./names.js";
 import { exchangeLink, name, queueLink } from "./widgets.js";
 
+const keysWith = (prefix) => [`${prefix}dead-letter-exchange`, `${prefix}dead-letter-routing-key`];
+
 /** Why a route from the API leads nowhere, if it does. */
 export function deadEnd({ target, exchange, routing_key: key }) {
-  if (target === "no_exchange") return ["The dead-letter exchange ", name(exchange), " does not exist"];
+  const subject = ["The dead-letter exchange ", name(exchange)];
+  if (target === "no_exchange") return [subject, " does not exist"];
   if (target !== "no_queue") return null;
   return exchange
-    ? ["The dead-letter exchange ", name(exchange), " routes them to no queue"]
+    ? [subject, " routes them to no queue"]
     : ["The dead-letter queue ", name(key), " does not exist"];
 }
 
 /** What becomes of a queue's dead letters, as a sentence. */
 export function describeRoute(vhost, route) {
   if (route.target === "none") return "Dead letters are dropped: the queue has no target for them.";
+  const unrouted = route.keeps_unroutable ? "wait here" : "are lost";
   if (route.target === "per_message") {
-    const unrouted = route.keeps_unroutable ? "waits here" : "is dropped";
     const exchange = exchangeLink(vhost, route.exchange);
-    return ["Dead letters go to the exchange ", exchange, `. One that it cannot route ${unrouted}.`];
+    return ["Dead letters go to the exchange ", exchange, `. Unroutable ones ${unrouted}.`];
   }
-  if (route.target === "queues") return ["Dead letters go to ", queueLinks(vhost, route.queues), "."];
-  return [deadEnd(route), `, so dead letters ${route.keeps_unroutable ? "wait here" : "are lost"}.`];
+  return route.target === "queues"
+    ? ["Dead letters go to ", queueLinks(vhost, route.queues), "."]
+    : [deadEnd(route), `, so dead letters ${unrouted}.`];
 }
 
 export const queueLinks = (vhost, queues) =>
@@ -35,7 +39,7 @@ export const queueLinks = (vhost, queues) =>
 
 /** Reads as a part of a table, whose keys have this `prefix`. `value` is that table so far. */
 export function deadLetterFields(vhostOf, prefix, value = {}) {
-  const [EXCHANGE, KEY] = [`${prefix}dead-letter-exchange`, `${prefix}dead-letter-routing-key`];
+  const [EXCHANGE, KEY] = keysWith(prefix);
   const isToQueue = value[EXCHANGE] === "" && KEY in value;
   const choices = [
     ["", "Not set", "With no target, a message that is rejected, expires or overflows is dropped."],
@@ -49,7 +53,10 @@ export function deadLetterFields(vhostOf, prefix, value = {}) {
   const route = fields.group(
     {
       mode,
-      queue: only("queue", fields.wide(named("Dead-letter queue", "queues", { value: value[KEY] }))),
+      queue: only(
+        "queue",
+        fields.wide(named("Dead-letter queue", "queues", { value: value[KEY] })),
+      ),
       exchange: only(
         "exchange",
         named("Dead-letter exchange", "exchanges", {
@@ -72,7 +79,7 @@ export function deadLetterFields(vhostOf, prefix, value = {}) {
 
 /** Warns if a table's dead letters would reach no queue. */
 export async function routeDoubts(vhost, prefix, table) {
-  const [exchange, key] = ["exchange", "routing-key"].map((it) => table[`${prefix}dead-letter-${it}`]);
+  const [exchange, key] = keysWith(prefix).map((each) => table[each]);
   if (typeof exchange !== "string") return [];
   const query = fields.withoutUndefined({ exchange, routing_key: key });
   const problem = deadEnd(await get(path`dead-letter-route/${vhost}`, query));

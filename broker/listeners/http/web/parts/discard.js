@@ -6,7 +6,7 @@ import { plural } from "../format.js";
 import * as fields from "./fields.js";
 import { openForm } from "./forms.js";
 import { keyValues } from "./key-values.js";
-import { inVhost, name } from "./widgets.js";
+import { subjectLine } from "./widgets.js";
 
 const COUNTED_MAX = 1000;
 
@@ -30,7 +30,7 @@ export function openDiscard(visit, { vhost, queue }, messageId) {
     verb: "Discard",
     danger: true,
     about: [
-      h("p.subject", h("strong", name(queue)), " ", inVhost(vhost)),
+      subjectLine(queue, vhost),
       "Every message that matches goes for good, and is not dead-lettered.",
     ],
     fields: { filter: filterFields(messageId) },

@@ -20,7 +20,7 @@ export const text = (label, { hint, ...attributes } = {}) =>
   labelled(label, h("input", { ...VERBATIM, ...attributes }), hint);
 
 export const spaceDoubts = (label, value) =>
-  value === value.trim() ? [] : [`${label}: “${value}” starts or ends with a space, which is kept.`];
+  value === value.trim() ? [] : [`${label}: “${value}” starts or ends with a space.`];
 
 /** Text that names something, where a space at either end is unseen and makes another name. */
 export function objectName(label, attributes) {

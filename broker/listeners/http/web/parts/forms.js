@@ -4,7 +4,7 @@ import { explain } from "../api.js";
 import { h, update } from "../dom.js";
 import { currentRoute } from "../routes.js";
 import { group, select } from "./fields.js";
-import { button, inVhost, name, notify } from "./widgets.js";
+import { button, notify, subjectLine } from "./widgets.js";
 
 /**
  * `submit(values, initial)` gets the fields' values under their keys, and those that the form began
@@ -116,7 +116,7 @@ export function openForm(visit, { title, about, submit, ...rest }) {
 
 /** Asks before something that cannot be undone. The focus starts on Cancel. */
 export function confirm(visit, { title, subject, vhost, consequence, act, done }) {
-  const about = [h("p.subject", h("strong", name(subject)), " ", vhost && inVhost(vhost)), consequence];
+  const about = [subjectLine(subject, vhost), consequence];
   openForm(visit, { title, about, danger: true, submit: () => act().then(() => done) });
 }
 

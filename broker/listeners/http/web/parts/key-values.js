@@ -37,13 +37,17 @@ function distance(word, other) {
 function spellingDoubts(key, known) {
   if (known.includes(key)) return [];
   const typos = (each) => distance(key.toLowerCase(), each);
-  const [nearest] = known.filter((each) => typos(each) <= TYPOS_MAX).sort((a, b) => typos(a) - typos(b));
+  const near = known.filter((each) => typos(each) <= TYPOS_MAX);
+  const [nearest] = near.sort((a, b) => typos(a) - typos(b));
   if (!nearest && !/^x[-_]/i.test(key)) return [];
   const guess = nearest ? ` Did you mean ${nearest}?` : "";
   return [`${key} means nothing to the broker here, so it will have no effect.${guess}`];
 }
 
-/** Rows of keys and values. Typing in the last adds another. `known` keys are offered, and checked. */
+/**
+ * Rows of keys and values. Typing in the last adds another. The `offered` keys are suggested, and
+ * with `known` any other is checked for a misspelling.
+ */
 export function keyValues(label, options = {}) {
   const { known, offered = known ?? [], value: initial = {}, asText } = options;
   const list = h(
@@ -105,7 +109,8 @@ export function keyValues(label, options = {}) {
 /** One table, from fields that each read as a part of it. */
 export const joined = (...parts) =>
   group({ ...parts }, (tables) => {
-    const entries = Object.values(tables).flatMap((it) => Object.entries(withoutUndefined(it ?? {})));
+    const given = Object.values(tables).filter(Boolean).map(withoutUndefined);
+    const entries = given.flatMap(Object.entries);
     const twice = entries.find(([key], at) => entries.findIndex(([other]) => other === key) < at);
     if (twice) throw new Error(`${twice[0]} is given twice.`);
     return Object.fromEntries(entries);

@@ -18,8 +18,9 @@ export const brand = () =>
   h("span.brand", h("img", { src: "web/icon.svg", alt: "" }), "mini-broker");
 
 export function masthead({ sections, section, user, badge, main, logOut }) {
+  const current = section?.under ?? section?.id;
   const tab = (each) =>
-    h("a", { href: href(each.id), "aria-current": each.id === (section?.under ?? section?.id) && "page" }, each.title);
+    h("a", { href: href(each.id), "aria-current": each.id === current && "page" }, each.title);
   const label = "Switch between light and dark";
   return h(
     "header.masthead",

@@ -55,9 +55,10 @@ function optional(label, options, value) {
 const part = (byKey, combine) => ({ ...fields.group(byKey, combine), keys: Object.keys(byKey) });
 
 function limitFields(prefix, value) {
+  const unset = { required: false, placeholder: "none" };
   const limit = ([key, [label, min]]) => [
     prefix + key,
-    fields.integer(label, { min, required: false, placeholder: "none", value: value[prefix + key] }),
+    fields.integer(label, { ...unset, min, value: value[prefix + key] }),
   ];
   const overflow = optional("When full", OVERFLOWS, value[`${prefix}overflow`]);
   return part({
@@ -107,7 +108,8 @@ function tableOf(parts, vhostOf, prefix, isTargetComing = () => false) {
 export function argumentFields(vhostOf) {
   const prefixed = (keys) => keys.map((key) => `x-${key}`);
   const offered = prefixed([...OTHERS, ...DECLARED]);
-  const others = keyValues("Other arguments", { offered, known: [...offered, ...prefixed(NOT_OFFERED)] });
+  const known = [...offered, ...prefixed(NOT_OFFERED)];
+  const others = keyValues("Other arguments", { offered, known });
   const route = deadLetterFields(vhostOf, "x-");
   const add = fields.checkbox("Add that queue if it does not exist");
   const isToQueue = () => route.mode.read() === "queue";

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import * as fields from "./fields.js";
 import { openForm, requestButton, saveChanges, vhostField } from "./forms.js";
 import { nameField } from "./names.js";
-import { name, pairs } from "./widgets.js";
+import { name, pairs, subjectLine } from "./widgets.js";
 
 const NAMES = {
   title: "Set permissions",
@@ -33,25 +33,27 @@ async function open(visit, sort, { user, vhost: firstVhost, exchange: firstExcha
   const exchange =
     sort === TOPICS &&
     nameField("Topic exchange", "exchanges", vhost.read, { value: firstExchange ?? "amq.topic" });
-  const current = () =>
-    grants.find((it) => it.vhost === vhost.read() && (!exchange || it.exchange === exchange.read()));
-  const inputs = Object.entries(sort.patterns).map(([key, label]) => [key, fields.text(label)]);
-  const patterns = fields.group(Object.fromEntries(inputs.map(([key, it]) => [key, fields.wide(it)])));
+  const isChosen = (grant) =>
+    grant.vhost === vhost.read() && (!exchange || grant.exchange === exchange.read());
+  const current = () => grants.find(isChosen);
+  const input = ([key, label]) => [key, fields.wide(fields.text(label))];
+  const inputs = Object.entries(sort.patterns).map(input);
+  const patterns = fields.group(Object.fromEntries(inputs));
   const revoke = fields.when(current, fields.checkbox(sort.removal));
   let [shownFor, shown] = [null, {}];
   function follow() {
     if (shownFor === current()) return;
     shownFor = current();
-    for (const [key, input] of inputs) input.control.value = shownFor?.[key] ?? ".*";
+    for (const [key, field] of inputs) field.control.value = shownFor?.[key] ?? ".*";
     shown = patterns.read();
   }
   openForm(visit, {
     title: sort.title,
-    about: [h("p.subject", h("strong", name(user))), sort.about],
+    about: [subjectLine(user), sort.about],
     fields: {
       vhost: exchange ? vhost : fields.wide(vhost),
       exchange,
-      state: fields.remark(() => (current() ? "Filled in with what the user has now." : sort.absent)),
+      state: fields.remark(() => (current() ? "Starts from what the user has now." : sort.absent)),
       patterns: fields.when(() => !revoke.read(), { ...patterns, sync: follow }),
       revoke,
     },
@@ -77,7 +79,8 @@ export const grantButtons = (visit, user) => [
 /** One permission or topic permission, which opens its form when pressed. */
 export function grantLine(visit, grant) {
   const sort = "exchange" in grant ? TOPICS : NAMES;
-  const place = ["vhost ", name(grant.vhost), sort === TOPICS && [", topics of ", name(grant.exchange)]];
+  const topics = sort === TOPICS && [", topics of ", name(grant.exchange)];
+  const place = ["vhost ", name(grant.vhost), topics];
   const patterns = Object.keys(sort.patterns).map((key) => [key, grant[key]]);
   return h(
     "div.details",

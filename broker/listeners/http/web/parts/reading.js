@@ -11,7 +11,9 @@ import { message } from "./message.js";
 import { button, card } from "./widgets.js";
 
 const SHOWN_BYTES_MAX = 50_000;
-const [PUT_BACK, REMOVE, REJECT] = ["ack_requeue_true", "ack_requeue_false", "reject_requeue_false"];
+const PUT_BACK = "ack_requeue_true";
+const REMOVE = "ack_requeue_false";
+const REJECT = "reject_requeue_false";
 const ACK_MODES = [
   [PUT_BACK, "Put them back", "They are marked as redelivered."],
   [REMOVE, "Remove them", "They are gone for good."],
@@ -54,7 +56,8 @@ export function messageReader(visit, vhost, queueName) {
     const truncate = isWhole ? undefined : SHOWN_BYTES_MAX;
     const items = messages.map((each) => message(vhost, each, { truncate, onDiscard }));
     const list = items.length > 0 && h("ol.messages", items);
-    const again = peeked && requestButton("Peek again", () => peek(peeked.query).then(visit.refresh));
+    const peekAgain = () => peek(peeked.query).then(visit.refresh);
+    const again = peeked && requestButton("Peek again", peekAgain);
     const actions = h("div.actions", again, button("Hide", hide));
     update(element, card("Messages", [caption, list], actions));
   }

@@ -63,5 +63,6 @@ export function verdict(queue, nodes) {
   if (spare < 1) return ["warn", "At risk: no node to spare"];
   if (queue.can_lose_a_zone === false) return ["warn", "At risk: losing one zone could stop it"];
   const tone = isDegraded(queue) ? "warn" : "good";
-  return [tone, `Safe: can lose ${plural(spare, "node")}${queue.can_lose_a_zone ? ", or one zone" : ""}`];
+  const zone = queue.can_lose_a_zone ? ", or one zone" : "";
+  return [tone, `Safe: can lose ${plural(spare, "node")}${zone}`];
 }

@@ -11,6 +11,9 @@ export const name = (text) => h("bdi.name", text);
 
 export const inVhost = (vhost) => h("span", "in vhost ", name(vhost));
 
+export const subjectLine = (subject, vhost) =>
+  h("p.subject", h("strong", name(subject)), " ", vhost && inVhost(vhost));
+
 export const muted = (text = UNKNOWN) => h("span.muted", text);
 export const chip = (text, tone = "", title = false) => h(`span.chip.${tone}`, { title }, text);
 export const status = (tone, text) => h(`span.status.${tone}`, text);
