@@ -75,6 +75,11 @@ def test_a_policy_is_previewed_and_its_mirroring_has_fields(page, api, vhost):
     send(page, review="No message would go")
     assert api.get(f"policies/{vhost}/cap")["definition"] == {"max-length": 7, "ha-mode": "all"}
 
+    page.goto(f"{api.node.http_url}/#/queues/{vhost}/logs")
+    expect(page.get_by_role("main")).to_contain_text("2 over its length limit")
+    expect(fill(page, "Convert").get_by_role("option")).to_have_text(["Quorum"])
+
+    page.goto(f"{api.node.http_url}/#/policies")
     go(page, "Operator policies")
     wanted = {"Name": "web-ceiling", "Vhost": vhost, "Pattern": "logs", "Most bytes": "1"}
     fill_in(page, "Add operator policy", wanted, review="Up to 1 message may go")

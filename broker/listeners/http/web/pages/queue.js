@@ -1,12 +1,13 @@
 import { get, path, post, remove } from "../api.js";
 import { h, update } from "../dom.js";
-import { bytes, count, duration, plural } from "../format.js";
+import { bytes, count, duration } from "../format.js";
 import { bindButton, bindingsTable } from "../parts/bindings.js";
 import { trafficCharts } from "../parts/chart.js";
-import { deadEnd, describeRoute } from "../parts/dead-letters.js";
+import { describeRoute } from "../parts/dead-letters.js";
 import { openDiscard } from "../parts/discard.js";
 import * as fields from "../parts/fields.js";
 import { confirm, openForm, requestButton } from "../parts/forms.js";
+import { deleteStakes, lossNotices, purgeStakes } from "../parts/losses.js";
 import { openPublish } from "../parts/publish.js";
 import { messageReader } from "../parts/reading.js";
 import { openRedrive } from "../parts/redrive.js";
@@ -62,22 +63,10 @@ export function queuePage(visit, vhost, queueName) {
     update(stakes.purge, purgeStakes(queue));
     update(stakes.delete, deleteStakes(queue));
     const buttons = route && actions(visit, url, queue, reader, stakes);
-    const { messages_lost: lost, messages_dead_lettering: letters } = queue;
     update(
       top,
       heading(name(queue.name), details(queue), buttons),
-      lost > 0 &&
-        h(
-          "p.problem",
-          `${plural(lost, "message was", "messages were")} lost: no replica that survived had them.`,
-        ),
-      route && deadEnd(route) && h("p.caution", describeRoute(vhost, route)),
-      letters > 0 &&
-        h(
-          "p.caution",
-          `${plural(letters, "dead letter waits", "dead letters wait")} here for a target that is `,
-          "full, down or missing, or has yet to confirm. Peek and Get do not show them.",
-        ),
+      lossNotices(queue, route),
       tiles(
         ["Ready", count(queue.messages_ready)],
         ["Delayed", count(queue.messages_delayed)],
@@ -131,31 +120,21 @@ const settings = (queue, route) =>
     [h("dt", "Dead letters"), h("dd", describeRoute(queue.vhost, route))],
   );
 
-const NOT_COUNTED = "The queue has no leader, so how many messages it holds is not known.";
-
-function purgeStakes(queue) {
-  if (queue.messages === null) return NOT_COUNTED;
-  const { messages_dead_lettering: letters, messages_unacknowledged: unacked } = queue;
-  const waiting = queue.messages_ready + queue.messages_delayed;
-  return [
-    h("strong", plural(waiting + letters, "message")),
-    " will go for good",
-    letters > 0 && `, counting ${plural(letters, "dead letter")} that may be stuck`,
-    unacked > 0 ? `. Consumers keep the ${count(unacked)} that they hold.` : ".",
-  ];
-}
-
-function deleteStakes(queue) {
-  if (queue.messages === null) return `${NOT_COUNTED} All go for good, with its bindings.`;
-  const { messages_dead_lettering: letters, messages_unacknowledged: unacked } = queue;
-  const among = [
-    unacked > 0 && `${count(unacked)} unacked`,
-    letters > 0 && `${plural(letters, "dead letter")} that may be stuck`,
-  ].filter(Boolean);
-  return [
-    ["The queue, its bindings and ", h("strong", plural(queue.messages, "message"))],
-    ` will go for good${among.length ? `, counting ${among.join(" and ")}` : ""}.`,
-  ];
+async function openConvert(visit, url, queue) {
+  const policies = { policies: queue.policy, "operator-policies": queue.operator_policy };
+  const mirrors = async ([kind, policy]) =>
+    policy && "ha-mode" in (await get(`${kind}/${path`${queue.vhost}/${policy}`}`)).definition;
+  const mustMirror = (await Promise.all(Object.entries(policies).map(mirrors))).some(Boolean);
+  const isRefused = { quorum: queue.auto_delete, classic: mustMirror };
+  const others = TYPES.filter(([type]) => type !== typeOf(queue) && !isRefused[type]);
+  if (!others.length) throw new Error("It is auto-delete and must be mirrored, so no type fits.");
+  openForm(visit, {
+    title: "Convert queue",
+    verb: "Convert",
+    about: "It keeps its messages, bindings and consumers, and serves meanwhile.",
+    fields: { type: fields.wide(fields.select("Type", others)) },
+    submit: (values) => post(`${url}/convert`, values).then(() => "Conversion started."),
+  });
 }
 
 function actions(visit, url, queue, reader, stakes) {
@@ -165,16 +144,6 @@ function actions(visit, url, queue, reader, stakes) {
     notify(done);
     visit.refresh();
   };
-  const isPossible = (type) => type !== typeOf(queue) && !(type === "quorum" && queue.auto_delete);
-  const others = TYPES.filter(([type]) => isPossible(type));
-  const convert = () =>
-    openForm(visit, {
-      title: "Convert queue",
-      verb: "Convert",
-      about: "It keeps its messages, bindings and consumers, and serves meanwhile.",
-      fields: { type: fields.wide(fields.select("Type", others)) },
-      submit: (values) => post(`${url}/convert`, values).then(() => "Conversion started."),
-    });
   const purge = () =>
     confirm(visit, {
       title: "Purge queue",
@@ -202,7 +171,7 @@ function actions(visit, url, queue, reader, stakes) {
     button("Peek", reader.openPeek),
     requestButton("Get messages", reader.openGet),
     button("Redrive", () => openRedrive(visit, target)),
-    mayConvert && button("Convert", convert),
+    mayConvert && requestButton("Convert", () => openConvert(visit, url, queue)),
     behind && !syncing && requestButton("Sync", order("sync", "Copying to the mirrors.")),
     behind && syncing && requestButton("Cancel sync", order("cancel_sync", "Sync cancelled.")),
     button("Discard", () => openDiscard(visit, target), "danger"),
