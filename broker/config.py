@@ -2,7 +2,6 @@
 
 import difflib
 import socket
-import ssl
 import sys
 import tomllib
 import unicodedata
@@ -22,6 +21,7 @@ MESSAGE_BYTES_CEILING = 512 * _MIB
 # Whoever has the secret owns the cluster, and one overheard handshake lets it be guessed offline.
 SECRET_CHARACTERS_MIN = 16
 _PUBLISHED_SECRET = "the-same-long-random-text-on-every-node"
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 _Count = Annotated[int, between(1)]
 _Seconds = Annotated[
@@ -49,6 +49,7 @@ class Config:
     node_type: Literal["disc", "ram"] = "disc"
     zone: str = ""  # Empty: the node fails together with no other.
     cluster_secret: str = field(default="", repr=False)
+    cluster_secret_previous: str = field(default="", repr=False)
     default_user: str = "guest"
     default_password: str = field(default="guest", repr=False)
     message_bytes_max: Annotated[int, between(1, MESSAGE_BYTES_CEILING)] = 16 * _MIB
@@ -68,6 +69,7 @@ class Config:
     tls_cert: str = ""
     tls_key: str = ""
     tls_ca: str = ""
+    tls_optional: Annotated[bool, Meta(description="true or false")] = False
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
 
@@ -79,29 +81,10 @@ class Config:
         on_every_interface = self.host in ("0.0.0.0", "::")
         return join_address(socket.gethostname() if on_every_interface else self.host, self.port)
 
-    def server_tls(self) -> ssl.SSLContext | None:
-        """What listeners present, or None without a certificate."""
-        if not self.tls_cert:
-            return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            # The empty password makes an encrypted key fail, where OpenSSL would prompt.
-            context.load_cert_chain(self.tls_cert, self.tls_key or None, password="")
-        except OSError as error:
-            raise ConfigError(
-                f"tls_cert {self.tls_cert!r} and tls_key {self.tls_key!r} must be a PEM "
-                f"certificate and its unencrypted key: {error.strerror}"
-            ) from error
-        return context
-
-    def peer_tls(self) -> ssl.SSLContext | None:
-        """What this node dials peers with. It trusts `tls_ca`, or else the system's authorities."""
-        if not self.tls_cert:
-            return None
-        try:
-            return ssl.create_default_context(cafile=self.tls_ca or None)
-        except OSError as error:
-            raise ConfigError(f"cannot load tls_ca {self.tls_ca!r}: {error.strerror}") from error
+    @property
+    def cluster_secrets(self) -> tuple[str, ...]:
+        """Those that are accepted. The first is the one that this node prefers."""
+        return tuple(filter(None, (self.cluster_secret, self.cluster_secret_previous)))
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -193,6 +176,8 @@ def _parsed(key: str, value: object) -> object:
     """What a flag's or a variable's text stands for. What cannot be parsed is left as it is."""
     with suppress(ValueError):
         match _DEFAULTS[key], value:
+            case bool(), _:
+                return _TRUTHS.get(str(value).strip().lower(), value)
             case int(), str(text) if text.strip().isdecimal():
                 return int(text)
             case float(), _:
@@ -209,7 +194,7 @@ def _check_text(key: str, value: str) -> None:
         split_address(value)
     if key in ("data_dir", "host", "default_user", "default_password") and not value:
         raise ValueError("must not be empty")
-    if key == "cluster_secret" and value:
+    if key in ("cluster_secret", "cluster_secret_previous") and value:
         _check_secret(value)
     has_control = any(unicodedata.category(each) in ("Cc", "Cs") for each in value)
     if key in ("name", "host", "zone") and (has_control or len(value.encode()) > 255):
@@ -233,8 +218,10 @@ def _check_together(config: Config, *, password_given: bool) -> None:
         raise ConfigError("give peers to found a cluster or join to enter one, not both")
     if config.port == config.amqp_port:
         raise ConfigError(f"port and amqp_port are both {config.port}")
-    if (config.tls_key or config.tls_ca) and not config.tls_cert:
-        raise ConfigError("tls_key and tls_ca need tls_cert")
+    if config.cluster_secret_previous and not config.cluster_secret:
+        raise ConfigError("cluster_secret_previous needs cluster_secret")
+    if (config.tls_key or config.tls_ca or config.tls_optional) and not config.tls_cert:
+        raise ConfigError("tls_key, tls_ca and tls_optional need tls_cert")
     # Only `guest` is confined to loopback: anyone else must not inherit its well-known password.
     if config.default_user != "guest" and not password_given:
         raise ConfigError("default_user needs default_password (BROKER_DEFAULT_PASSWORD)")

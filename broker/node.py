@@ -43,6 +43,7 @@ from broker.metadata.stamps import Stamps
 from broker.meters import Meters
 from broker.peers import wire
 from broker.peers.calls import Calls
+from broker.peers.dialler import Dialler
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.peers.wire import Report
@@ -59,6 +60,7 @@ from broker.sessions.sessions import Sessions
 from broker.storage.disk import Disk
 from broker.storage.room import Room
 from broker.tasks import Tasks, Turnstile
+from broker.tls.certificates import Certificates
 from broker.turn import Turn
 
 logger = logging.getLogger("broker.node")
@@ -76,6 +78,7 @@ class Node:
         random: Random,
         wall_clock: Callable[[], float],
         inflow: Inflow,
+        certificates: Certificates | None,
         on_reset: Callable[[], None],
         on_fatal: Callable[[str], None],
     ) -> None:
@@ -85,6 +88,7 @@ class Node:
         self.on_fatal = on_fatal
         self._config = config
         self._disk = disk
+        self._certificates = certificates
         self._random = random
         self._wall_ms = lambda: int(wall_clock() * 1000)
         self._tasks = Tasks()
@@ -104,7 +108,10 @@ class Node:
     def _build_metadata(self, identity: Identity) -> None:
         config = self._config
         membership = Membership()
-        self.links = Links(self.id, config, membership, self, self._turn)
+        dialler = Dialler(
+            config.cluster_secrets, self._certificates, tls_optional=config.tls_optional
+        )
+        self.links = Links(self.id, config, dialler, membership, self, self._turn)
         self.calls = Calls(self.links, self._tasks, config.operation_timeout_s)
         self.directory = Directory(self.links, self._turn, self._on_leaders_changed)
         self.metadata = Metadata(
@@ -310,7 +317,7 @@ class Node:
             config.default_user, config.default_password, metadata, self._hasher, tasks
         )
         self._logins = Logins(metadata, self._hasher, self._default_user)
-        self._tokens = Tokens(config.cluster_secret, metadata, tasks, self._wall_ms)
+        self._tokens = Tokens(config.cluster_secrets, metadata, tasks, self._wall_ms)
 
     def _build_backend(self, inflow: Inflow) -> Backend:
         Clients(self.calls, self.sessions, self._messaging)
@@ -358,6 +365,7 @@ class Node:
             exclusive=self._exclusive,
             messaging=self._messaging,
             admin=admin,
+            certificates=self._certificates,
             accept_peer=self.links.accept,
         )
 

@@ -20,6 +20,7 @@ from broker.node import Node
 from broker.sessions.inflow import Inflow, input_bytes_max
 from broker.storage.disk import Disk
 from broker.tasks import Tasks, stop_if_it_fails
+from broker.tls.certificates import Certificates
 
 logger = logging.getLogger("broker.node")
 
@@ -45,13 +46,16 @@ class Server:
         self._inflow = Inflow(input_bytes_max(memory_bytes_max(config)))
         self._tasks = Tasks()
         self._listeners: list[asyncio.Server] = []
+        self._certificates: Certificates | None = None
         self._stop_http: Callable[[], Awaitable[None]] | None = None
 
     async def start(self) -> None:
         """Raises ConfigError, StorageError or BrokerError, and then leaves nothing running."""
-        tls = self.config.server_tls()
-        self._sockets = SocketLimit(tls, self.config.handshake_timeout_s)
-        self.config.peer_tls()  # A bad tls_ca fails here, not at the first dial.
+        config = self.config
+        self._certificates = Certificates(config) if config.tls_cert else None
+        self._sockets = SocketLimit(
+            self._certificates, config.handshake_timeout_s, tls_optional=config.tls_optional
+        )
         # Resolves with the cause if the node cannot go on.
         self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.node = self._make_node(await open_identity(self.config, self._disk, self._random))
@@ -67,6 +71,8 @@ class Server:
             await self.stop()
             raise
         self.node.start()
+        if self._certificates:
+            self._tasks.keep(self._certificates.keep)
         logger.info(
             "%s listens on %s: port %d, AMQP port %s, HTTP port %s, TLS %s",
             self.node.name,
@@ -74,8 +80,16 @@ class Server:
             self.config.port,
             self.config.amqp_port or "off",
             self.config.http_port or "off",
-            "on" if tls else "off",
+            "optional" if config.tls_optional else "on" if config.tls_cert else "off",
         )
+        if config.tls_optional:
+            logger.warning("tls_optional lets plain connections in: unset it after the change-over")
+        if config.cluster_secret_previous:
+            logger.warning("cluster_secret_previous is still accepted: unset it after the rotation")
+
+    def reload_certificates(self) -> None:
+        if self._certificates:
+            self._certificates.reload_soon()
 
     def _make_node(self, identity: Identity) -> Node:
         return Node(
@@ -85,6 +99,7 @@ class Server:
             random=self._random,
             wall_clock=self._wall_clock,
             inflow=self._inflow,
+            certificates=self._certificates,
             on_reset=self._on_reset,
             on_fatal=self._on_fatal,
         )

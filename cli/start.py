@@ -47,7 +47,7 @@ def start(path: str | None, parent: int | None, **flags: str | None) -> None:
     """Run a node in the foreground.
 
     With no flags it is a working single node. SIGTERM or Ctrl-C stops it, once it has handed over
-    the queues that it leads. SIGHUP is ignored.
+    the queues that it leads. SIGHUP makes it read its TLS files again.
 
     Each setting is also a TOML key (data_dir) and a variable (BROKER_DATA_DIR). Flags win, then
     variables, then the file. The nodes of a cluster need the same BROKER_CLUSTER_SECRET.
@@ -93,6 +93,9 @@ async def _serve(config: Config, parent: int | None) -> None:
         chores.spawn(_stop_when_orphaned(parent))
     try:
         server = Server(config, disk)
+        # The loop's own handlers give way to the default as it closes, and this one's kills.
+        reload = server.reload_certificates
+        signal.signal(signal.SIGHUP, lambda *_: loop.call_soon_threadsafe(reload))
         await server.start()
         collector = Collector(lambda: server.node.open_count)
         collector.install()
@@ -104,6 +107,7 @@ async def _serve(config: Config, parent: int | None) -> None:
         logger.info("stopping")
         await server.stop()
     finally:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         chores.cancel()
         disk.close()
     if cause:

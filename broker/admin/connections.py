@@ -61,7 +61,7 @@ class Clients:
             "type": "network",
             "protocol": session.protocol,
             "state": "blocking" if self._messaging.gate.blocked_reason else "running",
-            "ssl": bool(self._messaging.config.tls_cert),
+            "ssl": session.tls,
             "channels": len(session.channels),
             "connected_at": session.connected_at_ms,
             "client_properties": properties,

@@ -14,6 +14,7 @@ from broker.sessions.inflow import Inflow
 from broker.sessions.messaging import Gate, Messaging
 from broker.sessions.sessions import Sessions
 from broker.tasks import Tasks
+from broker.tls.certificates import Certificates
 from broker.turn import Turn
 
 
@@ -32,6 +33,7 @@ class Backend:
     exclusive: ExclusiveQueues
     messaging: Messaging
     admin: Admin
+    certificates: Certificates | None
     accept_peer: Callable[[], asyncio.Protocol]
 
     @property

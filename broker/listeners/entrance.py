@@ -15,6 +15,7 @@ from broker.sessions.access.source import Source
 logger = logging.getLogger("broker.node")
 
 _PEEK_BYTES = 4096
+_TLS_HANDSHAKE = b"\x16"  # The first byte of TLS, and of none of our protocols.
 
 # Makes a socket's protocol, given the loop's time by which the client must have logged in.
 Admit = Callable[[Source, float], asyncio.Protocol]
@@ -60,20 +61,22 @@ class Entrance(asyncio.Protocol):
             protocol.data_received(rest)
 
 
-async def take_source(unread: socket.socket) -> Source:
-    """For TLS, which must find all its bytes still in the socket. Raises OSError."""
+async def take_source(unread: socket.socket) -> tuple[Source, bytes]:
+    """For TLS, which must find all its bytes still in the socket. Raises OSError.
+
+    Also returns what it took of a plain stream that only began as a header does, as `PUT` may.
+    """
     peer = unread.getpeername()
     taken = b""
-    while seen := await _peek(unread):
-        if (header := _read(taken + seen, peer)) is None:
-            taken += unread.recv(len(seen))
-        elif header.size < len(taken):
-            break  # It only began as a header does.
-        else:
-            if header.size:
-                unread.recv(header.size - len(taken))
-            return source_from(peer, header)
-    raise ConnectionAbortedError
+    while (header := _read(taken + (seen := await _peek(unread)), peer)) is None:
+        taken += unread.recv(len(seen))
+    if header.size > len(taken):
+        taken += unread.recv(header.size - len(taken))
+    if header.size:
+        seen = await _peek(unread)
+    rest = taken[header.size :]
+    tls = (rest + seen).startswith(_TLS_HANDSHAKE)
+    return source_from(peer, header)._replace(tls=tls), rest
 
 
 async def _peek(unread: socket.socket) -> bytes:
@@ -84,7 +87,9 @@ async def _peek(unread: socket.socket) -> bytes:
         await readable.wait()
     finally:
         loop.remove_reader(unread.fileno())
-    return unread.recv(_PEEK_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    if seen := unread.recv(_PEEK_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+        return seen
+    raise ConnectionAbortedError
 
 
 def _read(data: bytes, peer: Any) -> Header | None:

@@ -14,7 +14,6 @@ import logging
 import math
 import resource
 import socket
-import ssl
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -27,6 +26,7 @@ from broker.protocol.frames import PEER_PREAMBLE
 from broker.sessions.access.source import Source
 from broker.storage.local_disk import DESCRIPTORS_MAX
 from broker.tasks import Tasks
+from broker.tls.certificates import Certificates
 
 logger = logging.getLogger("broker.node")
 
@@ -35,6 +35,7 @@ GUESTS_MAX = 32
 _SUNDRY_DESCRIPTORS = 64
 KEPT_DESCRIPTORS = DESCRIPTORS_MAX + GUESTS_MAX + _SUNDRY_DESCRIPTORS
 _WARNING_PAUSE_S = 60.0
+_DISCARDED_BYTES = 64 << 10
 
 Factory = Callable[[], asyncio.Protocol]
 
@@ -42,8 +43,11 @@ Factory = Callable[[], asyncio.Protocol]
 class SocketLimit:
     """Admits new sockets, and keeps the last file descriptors for storage and peers."""
 
-    def __init__(self, tls: ssl.SSLContext | None, handshake_timeout_s: float) -> None:
+    def __init__(
+        self, tls: Certificates | None, handshake_timeout_s: float, *, tls_optional: bool
+    ) -> None:
         self._tls = tls
+        self._tls_optional = tls_optional
         self._handshake_timeout_s = handshake_timeout_s
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
@@ -101,19 +105,34 @@ class SocketLimit:
         """Returns the TLS handshake, if there is one."""
         deadline = self._loop.time() + self._handshake_timeout_s
         if self._tls:
-            return self._tasks.spawn(self._start_tls(admit, deadline, own))
+            return self._tasks.spawn(self._start_tls(self._tls, admit, deadline, own))
         hand_over(transport, Entrance(admit, deadline))
         return None
 
-    async def _start_tls(self, admit: Admit, deadline: float, unread: socket.socket) -> None:
+    async def _start_tls(
+        self, tls: Certificates, admit: Admit, deadline: float, unread: socket.socket
+    ) -> None:
         with suppress(OSError), ExitStack() as unless_passed_on:  # A failure is the client's.
             unless_passed_on.enter_context(unread)
             async with asyncio.timeout_at(deadline):
-                source = await take_source(unread)
-                unless_passed_on.pop_all()
-                await self._loop.connect_accepted_socket(
-                    lambda: admit(source, deadline), unread, ssl=self._tls
-                )
+                source, taken = await take_source(unread)
+                if source.tls:
+                    unless_passed_on.pop_all()
+                    await self._loop.connect_accepted_socket(
+                        lambda: admit(source, deadline), unread, ssl=tls.current.server
+                    )
+                elif self._tls_optional:
+                    unless_passed_on.pop_all()
+                    enter = partial(_enter_plain, partial(admit, source, deadline), taken)
+                    await self._loop.connect_accepted_socket(partial(_Arrival, enter), unread)
+                else:
+                    unread.recv(_DISCARDED_BYTES)  # Closing on unread bytes would send a reset.
+
+
+def _enter_plain(factory: Factory, taken: bytes, transport: asyncio.Transport) -> None:
+    protocol = hand_over(transport, factory())
+    if taken:
+        protocol.data_received(taken)
 
 
 class _Arrival(asyncio.Protocol):

@@ -20,7 +20,8 @@ from broker.metadata.lease import CatalogLease
 from broker.metadata.stamps import Stamps
 from broker.peers import wire
 from broker.peers.absences import GONE_AFTER_S
-from broker.peers.links import Links, PortRefused
+from broker.peers.dialler import PortRefused
+from broker.peers.links import Links
 from broker.peers.peer import Peer
 from broker.peers.wire import Hello
 from broker.protocol.errors import BrokerError, PreconditionFailed

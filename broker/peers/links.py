@@ -6,15 +6,16 @@ A lost link does not show that its peer is gone: absences.py says what does.
 """
 
 import asyncio
-import errno
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
-from broker.config import Config, split_address
+from broker.config import Config
 from broker.peers import wire
 from broker.peers.absences import Absences
-from broker.peers.peer import HANDSHAKE_TIMEOUT_S, Peer
+from broker.peers.dialler import Dialler, PortRefused
+from broker.peers.peer import Peer
 from broker.peers.wire import Handlers, Hello
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.tasks import Tasks
@@ -25,10 +26,6 @@ logger = logging.getLogger("broker.peers")
 TICKS_OF_SILENCE = 5
 # Long enough for a peer that is up to be linked again.
 REDIAL_S = 0.5
-
-
-class PortRefused(Unavailable):
-    """The machine answered, and no process listens on that port."""
 
 
 class Members(Protocol):
@@ -67,10 +64,17 @@ class Links:
     admission: Admission  # It needs the links itself, so it is set once both exist.
 
     def __init__(
-        self, node_id: str, config: Config, members: Members, events: LinkEvents, turn: Turn
+        self,
+        node_id: str,
+        config: Config,
+        dialler: Dialler,
+        members: Members,
+        events: LinkEvents,
+        turn: Turn,
     ) -> None:
         self.node_id = node_id
         self._config = config
+        self._dialler = dialler
         self._members = members
         self._events = events
         self._turn = turn
@@ -85,7 +89,6 @@ class Links:
         }
         self.dial_errors: dict[str, str] = {}
         self._loop = asyncio.get_running_loop()
-        self._tls = config.peer_tls()
         self._tasks = Tasks()
         self._dialling: set[str] = set()
         self._own_addresses = {config.address}
@@ -221,31 +224,17 @@ class Links:
 
     def accept(self) -> Peer:
         return Peer(
-            self._config.cluster_secret, self.admission.introduce, self._consider, self._turn
+            self._config.cluster_secrets, self.admission.introduce, self._consider, self._turn
         )
 
     async def dial(
         self, address: str, introduce: Callable[[], Hello], on_open: Callable[[Peer], None]
     ) -> Peer:
         """Returns once the connection has closed. Raises BrokerError if it never opened."""
-        host, port = split_address(address)
-        peer = Peer(self._config.cluster_secret, introduce, on_open, self._turn, dialled=address)
-        try:
-            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                await self._loop.create_connection(lambda: peer, host, port, ssl=self._tls)
-        except BaseException as error:
-            peer.connection_lost(None)  # uvloop may have closed it without telling the protocol.
-            if isinstance(error, OSError):
-                kind = PortRefused if _is_refusal(error) else Unavailable
-                raise kind(error.strerror or "no answer") from error
-            raise
-        try:
-            await peer.closed.wait()
-        finally:
-            peer.close(flush=True)
-        if not peer.opened:
-            raise peer.error
-        return peer
+        make_peer = partial(
+            Peer, introduce=introduce, on_open=on_open, turn=self._turn, dialled=address
+        )
+        return await self._dialler.dial(address, make_peer)
 
     def _consider(self, peer: Peer) -> None:
         node = peer.hello.id
@@ -339,11 +328,6 @@ class Links:
             self.dial_errors[address] = str(error)
         finally:
             self._dialling.discard(address)
-
-
-def _is_refusal(error: OSError) -> bool:
-    # For a name with several addresses, the loop joins their errors into one text.
-    return f"[Errno {errno.ECONNREFUSED}]" in str(error)
 
 
 def turn_away(peer: Peer, expelled: bool = False) -> None:

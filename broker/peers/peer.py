@@ -6,7 +6,8 @@
     acceptor: hello, proof      (or a refusal, as text)
 
 A proof is an HMAC of the sender's role, both nonces and its hello, so the secret is never sent
-and neither proof is any use on another connection.
+and neither proof is any use on another connection. During a rotation the acceptor takes a proof of
+either secret, and answers with the same one. A dialler proves one secret on each connection.
 """
 
 import asyncio
@@ -31,8 +32,11 @@ _NONCE_BYTES = 16
 _ACTED_AT_ONCE = 64
 _AGE_S = 1.0
 _UPGRADE = "stop every node, upgrade them all, and start them again"
+_SECRETS_DIFFER = "the cluster secrets differ"
 
-# By the kind of message. Each takes the sender's id, then the message's fields.
+
+class SecretRefused(AccessRefused):
+    """The acceptor does not know the secret that this dialler proved."""
 
 
 def refusal_of_version(version: int) -> str:
@@ -49,14 +53,15 @@ class Peer(asyncio.Protocol):
 
     def __init__(
         self,
-        secret: str,
+        cluster_secrets: Sequence[str],
         introduce: Callable[[], Hello],
         on_open: Callable[["Peer"], None],
         turn: Turn,
         *,
         dialled: str = "",
     ) -> None:
-        self._secret = secret.encode()
+        # Those that the other end may prove. This end proves the first.
+        self._secrets = [each.encode() for each in cluster_secrets[: 1 if dialled else None]]
         self._introduce = introduce
         self._on_open = on_open
         self._turn = turn
@@ -135,17 +140,23 @@ class Peer(asyncio.Protocol):
     def _shake_hands(self, frame: object) -> None:
         match frame:
             case str() if self.dialled:
-                raise AccessRefused(f"refused: {frame[:200]!r}")
+                kind = SecretRefused if frame == _SECRETS_DIFFER else AccessRefused
+                raise kind(f"refused: {frame[:200]!r}")
             case ("closing", _, str() as reason) if self.dialled:  # As 0.1 refuses a preamble.
                 raise AccessRefused(f"refused: {reason[:200]!r}; {_UPGRADE}")
             case bytes() if not self._nonces and len(frame) == _NONCE_BYTES:
-                if not self._secret:
+                if not self._secrets:
                     raise AccessRefused("this node has no cluster secret, so it takes no peers")
                 self._nonces = self._nonce + frame if self.dialled else frame + self._nonce
                 self._say(self._greeting() if self.dialled else self._nonce)
             case (bytes() as hello, bytes() as proof) if self._nonces:
-                if not hmac.compare_digest(proof, self._proof(not self.dialled, hello)):
-                    raise AccessRefused("the cluster secrets differ")
+                self._secrets = [
+                    secret
+                    for secret in self._secrets
+                    if hmac.compare_digest(proof, self._proof(secret, not self.dialled, hello))
+                ]
+                if not self._secrets:
+                    raise AccessRefused(_SECRETS_DIFFER)
                 # A later version may say more.
                 self.hello = Hello(*msgpack.unpackb(hello)[: len(Hello._fields)])
                 if not self.dialled:
@@ -160,10 +171,10 @@ class Peer(asyncio.Protocol):
     def _greeting(self) -> tuple[bytes, bytes]:
         self.own_hello = self._introduce()
         hello = msgpack.packb(self.own_hello)
-        return hello, self._proof(bool(self.dialled), hello)
+        return hello, self._proof(self._secrets[0], bool(self.dialled), hello)
 
-    def _proof(self, by_dialler: bool, hello: bytes) -> bytes:
-        return hmac.digest(self._secret, bytes([by_dialler]) + self._nonces + hello, "sha256")
+    def _proof(self, secret: bytes, by_dialler: bool, hello: bytes) -> bytes:
+        return hmac.digest(secret, bytes([by_dialler]) + self._nonces + hello, "sha256")
 
     def _say(self, frame: object) -> None:
         """A frame of the handshake."""

@@ -65,6 +65,7 @@ class Session:
         self.connected_at_ms = connected_at_ms
         self._on_close = on_close
         self.negotiated: dict[str, int] = {}  # The limits of its protocol, for listings.
+        self.tls = False
         self.channels: dict[Channel, None] = {}  # Each adds and removes itself.
         self.closed = False
         self.has_left = has_left  # For a session of one request, which nobody closes.

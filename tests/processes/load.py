@@ -38,8 +38,9 @@ def assert_holds(cluster, queue, numbers):
 class Load:
     """Publishes 0, 1, 2... throughout a `with` block, which raises if any publish fails."""
 
-    def __init__(self, url, queue):
+    def __init__(self, url, queue, **options):
         self.confirmed = 0
+        self._options = options
         self._url, self._queue = url, queue
         self._error = None
         self._stopping = False
@@ -69,7 +70,7 @@ class Load:
 
     async def _publish(self):
         try:
-            async with connect(self._url) as client:
+            async with connect(self._url, **self._options) as client:
                 while not self._stopping:
                     numbers = range(self.confirmed, self.confirmed + _BURST)
                     await client.queue(self._queue).publish_many(b"%d" % n for n in numbers)

@@ -309,6 +309,7 @@ class AmqpConnection(asyncio.Protocol):
             peer=self.socket.peer,
             client_properties=self._client,
         )
+        self._session.tls = self._source.tls
         self._session.negotiated = {
             "channel_max": self._channel_max,
             "frame_max": self.frame_max,

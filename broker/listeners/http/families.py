@@ -14,6 +14,7 @@ from broker.admin.overview import product
 from broker.admin.parts import Admin
 from broker.hosting.stats import QueueStats
 from broker.meters import LATENCY_BOUNDS_S, Histogram
+from broker.tls.certificates import Certificates
 
 # For each field of a record, the name and the help text of the metric that shows it.
 Table = dict[str, tuple[str, str]]
@@ -138,6 +139,15 @@ def of_node(admin: Admin, figures: dict[str, Any]) -> Iterator[Metric]:
     yield _histogram("broker_fsync_seconds", "Time of each sync of a file", meters.fsync)
     yield _histogram("broker_commit_seconds", "Time to commit a batch of messages", meters.commit)
     yield _histogram("broker_event_loop_lag_seconds", "How late timers fire", meters.loop_lag)
+
+
+def of_certificates(certificates: Certificates | None) -> Iterator[Metric]:
+    if certificates:
+        expiries = certificates.current.expiries
+        first: _Samples = [({"file": setting}, min(times)) for setting, times in expiries.items()]
+        yield _family("broker_tls_expiry_timestamp_seconds", "Its first certificate to end", first)
+        refused: _Samples = [({}, bool(certificates.refusal))]
+        yield _family("broker_tls_reload_refused", "Whether it refused its new TLS files", refused)
 
 
 def _family(name: str, text: str, samples: _Samples, kind: str = "gauge") -> Metric:

@@ -1,5 +1,8 @@
 """Health checks: RabbitMQ's, and two without a login for load balancers and probes."""
 
+import time
+from datetime import UTC, datetime
+
 from aiohttp import web
 
 from broker.admin.overview import why_unready
@@ -7,8 +10,17 @@ from broker.admin.scope import enter
 from broker.admin.surveys import critical_queues
 from broker.listeners.http.call import Api, Call, backend_of
 from broker.listeners.http.replies import reply
+from broker.protocol.errors import PreconditionFailed
 
 api = Api()
+
+_DAY_S = 24 * 60 * 60
+_UNITS_S = {
+    "days": _DAY_S,
+    "weeks": 7 * _DAY_S,
+    "months": 365 * _DAY_S // 12,
+    "years": 365 * _DAY_S,
+}
 
 
 def _verdict(reason: str | None, **details: object) -> web.Response:
@@ -68,6 +80,34 @@ async def listens(call: Call) -> web.Response:
     found = [each[field] for each in (await call.admin.monitor.resources())["listeners"]]
     missing = wanted.lower() not in map(str, found)
     return _verdict("no active listener" if missing else None, **{f"{field}s": found})
+
+
+@api.route("GET", "health/checks/certificate-expiration/{within}/{unit}")
+async def certificates_last(call: Call) -> web.Response:
+    """It judges the certificates in use, which a file that was refused does not change."""
+    within, unit_s = call.path["within"], _UNITS_S.get(call.path["unit"].lower())
+    if not (within.isdecimal() and len(within) < 10 and unit_s):
+        raise PreconditionFailed(f"give a whole number, and then one of {', '.join(_UNITS_S)}")
+    horizon = time.time() + int(within) * unit_s
+    config, certificates = call.backend.config, call.backend.certificates
+    expiries = certificates.current.expiries if certificates else {}
+    dates = {
+        f"{field}_expires_on": [
+            f"{datetime.fromtimestamp(expiry, UTC):%Y-%m-%d %H:%M:%S}"
+            for expiry in expiries.get(setting, ())
+            if expiry < horizon
+        ]
+        for field, setting in (("certfile", "tls_cert"), ("cacertfile", "tls_ca"))
+    }
+    if not any(dates.values()):
+        return _verdict(None)
+    files = {"certfile": config.tls_cert, "cacertfile": config.tls_ca, **dates}
+    expired = [
+        {key: each[key] for key in ("node", "protocol", "port")}
+        | {"interface": each["ip_address"], **files}
+        for each in (await call.admin.monitor.resources())["listeners"]
+    ]
+    return _verdict("Certificates expiring", expired=expired)
 
 
 def _for_node_and_zone(kind: str) -> list[str]:

@@ -11,12 +11,14 @@ from broker.admin.overview import node_figures
 from broker.admin.surveys import led_here, total_here
 from broker.catalog.definitions import QueueDefinition
 from broker.hosting.stats import QueueStats
+from broker.listeners.backend import Backend
 from broker.listeners.http.call import Api, Call, backend_of
 from broker.listeners.http.families import (
     QUEUE_COUNTERS,
     QUEUE_GAUGES,
     TERM,
     Table,
+    of_certificates,
     of_identity,
     of_node,
     of_queues,
@@ -44,7 +46,7 @@ async def summed(request: web.Request) -> web.Response:
     """Names no queue, vhost or user, so it takes no login."""
     admin = backend_of(request).admin
     sums = of_queues(QUEUE_GAUGES, [({}, await total_here(admin))])
-    own = of_node(admin, await node_figures(admin))
+    own = await _of_this_node(backend_of(request))
     return _response(_render([*of_identity(admin, "aggregated"), *own, *sums]))
 
 
@@ -52,7 +54,7 @@ async def summed(request: web.Request) -> web.Response:
 async def per_queue(call: Call) -> web.Response:
     call.session.require_tag("monitoring")
     admin = call.admin
-    own = [*of_identity(admin, "per-object"), *of_node(admin, await node_figures(admin))]
+    own = [*of_identity(admin, "per-object"), *await _of_this_node(call.backend)]
     led = await led_here(admin)
 
     def families() -> list[Metric]:
@@ -78,6 +80,11 @@ async def detailed(call: Call) -> web.Response:
         return [*own, *of_queues(gauges, _labelled(wanted))]
 
     return await _rendered_aside(families)
+
+
+async def _of_this_node(backend: Backend) -> list[Metric]:
+    figures = await node_figures(backend.admin)
+    return [*of_node(backend.admin, figures), *of_certificates(backend.certificates)]
 
 
 def _detailed_gauges(groups: Iterable[str]) -> Table:

@@ -253,6 +253,7 @@ class NativeConnection(asyncio.Protocol):
                 client_id=client_id,
                 client_properties=properties,
             )
+            self._session.tls = self._source.tls
         except NodeFull as error:
             # A client that is coming back should keep trying, as it does when a node is down.
             raise (Unavailable(str(error)) if self._epoch else error) from None

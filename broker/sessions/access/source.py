@@ -13,6 +13,7 @@ class Source(NamedTuple):
     # A request over HTTP under a name that is not this machine's own. A browser on this machine
     # sends those for any site whose name resolves here.
     foreign_name: bool = False
+    tls: bool = False
 
     @property
     def address(self) -> tuple[str, int]:

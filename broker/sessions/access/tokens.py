@@ -7,7 +7,7 @@ node honours tokens only while it knows that it has the whole catalog, so none c
 import hmac
 import secrets
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgpack
@@ -36,9 +36,14 @@ class Tokens:
     """Issues, checks and revokes login tokens."""
 
     def __init__(
-        self, cluster_secret: str, metadata: Metadata, tasks: Tasks, wall_ms: Callable[[], int]
+        self,
+        cluster_secrets: Sequence[str],
+        metadata: Metadata,
+        tasks: Tasks,
+        wall_ms: Callable[[], int],
     ) -> None:
-        self._key = cluster_secret.encode() or secrets.token_bytes(32)
+        # It signs with the first and honours each, so that a rotation logs nobody out.
+        self._keys = [each.encode() for each in cluster_secrets] or [secrets.token_bytes(32)]
         self._metadata = metadata
         self._catalog = metadata.catalog
         self._doubt = metadata.lease.doubt
@@ -65,7 +70,7 @@ class Tokens:
                 del self._issued_while_behind[next(iter(self._issued_while_behind))]
         name = user.encode(errors="surrogateescape")
         body = msgpack.packb(token[1:])
-        parts = name, body, self._signature(self._catalog.user(user), body)
+        parts = name, body, self._signature(self._keys[0], self._catalog.user(user), body)
         return ".".join(urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
 
     async def holder(self, text: str, source: Source) -> str:
@@ -108,7 +113,9 @@ class Tokens:
         except ValueError:
             return None
         user = self._catalog.users.get(name.decode(errors="surrogateescape"))
-        if user is None or not hmac.compare_digest(signature, self._signature(user, body)):
+        if user is None or not any(
+            hmac.compare_digest(signature, self._signature(key, user, body)) for key in self._keys
+        ):
             return None
         token = Token(user.name, *msgpack.unpackb(body))
         return None if token.expires_ms < self._wall_ms() or self._has_ended(token) else token
@@ -116,7 +123,7 @@ class Tokens:
     def _has_ended(self, token: Token) -> bool:
         return self._catalog.logouts.has_ended(token.user, token.id, token.issued_index)
 
-    def _signature(self, user: User, body: bytes) -> bytes:
+    def _signature(self, key: bytes, user: User, body: bytes) -> bytes:
         """It covers the account, so that a new password or a namesake ends the token."""
         signed = msgpack.packb(("token", user.id, user.name, user.password_hash, body))
-        return hmac.digest(self._key, signed, "sha256")
+        return hmac.digest(key, signed, "sha256")

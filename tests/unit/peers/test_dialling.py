@@ -8,6 +8,7 @@ import pytest
 import uvloop
 
 from broker.config import Config
+from broker.peers.dialler import Dialler
 from broker.peers.links import Links
 from broker.turn import Turn
 
@@ -19,7 +20,8 @@ def test_a_dial_may_be_cancelled_in_any_turn_of_the_loop(turns):
 
     async def dial_and_cancel(port):
         asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
-        links = Links("a", Config(), None, None, Turn(time.time))
+        dialler = Dialler(["secret"], None, tls_optional=False)
+        links = Links("a", Config(), dialler, None, None, Turn(time.time))
         dial = asyncio.create_task(links.dial(f"127.0.0.1:{port}", introduce=None, on_open=None))
         for _ in range(turns):
             await asyncio.sleep(0)

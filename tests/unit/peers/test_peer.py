@@ -11,7 +11,7 @@ from broker.turn import Turn
 
 def test_a_long_read_is_spread_over_turns_while_the_socket_rests():
     async def scene():
-        peer, seen = Peer("secret", Mock(), Mock(), Turn(count().__next__)), []
+        peer, seen = Peer(["secret"], Mock(), Mock(), Turn(count().__next__)), []
         transport = Mock(is_closing=lambda: False)
         peer.connection_made(transport)
         peer.opened, peer.hello = True, Mock(id="b")

@@ -1,0 +1,1 @@
+"""A node's certificates: reading them, judging them, and replacing them while it runs."""
