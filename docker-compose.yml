@@ -4,6 +4,7 @@
 #
 # AMQP is on ports 5672 to 5674, and the web page on 15672 to 15674. To use other credentials, set
 # BROKER_DEFAULT_USER, BROKER_DEFAULT_PASSWORD and BROKER_CLUSTER_SECRET before the first start.
+# deploy/compose.tls.yml adds TLS.
 name: mini-broker
 
 x-node: &node
@@ -17,6 +18,7 @@ x-node: &node
 x-settings: &settings
   BROKER_PEERS: node1:7670,node2:7670,node3:7670
   BROKER_CLUSTER_SECRET: ${BROKER_CLUSTER_SECRET:-change-this-secret}
+  BROKER_CLUSTER_SECRET_PREVIOUS: ${BROKER_CLUSTER_SECRET_PREVIOUS:-}
   # Not `guest`, who may connect over loopback only: a published port is not loopback in here.
   BROKER_DEFAULT_USER: ${BROKER_DEFAULT_USER:-admin}
   BROKER_DEFAULT_PASSWORD: ${BROKER_DEFAULT_PASSWORD:-change-me}

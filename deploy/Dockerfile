@@ -16,6 +16,6 @@ ENV PATH=/opt/broker/bin:$PATH BROKER_HOST=0.0.0.0 BROKER_DATA_DIR=/var/lib/brok
 USER 10001:10001
 VOLUME /var/lib/broker
 EXPOSE 7670 5672 15672
-# It logs in with BROKER_URL, which must be set if the default user is replaced.
+# It logs in with BROKER_URL, which must be set if the default user is replaced or TLS is on.
 HEALTHCHECK --interval=5s --timeout=15s --start-period=60s CMD ["broker", "status"]
 CMD ["broker", "start"]

@@ -1,4 +1,4 @@
-"""Runs this directory's files against real nodes: `pytest deploy`. It needs haproxy."""
+"""Runs these files against real nodes: `pytest deploy`. It needs haproxy and prometheus."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote
 from urllib.request import urlopen
 
 import pika
@@ -17,6 +18,7 @@ import pytest
 from broker.client import AccessRefused
 from broker.client.blocking import connect
 from tests.processes.api import Api
+from tests.processes.certificates import make_certificates, trusting, with_tls
 from tests.processes.conftest import bytecode_cache, start_cluster  # noqa: F401
 from tests.processes.harness import wait_until
 from tests.processes.load import Load, assert_holds
@@ -27,7 +29,14 @@ PORTS = {7670: "port", 5672: "amqp_port", 15672: "http_port"}
 
 
 @pytest.fixture
-def cluster(start_cluster):  # noqa: F811
+def cluster(request, start_cluster, tmp_path):  # noqa: F811
+    if getattr(request, "param", "") == "with TLS":
+        started = start_cluster(0, http=True, **make_certificates(tmp_path))
+        node = started.add()
+        node.start()
+        wait_until(lambda: " ready" in node.log())
+        Api(node, tls=trusting(started.settings)).add_user("ann", "management", "/")
+        return started
     started = start_cluster(http=True)
     Api(started.nodes[0]).add_user("ann", "management", "/")
     return started
@@ -72,6 +81,11 @@ def proxy(request, cluster, name_server, tmp_path):
     config, log = (HERE / "haproxy/haproxy.cfg").read_text(), tmp_path / "haproxy.log"
     own_server = f"nameserver test 127.0.0.1:{name_server.socket.getsockname()[1]}"
     config = config.replace("parse-resolv-conf", own_server)
+    absent = "|".join({"node1", "node2", "node3"} - {node.name for node in cluster.nodes})
+    config = re.sub(f"    server ({absent}) .*\n", "", config)
+    variables = {"FOLLOW_DNS": "1"} if in_dns else {}
+    if ca_file := cluster.settings.get("tls_ca"):
+        variables["TLS_CA"] = str(ca_file)
     with ExitStack() as stack:
         listeners = {}
         for port, attribute in PORTS.items():
@@ -85,7 +99,7 @@ def proxy(request, cluster, name_server, tmp_path):
             # -n keeps it within a small limit of open files.
             ["haproxy", "-db", "-n", "100", "-f", tmp_path / "haproxy.cfg"],
             pass_fds=[listener.fileno() for listener in listeners.values()],
-            env=os.environ | ({"FOLLOW_DNS": "1"} if in_dns else {}),
+            env=os.environ | variables,
             stdout=stack.enter_context(log.open("wb")),
         )
         stack.enter_context(process)
@@ -158,9 +172,55 @@ def test_a_node_sees_the_client_behind_haproxy_and_keeps_guest_out(cluster, prox
         assert client.getsockname() in [(each["peer_host"], each["peer_port"]) for each in listed]
 
 
-def test_alerts_name_only_metrics_that_a_node_exports(start_cluster):  # noqa: F811
-    with urlopen(f"{start_cluster(1, http=True).nodes[0].http_url}/metrics") as response:
-        exported = set(re.findall(r"^\w+", response.read().decode(), re.MULTILINE))
-    rules = (HERE / "prometheus/alerts.yml").read_text()
-    named = set(re.findall(r"\b(?:broker|rabbitmq)_\w+", rules))
-    assert named and named <= exported
+@pytest.mark.parametrize("cluster", ["with TLS"], indirect=True)
+def test_haproxy_checks_over_tls_and_passes_it_through(cluster, proxy):
+    (node,), trust = cluster.nodes, trusting(cluster.settings)
+    node.stop()
+    wait_until(lambda: "native/node1 is DOWN" in proxy.log(), "the check to fail")
+    node.start()
+    wait_until(lambda: "native/node1 is UP" in proxy.log(), "the check to pass")
+    assert Api(proxy, "ann", "secret", trust).get("whoami")["name"] == "ann"
+    with connect(with_tls(proxy.url), ca_file=cluster.settings["tls_ca"]) as client:
+        client.declare_queue("orders")
+    parameters = pika.URLParameters(proxy.amqp_url)
+    parameters.ssl_options = pika.SSLOptions(trust)
+    with pika.BlockingConnection(parameters) as connection:
+        connection.channel().queue_declare("orders", passive=True)
+
+
+def test_every_alert_passes_a_test_in_promtool():
+    rules, tests = HERE / "prometheus/alerts.yml", HERE / "prometheus/alerts.test.yml"
+    subprocess.run(["promtool", "test", "rules", tests], check=True)
+    seen_firing = set(re.findall(r'alertname="(\w+)"', tests.read_text()))
+    assert set(re.findall(r"alert: (\w+)", rules.read_text())) == seen_firing
+    subprocess.run(["promtool", "check", "config", rules.with_name("prometheus.yml")], check=True)
+
+
+@pytest.mark.parametrize("cluster", ["with TLS"], indirect=True)
+def test_prometheus_scrapes_over_tls_what_the_alerts_name_and_sees_an_outage(cluster, tmp_path):
+    (node,), rules = cluster.nodes, (HERE / "prometheus/alerts.yml").read_text()
+    config = (HERE / "prometheus/prometheus.tls.yml").read_text().replace("15s", "200ms")
+    config = re.sub(r"targets: .*", f"targets: ['127.0.0.1:{node.http_port}']", config)
+    directory = cluster.settings["tls_ca"].parent
+    (directory / "prometheus.yml").write_text(config.replace(": broker", ": kubernetes-pods"))
+    (directory / "alerts.yml").write_text(rules)
+    log = tmp_path / "prometheus.log"
+
+    def labels(label, query):
+        with suppress(OSError), urlopen(f"http://{address}/api/v1/query?query={quote(query)}") as r:
+            return {each["metric"][label] for each in json.load(r)["data"]["result"]}
+        return set()
+
+    with ExitStack() as stack:
+        command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+        command.append("--web.listen-address=127.0.0.1:0")
+        output = stack.enter_context(log.open("wb"))
+        process = stack.enter_context(subprocess.Popen(command, cwd=directory, stderr=output))
+        stack.callback(process.kill)
+        address = wait_until(lambda: re.search(r'"Listening on" address=(\S+)', log.read_text()))[1]
+        wait_until(lambda: labels("rabbitmq_cluster", "broker:ready:max == 1"), "a scrape")
+        named = set(re.findall(r"\b(?:broker|rabbitmq)_\w+", rules)) - {"rabbitmq_cluster"}
+        assert named and named <= labels("__name__", '{job="kubernetes-pods"}')
+        node.kill()
+        outage = {"BrokerNodeDown", "BrokerUnavailable"}
+        wait_until(lambda: outage <= labels("alertname", "ALERTS"), "the alerts")

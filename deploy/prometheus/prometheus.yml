@@ -1,5 +1,5 @@
 # Scrape each node by its own address, not through a load balancer: a node reports only on itself
-# and the queues that it leads. The alerts expect the job `broker` to be one cluster.
+# and the queues that it leads.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
