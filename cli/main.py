@@ -29,7 +29,10 @@ _COMMANDS = (
     "binding",
     "vhost",
     "user",
+    "connection",
     "definitions",
+    "backup",
+    "restore",
     "migrate",
 )
 _INTERRUPTED = 130

@@ -5,11 +5,13 @@ Importing a module registers its operations, so all of them are imported here.
 
 from broker.admin import (
     accounts,
+    backups,
     browsing,
     clients,
     definitions,
     exchanges,
     handover,
+    limits,
     lookups,
     nodes,
     overview,
@@ -21,11 +23,13 @@ from broker.admin.registry import perform
 
 __all__ = [
     "accounts",
+    "backups",
     "browsing",
     "clients",
     "definitions",
     "exchanges",
     "handover",
+    "limits",
     "lookups",
     "nodes",
     "overview",
