@@ -66,6 +66,7 @@ class Session:
         self.connected_at_ms = connected_at_ms
         self._on_close = on_close
         self.negotiated: dict[str, int] = {}  # The limits of its protocol, for listings.
+        self.tls = False
         self.channels: dict[Channel, None] = {}  # Each adds and removes itself.
         self.traffic = Traffic()
         self.steps_audited_at: dict[str, float] = {}  # For `admin/audit.py`.
