@@ -36,6 +36,9 @@ _COUNTERS = {
     "get_empty": ("rabbitmq_global_messages_get_empty", "Gets that found no message"),
     "channels_opened": ("rabbitmq_channels_opened", "Channels opened"),
     "channels_closed": ("rabbitmq_channels_closed", "Channels closed"),
+    "queues_declared": ("rabbitmq_queues_declared", "Declares by this node's clients"),
+    "queues_created": ("rabbitmq_queues_created", "Those that made a queue"),
+    "queues_deleted": ("rabbitmq_queues_deleted", "Queues that this node's clients deleted"),
 }
 # By the field of `QueueStats` that each shows.
 QUEUE_GAUGES = {
@@ -71,6 +74,13 @@ QUEUE_COUNTERS = {
         "Messages delivered under this leader",
     ),
     "counts.ack": ("rabbitmq_queue_messages_acked", "Messages acked under this leader"),
+    "counts.drop_maxlen": ("broker_queue_dropped_maxlen", "Dropped at a length limit"),
+    "counts.drop_expired": ("broker_queue_dropped_expired", "Dropped on expiring"),
+    "counts.drop_delivery_limit": (
+        "broker_queue_dropped_delivery_limit",
+        "Dropped out of attempts",
+    ),
+    "counts.drop_dead_letter": ("broker_queue_dropped_dead_letter", "Dead letters with no target"),
 }
 _Samples = list[tuple[dict[str, str], float]]
 
