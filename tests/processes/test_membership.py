@@ -34,7 +34,8 @@ def test_a_node_leaves_service_and_returns_and_leaders_spread_again(cluster):
     cluster.output("node", "stop", first.name)
     assert first.running
     assert "out of service" in error_line(cluster.run("status", url=first.url))
-    assert first not in [cluster.leader_of(name) for name in "abc"]
+    leaders = [cluster.wait_queue(name, via=cluster.nodes[1], state="running") for name in "abc"]
+    assert first.name not in [shown["leader"] for shown in leaders]
 
     cluster.output("node", "start", first.name, url=first.url)
     cluster.wait_ready()
