@@ -4,8 +4,10 @@ They are made only if the API is installed and the application has set a tracer 
 context travels in a message's headers.
 """
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from broker import __version__
@@ -13,21 +15,24 @@ from broker.protocol.errors import ProtocolError
 from broker.protocol.message import decode_route
 
 if TYPE_CHECKING:
-    from broker.client.message import Received
+    from opentelemetry.trace import Tracer, TracerProvider
 
-try:
-    from opentelemetry import propagate, trace
-except ImportError:
-    _IS_INSTALLED = False
-else:
-    _IS_INSTALLED = True
-    _tracer = trace.get_tracer("broker.client", __version__)
+    from broker.client.message import Received
 
 _UNTRACED = nullcontext(dict[str, str]())
 
 
 def is_on() -> bool:
-    return _IS_INSTALLED and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    """An application that has set a provider has imported the API, so no other pays for that."""
+    trace = sys.modules.get("opentelemetry.trace")
+    return trace is not None and not isinstance(
+        trace.get_tracer_provider(), trace.ProxyTracerProvider
+    )
+
+
+@lru_cache(1)
+def _tracer_of(provider: "TracerProvider") -> "Tracer":
+    return provider.get_tracer("broker.client", __version__)
 
 
 def sending(route: bytes, properties: Mapping[str, Any]) -> AbstractContextManager[dict[str, str]]:
@@ -42,6 +47,8 @@ def handling(queue: str, message: "Received") -> AbstractContextManager[object]:
 
 @contextmanager
 def _sending(route: bytes, properties: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    from opentelemetry import propagate, trace
+
     exchange, key = decode_route(route)
     details = {
         "rabbitmq.destination.routing_key": key if exchange else None,
@@ -55,6 +62,8 @@ def _sending(route: bytes, properties: Mapping[str, Any]) -> Iterator[dict[str, 
 
 
 def _handling(queue: str, message: "Received") -> AbstractContextManager[None]:
+    from opentelemetry import propagate, trace
+
     details: dict[str, Any] = {}
     headers = {}
     with suppress(ProtocolError):  # Whether bad properties matter is for the handler to say.
@@ -72,6 +81,8 @@ def _handling(queue: str, message: "Received") -> AbstractContextManager[None]:
 def _span(
     operation: str, destination: str, details: Mapping[str, Any], **options: Any
 ) -> Iterator[None]:
+    from opentelemetry import trace
+
     named = {
         "system": "mini-broker",
         "operation.name": operation,
@@ -86,7 +97,8 @@ def _span(
         if destination.startswith(("amq.gen-", "amq.rabbitmq."))
         else f"{operation} {destination}"
     )
-    with _tracer.start_as_current_span(name, attributes=attributes, **options) as span:
+    tracer = _tracer_of(trace.get_tracer_provider())
+    with tracer.start_as_current_span(name, attributes=attributes, **options) as span:
         try:
             yield
         except Exception as error:

@@ -16,7 +16,6 @@ def spans(monkeypatch):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
-    monkeypatch.setattr("broker.client.tracing._tracer", provider.get_tracer("broker.client"))
     return exporter.get_finished_spans
 
 
