@@ -1,6 +1,6 @@
 """Keeps Python's garbage collector from holding up the loop.
 
-A full collection visits every object, and cannot be sliced. So whatever survives a slow collection
+A full collection visits every object, and cannot be sliced. So whatever survives a slow one
 is frozen, and later ones pass it by. Most frozen objects still go when their last reference does.
 But a closed replica or connection is a cycle, so now and then everything is thawed and collected.
 """
@@ -14,6 +14,8 @@ from collections.abc import Callable
 # Messages die young and in no cycle, yet by default each batch would start a collection.
 YOUNG_OBJECTS_MAX = 20_000
 SLOW_S = 0.025
+# With fewer, it was slow for the garbage that it freed, and a freeze would only strand more.
+SURVIVORS_MIN = 100_000
 LOOK_S = 10.0
 # A running replica or connection excuses this many blocks of memory, three times what it takes. So
 # a node with thousands of them, whose pause would be longest, is the last to thaw.
@@ -36,12 +38,14 @@ class Collector:
         gc.set_threshold(YOUNG_OBJECTS_MAX, 1, 1)
         gc.callbacks.append(self._on_collection)
 
-    def _on_collection(self, phase: str, _: object) -> None:
+    def _on_collection(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start":
             self._began_s = time.thread_time()
-        elif time.thread_time() - self._began_s > SLOW_S:
-            gc.freeze()
-            self._has_frozen = True
+        # After any but a full collection, the older generation still holds garbage.
+        elif details["generation"] == 2 and time.thread_time() - self._began_s > SLOW_S:
+            if len(gc.get_objects()) > SURVIVORS_MIN:
+                gc.freeze()
+                self._has_frozen = True
 
     async def keep(self) -> None:
         """It thaws only at a second look, so that a large request has ended or a crowd has left."""
