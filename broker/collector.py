@@ -41,11 +41,12 @@ class Collector:
     def _on_collection(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start":
             self._began_s = time.thread_time()
-        # After any but a full collection, the older generation still holds garbage.
-        elif details["generation"] == 2 and time.thread_time() - self._began_s > SLOW_S:
-            if len(gc.get_objects()) > SURVIVORS_MIN:
-                gc.freeze()
-                self._has_frozen = True
+            return
+        is_full = details["generation"] == 2  # After any other, garbage is left in the oldest.
+        is_slow = time.thread_time() - self._began_s > SLOW_S
+        if is_full and is_slow and len(gc.get_objects()) > SURVIVORS_MIN:
+            gc.freeze()
+            self._has_frozen = True
 
     async def keep(self) -> None:
         """It thaws only at a second look, so that a large request has ended or a crowd has left."""
