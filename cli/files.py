@@ -1,6 +1,5 @@
 """Writes the files that hold secrets."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,10 +28,6 @@ def private_file(path: Path) -> Iterator[BinaryIO]:
                 stream.flush()
                 system.sync_data(stream.fileno())
             draft.replace(path)
-        parent = os.open(path.parent, os.O_RDONLY)
-        try:
-            system.sync_directory(parent)
-        finally:
-            os.close(parent)
+        system.sync_directory(path.parent)
     except OSError as error:
         raise click.ClickException(f"cannot write {path}: {error.strerror}") from error

@@ -17,7 +17,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.queue_rules import check_equivalent, new_queue
 from broker.hosting.led_queues import COUNT_STUCK, DELETE, END, PURGE, TOUCH
 from broker.protocol.errors import NotFound, QueueDown, ResourceLocked, Unavailable
-from broker.sessions.replies import REPLY_TO
+from broker.protocol.message import REPLY_TO
 from broker.sessions.session import Session
 
 GENERATED_PREFIX = "amq.gen-"

@@ -12,11 +12,10 @@ from broker.client.link import Link, Party
 from broker.client.message import Message, Properties, encode_properties
 from broker.client.publisher import Owner, Publisher, error_for
 from broker.protocol.errors import BrokerError, Unavailable
-from broker.protocol.message import Delivery, Outcome
+from broker.protocol.message import REPLY_TO, Delivery, Outcome
 from broker.protocol.message import Message as Encoded
 from broker.protocol.properties import join_properties, split_properties
 
-REPLY_TO = "amq.rabbitmq.reply-to"
 ERROR_HEADER = "x-error"  # Marks a reply that reports a failure, and holds its text.
 _OWN_PROPERTIES = frozenset(("correlation_id", "reply_to", "expiration"))
 

@@ -20,6 +20,7 @@ DURATION_MS_MAX = 315_360_000_000  # Ten years: the longest TTL, delay or window
 ANY_BACKOFF = -1
 DEFAULT_BACKOFF_MS = (1000, 2000, 4000, 8000, 16_000, 32_000, 60_000)
 
+REPLY_TO = "amq.rabbitmq.reply-to"  # What a client consumes, and names, for direct replies.
 # A header that holds the route which a message had in another broker. See sessions/moved.py.
 MOVED_ROUTE = "x-moved-route"
 

@@ -9,12 +9,12 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import checked_table, describe, quoted
 from broker.forwarding.forwarder import Forwarder
 from broker.protocol.errors import BrokerError, PreconditionFailed, ResourceLocked, Unavailable
-from broker.protocol.message import Message
+from broker.protocol.message import REPLY_TO, Message
 from broker.queues.wire import ConsumerOptions
 from broker.ranges import Ranges
 from broker.sessions.messaging import Messaging
 from broker.sessions.publisher import ChannelEvents, Publisher
-from broker.sessions.replies import REPLY_TO, ReplySubscription
+from broker.sessions.replies import ReplySubscription
 from broker.sessions.session import Session
 from broker.sessions.subscription import (
     ConsumerEvents,

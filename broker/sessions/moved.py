@@ -22,16 +22,13 @@ def as_it_was(properties: bytes, traits: Traits, given: Headers) -> tuple[bytes,
     """Its route, its properties and its mark. Raises ValueError."""
     headers = dict(given)
     route = _checked_route(headers.pop(MOVED_HEADER)[5:])  # After the field's tag and length.
-    for name in b"CC", b"BCC":
-        header_keys(headers, name)  # They are read again if it dies.
     own = OWN_HISTORY.encode()
     if (last_queue := _last_death_queue(headers)) is None:
         headers.pop(own, None)
     elif own not in headers:
         headers |= split_table(encode_table({OWN_HISTORY: last_queue}))
     fields = split_properties(properties) | {"headers": join_table(headers) or None}
-    headers.pop(DELAY, None)
-    return route, join_properties(fields), marks_of(traits, headers)
+    return route, join_properties(fields), _mark_of(traits, headers)
 
 
 def mark_of_stored(message: Message, death: tuple[str, int] | None) -> Mark:
@@ -39,13 +36,18 @@ def mark_of_stored(message: Message, death: tuple[str, int] | None) -> Mark:
     traits = inspect_properties(message[1])
     headers = split_table(traits.headers)
     _checked_route(message[0])
-    for name in b"CC", b"BCC":
-        header_keys(headers, name)
     needs_history = OWN_HISTORY.encode() in headers or (death is not None and death[0] == REDRIVE)
     if needs_history and (
         _last_death_queue(headers) is None or OWN_HISTORY.encode() not in headers
     ):
         raise ValueError("a dead letter's history is not whole")
+    return _mark_of(traits, headers)
+
+
+def _mark_of(traits: Traits, headers: dict[bytes, bytes]) -> Mark:
+    """Without a delay, which it takes out of `headers`."""
+    for name in b"CC", b"BCC":
+        header_keys(headers, name)  # Checked now, since they are read again if it dies.
     headers.pop(DELAY, None)
     return marks_of(traits, headers)
 

@@ -15,7 +15,7 @@ from broker.peers import wire
 from broker.peers.calls import Call, Calls
 from broker.peers.links import Links
 from broker.protocol.errors import PropertiesTooLarge
-from broker.protocol.message import Delivery, Message, Settlement
+from broker.protocol.message import REPLY_TO, Delivery, Message, Settlement
 from broker.queues.envelopes import fitted
 from broker.ranges import Ranges
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from broker.sessions.channel import Channel
     from broker.sessions.subscription import ConsumerEvents
 
-REPLY_TO = "amq.rabbitmq.reply-to"
 # Replies wait for clients that read slowly, up to this much on a node. Any more are dropped.
 HELD_BYTES_MAX = 64 << 20
 _ROAMING = "r"  # Starts the token of a client that may move to another node.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from broker.catalog import names
 from broker.catalog.matchers import DELAYED, with_hashed_properties
 from broker.protocol.errors import AccessRefused, PreconditionFailed
-from broker.protocol.message import PROPERTIES_BYTES_MAX, decode_route
+from broker.protocol.message import PROPERTIES_BYTES_MAX, REPLY_TO, decode_route
 from broker.protocol.properties import (
     Traits,
     inspect_properties,
@@ -18,7 +18,6 @@ from broker.protocol.tables import split_table
 from broker.queues.deaths import OWN_HISTORY, header_keys
 from broker.queues.marks import Mark, delay_ms_of, marks_of
 from broker.sessions.moved import MOVED_HEADER, as_it_was
-from broker.sessions.replies import REPLY_TO
 from broker.sessions.session import Session
 
 _CACHED_MAX = 512

@@ -39,7 +39,7 @@ class LocalDisk:
         missing = [each for each in (root, *root.parents) if not each.exists()]
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         for made in missing:
-            _sync_directory(made.parent)
+            system.sync_directory(made.parent)
         self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -226,7 +226,7 @@ class LocalDisk:
         return sorted(self._with_descriptor(partial(os.listdir, self._root + path)))
 
     def sync_directory(self, path: str) -> None:
-        self._with_descriptor(partial(_sync_directory, self._root + path))
+        self._with_descriptor(partial(system.sync_directory, self._root + path))
 
 
 def _perform(
@@ -239,11 +239,3 @@ def _perform(
         outcome = None, error
     with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
         loop.call_soon_threadsafe(done, *outcome)
-
-
-def _sync_directory(path: Path | str) -> None:
-    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        system.sync_directory(directory)
-    finally:
-        os.close(directory)

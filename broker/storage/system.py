@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from pathlib import Path
 
 # On macOS, fsync only hands the data to the drive, whose cache forgets it in a power cut.
 _FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)
@@ -14,11 +15,15 @@ def sync_data(file: int) -> None:
         fcntl.fcntl(file, _FULL_SYNC)
 
 
-def sync_directory(directory: int) -> None:
-    if _FULL_SYNC is None:
-        os.fsync(directory)
-    else:
-        fcntl.fcntl(directory, _FULL_SYNC)
+def sync_directory(path: Path | str) -> None:
+    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if _FULL_SYNC is None:
+            os.fsync(directory)
+        else:
+            fcntl.fcntl(directory, _FULL_SYNC)
+    finally:
+        os.close(directory)
 
 
 def evict(file: int) -> None:

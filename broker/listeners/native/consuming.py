@@ -10,6 +10,7 @@ from broker.protocol.errors import BrokerError, NotAllowed, ProtocolError
 from broker.protocol.message import (
     ANY_BACKOFF,
     DURATION_MS_MAX,
+    REPLY_TO,
     Delivery,
     Message,
     Outcome,
@@ -19,7 +20,6 @@ from broker.protocol.native import PREFETCH_MAX, option, ranges_of
 from broker.ranges import Ranges
 from broker.sessions.channel import Channel
 from broker.sessions.messaging import Messaging
-from broker.sessions.replies import REPLY_TO
 from broker.sessions.session import Session
 from broker.sessions.subscription import Subscription
 

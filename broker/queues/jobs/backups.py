@@ -20,8 +20,7 @@ _MESSAGES_MAX = 2000
 _CHUNK_BYTES_MAX = 700 << 10
 _OWN_HISTORY = OWN_HISTORY.encode()
 
-# Where to go on from, where to stop, a number that grows whenever a dead letter leaves the queue,
-# and chunks, each with its number of messages.
+# Where to go on from, where to stop, `Outbox.departures`, and chunks with their counts.
 Step = tuple[int, int, int, list[tuple[int, bytes]]]
 
 
@@ -32,7 +31,7 @@ async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) 
         await host.barrier()  # A leader that has been replaced would name too low a number.
         stop = max(start, state.live.last + 1) if state.live else start
     if not (wanted := state.live.between(start, stop).head(_MESSAGES_MAX)):
-        return stop, stop, state.outbox.next_number - len(state.outbox), []
+        return stop, stop, state.outbox.departures, []
     found = await host.read(wanted)
     start = max(found, default=wanted.first) + 1
     if letters_only:
@@ -41,13 +40,8 @@ async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) 
     rows = zip(
         map(found.__getitem__, numbers), _facts(host, claimed_backlog(host), numbers), strict=True
     )
-    letters_left = state.outbox.next_number - len(state.outbox)
-    return (
-        start,
-        stop,
-        letters_left,
-        [(len(chunk.facts), encode_chunk(chunk)) for chunk in _chunks(rows)],
-    )
+    chunks = [(len(chunk.facts), encode_chunk(chunk)) for chunk in _chunks(rows)]
+    return start, stop, state.outbox.departures, chunks
 
 
 def _facts(host: JobHost, backlog: Backlog, numbers: Ranges) -> Iterator[Facts]:

@@ -53,6 +53,11 @@ class Outbox:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    @property
+    def departures(self) -> int:
+        """A number that grows whenever a letter leaves, and may leap between terms."""
+        return self.next_number - len(self)
+
     def enter_term(self, term: int) -> None:
         """A leader that goes on from an older state, after an unsynchronised promotion, must not
         use a number again: its target would drop that dead letter as a repeat."""
