@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# The commit of the release that `make upgrade` starts from.
+RELEASE ?= d146d4a
 
-.PHONY: demo test lint lowest soak chaos overload fuzz bench migration
+.PHONY: demo test lint lowest soak chaos overload fuzz bench migration upgrade
 
 $(BIN)/broker: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -40,6 +42,13 @@ bench: $(BIN)/broker
 # The tests of moving, with real RabbitMQ clusters as the other broker. It needs micromamba.
 migration: $(BIN)/broker
 	RABBITMQ="3.13.7 4.2.5" $(BIN)/pytest -q --timeout 600 tests/interop/test_moving.py
+
+upgrade: $(BIN)/broker
+	rm -rf build/release
+	$(PYTHON) -m venv build/release
+	git archive --output build/release/source.tar.gz $(RELEASE)
+	build/release/bin/pip install --quiet build/release/source.tar.gz
+	$(BIN)/pytest -q tests/upgrade/from_release.py
 
 chaos: $(BIN)/broker
 	$(BIN)/python -m tests.chaos --minutes $(or $(MINUTES),20)

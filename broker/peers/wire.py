@@ -1,7 +1,13 @@
-"""What crosses a peer link once both ends have proved the secret: (kind, *fields)."""
+"""What crosses a peer link once both ends have proved the secret: (kind, *fields).
+
+A later release must be able to link to this one. So a message of an unknown kind is passed over, as
+are further fields of a `Hello` or a `Report`, and each node says in its hello which release it is.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, Final, Generic, NamedTuple, ParamSpec
+
+from broker import __version__
 
 P = ParamSpec("P")
 Array = Sequence[Any]  # A record, as it arrives.
@@ -63,6 +69,7 @@ class Hello(NamedTuple):
     run: str = ""  # This and the next are explained in stamps.py.
     earlier_runs: Sequence[Any] = ()
     zone: str = ""
+    release: str = __version__
 
 
 class Report(NamedTuple):

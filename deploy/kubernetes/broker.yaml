@@ -82,7 +82,7 @@ spec:
                   app.kubernetes.io/name: mini-broker
       containers:
         - name: broker
-          image: mini-broker:0.1.0
+          image: mini-broker:0.2.0
           envFrom:
             - secretRef: { name: broker }
           env:
