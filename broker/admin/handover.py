@@ -37,7 +37,8 @@ async def check_intake(
     (stats,) = await admin.call_leader(session, TOUCH(queue_id, True, False))
 
     def room(limit: int | None, used: int) -> int:
-        return NUMBER_LIMIT if limit is None or settings.drops_head else limit - used
+        """A queue that drops its head would take more, but only by losing others."""
+        return NUMBER_LIMIT if limit is None else limit - used
 
     return {
         "messages": room(

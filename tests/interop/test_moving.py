@@ -331,3 +331,13 @@ def test_delayed_messages_stay_if_a_policy_would_cut_their_wait_short(there, her
             priority=1,
         )
         assert b"Moved 1 message." in here.output("queue", "move", "q", "--to", there.url)
+
+
+def test_a_queue_that_drops_its_head_gets_no_more_than_it_keeps(there, here):
+    there.channel.queue_declare("q", durable=True)
+    fill(there, "q", 8)
+    with connect(here.url) as client:
+        client.declare_queue("q", arguments={"x-max-length": 5})
+        result = here.run("queue", "move", "q", "--from", there.url)
+        assert (numbers_in(client, "q"), there.depth("q")) == ([0, 1, 2, 3, 4], 3)
+        assert result.returncode and b"the queue here is full" in result.stdout
