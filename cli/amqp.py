@@ -28,11 +28,16 @@ _CONNECT_S = 10
 _CLOSE_S = 5
 _READ_BYTES = 1 << 20
 _FRAME_BYTES_MAX = 1 << 20
+_REFUSALS = (Reply.ACCESS_REFUSED, Reply.PRECONDITION_FAILED, Reply.FRAME_ERROR, Reply.SYNTAX_ERROR)
 _WITH_CONTENT = ("basic.deliver", "basic.get-ok", "basic.return")
 
 
 class RemoteError(BrokerError):
     """The other broker refused something, or could not be reached."""
+
+
+class RemoteRefusal(RemoteError):
+    """It closed the channel over something that was sent, and would do so again."""
 
 
 @dataclass(frozen=True)
@@ -223,7 +228,8 @@ class Amqp:
     def _check(self, received: Received) -> Received:
         if received.method.name in ("connection.close", "channel.close"):
             text = received.method.fields["text"].decode(errors="replace")
-            raise RemoteError(f"{self._remote} says: {text}")
+            kind = RemoteRefusal if received.method.fields["code"] in _REFUSALS else RemoteError
+            raise kind(f"{self._remote} says: {text}")
         return received
 
     def _parse(self, data: bytes) -> None:

@@ -3,8 +3,10 @@
 import asyncio
 import secrets
 from array import array
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 
 from broker.catalog.patterns import matches
@@ -15,10 +17,11 @@ from broker.protocol.tables import join_table, split_table
 from broker.queues.jobs.handover import NUMBERS_MAX
 from broker.queues.marks import DELAY, signed_delay_ms
 
-from .amqp import Amqp, RemoteError
-from .moving import MOVED_PREFIX, ORIGINAL_EXCHANGE, Move
+from .amqp import Amqp, RemoteError, RemoteRefusal
+from .moving import MOVED_PREFIX, ORIGINAL_EXCHANGE, Holding, Move
 
 _HOLDING_MARGIN_MS = 7 * 24 * 3600 * 1000  # A holding queue outlasts its last message by this.
+_LATE_S_MAX = 1.0  # How long a delayed message may have to wait for one that is ahead of it.
 _CUT_A_DELAY_SHORT = {"message-ttl", "expires", "max-length", "max-length-bytes"}
 _RABBITMQ_TTL_MS_MAX = 315_360_000_000
 
@@ -50,6 +53,7 @@ class _Sender:
         self._client = client
         self._move = move
         self._stop = stop
+        self._users: set[object] = {None}  # Each `user_id` that the other broker has been sent.
         self._own_route = encode_route("", move.name)
         self._exchange = f"{MOVED_PREFIX}{sha256(move.name.encode()).hexdigest()[:16]}"
 
@@ -97,21 +101,48 @@ class _Sender:
             dues.extend(clock() + wait_ms / 1000 for _, wait_ms in step["rows"])
         if not numbers or self._stop.is_set():
             return
-        holding = f"{self._exchange}.{secrets.token_hex(4)}"
-        await self._check_policies(holding)
-        await self._declare_holding(holding, int((max(dues) - clock()) * 1000))
-        order = sorted(range(len(dues)), key=dues.__getitem__)
-        for start in range(0, len(order), NUMBERS_MAX):
-            due_at = {numbers[at]: dues[at] for at in order[start : start + NUMBERS_MAX]}
-
-            def held(number: int, message: Message, due_at: dict[int, float] = due_at) -> Message:
-                route, properties, body = self._addressed(message, holding)
-                ttl_ms = max(0, int((due_at[number] - clock()) * 1000) + 1)
-                fields = split_properties(properties) | {"expiration": b"%d" % ttl_ms}
-                fields["headers"] = _without_cycle(fields["headers"], name)
-                return route, join_properties(fields), body
-
+        order, start = sorted(range(len(dues)), key=dues.__getitem__), 0
+        while start < len(order) and not self._stop.is_set():
+            holding = await self._holding_for(dues[order[start]], dues[order[-1]])
+            # Later ones go behind their like, which keeps this queue open to short delays.
+            ends = [it.last_due for it in self._move.holdings if it.last_due > dues[order[start]]]
+            end = min([holding.usable_until, *ends])
+            stop = bisect_right(order, end, start + 1, key=dues.__getitem__)
+            due_at = {numbers[at]: dues[at] for at in order[start : min(stop, start + NUMBERS_MAX)]}
+            holding.last_due = max(holding.last_due, *due_at.values())
+            held = partial(self._held, holding.name, due_at)
             self._move.delayed += await self._send(step["id"], list(due_at), held)
+            start += len(due_at)
+
+    def _held(
+        self, holding: str, due_at: dict[int, float], number: int, message: Message
+    ) -> Message:
+        route, properties, body = self._addressed(message, holding)
+        ttl_ms = max(0, int((due_at[number] - asyncio.get_running_loop().time()) * 1000) + 1)
+        fields = split_properties(properties) | {"expiration": b"%d" % ttl_ms}
+        fields["headers"] = _without_cycle(fields["headers"], self._move.name)
+        return route, join_properties(fields), body
+
+    async def _holding_for(self, due: float, last_due: float) -> Holding:
+        """An earlier one if that holds nothing later, or `--follow` would make one in each pass."""
+        now, holdings = asyncio.get_running_loop().time(), self._move.holdings
+        fitting = [
+            it
+            for it in holdings
+            if it.last_due <= max(now, due) + _LATE_S_MAX and due <= it.usable_until
+        ]
+        if holding := max(fitting, key=lambda it: it.last_due, default=None):
+            await self._check_policies(holding.name)
+            holdings.remove(holding)  # For good, if it turns out to have been deleted.
+            await self._amqp.call("queue.declare", queue=holding.name, passive=True)
+            await self._declare_way(f"{holding.name}.due", self._move.name)
+        else:
+            name = f"{self._exchange}.{secrets.token_hex(4)}"
+            holding = Holding(name, max(now, last_due) + _HOLDING_MARGIN_MS / 2 / 1000)
+            await self._check_policies(name)
+            await self._declare_holding(name, int((last_due - now) * 1000))
+        holdings.append(holding)
+        return holding
 
     async def _check_policies(self, holding: str) -> None:
         """AMQP does not show the other broker's policies, but an export has given it ours."""
@@ -156,11 +187,26 @@ class _Sender:
             )
             confirmed = list[int]()
             try:
-                await self._publish({n: address(n, it) for n, it in batch.items()}, confirmed)
+                for run in self._runs({n: address(n, it) for n, it in batch.items()}):
+                    await self._publish(run, confirmed)
+            except RemoteRefusal as error:
+                raise ValueError(str(error)) from None  # So that it is not tried again.
             finally:
                 await call("queue.remove_waiting", name=move.name, id=queue_id, numbers=confirmed)
                 move.advance(len(confirmed))
         return move.moved - before
+
+    def _runs(self, batch: dict[int, Message]) -> Iterator[dict[int, Message]]:
+        """A refused `user_id` closes the channel, and the confirms of earlier messages are lost
+        with it. So the first message with each one waits for those."""
+        run = dict[int, Message]()
+        for number, message in batch.items():
+            if (user := split_properties(message[1]).get("user_id")) not in self._users:
+                self._users.add(user)
+                yield run
+                run = {}
+            run[number] = message
+        yield run
 
     async def _publish(self, batch: dict[int, Message], confirmed: list[int]) -> None:
         """Adds the number of each message that is confirmed, and raises unless that is all."""

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 
 import click
@@ -29,6 +29,15 @@ _PASSES_MAX = 3
 
 
 @dataclass
+class Holding:
+    """A queue at the other broker in which delayed messages wait. Times are the event loop's."""
+
+    name: str
+    usable_until: float  # It outlasts a message that is due by then.
+    last_due: float = -math.inf
+
+
+@dataclass
 class Move:
     """One queue, and how far it has come."""
 
@@ -41,6 +50,10 @@ class Move:
     consumers: int = 0  # At its source.
     is_auto_delete: bool | None = None  # At the other broker, once that is known.
     error: str | None = None
+    holdings: list[Holding] = field(default_factory=list)
+
+    def as_row(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if key != "holdings"}
 
     def advance(self, by: int) -> None:
         self.moved += by
@@ -133,7 +146,8 @@ class Mover:
                 idle.append(amqp)
 
     def _on_failure(self, move: Move, error: Exception) -> None:
-        # Each try at storing a message that is refused here costs it an attempt at its source.
+        # Each try at storing a message that is refused here costs it an attempt at its source. Each
+        # try at one that is refused there may double those that were sent before it.
         may_retry = self._follow and not isinstance(error, PublishError | ValueError)
         pause_s = _RETRY_PAUSE_S if may_retry else math.inf
         self._retry_at[move.vhost, move.name] = time.monotonic() + pause_s
@@ -180,7 +194,7 @@ class Mover:
             failure = f"{counted(unfinished, 'queue')} did not move in full; run this again"
         elif self._stop.is_set() and not self._follow:
             failure = "it was stopped; run this again for the rest"
-        return Report({"queues": list(map(asdict, moves))}, self._lines(), failure)
+        return Report({"queues": [move.as_row() for move in moves]}, self._lines(), failure)
 
     def _lines(self) -> Iterator[str]:
         moves = self._moves

@@ -341,3 +341,28 @@ def test_a_queue_that_drops_its_head_gets_no_more_than_it_keeps(there, here):
         result = here.run("queue", "move", "q", "--from", there.url)
         assert (numbers_in(client, "q"), there.depth("q")) == ([0, 1, 2, 3, 4], 3)
         assert result.returncode and b"the queue here is full" in result.stdout
+
+
+def test_a_message_that_the_other_broker_will_not_have_doubles_no_other(there, here):
+    there.channel.queue_declare("q", durable=True, arguments=QUORUM)
+    with connect(here.url) as client:
+        queue = client.declare_queue("q")
+        queue.publish_many([b"0", b"1", b"2", (b"3", {"user_id": "guest"}), b"4"])
+        with running(here, "queue", "move", "q", "--to", there.url, "--follow") as command:
+            warning = command.stderr.readline()
+        assert b"user_id" in warning
+        here.run("queue", "move", "q", "--to", there.url)
+        assert (numbers_in(client, "q"), there.depth("q")) == ([3, 4], 3)
+        assert b"leaving this queue" in warning
+
+
+def test_following_delayed_messages_makes_no_queue_for_each(other, there, here):
+    there.channel.queue_declare("q", durable=True)
+    with connect(here.url) as client:
+        queue = client.declare_queue("q")
+        with running(here, "queue", "move", "q", "--to", there.url, "--follow"):
+            for delays in *[(86_400_000, 3_600_000)] * 4, (1500,):
+                queue.publish_many((b"", {"delay": delay}) for delay in delays)
+                wait_until(lambda: queue.show()["messages"] == 0)
+    wait_until(lambda: there.depth("q") == 1)  # It was behind no later one.
+    assert len(other.api(f"queues/{there.vhost}")) <= 1 + 3
