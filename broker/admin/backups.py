@@ -26,8 +26,8 @@ Token = Annotated[bytes, msgspec.Meta(min_length=1, max_length=32, description="
 
 @operation("backup.list")
 async def list_queues(admin: Admin, session: Session) -> list[tuple[int, str, str]]:
-    """The durable queues, but for those that are dormant and empty, which need not be woken."""
-    queues, rows = list(administer(session).queues.values()), []
+    """The durable queues, but for exclusive ones, and dormant ones that are empty."""
+    queues, rows = [it for it in administer(session).queues.values() if it.owner is None], []
     for start in range(0, len(queues), _QUEUES_AT_ONCE):
         part = [queue for queue in queues[start : start + _QUEUES_AT_ONCE] if queue.durable]
         stats = await stats_of(admin, [queue.id for queue in part], Detail.REPLICAS)

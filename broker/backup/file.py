@@ -43,7 +43,13 @@ class End(Record, tag=2):
     """Without it, the file has been cut short."""
 
 
-_decode = msgspec.msgpack.Decoder(Begin | Messages | End).decode
+class LateQueue(Record, tag=3):
+    """A queue that was declared during the backup, and into which messages then died."""
+
+    definitions: bytes  # As JSON: the queue, its bindings, and the exchanges that those come from.
+
+
+_decode = msgspec.msgpack.Decoder(Begin | Messages | End | LateQueue).decode
 
 
 class Encoder:
@@ -60,7 +66,7 @@ class Encoder:
         return b"".join((start, _FRAME.pack(len(data), self._checksum), data))
 
 
-def read_records(file: BinaryIO) -> Iterator[Begin | Messages]:
+def read_records(file: BinaryIO) -> Iterator[Begin | Messages | LateQueue]:
     """Raises PreconditionFailed at the first thing that is wrong with the file."""
     size = file.seek(0, 2)
     file.seek(0)

@@ -11,13 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from broker.backup.file import Begin, Messages, read_records
+from broker.backup.definitions import Key, add_queue, of_queue
+from broker.backup.file import Begin, LateQueue, Messages, read_records
 from broker.backup.saving import Perform
 from broker.protocol.document_parts import parts_of
 from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX, read_json
 from broker.protocol.errors import NotFound
-
-Key = tuple[str, str]  # A queue's vhost and name.
 
 
 @dataclass
@@ -37,10 +36,9 @@ async def restore(
     on_progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Restored:
     """It changes nothing unless the file is whole, and none of its queues has other messages."""
-    begin, totals = await _survey(file, only)
+    begin, definitions, totals = await _survey(file, only)
     restored = Restored(len(totals), totals.total())
-    definitions = read_json(begin.definitions, with_nan=True)
-    definitions = _of_queue(definitions, only) if only else _without(user, definitions, restored)
+    definitions = of_queue(definitions, only) if only else _without(user, definitions, restored)
     for vhost, name in totals:
         with suppress(NotFound):
             await perform("restore.check", vhost=vhost, name=name, token=begin.token)
@@ -64,16 +62,19 @@ async def restore(
     return restored
 
 
-async def _survey(file: BinaryIO, only: Key | None) -> tuple[Begin, Counter[Key]]:
-    """Checks the whole file, and counts each queue's messages."""
+async def _survey(file: BinaryIO, only: Key | None) -> tuple[Begin, dict[str, Any], Counter[Key]]:
+    """Checks the whole file, gathers its definitions, and counts each queue's messages."""
     records, totals = read_records(file), Counter[Key]()
     begin = next(records)
     assert isinstance(begin, Begin)
+    definitions = read_json(begin.definitions, with_nan=True)
     for record in records:
-        if isinstance(record, Messages) and only in (None, key := (record.vhost, record.queue)):
+        if isinstance(record, LateQueue):
+            add_queue(definitions, read_json(record.definitions, with_nan=True))
+        elif isinstance(record, Messages) and only in (None, key := (record.vhost, record.queue)):
             totals[key] += record.count
         await asyncio.sleep(0)
-    return begin, totals
+    return begin, definitions, totals
 
 
 def _without(user: str, definitions: dict[str, Any], restored: Restored) -> dict[str, Any]:
@@ -82,22 +83,3 @@ def _without(user: str, definitions: dict[str, Any], restored: Restored) -> dict
     if len(others) < len(definitions["users"]):
         restored.warnings.append("the user that is restoring keeps its present password and tags")
     return definitions | {"users": others}
-
-
-def _of_queue(definitions: dict[str, Any], key: Key) -> dict[str, Any]:
-    """The queue, its bindings, and the exchanges that those come from."""
-    vhost, name = key
-    own = {
-        section: [row for row in definitions[section] if row["vhost"] == vhost]
-        for section in ("queues", "exchanges", "bindings")
-    }
-    if not (queues := [row for row in own["queues"] if row["name"] == name]):
-        raise NotFound(f"the backup has no queue {name!r} in vhost {vhost!r}")
-    bindings = [
-        row
-        for row in own["bindings"]
-        if (row["destination_type"], row["destination"]) == ("queue", name)
-    ]
-    sources = {row["source"] for row in bindings}
-    exchanges = [row for row in own["exchanges"] if row["name"] in sources]
-    return {"broker_policies": [], "queues": queues, "exchanges": exchanges, "bindings": bindings}

@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from broker.backup.file import Begin, Encoder, End, Messages
+from broker.backup.definitions import of_queue
+from broker.backup.file import Begin, Encoder, End, LateQueue, Messages
 from broker.protocol.errors import NotFound
 
 Perform = Callable[..., Awaitable[Any]]  # Takes an operation's name, and its arguments.
 
 _CATCH_UPS_MAX = 10
+_GONE = -1
 
 
 @dataclass
@@ -29,6 +31,7 @@ async def save(perform: Perform, saved: Saved) -> AsyncIterator[bytes]:
     encoder = Encoder()
     definitions = await perform("definitions.export")
     known = {(row["vhost"], row["name"]) for row in definitions["queues"]}
+    vhosts = {row["name"] for row in definitions["vhosts"]}
     began = Begin(
         secrets.token_bytes(16), int(time.time() * 1000), json.dumps(definitions).encode()
     )
@@ -40,15 +43,25 @@ async def save(perform: Perform, saved: Saved) -> AsyncIterator[bytes]:
     for number in range(1 + _CATCH_UPS_MAX):
         is_still = True
         for queue_id, vhost, name in await perform("backup.list"):
-            if (vhost, name) not in known:
-                if number == 0 and name.startswith("amq."):
+            if vhost not in vhosts:  # All of its messages came after the backup began.
+                continue
+            if name.startswith("amq."):
+                if number == 0:
                     saved.warnings.append(
                         f"left out the server-named queue {name!r} in vhost {vhost!r}"
                     )
                 continue
             cursor = cursors.setdefault(queue_id, _Cursor(queue_id))
             letters_left = cursor.letters_left
-            async for count, chunk in cursor.read(perform, letters_only=number > 0):
+            letters_only = number > 0 or (vhost, name) not in known
+            async for count, chunk in cursor.read(perform, letters_only):
+                if (vhost, name) not in known:
+                    try:
+                        late = of_queue(await perform("definitions.export"), (vhost, name))
+                    except NotFound:  # It has been deleted since.
+                        continue
+                    known.add((vhost, name))
+                    yield encoder.encode(LateQueue(json.dumps(late).encode()))
                 saved.queues += not cursor.has_messages
                 cursor.has_messages = True
                 saved.messages += count
@@ -78,7 +91,8 @@ class _Cursor:
             place = {"id": self.queue_id, "start": self.start, "stop": stop}
             try:
                 step = await perform("backup.read", **place, letters_only=letters_only)
-            except NotFound:  # It has been deleted, and its messages with it.
+            except NotFound:  # It has been deleted, but letters may have left it first.
+                self.letters_left = _GONE
                 return
             self.start, stop, self.letters_left, chunks = step
             for count, chunk in chunks:

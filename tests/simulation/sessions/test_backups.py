@@ -271,3 +271,54 @@ async def test_a_queue_does_not_expire_while_it_is_loaded(cluster):
     file = await backup_of(client.call)
     await delete_all(client)
     await restore(slow, file, user=USER)
+
+
+@story(nodes=1)
+async def test_a_message_that_dies_into_a_queue_declared_meanwhile_is_kept(cluster):
+    async def perform(operation, **arguments):
+        if operation == "backup.read" and held:
+            await (await client.declare_queue("dead")).bind(await client.declare_exchange("x"))
+            await held.pop().nack(requeue=False)
+            await cluster.until_shown("dead", messages=1)
+            await cluster.until_shown("work", messages=0, messages_dead_lettering=0)
+        return await client.call(operation, **arguments)
+
+    client = await cluster.client()
+    work = await client.declare_queue("work", arguments=dying_to("dead"))
+    await work.publish(b"confirmed")
+    held = [await work.get()]
+    file = await backup_of(perform)
+    for only in None, ("/", "dead"):
+        await delete_all(client)
+        assert (await restore(client.call, file, user=USER, only=only)).messages == 1
+        await client.exchange("x").publish(b"bound")
+        assert await drain(client.queue("dead")) == [b"confirmed", b"bound"]
+
+
+@story(nodes=1)
+async def test_a_message_is_kept_whose_queue_goes_once_it_has_left(cluster):
+    async def perform(operation, **arguments):
+        if operation == "backup.read" and arguments["id"] == ids[hops[0][0]] and len(hops) > 1:
+            source, target = hops.pop(0)
+            await (await client.queue(source).get()).nack(requeue=False)
+            await cluster.until_shown(target, messages=1)
+            await cluster.until_shown(source, messages=0, messages_dead_lettering=0)
+            if source == "delay":
+                await client.queue(source).delete()
+        return await client.call(operation, **arguments)
+
+    client, hops = await cluster.client(), [("work", "delay"), ("delay", "due"), ("due", None)]
+    await client.declare_queue("due")
+    await client.declare_queue("delay", arguments=dying_to("due"))
+    await (await client.declare_queue("work", arguments=dying_to("delay"))).publish(b"confirmed")
+    ids = {name: cluster.queue_id(name) for name, _ in hops}
+    file = await backup_of(perform)
+    assert len(hops) == 1 and b"confirmed" in file.getvalue()
+
+
+@story()
+async def test_an_exclusive_queue_that_is_down_does_not_fail_the_backup(cluster):
+    await (await cluster.client("c")).declare_queue("own", exclusive=True)
+    client = await cluster.client("a")
+    cluster.kill("c")
+    assert (await restore(client.call, await backup_of(client.call), user=USER)).messages == 0
