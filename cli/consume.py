@@ -5,11 +5,13 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import click
 
-from broker.client import Message, PeekedMessage, ProtocolError, Queue, connect
+from broker.client import BrokerError, Message, PeekedMessage, ProtocolError, Queue, connect
+from broker.protocol.message import Settlement
 from broker.protocol.properties import split_properties
 
 from .lines import Framing
@@ -68,12 +70,16 @@ def consume(
             async for message in messages:
                 try:
                     await write_all(_STANDARD_OUTPUT, render(message))
+                    await message.ack()
                 except OSError as error:
                     raise click.ClickException(
                         f"cannot write to standard output: {error.strerror}; "
                         "unwritten messages stay in the queue"
                     ) from error
-                await message.ack()
+                finally:
+                    # Unless it was acked. An output that fails is no reason to spend an attempt.
+                    with suppress(BrokerError):
+                        message._settle(Settlement.RELEASE)
                 written += 1
                 update(written, f"{written:,} written")
                 if written == count:

@@ -91,3 +91,14 @@ def test_a_refusal_names_the_line(shared_cluster, request, text):
     shared_cluster.call("queue.declare", name=name, arguments=limit)
     refused = shared_cluster.run("publish", name, "--lines", "-", stdin=text)
     assert "line 3, with 2 lines confirmed" in error_line(refused)
+
+
+def test_a_message_that_cannot_be_written_uses_no_attempt(shared_cluster, request):
+    name = request.node.name
+    shared_cluster.call("queue.declare", name=name, arguments={"x-delivery-limit": 0})
+    with spawn_broker("consume", name, "--url", shared_cluster.url) as consumer:
+        consumer.stdout.close()
+        shared_cluster.output("publish", name, "kept")
+        result = subprocess.CompletedProcess((), consumer.wait(30), b"", consumer.stderr.read())
+    assert "stay in the queue" in error_line(result)
+    assert shared_cluster.call("queue.show", name=name)["messages_ready"] == 1
