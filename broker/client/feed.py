@@ -26,6 +26,7 @@ class Subscription:
     ) -> None:
         """`on_filled` is told whether the new messages were redelivered."""
         self.settles = settles
+        self.is_accepted = False  # By the node, which may first have to wait for the queue.
         self.error: BrokerError | None = None
         self.ended = asyncio.Event()
         self._buffer = buffer
@@ -81,7 +82,8 @@ class Feed:
 
     @property
     def is_subscribed(self) -> bool:
-        return self._subscription is not None and self._subscription.error is None
+        subscription = self._subscription
+        return subscription is not None and subscription.is_accepted and subscription.error is None
 
     @property
     def has_stopped(self) -> bool:
@@ -148,7 +150,7 @@ class Feed:
             raise
         if options is not self._options:  # The node ignored a change while it was subscribing.
             self._send_prefetch()
-        self.has_subscribed = True
+        self.has_subscribed = subscription.is_accepted = True
         self.changed.set()
         return subscription
 

@@ -7,6 +7,7 @@ A batch that runs out of time is withdrawn if it was never sent, and is otherwis
 """
 
 import asyncio
+import time
 from bisect import bisect_right
 from collections import deque
 from contextlib import suppress
@@ -65,6 +66,7 @@ class Batch:
         "owner",
         "position",
         "sent_at",
+        "sent_wall_s",
         "size",
         "timeout_s",
         "timer",
@@ -84,10 +86,17 @@ class Batch:
         self.size = 0
         self.has_large = False  # Whether any message is larger than properties may be.
         self.sent_at: float | None = None  # When it was first sent.
+        self.sent_wall_s = 0.0
 
     @property
     def stop(self) -> int:
         return self.first + len(self.messages)
+
+    def is_too_old(self, now: float) -> bool:
+        """Only the wall clock shows the time for which a machine was suspended."""
+        if self.sent_at is None:
+            return False
+        return max(now - self.sent_at, time.time() - self.sent_wall_s) > CLIENT_RESEND_S_MAX
 
 
 class _Singles(Owner):
@@ -245,14 +254,14 @@ class Publisher(Party):
                 return
             self._waiting.popleft()
             now = self.link.loop.time()
-            if batch.sent_at is not None and now - batch.sent_at > CLIENT_RESEND_S_MAX:
+            if batch.is_too_old(now):
                 self._abandon(batch.first, batch.stop, batch, "it is too old to resend safely")
             elif batch.has_large or batch.size > limits.message_bytes_max:
                 self._drop_oversized(batch, limits)
             if numbers := self._unresolved.between(batch.first, batch.stop):
                 self._transmit(connection, batch, numbers)
                 if batch.sent_at is None:
-                    batch.sent_at = now
+                    batch.sent_at, batch.sent_wall_s = now, time.time()
 
     def _transmit(self, connection: Connection, batch: Batch, numbers: Ranges) -> None:
         self._in_flight[batch] = None

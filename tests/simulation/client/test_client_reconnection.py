@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 
 import pytest
 
@@ -14,6 +15,9 @@ from broker.client import (
     Unavailable,
     connect,
 )
+from broker.protocol.message import PRODUCER_IDLE_S
+from broker.queues.leader import intake
+from broker.sessions.channel import Channel
 from tests.simulation.steps.messages import counts, drain, numbered, take
 from tests.simulator.cluster import story
 
@@ -333,3 +337,38 @@ async def test_a_long_handler_keeps_its_connection_and_its_message(cluster):
         assert await counts(queue) == (0, 1)
     assert await counts(queue) == (0, 0)
     assert not cluster.logged("lost the connection", on=CLIENT)
+
+
+@story(nodes=1)
+async def test_a_client_that_was_suspended_does_not_resend_an_old_message(cluster, monkeypatch):
+    # A suspended machine's monotonic clock stands still, while the queue forgets its publisher.
+    monkeypatch.setattr(intake, "PRODUCER_IDLE_S", 10)
+    queue = await (await cluster.client()).declare_queue("q")
+    cluster.cut("a", CLIENT, one_way=True)
+    publishing = asyncio.gather(queue.publish(b"once"), return_exceptions=True)
+    await asyncio.sleep(60)
+    woken_at = time.time() + PRODUCER_IDLE_S
+    monkeypatch.setattr(time, "time", lambda: woken_at)
+    cluster.heal()
+    (outcome,) = await publishing
+    assert await drain(queue) == [b"once"]
+    assert isinstance(outcome, PublishUnknown)
+
+
+@story(nodes=1)
+async def test_waiting_for_a_new_subscription_is_not_idleness(cluster, monkeypatch):
+    async def slow_consume(*arguments, **options):
+        asked.set()
+        await asyncio.sleep(3)  # As while its queue elects a leader.
+        return await consume(*arguments, **options)
+
+    queue = await (await cluster.client()).declare_queue("q")
+    asked, consume = asyncio.Event(), Channel.consume
+    await queue.publish_many(numbered(2))
+    async with queue.consume(prefetch=1, idle=1) as messages:
+        first = await anext(messages)
+        monkeypatch.setattr(Channel, "consume", slow_consume)
+        cluster.network.break_links("client", "a")
+        await asked.wait()
+        await first.ack()
+        assert [it.body async for it in messages] == numbered(2)[1:]
