@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from broker.admin.audit import note, recorded, routine
 from broker.admin.parts import Admin
@@ -55,13 +55,24 @@ def _channel(admin: Admin, session: Session, receipt: _Receipt) -> Iterator[Chan
         channel.close()
 
 
+@contextmanager
+def before_sending() -> Iterator[None]:
+    """Whatever the node cannot do in this block, the message is certainly not stored."""
+    try:
+        yield
+    except Unavailable as error:
+        raise Refused(f"the message was refused: {error}") from None
+
+
 async def publish_one(admin: Admin, session: Session, message: Message) -> bool:
     """Returns, once it is confirmed, whether it reached a queue."""
     receipt = _Receipt()
-    await admin.metadata.lease.acquire()
-    if admin.messaging.gate.blocked_reason:
-        raise Refused(f"the message was refused: {admin.messaging.gate.blocked_reason}")
-    with _channel(admin, session, receipt) as channel:
+    with ExitStack() as stack:
+        with before_sending():
+            await admin.metadata.lease.acquire()
+            if reason := admin.messaging.gate.blocked_reason:
+                raise Unavailable(reason)
+            channel = stack.enter_context(_channel(admin, session, receipt))
         channel.publish(1, [message], mandatory=True)
         try:
             async with asyncio.timeout(2 * admin.config.publish_timeout_s):

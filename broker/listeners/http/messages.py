@@ -6,11 +6,11 @@ from dataclasses import fields as fields_of
 from typing import Any
 
 from broker.admin.dead_letter_routes import fate_of_rejected
-from broker.admin.messages import FETCHED_BYTES_MAX, Refused, get_some, publish_one
+from broker.admin.messages import FETCHED_BYTES_MAX, before_sending, get_some, publish_one
 from broker.catalog import names
 from broker.listeners.http.call import BODY_BYTES_MAX, Api, Call, Fields
 from broker.listeners.http.routing import exchange_in
-from broker.protocol.errors import PreconditionFailed
+from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.protocol.message import Message, Settlement, decode_route, encode_route
 from broker.protocol.properties import Properties, encode_properties, split_properties
 from broker.protocol.tables import decode_table
@@ -32,11 +32,12 @@ _ACK_MODES = {
 @api.route("POST", "exchanges/{vhost}/{name}/publish")
 async def publish(call: Call) -> Any:
     session = call.in_vhost
-    # Before its body waits for room that cannot come.
-    if reason := call.backend.gate.blocked_reason:
-        raise Refused(f"the message was refused: {reason}")
     bytes_max = 2 * call.admin.config.message_bytes_max + BODY_BYTES_MAX
-    message = _message(call, await call.fields(bytes_max))
+    with before_sending():
+        # Before its body waits for room that cannot come.
+        if reason := call.backend.gate.blocked_reason:
+            raise Unavailable(reason)
+        message = _message(call, await call.fields(bytes_max))
     return {"routed": await publish_one(call.admin, session, message)}
 
 
