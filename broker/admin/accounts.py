@@ -90,13 +90,19 @@ async def put_user(
         stored = await hashed(admin, session, password)
     elif password_hash is not None:
         stored = passwords.from_rabbitmq(password_hash, hashing_algorithm)
-    if existing := admin.catalog.users.get(name):
-        stored = existing.password_hash if stored is None else stored
-        tags = existing.tags if tags is None else tags
-    if stored is None:
-        raise PreconditionFailed("a new user needs password or password_hash")
-    bundle = Bundle(users={name: (stored, tags_from(tags or ()))})
-    await session.change_catalog(commands.merge(bundle))
+    new_tags = None if tags is None else tags_from(tags)
+    existing = admin.catalog.users.get(name)
+    if existing is None or (stored is not None and new_tags is not None):
+        if stored is None:
+            raise PreconditionFailed("a new user needs password or password_hash")
+        await session.change_catalog(commands.merge(Bundle(users={name: (stored, new_tags or ())})))
+    # Only the part that was given is logged, since another request may be changing the rest.
+    elif stored is not None:
+        Bundle(users={name: (stored, existing.tags)}).check(admin.catalog)
+        await session.change_catalog(commands.SetPassword(name, stored))
+    elif new_tags is not None:
+        Bundle(users={name: (existing.password_hash, new_tags)}).check(admin.catalog)
+        await session.change_catalog(commands.set_tags(name, new_tags))
 
 
 @operation("user.delete")
