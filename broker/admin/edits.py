@@ -48,6 +48,7 @@ async def edit_user(
     remove_tags: Sequence[str] = (),
 ) -> None:
     catalog = administer(session)
+    add_tags, remove_tags = commands.checked_tags(add_tags), commands.checked_tags(remove_tags)
     password_hash = None if password is None else await hashed(admin, session, password)
 
     def work_out() -> list[commands.Command]:

@@ -42,6 +42,7 @@ def test_an_edit_creates_nothing_and_checks_what_it_is_given(api):
         assert (api.status("PATCH", route, body), api.status("GET", route)) == (404, 404), route
     for body in {"tags": "monitoring"}, {"add_tags": "monitoring"}, {"password": 5}:
         assert api.status("PATCH", "users/guest", body) == 400
+    assert api.status("PATCH", "users/guest", {"remove_tags": ["x"] * 100_000}) == 400
     assert api.status("PATCH", "permissions/edits/guest", {"read": "("}) == 400
     maker = api.add_user("edits-maker", "policymaker", "edits")
     assert maker.status("PATCH", "users/edits-maker", {"add_tags": ["administrator"]}) == 401
