@@ -7,6 +7,7 @@ from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.queues import find_any_queue
 from broker.admin.registry import operation
+from broker.admin.scope import require_tag_in_vhost
 from broker.catalog.catalog import Catalog
 from broker.catalog.matchers import with_hashed_properties
 from broker.protocol.message import Message
@@ -44,14 +45,14 @@ async def show_route(
     admin: Admin, session: Session, *, exchange: str, routing_key: str | None = None
 ) -> dict[str, Any]:
     """For settings that no queue has yet."""
-    session.require_tag("management")
+    require_tag_in_vhost(session, "management")
     target, queues = target_of(admin.catalog, session.vhost, exchange, routing_key)
     return {"exchange": exchange, "routing_key": routing_key, "target": target, "queues": queues}
 
 
 @operation("queue.dead_letter_route", http_only=True, audit=Audit.NONE)
 async def show_route_of_queue(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
-    session.require_tag("management")
+    require_tag_in_vhost(session, "management")
     settings = admin.catalog.settings(find_any_queue(admin, session, name).id)
     exchange, key = settings.dead_letter_exchange, settings.dead_letter_routing_key
     target, queues = target_of(admin.catalog, session.vhost, exchange, key)

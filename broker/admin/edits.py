@@ -9,6 +9,7 @@ from typing import Any
 from broker.admin.accounts import administer, hashed
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
+from broker.admin.scope import require_tag_in_vhost
 from broker.catalog import commands
 from broker.catalog.definitions import Policy
 from broker.catalog.policy_rules import new_policy
@@ -118,7 +119,7 @@ async def edit_topic_permission(
 async def edit_policy(
     admin: Admin, session: Session, *, name: str, changes: dict[str, Any], operator: bool = False
 ) -> None:
-    session.require_tag("administrator" if operator else "policymaker")
+    require_tag_in_vhost(session, "administrator" if operator else "policymaker")
 
     def work_out() -> list[commands.Command]:
         old = admin.catalog.vhost(session.vhost).policy_table(operator)[name]

@@ -10,6 +10,7 @@ from typing import Any
 from broker.admin.audit import Audit, routine
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
+from broker.admin.scope import require_tag_in_vhost
 from broker.catalog import commands, exchange_rules, names
 from broker.catalog.definitions import Binding
 from broker.catalog.policy_rules import choose_policy
@@ -71,7 +72,7 @@ async def delete_exchange(
 
 @operation("exchange.list", unguarded=True, audit=Audit.NONE)
 async def list_exchanges(admin: Admin, session: Session) -> list[dict[str, Any]]:
-    session.require_tag("management")
+    require_tag_in_vhost(session, "management")
     vhost = admin.catalog.vhost(session.vhost)
     rows = []
     for name, exchange in sorted(vhost.exchanges.items()):
@@ -140,7 +141,7 @@ async def list_bindings(
     destination: str | None = None,
 ) -> list[dict[str, Any]]:
     """Includes the binding that every queue has to the default exchange."""
-    session.require_tag("management")
+    require_tag_in_vhost(session, "management")
     vhost = admin.catalog.vhost(session.vhost)
     queues = [name for name in vhost.queue_ids if destination in (None, name)]
     explicit = list(vhost.bindings)

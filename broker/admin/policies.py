@@ -5,6 +5,7 @@ from typing import Any
 from broker.admin.audit import Audit
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
+from broker.admin.scope import require_tag_in_vhost
 from broker.catalog import commands, names
 from broker.catalog.policy_rules import new_policy
 from broker.sessions.session import Session
@@ -41,7 +42,7 @@ async def delete_policy(
 async def list_policies(
     admin: Admin, session: Session, *, operator: bool = False
 ) -> list[dict[str, Any]]:
-    session.require_tag("management")
+    require_tag_in_vhost(session, "management")
     policies = admin.catalog.vhost(session.vhost).policy_table(operator)
     return [
         {
@@ -58,4 +59,4 @@ async def list_policies(
 
 def _require_rights(session: Session, operator: bool) -> None:
     """An operator policy is a ceiling on what a policymaker may set."""
-    session.require_tag("administrator" if operator else "policymaker")
+    require_tag_in_vhost(session, "administrator" if operator else "policymaker")

@@ -12,6 +12,7 @@ from broker.admin.describing import stats_of
 from broker.admin.edits import changed_policy
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
+from broker.admin.scope import require_tag_in_vhost
 from broker.catalog import names
 from broker.catalog.definitions import Exchange, Policy, QueueDefinition
 from broker.catalog.options import merge_settings
@@ -98,7 +99,7 @@ async def preview(
     operator: bool = False,
 ) -> dict[str, Any]:
     """`changes` are as for `policy.edit`, or all of a new policy. None stands for its deletion."""
-    session.require_tag("administrator" if operator else "policymaker")
+    require_tag_in_vhost(session, "administrator" if operator else "policymaker")
     vhost = admin.catalog.vhost(session.vhost)
     old, new = vhost.policy_table(operator).get(name), None
     if old is None and (changes is None or "pattern" not in changes):

@@ -10,7 +10,7 @@ from broker.admin.clients import describe_consumers
 from broker.admin.describing import describe_many, describe_queues
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
-from broker.admin.scope import visible_vhosts
+from broker.admin.scope import require_tag_in_vhost, visible_vhosts
 from broker.admin.surveys import queues_in
 from broker.catalog import commands, names
 from broker.catalog.definitions import QueueDefinition
@@ -198,7 +198,9 @@ def find_any_queue(admin: Admin, session: Session, name: str) -> QueueDefinition
 
 @operation("queue.show", unguarded=True, audit=Audit.NONE)
 async def show_queue(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
-    if not session.has_tag("management"):
+    if session.has_tag("management"):
+        require_tag_in_vhost(session, "management")
+    else:
         session.require_any("queue", name)
     queue = find_any_queue(admin, session, name)
     (shown,) = await describe_queues(admin, [queue])
@@ -213,8 +215,8 @@ async def list_queues(
     admin: Admin, session: Session, *, all_vhosts: bool = False
 ) -> AsyncIterator[dict[str, Any]]:
     """Those of the session's vhost, or of all that its user may see."""
-    session.require_tag("management")
     if all_vhosts:
         return describe_many(admin, queues_in(admin, session, visible_vhosts(session)))
+    require_tag_in_vhost(session, "management")
     queue_ids = admin.catalog.vhost(session.vhost).queue_ids
     return describe_many(admin, [admin.catalog.queues[queue_ids[it]] for it in sorted(queue_ids)])

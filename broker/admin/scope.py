@@ -42,16 +42,27 @@ def request_session(
 
 def enter(session: Session, vhost: str, *, to_change: bool = False) -> Session:
     """The same user in that vhost. A tag may open it, but grants no permission in it."""
-    if not _may_enter(session, vhost, to_change):
-        raise AccessRefused(
-            f"access to vhost {quoted(vhost)} refused for user {quoted(session.user)}"
-        )
+    _check_may_enter(session, vhost, to_change)
     return request_session(session.metadata, session.user, session.peer, session.has_left, vhost)
+
+
+def require_tag_in_vhost(session: Session, tag: str) -> None:
+    """For what a tag allows in the session's own vhost. A connection outlasts the permissions that
+    let it in, so each request must pass the same test as one over HTTP."""
+    session.require_tag(tag)
+    _check_may_enter(session, session.vhost, to_change=tag != "management")
 
 
 def visible_vhosts(session: Session) -> list[str]:
     session.require_tag("management")
     return [name for name in sorted(session.catalog.vhosts) if _may_enter(session, name)]
+
+
+def _check_may_enter(session: Session, vhost: str, to_change: bool) -> None:
+    if not _may_enter(session, vhost, to_change):
+        raise AccessRefused(
+            f"access to vhost {quoted(vhost)} refused for user {quoted(session.user)}"
+        )
 
 
 def _may_enter(session: Session, vhost: str, to_change: bool = False) -> bool:

@@ -128,6 +128,25 @@ async def test_each_operation_needs_its_tag(cluster):
                     await ann.call(operation, **arguments)
 
 
+@story(nodes=1)
+async def test_a_tag_opens_no_vhost_from_which_its_user_has_been_put_out(cluster):
+    await cluster.declare("q")
+    await add_user(cluster)
+    ann = await log_in()
+    await cluster.call("permission.clear", user="ann")
+    kinds = "queue.list", "queue.show", "exchange.", "binding.", "policy."
+    for tag in MANAGERS:
+        await cluster.call("user.set_tags", name="ann", tags=[tag])
+        for operation, arguments, allowed in TAGGED_OPERATIONS:
+            if not operation.startswith(kinds):
+                continue
+            if tag in allowed and tag in ("monitoring", "administrator"):
+                await ann.call(operation, **arguments)
+            else:
+                with pytest.raises(AccessRefused, match="user 'ann'"):
+                    await ann.call(operation, **arguments)
+
+
 @story()
 async def test_only_an_administrator_may_touch_nodes_and_replicas(cluster):
     await cluster.declare("q", type="quorum")
