@@ -152,6 +152,8 @@ async def _rows(admin: Admin, effects: Sequence[_Effect]) -> list[dict[str, Any]
         if stats and stats.is_serving:
             messages = stats.counts.messages
             removed, at_risk = _losses(effect.old_settings, effect.settings, stats)
+            if stats.counts.messages_dead_lettering and _strands_letters(admin, effect):
+                at_risk += stats.counts.messages_dead_lettering
         rows.append(
             {
                 "name": effect.queue.name,
@@ -179,6 +181,22 @@ def _losses(old: QueueSettings, new: QueueSettings, stats: QueueStats) -> tuple[
     )
     unused = new.expires_ms not in (None, old.expires_ms) and not stats.consumers
     return removed, waiting - removed if too_large or too_old or unused else 0
+
+
+def _strands_letters(admin: Admin, effect: _Effect) -> bool:
+    """Dead letters that wait are routed again by the new settings, which may drop them."""
+    old, new = (
+        (
+            each.dead_letter_exchange,
+            each.dead_letter_routing_key,
+            each.keeps_unroutable_dead_letters,
+        )
+        for each in (effect.old_settings, effect.settings)
+    )
+    exchange, key, keeps_unroutable = new
+    if old == new or keeps_unroutable:
+        return False
+    return target_of(admin.catalog, effect.queue.vhost, exchange, key)[0] != "queues"
 
 
 def _worst_first(row: dict[str, Any]) -> tuple[int, int, str]:

@@ -6,6 +6,7 @@ import { figure, table } from "./table.js";
 import { muted, name } from "./widgets.js";
 
 const ROUTED = ["queues", "per_message"];
+const RISKS = "by age, size or an unused queue, or as dead letters that have no route";
 
 const policyName = (policy) => (policy === null ? muted("none") : name(policy));
 
@@ -52,7 +53,7 @@ export function policyPreview(preview, { isDeletion } = {}) {
     ),
     sure > 0 && h("p.problem", `${plural(sure, "message")} will be removed at once.`),
     more > 0 &&
-      h("p.problem", `Up to ${plural(more, "message")} may go by age, size or an unused queue.`),
+      h("p.problem", `Up to ${plural(more, "message")} may go ${RISKS}.`),
     unknown > 0 && h("p.caution", `${plural(unknown, "queue")} could not be counted.`),
     !sure && !more && !unknown && h("p", "No message would go now."),
     items.length > 0 && table(COLUMNS, items, {}),
