@@ -101,20 +101,24 @@ async def get_some(
 async def _fetch_and_settle(
     admin: Admin, session: Session, queue: str, count: int, how: Settlement
 ) -> tuple[list[Fetched], bool]:
-    """Settles only at the end, so that none comes twice. After an error all are back in place."""
-    fetched: list[Fetched] = []
+    """Settles only at the end, so that none comes twice, and only if the client is still there to
+    be shown them. After an error all are back in place."""
+    by_number: dict[int, Fetched] = {}
     with _channel(admin, session, _Receipt()) as channel:
         try:
             room = FETCHED_BYTES_MAX
-            while len(fetched) < count and room > 0:
+            while len(by_number) < count and room > 0:
+                session.require_open()
                 if (each := await channel.get(queue, auto_ack=False)) is None:
                     break
-                fetched.append(each)
+                by_number[each.delivery.first] = each
                 room -= sum(map(len, each.delivery.messages[0]))
+            session.require_open()
         except BaseException:
             how = Settlement.RELEASE
             raise
         finally:
+            fetched = _still_held(channel, by_number)
             for subscription, delivery, _ in fetched:
                 subscription.settle(Ranges.span(delivery.first, delivery.first + 1), how)
         try:
@@ -122,3 +126,12 @@ async def _fetch_and_settle(
         except Unavailable:  # They may be gone from the queue, so they must be shown.
             return fetched, False
     return fetched, True
+
+
+def _still_held(channel: Channel, by_number: dict[int, Fetched]) -> list[Fetched]:
+    """A failover may have taken deliveries back, and they are then not this request's to settle."""
+    return [
+        each
+        for number, each in by_number.items()
+        if any(each.subscription is own and number in own.held for own in channel.subscriptions)
+    ]
