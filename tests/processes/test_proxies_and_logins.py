@@ -81,7 +81,7 @@ def test_a_proxys_header_may_come_first(start_cluster, tmp_path, with_tls):
 
 def test_a_silent_http_socket_is_closed(start_cluster):
     (node,) = start_cluster(1, http=True, handshake_timeout_s=1).nodes
-    for start in b"", VERSION_1[:9], VERSION_1:
+    for start in b"", VERSION_1[:9], VERSION_1, b"GET / HTTP/1.1\r\n":
         with socket.create_connection(("127.0.0.1", node.http_port), TIMEOUT_S) as raw:
             raw.sendall(start)
             assert raw.recv(1) == b""

@@ -27,7 +27,7 @@ from broker.listeners.http import (
 )
 from broker.listeners.http.bodies import count_bodies
 from broker.listeners.http.call import BACKEND, NotAuthenticated, backend_of
-from broker.listeners.http.connection import HttpConnection
+from broker.listeners.http.connection import HttpConnection, note_requests
 from broker.listeners.http.page import add_page
 from broker.listeners.http.replies import reply
 from broker.listeners.http.staleness import MayBeStale
@@ -67,7 +67,12 @@ _STATUSES = (
 async def start_http(backend: Callable[[], Backend]) -> tuple[web.AppRunner, Admit]:
     """Also returns what makes each connection's protocol. End it with the runner's `cleanup`."""
     app = web.Application(
-        middlewares=[_report_errors, access.refuse_foreign_writes, count_bodies(backend().inflow)]
+        middlewares=[
+            note_requests,
+            _report_errors,
+            access.refuse_foreign_writes,
+            count_bodies(backend().inflow),
+        ]
     )
     app[BACKEND] = backend
     for module in _MODULES:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from broker.sessions.access.source import Source, is_loopback_address
 
@@ -18,13 +19,20 @@ class HttpConnection(web.RequestHandler):
         self.source = source
         self._silence = asyncio.get_running_loop().call_at(deadline, self.force_close)
 
-    def data_received(self, data: bytes) -> None:
+    def on_request(self) -> None:
+        """Only a whole head meets the deadline, or one byte would keep a socket open."""
         self._silence.cancel()
-        super().data_received(data)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._silence.cancel()
         super().connection_lost(exc)
+
+
+@web.middleware
+async def note_requests(request: web.Request, handler: Handler) -> web.StreamResponse:
+    assert isinstance(request.protocol, HttpConnection)
+    request.protocol.on_request()
+    return await handler(request)
 
 
 def source_of(request: web.Request) -> Source:
