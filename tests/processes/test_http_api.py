@@ -217,6 +217,8 @@ def test_bad_requests_are_refused_with_a_reason(api, vhost):
         ("PUT", "queues/missing/q", None, 404, "no vhost"),
         ("POST", get, {"count": 1, "ackmode": "x"}, 400, "ack_requeue_true"),
         ("POST", get, {"count": 10**9, "ackmode": "ack_requeue_true"}, 400, "'count'"),
+        ("POST", f"queues/{vhost}/q/discard", {"headers": {"a": 1}, "id": "m"}, 400, "message_id"),
+        ("POST", f"queues/{vhost}/q/redrive", {"message-id": "m"}, 400, "message_id"),
         ("PUT", f"policies/{vhost}/p", {"definition": {"max-length": 1}}, 400, "'pattern'"),
         ("PUT", "users/nobody", {"tags": ""}, 400, "needs password"),
         ("PATCH", "overview", None, 405, "Not Allowed"),

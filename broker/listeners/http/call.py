@@ -58,6 +58,12 @@ class Fields(dict[str, Any]):
     def choice(self, name: str, *choices: str, default: str | None = None) -> str:
         return str(_field(name, self.get(name, default), Literal[choices]))
 
+    def only(self, *known: str) -> "Fields":
+        """For a request that would do something else without a field that was misspelt."""
+        if not self.keys() <= set(known):
+            raise PreconditionFailed(f"the only fields here are {', '.join(known)}")
+        return self
+
     def table(self, name: str) -> dict[str, Any]:
         """Erlang and PHP write an empty object as an empty list."""
         return dict(_field(name, self.get(name) or {}, dict))

@@ -3,7 +3,6 @@
 from typing import Any
 
 from broker.listeners.http.call import Api, Call, Fields
-from broker.protocol.errors import PreconditionFailed
 
 api = Api()
 
@@ -13,10 +12,7 @@ _PREVIEW = [f"{path}/preview" for path in _POLICY]
 
 async def _changes(call: Call, *known: str) -> Fields:
     """A misspelt field is refused, or the answer would report a change that was not made."""
-    fields = await call.fields()
-    if not fields.keys() <= set(known):
-        raise PreconditionFailed(f"the fields that can be changed are {', '.join(known)}")
-    return fields
+    return (await call.fields()).only(*known)
 
 
 @api.route("PATCH", "users/{name}")

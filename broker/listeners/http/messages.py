@@ -19,6 +19,7 @@ from broker.tasks import sliced
 api = Api()
 
 GET_COUNT_MAX = 10_000
+FILTERS = ("message_id", "headers")
 _PROPERTIES = [field.name for field in fields_of(Properties)]
 _NUMBERS = {"delivery_mode": 2, "priority": 255, "timestamp": 2**64 - 1}
 _ACK_MODES = {
@@ -111,7 +112,7 @@ async def peek(call: Call) -> Any:
 
 @api.route("POST", "queues/{vhost}/{name}/discard")
 async def discard(call: Call) -> Any:
-    wanted = filter_of(await call.fields())
+    wanted = filter_of((await call.fields()).only(*FILTERS))
     return {"discarded": await call.perform("queue.discard", name=call.path["name"], **wanted)}
 
 

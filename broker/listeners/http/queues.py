@@ -9,7 +9,7 @@ from broker.admin.describing import describe_many
 from broker.admin.surveys import column, queues_in, unhealthy
 from broker.listeners.http.call import Api, Call, stored
 from broker.listeners.http.listing import Listing, with_columns
-from broker.listeners.http.messages import filter_of
+from broker.listeners.http.messages import FILTERS, filter_of
 
 api = Api()
 
@@ -84,7 +84,7 @@ async def act_on_queue(call: Call) -> None:
 @api.route("POST", "queues/{vhost}/{name}/redrive")
 async def redrive(call: Call) -> Any:
     """One step, so that no request runs for long."""
-    fields = await call.fields()
+    fields = (await call.fields()).only("count", "cursor", *FILTERS)
     count = None if fields.get("count") is None else fields.number("count", low=1, high=1 << 40)
     cursor = None if fields.get("cursor") is None else fields.text("cursor")
     return await call.perform(
