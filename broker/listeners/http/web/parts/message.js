@@ -23,7 +23,8 @@ const CAUSES = {
 const isDeath = (death) =>
   ["queue", "reason", "exchange"].every((key) => typeof death?.[key] === "string") &&
   ["count", "time"].every((key) => typeof death[key] === "number") &&
-  Array.isArray(death["routing-keys"]);
+  Array.isArray(death["routing-keys"]) &&
+  death["routing-keys"].every((key) => typeof key === "string");
 
 function deathLine(vhost, death) {
   const cause = Object.hasOwn(CAUSES, death.reason) ? CAUSES[death.reason] : name(death.reason);
