@@ -3,15 +3,18 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
+from broker.admin.audit import Audit
 from broker.admin.describing import describe_each, describe_queues
 from broker.admin.parts import Admin
 from broker.admin.queues import find_any_queue
 from broker.admin.registry import operation
 from broker.catalog import commands
-from broker.catalog.definitions import QueueDefinition
+from broker.catalog.definitions import QueueDefinition, QueueType
 from broker.catalog.names import quoted
+from broker.catalog.policy_rules import mirroring_policy
+from broker.catalog.queue_rules import converted
 from broker.control.reconcilers import HAND_OVER, SYNC
 from broker.hosting.led_queues import TOUCH
 from broker.metadata.zones import balanced
@@ -114,6 +117,24 @@ async def convert_queue(admin: Admin, session: Session, *, name: str, type: str)
         return queue.id not in admin.catalog.queues or not admin.catalog.queues[queue.id].conversion
 
     await admin.metadata.changed.until(is_over, CONVERSION_WAIT_S)
+
+
+@operation("queue.conversions", http_only=True, audit=Audit.NONE)
+async def list_conversions(admin: Admin, session: Session, *, name: str) -> list[str]:
+    """The types that `queue.convert` would accept now."""
+    queue = _managed(admin, session, name)
+    vhost = admin.catalog.vhost(session.vhost)
+
+    def fits(type: QueueType) -> bool:
+        try:
+            wanted = converted(queue, type, ())
+        except PreconditionFailed:
+            return False
+        # A policy that does not reach the queue as it is may reach what it would become.
+        tables = (vhost.policy_table(operator).values() for operator in (False, True))
+        return type != "classic" or not any(mirroring_policy(each, wanted) for each in tables)
+
+    return list(filter(fits, get_args(QueueType)))
 
 
 @operation("queue.rebalance")

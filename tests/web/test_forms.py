@@ -86,6 +86,26 @@ def test_a_policy_is_previewed_and_its_mirroring_has_fields(page, api, vhost):
     expect(row_of(page, "web-ceiling")).to_contain_text("max-length-bytes 1")
 
 
+def test_convert_offers_no_type_that_a_policy_would_refuse(page, api, vhost):
+    api.do("PUT", f"queues/{vhost}/q", {"type": "quorum"})
+    log_in(page, api.node, at=f"queues/{vhost}/q")
+    expect(fill(page, "Convert").get_by_role("option")).to_have_text(["Mirrored", "Classic"])
+    page.keyboard.press("Escape")
+    api.do("PUT", f"policies/{vhost}/ha", {"pattern": "", "definition": {"ha-mode": "all"}})
+    assert api.status("POST", f"queues/{vhost}/q/convert", {"type": "classic"}) == 400
+    expect(fill(page, "Convert").get_by_role("option")).to_have_text(["Mirrored"])
+
+
+def test_a_message_that_is_removed_is_shown_whatever_its_headers(page, api, vhost):
+    api.do("PUT", f"queues/{vhost}/q", {})
+    death = {"queue": "", "reason": "", "exchange": "", "count": 1, "time": 1}
+    headers = {"x-death": [death | {"routing-keys": [1 << 60]}]}
+    api.publish(vhost, "q", "the only copy", properties={"headers": headers})
+    log_in(page, api.node, at=f"queues/{vhost}/q")
+    fill_in(page, "Get messages", {"Afterwards": "Remove them"})
+    expect(card(page, "Messages").locator("pre")).to_have_text("the only copy")
+
+
 def test_dead_letters_are_accounted_for(page, api, vhost):
     log_in(page, api.node, at=f"queues?vhost={vhost}")
     wanted = {"Name": "work", "Dead letters": "queue", "Dead-letter queue": "dead"}

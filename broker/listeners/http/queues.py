@@ -92,6 +92,11 @@ async def redrive(call: Call) -> Any:
     )
 
 
+@api.route("GET", "queues/{vhost}/{name}/convert")
+async def list_conversions(call: Call) -> Any:
+    return {"types": await call.perform("queue.conversions", name=call.path["name"])}
+
+
 @api.route("POST", "queues/{vhost}/{name}/convert")
 async def convert(call: Call) -> None:
     wanted = (await call.fields()).choice("type", "classic", "mirrored", "quorum")

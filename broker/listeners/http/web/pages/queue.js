@@ -121,12 +121,8 @@ const settings = (queue, route) =>
   );
 
 async function openConvert(visit, url, queue) {
-  const policies = { policies: queue.policy, "operator-policies": queue.operator_policy };
-  const mirrors = async ([kind, policy]) =>
-    policy && "ha-mode" in (await get(`${kind}/${path`${queue.vhost}/${policy}`}`)).definition;
-  const mustMirror = (await Promise.all(Object.entries(policies).map(mirrors))).some(Boolean);
-  const isRefused = { quorum: queue.auto_delete, classic: mustMirror };
-  const others = TYPES.filter(([type]) => type !== typeOf(queue) && !isRefused[type]);
+  const { types } = await get(`${url}/convert`);
+  const others = TYPES.filter(([type]) => type !== typeOf(queue) && types.includes(type));
   if (!others.length) throw new Error("It is auto-delete and must be mirrored, so no type fits.");
   openForm(visit, {
     title: "Convert queue",
