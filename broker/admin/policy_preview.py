@@ -12,6 +12,7 @@ from broker.admin.describing import stats_of
 from broker.admin.edits import changed_policy
 from broker.admin.parts import Admin
 from broker.admin.registry import operation
+from broker.admin.scope import require_tag_in_vhost
 from broker.catalog import names
 from broker.catalog.definitions import Exchange, Policy, QueueDefinition
 from broker.catalog.options import merge_settings
@@ -98,7 +99,7 @@ async def preview(
     operator: bool = False,
 ) -> dict[str, Any]:
     """`changes` are as for `policy.edit`, or all of a new policy. None stands for its deletion."""
-    session.require_tag("administrator" if operator else "policymaker")
+    require_tag_in_vhost(session, "administrator" if operator else "policymaker")
     vhost = admin.catalog.vhost(session.vhost)
     old, new = vhost.policy_table(operator).get(name), None
     if old is None and (changes is None or "pattern" not in changes):
@@ -151,6 +152,8 @@ async def _rows(admin: Admin, effects: Sequence[_Effect]) -> list[dict[str, Any]
         if stats and stats.is_serving:
             messages = stats.counts.messages
             removed, at_risk = _losses(effect.old_settings, effect.settings, stats)
+            if stats.counts.messages_dead_lettering and _strands_letters(admin, effect):
+                at_risk += stats.counts.messages_dead_lettering
         rows.append(
             {
                 "name": effect.queue.name,
@@ -178,6 +181,22 @@ def _losses(old: QueueSettings, new: QueueSettings, stats: QueueStats) -> tuple[
     )
     unused = new.expires_ms not in (None, old.expires_ms) and not stats.consumers
     return removed, waiting - removed if too_large or too_old or unused else 0
+
+
+def _strands_letters(admin: Admin, effect: _Effect) -> bool:
+    """Dead letters that wait are routed again by the new settings, which may drop them."""
+    old, new = (
+        (
+            each.dead_letter_exchange,
+            each.dead_letter_routing_key,
+            each.keeps_unroutable_dead_letters,
+        )
+        for each in (effect.old_settings, effect.settings)
+    )
+    exchange, key, keeps_unroutable = new
+    if old == new or keeps_unroutable:
+        return False
+    return target_of(admin.catalog, effect.queue.vhost, exchange, key)[0] != "queues"
 
 
 def _worst_first(row: dict[str, Any]) -> tuple[int, int, str]:
