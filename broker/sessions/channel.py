@@ -138,10 +138,14 @@ class Channel:
 
     async def _readable(self, name: str) -> QueueDefinition:
         await self._lease.acquire()
-        if self._closed:
-            raise Unavailable("the channel is closed")
+        self._require_open()
         self.session.require("read", "queue", name)
         return self.session.find_queue(name)
+
+    def _require_open(self) -> None:
+        """Nothing would end a consumer that began after the close."""
+        if self._closed:
+            raise Unavailable("the channel is closed")
 
     async def consume(
         self,
@@ -207,6 +211,7 @@ class Channel:
         self._settles_pruned_at = len(self._settles)
 
     def _consume_replies(self, sink: ConsumerEvents, tag: str, auto_ack: bool) -> Subscription:
+        self._require_open()
         if not auto_ack:
             raise PreconditionFailed("reply consumer cannot acknowledge")
         if self._replies:

@@ -212,6 +212,7 @@ class Publisher:
         self._discards = self._reporting_invalid
         if self.source and not clean:
             self._held.clear()  # Its client sends them again, through whichever node it finds.
+            self.held_bytes = 0
             self.sender.abandon()
             return
         # After a reconnect, the node that the client left may still be sending old copies.
