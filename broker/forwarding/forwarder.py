@@ -86,7 +86,6 @@ class Forwarder:
         next_serial: Callable[[], int],
         wall_ms: Callable[[], int],
         timeout_s: float,
-        current: Callable[[int], "Forwarder"],
         patience: Callable[[int], int],
     ) -> None:
         self.queue_id = queue_id
@@ -104,7 +103,6 @@ class Forwarder:
         self.subscriptions: dict[int, Subscriber] = {}
         self.is_deleted = False
         self.is_dropped = False  # Its queue fell asleep. The next use makes another forwarder.
-        self._current = current
         self._patience = patience
         self.settled = Signal()  # Notified as settles commit.
         self._in_flight_bytes = 0
@@ -243,9 +241,7 @@ class Forwarder:
 
     def ack(self, consumer_id: int, numbers: Ranges) -> int:
         """As `settle`. The acks of one turn travel, and are answered, as one."""
-        if self.is_dropped:  # It is for a consumer that has ended.
-            self._current(self.queue_id).ack(consumer_id, numbers)
-        if self.is_deleted or self.is_dropped:
+        if self.is_deleted:
             return 0
         if not self._open_acks:
             self._open_acks = self._next_serial()

@@ -58,7 +58,6 @@ class Forwarders:
             next_serial=self.next_serial,
             wall_ms=wall_ms,
             timeout_s=config.publish_timeout_s,
-            current=self.to,
             patience=self._patience,
         )
         self._forwarders: dict[int, Forwarder] = {}

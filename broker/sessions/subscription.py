@@ -283,8 +283,10 @@ class QueueSubscription:
         if how is Settlement.ACK:
             self._counters.ack += (count := len(numbers))
             self._channel.traffic.add(ACK, count)
-            serial = self._forwarder.ack(self._own_options.id, numbers)
-            self._channel.note_settle(self._forwarder, serial)
+            forwarder = self._forwarder
+            if forwarder.is_dropped:  # This consumer has ended, and its queue has slept since.
+                forwarder = self._channel.messaging.forwarders.to(self.queue_id)
+            self._channel.note_settle(forwarder, forwarder.ack(self._own_options.id, numbers))
         elif own := numbers & self.held:
             self._send_settle(own, how, delay_ms)
         self.held -= numbers

@@ -3,8 +3,10 @@
 import asyncio
 
 import pytest
+from pamqp.commands import Basic, Channel
 
 from broker.client import NotFound
+from tests.simulation.control.test_dormancy import SLEEPY, asleep
 from tests.simulation.steps.messages import counts, drain, numbered, take
 from tests.simulator.cluster import story
 
@@ -129,3 +131,21 @@ async def test_a_purge_that_is_repeated_spares_what_was_confirmed_since(cluster,
     cluster.heal()
     await purging
     assert await drain(bystander) == [b"new"]
+
+
+@story(**SLEEPY)
+async def test_a_clean_close_commits_an_ack_that_came_after_its_queue_fell_asleep(cluster):
+    await cluster.declare("orders", node="a", arguments={"x-consumer-timeout": 500})
+    amqp = await cluster.amqp("b")
+    await amqp.publish(b"slow", routing_key="orders")
+    await amqp.call(Basic.Consume(queue="orders"))
+    held = await amqp.receive()
+    await asleep(cluster, messages=1)
+    await cluster.until(
+        lambda: not cluster["b"].node.directory.has_leader(cluster.queue_id("orders"))
+    )
+    amqp.ack(held)
+    await amqp.call(Channel.Close(200, "", 0, 0))
+    cluster.power_cut("ab")
+    await cluster.restart("ab")
+    assert (await cluster.settled("orders"))["messages"] == 0
