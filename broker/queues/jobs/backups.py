@@ -100,8 +100,9 @@ async def load(
     marks: Sequence[Mark],
     facts: Sequence[Any],
 ) -> None:
-    backlog, payload = claimed_backlog(host), pack_messages(messages)
-    host.run(serving(host).lifetime.note_use)
+    claimed_backlog(host)
+    queue, payload = serving(host), pack_messages(messages)
+    host.run(queue.lifetime.note_use)
     if not host.take_room(len(payload)):
         raise Unavailable(f"the disk of {host.label} is too full")
     runs = [(len(list(run)), as_queue_reads(mark, host.settings)) for mark, run in groupby(marks)]
@@ -110,13 +111,7 @@ async def load(
     command = commands.Restore(
         token, position, sizes, runs, columns.keys if columns else b"", facts
     )
-
-    def on_applied(added: Ranges) -> None:
-        backlog.add_restored(added & host.state.queued)
-        if added & host.state.outbox.messages:
-            host.on_dead_letters()
-
-    host.run(lambda: host.propose(command, on_applied, payload=payload, size=len(sizes)))
+    host.run(lambda: queue.intake.restore(command, payload))
     await host.barrier()
     own_token, reached = host.state.restored
     if own_token != token or reached <= position:

@@ -165,6 +165,19 @@ class Intake:
     def _stop_doubting(self) -> None:
         self._sent_before = None
 
+    def restore(self, command: commands.Restore, payload: bytes) -> None:
+        """Log a backup's messages. Like a publish, they keep the queue from being found empty."""
+        count = len(command.sizes)
+
+        def on_applied(added: Ranges) -> None:
+            self.uncommitted_count -= count
+            self._backlog.add_restored(added & self._state.queued)
+            if added & self._state.outbox.messages:
+                self._host.on_dead_letters()
+
+        self.uncommitted_count += count
+        self._host.propose(command, on_applied, payload=payload, size=count)
+
     def forget(self, producer: bytes) -> None:
         self._host.propose(commands.Forget([producer]), sync=False)
 

@@ -9,6 +9,8 @@ from broker.client import NotFound, PreconditionFailed, PublishRefused, Resource
 from broker.hosting.led_queue import LedQueue
 from broker.hosting.led_queues import DELETE
 from broker.peers import wire
+from broker.protocol.chunks import Chunk, Facts, encode_chunk
+from broker.protocol.message import encode_route
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import TO_DEAD, bodies, declare, every_type, numbered, replicated
 
@@ -199,3 +201,21 @@ async def test_a_delete_if_empty_never_takes_a_confirmed_message(cluster):
     deletion = deleter.queue("orders").delete(if_empty=True)
     outcomes = await asyncio.gather(deletion, publish(), return_exceptions=True)
     assert tuple(map(type, outcomes)) in ((int, PublishRefused), (PreconditionFailed, type(None)))
+
+
+@story()
+async def test_a_delete_if_empty_never_takes_a_restored_message(cluster):
+    work = await declare(cluster, "classic")
+    target = {"via": "b", "vhost": "/", "name": "work", "token": b"backup"}
+    chunk = encode_chunk(Chunk([(encode_route("", "work"), bytes(2), b"restored")], [Facts(1)]))
+    await cluster.call("restore.begin", **target)
+    log = cluster.replica("a", "work").log
+    before = log.last_index
+    cluster["a"].disk.stall()
+    loading = cluster.background(cluster.call("restore.load", position=0, chunk=chunk, **target))
+    await cluster.until(lambda: log.last_index > before)
+    cluster.loop.call_later(0.5, cluster["a"].disk.resume)
+    with pytest.raises(PreconditionFailed, match="not empty"):
+        await work.delete(if_empty=True)
+    await loading
+    assert await bodies(work) == b"restored"
