@@ -4,7 +4,10 @@ import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
+from hashlib import blake2b
 from typing import Any, NamedTuple
+
+import msgpack
 
 from broker.protocol.errors import Unavailable
 from broker.protocol.message import Message
@@ -129,8 +132,12 @@ async def find_matching(
 
 
 async def discard(host: JobHost, bounds: Sequence[int]) -> int:
-    """It takes those that consumers hold too, as a message that crashes them nearly always is."""
-    numbers = Ranges(bounds) & host.state.queued
-    host.run(partial(claimed_backlog(host).remove, numbers))
+    """It takes those that consumers hold too, as a message that crashes them nearly always is.
+
+    Returns how many it took, under this leader or an earlier one.
+    """
+    # A repeat names the same messages, and a later discard cannot find them.
+    token = int.from_bytes(blake2b(msgpack.packb(bounds), digest_size=8).digest())
+    host.run(partial(claimed_backlog(host).discard, token, Ranges(bounds)))
     await host.barrier()
-    return len(numbers)
+    return host.state.purges.get(token, 0)

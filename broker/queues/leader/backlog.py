@@ -143,6 +143,12 @@ class Backlog:
         numbers = self.waiting.among(span) | ((self._returning | self._postponing) & span)
         self._log_removal(numbers, commands.Purge(token, numbers.bounds, letters.bounds), None)
 
+    def discard(self, token: int, numbers: Ranges) -> None:
+        """Drop these messages, whatever their state."""
+        numbers = numbers & self._state.queued
+        if numbers:
+            self._log_removal(numbers, commands.Discard(token, numbers.bounds), None)
+
     def _log_removal(self, numbers: Ranges, command: commands.Command, done: Done | None) -> None:
         def finish(_: object) -> None:
             if is_death:

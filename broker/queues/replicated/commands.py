@@ -154,6 +154,14 @@ class Restore(Command):
     facts: Sequence[Sequence[Any]]  # The fields of each message's `chunks.Facts`.
 
 
+class Discard(Command):
+    """These messages are removed, and counted under the token. A restore goes on."""
+
+    kind = 19
+    token: int
+    messages: Bounds
+
+
 # Only logs of format 1 hold these two.
 
 

@@ -23,7 +23,7 @@ from broker.storage.entry import GAP, NUMBER_BITS, Entry
 
 # The sets of queued messages that have a mark of the same name.
 _FLAGS = "transient", "delayed", "keyed", "blind"
-# A purge that is repeated with the next leader finds its count among this many.
+# A purge or a discard that is repeated with the next leader finds its count among this many.
 _PURGES_KEPT = 16
 _NO_BACKUP = b"", 0
 
@@ -157,7 +157,10 @@ class QueueState:
                     taken = self.outbox.take(Ranges((parcel.first_number, parcel.stop_number)))
                     self.outbox.add(taken, parcel.reason, parcel.time_ms)
             case commands.Purge(token, messages, letters):
-                self._purge(token, Ranges(messages), Ranges(letters))
+                self.restored = _NO_BACKUP  # So that the same backup can be loaded again.
+                self._remove_counted(token, Ranges(messages), Ranges(letters))
+            case commands.Discard(token, messages):
+                self._remove_counted(token, Ranges(messages), Ranges())
             case commands.Tombstone():
                 self.has_tombstone |= not self.outbox
             case commands.Lose(messages):
@@ -356,9 +359,8 @@ class QueueState:
         self.outbox_bytes -= body_bytes
         self._free(messages, body_bytes)
 
-    def _purge(self, token: int, messages: Ranges, letters: Ranges) -> None:
+    def _remove_counted(self, token: int, messages: Ranges, letters: Ranges) -> None:
         before = len(self.live)
-        self.restored = _NO_BACKUP  # So that the same backup can be loaded again.
         self._free(*self._dequeue(messages))
         self._leave_outbox(letters)
         self.purges[token] = self.purges.pop(token, 0) + before - len(self.live)

@@ -6,6 +6,7 @@ import pytest
 
 from broker.catalog.commands import DeleteQueue
 from broker.client import NotFound, PreconditionFailed, Unavailable
+from broker.hosting.led_queues import DISCARD
 from broker.queues.jobs import browsing
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import (
@@ -193,3 +194,32 @@ async def test_invalid_requests_are_refused(cluster):
         with pytest.raises(NotFound):
             await cluster.call(operation, name="absent")
     assert (await cluster.show("dead"))["messages"] == 1
+
+
+@replicated
+@story()
+async def test_a_discard_that_is_repeated_with_the_next_leader_reports_all_it_removed(
+    cluster, kind
+):
+    work = await declare(cluster, kind)
+    await work.publish(b"kept")
+    await work.publish_many(numbered(5), message_id="poison")
+    state = cluster.replica("a", "work").machine
+    discarding = cluster.background(work.discard(message_id="poison"))
+    while len(state.queued) > 1:
+        await asyncio.sleep(0.00005)
+    cluster.network.cut("a", "b", drop=True)
+    cluster.power_cut("a")
+    assert await discarding == 5
+    assert await bodies(work) == b"kept"
+
+
+@story()
+async def test_a_discard_does_not_count_a_message_that_was_acked_under_it(cluster):
+    work = await declare(cluster, "classic")
+    await work.publish_many(numbered(3))
+    queued = cluster.replica("a", "work").machine.queued
+    request = DISCARD(cluster.queue_id("work"), queued.bounds[:])
+    await (await work.get()).ack()
+    await cluster.until(lambda: len(queued) == 2)
+    assert await cluster["b"].host.spawn(cluster["b"].node.forwarders.call_leader(request)) == 2

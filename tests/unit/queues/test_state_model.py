@@ -83,6 +83,7 @@ def other_command(queue, draw, postponed):
         lambda: (commands.Moved, some(outbox), some(outbox)),
         lambda: (commands.LettersLeft, some(letters)),
         lambda: (commands.Purge, draw.randrange(20), some(live), some(letters)),
+        lambda: (commands.Discard, draw.randrange(20), some(live)),
         lambda: (commands.Lose, some(live)),
         lambda: (commands.SetAudience, ["a"], ["a", len(queue.entries)], True, ["b"]),
         lambda: (commands.Forget, [b"q"]),
