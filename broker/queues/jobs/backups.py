@@ -9,13 +9,13 @@ from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.protocol.message import Message, pack_messages
 from broker.queues.deaths import OWN_HISTORY
 from broker.queues.jobs.host import JobHost, claimed_backlog, serving
+from broker.queues.jobs.scanning import scan
 from broker.queues.leader.backlog import Backlog
 from broker.queues.marks import Mark, as_queue_reads
 from broker.queues.replicated import commands
 from broker.queues.replicated.columns import read_columns
 from broker.ranges import Ranges
 
-_MESSAGES_MAX = 2000
 # A chunk is no larger unless it has only one message, so it fits any node's frames.
 _CHUNK_BYTES_MAX = 700 << 10
 _OWN_HISTORY = OWN_HISTORY.encode()
@@ -27,13 +27,9 @@ Step = tuple[int, int, int, list[tuple[int, bytes]]]
 async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) -> Step:
     """The next messages by number, whatever their state. The first call finds where to stop."""
     state = host.state
-    if stop is None:
-        await host.barrier()  # A leader that has been replaced would name too low a number.
-        stop = max(start, state.live.last + 1) if state.live else start
-    if not (wanted := state.live.between(start, stop).head(_MESSAGES_MAX)):
-        return stop, stop, state.outbox.departures, []
-    found = await host.read(wanted)
-    start = max(found, default=wanted.first) + 1
+    found, start, stop = await scan(host, state.live, start, stop)
+    if not found:
+        return start, stop, state.outbox.departures, []
     if letters_only:
         found = {number: it for number, it in found.items() if _OWN_HISTORY in it[1]}
     numbers = Ranges.of(sorted(found)) & state.live

@@ -14,6 +14,7 @@ from broker.protocol.message import Message
 from broker.queues.envelopes import without_bcc
 from broker.queues.filters import Filter
 from broker.queues.jobs.host import JobHost, claimed_backlog
+from broker.queues.jobs.scanning import scan
 from broker.queues.replicated.outbox import REDRIVE
 from broker.ranges import Ranges
 
@@ -119,16 +120,10 @@ async def find_matching(
     host: JobHost, start: int, stop: int | None, wanted: Sequence[Any]
 ) -> tuple[Sequence[int], int, int]:
     """The bounds of the next matching messages, in any state, and the span that is left."""
-    queued, matches = host.state.queued, Filter(*wanted).matches
-    if stop is None:
-        await host.barrier()
-        queued = host.state.queued
-        stop = queued.last + 1 if queued else 0
-    if not (part := queued.between(start, stop).head(MESSAGES_MAX)):
-        return (), stop, stop
-    found = await host.read(part)
+    found, start, stop = await scan(host, host.state.queued, start, stop)
+    matches = Filter(*wanted).matches
     numbers = Ranges.of(number for number in sorted(found) if matches(found[number]))
-    return numbers.bounds, max(found, default=part.first) + 1, stop
+    return numbers.bounds, start, stop
 
 
 async def discard(host: JobHost, bounds: Sequence[int]) -> int:

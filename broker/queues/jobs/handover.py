@@ -10,6 +10,7 @@ from functools import partial
 from broker.protocol.message import Message
 from broker.queues.envelopes import without_bcc
 from broker.queues.jobs.host import JobHost, claimed_backlog
+from broker.queues.jobs.scanning import scan
 from broker.ranges import Ranges
 
 NUMBERS_MAX = 2000
@@ -47,10 +48,10 @@ async def read(host: JobHost, numbers: Sequence[int]) -> list[Message | None]:
         ):
             break
     wanted, found = Ranges.of(sorted(chosen)) & waiting, dict[int, Message]()
-    while wanted:
-        part = await host.read(wanted)
+    start, stop = 0, max(chosen, default=0) + 1
+    while start < stop:
+        part, start, stop = await scan(host, wanted, start, stop)
         found |= part
-        wanted.remove(0, max(part, default=wanted.first) + 1)
     for number in Ranges.of(sorted(found)) & host.state.blind:
         (found[number],) = without_bcc([found[number]])
     return list(map(found.get, chosen))
