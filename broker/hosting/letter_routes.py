@@ -11,7 +11,7 @@ from broker.catalog.matchers import with_hashed_properties
 from broker.catalog.names import quoted
 from broker.forwarding.chain import Source
 from broker.forwarding.forwarders import Forwarders
-from broker.forwarding.sender import Sender
+from broker.forwarding.sender import Sender, weight_of
 from broker.metadata.metadata import Metadata
 from broker.protocol.message import Message, Outcome
 from broker.protocol.properties import inspect_properties
@@ -22,6 +22,7 @@ from broker.queues.marks import DELAY, ORDER_KEY, Mark, marks_of
 from broker.queues.replicated.outbox import REDRIVE
 from broker.queues.replicated.producers import queue_as_producer
 from broker.queues.replicated.state import QueueState
+from broker.queues.wire import BATCH_BYTES_MAX
 from broker.ranges import Ranges
 from broker.replication.reign import incarnation_of
 from broker.tasks import Signal
@@ -29,6 +30,7 @@ from broker.tasks import Signal
 logger = logging.getLogger("broker.queues")
 
 _ALL_NUMBERS = 1 << 63
+_Runs = list[tuple[int, list[Message], Mark]]  # Each starts with its first letter's number.
 
 
 class LetterRoutes:
@@ -66,12 +68,16 @@ class LetterRoutes:
         return settings.length_max is not None or settings.bytes_max is not None
 
     def send(self, letters: Sequence[Letter], target: int) -> "SentLetters":
-        """The queue is their producer, and any of them may have been sent by an earlier leader."""
+        """The queue is their producer, and any of them may have been sent by an earlier leader.
+        A target with a limit gets only those that fit one batch."""
         finished = self._outbox.gaps_below(letters[0].number)
         lowest = self._outbox.numbers.first
         producer = queue_as_producer(self._id, incarnation_of(self._reign))
         source = Source(producer, self._reign, _ALL_NUMBERS, lowest, finished)
-        return SentLetters(self._forwarders, source, target, self._addressed(letters, target))
+        runs = self._addressed(letters, target)
+        if target in self._catalog.queues and self.has_limit(target):
+            runs = _first_batch(runs)
+        return SentLetters(self._forwarders, source, target, runs)
 
     def origin_of(self, message: Message) -> int | None:
         """The queue that it last died in, if that is another one and still exists."""
@@ -133,11 +139,9 @@ class LetterRoutes:
             )
         return targets
 
-    def _addressed(
-        self, letters: Sequence[Letter], target: int
-    ) -> list[tuple[int, list[Message], Mark]]:
-        """The messages as `target` is to hold them, in runs, each with its first letter number."""
-        runs: list[tuple[int, list[Message], Mark]] = []
+    def _addressed(self, letters: Sequence[Letter], target: int) -> _Runs:
+        """The messages as `target` is to hold them."""
+        runs: _Runs = []
         next_number, last_mark = 0, None
         for _, group in groupby(letters, Letter.envelope):
             alike = list(group)
@@ -163,16 +167,10 @@ class LetterRoutes:
 class SentLetters:
     """The `Consignment` of some letters that have been handed to their target's forwarder."""
 
-    def __init__(
-        self,
-        forwarders: Forwarders,
-        source: Source,
-        target: int,
-        runs: Sequence[tuple[int, list[Message], Mark]],
-    ) -> None:
+    def __init__(self, forwarders: Forwarders, source: Source, target: int, runs: _Runs) -> None:
         self.confirmed = Ranges()
         self.was_refused = False
-        self._unanswered = sum(len(messages) for _, messages, _ in runs)
+        self.count = self._unanswered = sum(len(messages) for _, messages, _ in runs)
         self._progress = Signal()
         self._sender = Sender(forwarders, self._on_resolved, source)
         for number, messages, mark in runs:
@@ -191,6 +189,15 @@ class SentLetters:
 
     def abandon(self) -> None:
         self._sender.abandon()
+
+
+def _first_batch(runs: _Runs) -> _Runs:
+    """Up to the run that fills a batch by its size."""
+    room = BATCH_BYTES_MAX
+    for count, (_, messages, _) in enumerate(runs, 1):
+        if (room := room - weight_of(messages)) <= 0:
+            return runs[:count]
+    return runs
 
 
 def _mark_of(properties: bytes) -> Mark:

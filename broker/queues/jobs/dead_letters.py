@@ -191,7 +191,7 @@ class DeadLetterMover:
         self._finish(lane, batch.confirmed)
         if batch.was_refused and lane.waiting and self._host.queue_exists(lane.target):
             self._stuck.add(lane.target)
-        return len(batch.confirmed) == len(letters)
+        return len(batch.confirmed) == batch.count
 
     def _is_worth_waiting_for(self, lane: Lane) -> bool:
         if lane.waiting and self._host.now() - lane.moved_at > STUCK_AFTER_S:

@@ -31,6 +31,7 @@ class Letter(NamedTuple):
 class Consignment(Protocol):
     """Some letters on their way to one target."""
 
+    count: int  # It may be fewer than it was given.
     confirmed: Ranges
     was_refused: bool
 

@@ -281,10 +281,12 @@ class Backlog:
         if is_stuck and (self.waiting or not for_letters):
             extra_count -= len(state.outbox)
             extra_bytes -= state.outbox_bytes
+        dead_letters = settings.dead_letters_overflow and not is_stuck and not self.is_closing
         return Limit(
             None if count is None else count + extra_count,
             None if size is None else size + extra_bytes,
-            settings.dead_letters_overflow and not is_stuck and not self.is_closing,
+            dead_letters,
+            keeps_order=for_letters and not dead_letters,  # A refused letter comes again.
         )
 
     @property

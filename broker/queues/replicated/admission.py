@@ -15,6 +15,8 @@ class Limit(NamedTuple):
     messages: int | None
     body_bytes: int | None
     dead_letters: bool
+    # Whether all after one that does not fit are refused too. Format 1 lacks it.
+    keeps_order: bool = False
 
     def room(self, messages: int, body_bytes: int) -> tuple[int, int]:
         """What is left in a queue that holds this much."""
@@ -28,7 +30,12 @@ NO_LIMIT = Limit(None, None, dead_letters=False)
 
 
 def screen(
-    sizes: Sequence[int], answered: Ranges, ids: bytes, recent: RecentIds, room: tuple[int, int]
+    sizes: Sequence[int],
+    answered: Ranges,
+    ids: bytes,
+    recent: RecentIds,
+    room: tuple[int, int],
+    keeps_order: bool,
 ) -> tuple[Ranges, Ranges]:
     """The positions of the repeats, and of those that do not fit, whose ids stay unused.
     Those at the `answered` positions were judged when they first came."""
@@ -47,4 +54,6 @@ def screen(
             bytes_left -= size
         else:
             excess.add(at, at + 1)
+            if keeps_order:
+                messages_left = 0
     return repeats, excess

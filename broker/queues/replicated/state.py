@@ -284,7 +284,7 @@ class QueueState:
         if columns and ids:
             self.recent_ids.advance(time_ms, columns.window_ms)
         room = limit.room(len(self.queued), self.queued_bytes)
-        repeats, excess = screen(sizes, answered, ids, self.recent_ids, room)
+        repeats, excess = screen(sizes, answered, ids, self.recent_ids, room, limit.keeps_order)
         for (origin, bounds, _), start in zip(parts, starts, strict=True) if excess else ():
             # Another queue would send again what is refused, though it is a dead letter here now.
             if not limit.dead_letters or source_queue(origin[0]) is None:

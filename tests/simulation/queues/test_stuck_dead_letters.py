@@ -5,8 +5,17 @@ import asyncio
 import pytest
 
 from broker.client import PublishRefused
+from broker.queues.wire import BATCH_BYTES_MAX
 from tests.simulator.cluster import story
-from tests.simulator.upheavals import TO_DEAD, bodies, declare, every_type, numbered, replicated
+from tests.simulator.upheavals import (
+    TO_DEAD,
+    bodies,
+    declare,
+    every_type,
+    numbered,
+    replicated,
+    take_all,
+)
 
 FULL_AT_TEN = {"max_length": 10, "overflow": "reject-publish"}
 
@@ -137,3 +146,22 @@ async def test_a_purge_or_a_delete_drops_only_letters_that_are_stuck(cluster, ve
     await office.publish_many(numbered(6000), routing_key="healthy")
     assert await cluster.call(f"queue.{verb}", via="b", name="work") == 1
     await cluster.until_shown("healthy", via="b", messages=6000)
+
+
+# The larger fills a batch once it has its history.
+@pytest.mark.parametrize("large_bytes", [100, BATCH_BYTES_MAX - 100])
+@story()
+async def test_a_small_letter_does_not_overtake_one_that_found_no_room(cluster, large_bytes):
+    limits = {"max_length_bytes": large_bytes + 10, "overflow": "reject-publish"}
+    tight = await declare(cluster, "classic", "tight", **limits)
+    await cluster.declare("other")
+    await tight.publish(b"0" * 20)
+    office = await sorting_office(cluster)
+    cluster["a"].disk.stall()  # So that they die together.
+    sent = [(b"1" * large_bytes, "tight"), (b"x", "other"), (b"2", "tight")]
+    publishing = asyncio.gather(*(office.publish(body, routing_key=key) for body, key in sent))
+    await asyncio.sleep(0.5)
+    cluster["a"].disk.resume()
+    await publishing
+    await asyncio.sleep(2)
+    assert [message.body[:1] for message in await take_all(tight, idle=3)] == [b"0", b"1", b"2"]
