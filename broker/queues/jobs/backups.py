@@ -9,13 +9,13 @@ from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.protocol.message import Message, pack_messages
 from broker.queues.deaths import OWN_HISTORY
 from broker.queues.jobs.host import JobHost, claimed_backlog, serving
+from broker.queues.jobs.scanning import scan
 from broker.queues.leader.backlog import Backlog
 from broker.queues.marks import Mark, as_queue_reads
 from broker.queues.replicated import commands
 from broker.queues.replicated.columns import read_columns
 from broker.ranges import Ranges
 
-_MESSAGES_MAX = 2000
 # A chunk is no larger unless it has only one message, so it fits any node's frames.
 _CHUNK_BYTES_MAX = 700 << 10
 _OWN_HISTORY = OWN_HISTORY.encode()
@@ -27,13 +27,9 @@ Step = tuple[int, int, int, list[tuple[int, bytes]]]
 async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) -> Step:
     """The next messages by number, whatever their state. The first call finds where to stop."""
     state = host.state
-    if stop is None:
-        await host.barrier()  # A leader that has been replaced would name too low a number.
-        stop = max(start, state.live.last + 1) if state.live else start
-    if not (wanted := state.live.between(start, stop).head(_MESSAGES_MAX)):
-        return stop, stop, state.outbox.departures, []
-    found = await host.read(wanted)
-    start = max(found, default=wanted.first) + 1
+    found, start, stop = await scan(host, state.live, start, stop)
+    if not found:
+        return start, stop, state.outbox.departures, []
     if letters_only:
         found = {number: it for number, it in found.items() if _OWN_HISTORY in it[1]}
     numbers = Ranges.of(sorted(found)) & state.live
@@ -100,8 +96,9 @@ async def load(
     marks: Sequence[Mark],
     facts: Sequence[Any],
 ) -> None:
-    backlog, payload = claimed_backlog(host), pack_messages(messages)
-    host.run(serving(host).lifetime.note_use)
+    claimed_backlog(host)
+    queue, payload = serving(host), pack_messages(messages)
+    host.run(queue.lifetime.note_use)
     if not host.take_room(len(payload)):
         raise Unavailable(f"the disk of {host.label} is too full")
     runs = [(len(list(run)), as_queue_reads(mark, host.settings)) for mark, run in groupby(marks)]
@@ -110,13 +107,7 @@ async def load(
     command = commands.Restore(
         token, position, sizes, runs, columns.keys if columns else b"", facts
     )
-
-    def on_applied(added: Ranges) -> None:
-        backlog.add_restored(added & host.state.queued)
-        if added & host.state.outbox.messages:
-            host.on_dead_letters()
-
-    host.run(lambda: host.propose(command, on_applied, payload=payload, size=len(sizes)))
+    host.run(lambda: queue.intake.restore(command, payload))
     await host.barrier()
     own_token, reached = host.state.restored
     if own_token != token or reached <= position:

@@ -4,13 +4,17 @@ import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
+from hashlib import blake2b
 from typing import Any, NamedTuple
+
+import msgpack
 
 from broker.protocol.errors import Unavailable
 from broker.protocol.message import Message
 from broker.queues.envelopes import without_bcc
 from broker.queues.filters import Filter
 from broker.queues.jobs.host import JobHost, claimed_backlog
+from broker.queues.jobs.scanning import scan
 from broker.queues.replicated.outbox import REDRIVE
 from broker.ranges import Ranges
 
@@ -116,21 +120,19 @@ async def find_matching(
     host: JobHost, start: int, stop: int | None, wanted: Sequence[Any]
 ) -> tuple[Sequence[int], int, int]:
     """The bounds of the next matching messages, in any state, and the span that is left."""
-    queued, matches = host.state.queued, Filter(*wanted).matches
-    if stop is None:
-        await host.barrier()
-        queued = host.state.queued
-        stop = queued.last + 1 if queued else 0
-    if not (part := queued.between(start, stop).head(MESSAGES_MAX)):
-        return (), stop, stop
-    found = await host.read(part)
+    found, start, stop = await scan(host, host.state.queued, start, stop)
+    matches = Filter(*wanted).matches
     numbers = Ranges.of(number for number in sorted(found) if matches(found[number]))
-    return numbers.bounds, max(found, default=part.first) + 1, stop
+    return numbers.bounds, start, stop
 
 
 async def discard(host: JobHost, bounds: Sequence[int]) -> int:
-    """It takes those that consumers hold too, as a message that crashes them nearly always is."""
-    numbers = Ranges(bounds) & host.state.queued
-    host.run(partial(claimed_backlog(host).remove, numbers))
+    """It takes those that consumers hold too, as a message that crashes them nearly always is.
+
+    Returns how many it took, under this leader or an earlier one.
+    """
+    # A repeat names the same messages, and a later discard cannot find them.
+    token = int.from_bytes(blake2b(msgpack.packb(bounds), digest_size=8).digest())
+    host.run(partial(claimed_backlog(host).discard, token, Ranges(bounds)))
     await host.barrier()
-    return len(numbers)
+    return host.state.purges.get(token, 0)

@@ -143,6 +143,12 @@ class Backlog:
         numbers = self.waiting.among(span) | ((self._returning | self._postponing) & span)
         self._log_removal(numbers, commands.Purge(token, numbers.bounds, letters.bounds), None)
 
+    def discard(self, token: int, numbers: Ranges) -> None:
+        """Drop these messages, whatever their state."""
+        numbers = numbers & self._state.queued
+        if numbers:
+            self._log_removal(numbers, commands.Discard(token, numbers.bounds), None)
+
     def _log_removal(self, numbers: Ranges, command: commands.Command, done: Done | None) -> None:
         def finish(_: object) -> None:
             if is_death:
@@ -275,10 +281,12 @@ class Backlog:
         if is_stuck and (self.waiting or not for_letters):
             extra_count -= len(state.outbox)
             extra_bytes -= state.outbox_bytes
+        dead_letters = settings.dead_letters_overflow and not is_stuck and not self.is_closing
         return Limit(
             None if count is None else count + extra_count,
             None if size is None else size + extra_bytes,
-            settings.dead_letters_overflow and not is_stuck and not self.is_closing,
+            dead_letters,
+            keeps_order=for_letters and not dead_letters,  # A refused letter comes again.
         )
 
     @property
