@@ -32,12 +32,14 @@ def _describe(state: dict[str, Any]) -> Iterator[str]:
         zone = node["zone"] and node["zone"] + ("" if node["votes"] else " (no vote)")
         place = node["name"], node["type"], node["address"]
         rows.append((*place, _state(node), node["leaders"], node["alarms"], zone))
-    if state["can_lose_a_zone"] is None:
-        yield from table(row[:-1] for row in rows)
-        return
-    yield from table(rows)
-    yield ""
-    yield f"The cluster {'can' if state['can_lose_a_zone'] else 'cannot'} lose any one zone"
+    has_zones = state["can_lose_a_zone"] is not None
+    yield from table(row if has_zones else row[:-1] for row in rows)
+    if has_zones:
+        yield ""
+        yield f"The cluster {'can' if state['can_lose_a_zone'] else 'cannot'} lose any one zone"
+    for node in state["nodes"]:
+        if node["version"] not in (None, state["version"]):
+            yield f"{node['name']} runs mini-broker {node['version']}"
 
 
 def _state(node: dict[str, Any]) -> str:

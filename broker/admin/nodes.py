@@ -28,6 +28,7 @@ async def status(admin: Admin, session: Session) -> dict[str, Any]:
             "type": record.type,
             "address": record.address,
             "zone": record.zone or None,
+            "version": admin.links.release_of(node),
             "votes": node in voters,
             "running": admin.links.is_in_service(node) is not None,
             "in_service": bool(admin.links.is_in_service(node)),

@@ -100,10 +100,8 @@ def _contexts(listeners: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
 def _traffic(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
     shown: dict[str, Any] = {}
     for name in MESSAGE_STATS:
-        # During an upgrade, a node may lack a counter.
-        having = [each for each in reports if name in each["traffic"]]
-        shown[name] = sum(each["traffic"][name] for each in having)
-        shown[f"{name}_details"] = {"rate": round(sum(each["rates"][name] for each in having), 1)}
+        shown[name] = sum(each["traffic"][name] for each in reports)
+        shown[f"{name}_details"] = {"rate": round(sum(each["rates"][name] for each in reports), 1)}
     return shown
 
 
@@ -167,5 +165,5 @@ async def why_unready(admin: Admin, name: str) -> str | None:
         report = await admin.calls.call(node, REPORT(None), timeout_s=ASK_TIMEOUT_S)
     except Unavailable:
         return f"node {quoted(name)} does not answer"
-    reason: str | None = report.get("unready_reason")  # During an upgrade, a node may not say.
+    reason: str | None = report["unready_reason"]
     return reason

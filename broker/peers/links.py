@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+from broker import __version__
 from broker.config import Config
 from broker.peers import wire
 from broker.peers.absences import Absences
@@ -128,6 +129,12 @@ class Links:
         if node == self.node_id:
             return self.in_service
         return peer.hello.in_service if (peer := self.peers.get(node)) else None
+
+    def release_of(self, node: str) -> str | None:
+        """None if there is no link to that node."""
+        if node == self.node_id:
+            return __version__
+        return peer.hello.release if (peer := self.peers.get(node)) else None
 
     def boot_of(self, node: str) -> int:
         """How often that node has entered service, or 0 if there is no link to it."""
