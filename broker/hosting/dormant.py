@@ -171,6 +171,7 @@ class DormantReplicas:
             return False
         if message[0] in _WAKING_KINDS:
             self._start_waking(group)
+        if group in self._mail:  # What follows may take back what woke it, as a resignation does.
             self._mail[group].append((node, self._links.peers.get(node), message))
         return True
 

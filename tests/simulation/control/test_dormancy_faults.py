@@ -3,6 +3,7 @@
 import asyncio
 
 from broker.storage import row_file
+from broker.storage.errors import Damaged
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
 from tests.simulator.cluster import story
 
@@ -91,3 +92,24 @@ async def test_nodes_that_choose_different_keepers_still_list_and_wake_it(cluste
     assert [it["messages"] for it in await cluster.call("queue.list", via="c")] == [1] * 4
     await asyncio.sleep(30)
     assert [it["messages"] for it in await cluster.call("queue.list", via="c")] == [0] * 4
+
+
+@story(seeds=2, **SLEEPY)
+async def test_a_replica_that_wakes_slowly_hears_that_its_leader_has_gone(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5)
+    await asleep(cluster)
+    cluster["b"].disk.stall()
+    await orders.confirm(1, via="a")
+    replicas = cluster["a"].node.replicas
+    leader = replicas.hosted[cluster.queue_id("orders")]
+    assert leader.replica.leader
+
+    async def find_damage():
+        leader.contain(Damaged(cluster.directory("orders"), "a bad block"))
+
+    await cluster["a"].host.spawn(find_damage())
+    await asyncio.sleep(0.05)
+    cluster["b"].disk.resume()
+    await orders.confirm(1, via="c")
+    assert len(await orders.drain()) == 7
