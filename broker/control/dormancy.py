@@ -194,7 +194,7 @@ class Dormancy:
         in_reach = [node for node in row.voters if self._links.reachable(node)]
         if (lead := self._directory.lead(queue_id)) is None:
             return len(in_reach) > len(row.voters) // 2
-        if lead.reign != row.reign:  # It has been left behind, and may have been left out.
+        if lead.reign != row.rest_reign:  # It has been left behind, and may have been left out.
             is_wanted = self._links.node_id in self._metadata.diagnosis.holders(queue)
             return not is_wanted or self._directory.has_leader(queue_id)
         if lead.node != self._links.node_id:

@@ -107,7 +107,8 @@ class DormantReplicas:
         self.rows |= rows
         for group, row in rows.items():
             self.woken.pop(group, None)
-            rests.append((group, Rest(row.reign, len(row.voters) // 2 + 1, row.voters[0] == own)))
+            majority = len(row.voters) // 2 + 1
+            rests.append((group, Rest(row.rest_reign, majority, row.voters[0] == own)))
             self.on_asleep(group)
         if rests:
             self._directory.announce_rests(rests)

@@ -164,7 +164,7 @@ class LedQueues:
         lead = self._directory.lead(queue_id)
         if lead is None or lead.node == self._id:
             return lead is not None
-        return is_asked and lead.reign == row.reign
+        return is_asked and lead.reign == row.rest_reign
 
     async def _stats(self, fields: Sequence[Any]) -> list[QueueStats]:
         query = Query(*fields)

@@ -66,6 +66,12 @@ class Row(msgspec.Struct, array_like=True, frozen=True, gc=False):
     summary: Summary
     whole: Whole | None
 
+    @property
+    def rest_reign(self) -> int:
+        """Replicas that rest in one reign have equal logs. A founder that began dormant has yet to
+        follow the first leader, so it ranks below those that fell asleep under that one."""
+        return self.reign if self.last_index else 0
+
     def checkpoint(self) -> Checkpoint:
         assert self.whole is not None
         return Checkpoint(

@@ -73,7 +73,7 @@ class Directory:
 
     def _latest_rest(self, group: int) -> tuple[int, list[str], Rest | None]:
         """The highest reign that replicas rest in, their nodes, and the first one's rest."""
-        reign, nodes, first = 0, [], None
+        reign, nodes, first = -1, [], None
         for node, rests in self._rests.items():
             if (rest := rests.get(group)) is None or rest.reign < reign:
                 continue

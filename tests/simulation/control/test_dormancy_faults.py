@@ -1,11 +1,13 @@
 """Dormant queues on bad disks and in partial partitions."""
 
 import asyncio
+from unittest.mock import patch
 
 from broker.storage import row_file
 from broker.storage.errors import Damaged
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
 from tests.simulator.cluster import story
+from tests.simulator.traffic import Traffic
 
 
 @story(**SLEEPY)
@@ -113,3 +115,18 @@ async def test_a_replica_that_wakes_slowly_hears_that_its_leader_has_gone(cluste
     cluster["b"].disk.resume()
     await orders.confirm(1, via="c")
     assert len(await orders.drain()) == 7
+
+
+@story(seeds=2, **SLEEPY)
+async def test_a_founder_that_comes_late_does_not_pass_for_one_that_slept(cluster):
+    cluster.kill("c")
+    await cluster.call("queue.declare", name="orders", type="quorum", node="a")
+    await Traffic(cluster, "orders").confirm(5, via="a")
+    await asleep(cluster, messages=5, term=1)
+    with patch("broker.hosting.queue_replicas.FOUNDED_AWAKE_MAX", 0):
+        await cluster.start("c")
+        await cluster.until(lambda: cluster["c"].node.dormant.rows)
+    await asleep(cluster, synchronised=list("abc"))
+    assert cluster.queue_files("c")
+    cluster.kill("a")
+    await asleep(cluster, messages=5)
