@@ -28,7 +28,7 @@ logger = logging.getLogger("broker.hosting")
 
 WHOLE_BYTES_MAX = 2048  # A row holds no larger state than this.
 # A leader that has fallen asleep stays announced for this long, until its followers' rests have
-# spread. A woken replica keeps its rest for this long, until the next leader is known.
+# spread. A woken replica keeps its rest until the next leader is known, or for this long.
 FALLING_ASLEEP_S = 0.25
 WAKING_S = 1.5
 STALLED_S = 2.0  # No replica should take this long to wake.
@@ -81,7 +81,7 @@ class DormantReplicas:
         self.on_asleep: Callable[[int], None] = lambda _: None
         self.rows: dict[int, Row] = {}
         self.naps: dict[int, Nap] = {}
-        self.woken: dict[int, Woken] = {}  # Until its rest is withdrawn.
+        self.woken: dict[int, Woken] = {}  # For `WAKING_S`, after which its row goes.
         # For each that is waking, the messages that have come for it and the links that they used.
         self._mail: dict[int, list[tuple[str, object, Sequence[Any]]]] = {}
         self._to_campaign: dict[int, bool] = {}  # With whether a client is waiting.
@@ -207,7 +207,7 @@ class DormantReplicas:
     def _stand_aside(self, group: int) -> None:
         """Its disk may have stalled. Without its rest, another replica becomes the keeper."""
         if (row := self.rows.get(group)) and len(row.voters) > 2:
-            self._directory.announce_rests([(group, None)])
+            self._directory.withdraw_rests([group])
 
     def resumed_by(self, hosted: HostedReplica) -> Woken | None:
         """For a new leader: how its queue fell asleep, unless another has led it since."""
@@ -223,7 +223,7 @@ class DormantReplicas:
         self.woken.pop(group, None)
         self.naps.pop(group, None)
         if self.rows.pop(group, None):
-            self._directory.announce_rests([(group, None)])
+            self._directory.withdraw_rests([group])
 
     def stop(self) -> None:
         """The node has left service, and has no links."""

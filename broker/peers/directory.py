@@ -6,7 +6,7 @@ reign there can have been no later leader, so their counts are true and any can 
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -117,6 +117,12 @@ class Directory:
         self._send_soon()
         self._on_rests(self._id, changes)
 
+    def withdraw_rests(self, groups: Iterable[int]) -> None:
+        """Those of them that this node has announced."""
+        own = self._rests.get(self._id, {})
+        if changes := [(group, None) for group in groups if group in own]:
+            self.announce_rests(changes)
+
     @property
     def has_unsent_rests(self) -> bool:
         return bool(self._unsent)
@@ -166,6 +172,10 @@ class Directory:
             self.queue_counts[node] += group > 0 and node not in reigns
             reigns[node] = reign
             self._latest_reigns[group] = max(reign, self._latest_reigns.get(group, 0))
+        # This comes before the replica can help that leader to confirm anything. So the old rests
+        # are no majority by then, and their counts cannot pass for true if the leader is lost.
+        own = self._rests.get(self._id, {})
+        self.withdraw_rests(it for it, reign in led if it in own and own[it].reign < reign)
         self._on_change([group for group, _ in led])
 
     def _on_resigns(self, node: str, group: int) -> None:

@@ -130,3 +130,14 @@ async def test_a_founder_that_comes_late_does_not_pass_for_one_that_slept(cluste
     assert cluster.queue_files("c")
     cluster.kill("a")
     await asleep(cluster, messages=5)
+
+
+@story(seeds=2, **SLEEPY)
+async def test_its_old_counts_do_not_return_when_the_leader_that_woke_it_dies(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await asleep(cluster)
+    client = await cluster.client("b")
+    await orders.confirm(5, client=client)
+    cluster.kill("a")
+    await asyncio.sleep(0.02)
+    assert [name for *_, name in await client.call("backup.list")] == ["orders"]
