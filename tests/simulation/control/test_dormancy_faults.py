@@ -1,8 +1,10 @@
 """Dormant queues on bad disks and in partial partitions."""
 
 import asyncio
+from contextlib import suppress
 from unittest.mock import patch
 
+from broker.client import PublishUnknown
 from broker.storage import row_file
 from broker.storage.errors import Damaged
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
@@ -141,3 +143,25 @@ async def test_its_old_counts_do_not_return_when_the_leader_that_woke_it_dies(cl
     cluster.kill("a")
     await asyncio.sleep(0.02)
     assert [name for *_, name in await client.call("backup.list")] == ["orders"]
+
+
+@story(**SLEEPY)
+async def test_idling_after_a_restart_lets_no_resend_double_a_transient_message(cluster):
+    await cluster.declare("orders", node="a")
+    sent = (await cluster.client("a")).queue("orders")
+    with patch("broker.hosting.led_queues.PRODUCER_IDLE_S", 20):
+        async with (await cluster.client("b")).queue("orders").consume() as messages:
+            await sent.publish(b"first")
+            await (await anext(messages)).ack()
+            await asyncio.sleep(1)
+            cluster.cut("a", ["client"], one_way=True, drop=True)  # The confirm is lost.
+            publishing = asyncio.ensure_future(sent.publish(b"once", persistent=False))
+            message = await anext(messages)
+            cluster.power_cut("a")
+            await message.ack()
+            await cluster.restart("a")
+    await asyncio.sleep(8)
+    cluster.heal()
+    with suppress(PublishUnknown):
+        await publishing
+    await asleep(cluster, messages=0)
