@@ -105,7 +105,7 @@ class Dormancy:
         leader, queue = led.hosted.replica.leader, self._catalog.queues.get(led.id)
         if not (leader and queue and led.idle_s() and leader.may_sleep and self._knows_enough()):
             return
-        if led.hosted.is_being_mended:
+        if led.hosted.is_being_mended or self._now() < led.hosted.stays_awake_until:
             return
         rest = led.prepare_to_sleep()
         if rest is None or not self.is_in_place(queue, leader.replica.roster.voters):
@@ -194,7 +194,7 @@ class Dormancy:
         in_reach = [node for node in row.voters if self._links.reachable(node)]
         if (lead := self._directory.lead(queue_id)) is None:
             return len(in_reach) > len(row.voters) // 2
-        if lead.reign != row.reign:  # It has been left behind, and may have been left out.
+        if lead.reign != row.rest_reign:  # It has been left behind, and may have been left out.
             is_wanted = self._links.node_id in self._metadata.diagnosis.holders(queue)
             return not is_wanted or self._directory.has_leader(queue_id)
         if lead.node != self._links.node_id:

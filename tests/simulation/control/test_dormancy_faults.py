@@ -1,10 +1,15 @@
 """Dormant queues on bad disks and in partial partitions."""
 
 import asyncio
+from contextlib import suppress
+from unittest.mock import patch
 
+from broker.client import PublishUnknown
 from broker.storage import row_file
+from broker.storage.errors import Damaged
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
 from tests.simulator.cluster import story
+from tests.simulator.traffic import Traffic
 
 
 @story(**SLEEPY)
@@ -91,3 +96,72 @@ async def test_nodes_that_choose_different_keepers_still_list_and_wake_it(cluste
     assert [it["messages"] for it in await cluster.call("queue.list", via="c")] == [1] * 4
     await asyncio.sleep(30)
     assert [it["messages"] for it in await cluster.call("queue.list", via="c")] == [0] * 4
+
+
+@story(seeds=2, **SLEEPY)
+async def test_a_replica_that_wakes_slowly_hears_that_its_leader_has_gone(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5)
+    await asleep(cluster)
+    cluster["b"].disk.stall()
+    await orders.confirm(1, via="a")
+    replicas = cluster["a"].node.replicas
+    leader = replicas.hosted[cluster.queue_id("orders")]
+    assert leader.replica.leader
+
+    async def find_damage():
+        leader.contain(Damaged(cluster.directory("orders"), "a bad block"))
+
+    await cluster["a"].host.spawn(find_damage())
+    await asyncio.sleep(0.05)
+    cluster["b"].disk.resume()
+    await orders.confirm(1, via="c")
+    assert len(await orders.drain()) == 7
+
+
+@story(seeds=2, **SLEEPY)
+async def test_a_founder_that_comes_late_does_not_pass_for_one_that_slept(cluster):
+    cluster.kill("c")
+    await cluster.call("queue.declare", name="orders", type="quorum", node="a")
+    await Traffic(cluster, "orders").confirm(5, via="a")
+    await asleep(cluster, messages=5, term=1)
+    with patch("broker.hosting.queue_replicas.FOUNDED_AWAKE_MAX", 0):
+        await cluster.start("c")
+        await cluster.until(lambda: cluster["c"].node.dormant.rows)
+    await asleep(cluster, synchronised=list("abc"))
+    assert cluster.queue_files("c")
+    cluster.kill("a")
+    await asleep(cluster, messages=5)
+
+
+@story(seeds=2, **SLEEPY)
+async def test_its_old_counts_do_not_return_when_the_leader_that_woke_it_dies(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await asleep(cluster)
+    client = await cluster.client("b")
+    await orders.confirm(5, client=client)
+    cluster.kill("a")
+    await asyncio.sleep(0.02)
+    assert [name for *_, name in await client.call("backup.list")] == ["orders"]
+
+
+@story(**SLEEPY)
+async def test_idling_after_a_restart_lets_no_resend_double_a_transient_message(cluster):
+    await cluster.declare("orders", node="a")
+    sent = (await cluster.client("a")).queue("orders")
+    with patch("broker.hosting.led_queues.PRODUCER_IDLE_S", 20):
+        async with (await cluster.client("b")).queue("orders").consume() as messages:
+            await sent.publish(b"first")
+            await (await anext(messages)).ack()
+            await asyncio.sleep(1)
+            cluster.cut("a", ["client"], one_way=True, drop=True)  # The confirm is lost.
+            publishing = asyncio.ensure_future(sent.publish(b"once", persistent=False))
+            message = await anext(messages)
+            cluster.power_cut("a")
+            await message.ack()
+            await cluster.restart("a")
+    await asyncio.sleep(8)
+    cluster.heal()
+    with suppress(PublishUnknown):
+        await publishing
+    await asleep(cluster, messages=0)
