@@ -125,6 +125,7 @@ class Node:
             timeout_s=config.operation_timeout_s,
             own_report=self._own_report,
             on_change=self.on_state_changed,
+            on_fatal=self.on_fatal,
         )
         self._identity_file = IdentityFile(self._disk, self.on_fatal)
         run = self._random.randbytes(8).hex()

@@ -20,6 +20,10 @@ class Record(Struct, gc=False):
     kind: ClassVar[int | str]
 
 
+class UnknownKind(Exception):
+    """Only a later release can have written this record."""
+
+
 R = TypeVar("R", bound=Record)
 
 

@@ -37,8 +37,9 @@ from broker.catalog.patterns import matches, matches_topic
 from broker.catalog.queue_rules import check_equivalent, converted, unconvertible
 from broker.catalog.subjects import Subject
 from broker.catalog.vhost import VirtualHost
-from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
+from broker.protocol.errors import NotFound, PreconditionFailed
 from broker.queues.settings import QueueSettings
+from broker.records import UnknownKind
 
 GUEST = "guest"
 _EVERYTHING = Permission(".*", ".*", ".*")
@@ -241,7 +242,7 @@ class Catalog:
         """
         kind, *fields = command
         if kind not in commands.BY_KIND:
-            raise BrokerError(f"this version has no catalog command {quoted(kind)}")
+            raise UnknownKind(kind)
         result = None
         match commands.BY_KIND[kind](*fields):
             case commands.Noop():

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from broker.catalog.definitions import Mirroring, QueueDefinition
 from broker.catalog.names import quoted
 from broker.metadata import zones
-from broker.protocol.errors import BrokerError, NotFound, PreconditionFailed
-from broker.records import Record, members_of
+from broker.protocol.errors import NotFound, PreconditionFailed
+from broker.records import Record, UnknownKind, members_of
 from broker.replication.mirrors import MirrorRecord, RecordedReplica
 from broker.replication.roster import FOUNDER
 
@@ -133,7 +133,7 @@ class Membership:
     def apply(self, index: int, command: Sequence[Any]) -> Any:
         kind, *fields = command
         if kind not in _COMMANDS:
-            raise BrokerError(f"this version has no membership command {kind!r}")
+            raise UnknownKind(kind)
         match _COMMANDS[kind](*fields):
             case Noop():
                 return None

@@ -41,6 +41,7 @@ class Metadata:
         timeout_s: float,
         own_report: Callable[[], Report],
         on_change: Callable[[], None],
+        on_fatal: Callable[[str], None],
     ) -> None:
         self.identity = identity
         self.catalog = Catalog()
@@ -64,6 +65,7 @@ class Metadata:
                 timeout_s=timeout_s,
                 why_leaderless=why_leaderless,
                 on_change=on_change,
+                on_fatal=on_fatal,
             )
 
         self.catalog_state = share(wire.CATALOG, self.catalog, self.diagnosis.why_no_catalog)

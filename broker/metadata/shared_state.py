@@ -20,7 +20,7 @@ from broker.peers.links import Links
 from broker.peers.wire import Failure
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 from broker.ranges import Ranges
-from broker.records import Record, flatten
+from broker.records import Record, UnknownKind, flatten
 from broker.storage.entry import Entry
 from broker.tasks import Signal, Tasks
 
@@ -71,6 +71,7 @@ class SharedState(Generic[S]):
         timeout_s: float,
         why_leaderless: Callable[[], str],
         on_change: Callable[[], None],
+        on_fatal: Callable[[str], None],
     ) -> None:
         self.group = group
         self.state = state
@@ -84,6 +85,7 @@ class SharedState(Generic[S]):
         self._timeout_s = timeout_s
         self._why_leaderless = why_leaderless
         self._on_change = on_change
+        self._on_fatal = on_fatal
         self.replica: LocalReplica | None = None
         self.live = Ranges()
         self.index = 0  # Of the last command applied.
@@ -124,11 +126,16 @@ class SharedState(Generic[S]):
         self.index = index
         failure = None
         result = None
-        self._recent.append((previous, index, command))
         try:
             result = self.state.apply(index, msgpack.unpackb(command, use_list=False))
         except BrokerError as error:
             failure = error.code, str(error)
+        except UnknownKind as error:
+            # Going on without it would leave this copy different from the others for good.
+            self.index = previous
+            self._on_fatal(f"a later release has made the change {error}: upgrade this node")
+            raise
+        self._recent.append((previous, index, command))
         self._on_change()
         return previous, failure, result
 

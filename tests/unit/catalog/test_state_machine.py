@@ -181,7 +181,6 @@ def test_the_last_administrator_cannot_be_locked_out(driver, command):
             PreconditionFailed,
             "invalid pattern",
         ),
-        (lambda: ("from_the_future", 1), BrokerError, "no catalog command 'from_the_future'"),
     ],
 )
 def test_a_bad_account_change_is_refused_with_the_reason(driver, build, error, text):
