@@ -330,7 +330,7 @@ class Journal:
 
         def job() -> JournalFile:
             # A try that failed late may have left it in the index, so it is never made twice.
-            new = self._next_file = self._next_file or files.new_file(disk, old.serial + 1)
+            new = self._next_file = self._next_file or files.new_file(disk, old.serial + 1, [])
             files.save_index(disk, [old.row(), new.row()])
             return new
 

@@ -122,12 +122,15 @@ def _take_back(disk: Disk, file: JournalFile) -> None:
         raise OSError(errno.EIO, f"cannot take back a failed write: {error}") from error
 
 
-def new_file(disk: Disk, serial: int) -> JournalFile:
+def new_file(disk: Disk, serial: int, records: Sequence[JournalRecord] | None) -> JournalFile:
+    """With `records`, even none, it has a first frame, and so can be found without the index."""
     file = JournalFile(serial, secrets.token_urlsafe(6).encode())
+    frame = [] if records is None else encode_frame(file, file.size, [], records)
     disk.create(file.path)
-    disk.write(file.path, 0, [preamble(JOURNAL_MAGIC), file.marker])
+    disk.write(file.path, 0, [preamble(JOURNAL_MAGIC), file.marker, *frame])
     disk.sync(file.path)
     disk.sync_directory(JOURNAL)
+    file.size = file.length = file.size + sum(map(len, frame))
     return file
 
 

@@ -143,10 +143,8 @@ class Replay:
         if not self.files:
             disk.make_directory(JOURNAL)
             disk.sync_directory("")
-            file = files.new_file(disk, max(files.serials(disk), default=0) + 1)
-            if doubts := [(files.DOUBTED, path) for path in self.pending]:
-                frame = files.encode_frame(file, file.size, [], doubts)
-                file.size = file.length = files.write_frame(disk, file, frame, 0)
+            doubts = [(files.DOUBTED, path) for path in self.pending]
+            file = files.new_file(disk, max(files.serials(disk), default=0) + 1, doubts or None)
             files.save_index(disk, [file.row()])
             self.files = [file]
         for file in self.files:

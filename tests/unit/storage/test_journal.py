@@ -383,6 +383,7 @@ def test_the_index_is_not_needed_just_after_a_rollover(node, simulated):
     node.journal._file_bytes_max = 4096
     node.idle()
     assert FIRST_FILE not in simulated.paths()
+    simulated.sync_directory("journal")  # Or the power cut might bring the old file back.
     flip(simulated, INDEX, 40)
     assert after_restart(node, replicas) == [20]
 
