@@ -174,8 +174,13 @@ class Journal:
             self._is_busy = True
             self._write(self._start)
 
+    @property
+    def _has_unwritten_doubts(self) -> bool:
+        """Until they are written, a new index would vouch for the damage that they tell of."""
+        return bool(self._notes) and self._notes[0][0][0] == files.DOUBTED  # They come first.
+
     def _start(self) -> None:
-        if self._error is None and not self._is_paused and not self._notes:
+        if self._error is None and not self._is_paused and not self._has_unwritten_doubts:
             if self._to_carry:
                 self._carry_over()
                 return
@@ -377,7 +382,7 @@ class Journal:
 
     def _save_index(self, kept: list[JournalFile], gone: list[JournalFile] | None = None) -> None:
         """The index stops naming a file before it is deleted."""
-        if self._is_indexing or self._notes:  # A roll may not vouch for what they have to say.
+        if self._is_indexing or self._has_unwritten_doubts:
             return
         disk = self._disk
         size = self._file.size

@@ -390,6 +390,7 @@ def test_the_index_is_not_needed_just_after_a_rollover(node, simulated):
 
 def test_replicas_that_come_and_go_without_a_pause_do_not_put_off_a_rollover(node, simulated):
     node.journal._file_bytes_max = 4096
+    node.journal._ahead_bytes = 0
     sizes = []
 
     def churn(error=None):
@@ -404,7 +405,7 @@ def test_replicas_that_come_and_go_without_a_pause_do_not_put_off_a_rollover(nod
 
     churn()
     node.settle()
-    assert len(sizes) == 500 and max(sizes) < 4096 + 2 * node.journal._ahead_bytes
+    assert len(sizes) == 500 and max(sizes) < 2 * 4096
     assert max(sizes) > 4096 and FIRST_FILE not in simulated.paths()
     assert node.start().replay.paths == []
 
