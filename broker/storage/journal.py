@@ -344,7 +344,7 @@ class Journal:
             if new:
                 self._old_files = [old]
                 self._file = new
-                self._carried_bytes = 0
+                self._carried_bytes = new.size
                 self._next_file = None
                 self._is_quiet = False
                 self._unsettled = list(self._roll)

@@ -422,3 +422,12 @@ def test_synced_entries_wait_once_their_own_files_are_far_behind(node, monkeypat
     node.run(*stalled[0])
     node.settle()
     assert replica.log.durable_index == 900 and after_restart(node, [replica]) == [900]
+
+
+def test_an_idle_journal_is_not_rolled_over_however_small_its_files(simulated):
+    node = Node(simulated, journal_bytes_max=1).start()
+    founded(node, 1)[0].append(1)
+    node.idle()
+    calls = simulated.calls
+    node.idle()
+    assert simulated.calls == calls
