@@ -85,7 +85,8 @@ class Journal:
         self._roll = {path: (path, it.replica_id, it.end) for path, it in self.pending.items()}
         self._last_roll: list[Row] = []
         self._last_offset = self._full_roll_offset = self._file.size
-        self._indexed_size = self._ticked_size = self._file.size
+        self._indexed_size = replay.indexed_size
+        self._ticked_size = self._file.size
 
         # Those that the old files hold changes of: waiting, being settled, and to be carried over.
         self._unsettled: list[str] = list(self.pending) if self._old_files else []

@@ -32,6 +32,7 @@ class Replay:
         self._segment_bytes_max = segment_bytes_max
         self.directories = [f"{DURABLE}/{name}" for name in list_replicas(disk, DURABLE)]
         self.files = files.load_index(disk)
+        self.indexed_size = self.files[-1].size if self.files else files.FRAMES_START
         self.pending: dict[str, Pending] = {}
         # Since the last damage that no roll accounts for, if any: who has started afresh.
         self._cleared: set[str] | None = None
@@ -87,6 +88,7 @@ class Replay:
             reached = max(len(data), file.size) + 1  # Later frames leave the evidence in place.
         file.size = max(reached, file.size)
         file.length = len(data)
+        file.roll = [(path, it.replica_id, it.end) for path, it in self.pending.items()]
 
     def _call_roll(self, roll: Sequence[Row]) -> None:
         for path, replica_id, position in roll:

@@ -431,3 +431,12 @@ def test_an_idle_journal_is_not_rolled_over_however_small_its_files(simulated):
     calls = simulated.calls
     node.idle()
     assert simulated.calls == calls
+
+
+def test_a_frame_that_a_start_has_adopted_is_indexed_once_the_journal_is_idle(node, simulated):
+    replicas = founded(node, 1)
+    replicas[0].append(2)
+    assert after_restart(node, replicas) == [2]
+    node.idle()
+    flip(simulated, FIRST_FILE, spans(node)[-1][0] + 40)
+    assert after_restart(node, replicas) == [None]
