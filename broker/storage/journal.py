@@ -63,6 +63,7 @@ class Journal:
         self.on_written: Callable[[], None] = lambda: None
         self.on_failure: Callable[[BaseException], None] = lambda _: None  # The node must stop.
         self.pending = replay.pending
+        self._unused_position = replay.unused_position
         self._logs: dict[str, Member] = {}
         *self._old_files, self._file = replay.files
         self._next_file: JournalFile | None = None
@@ -101,12 +102,11 @@ class Journal:
     def found(self, memory: MemoryStore, done: Outcome) -> None:
         """Make a replica that has no directory. One that is not durable is done at once."""
         own = memory.manifest
+        own.position = self._unused_position
 
         def founded(error: BaseException | None) -> None:
             if error is None:
-                self.pending[own.path] = Pending(
-                    own.path, own.replica_id, memory=memory, is_founded_in_journal=own.durable
-                )
+                self.pending[own.path] = Pending.founded(memory)
             done(error)
 
         if own.durable:
@@ -117,7 +117,8 @@ class Journal:
 
     def forget(self, path: str) -> None:
         """The replica's directory is gone, or has been salvaged. Its log must have closed."""
-        if self.pending.pop(path, None) and not path.startswith(TRANSIENT):
+        if (pending := self.pending.pop(path, None)) and not path.startswith(TRANSIENT):
+            self._unused_position = max(self._unused_position, pending.end + 1)
             self._notes.append(((files.FORGOTTEN, path), None))
             self._wake()
 
@@ -256,10 +257,8 @@ class Journal:
     def _note_rows(self, records: list[JournalRecord]) -> None:
         rows: dict[str, Row] = {}
         for record in records:
-            if record[0] == CHANGED:
+            if record[0] in (CHANGED, files.FOUNDED):
                 rows[record[1]] = record[1:4]
-            elif record[0] == files.FOUNDED:
-                rows[record[1]] = record[1], record[2], 0
             elif record[0] == files.FORGOTTEN:
                 self._roll.pop(record[1], None)
                 rows.pop(record[1], None)
@@ -444,7 +443,7 @@ class Journal:
 
 def _founding(memory: MemoryStore) -> JournalRecord:
     own = memory.manifest
-    return files.FOUNDED, own.path, own.replica_id, own.term, own.vote, *memory.saved
+    return files.FOUNDED, own.path, own.replica_id, own.position, own.term, own.vote, *memory.saved
 
 
 def _restated(pending: Pending) -> list[JournalRecord]:

@@ -57,7 +57,7 @@ class Manifest:
     live: tuple[int, list[int]] | None = None
     # For a salvage that has lost the log's end: the number after its last message, as last saved.
     next_number: int = 0
-    position: int = 0  # How many of the log's changes these files hold; see pending.py.
+    position: int = 0  # How far these files have come in the log's changes; see pending.py.
     _has_new_files: bool = False
     _obsolete: list[str] = field(default_factory=list)
 

@@ -50,6 +50,7 @@ class MemoryStore:
             durable=own.durable,
             segment_bytes_max=self.segment_bytes_max,
             start=self.saved if own.durable else None,
+            position=own.position,
         )
         if not own.durable:
             logged = {entry.first for entry in self._entries}

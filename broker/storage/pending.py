@@ -1,7 +1,10 @@
 """The changes to a log that its own files may not hold yet.
 
-A log's changes are counted from its creation, and the count is its position. The manifest has the
-position that the files have reached, so it is always clear which changes are still to be made.
+A log's changes are counted, and the count is its position. The manifest has the position that the
+files have reached, so it is always clear which changes are still to be made.
+
+A replica that wakes from a row keeps its path and its id. So a new log counts from above all that
+the journal has of earlier ones, and damage cannot make those pass for it.
 """
 
 from dataclasses import dataclass, field
@@ -34,6 +37,11 @@ class Pending:
     # From a replay: earlier runs of changes, each with its start. Only a salvage needs them.
     stranded: list[tuple[int, list[Change]]] = field(default_factory=list)
     is_in_doubt: bool = False  # Damage in the journal may have cost it changes.
+
+    @classmethod
+    def founded(cls, memory: MemoryStore) -> "Pending":
+        own = memory.manifest
+        return cls(own.path, own.replica_id, own.position, [], own.position, memory, own.durable)
 
     @property
     def end(self) -> int:

@@ -34,6 +34,7 @@ class Replay:
         self.files = files.load_index(disk)
         self.indexed_size = self.files[-1].size if self.files else files.FRAMES_START
         self.pending: dict[str, Pending] = {}
+        self.unused_position = 0  # Above every one in the files.
         # Since the last damage that no roll accounts for, if any: who has started afresh.
         self._cleared: set[str] | None = None
         for file in self.files:
@@ -53,6 +54,7 @@ class Replay:
         reached = files.FRAMES_START
         lost_from: int | None = None  # Where damage starts that no roll has accounted for.
         cleared: set[str] = set()
+        named: set[str] = set()  # Founded here, so in every full roll until they are forgotten.
         is_indexed = True  # Whether the index's roll is still to come.
         for start, end, content in files.frames(file.marker, data):
             if start > reached:
@@ -62,14 +64,16 @@ class Replay:
             if is_indexed and start >= file.size:
                 is_indexed = False
                 if lost_from and lost_from < file.size:
-                    self._call_roll(file.roll)
+                    self._call_roll(file.roll, named)
                     lost_from = file.size if start > file.size else None
             since, roll, records = msgpack.unpackb(content, use_list=False)
             if lost_from and since <= lost_from:
-                self._call_roll(roll)
+                self._call_roll(roll, set() if since else named)
                 lost_from = None
             for record in records:
                 self._apply(*record)
+                if record[0] == files.FOUNDED:
+                    named.add(record[1])
                 if record[0] in (files.FOUNDED, files.FORGOTTEN):
                     cleared.add(record[1])
                     if self._cleared is not None:
@@ -79,7 +83,7 @@ class Replay:
             self._cleared = cleared
         if is_indexed and (lost_from or reached < file.size):
             file.is_damaged = True
-            self._call_roll(file.roll)
+            self._call_roll(file.roll, named)
         # Only the last file may have gone on beyond what the index says.
         is_cut = len(data) < file.size or unread_until > max(reached, file.size)
         if is_cut and file is self.files[-1]:
@@ -90,7 +94,9 @@ class Replay:
         file.length = len(data)
         file.roll = [(path, it.replica_id, it.end) for path, it in self.pending.items()]
 
-    def _call_roll(self, roll: Sequence[Row]) -> None:
+    def _call_roll(self, roll: Sequence[Row], expected: set[str]) -> None:
+        for path in expected - {row[0] for row in roll}:
+            self.pending.pop(path, None)
         for path, replica_id, position in roll:
             if position > (pending := self._find(path, replica_id)).end:
                 pending.replay(position, [])
@@ -106,13 +112,13 @@ class Replay:
         if kind == files.CHANGED:
             replica_id, end, changes = fields
             self._find(path, replica_id).replay(end, list(map(_decode, changes)))
+            self.unused_position = max(self.unused_position, end + 1)
         elif kind == files.FOUNDED:
-            replica_id, term, vote, *start = fields
-            manifest = Manifest(self._disk, path, True, replica_id, term, vote)
+            replica_id, position, term, vote, *start = fields
+            manifest = Manifest(self._disk, path, True, replica_id, term, vote, position=position)
             memory = MemoryStore(manifest, Checkpoint(*start), self._segment_bytes_max)
-            self.pending[path] = Pending(
-                path, replica_id, memory=memory, is_founded_in_journal=True
-            )
+            self.pending[path] = Pending.founded(memory)
+            self.unused_position = max(self.unused_position, position + 1)
         elif kind == files.FORGOTTEN:
             self.pending.pop(path, None)
         else:
@@ -134,7 +140,7 @@ class Replay:
         for path, pending in list(self.pending.items()):
             if path in directories:
                 pending.memory = None
-            elif pending.memory is None or pending.start:
+            elif pending.memory is None or pending.start != pending.memory.manifest.position:
                 pending.is_in_doubt |= is_damaged
                 if not pending.is_in_doubt:
                     del self.pending[path]

@@ -49,6 +49,7 @@ class Store:
         durable: bool,
         segment_bytes_max: int,
         start: Checkpoint | None = None,
+        position: int = 0,
     ) -> "Store":
         """The directory appears whole or not at all. Raises FileExistsError if it is there.
 
@@ -60,7 +61,7 @@ class Store:
         draft = path + UNFINISHED
         disk.remove(draft)
         disk.make_directory(draft)
-        manifest = Manifest(disk, draft, durable, replica_id, term, vote)
+        manifest = Manifest(disk, draft, durable, replica_id, term, vote, position=position)
         checkpoint = start or Checkpoint(0, 0, config, b"")
         manifest.base_index = checkpoint.index
         manifest.base_term = checkpoint.term

@@ -440,3 +440,44 @@ def test_a_frame_that_a_start_has_adopted_is_indexed_once_the_journal_is_idle(no
     node.idle()
     flip(simulated, FIRST_FILE, spans(node)[-1][0] + 40)
     assert after_restart(node, replicas) == [None]
+
+
+def sleep(replica):
+    """As when its row holds all of it."""
+    replica.close()
+    remove_replica(replica.disk, replica.path)
+    replica.node.journal.forget(replica.path)
+    replica.settle()
+
+
+def lose_frames(node, start, stop):
+    lost = spans(node)[start:stop]
+    overwrite(node.disk, FIRST_FILE, lost[0][0], bytes(lost[-1][1] - lost[0][0]))
+
+
+@pytest.mark.parametrize("at_rest", [False, True])
+def test_a_replica_whose_end_was_in_a_bad_stretch_does_not_come_back_as_it_once_was(node, at_rest):
+    one, other = founded(node, 2)
+    one.append(3)
+    sleep(one)
+    if at_rest:
+        node.idle()
+    else:
+        other.append(20)
+    lose_frames(node, 3, 6)
+    assert after_restart(node, [other]) == [0 if at_rest else 20]
+    assert node.replay.paths == [other.path]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_woken_replica_in_a_bad_stretch_does_not_pass_for_its_earlier_self(node, count, restarts):
+    (replica,) = founded(node, 1)
+    replica.append(2)
+    sleep(replica)
+    if restarts:
+        node.start()
+    replica.found().append(count, term=2)
+    node.idle()
+    lose_frames(node, 3, None)
+    assert after_restart(node, [replica]) == [None]
