@@ -397,7 +397,8 @@ class Journal:
 
         def done(_: Any, error: BaseException | None) -> None:
             self._is_indexing = False
-            self._indexed_size = size
+            if error is None or self._closers:  # The next tick tries again, but a stop cannot wait.
+                self._indexed_size = size
             if error:
                 self._note_failure(error)
             else:

@@ -481,3 +481,18 @@ def test_a_woken_replica_in_a_bad_stretch_does_not_pass_for_its_earlier_self(nod
     node.idle()
     lose_frames(node, 3, None)
     assert after_restart(node, [replica]) == [None]
+
+
+def test_an_index_that_had_no_room_is_tried_again_but_holds_up_no_stop(node, simulated):
+    replicas, closed = founded(node, 1), []
+    replicas[0].append(2)
+    simulated.fail_next("create", errno.ENOSPC)
+    node.idle()
+    node.idle()
+    flip(simulated, FIRST_FILE, spans(node)[-1][0] + 40)
+    assert after_restart(node, replicas) == [None]
+    founded(node, 1)[0].close()
+    simulated.capacity = simulated.used_bytes()
+    node.journal.close(lambda: closed.append(True))
+    node.settle()
+    assert closed
