@@ -203,7 +203,11 @@ class LocalDisk:
             self._give_back(path, file)
 
     def exists(self, path: str) -> bool:
-        return Path(self._root + path).exists()
+        try:
+            os.stat(self._root + path)  # From Python 3.14, pathlib takes any error for absence.
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def rename(self, path: str, new_path: str) -> None:
         self.release(path)

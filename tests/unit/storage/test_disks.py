@@ -48,6 +48,13 @@ def test_open_files_are_capped_and_released(local):
     assert open_files() == before
 
 
+def test_a_file_that_cannot_be_looked_up_does_not_pass_for_a_missing_one(local, tmp_path):
+    (tmp_path / "data" / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match="loop"):
+        local.exists("loop")
+    assert not local.exists("missing/file")
+
+
 def create_store(disk, path):
     options = {"replica_id": 1, "term": 1, "vote": None, "config": b"", "durable": True}
     return Store.create(disk, path, segment_bytes_max=4096, **options)
