@@ -63,6 +63,7 @@ class Journal:
         self.on_written: Callable[[], None] = lambda: None
         self.on_failure: Callable[[BaseException], None] = lambda _: None  # The node must stop.
         self.pending = replay.pending
+        self._unused_position = replay.unused_position
         self._logs: dict[str, Member] = {}
         *self._old_files, self._file = replay.files
         self._next_file: JournalFile | None = None
@@ -85,7 +86,8 @@ class Journal:
         self._roll = {path: (path, it.replica_id, it.end) for path, it in self.pending.items()}
         self._last_roll: list[Row] = []
         self._last_offset = self._full_roll_offset = self._file.size
-        self._indexed_size = self._ticked_size = self._file.size
+        self._indexed_size = replay.indexed_size
+        self._ticked_size = self._file.size
 
         # Those that the old files hold changes of: waiting, being settled, and to be carried over.
         self._unsettled: list[str] = list(self.pending) if self._old_files else []
@@ -100,12 +102,11 @@ class Journal:
     def found(self, memory: MemoryStore, done: Outcome) -> None:
         """Make a replica that has no directory. One that is not durable is done at once."""
         own = memory.manifest
+        own.position = self._unused_position
 
         def founded(error: BaseException | None) -> None:
             if error is None:
-                self.pending[own.path] = Pending(
-                    own.path, own.replica_id, memory=memory, is_founded_in_journal=own.durable
-                )
+                self.pending[own.path] = Pending.founded(memory)
             done(error)
 
         if own.durable:
@@ -116,7 +117,8 @@ class Journal:
 
     def forget(self, path: str) -> None:
         """The replica's directory is gone, or has been salvaged. Its log must have closed."""
-        if self.pending.pop(path, None) and not path.startswith(TRANSIENT):
+        if (pending := self.pending.pop(path, None)) and not path.startswith(TRANSIENT):
+            self._unused_position = max(self._unused_position, pending.end + 1)
             self._notes.append(((files.FORGOTTEN, path), None))
             self._wake()
 
@@ -174,8 +176,13 @@ class Journal:
             self._is_busy = True
             self._write(self._start)
 
+    @property
+    def _has_unwritten_doubts(self) -> bool:
+        """Until they are written, a new index would vouch for the damage that they tell of."""
+        return bool(self._notes) and self._notes[0][0][0] == files.DOUBTED  # They come first.
+
     def _start(self) -> None:
-        if self._error is None and not self._is_paused and not self._notes:
+        if self._error is None and not self._is_paused and not self._has_unwritten_doubts:
             if self._to_carry:
                 self._carry_over()
                 return
@@ -250,10 +257,8 @@ class Journal:
     def _note_rows(self, records: list[JournalRecord]) -> None:
         rows: dict[str, Row] = {}
         for record in records:
-            if record[0] == CHANGED:
+            if record[0] in (CHANGED, files.FOUNDED):
                 rows[record[1]] = record[1:4]
-            elif record[0] == files.FOUNDED:
-                rows[record[1]] = record[1], record[2], 0
             elif record[0] == files.FORGOTTEN:
                 self._roll.pop(record[1], None)
                 rows.pop(record[1], None)
@@ -330,7 +335,7 @@ class Journal:
 
         def job() -> JournalFile:
             # A try that failed late may have left it in the index, so it is never made twice.
-            new = self._next_file = self._next_file or files.new_file(disk, old.serial + 1)
+            new = self._next_file = self._next_file or files.new_file(disk, old.serial + 1, [])
             files.save_index(disk, [old.row(), new.row()])
             return new
 
@@ -339,7 +344,7 @@ class Journal:
             if new:
                 self._old_files = [old]
                 self._file = new
-                self._carried_bytes = 0
+                self._carried_bytes = new.size
                 self._next_file = None
                 self._is_quiet = False
                 self._unsettled = list(self._roll)
@@ -377,7 +382,7 @@ class Journal:
 
     def _save_index(self, kept: list[JournalFile], gone: list[JournalFile] | None = None) -> None:
         """The index stops naming a file before it is deleted."""
-        if self._is_indexing or self._notes:  # A roll may not vouch for what they have to say.
+        if self._is_indexing or self._has_unwritten_doubts:
             return
         disk = self._disk
         size = self._file.size
@@ -392,7 +397,8 @@ class Journal:
 
         def done(_: Any, error: BaseException | None) -> None:
             self._is_indexing = False
-            self._indexed_size = size
+            if error is None or self._closers:  # The next tick tries again, but a stop cannot wait.
+                self._indexed_size = size
             if error:
                 self._note_failure(error)
             else:
@@ -438,7 +444,7 @@ class Journal:
 
 def _founding(memory: MemoryStore) -> JournalRecord:
     own = memory.manifest
-    return files.FOUNDED, own.path, own.replica_id, own.term, own.vote, *memory.saved
+    return files.FOUNDED, own.path, own.replica_id, own.position, own.term, own.vote, *memory.saved
 
 
 def _restated(pending: Pending) -> list[JournalRecord]:

@@ -383,12 +383,14 @@ def test_the_index_is_not_needed_just_after_a_rollover(node, simulated):
     node.journal._file_bytes_max = 4096
     node.idle()
     assert FIRST_FILE not in simulated.paths()
+    simulated.sync_directory("journal")  # Or the power cut might bring the old file back.
     flip(simulated, INDEX, 40)
     assert after_restart(node, replicas) == [20]
 
 
 def test_replicas_that_come_and_go_without_a_pause_do_not_put_off_a_rollover(node, simulated):
     node.journal._file_bytes_max = 4096
+    node.journal._ahead_bytes = 0
     sizes = []
 
     def churn(error=None):
@@ -403,7 +405,7 @@ def test_replicas_that_come_and_go_without_a_pause_do_not_put_off_a_rollover(nod
 
     churn()
     node.settle()
-    assert len(sizes) == 500 and max(sizes) < 4096 + 2 * node.journal._ahead_bytes
+    assert len(sizes) == 500 and max(sizes) < 2 * 4096
     assert max(sizes) > 4096 and FIRST_FILE not in simulated.paths()
     assert node.start().replay.paths == []
 
@@ -420,3 +422,77 @@ def test_synced_entries_wait_once_their_own_files_are_far_behind(node, monkeypat
     node.run(*stalled[0])
     node.settle()
     assert replica.log.durable_index == 900 and after_restart(node, [replica]) == [900]
+
+
+def test_an_idle_journal_is_not_rolled_over_however_small_its_files(simulated):
+    node = Node(simulated, journal_bytes_max=1).start()
+    founded(node, 1)[0].append(1)
+    node.idle()
+    calls = simulated.calls
+    node.idle()
+    assert simulated.calls == calls
+
+
+def test_a_frame_that_a_start_has_adopted_is_indexed_once_the_journal_is_idle(node, simulated):
+    replicas = founded(node, 1)
+    replicas[0].append(2)
+    assert after_restart(node, replicas) == [2]
+    node.idle()
+    flip(simulated, FIRST_FILE, spans(node)[-1][0] + 40)
+    assert after_restart(node, replicas) == [None]
+
+
+def sleep(replica):
+    """As when its row holds all of it."""
+    replica.close()
+    remove_replica(replica.disk, replica.path)
+    replica.node.journal.forget(replica.path)
+    replica.settle()
+
+
+def lose_frames(node, start, stop):
+    lost = spans(node)[start:stop]
+    overwrite(node.disk, FIRST_FILE, lost[0][0], bytes(lost[-1][1] - lost[0][0]))
+
+
+@pytest.mark.parametrize("at_rest", [False, True])
+def test_a_replica_whose_end_was_in_a_bad_stretch_does_not_come_back_as_it_once_was(node, at_rest):
+    one, other = founded(node, 2)
+    one.append(3)
+    sleep(one)
+    if at_rest:
+        node.idle()
+    else:
+        other.append(20)
+    lose_frames(node, 3, 6)
+    assert after_restart(node, [other]) == [0 if at_rest else 20]
+    assert node.replay.paths == [other.path]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_woken_replica_in_a_bad_stretch_does_not_pass_for_its_earlier_self(node, count, restarts):
+    (replica,) = founded(node, 1)
+    replica.append(2)
+    sleep(replica)
+    if restarts:
+        node.start()
+    replica.found().append(count, term=2)
+    node.idle()
+    lose_frames(node, 3, None)
+    assert after_restart(node, [replica]) == [None]
+
+
+def test_an_index_that_had_no_room_is_tried_again_but_holds_up_no_stop(node, simulated):
+    replicas, closed = founded(node, 1), []
+    replicas[0].append(2)
+    simulated.fail_next("create", errno.ENOSPC)
+    node.idle()
+    node.idle()
+    flip(simulated, FIRST_FILE, spans(node)[-1][0] + 40)
+    assert after_restart(node, replicas) == [None]
+    founded(node, 1)[0].close()
+    simulated.capacity = simulated.used_bytes()
+    node.journal.close(lambda: closed.append(True))
+    node.settle()
+    assert closed
