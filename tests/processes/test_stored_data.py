@@ -88,6 +88,8 @@ def fill_restored(cluster, client):
     cluster.output("backup", file := cluster.directory / "earlier.backup")
     queue.delete()
     cluster.output("restore", file, "--queue", "restored")
+    queue.publish(b"poison", message_id="m")
+    client.call("queue.discard", name="restored", message_id="m")
 
 
 def fill_dormant(cluster, client):
