@@ -244,13 +244,14 @@ class Catalog:
         if kind not in commands.BY_KIND:
             raise UnknownKind(kind)
         result = None
+        is_lenient = kind in commands.LENIENT_KINDS
         match commands.BY_KIND[kind](*fields):
             case commands.Noop():
                 return None
             case commands.Initialise(user, password_hash):
                 self._initialise(index, user, password_hash)
             case commands.ReplaceUser(old, old_hash, user, password_hash):
-                self._replace_user(index, old, old_hash, user, password_hash)
+                self._replace_user(index, old, old_hash, user, password_hash, is_lenient)
             case commands.DeclareQueue(packed):
                 result = self._declare_queue(QueueDefinition.unpack(packed, index))
             case commands.UpdateQueue(queue_id, nodes, size, owner):
@@ -282,23 +283,25 @@ class Catalog:
                 self._add_vhost(index, name, default_queue_type, creator)
                 self.vhosts[name].describe(description, tags)
             case commands.DeleteVhost(name):
-                self._delete_vhost(name)
+                self._delete_vhost(name, is_lenient)
             case commands.AddUser(name, password_hash, tags):
                 self._add_user(User(index, name, password_hash, tags))
             case commands.DeleteUser(name):
-                self._delete_user(name)
+                self._delete_user(name, is_lenient)
             case commands.SetPassword(name, password_hash):
+                if not (password_hash or is_lenient):
+                    self._keep_a_way_in(lambda user, _: user == name, is_lenient)
                 self.users[name] = self.user(name)._replace(password_hash=password_hash)
                 self.revocations += 1
             case commands.LogOut(user, login_id):
                 if user in self.users:
                     self.logouts.add(index, user, login_id)
             case commands.SetTags(name, tags):
-                self._set_tags(name, tags)
+                self._set_tags(name, tags, is_lenient)
             case commands.SetPermission(user, vhost, patterns):
                 self.vhost(vhost).permissions[self.user(user).name] = Permission(*patterns)
             case commands.ClearPermission(user, vhost):
-                self._keep_a_way_in(lambda *way_in: way_in == (user, vhost))
+                self._keep_a_way_in(lambda *way_in: way_in == (user, vhost), is_lenient)
                 self.vhost(vhost).permissions.pop(user, None)
             case commands.SetTopicPermission(user, vhost, exchange, patterns):
                 key = self.user(user).name, exchange
@@ -328,7 +331,9 @@ class Catalog:
             self._add_vhost(index, "/", None, user)
             self.initialised = True
 
-    def _replace_user(self, index: int, old: str, old_hash: str, name: str, new_hash: str) -> None:
+    def _replace_user(
+        self, index: int, old: str, old_hash: str, name: str, new_hash: str, is_lenient: bool
+    ) -> None:
         user = self.users.get(old)
         if user is None or user.password_hash != old_hash:
             return
@@ -342,7 +347,7 @@ class Catalog:
             for vhost in self.vhosts.values():
                 if old in vhost.permissions or vhost.name == "/":
                     vhost.permissions[name] = _EVERYTHING
-        self._delete_user(old)
+        self._delete_user(old, is_lenient)
 
     def _merge(self, index: int, bundle: Bundle) -> None:
         bundle.check(self)  # Nothing below can fail.
@@ -449,8 +454,8 @@ class Catalog:
         if queue_type is not None:
             self.vhosts[name].default_queue_type = queue_type
 
-    def _delete_vhost(self, name: str) -> None:
-        self._keep_a_way_in(lambda _, vhost: vhost == name)
+    def _delete_vhost(self, name: str, is_lenient: bool) -> None:
+        self._keep_a_way_in(lambda _, vhost: vhost == name, is_lenient)
         if vhost := self.vhosts.pop(name, None):
             self.revocations += 1
             for queue_id in vhost.queue_ids.values():
@@ -472,8 +477,8 @@ class Catalog:
         if self.users.setdefault(user.name, user).password_hash != user.password_hash:
             raise PreconditionFailed(f"user {quoted(user.name)} already exists")
 
-    def _delete_user(self, name: str) -> None:
-        self._keep_a_way_in(lambda user, _: user == name)
+    def _delete_user(self, name: str, is_lenient: bool) -> None:
+        self._keep_a_way_in(lambda user, _: user == name, is_lenient)
         self.users.pop(name, None)
         self.user_limits.pop(name, None)
         self.logouts.forget_user(name)
@@ -482,20 +487,22 @@ class Catalog:
             vhost.permissions.pop(name, None)
             vhost.clear_topic_permissions(name)
 
-    def _set_tags(self, name: str, tags: tuple[str, ...]) -> None:
+    def _set_tags(self, name: str, tags: tuple[str, ...], is_lenient: bool) -> None:
         if "administrator" not in tags:
-            self._keep_a_way_in(lambda user, _: user == name)
+            self._keep_a_way_in(lambda user, _: user == name, is_lenient)
         self.users[name] = self.user(name)._replace(tags=tags)
 
-    def _keep_a_way_in(self, is_lost: Callable[[str, str], bool]) -> None:
-        """Managing a cluster takes an administrator and a vhost to connect to. Keep one pair."""
+    def _keep_a_way_in(self, is_lost: Callable[[str, str], bool], is_lenient: bool) -> None:
+        """Managing a cluster takes an administrator with a password, and a vhost to connect to.
+        Keep one pair."""
         if all(
             is_lost(user, vhost.name)
             for vhost in self.vhosts.values()
             for user in vhost.permissions
             if "administrator" in self.users[user].tags
+            and (is_lenient or self.users[user].password_hash)
         ):
             raise PreconditionFailed(
                 "this would leave no administrator able to connect: "
-                "first give another one permissions in a vhost that stays"
+                "first give another one a password, and permissions in a vhost that stays"
             )

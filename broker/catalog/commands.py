@@ -50,7 +50,7 @@ class Initialise(Command):
 class ReplaceUser(Command):
     """Put this user in the place of `old`, unless that one's hash has changed meanwhile."""
 
-    kind = "replace_user"
+    kind = "swap_user"
     old: str
     old_hash: str
     user: str
@@ -163,7 +163,7 @@ class AddVhost(Command):
 
 
 class DeleteVhost(Command):
-    kind = "delete_vhost"
+    kind = "remove_vhost"
     name: str
 
 
@@ -175,12 +175,12 @@ class AddUser(Command):
 
 
 class DeleteUser(Command):
-    kind = "delete_user"
+    kind = "remove_user"
     name: str
 
 
 class SetPassword(Command):
-    kind = "set_password"
+    kind = "change_password"
     name: str
     password_hash: str
 
@@ -192,7 +192,7 @@ class LogOut(Command):
 
 
 class SetTags(Command):
-    kind = "set_tags"
+    kind = "change_tags"
     name: str
     tags: tuple[str, ...]
 
@@ -205,7 +205,7 @@ class SetPermission(Command):
 
 
 class ClearPermission(Command):
-    kind = "clear_permission"
+    kind = "remove_permission"
     user: str
     vhost: str
 
@@ -256,7 +256,17 @@ class IfUnchanged(Command):
     steps: Sequence[Packed]
 
 
-BY_KIND = members_of(Command)
+# The kinds that these have in old logs. There they may leave only administrators who have no
+# password, since a command must have the same outcome each time that it is replayed.
+LENIENT_KINDS = {
+    "replace_user": ReplaceUser,
+    "delete_vhost": DeleteVhost,
+    "delete_user": DeleteUser,
+    "set_password": SetPassword,
+    "set_tags": SetTags,
+    "clear_permission": ClearPermission,
+}
+BY_KIND = members_of(Command) | LENIENT_KINDS
 
 
 def initialise(user: str, password_hash: str) -> Command:
