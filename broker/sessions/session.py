@@ -72,6 +72,8 @@ class Session:
         self.steps_audited_at: dict[str, float] = {}  # For `admin/audit.py`.
         self.closed = False
         self.has_left = has_left  # For a session of one request, which nobody closes.
+        # Raises if the login has turned out to be one that was no longer good when it was let in.
+        self.check_login: Callable[[], None] = lambda: None
         self._user_id = self.catalog.user(user).id
         self._vhost_id = self.catalog.vhost(vhost).id if vhost else None
         self._verdicts: dict[tuple[Access, str], bool] = {}
@@ -92,6 +94,7 @@ class Session:
         node, and gone on to do what a late try would undo."""
         if self.closed or self.has_left():
             raise Unavailable("the connection has closed")
+        self.check_login()
 
     async def change_catalog(self, command: Command, spare_indexes: int = 0) -> Any:
         return await self.metadata.change_catalog(command, self.require_open, spare_indexes)

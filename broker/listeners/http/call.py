@@ -87,11 +87,29 @@ class Call:
         self.session = request_session(
             self.admin.metadata, user, peer, has_left=lambda: request.transport is None
         )
+        self.session.check_login = self._check_login
+        # What the login was checked against, for as long as that may have been out of date.
+        self._doubted = self._account() if self.admin.metadata.lease.doubt() else None
+
+    def _account(self) -> tuple[int, str] | None:
+        user = self.admin.catalog.users.get(self.session.user)
+        return None if user is None else (user.id, user.password_hash)
+
+    def _check_login(self) -> None:
+        """A login that has proved current stands, so a request may change its own password."""
+        if self._doubted is None:
+            return
+        if self._account() != self._doubted:
+            raise NotAuthenticated("this login has ended since the node was last up to date")
+        if not self.admin.metadata.lease.doubt():
+            self._doubted = None
 
     @property
     def in_vhost(self) -> Session:
         """The session in the path's vhost."""
-        return enter(self.session, self.path["vhost"], to_change=self.request.method != "GET")
+        session = enter(self.session, self.path["vhost"], to_change=self.request.method != "GET")
+        session.check_login = self._check_login
+        return session
 
     @property
     def vhosts(self) -> list[str]:
