@@ -22,12 +22,13 @@ _BATCH_BYTES = 4 << 20
 _GETS_AT_ONCE = 50
 _QUIET_S = 0.2
 _QUIET_SPELLS_MAX = 25
+_FULL = "the queue here is full"
 # These count deliveries that were made there, which start again from none here.
 _COUNTS = (b"x-delivery-count", b"x-acquired-count")
 
 
 class QueueFull(BrokerError):
-    """Nothing has been taken from the source, so it is safe to try again."""
+    """It is safe to try again, since nothing more is taken from the source until there is room."""
 
 
 @dataclass
@@ -37,8 +38,17 @@ class _Room:
 
     messages: int
     bytes: int
-    message_bytes_max: int
+    message_bytes_max: int  # Even when it is empty.
     delivery_limit: int | None
+
+    def surely_fits(self, count: int) -> bool:
+        """AMQP does not tell a message's size until the message has been taken."""
+        return count * self.message_bytes_max <= self.bytes
+
+    @property
+    def risks_a_message(self) -> bool:
+        """Whether the next one may not fit, and has no attempt left with which to go back."""
+        return self.delivery_limit == 0 and not self.surely_fits(1)
 
     def take(self, size: int) -> bool:
         self.messages -= 1
@@ -53,14 +63,24 @@ async def move_in(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) -
     if not move.left:
         return
     room = _Room(**intake)
-    if (wanted := min(move.left, room.messages)) <= 0:
-        raise QueueFull("the queue here is full")
+    wanted = min(move.left, room.messages)
+    if wanted <= 0 or room.bytes < min(max(1, move.misfit_bytes), room.message_bytes_max):
+        raise QueueFull(_FULL)
+    if room.risks_a_message:
+        raise QueueFull(
+            "the queue here may be too full for a message that could not go back: "
+            "raise its delivery-limit on both brokers"
+        )
     store = partial(_store, amqp, client, move, room)
-    # The last consumer to leave an auto-delete queue takes its other messages with it. And where
-    # a message has only one attempt, a failure must find as few as possible on their way.
-    if await _may_be_auto_delete(amqp, move) or room.delivery_limit == 0:
-        goal, at_once = move.moved + wanted, 1 if room.delivery_limit == 0 else _GETS_AT_ONCE
-        while not stop.is_set() and (
+    # Where a message has only one attempt, a failure must find as few as possible on their way.
+    # And all that are on their way go back with one that does not fit, which they can afford once.
+    goes_singly = room.delivery_limit == 0 or (
+        not room.surely_fits(wanted) and (move.has_had_misfit or room.delivery_limit == 1)
+    )
+    # The last consumer to leave an auto-delete queue takes its other messages with it.
+    if await _may_be_auto_delete(amqp, move) or goes_singly:
+        goal, at_once = move.moved + wanted, 1 if goes_singly else _GETS_AT_ONCE
+        while not (stop.is_set() or room.risks_a_message) and (
             batch := await _get(amqp, move, min(at_once, goal - move.moved))
         ):
             _ack(amqp, await store(batch))
@@ -159,7 +179,7 @@ async def _store(
 ) -> list[int]:
     """Returns their tags, to be acked. Unless all are stored, it acks those that are and raises."""
     route, tags = encode_route("", move.name), [each.method.fields["tag"] for each in batch]
-    given = (each.message for each in batch if each.message)
+    given = [each.message for each in batch if each.message]
     fitting = takewhile(lambda message: room.take(len(message[2])), given)
     messages = [_addressed(message, route, move) for message in fitting]
     failed, failure = set[int](), None
@@ -169,11 +189,17 @@ async def _store(
         failed, failure = set(error.positions), error
     move.advance(len(messages) - len(failed))
     if failure is None and len(messages) == len(batch):
+        move.misfit_bytes = 0
         return tags
     for position, tag in enumerate(tags[: len(messages)]):
         if position not in failed:
             amqp.send("basic.ack", tag=tag)
-    raise failure or ValueError("its next message is too large for the queue here")
+    if failure:
+        raise failure
+    move.misfit_bytes, move.has_had_misfit = len(given[len(messages)][2]), True
+    if move.misfit_bytes > room.message_bytes_max:
+        raise ValueError("its next message is too large for the queue here")
+    raise QueueFull(_FULL)
 
 
 def _addressed(message: Message, to_queue: bytes, move: Move) -> Message:

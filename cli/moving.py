@@ -26,6 +26,7 @@ _FOLLOW_PAUSE_S = 0.25
 _RETRY_PAUSE_S = 1.0
 _PROGRESS_S = 0.25
 _PASSES_MAX = 3
+_UNREPORTED = ("holdings", "misfit_bytes", "has_had_misfit")
 
 
 @dataclass
@@ -51,9 +52,11 @@ class Move:
     is_auto_delete: bool | None = None  # At the other broker, once that is known.
     error: str | None = None
     holdings: list[Holding] = field(default_factory=list)
+    misfit_bytes: int = 0  # The size of a message that went back for lack of room, until one fits.
+    has_had_misfit: bool = False
 
     def as_row(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key != "holdings"}
+        return {key: value for key, value in vars(self).items() if key not in _UNREPORTED}
 
     def advance(self, by: int) -> None:
         self.moved += by

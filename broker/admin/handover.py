@@ -45,7 +45,7 @@ async def check_intake(
             settings.length_max, stats.counts.messages - stats.counts.messages_unacknowledged
         ),
         "bytes": room(settings.bytes_max, stats.message_bytes),
-        "message_bytes_max": admin.config.message_bytes_max,
+        "message_bytes_max": min(admin.config.message_bytes_max, room(settings.bytes_max, 0)),
         "delivery_limit": settings.delivery_limit,
     }
 

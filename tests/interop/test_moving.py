@@ -9,6 +9,7 @@ import signal
 import struct
 import time
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -366,3 +367,33 @@ def test_following_delayed_messages_makes_no_queue_for_each(other, there, here):
                 wait_until(lambda: queue.show()["messages"] == 0)
     wait_until(lambda: there.depth("q") == 1)  # It was behind no later one.
     assert len(other.api(f"queues/{there.vhost}")) <= 1 + 3
+
+
+@pytest.mark.parametrize("attempts", [1, 2, 3])
+def test_following_outwaits_a_byte_limit_and_uses_up_no_message(there, here, attempts):
+    limit = QUORUM | {"x-delivery-limit": attempts - 1}
+    there.channel.queue_declare("q", durable=True, arguments=limit)
+    bodies = [b"%020d" % number for number in range(3 + 2 * attempts)]
+    for body in bodies:
+        there.channel.basic_publish("", "q", body)
+    with connect(here.url) as client:
+        queue, taken = client.declare_queue("q", arguments=limit | {"x-max-length-bytes": 50}), []
+        with running(here, "queue", "move", "q", "--from", there.url, "--follow") as command:
+            warning = command.stderr.readline()
+            assert b"full" in warning and b"trying again" in warning
+            with queue.consume(idle=10) as messages:
+                for message in islice(messages, len(bodies)):
+                    taken.append(message.body)
+                    message.ack()
+    assert sorted(taken) == bodies
+
+
+def test_a_message_with_one_attempt_is_not_taken_unless_it_must_fit(there, here):
+    limit = QUORUM | {"x-delivery-limit": 0}
+    there.channel.queue_declare("q", durable=True, arguments=limit)
+    for _ in range(3):
+        there.channel.basic_publish("", "q", bytes(30))
+    here.call("queue.declare", name="q", arguments=limit | {"x-max-length-bytes": 50})
+    result = here.run("queue", "move", "q", "--from", there.url)
+    assert (there.depth("q"), here.call("queue.show", name="q")["messages"]) == (2, 1)
+    assert b"delivery-limit" in result.stdout
