@@ -1,10 +1,12 @@
 """`broker consume`."""
 
+import asyncio
 import base64
 import json
 import os
+import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +15,7 @@ import click
 from broker.client import BrokerError, Message, PeekedMessage, ProtocolError, Queue, connect
 from broker.protocol.message import Settlement
 from broker.protocol.properties import split_properties
+from broker.storage import system
 
 from .lines import Framing
 from .options import Seconds, ca_file_option, run_interruptibly, url_option
@@ -24,6 +27,7 @@ _PROPERTIES = (
     *("content_type", "content_encoding", "user_id", "app_id"),
 )
 _STANDARD_OUTPUT = 1
+_BATCH_BYTES = 4 << 20
 
 
 @click.command()
@@ -52,7 +56,8 @@ def consume(
 ) -> None:
     """Write a queue's messages to standard output, a body a line.
 
-    Each is acked only after it is written out. Without --count or --idle it runs until Ctrl-C.
+    Each is acked only after it is written out, and if the output is a file, synced. Without --count
+    or --idle it runs until Ctrl-C.
     """
     if sys.stdout is None:  # Its descriptor would go to a socket, and the bodies with it.
         raise click.ClickException("standard output is closed")
@@ -64,28 +69,67 @@ def consume(
                 await drain(client.queue(queue), update)
 
     async def drain(source: Queue, update: Callable[[int, str], None]) -> None:
-        render = _as_json if as_json else _LineRenderer()
+        output = _Output(_as_json if as_json else _LineRenderer())
         written = 0
         async with source.consume(prefetch=min(prefetch, count or prefetch), idle=idle) as messages:
             async for message in messages:
-                try:
-                    await write_all(_STANDARD_OUTPUT, render(message))
-                    await message.ack()
-                except OSError as error:
-                    raise click.ClickException(
-                        f"cannot write to standard output: {error.strerror}; "
-                        "unwritten messages stay in the queue"
-                    ) from error
-                finally:
-                    # Unless it was acked. An output that fails is no reason to spend an attempt.
-                    with suppress(BrokerError):
-                        message._settle(Settlement.RELEASE)
-                written += 1
+                batch, size = [message], len(message.body)
+                while (
+                    output.is_file
+                    and size < _BATCH_BYTES
+                    and written + len(batch) != count
+                    and (arrived := messages._take())
+                ):
+                    batch.append(arrived)
+                    size += len(arrived.body)
+                await output.write(batch)
+                written += len(batch)
                 update(written, f"{written:,} written")
                 if written == count:
                     break
 
     run_interruptibly(connect_and_drain())
+
+
+class _Output:
+    """Standard output, which acks the messages that it has taken and hands back the others."""
+
+    def __init__(self, render: Callable[[Message], bytes]) -> None:
+        self._render = render
+        self.is_file = stat.S_ISREG(os.fstat(_STANDARD_OUTPUT).st_mode)
+
+    async def write(self, batch: Sequence[Message]) -> None:
+        if not self.is_file:
+            return await self._write(batch)
+        # Ctrl-C waits for the sync, or the next run would write these messages again.
+        writing = asyncio.create_task(self._write(batch))
+        try:
+            await asyncio.shield(writing)
+        finally:
+            await writing
+
+    async def _write(self, batch: Sequence[Message]) -> None:
+        written = []
+        try:
+            try:
+                for message in batch:
+                    await write_all(_STANDARD_OUTPUT, self._render(message))
+                    written.append(message)
+            finally:
+                if self.is_file:  # Or a power cut would lose what the queue has given up.
+                    await asyncio.to_thread(system.sync_data, _STANDARD_OUTPUT)
+                for message in written:
+                    await message.ack()
+        except OSError as error:
+            raise click.ClickException(
+                f"cannot write to standard output: {error.strerror}; "
+                "unwritten messages stay in the queue"
+            ) from error
+        finally:
+            # Unless they were acked. An output that fails is no reason to spend an attempt.
+            with suppress(BrokerError):
+                for message in batch:
+                    message._settle(Settlement.RELEASE)
 
 
 class _LineRenderer:

@@ -3,11 +3,13 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from broker.client.blocking import connect
-from tests.processes.harness import error_line, run_broker, spawn_broker
+from broker.local_cluster import environment
+from tests.processes.harness import TIMEOUT_S, error_line, run_broker, spawn_broker
 
 FILES = {
     "日志": "第一行\n\n\n  spaces \t\nlast\n".encode(),
@@ -102,3 +104,61 @@ def test_a_message_that_cannot_be_written_uses_no_attempt(shared_cluster, reques
         result = subprocess.CompletedProcess((), consumer.wait(30), b"", consumer.stderr.read())
     assert "stay in the queue" in error_line(result)
     assert shared_cluster.call("queue.show", name=name)["messages_ready"] == 1
+
+
+# The command on a disk whose every sync says how much it has made durable, and then does `{then}`.
+_ON_WATCHED_DISK = """
+import os, signal, sys
+from broker.storage import system
+from broker_cli.main import main
+
+def sync_data(file):
+    print(os.fstat(file).st_size, file=sys.stderr, flush=True)
+    {then}
+
+system.sync_data = sync_data
+main()
+"""
+
+
+def consume_to_file(cluster, path, *arguments, then="pass"):
+    command = [sys.executable, "-c", _ON_WATCHED_DISK.format(then=then), "consume"]
+    with path.open("ab") as file:
+        return subprocess.run(
+            [*command, *map(str, arguments), "--url", cluster.url],
+            stdout=file,
+            stderr=subprocess.PIPE,
+            env=environment(),
+            timeout=TIMEOUT_S,
+        )
+
+
+def test_a_file_is_synced_a_batch_at_a_time(shared_cluster, queue, tmp_path):
+    text = b"".join(b"%04d\n" % number for number in range(3000))
+    shared_cluster.output("publish", queue, "--lines", "-", stdin=text)
+    result = consume_to_file(shared_cluster, tmp_path / "out", queue, "--count", 2500)
+    synced = list(map(int, result.stderr.split()))
+    assert (result.returncode, (tmp_path / "out").read_bytes()) == (0, text[: 5 * 2500])
+    assert 0 < len(synced) < 100 and synced[-1] == 5 * 2500
+    assert shared_cluster.call("queue.show", name=queue)["messages"] == 500
+
+
+def test_what_a_file_has_not_synced_stays_in_the_queue(shared_cluster, request, tmp_path):
+    name = request.node.name
+    shared_cluster.call("queue.declare", name=name, arguments={"x-delivery-limit": 0})
+    shared_cluster.output("publish", name, "--lines", "-", stdin=b"1\n2\n")
+    failing = "raise OSError(5, 'Input/output error')"
+    result = consume_to_file(shared_cluster, tmp_path / "out", name, "--count", 2, then=failing)
+    assert shared_cluster.call("queue.show", name=name)["messages_ready"] == 2
+    assert result.returncode == 1 and b"Input/output error" in result.stderr
+
+
+def test_an_interrupted_sync_doubles_no_line(shared_cluster, queue, tmp_path):
+    # With one key, each message comes only after the ack of the one before.
+    shared_cluster.output("publish", queue, "--lines", "-", "--order-key", "k", stdin=b"1\n2\n3\n")
+    out, interrupt = tmp_path / "out", "os.kill(os.getpid(), signal.SIGINT)"
+    assert (
+        consume_to_file(shared_cluster, out, queue, "--count", 3, then=interrupt).returncode == 130
+    )
+    consume_to_file(shared_cluster, out, queue, "--count", 2)
+    assert out.read_bytes() == b"1\n2\n3\n"
