@@ -8,7 +8,9 @@ import asyncio
 import os
 import select
 import sys
+import threading
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 
 _BLOCK_BYTES = 256 * 1024
 _STANDARD_INPUT = 0
@@ -20,13 +22,29 @@ async def read_blocks(path: str) -> AsyncIterator[bytes]:
 
     if path == "-" and sys.stdin is None:
         raise OSError("standard input is closed")
-    source = _STANDARD_INPUT if path == "-" else path
+    source = _STANDARD_INPUT if path == "-" else await _open_to_read(path)
     async with aiofiles.open(source, "rb", buffering=0, closefd=path != "-") as file:
         while True:
             await _until_ready(file.fileno(), writing=False)
             if not (block := await file.read(_BLOCK_BYTES)):
                 return
             yield block
+
+
+async def _open_to_read(path: str) -> int:
+    """Opening a named pipe waits for a writer. Python does not exit while a thread of its own pools
+    is waiting, so this has a daemon thread."""
+    opened = Future[int]()
+
+    def run() -> None:
+        if opened.set_running_or_notify_cancel():
+            try:
+                opened.set_result(os.open(path, os.O_RDONLY))
+            except OSError as error:
+                opened.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(opened)
 
 
 async def write_all(descriptor: int, data: bytes) -> None:

@@ -5,11 +5,12 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from broker.client.blocking import connect
 from broker.local_cluster import environment
-from tests.processes.harness import TIMEOUT_S, error_line, run_broker, spawn_broker
+from tests.processes.harness import TIMEOUT_S, error_line, run_broker, spawn_broker, wait_until
 
 FILES = {
     "日志": "第一行\n\n\n  spaces \t\nlast\n".encode(),
@@ -162,3 +163,21 @@ def test_an_interrupted_sync_doubles_no_line(shared_cluster, queue, tmp_path):
     )
     consume_to_file(shared_cluster, out, queue, "--count", 2)
     assert out.read_bytes() == b"1\n2\n3\n"
+
+
+@pytest.mark.parametrize("has_writer", [False, True])
+def test_a_named_pipe_is_awaited_until_a_writer_or_a_signal(
+    shared_cluster, queue, tmp_path, has_writer
+):
+    def has_begun_to_open():  # Which it does on a second thread.
+        return psutil.Process(publisher.pid).num_threads() > 1
+
+    os.mkfifo(fifo := tmp_path / "fifo")
+    with spawn_broker("publish", queue, "--lines", fifo, "--url", shared_cluster.url) as publisher:
+        try:
+            wait_until(has_begun_to_open)
+            fifo.write_bytes(b"1\n2\n") if has_writer else publisher.send_signal(signal.SIGINT)
+            assert publisher.wait(TIMEOUT_S) == (0 if has_writer else 130)
+        finally:
+            publisher.kill()
+    assert shared_cluster.call("queue.show", name=queue)["messages"] == 2 * has_writer
