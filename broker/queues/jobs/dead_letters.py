@@ -8,11 +8,13 @@ the same numbers, and a target that already has a letter recognises it (see `Ori
 """
 
 import asyncio
+from collections.abc import Iterator
 from typing import Final
 
 from broker.protocol.message import Message
 from broker.queues.jobs.host import NOWHERE, JobHost, Letter
 from broker.queues.replicated import commands
+from broker.queues.replicated.outbox import Parcel
 from broker.queues.wire import BATCH_BYTES_MAX, BATCH_MESSAGES_ENOUGH
 from broker.ranges import Ranges
 
@@ -199,8 +201,8 @@ class DeadLetterMover:
         return self._routes.has_leader(lane.target)
 
     async def _read(self, numbers: Ranges) -> list[Letter]:
-        """The first of these, about a batch of them, less any whose bodies are being fetched."""
-        parcels = list(self._outbox.parcels_of(numbers))
+        """The first of these, about a batch of them."""
+        parcels = list(self._at_hand(numbers))
         wanted = Ranges()
         for parcel in parcels:
             wanted.add(parcel.start, parcel.stop)
@@ -209,10 +211,10 @@ class DeadLetterMover:
         found: dict[int, Message] = {}
         for parcel in parcels:
             for number, at in enumerate(range(parcel.start, parcel.stop), parcel.first_number):
-                if at not in found and at not in self._host.missing:
+                if at not in found:
                     if size_bytes >= BATCH_BYTES_MAX:
                         return letters
-                    more = await self._host.read(wanted.between(at, _END) - self._host.missing)
+                    more = await self._host.read(wanted.between(at, _END))
                     size_bytes += sum(
                         len(message[1]) + len(message[2]) for message in more.values()
                     )
@@ -223,3 +225,11 @@ class DeadLetterMover:
         if parcels and not letters:
             await asyncio.sleep(RETRY_S_MAX)
         return letters
+
+    def _at_hand(self, numbers: Ranges) -> Iterator[Parcel]:
+        """These letters, short of the first whose body is being fetched, which none may pass."""
+        for parcel in self._outbox.parcels_of(numbers):
+            if missing := self._host.missing.between(parcel.start, parcel.stop):
+                yield parcel._replace(stop=missing.first)
+                return
+            yield parcel
