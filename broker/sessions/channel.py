@@ -103,8 +103,7 @@ class Channel:
         or in all. Raises Unavailable if they cannot be."""
         if queue_id is not None and queue_id in self._early_acks:
             await self._lease.acquire()
-            if numbers := self._early_acks.pop(queue_id, None):
-                self.acknowledge(queue_id, numbers)
+            self._send_early_acks(queue_id)
         earlier = list(self._settles.items())
         await self._flush_publishes()
         for forwarder, serial in earlier:
@@ -140,7 +139,9 @@ class Channel:
         await self._lease.acquire()
         self._require_open()
         self.session.require("read", "queue", name)
-        return self.session.find_queue(name)
+        queue = self.session.find_queue(name)
+        self._send_early_acks(queue.id)  # Or their messages would be delivered here again.
+        return queue
 
     def _require_open(self) -> None:
         """Nothing would end a consumer that began after the close."""
@@ -198,6 +199,10 @@ class Channel:
             self.session.require("read", "queue", self.session.find_queue(queue.name).name)
             forwarder = self._forwarders.to(queue_id)
             self.note_settle(forwarder, forwarder.ack(0, numbers))
+
+    def _send_early_acks(self, queue_id: int) -> None:
+        if numbers := self._early_acks.pop(queue_id, None):
+            self.acknowledge(queue_id, numbers)
 
     def note_settle(self, forwarder: Forwarder, serial: int) -> None:
         """Have `flush` wait for it."""

@@ -32,7 +32,10 @@ class Backlog:
         self._state = state
         self._consumers = consumers
         self.waiting = Waiting(host, state, self.advance, self._on_due)
-        self.dispatcher = Dispatcher(host, state, self.waiting, consumers, self.advance)
+        self._leaving = Ranges()
+        self.dispatcher = Dispatcher(
+            host, state, self.waiting, self._leaving, consumers, self.advance
+        )
         self.expiry = Expiry(host, state, self.waiting, self.advance)
         self._uninherited = state.table.slices()
         # While consumers have yet to claim what they hold, `waiting` overstates: decide nothing.
@@ -43,7 +46,6 @@ class Backlog:
         self.dropped: dict[str, int] = {}  # Messages that went nowhere, by cause.
         self._returning = Ranges()
         self._postponing = Ranges()
-        self._leaving = Ranges()
         self._dropping = False  # Whether a full slice of overflow awaits its commit.
         self._acked = Ranges()  # Leaving, and not yet logged.
         self._on_acked: list[Done] = []

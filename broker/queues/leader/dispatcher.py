@@ -32,6 +32,14 @@ class Shipment:
         self.error: BrokerError | None = None  # What ends the consumer, after these.
 
 
+class Pull:
+    """A get that has yet to be answered."""
+
+    def __init__(self, consumer: Consumer) -> None:
+        self.consumer = consumer
+        self.awaited: Ranges | None = None  # The removals that come first, once they are known.
+
+
 class Dispatcher:
     """A message goes to an acking consumer only once the log says that it may have been seen, so
     that the next leader knows to flag it. That horizon is kept a little ahead of dispatch."""
@@ -41,6 +49,7 @@ class Dispatcher:
         host: QueueHost,
         state: QueueState,
         waiting: Waiting,
+        leaving: Ranges,
         consumers: Consumers,
         wake: Callable[[], None],
     ) -> None:
@@ -49,11 +58,12 @@ class Dispatcher:
         self._consumers = consumers
         self._wake = wake
         self._waiting = waiting
+        self._leaving = leaving
         self._ready = waiting.ready
         self._reader = BodyReader(host, state.live, wake)
         self.barrier = ReadBarrier(host, wake)
         self.redelivered = state.seen.copy()
-        self.pulling: list[Consumer] = []
+        self.pulling: list[Pull] = []
         self.settling = Ranges()  # Taken for auto-ack consumers, and waiting for the commit.
         self.delivered_count = 0
         self._horizon_pending = False
@@ -78,18 +88,30 @@ class Dispatcher:
         return finished
 
     def forget_pulls(self, node: str) -> None:
-        self.pulling = [consumer for consumer in self.pulling if consumer.node != node]
+        self.pulling = [pull for pull in self.pulling if pull.consumer.node != node]
 
     def _serve_pulls(self) -> bool:
-        while self.pulling:
-            consumer = self.pulling[0]
+        at = 0
+        while at < len(self.pulling):
+            if self._awaits_removals(self.pulling[at]):
+                at += 1
+                continue
+            consumer = self.pulling[at].consumer
             shipment = Shipment()
             if self._consumers.by_key.get(consumer.key) is consumer:
                 if self._ready.count and not self._take(consumer, 1, shipment):
                     return False
                 self._ship(consumer, shipment)
-            del self.pulling[0]
+            del self.pulling[at]
         return True
+
+    def _awaits_removals(self, pull: Pull) -> bool:
+        """Its client may just have settled the first message of a key, and must find the second.
+        Removals that begin later do not count, or busy consumers could hold it up for ever."""
+        if pull.awaited is None:
+            has_successors = self._waiting.keys.behind
+            pull.awaited = self._leaving & self._state.keyed if has_successors else Ranges()
+        return bool(pull.awaited & self._state.queued)
 
     def _serve_subscribers(self) -> bool:
         shipments: dict[Consumer, Shipment] = {}

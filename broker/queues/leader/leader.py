@@ -9,6 +9,7 @@ from broker.queues import wire
 from broker.queues.leader.attendance import Attendance
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.consumers import Consumer, Consumers
+from broker.queues.leader.dispatcher import Pull
 from broker.queues.leader.host import QueueHost
 from broker.queues.leader.intake import Intake
 from broker.queues.leader.lifetime import Lifetime
@@ -118,7 +119,7 @@ class QueueLeader:
                 consumer.window_bytes += message.written_bytes
                 consumer.unreleased = max(0, consumer.unreleased - message.released_count)
             case wire.Get():
-                self.backlog.dispatcher.pulling.append(consumer)
+                self.backlog.dispatcher.pulling.append(Pull(consumer))
                 self.lifetime.note_use()
             case wire.Close():
                 self._drop(consumer)

@@ -1,6 +1,7 @@
 """Order by key: one message of a key at a time."""
 
 from broker.protocol.message import Settlement
+from broker.queues import wire
 from tests.unit.queues.leader.driver import Driver
 
 
@@ -35,3 +36,21 @@ def test_the_next_leader_keeps_the_line_and_does_not_flag_what_stood_behind():
     q.ack("x1", "a")
     q.commit()
     assert q.said() == ["x1: b", "x: settled"]
+
+
+def test_a_get_waits_for_the_removals_before_it_and_for_no_later_one():
+    q = Driver()
+    q.consume("x1", subscribed=False)
+    q.consume("y1", subscribed=False)
+    q.fill("ab", headers={"x-order-key": "one"})
+    q.fill("cd", headers={"x-order-key": "two"})
+    q.tell("x1", wire.Get)
+    q.tell("y1", wire.Get)
+    q.commit()
+    assert q.said() == ["x1: a", "y1: c"]
+    q.ack("x1", "a")
+    q.tell("x1", wire.Get)
+    assert q.said() == []
+    q.ack("y1", "c")
+    q.commit()
+    assert q.said() == ["x1: b", "x: settled", "y: settled"]
