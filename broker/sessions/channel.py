@@ -177,7 +177,11 @@ class Channel:
         if self._catalog.settings(definition.id).refuses_get:
             label = describe("queue", definition.name, definition.vhost)
             raise ResourceLocked(f"cannot get from {label}: it has a single active consumer")
-        self._getters = {key: g for key, g in self._getters.items() if g in self.subscriptions}
+        self._getters = {
+            key: getter
+            for key, getter in self._getters.items()
+            if getter in self.subscriptions and not getter.is_cancelled
+        }
         if (getter := self._getters.get((definition.id, auto_ack))) is None:
             serial = self._forwarders.next_serial()
             bytes_max = self.properties_bytes_max
@@ -272,9 +276,9 @@ class Channel:
             await self.flush()
         self.close()
 
-    def close(self, *, clean: bool = True) -> None:
-        """Requeues what is unacked. Publishes already taken still go on, unless a native client
-        left uncleanly: it sends them again itself."""
+    def close(self, *, clean: bool = True, counts: bool = True) -> None:
+        """Requeues what is unacked, using a delivery attempt if it `counts`. Publishes already
+        taken still go on, unless a native client left uncleanly: it sends them again itself."""
         if self._closed:
             return
         self._closed = True
@@ -283,7 +287,7 @@ class Channel:
         self.stop_replies()
         for subscription in list(self.subscriptions):
             subscription.error = Unavailable("the channel is closed")
-            subscription.close(counts=self.messaging.gate.in_service)
+            subscription.close(counts=counts and self.messaging.gate.in_service)
         self._publisher.close(clean)
 
 

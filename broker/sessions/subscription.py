@@ -112,7 +112,7 @@ class QueueSubscription:
         return self._attachment is not Attachment.ATTACHING
 
     @property
-    def _is_cancelled(self) -> bool:
+    def is_cancelled(self) -> bool:
         return self._attachment in (Attachment.DETACHING, Attachment.DETACHED)
 
     @property
@@ -152,7 +152,10 @@ class QueueSubscription:
         self._channel.progress.notify()
 
     def _on_deliveries(self, deliveries: list[Delivery], size_bytes: int, remaining: int) -> None:
-        if self._sink is None:
+        if self._sink is None and self.is_cancelled:  # Its get has timed out.
+            self._buffer += deliveries
+            self._release_buffer()
+        elif self._sink is None:
             # A GET that was repeated over a new link may be answered twice.
             if deliveries or self._pulls:
                 self._pulled.append(Fetched(self, deliveries[0], remaining) if deliveries else None)
@@ -266,13 +269,23 @@ class QueueSubscription:
         try:
             await self._channel.wait(lambda: self._pulled or self.error, self.queue_id)
         except Unavailable:
-            self.close()  # Or the answer would come later, to nobody.
-            raise
+            if not self._pulled:
+                self._stop_pulling()
+                raise
         if self._pulled:
             fetched = self._pulled.popleft()
             self._counters.get_empty += fetched is None
             return fetched
         raise self.error or BrokerError()
+
+    def _stop_pulling(self) -> None:
+        """Or the answer would come later, to nobody. What earlier gets took stays the client's."""
+        self._pulls = 0
+        self._attachment = Attachment.DETACHED
+        if self.held:
+            self._forwarder.send(wire.Detach(self._own_options.id))
+        else:
+            self.close()
 
     def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
         if self._own_options.auto_ack:
@@ -306,7 +319,7 @@ class QueueSubscription:
         self.send_credit()
 
     async def cancel(self) -> None:
-        if self._is_cancelled or self.error:
+        if self.is_cancelled or self.error:
             return
         self._attachment = Attachment.DETACHING
         self._own_options = self._own_options._replace(subscribed=False)
@@ -321,13 +334,8 @@ class QueueSubscription:
         self._attachment = Attachment.DETACHED
         if self._own_options.auto_ack:
             self.drain(everything=True)
-        unseen = Ranges()
-        for first, messages, _ in self._buffer:
-            unseen.add(first, first + len(messages))
-        self._buffer.clear()
         self._is_flowing = False
-        if unseen:
-            self._send_settle(unseen, Settlement.RELEASE)
+        self._release_buffer()
         if not self.held:
             self.close()
         if self._queue_has_ended:  # So that the client finds it gone.
@@ -335,11 +343,19 @@ class QueueSubscription:
                 metadata = self._channel.messaging.metadata
                 await metadata.change_catalog(commands.DeleteQueue(self.queue_id))
 
+    def _release_buffer(self) -> None:
+        unseen = Ranges()
+        for first, messages, _ in self._buffer:
+            unseen.add(first, first + len(messages))
+        self._buffer.clear()
+        if unseen:
+            self._send_settle(unseen, Settlement.RELEASE)
+
     # Ending.
 
     def end(self, error: BrokerError) -> None:
         """The broker ends it."""
-        notify = self._is_flowing and not self._is_cancelled and not self.error
+        notify = self._is_flowing and not self.is_cancelled and not self.error
         self.error = error
         self.close(counts=not isinstance(error, Unavailable))
         if notify and self._sink:

@@ -259,10 +259,10 @@ class AmqpChannel:
             self.send(encode_close(self.number, error, method_name))
             if self._client_closed:  # Its own close was waiting, and is still owed an answer.
                 self.send(encode_method(self.number, "channel.close-ok"))
-            self.release()
+            self.release(counts=not error.is_outage)
 
-    def release(self) -> None:
-        """Drop what has not run, and hand back unacked deliveries."""
+    def release(self, *, counts: bool = True) -> None:
+        """Drop what has not run, and hand back unacked deliveries. See `Channel.close`."""
         if not self.open:
             return
         self.open = False
@@ -272,7 +272,7 @@ class AmqpChannel:
             self.content = None
         if self.transaction:
             self.transaction.clear()
-        self.core.close()
+        self.core.close(counts=counts)
         if self._is_counted:
             self.backend.sessions.quotas.give_back(channel_quotas(self.session.user))
         self.backend.inflow.adopt(lambda: self.core.unresolved_bytes)

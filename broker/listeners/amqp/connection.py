@@ -365,7 +365,7 @@ class AmqpConnection(asyncio.Protocol):
         level = logging.INFO if error.reply == Reply.CONNECTION_FORCED else logging.WARNING
         logger.log(level, "closing %s: %r", self.socket, str(error), exc_info=error.__cause__)
         self._state = State.CLOSING
-        self._release()
+        self._release(counts=not error.is_outage)
         if error.reply == Reply.ACCESS_REFUSED and not self.understands(_TOLD_OF_BAD_LOGIN):
             self._hang_up()
             return
@@ -389,13 +389,13 @@ class AmqpConnection(asyncio.Protocol):
         self.socket.close()
         self.socket.abort_after(CLOSE_TIMEOUT_S)  # The client may never read what is left.
 
-    def _release(self) -> None:
+    def _release(self, *, counts: bool = True) -> None:
         channels = list(self._channels.values())
         self._channels = {}
         # Otherwise what one channel hands back would be delivered to the next.
         for channel in channels:
             channel.stop_deliveries()
         for channel in channels:
-            channel.release()
+            channel.release(counts=counts)
         if self._session:
             self._session.close()

@@ -38,16 +38,18 @@ _REPLIES = {
 class AmqpError(Exception):
     """A reason to close a channel or a connection."""
 
-    def __init__(self, reply: Reply, detail: str) -> None:
+    def __init__(self, reply: Reply, detail: str, *, is_outage: bool = False) -> None:
         super().__init__(f"{reply.name} - {detail}")
         self.reply = reply
+        self.is_outage = is_outage  # So what the client holds is not to blame.
 
     @classmethod
     def of(cls, error: Exception) -> "AmqpError":
         if isinstance(error, AmqpError):
             return error
         if isinstance(error, errors.BrokerError):
-            return cls(_REPLIES.get(error.code, Reply.INTERNAL_ERROR), str(error))
+            reply = _REPLIES.get(error.code, Reply.INTERNAL_ERROR)
+            return cls(reply, str(error), is_outage=isinstance(error, errors.Unavailable))
         unexpected = cls(Reply.INTERNAL_ERROR, "see the broker's log")
         unexpected.__cause__ = error
         return unexpected

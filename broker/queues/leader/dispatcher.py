@@ -87,8 +87,8 @@ class Dispatcher:
         self._host.keep_cached_from(wanted)
         return finished
 
-    def forget_pulls(self, node: str) -> None:
-        self.pulling = [pull for pull in self.pulling if pull.consumer.node != node]
+    def forget_pulls(self, is_theirs: Callable[[Consumer], bool]) -> None:
+        self.pulling = [pull for pull in self.pulling if not is_theirs(pull.consumer)]
 
     def _serve_pulls(self) -> bool:
         at = 0

@@ -126,6 +126,7 @@ class QueueLeader:
                 self._on_one_consumer_changed()
             case wire.Detach():
                 self.consumers.unsubscribe(consumer)
+                self.backlog.dispatcher.forget_pulls(lambda puller: puller is consumer)
                 self._on_one_consumer_changed()
                 self._answer_detach(consumer.node, consumer.options.id, consumer.options.auto_ack)
 
@@ -220,7 +221,7 @@ class QueueLeader:
     def on_peer(self, node: str, up: bool) -> None:
         # A node asks again, over its next link, for whatever was unanswered.
         self._deferred.pop(node, None)
-        self.backlog.dispatcher.forget_pulls(node)
+        self.backlog.dispatcher.forget_pulls(lambda consumer: consumer.node == node)
         if up:
             self.lifetime.note_use()  # Its clients may have been waiting to use the queue.
         else:
