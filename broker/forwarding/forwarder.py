@@ -39,7 +39,15 @@ class Nack(NamedTuple):
     delay_ms: int | None = None  # For a requeue, in place of the queue's back-off.
 
 
+class LateAck(NamedTuple):
+    """For deliveries whose consumer has ended, and so may have missed a repair."""
+
+    incarnation: int
+    numbers: Ranges
+
+
 Acks = dict[int, Ranges]  # By consumer id.
+Settle = Nack | Acks | LateAck
 
 
 class Subscriber(Protocol):
@@ -109,11 +117,10 @@ class Forwarder:
         self._shared_chain: Chain | None = None
         self._chains: dict[tuple[bytes, int], Chain] = {}  # Those with batches.
         self._waiting: dict[Chain, None] = {}  # Those with batches to send, in turn.
-        self._settles: dict[int, Nack | Acks] = {}  # Unanswered, by serial.
+        self._settles: dict[int, Settle] = {}  # Unanswered, by serial.
         self._open_acks = 0  # The serial of this turn's acks, until they are sent.
         self._claimed = self._watching = self._step_is_due = False
         self._claimed_reign = 0
-        self.repairs_seen = 0
         self._checks_unled = 0
         self._loop = asyncio.get_running_loop()
         self._answered_at = self._loop.time()
@@ -165,14 +172,21 @@ class Forwarder:
             self.lead = None
         return self.is_dropped
 
+    @property
+    def incarnation(self) -> int:
+        """That of the leader from which deliveries come."""
+        return incarnation_of(self._claimed_reign)
+
     def _is_of_another_incarnation(self, lead: Lead) -> bool:
-        claimed = self._claimed_reign
-        return claimed > 0 and incarnation_of(claimed) != incarnation_of(lead.reign)
+        return self._claimed_reign > 0 and self.incarnation != incarnation_of(lead.reign)
 
     def _void_deliveries(self) -> None:
         """After a repair, the number of an earlier delivery may come to mean another message."""
-        self._settles.clear()
-        self.repairs_seen += 1
+        self._settles = {
+            serial: settle
+            for serial, settle in self._settles.items()
+            if isinstance(settle, LateAck)
+        }
         for subscription in list(self.subscriptions.values()):
             subscription.on_repaired()
 
@@ -255,6 +269,14 @@ class Forwarder:
             acks[consumer_id] = numbers.copy()
         return self._open_acks
 
+    def ack_late(self, incarnation: int, numbers: Ranges) -> int:
+        """As `settle`. It removes nothing unless the queue is still in that incarnation."""
+        if self.is_deleted:
+            return 0
+        self._settles[serial := self._next_serial()] = settle = LateAck(incarnation, numbers.copy())
+        self._send_settle(serial, settle)
+        return serial
+
     def has_settled(self, serial: int) -> bool:
         """Whether that settle has committed, and all before it."""
         return next(iter(self._settles), serial + 1) > serial
@@ -264,9 +286,12 @@ class Forwarder:
         self._open_acks = 0
         self._send_settle(serial, self._settles[serial])
 
-    def _send_settle(self, serial: int, settle: Nack | Acks) -> None:
+    def _send_settle(self, serial: int, settle: Settle) -> None:
         if isinstance(settle, dict):
             self.send(wire.Ack(serial, [(owner, own.bounds) for owner, own in settle.items()]))
+        elif isinstance(settle, LateAck):
+            stands = self.lead and incarnation_of(self.lead.reign) == settle.incarnation
+            self.send(wire.Ack(serial, [(0, settle.numbers.bounds)] if stands else []))
         else:
             consumer_id, how, numbers, delay_ms = settle
             self.send(wire.Nack(serial, consumer_id, how, numbers.bounds, delay_ms))

@@ -88,7 +88,7 @@ class QueueSubscription:
         self._overdue = AckTimeout(timeout_ms, self.end) if timeout_ms and sink else None
         self.held = Ranges()  # Handed to the client, unsettled, and still its own.
         self._has_lost_any = False  # Whether the client was handed any that were taken back.
-        self._repairs_seen = forwarder.repairs_seen
+        self.incarnation = 0  # The queue's, at the last delivery.
         self._attachment = Attachment.ATTACHING
         self._is_flowing = False  # Whether the listener is ready for deliveries.
         self.error: BrokerError | None = None
@@ -152,6 +152,7 @@ class QueueSubscription:
         self._channel.progress.notify()
 
     def _on_deliveries(self, deliveries: list[Delivery], size_bytes: int, remaining: int) -> None:
+        self.incarnation = self._forwarder.incarnation
         if self._sink is None and self.is_cancelled:  # Its get has timed out.
             self._buffer += deliveries
             self._release_buffer()
@@ -200,8 +201,6 @@ class QueueSubscription:
         """It goes on only if its client cannot settle a number from before the repair."""
         if self.held or self._has_lost_any:
             self.end(Unavailable(f"{self._forwarder.label} was repaired"))
-        else:
-            self._repairs_seen = self._forwarder.repairs_seen
 
     # To the client.
 
@@ -291,15 +290,10 @@ class QueueSubscription:
         if self._own_options.auto_ack:
             self.send_credit(released=len(numbers))
             return
-        if self._repairs_seen != self._forwarder.repairs_seen:
-            return
         if how is Settlement.ACK:
             self._counters.ack += (count := len(numbers))
             self._channel.traffic.add(ACK, count)
-            forwarder = self._forwarder
-            if forwarder.is_dropped:  # This consumer has ended, and its queue has slept since.
-                forwarder = self._channel.messaging.forwarders.to(self.queue_id)
-            self._channel.note_settle(forwarder, forwarder.ack(self._own_options.id, numbers))
+            self._ack(numbers)
         elif own := numbers & self.held:
             self._send_settle(own, how, delay_ms)
         self.held -= numbers
@@ -309,6 +303,15 @@ class QueueSubscription:
             self.close()
         if self._channel.shared_prefetch:
             self._channel.drain()
+
+    def _ack(self, numbers: Ranges) -> None:
+        if self._own_options.id in self._forwarder.subscriptions:
+            forwarder = self._forwarder
+            serial = forwarder.ack(self._own_options.id, numbers)
+        else:  # Its queue may have slept since it ended, and have another forwarder.
+            forwarder = self._channel.messaging.forwarders.to(self.queue_id)
+            serial = forwarder.ack_late(self.incarnation, numbers)
+        self._channel.note_settle(forwarder, serial)
 
     def _send_settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
         serial = self._forwarder.settle(Nack(self._own_options.id, how, numbers.copy(), delay_ms))
