@@ -103,8 +103,7 @@ class Channel:
         or in all. Raises Unavailable if they cannot be."""
         if queue_id is not None and queue_id in self._early_acks:
             await self._lease.acquire()
-            if numbers := self._early_acks.pop(queue_id, None):
-                self.acknowledge(queue_id, numbers)
+            self._send_early_acks(queue_id)
         earlier = list(self._settles.items())
         await self._flush_publishes()
         for forwarder, serial in earlier:
@@ -140,7 +139,9 @@ class Channel:
         await self._lease.acquire()
         self._require_open()
         self.session.require("read", "queue", name)
-        return self.session.find_queue(name)
+        queue = self.session.find_queue(name)
+        self._send_early_acks(queue.id)  # Or their messages would be delivered here again.
+        return queue
 
     def _require_open(self) -> None:
         """Nothing would end a consumer that began after the close."""
@@ -176,7 +177,11 @@ class Channel:
         if self._catalog.settings(definition.id).refuses_get:
             label = describe("queue", definition.name, definition.vhost)
             raise ResourceLocked(f"cannot get from {label}: it has a single active consumer")
-        self._getters = {key: g for key, g in self._getters.items() if g in self.subscriptions}
+        self._getters = {
+            key: getter
+            for key, getter in self._getters.items()
+            if getter in self.subscriptions and not getter.is_cancelled
+        }
         if (getter := self._getters.get((definition.id, auto_ack))) is None:
             serial = self._forwarders.next_serial()
             bytes_max = self.properties_bytes_max
@@ -198,6 +203,10 @@ class Channel:
             self.session.require("read", "queue", self.session.find_queue(queue.name).name)
             forwarder = self._forwarders.to(queue_id)
             self.note_settle(forwarder, forwarder.ack(0, numbers))
+
+    def _send_early_acks(self, queue_id: int) -> None:
+        if numbers := self._early_acks.pop(queue_id, None):
+            self.acknowledge(queue_id, numbers)
 
     def note_settle(self, forwarder: Forwarder, serial: int) -> None:
         """Have `flush` wait for it."""
@@ -267,9 +276,9 @@ class Channel:
             await self.flush()
         self.close()
 
-    def close(self, *, clean: bool = True) -> None:
-        """Requeues what is unacked. Publishes already taken still go on, unless a native client
-        left uncleanly: it sends them again itself."""
+    def close(self, *, clean: bool = True, counts: bool = True) -> None:
+        """Requeues what is unacked, using a delivery attempt if it `counts`. Publishes already
+        taken still go on, unless a native client left uncleanly: it sends them again itself."""
         if self._closed:
             return
         self._closed = True
@@ -278,7 +287,7 @@ class Channel:
         self.stop_replies()
         for subscription in list(self.subscriptions):
             subscription.error = Unavailable("the channel is closed")
-            subscription.close(counts=self.messaging.gate.in_service)
+            subscription.close(counts=counts and self.messaging.gate.in_service)
         self._publisher.close(clean)
 
 

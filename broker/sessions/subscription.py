@@ -88,7 +88,7 @@ class QueueSubscription:
         self._overdue = AckTimeout(timeout_ms, self.end) if timeout_ms and sink else None
         self.held = Ranges()  # Handed to the client, unsettled, and still its own.
         self._has_lost_any = False  # Whether the client was handed any that were taken back.
-        self._repairs_seen = forwarder.repairs_seen
+        self.incarnation = 0  # The queue's, at the last delivery.
         self._attachment = Attachment.ATTACHING
         self._is_flowing = False  # Whether the listener is ready for deliveries.
         self.error: BrokerError | None = None
@@ -112,7 +112,7 @@ class QueueSubscription:
         return self._attachment is not Attachment.ATTACHING
 
     @property
-    def _is_cancelled(self) -> bool:
+    def is_cancelled(self) -> bool:
         return self._attachment in (Attachment.DETACHING, Attachment.DETACHED)
 
     @property
@@ -152,7 +152,11 @@ class QueueSubscription:
         self._channel.progress.notify()
 
     def _on_deliveries(self, deliveries: list[Delivery], size_bytes: int, remaining: int) -> None:
-        if self._sink is None:
+        self.incarnation = self._forwarder.incarnation
+        if self._sink is None and self.is_cancelled:  # Its get has timed out.
+            self._buffer += deliveries
+            self._release_buffer()
+        elif self._sink is None:
             # A GET that was repeated over a new link may be answered twice.
             if deliveries or self._pulls:
                 self._pulled.append(Fetched(self, deliveries[0], remaining) if deliveries else None)
@@ -197,8 +201,6 @@ class QueueSubscription:
         """It goes on only if its client cannot settle a number from before the repair."""
         if self.held or self._has_lost_any:
             self.end(Unavailable(f"{self._forwarder.label} was repaired"))
-        else:
-            self._repairs_seen = self._forwarder.repairs_seen
 
     # To the client.
 
@@ -266,27 +268,32 @@ class QueueSubscription:
         try:
             await self._channel.wait(lambda: self._pulled or self.error, self.queue_id)
         except Unavailable:
-            self.close()  # Or the answer would come later, to nobody.
-            raise
+            if not self._pulled:
+                self._stop_pulling()
+                raise
         if self._pulled:
             fetched = self._pulled.popleft()
             self._counters.get_empty += fetched is None
             return fetched
         raise self.error or BrokerError()
 
+    def _stop_pulling(self) -> None:
+        """Or the answer would come later, to nobody. What earlier gets took stays the client's."""
+        self._pulls = 0
+        self._attachment = Attachment.DETACHED
+        if self.held:
+            self._forwarder.send(wire.Detach(self._own_options.id))
+        else:
+            self.close()
+
     def settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
         if self._own_options.auto_ack:
             self.send_credit(released=len(numbers))
             return
-        if self._repairs_seen != self._forwarder.repairs_seen:
-            return
         if how is Settlement.ACK:
             self._counters.ack += (count := len(numbers))
             self._channel.traffic.add(ACK, count)
-            forwarder = self._forwarder
-            if forwarder.is_dropped:  # This consumer has ended, and its queue has slept since.
-                forwarder = self._channel.messaging.forwarders.to(self.queue_id)
-            self._channel.note_settle(forwarder, forwarder.ack(self._own_options.id, numbers))
+            self._ack(numbers)
         elif own := numbers & self.held:
             self._send_settle(own, how, delay_ms)
         self.held -= numbers
@@ -297,6 +304,15 @@ class QueueSubscription:
         if self._channel.shared_prefetch:
             self._channel.drain()
 
+    def _ack(self, numbers: Ranges) -> None:
+        if self._own_options.id in self._forwarder.subscriptions:
+            forwarder = self._forwarder
+            serial = forwarder.ack(self._own_options.id, numbers)
+        else:  # Its queue may have slept since it ended, and have another forwarder.
+            forwarder = self._channel.messaging.forwarders.to(self.queue_id)
+            serial = forwarder.ack_late(self.incarnation, numbers)
+        self._channel.note_settle(forwarder, serial)
+
     def _send_settle(self, numbers: Ranges, how: Settlement, delay_ms: int | None = None) -> None:
         serial = self._forwarder.settle(Nack(self._own_options.id, how, numbers.copy(), delay_ms))
         self._channel.note_settle(self._forwarder, serial)
@@ -306,7 +322,7 @@ class QueueSubscription:
         self.send_credit()
 
     async def cancel(self) -> None:
-        if self._is_cancelled or self.error:
+        if self.is_cancelled or self.error:
             return
         self._attachment = Attachment.DETACHING
         self._own_options = self._own_options._replace(subscribed=False)
@@ -321,13 +337,8 @@ class QueueSubscription:
         self._attachment = Attachment.DETACHED
         if self._own_options.auto_ack:
             self.drain(everything=True)
-        unseen = Ranges()
-        for first, messages, _ in self._buffer:
-            unseen.add(first, first + len(messages))
-        self._buffer.clear()
         self._is_flowing = False
-        if unseen:
-            self._send_settle(unseen, Settlement.RELEASE)
+        self._release_buffer()
         if not self.held:
             self.close()
         if self._queue_has_ended:  # So that the client finds it gone.
@@ -335,11 +346,19 @@ class QueueSubscription:
                 metadata = self._channel.messaging.metadata
                 await metadata.change_catalog(commands.DeleteQueue(self.queue_id))
 
+    def _release_buffer(self) -> None:
+        unseen = Ranges()
+        for first, messages, _ in self._buffer:
+            unseen.add(first, first + len(messages))
+        self._buffer.clear()
+        if unseen:
+            self._send_settle(unseen, Settlement.RELEASE)
+
     # Ending.
 
     def end(self, error: BrokerError) -> None:
         """The broker ends it."""
-        notify = self._is_flowing and not self._is_cancelled and not self.error
+        notify = self._is_flowing and not self.is_cancelled and not self.error
         self.error = error
         self.close(counts=not isinstance(error, Unavailable))
         if notify and self._sink:

@@ -9,6 +9,7 @@ from broker.queues import wire
 from broker.queues.leader.attendance import Attendance
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.consumers import Consumer, Consumers
+from broker.queues.leader.dispatcher import Pull
 from broker.queues.leader.host import QueueHost
 from broker.queues.leader.intake import Intake
 from broker.queues.leader.lifetime import Lifetime
@@ -118,13 +119,14 @@ class QueueLeader:
                 consumer.window_bytes += message.written_bytes
                 consumer.unreleased = max(0, consumer.unreleased - message.released_count)
             case wire.Get():
-                self.backlog.dispatcher.pulling.append(consumer)
+                self.backlog.dispatcher.pulling.append(Pull(consumer))
                 self.lifetime.note_use()
             case wire.Close():
                 self._drop(consumer)
                 self._on_one_consumer_changed()
             case wire.Detach():
                 self.consumers.unsubscribe(consumer)
+                self.backlog.dispatcher.forget_pulls(lambda puller: puller is consumer)
                 self._on_one_consumer_changed()
                 self._answer_detach(consumer.node, consumer.options.id, consumer.options.auto_ack)
 
@@ -219,7 +221,7 @@ class QueueLeader:
     def on_peer(self, node: str, up: bool) -> None:
         # A node asks again, over its next link, for whatever was unanswered.
         self._deferred.pop(node, None)
-        self.backlog.dispatcher.forget_pulls(node)
+        self.backlog.dispatcher.forget_pulls(lambda consumer: consumer.node == node)
         if up:
             self.lifetime.note_use()  # Its clients may have been waiting to use the queue.
         else:
