@@ -34,10 +34,17 @@ class Limits(NamedTuple):
     requests_max: int
 
 
+class Numbering(NamedTuple):
+    """Within which a number names one message. A queue that is repaired may use a number again."""
+
+    queue_id: int = 0
+    incarnation: int = 0
+
+
 class Sink(Protocol):
     """Receives what arrives for one subscription."""
 
-    def on_delivery(self, queue_id: int, delivery: Delivery) -> None: ...
+    def on_delivery(self, numbering: Numbering, delivery: Delivery) -> None: ...
 
     def on_ended(self, error: BrokerError) -> None: ...
 
@@ -179,9 +186,10 @@ class Connection(asyncio.Protocol):
     def _dispatch(self, frame: tuple[Any, ...]) -> None:
         self.made_progress |= frame[0] in ("deliver", "resolved", "reply")
         match frame:
-            case "deliver", id, queue_id, first, redelivered, messages:
+            case "deliver", id, queue_id, first, redelivered, messages, incarnation:
                 if sink := self.sinks.get(id):
-                    sink.on_delivery(queue_id, Delivery(first, messages, redelivered))
+                    delivery = Delivery(first, messages, redelivered)
+                    sink.on_delivery(Numbering(queue_id, incarnation), delivery)
                 else:
                     self.send("settle", id, Settlement.RELEASE, (first, first + len(messages)))
             case "resolved", bounds, outcome, reason if self.on_resolved:

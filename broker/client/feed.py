@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from broker.client.connection import Connection
+from broker.client.connection import Connection, Numbering
 from broker.client.context import Context
 from broker.client.errors import ConnectionLost
 from broker.client.link import Pauses, logger
@@ -33,9 +33,9 @@ class Subscription:
         self._on_filled = on_filled
         settles.connection.sinks[settles.id] = self
 
-    def on_delivery(self, queue_id: int, delivery: Delivery) -> None:
+    def on_delivery(self, numbering: Numbering, delivery: Delivery) -> None:
         settles, redelivered, make = self.settles, delivery.redelivered, Message._delivered
-        settles.queue_id = queue_id
+        settles.numbering = numbering
         self._buffer += [
             make(settles, number, encoded, redelivered)
             for number, encoded in enumerate(delivery.messages, delivery.first)
@@ -76,7 +76,7 @@ class Feed:
         self._options = options
         self._outage_s = outage_s
         self._subscription: Subscription | None = None
-        self._queue_id = 0
+        self._numbering = Numbering()
         self._keeper: asyncio.Task[None] | None = None
         self._stopper: asyncio.Task[None] | None = None
 
@@ -90,10 +90,10 @@ class Feed:
         return self._stopper is not None and self._stopper.done()
 
     @property
-    def queue_id(self) -> int:
-        """0 until something has been delivered."""
-        latest = self._subscription.settles.queue_id if self._subscription else 0
-        return latest or self._queue_id
+    def numbering(self) -> Numbering:
+        """Of no queue until something has been delivered."""
+        latest = self._subscription.settles.numbering if self._subscription else Numbering()
+        return latest if latest.queue_id else self._numbering
 
     def start(self, *, waits_for_queue: bool) -> None:
         """Unless it waits, a queue that is down at the start is an error."""
@@ -141,7 +141,7 @@ class Feed:
             prefetch=options["prefetch"],
         )
         settler.write()
-        self._queue_id = self.queue_id
+        self._numbering = self.numbering
         subscription = self._subscription = Subscription(settles, self.buffer, self.on_filled)
         try:
             await connection.request("consume", settles.id, self._queue, options)
@@ -226,4 +226,4 @@ class Feed:
         """Wait until all that has been settled is committed, or raise."""
         link = self._context.link
         async with link.within(link.farewell_s()):
-            await self._context.settler.commit(self.queue_id)
+            await self._context.settler.commit(self.numbering)

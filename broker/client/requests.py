@@ -6,7 +6,7 @@ import secrets
 from contextlib import suppress
 from typing import NamedTuple
 
-from broker.client.connection import Connection
+from broker.client.connection import Connection, Numbering
 from broker.client.errors import ConnectionFailed, HandlerFailed, NoReply
 from broker.client.link import Link, Party
 from broker.client.message import Message, Properties, encode_properties
@@ -144,7 +144,7 @@ class Requests(Party, Owner):
 
     # What the connection tells it.
 
-    def on_delivery(self, queue_id: int, delivery: Delivery) -> None:
+    def on_delivery(self, numbering: Numbering, delivery: Delivery) -> None:
         for encoded in delivery.messages:
             reply = Message._delivered(None, 0, encoded, False)
             with suppress(BrokerError, ValueError):  # It answers nothing that was asked here.

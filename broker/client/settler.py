@@ -1,8 +1,8 @@
 """Sends acks and nacks as ranges, and remembers each ack until it is known to be committed.
 
-An ack names a queue id and a message number, which no other message ever has, so it is safe to
-repeat on any connection. A nack means something only on the connection that got the delivery:
-when that ends, the message is requeued anyway.
+An ack names a queue, its incarnation and a message number, which no other message ever has, so it
+is safe to repeat on any connection. A nack means something only on the connection that got the
+delivery: when that ends, the message is requeued anyway.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
-from broker.client.connection import Connection
+from broker.client.connection import Connection, Numbering
 from broker.client.link import Link, Party, logger
 from broker.client.message import RETRY, Disposition, Postponement
 from broker.protocol.errors import AccessRefused, BrokerError, ResourceLocked
@@ -37,7 +37,7 @@ class Settles:
         self.connection = connection
         self.id = connection.new_id()
         self.queue = queue
-        self.queue_id = 0
+        self.numbering = Numbering()
         self.auto_ack = auto_ack
         self.pending: dict[Disposition, Ranges] = {}
         self._settler = settler
@@ -68,8 +68,8 @@ class Settler(Party):
         self._link = link
         self._unwritten: dict[Settles, None] = {}
         # The acks of each queue that has uncommitted settles, and how often it has had some.
-        self._uncommitted: dict[int, Ranges] = {}
-        self._writes = Counter[int]()
+        self._uncommitted: dict[Numbering, Ranges] = {}
+        self._writes = Counter[Numbering]()
         self._committer: asyncio.Task[None] | None = None
 
     def expect(self, settles: Settles) -> None:
@@ -97,24 +97,24 @@ class Settler(Party):
             if not settles.auto_ack:
                 self._remember(settles, pending.get(Settlement.ACK, Ranges()))
 
-    def has_acked(self, queue_id: int, number: int) -> bool:
+    def has_acked(self, numbering: Numbering, number: int) -> bool:
         """Whether an ack for that message is on its way."""
         self.write()
-        return number in self._uncommitted.get(queue_id, ())
+        return number in self._uncommitted.get(numbering, ())
 
-    async def commit(self, queue_id: int) -> None:
+    async def commit(self, numbering: Numbering) -> None:
         """Wait until every settle so far in that queue is committed, or raise."""
         self.write()
-        if queue_id in self._uncommitted:
-            await self._link.repeat(partial(self._flush, queue_id))
+        if numbering in self._uncommitted:
+            await self._link.repeat(partial(self._flush, numbering))
 
     async def commit_all(self) -> None:
         """A queue that is down fails this, but only once the others have committed."""
         self.write()
         failure = None
-        for queue_id in list(self._uncommitted):
+        for numbering in list(self._uncommitted):
             try:
-                await self.commit(queue_id)
+                await self.commit(numbering)
             except BrokerError as error:
                 failure = error
         if failure:
@@ -131,16 +131,16 @@ class Settler(Party):
         return bool(self._uncommitted)
 
     def on_connected(self, connection: Connection) -> None:
-        for queue_id, acks in self._uncommitted.items():
-            _acknowledge(connection, queue_id, acks)
+        for numbering, acks in self._uncommitted.items():
+            _acknowledge(connection, numbering, acks)
 
     def _remember(self, settles: Settles, acks: Ranges) -> None:
-        uncommitted = self._uncommitted.setdefault(settles.queue_id, Ranges())
+        uncommitted = self._uncommitted.setdefault(settles.numbering, Ranges())
         uncommitted |= acks
-        self._writes[settles.queue_id] += 1
+        self._writes[settles.numbering] += 1
         connection = self._link.connection
         if connection is not None and connection is not settles.connection:
-            _acknowledge(connection, settles.queue_id, acks)
+            _acknowledge(connection, settles.numbering, acks)
         if self._link.failure is None and (self._committer is None or self._committer.done()):
             self._committer = self._link.spawn(self._keep_committing())
 
@@ -150,28 +150,28 @@ class Settler(Party):
             with suppress(BrokerError):
                 await self.commit_all()
 
-    async def _flush(self, queue_id: int, connection: Connection) -> None:
-        if (acks := self._uncommitted.get(queue_id)) is None:
+    async def _flush(self, numbering: Numbering, connection: Connection) -> None:
+        if (acks := self._uncommitted.get(numbering)) is None:
             return
-        writes = self._writes[queue_id]
+        writes = self._writes[numbering]
         covered = acks.copy()
         try:
-            await connection.request("flush", queue_id)
+            await connection.request("flush", numbering.queue_id)
         except (AccessRefused, ResourceLocked) as error:
             logger.warning("some acks were refused, so their messages may return: %s", error)
-            self._forget(queue_id, acks, covered, writes)
+            self._forget(numbering, acks, covered, writes)
             raise
-        self._forget(queue_id, acks, covered, writes)
+        self._forget(numbering, acks, covered, writes)
 
-    def _forget(self, queue_id: int, acks: Ranges, covered: Ranges, writes: int) -> None:
+    def _forget(self, numbering: Numbering, acks: Ranges, covered: Ranges, writes: int) -> None:
         acks -= covered
-        if self._uncommitted.get(queue_id) is acks and self._writes[queue_id] == writes:
-            del self._uncommitted[queue_id], self._writes[queue_id]
+        if self._uncommitted.get(numbering) is acks and self._writes[numbering] == writes:
+            del self._uncommitted[numbering], self._writes[numbering]
 
 
-def _acknowledge(connection: Connection, queue_id: int, acks: Ranges) -> None:
+def _acknowledge(connection: Connection, numbering: Numbering, acks: Ranges) -> None:
     for bounds in _pieces(acks):
-        connection.send("acknowledge", queue_id, bounds)
+        connection.send("acknowledge", numbering.queue_id, bounds, numbering.incarnation)
 
 
 def _pieces(numbers: Ranges) -> Iterator[list[int]]:

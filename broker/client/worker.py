@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from broker.client import tracing
+from broker.client.connection import Numbering
 from broker.client.consumer import TURN_S
 from broker.client.context import Context, leave
 from broker.client.errors import PublishError
@@ -81,7 +82,7 @@ class Worker:
         self._feed.on_filled = self._on_filled
         self._variables = contextvars.copy_context()
         self._runners: set[asyncio.Task[None]] = set()
-        self._running: dict[tuple[int, int], Message] = {}  # By queue id and number.
+        self._running: dict[tuple[Numbering, int], Message] = {}  # By queue id and number.
         self._closers: set[object] = set()  # Runners whose handlers are closing the client.
         self._runner_left = asyncio.Event()
         self._done_count = self._done_bytes = 0  # In this tick.
@@ -167,13 +168,13 @@ class Worker:
     def _is_repeat(self, message: Message) -> bool:
         """After a reconnect, the messages in hand come again. A second run could overlap the
         next message with the same key, so the first run stands for both deliveries."""
-        first = self._running.get((self._feed.queue_id, message._number))
+        first = self._running.get((self._feed.numbering, message._number))
         if first and first.body == message.body and first.settlement != "requeued":
             if first._how is not None:
                 message._settle(first._how)
             first._origin = message._origin
             return True
-        if self._context.settler.has_acked(self._feed.queue_id, message._number):
+        if self._context.settler.has_acked(self._feed.numbering, message._number):
             message._settle(_ACK)
             return True
         return False
@@ -186,7 +187,7 @@ class Worker:
         is_traced = tracing.is_on()
         while buffer and not (self._is_stopping or self._stop.is_set()):
             message = buffer.popleft()
-            key = self._feed.queue_id, message._number
+            key = self._feed.numbering, message._number
             running[key] = message
             how: Disposition = Settlement.REQUEUE
             try:

@@ -1,6 +1,6 @@
 """The native client protocol's frames and limits. docs/protocol.md is the specification."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -22,9 +22,13 @@ RANGE_MEMBERS_MAX = 2**32
 class Shape:
     """The fields that follow a frame's kind, and their types. Later versions may append more."""
 
-    def __init__(self, **fields: Any) -> None:
-        self.fields = fields
-        self.record = msgspec.defstruct("Frame", [("kind", str), *fields.items()], array_like=True)
+    def __init__(self, *, appended: Sequence[str] = (), **fields: Any) -> None:
+        """Those that were `appended` are integers, and 0 if an earlier release leaves them out."""
+        self.fields = fields | dict.fromkeys(appended, Unsigned)
+        self.needed = len(fields)
+        optional = [(name, Unsigned, 0) for name in appended]
+        layout: list[Any] = [("kind", str), *fields.items(), *optional]
+        self.record = msgspec.defstruct("Frame", layout, array_like=True)
 
 
 CLIENT_FRAMES: Mapping[str, Shape] = {
@@ -36,7 +40,7 @@ CLIENT_FRAMES: Mapping[str, Shape] = {
     "postpone": Shape(subscription=Unsigned, delay_ms=Unsigned, ranges=tuple),
     "retry": Shape(subscription=Unsigned, ranges=tuple),
     "prefetch": Shape(subscription=Unsigned, count=Unsigned),
-    "acknowledge": Shape(queue_id=Unsigned, ranges=tuple),
+    "acknowledge": Shape(queue_id=Unsigned, ranges=tuple, appended=["incarnation"]),
     "call": Shape(request=Unsigned, operation=str, arguments=dict),
     "consume": Shape(request=Unsigned, subscription=Unsigned, queue=str, options=dict),
     "get": Shape(request=Unsigned, subscription=Unsigned, queue=str),
@@ -51,7 +55,12 @@ SERVER_FRAMES: Mapping[str, Shape] = {
     "error": Shape(request=Unsigned, code=str, text=str),
     "resolved": Shape(ranges=tuple, outcome=Unsigned, reason=str),
     "deliver": Shape(
-        subscription=Unsigned, queue_id=Unsigned, first=Unsigned, redelivered=bool, messages=tuple
+        subscription=Unsigned,
+        queue_id=Unsigned,
+        first=Unsigned,
+        redelivered=bool,
+        messages=tuple,
+        appended=["incarnation"],
     ),
     "cancelled": Shape(subscription=Unsigned, code=str, text=str),
     "blocked": Shape(reason=str),  # Empty once the alarm is over.
@@ -76,7 +85,7 @@ def fields_of(frame: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
         # Only a bad frame pays for finding which field is at fault.
         for value, (name, wanted) in zip(frame[1:], shape.fields.items(), strict=False):
             checked(value, wanted, f"the field {name} of a {frame[0]} frame", ProtocolError)
-    raise ProtocolError(f"a {frame[0]} frame needs {len(shape.fields)} fields after its kind")
+    raise ProtocolError(f"a {frame[0]} frame needs {shape.needed} fields after its kind")
 
 
 def option(options: Mapping[str, Any], key: str, wanted: type, default: object = None) -> Any:

@@ -70,7 +70,8 @@ class Channel:
         self._getters: dict[tuple[int, bool], QueueSubscription] = {}
         self._settles: dict[Forwarder, int] = {}  # The serial of its latest for each queue.
         self._settles_pruned_at = 0
-        self._early_acks: dict[int, Ranges] = {}  # For queues that the catalog may yet learn of.
+        # For queues that the catalog may yet learn of, by incarnation.
+        self._early_acks: dict[int, dict[int, Ranges]] = {}
         self._paused = self._closed = False
         # For listings. A protocol that numbers its channels puts its own number here.
         self.number = len(session.channels) + 1
@@ -193,20 +194,20 @@ class Channel:
             self._getters[definition.id, auto_ack] = getter
         return await getter.pull()
 
-    def acknowledge(self, queue_id: int, numbers: Ranges) -> None:
+    def acknowledge(self, queue_id: int, incarnation: int, numbers: Ranges) -> None:
         """Acks for deliveries that came over an earlier connection."""
         queue = self._catalog.queues.get(queue_id)
         if queue is None and self._lease.unready_reason():
-            early = self._early_acks.setdefault(queue_id, Ranges())
+            early = self._early_acks.setdefault(queue_id, {}).setdefault(incarnation, Ranges())
             early |= numbers
         elif queue and queue.vhost == self.session.vhost:
             self.session.require("read", "queue", self.session.find_queue(queue.name).name)
             forwarder = self._forwarders.to(queue_id)
-            self.note_settle(forwarder, forwarder.ack(0, numbers))
+            self.note_settle(forwarder, forwarder.ack_late(incarnation, numbers))
 
     def _send_early_acks(self, queue_id: int) -> None:
-        if numbers := self._early_acks.pop(queue_id, None):
-            self.acknowledge(queue_id, numbers)
+        for incarnation, numbers in self._early_acks.pop(queue_id, {}).items():
+            self.acknowledge(queue_id, incarnation, numbers)
 
     def note_settle(self, forwarder: Forwarder, serial: int) -> None:
         """Have `flush` wait for it."""

@@ -33,7 +33,7 @@ AWAITS_REPLY = Call[[str], bool]("awaits_reply")
 class ReplySubscription:
     """A channel's consumer of direct replies."""
 
-    queue_id = 0
+    queue_id = incarnation = 0
 
     def __init__(self, channel: "Channel", sink: "ConsumerEvents", tag: str, epoch: int) -> None:
         self.epoch = epoch  # How often its client has reconnected.

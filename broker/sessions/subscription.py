@@ -31,6 +31,7 @@ class ConsumerEvents(Protocol):
 
 class Subscription(Protocol):
     queue_id: int
+    incarnation: int
     tag: str
 
     def start(self) -> None:

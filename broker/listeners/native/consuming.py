@@ -53,7 +53,8 @@ class _Sink:
         if redelivered:
             self._doubled |= self._held.between(first, first + len(messages))
         self._held.add(first, first + len(messages))
-        self._socket.send("deliver", self._id, subscription.queue_id, first, redelivered, messages)
+        queue_id, incarnation = subscription.queue_id, subscription.incarnation
+        self._socket.send("deliver", self._id, queue_id, first, redelivered, messages, incarnation)
 
     def on_cancelled(self, subscription: Subscription, error: BrokerError) -> None:
         self._socket.send("cancelled", self._id, error.code, str(error))
@@ -180,10 +181,10 @@ class Consuming:
         if sink and sink.subscription is not None and not sink.ended:
             sink.subscription.set_prefetch(count)
 
-    def acknowledge(self, queue_id: int, bounds: tuple[Any, ...]) -> None:
+    def acknowledge(self, queue_id: int, bounds: tuple[Any, ...], incarnation: int) -> None:
         if numbers := ranges_of(bounds):
             try:
-                self.channel.acknowledge(queue_id, numbers)
+                self.channel.acknowledge(queue_id, incarnation, numbers)
             except BrokerError as error:
                 self._refusals[queue_id] = error
 

@@ -25,7 +25,7 @@ async def test_the_documented_conversation_with_fields_from_a_later_version(clus
     assert resolved == ["resolved", [1, 2], 0, ""]
     kind, subscription, queue_id, first, *delivered = await raw.ask("get", 2, 1, "q")
     assert (kind, subscription, queue_id) == ("deliver", 1, cluster.queue_id("q"))
-    assert delivered == [False, [MESSAGE]]
+    assert delivered == [False, [MESSAGE], 0]
     assert await raw.next() == ["reply", 2, None]
     raw.transport.write(frame("settle", 1, 0, [first, first + 1]))
     assert await raw.ask("flush", 3, 0) == ["reply", 3, None]

@@ -48,3 +48,20 @@ async def test_an_ack_that_comes_after_a_sleep_and_a_repair_removes_no_later_mes
     amqp.ack(held)
     await amqp.call(Channel.Close(200, "", 0, 0))
     assert (await cluster.show("orders", via="c"))["messages"] == 1
+
+
+@story(nodes=5)
+async def test_an_ack_over_a_new_connection_after_a_repair_removes_no_later_message(cluster):
+    await repaired_once(cluster)
+    queue = (await cluster.client("d")).queue("orders")
+    await queue.publish(b"given up")
+    held = await queue.get()
+    cluster.network.break_links("client", "d")
+    await another_takes_its_number(cluster)
+    await held.ack()
+    assert (await queue.show())["messages"] == 1
+    later = await queue.get()
+    cluster.network.break_links("client", "d")
+    await cluster.until_shown("orders", via="c", messages_ready=1)
+    await later.ack()
+    assert (await queue.show())["messages"] == 0
