@@ -7,17 +7,18 @@ import os
 import sys
 import tempfile
 import time
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from random import Random
 
-from broker.protocol.message import Outcome
-from tests.chaos.clients import Clients
+from tests.chaos.books import table
+from tests.chaos.busy import Busy
+from tests.chaos.clients import RECOVERY_S, Clients
 from tests.chaos.hosts import dropping, hosts, ip
-from tests.simulator.ledger import Ledger
+from tests.chaos.sleepers import Sleepers
 
-RECOVERY_S = 90
-MIRRORING = {"ha-mode": "all", "ha-sync-mode": "automatic", "ha-promote-on-failure": "when-synced"}
+# For each queue that is filled at the start or drained at the end, beyond the time to recover.
+VISIT_S = 0.1
 
 
 async def inflict(nodes, random):
@@ -44,14 +45,16 @@ async def inflict(nodes, random):
     return f"{fault} {' '.join(node.name for node in victims)} for {length_s:.1f} s"
 
 
-async def run(nodes, seconds, random):
+async def run(nodes, seconds, queue_count, random):
     clients = Clients(nodes, random)
-    ledgers = [Ledger(kind, time.monotonic) for kind in ("quorum", "mirrored", "classic")]
+    busy, sleepers = Busy(clients), Sleepers(clients, queue_count, random)
+    patience_s = 2 * RECOVERY_S + VISIT_S * queue_count
     async with await clients.native() as admin:
-        await admin.call("policy.set", name="ha", pattern="^mirrored$", definition=MIRRORING)
-        for ledger in ledgers:
-            await admin.declare_queue(ledger.name, type=ledger.name)
-        work = asyncio.gather(*map(clients.run, ledgers))
+        async with asyncio.timeout(patience_s):
+            await busy.prepare(admin)
+            await sleepers.prepare(admin)
+        print(f"{queue_count:,} queues are filled, and the faults begin", flush=True)
+        work = asyncio.gather(busy.run(), sleepers.run())
         deadline, faults = time.monotonic() + seconds, 0
         while time.monotonic() < deadline and not work.done():
             await asyncio.sleep(random.uniform(1, 6))
@@ -60,23 +63,24 @@ async def run(nodes, seconds, random):
         clients.stopping = True
         async with asyncio.timeout(RECOVERY_S):
             await work
-            for ledger in ledgers:
-                queue = admin.queue(ledger.name)
-                while (await queue.show())["messages"] != 0:
-                    await clients.consume(queue, ledger)
-    print(f"{len(nodes)} nodes, {faults} faults:")
-    for ledger in ledgers:
-        ledger.check()
-        counts = (f"{ledger.count(outcome):,} {outcome.name.lower()}" for outcome in Outcome)
-        print(f"  {ledger.name}: {', '.join(counts)}; none lost")
+        async with asyncio.timeout(patience_s):
+            await busy.drain(admin)
+            await sleepers.drain(admin)
+    rows = busy.rows() | sleepers.rows()
+    print(f"{len(nodes)} nodes, {faults} faults:\n{table(rows)}")
+    print("  Dormant queues woken:", ", ".join(f"{n:,} {how}" for how, n in sleepers.woken.items()))
+    for book in chain(*rows.values()):
+        book.check()
     for node in nodes:
         assert node.running and "Traceback" not in node.log(), f"see {node.log_path}"
+    print("  Every confirmed message is accounted for", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20, help="shared by the cluster sizes")
+    parser.add_argument("--minutes", type=float, default=20, help="of faults, in all")
     parser.add_argument("--nodes", type=int, nargs="+", default=[3, 5])
+    parser.add_argument("--queues", type=int, default=3000, help="that are mostly dormant")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     if os.geteuid():
@@ -90,7 +94,8 @@ def main():
         directory = Path(tempfile.mkdtemp(prefix="chaos-"))
         print(f"Logs and data are in {directory}", flush=True)
         with hosts(directory, count) as nodes:
-            asyncio.run(run(nodes, options.minutes * 60 / len(options.nodes), Random(options.seed)))
+            seconds = options.minutes * 60 / len(options.nodes)
+            asyncio.run(run(nodes, seconds, options.queues, Random(options.seed)))
 
 
 if __name__ == "__main__":

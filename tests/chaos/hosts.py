@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from broker.local_cluster import COMMAND, LocalNode, environment
 
 USER = PASSWORD = "chaos"
+DORMANT_AFTER_S = 5
 
 
 def ip(line):
@@ -25,7 +26,7 @@ class Host(LocalNode):
         self.amqp_url = f"amqp://{USER}:{PASSWORD}@{self.ip}:{self.amqp_port}/?heartbeat=4"
         self.settings |= {"host": self.ip, "default_user": USER, "default_password": PASSWORD}
         self.settings |= {"cluster_secret": "chaos" * 4, "segment_bytes_max": 256 << 10}
-        self.settings |= {"checkpoint_bytes": 1 << 20}
+        self.settings |= {"checkpoint_bytes": 1 << 20, "dormant_after_s": DORMANT_AFTER_S}
 
     def start(self):
         with self.log_path.open("ab") as log:
