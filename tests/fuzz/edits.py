@@ -112,6 +112,14 @@ class Edits:
             return self.of_bytes(value)
         return self.pick(AWKWARD.get(type(value), self._values))
 
+    def of_encoded(self, value, encode):
+        """The bytes of a changed value, or of the value itself if the change cannot be encoded."""
+        changed = self.of_value(value)
+        try:
+            return encode(changed)
+        except _UNSAYABLE:
+            return encode(value)
+
     def of_conversation(self, steps, encode):
         """The bytes of each step, after a few changes to their order, values and encoding."""
         steps = list(steps)

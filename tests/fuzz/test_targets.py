@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from tests.fuzz.starts import HELD
 from tests.fuzz.targets import TARGETS
 
 SEEDS = {"native": 70, "operations": 70, "amqp": 70, "native_stranger": 40, "amqp_stranger": 40}
@@ -46,3 +47,21 @@ def test_changed_tables_properties_and_methods_are_read_or_refused():
 
 def test_a_changed_file_is_refused_trimmed_or_read_back_exactly():
     assert set(outcomes("files", 1000)) == {"damaged", "trimmed", "intact"}
+
+
+@pytest.mark.parametrize("target", ["journal", "rows"])
+def test_an_unchanged_journal_or_file_of_rows_is_read_back_exactly(target):
+    assert TARGETS[target](b"") == "intact"
+
+
+@pytest.mark.parametrize("target", ["start", "journal_forged", "rows_forged"])
+def test_a_node_serves_every_queue_from_unchanged_files(target):
+    assert TARGETS[target](b"") == len(HELD)
+
+
+def test_a_changed_backup_is_refused_before_any_of_it_is_loaded():
+    assert set(outcomes("backup", 500)) == {True, False}
+
+
+def test_a_forged_backup_is_loaded_or_refused():
+    assert set(outcomes("backup_forged", 20)) == {True, False}
