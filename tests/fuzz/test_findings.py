@@ -1,5 +1,6 @@
 """What fuzzing has found, each as the plainest case of its kind."""
 
+import asyncio
 import tracemalloc
 from random import Random
 
@@ -11,9 +12,11 @@ from broker.protocol.frames import CLIENT_PREAMBLE, FrameReader
 from broker.protocol.native import LOGIN_FRAME_BYTES_MAX
 from broker.storage.errors import Damaged
 from broker.storage.files import PREAMBLE, save_document
+from broker.storage.journal_files import FORGOTTEN
 from broker.storage.records import record_bytes
 from broker.storage.segment import RECORDS_START
 from tests.fuzz.edits import DEEP
+from tests.fuzz.frames import frames_in
 from tests.simulation.steps.raw import HELLO, Raw, frame
 from tests.simulator.cluster import story
 from tests.simulator.disk import SimulatedDisk
@@ -88,3 +91,21 @@ async def test_a_client_cannot_leave_what_would_break_everybodys_listings(cluste
         answer = await raw.ask("consume", 1, 1, "q", {"arguments": {key: value}})
         assert answer[:3] == ["error", 1, "precondition_failed"]
     assert (await cluster.show("q"))["consumers"] == 0
+
+
+@story(nodes=1, dormant_after_s=5)
+async def test_damage_to_a_dormant_queues_last_frames_brings_back_no_acked_message(cluster):
+    async with await cluster.client() as client:
+        queue = await client.declare_queue("q", type="quorum")
+        await queue.publish(b"acked")
+        disk, path = cluster["a"].disk, "journal/0000000001.journal"
+        start = frames_in(content(disk, path))[-1][1]
+        await (await queue.get()).ack()
+    await cluster.until_shown("q", dormant=True)
+    await asyncio.sleep(3)
+    await cluster.stop("a")
+    forgotten = msgpack.packb([FORGOTTEN, cluster.directory("q")])
+    (end,) = (end for _, end, it in frames_in(content(disk, path)) if forgotten in bytes(it))
+    overwrite(disk, path, start, bytes(end - start))
+    await cluster.restart("a")
+    assert await (await cluster.client()).queue("q").get() is None

@@ -65,3 +65,7 @@ def test_a_changed_backup_is_refused_before_any_of_it_is_loaded():
 
 def test_a_forged_backup_is_loaded_or_refused():
     assert set(outcomes("backup_forged", 20)) == {True, False}
+
+
+def test_a_damaged_journal_is_refused_trimmed_or_read_back_exactly():
+    assert set(outcomes("journal", 300)) == {"damaged", "trimmed", "intact"}
