@@ -84,15 +84,16 @@ class RowFile:
     def read(self) -> Iterator[Frame]:
         """Needs no free space. Raises NewerFormat."""
         data, unread_until = files.read_content(self._disk, PATH)
-        if not data:
-            return
-        # The first frame starts with the marker too, in case the file's own is damaged.
-        markers = [data[at : at + MARKER_BYTES] for at in (PREAMBLE.size, FRAMES_START)]
-        marker = next((it for it in markers if it and any(files.frames(it, data))), markers[0])
         self._seal = self._read_seal()
+        if not data and not self._seal.marker:
+            return
+        # The first frame and the seal have the marker too, in case the file's own is damaged.
+        markers = [data[at : at + MARKER_BYTES] for at in (PREAMBLE.size, FRAMES_START)]
+        markers.append(self._seal.marker)
+        marker = next((it for it in markers if it and any(files.frames(it, data))), markers[0])
         seal = self._seal if self._seal.marker == marker else _Seal()
-        reached, is_whole = FRAMES_START, marker == markers[0] and len(data) >= FRAMES_START
-        count = 0
+        is_own = data.startswith(preamble(files.JOURNAL_MAGIC) + marker)
+        reached, is_whole, count = FRAMES_START, is_own and len(data) >= FRAMES_START, 0
         for start, end, content in files.frames(marker, data) if marker else ():
             if (number := int.from_bytes(content[:_NUMBER_BYTES])) > count:
                 yield Frame(content[_NUMBER_BYTES:], number > count + 1)
@@ -101,7 +102,8 @@ class RowFile:
             reached = end
         if unread_until > reached or count < seal.frame_count:
             yield Frame(memoryview(msgspec.msgpack.encode([])), True)
-        elif is_whole and reached >= seal.size:
+        # A file with another marker than the seal's is new, and has a frame unless it is empty.
+        elif is_whole and reached >= seal.size and (count or seal.marker or reached == len(data)):
             # After kill -9 the page cache shows what was never synced, and perhaps a torn write.
             self._disk.truncate(PATH, reached)
             self._disk.sync(PATH)

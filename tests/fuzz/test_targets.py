@@ -69,3 +69,7 @@ def test_a_forged_backup_is_loaded_or_refused():
 
 def test_a_damaged_journal_is_refused_trimmed_or_read_back_exactly():
     assert set(outcomes("journal", 300)) == {"damaged", "trimmed", "intact"}
+
+
+def test_a_damaged_file_of_rows_is_reported_trimmed_or_read_back_exactly():
+    assert set(outcomes("rows", 500)) == {"damaged", "trimmed", "intact"}
