@@ -2,9 +2,31 @@
 
 from typing import Any
 
-from broker.protocol.errors import NotFound
+from broker.protocol.documents import read_json
+from broker.protocol.errors import NotFound, PreconditionFailed
 
 Key = tuple[str, str]  # A queue's vhost and name.
+
+_FIELDS_USED = {
+    "users": ("name",),
+    "queues": ("vhost", "name"),
+    "exchanges": ("vhost", "name"),
+    "bindings": ("vhost", "source", "destination", "destination_type"),
+}
+
+
+def read_definitions(data: bytes) -> dict[str, Any]:
+    """Checks what a restore reads itself. The import checks the rest."""
+    definitions = read_json(data, with_nan=True)
+    for section, fields in _FIELDS_USED.items():
+        rows = definitions.setdefault(section, [])
+        if not isinstance(rows, list) or not all(
+            isinstance(row, dict) and isinstance(row.get(name), str)
+            for row in rows
+            for name in fields
+        ):
+            raise PreconditionFailed(f"the backup's list of {section} is not valid")
+    return definitions
 
 
 def of_queue(definitions: dict[str, Any], key: Key) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from broker.backup.definitions import Key, add_queue, of_queue
+from broker.backup.definitions import Key, add_queue, of_queue, read_definitions
 from broker.backup.file import Begin, LateQueue, Messages, read_records
 from broker.backup.saving import Perform
 from broker.protocol.document_parts import parts_of
-from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX, read_json
+from broker.protocol.documents import DEFINITIONS_BYTES_MAX, DEFINITIONS_ENTRIES_MAX
 from broker.protocol.errors import NotFound
 
 
@@ -67,10 +67,10 @@ async def _survey(file: BinaryIO, only: Key | None) -> tuple[Begin, dict[str, An
     records, totals = read_records(file), Counter[Key]()
     begin = next(records)
     assert isinstance(begin, Begin)
-    definitions = read_json(begin.definitions, with_nan=True)
+    definitions = read_definitions(begin.definitions)
     for record in records:
         if isinstance(record, LateQueue):
-            add_queue(definitions, read_json(record.definitions, with_nan=True))
+            add_queue(definitions, read_definitions(record.definitions))
         elif isinstance(record, Messages) and only in (None, key := (record.vhost, record.queue)):
             totals[key] += record.count
         await asyncio.sleep(0)

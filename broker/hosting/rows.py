@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -18,6 +18,7 @@ from broker.storage.jobs import run_job
 from broker.storage.row_file import Change, RowFile
 
 T = TypeVar("T")
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 logger = logging.getLogger("broker.hosting")
 
 SPARE_CHANGES = 1000  # The file is written anew once it has this many beyond twice its rows.
@@ -60,9 +61,9 @@ class Whole(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Row(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """A replica that is not running, and has not changed since this was written."""
 
-    reign: int
-    last_index: int
-    voters: tuple[str, ...]  # The last leader first.
+    reign: _Count
+    last_index: _Count
+    voters: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]  # The last leader first.
     summary: Summary
     whole: Whole | None
 
@@ -115,12 +116,12 @@ class Rows:
 
     def _read(self) -> dict[int, Row]:
         rows: dict[int, Row] = {}
-        for content, follows_damage in self._file.read():
+        for changes, follows_damage in self._file.read(_decode):
             if follows_damage:
                 # A stale row has forgotten votes and entries, so its group must replace it. But a
                 # sole replica has promised nothing to any other, and none could replace it.
                 rows = {id: row for id, row in rows.items() if row.whole and len(row.voters) == 1}
-            for queue_id, row in (changes := _decode(content)):
+            for queue_id, row in changes:
                 if row:
                     rows[queue_id] = compact(row)
                 else:

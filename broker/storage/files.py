@@ -70,7 +70,10 @@ def read_document(disk: Disk, path: str, keys: Collection[str] = ()) -> Any:
     header = _DOCUMENT_HEADER.pack(len(content), crc32(content))
     if not content or data[PREAMBLE.size : start] != header:  # Zeros are the header of nothing.
         raise Damaged(path, "its length or checksum is wrong")
-    value = msgpack.unpackb(content, strict_map_key=False)
+    try:
+        value = msgpack.unpackb(content, strict_map_key=False)
+    except (ValueError, TypeError):
+        raise Damaged(path, "its content is not valid msgpack") from None
     if not all(isinstance(value, dict) and key in value for key in keys):
         raise Damaged(path, "it holds another kind of document")
     return value

@@ -15,10 +15,11 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 from zlib import crc32
 
 import msgpack
+import msgspec
 
 from broker.storage.disk import Disk
 from broker.storage.errors import Damaged, is_shortage
@@ -44,6 +45,9 @@ _NAME = re.compile(r"([0-9]{10})\.journal")
 CHANGED, FOUNDED, FORGOTTEN, DOUBTED = range(4)
 JournalRecord = tuple[Any, ...]
 Row = tuple[str, int, int]  # A replica's path, its id, and its position.
+Marker = Annotated[bytes, msgspec.Meta(min_length=MARKER_BYTES, max_length=MARKER_BYTES)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
+_IndexRow = tuple[_Count, Marker, _Count, list[Row]]
 
 
 @dataclass(slots=True)
@@ -162,9 +166,10 @@ def save_index(disk: Disk, rows: list[tuple[Any, ...]]) -> None:
 
 def load_index(disk: Disk) -> list[JournalFile]:
     """The files, oldest first. Without an index, those that are found to have a frame."""
-    with suppress(Damaged):
+    with suppress(Damaged, msgspec.ValidationError):
         if saved := load_document(past_bad_blocks(disk), INDEX, ("files",)):
-            return [JournalFile(*row) for row in saved["files"]]
+            rows = msgspec.convert(saved["files"], list[_IndexRow], builtin_types=[bytes])
+            return [JournalFile(*row) for row in rows]
     found = []
     for serial in serials(disk):
         data, _ = read_content(disk, JournalFile(serial, b"").path)

@@ -4,11 +4,11 @@ Its changes go back into memory, where they were before the stop, and reach the 
 in the usual way. So a replay needs no free space, and can be interrupted anywhere.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-import msgpack
+import msgspec
 
 from broker.storage import journal_files as files
 from broker.storage.disk import Disk
@@ -22,6 +22,15 @@ from broker.storage.pending import Change, Pending, Vote
 from broker.storage.store import list_replicas
 
 DURABLE, TRANSIENT = "replicas", "transient"
+
+_Frame = tuple[int, list[Row], list[tuple[Any, ...]]]
+_decode_frame = msgspec.msgpack.Decoder(_Frame).decode
+_FIELDS: dict[int, Any] = {
+    files.CHANGED: tuple[int, str, int, int, list[Any]],
+    files.FOUNDED: tuple[int, str, int, int, int, str | None, int, int, bytes, bytes],
+    files.FORGOTTEN: tuple[int, str],
+    files.DOUBTED: tuple[int, str],
+}
 
 
 class Replay:
@@ -56,7 +65,7 @@ class Replay:
         cleared: set[str] = set()
         named: set[str] = set()  # Founded here, so in every full roll until they are forgotten.
         is_indexed = True  # Whether the index's roll is still to come.
-        for start, end, content in files.frames(file.marker, data):
+        for start, end, (since, roll, records) in _readable_frames(file.marker, data):
             if start > reached:
                 file.is_damaged = True
                 lost_from = lost_from or reached
@@ -66,7 +75,6 @@ class Replay:
                 if lost_from and lost_from < file.size:
                     self._call_roll(file.roll, named)
                     lost_from = file.size if start > file.size else None
-            since, roll, records = msgpack.unpackb(content, use_list=False)
             if lost_from and since <= lost_from:
                 self._call_roll(roll, set() if since else named)
                 lost_from = None
@@ -111,7 +119,7 @@ class Replay:
     def _apply(self, kind: int, path: str, *fields: Any) -> None:
         if kind == files.CHANGED:
             replica_id, end, changes = fields
-            self._find(path, replica_id).replay(end, list(map(_decode, changes)))
+            self._find(path, replica_id).replay(end, changes)
             self.unused_position = max(self.unused_position, end + 1)
         elif kind == files.FOUNDED:
             replica_id, position, term, vote, *start = fields
@@ -165,7 +173,25 @@ class Replay:
             disk.remove(JournalFile(serial, b"").path)
 
 
+def _readable_frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, _Frame]]:
+    """A frame that makes no sense is a bad stretch like any other, whatever its checksum."""
+    for start, end, content in files.frames(marker, data):
+        try:
+            since, roll, records = _decode_frame(content)
+            frame = since, roll, list(map(_checked, records))
+        except (ValueError, LookupError, TypeError, RecursionError, msgspec.DecodeError):
+            continue
+        yield start, end, frame
+
+
+def _checked(record: tuple[Any, ...]) -> tuple[Any, ...]:
+    record = msgspec.convert(record, _FIELDS[record[0]], builtin_types=[bytes])
+    return (*record[:-1], list(map(_decode, record[-1]))) if record[0] == files.CHANGED else record
+
+
 def _decode(change: Any) -> Change:
     if isinstance(change, int):
         return change
-    return Vote._make(change) if len(change) == len(Vote._fields) else Entry._make(change)
+    if len(change) == len(Vote._fields):
+        return msgspec.convert(change, Vote)
+    return msgspec.convert(change, Entry, builtin_types=[bytes])

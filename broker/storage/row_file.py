@@ -9,7 +9,7 @@ torn write.
 """
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -57,13 +57,13 @@ class _File(JournalFile):
 
 
 class _Seal(NamedTuple):
-    marker: bytes = b""
+    marker: files.Marker = b""
     size: int = 0
     frame_count: int = 0
 
 
 class Frame(NamedTuple):
-    content: memoryview
+    changes: list[Change]
     follows_damage: bool  # What was lost before it may have cancelled any earlier row.
 
 
@@ -81,7 +81,7 @@ class RowFile:
     def takes_appends(self) -> bool:
         return self._file is not None
 
-    def read(self) -> Iterator[Frame]:
+    def read(self, decode: Callable[[memoryview], list[Change]]) -> Iterator[Frame]:
         """Needs no free space. Raises NewerFormat."""
         data, unread_until = files.read_content(self._disk, PATH)
         self._seal = self._read_seal()
@@ -96,12 +96,16 @@ class RowFile:
         reached, is_whole, count = FRAMES_START, is_own and len(data) >= FRAMES_START, 0
         for start, end, content in files.frames(marker, data) if marker else ():
             if (number := int.from_bytes(content[:_NUMBER_BYTES])) > count:
-                yield Frame(content[_NUMBER_BYTES:], number > count + 1)
+                try:
+                    frame = Frame(decode(content[_NUMBER_BYTES:]), number > count + 1)
+                except (ValueError, RecursionError, msgspec.DecodeError):
+                    frame, is_whole = Frame([], True), False
+                yield frame
                 count = number
             is_whole &= start == reached
             reached = end
         if unread_until > reached or count < seal.frame_count:
-            yield Frame(memoryview(msgspec.msgpack.encode([])), True)
+            yield Frame([], True)
         # A file with another marker than the seal's is new, and has a frame unless it is empty.
         elif is_whole and reached >= seal.size and (count or seal.marker or reached == len(data)):
             # After kill -9 the page cache shows what was never synced, and perhaps a torn write.
@@ -114,9 +118,10 @@ class RowFile:
         self._keep_a_copy(data)
 
     def _read_seal(self) -> _Seal:
-        with suppress(Damaged):
+        with suppress(Damaged, msgspec.ValidationError):
             if saved := load_document(past_bad_blocks(self._disk), SEAL, _Seal._fields):
-                return _Seal(*(saved[name] for name in _Seal._fields))
+                fields = [saved[name] for name in _Seal._fields]
+                return msgspec.convert(fields, _Seal, builtin_types=[bytes])
         return _Seal()
 
     @property

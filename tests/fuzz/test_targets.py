@@ -73,3 +73,8 @@ def test_a_damaged_journal_is_refused_trimmed_or_read_back_exactly():
 
 def test_a_damaged_file_of_rows_is_reported_trimmed_or_read_back_exactly():
     assert set(outcomes("rows", 500)) == {"damaged", "trimmed", "intact"}
+
+
+@pytest.mark.parametrize("target", ["start", "journal_forged", "rows_forged"])
+def test_a_node_on_changed_files_serves_a_queue_or_refuses_it(target):
+    assert len(set(outcomes(target, 20))) > 1
