@@ -93,6 +93,16 @@ def frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, memoryview]]:
             offset += 1
 
 
+def find_marker(data: bytes, *known: bytes) -> bytes:
+    """The one that most frames have. No checksum covers a marker, so a frame whose own is damaged
+    is intact by that one. The first frame's comes right after the file's."""
+    own = (data[at : at + MARKER_BYTES] for at in (PREAMBLE.size, FRAMES_START))
+    markers = [it for it in dict.fromkeys((*own, *known)) if len(it) == MARKER_BYTES]
+    if len(markers) == 1:
+        return markers[0]
+    return max(markers, key=lambda it: sum(1 for _ in frames(it, data)), default=b"")
+
+
 def write_frame(disk: Disk, file: JournalFile, frame: list[bytes], ahead_bytes: int) -> int:
     """Make it durable, and return the file's length. After a shortage it is durably absent.
 
@@ -173,11 +183,8 @@ def load_index(disk: Disk) -> list[JournalFile]:
     found = []
     for serial in serials(disk):
         data, _ = read_content(disk, JournalFile(serial, b"").path)
-        for at in PREAMBLE.size, FRAMES_START:  # The first frame starts with the marker too.
-            marker = data[at : at + MARKER_BYTES]
-            if len(marker) == MARKER_BYTES and any(frames(marker, data)):
-                found.append(JournalFile(serial, marker))
-                break
+        if (marker := find_marker(data)) and any(frames(marker, data)):
+            found.append(JournalFile(serial, marker))
     return found
 
 

@@ -21,7 +21,6 @@ from broker.storage import journal_files as files
 from broker.storage.disk import Disk
 from broker.storage.errors import Damaged, is_shortage
 from broker.storage.files import (
-    PREAMBLE,
     UNFINISHED,
     load_document,
     name_for_damaged,
@@ -29,7 +28,6 @@ from broker.storage.files import (
     save_document,
 )
 from broker.storage.journal_files import FRAMES_START, JOURNAL, JournalFile
-from broker.storage.records import MARKER_BYTES
 from broker.storage.salvage import past_bad_blocks
 
 PATH = f"{JOURNAL}/dormant"
@@ -87,10 +85,7 @@ class RowFile:
         self._seal = self._read_seal()
         if not data and not self._seal.marker:
             return
-        # The first frame and the seal have the marker too, in case the file's own is damaged.
-        markers = [data[at : at + MARKER_BYTES] for at in (PREAMBLE.size, FRAMES_START)]
-        markers.append(self._seal.marker)
-        marker = next((it for it in markers if it and any(files.frames(it, data))), markers[0])
+        marker = files.find_marker(data, self._seal.marker)
         seal = self._seal if self._seal.marker == marker else _Seal()
         is_own = data.startswith(preamble(files.JOURNAL_MAGIC) + marker)
         reached, is_whole, count = FRAMES_START, is_own and len(data) >= FRAMES_START, 0

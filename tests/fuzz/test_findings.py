@@ -12,7 +12,7 @@ from broker.protocol.frames import CLIENT_PREAMBLE, FrameReader
 from broker.protocol.native import LOGIN_FRAME_BYTES_MAX
 from broker.storage.errors import Damaged
 from broker.storage.files import PREAMBLE, save_document
-from broker.storage.journal_files import FORGOTTEN
+from broker.storage.journal_files import FORGOTTEN, FRAMES_START
 from broker.storage.records import record_bytes
 from broker.storage.segment import RECORDS_START
 from tests.fuzz.edits import DEEP
@@ -109,3 +109,15 @@ async def test_damage_to_a_dormant_queues_last_frames_brings_back_no_acked_messa
     overwrite(disk, path, start, bytes(end - start))
     await cluster.restart("a")
     assert await (await cluster.client()).queue("q").get() is None
+
+
+@story(nodes=1, dormant_after_s=5)
+async def test_a_damaged_marker_does_not_make_the_first_rows_pass_for_the_last(cluster):
+    for name in "first", "second":
+        await cluster.declare(name)
+        await cluster.until_shown(name, dormant=True)
+    await asyncio.sleep(3)
+    await cluster.stop("a")
+    overwrite(cluster["a"].disk, "journal/dormant", FRAMES_START - 2, b"????")
+    await cluster.restart("a")
+    await cluster.until_shown("second", state="running", within_s=5)
