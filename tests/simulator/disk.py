@@ -250,41 +250,42 @@ class SimulatedDisk:
     # Jobs
 
     def run(self, job, done):
-        loop, life, context = asyncio.get_running_loop(), self._life, contextvars.copy_context()
+        # No closures that name each other: the collector is off, so they would keep every job.
+        place = asyncio.get_running_loop(), self._life, contextvars.copy_context()
+        self._later(place, self._perform, place, job, done)
 
-        def later(callback, *arguments):
-            delay = self.random.uniform(*self.latency_s)
-            loop.call_later(delay, if_alive, callback, *arguments, context=context)
+    def _later(self, place, callback, *arguments):
+        loop, life, context = place
+        delay = self.random.uniform(*self.latency_s)
+        loop.call_later(delay, self._if_alive, life, callback, arguments, context=context)
 
-        def if_alive(callback, *arguments):
-            if life == self._life:
-                callback(*arguments)
+    def _if_alive(self, life, callback, arguments):
+        if life == self._life:
+            callback(*arguments)
 
-        def perform():
-            if self._stalled is not None:
-                self._stalled.append(lambda: later(perform))
-                return
-            cut, self._cut_next_job = self._cut_next_job, None
-            if cut:
-                self._calls_until_cut = self.random.randrange(self.random.choice((3, 10, 30)))
-            try:
-                outcome = job(), None
-            except PowerCut:
-                if not cut:
-                    raise
-            except Exception as error:
-                outcome = None, error
+    def _perform(self, place, job, done):
+        if self._stalled is not None:
+            self._stalled.append(lambda: self._later(place, self._perform, place, job, done))
+            return
+        cut, self._cut_next_job = self._cut_next_job, None
+        if cut:
+            self._calls_until_cut = self.random.randrange(self.random.choice((3, 10, 30)))
+        try:
+            outcome = job(), None
+        except PowerCut:
             if not cut:
-                later(done, *outcome)
-                return
-            on_cut, power = cut
-            if power:
-                self.power_cut()
-            else:
-                self.process_died()
-            on_cut()
-
-        later(perform)
+                raise
+        except Exception as error:
+            outcome = None, error
+        if not cut:
+            self._later(place, done, *outcome)
+            return
+        on_cut, power = cut
+        if power:
+            self.power_cut()
+        else:
+            self.process_died()
+        on_cut()
 
     def run_first(self, job, done):
         self.run(job, done)
