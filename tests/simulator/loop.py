@@ -159,9 +159,11 @@ class SimulatedLoop(asyncio.AbstractEventLoop):
         for _ in range(200):
             if not self.tasks:
                 break
-            for task in list(self.tasks):
-                task.cancel()
+            # Each takes a step first, or a coroutine that it was given would never be awaited.
+            tasks = list(self.tasks)
             self._run_ready()
+            for task in tasks:
+                task.cancel()
 
     def _on_task_done(self, task):
         host = self.tasks.pop(task)

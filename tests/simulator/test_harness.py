@@ -171,3 +171,19 @@ def test_an_error_anywhere_fails_the_run_and_names_the_seed(mishap):
     with pytest.raises((ValueError, TypeError, AssertionError)) as caught:
         world.run(story())
     assert "Seed 7" in caught.value.__notes__[-1]
+
+
+def test_a_task_that_is_spawned_after_the_verdict_is_not_cancelled_unbegun():
+    world, steps = World(1), []
+
+    async def work():
+        steps.append("begun")
+        await asyncio.Event().wait()
+
+    async def story():
+        host = world.add_host("a")
+        host.pause()
+        host.call(world.loop.call_soon, lambda: host.spawn(work()))
+
+    world.run(story())
+    assert steps == ["begun"] and not world.loop.tasks
