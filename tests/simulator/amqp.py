@@ -69,11 +69,13 @@ class AmqpClient(asyncio.Protocol):
         self._returned = set()
 
     @classmethod
-    async def connect(cls, host, user, password, *, heartbeat_s=60, frame_max=FRAME_BYTES_MAX):
+    async def connect(
+        cls, host, user, password, *, vhost="/", heartbeat_s=60, frame_max=FRAME_BYTES_MAX
+    ):
         client = cls(frame_max)
         try:
             await client._loop.create_connection(lambda: client, host, AMQP_PORT)
-            await client._open(user, password, heartbeat_s)
+            await client._open(user, password, vhost, heartbeat_s)
         except OSError as error:
             raise AmqpClosed(0, str(error)) from None
         except BaseException:
@@ -81,12 +83,12 @@ class AmqpClient(asyncio.Protocol):
             raise
         return client
 
-    async def _open(self, user, password, heartbeat_s):
+    async def _open(self, user, password, vhost, heartbeat_s):
         properties = {"capabilities": dict.fromkeys(_CAPABILITIES, True)}
         await self.call(ProtocolHeader(), 0)
         await self.call(Connection.StartOk(properties, response=f"\0{user}\0{password}"), 0)
         self.send(Connection.TuneOk(1, self._frame_max, heartbeat_s), 0)
-        await self.call(Connection.Open(), 0)
+        await self.call(Connection.Open(vhost), 0)
         await self.call(Channel.Open())
         await self.call(Confirm.Select())
         if heartbeat_s:

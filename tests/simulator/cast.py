@@ -26,20 +26,20 @@ class Cast:
         """Await `role()` until the end, or `rounds` times. A fault may cut any round short."""
         self._tasks.append(self.cluster.background(self._play(role, rounds, then)))
 
-    async def play_with_client(self, role):
+    async def play_with_client(self, role, *, rounds=None):
         """The same, for a role that is given a bundled client, the same one in every round."""
         random, names = self.random, self.cluster.names
         via = "".join(random.sample(names, random.choice((1, len(names), len(names)))))
         client = await self.cluster.client(via)
-        self.play(lambda: role(client), then=client.close)
+        self.play(lambda: role(client), rounds=rounds, then=client.close)
 
     @asynccontextmanager
-    async def amqp(self, via=""):
+    async def amqp(self, via="", **login):
         """An AMQP connection to this node or to any. It hangs up when the block ends."""
         via = via or self.random.choice(self.cluster.names)
         try:
             async with asyncio.timeout(CONNECT_S):
-                amqp = await self.cluster.amqp(via, heartbeat_s=HEARTBEAT_S)
+                amqp = await self.cluster.amqp(via, heartbeat_s=HEARTBEAT_S, **login)
         except TimeoutError:
             raise AmqpClosed(0, f"{via} does not answer") from None
         try:

@@ -251,9 +251,9 @@ class Cluster:
                     raise
                 await asyncio.sleep(0.2)
 
-    async def amqp(self, via, **options):
+    async def amqp(self, via, *, user=USER, **options):
         """A new AMQP connection to one node. It raises AmqpClosed if it cannot be opened."""
-        return await AmqpClient.connect(via, USER, PASSWORD, **options)
+        return await AmqpClient.connect(via, user, PASSWORD, **options)
 
     async def call(self, operation, /, *, via="", **arguments):
         """One operation, on a connection of its own."""
