@@ -242,7 +242,7 @@ class LedQueue:
         if (queue := self.queue) is None:
             return NOTHING
         waiting = queue.backlog.waiting
-        unacked = queue.consumers.held_count(self.state.queued)
+        unacked = queue.consumers.held_count(self.state.queued) + queue.backlog.returning_count
         parts = waiting.due_count, unacked, len(waiting.delays.pending), len(self.state.outbox)
         delivered = queue.backlog.dispatcher.delivered_count
         published = queue.intake.published_count

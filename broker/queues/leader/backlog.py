@@ -297,6 +297,11 @@ class Backlog:
         return bool(self.waiting or self._returning or self._postponing)
 
     @property
+    def returning_count(self) -> int:
+        """Of those whose requeue has yet to commit."""
+        return len((self._returning | self._postponing) & self._state.queued)
+
+    @property
     def oldest(self) -> int | None:
         """Of the messages that are ready or unacked."""
         return self.waiting.ready.lowest_with(self._out() & self._state.queued)

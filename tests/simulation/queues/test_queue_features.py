@@ -298,3 +298,15 @@ async def test_a_byte_limit_leaves_out_what_is_on_its_way_to_an_auto_ack_consume
     async with queue.consume(auto_ack=True, prefetch=2, idle=1) as messages:
         await queue.publish_many([b"a", b"b", b"c", b"d", b"e", b"f"])
         assert b"".join([message.body async for message in messages]) == b"abdef"
+
+
+@story()
+async def test_a_message_is_counted_while_its_nack_commits(cluster):
+    await cluster.declare("q", node="a")
+    queue = (await cluster.client("a")).queue("q")
+    await queue.publish(b"x")
+    message = await queue.get()
+    cluster["a"].disk.stall()
+    await message.nack()
+    await asyncio.sleep(0.1)
+    assert (await cluster.show("q"))["messages"] == 1
