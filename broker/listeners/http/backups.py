@@ -1,6 +1,7 @@
 """A backup as a download, and a restore as an upload."""
 
 import asyncio
+import logging
 import tempfile
 from dataclasses import asdict
 from typing import Any
@@ -14,11 +15,12 @@ from broker.listeners.http.call import Api, Call
 from broker.protocol.errors import BrokerError, Unavailable
 
 api = Api()
+logger = logging.getLogger("broker.http")
 
 
 @api.route("GET", "backup")
 async def download(call: Call) -> web.StreamResponse:
-    pieces = save(call.perform, Saved())
+    pieces = save(call.perform, saved := Saved())
     first = await anext(pieces)  # Any refusal comes before the status line.
     response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
     await response.prepare(call.request)
@@ -30,6 +32,8 @@ async def download(call: Call) -> web.StreamResponse:
         # The status has gone out, so only a broken transfer can tell the client.
         if transport := call.request.transport:
             transport.abort()
+    for warning in saved.warnings:
+        logger.warning("a backup over HTTP: %s", warning)
     return response
 
 
