@@ -35,6 +35,8 @@ class Sessions:
         self._open: dict[int, Session] = {}
         self._last_serial = 0
         self._reviewed_revocations = -1
+        # Of those let in while this node may have been behind: the hash that their login matched.
+        self._doubted: dict[int, str] = {}
 
     def __iter__(self) -> Iterator[Session]:
         """Sessions may close during the iteration."""
@@ -100,22 +102,35 @@ class Sessions:
             on_close=self._forget,
         )
         self.quotas.take(connection_quotas(user, vhost))
+        if self._metadata.lease.doubt():
+            self._doubted[session.serial] = self._hash_of(user)
         return session
+
+    def _hash_of(self, user: str) -> str:
+        return self._metadata.catalog.user(user).password_hash
 
     def _forget(self, session: Session) -> None:
         del self._open[session.serial]
+        self._doubted.pop(session.serial, None)
         self.quotas.give_back(connection_quotas(session.user, session.vhost))
         self._exclusive.on_session_closed(session)
 
     def review(self) -> None:
-        """End the sessions whose user or vhost has gone. Cheap when none has."""
+        """End the sessions whose user or vhost has gone, or whose password turns out to have been
+        an old one. Cheap when there are none."""
         catalog = self._metadata.catalog
-        if self._reviewed_revocations == catalog.revocations:
-            return
-        self._reviewed_revocations = catalog.revocations
-        for session in self:
-            if reason := session.revoked_reason():
-                _end(session, reason)
+        if self._reviewed_revocations != catalog.revocations:
+            self._reviewed_revocations = catalog.revocations
+            for session in self:
+                if reason := session.revoked_reason() or self._outdated_reason(session):
+                    _end(session, reason)
+        if self._doubted and not self._metadata.lease.doubt():
+            self._doubted.clear()
+
+    def _outdated_reason(self, session: Session) -> str | None:
+        if self._doubted.get(session.serial) in (None, self._hash_of(session.user)):
+            return None
+        return "the password had changed while this node was out of date"
 
     def close_those_with_channels(self, reason: str) -> None:
         """The rest only administer the node, which they still may when it is out of service."""

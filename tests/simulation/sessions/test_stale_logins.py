@@ -1,4 +1,4 @@
-"""An HTTP request whose password was checked by a node that was cut off."""
+"""A request or a connection whose password was checked by a node that was cut off."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ from broker.listeners.http import call as calls
 from broker.listeners.http.call import BACKEND, Call, NotAuthenticated
 from broker.protocol.message import Settlement, encode_route
 from broker.sessions.access.source import Source
-from tests.simulation.steps.accounts import add_user
+from tests.simulation.steps.accounts import add_user, log_in
 from tests.simulation.steps.messages import drain
 from tests.simulator.cluster import story
 
@@ -95,3 +95,17 @@ async def test_a_node_that_is_cut_off_can_still_be_managed(cluster):
     stop = admitted(cluster)
     assert await error_of(cluster, lambda call: call.perform("node.stop", name="c"), stop) is None
     assert not cluster["c"].node.backend.admin.links.in_service
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+@story()
+async def test_a_connection_ends_only_if_its_password_was_old_when_it_came(cluster, is_old):
+    client = await cut_off(cluster)
+    if is_old:
+        await client.call("user.set_password", name="ann", password="new")
+    async with log_in(via="c"):
+        (session,) = [it for it in cluster["c"].node.sessions if it.user == "ann"]
+        cluster.heal()
+        await cluster.ready()
+        await client.call("user.set_password", name="ann", password="newer")
+        assert session.closed == is_old
