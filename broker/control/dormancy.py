@@ -105,7 +105,8 @@ class Dormancy:
         leader, queue = led.hosted.replica.leader, self._catalog.queues.get(led.id)
         if not (leader and queue and led.idle_s() and leader.may_sleep and self._knows_enough()):
             return
-        if led.hosted.is_being_mended or self._now() < led.hosted.stays_awake_until:
+        # A queue that wakes cannot doubt resends, since the very publish that woke it is one.
+        if led.hosted.is_being_mended or led.may_have_forgotten():
             return
         rest = led.prepare_to_sleep()
         if rest is None or not self.is_in_place(queue, leader.replica.roster.voters):

@@ -88,7 +88,6 @@ class HostedReplica:
         self._events = events
         self.closed = False
         self.is_being_mended = False  # It may not fall asleep meanwhile.
-        self.stays_awake_until = -math.inf
         self.link_changes: list[tuple[str, bool]] = []
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time

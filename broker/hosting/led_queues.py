@@ -17,7 +17,7 @@ from broker.peers.calls import Call, Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import Unavailable
-from broker.protocol.message import PRODUCER_IDLE_S, Message
+from broker.protocol.message import Message
 from broker.queues.filters import Filter
 from broker.queues.jobs import backups, browsing, clearing, handover
 from broker.queues.jobs.browsing import Found, Peeked
@@ -102,10 +102,6 @@ class LedQueues:
     def start(self, hosted: HostedReplica) -> None:
         if hosted.group in self._catalog.queues:
             led = self.led[hosted.group] = self._make(hosted, self._dormant.resumed_by(hosted))
-            # A consumer may have had transient messages that a restart has lost. A resend of
-            # those must be doubted, and a queue that has slept doubts none.
-            if led.state.audience.nodes and led.may_have_forgotten():
-                hosted.stays_awake_until = hosted.reopened_at + PRODUCER_IDLE_S
             led.start()
 
     def stop(self, queue_id: int) -> None:

@@ -234,7 +234,10 @@ async def test_the_scrub_mends_the_file_of_rows(cluster):
 @pytest.mark.parametrize("count", [0, 3])
 @TYPES
 @story(seeds=3, **SLEEPY)
-async def test_power_cuts_while_it_falls_asleep_and_wakes_lose_nothing(cluster, kind, count):
+async def test_power_cuts_while_it_falls_asleep_and_wakes_lose_nothing(
+    cluster, kind, count, monkeypatch
+):
+    monkeypatch.setattr("broker.hosting.led_queue.PRODUCER_IDLE_S", 1)  # Or it would stay awake.
     orders, random = await cluster.declare("orders", type=kind, node="a"), cluster.random
     queue_id = cluster.queue_id("orders")
     for _ in range(6):

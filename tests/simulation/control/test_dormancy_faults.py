@@ -4,6 +4,8 @@ import asyncio
 from contextlib import suppress
 from unittest.mock import patch
 
+import pytest
+
 from broker.client import PublishUnknown
 from broker.storage import row_file
 from broker.storage.errors import Damaged
@@ -145,11 +147,12 @@ async def test_its_old_counts_do_not_return_when_the_leader_that_woke_it_dies(cl
     assert [name for *_, name in await client.call("backup.list")] == ["orders"]
 
 
+@pytest.mark.parametrize("restarts", [1, 2])
 @story(**SLEEPY)
-async def test_idling_after_a_restart_lets_no_resend_double_a_transient_message(cluster):
+async def test_idling_after_a_restart_lets_no_resend_double_a_transient_message(cluster, restarts):
     await cluster.declare("orders", node="a")
     sent = (await cluster.client("a")).queue("orders")
-    with patch("broker.hosting.led_queues.PRODUCER_IDLE_S", 20):
+    with patch("broker.hosting.led_queue.PRODUCER_IDLE_S", 30):
         async with (await cluster.client("b")).queue("orders").consume() as messages:
             await sent.publish(b"first")
             await (await anext(messages)).ack()
@@ -160,8 +163,12 @@ async def test_idling_after_a_restart_lets_no_resend_double_a_transient_message(
             cluster.power_cut("a")
             await message.ack()
             await cluster.restart("a")
-    await asyncio.sleep(8)
-    cluster.heal()
-    with suppress(PublishUnknown):
-        await publishing
-    await asleep(cluster, messages=0)
+        for _ in range(restarts - 1):
+            await cluster.until(lambda: not cluster.replica("a", "orders").machine.audience.nodes)
+            await cluster.restart("a")
+        await asyncio.sleep(8)
+        cluster.heal()
+        with suppress(PublishUnknown):
+            await publishing
+        await asleep(cluster, messages=0)
+    await sent.publish(b"it wakes the queue, and is sent twice for that", persistent=False)
