@@ -22,7 +22,7 @@ from broker.metadata.metadata import Metadata
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.queues.leader.clocks import Clocks
-from broker.replication.reign import incarnation_of
+from broker.replication.reign import TERM_MAX, incarnation_of
 from broker.tasks import sliced
 
 TICK_S = 0.5
@@ -40,6 +40,8 @@ RESTS_WAIT_S = 2.0
 WAKES_AT_ONCE = 32
 WAKE_POLL_S = 0.02
 JUST_WOKEN_MAX = 300
+# Each wake uses a term. From this one on a queue stays awake, and keeps the rest for failovers.
+SLEEPLESS_TERM = TERM_MAX // 2 + 1
 
 
 class Dormancy:
@@ -108,7 +110,7 @@ class Dormancy:
         # A queue that wakes cannot doubt resends, since the very publish that woke it is one.
         if led.hosted.is_being_mended or led.may_have_forgotten():
             return
-        rest = led.prepare_to_sleep()
+        rest = led.prepare_to_sleep() if led.term < SLEEPLESS_TERM else None
         if rest is None or not self.is_in_place(queue, leader.replica.roster.voters):
             return
         summary, clocks = rest

@@ -114,7 +114,7 @@ class Election:
         self._campaign_term = term = self._log.term + 1
         self._pre_votes = None
         self._votes = set()
-        self._log.set_vote(term, self._host.node_id)
+        self._replica.enter_term(term, self._host.node_id)
 
         def ask() -> None:
             if self._log.term == term:

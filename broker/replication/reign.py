@@ -13,6 +13,7 @@ from broker.storage.entry import NUMBER_BITS
 
 # A message's number holds its term above these bits, so no term is wider than the rest.
 _TERM_BITS = 64 - NUMBER_BITS
+TERM_MAX = (1 << _TERM_BITS) - 1
 
 
 def reign_of(incarnation: int, term: int) -> int:

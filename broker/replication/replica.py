@@ -16,7 +16,7 @@ from broker.replication.election import BACK_OFF_MAX, Election
 from broker.replication.follower import Follower
 from broker.replication.host import Host, Machine, Tuning
 from broker.replication.leader import Leader
-from broker.replication.reign import reign_of, split_reign
+from broker.replication.reign import TERM_MAX, reign_of, split_reign
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.replication.upkeep import Upkeep
 from broker.storage.entry import COMMAND, CONFIG, GAP, Checkpoint, Entry
@@ -30,8 +30,8 @@ TERMS_SKIPPED = 100
 
 
 class Unsound(Exception):
-    """This replica's state cannot be trusted: it could not apply an entry, or its leader
-    contradicts one that it knows to be committed."""
+    """This replica cannot go on: it could not apply an entry, its leader contradicts one that it
+    knows to be committed, or its group has no term left."""
 
 
 class Replica:
@@ -182,10 +182,16 @@ class Replica:
 
     # Roles.
 
+    def enter_term(self, term: int, vote: str | None) -> None:
+        """A wider term would spill into the reign's incarnation, and pass for a repair."""
+        if term > TERM_MAX:
+            raise Unsound(f"its group has used up all {TERM_MAX:,} terms")
+        self.log.set_vote(term, vote)
+
     def _observe(self, term: int) -> None:
         if term > self.log.term:
             self.step_down()
-            self.log.set_vote(term, None)
+            self.enter_term(term, None)
             self._lose_leader()
 
     def _follow(self, node: str, term: int) -> None:
