@@ -1,5 +1,6 @@
 """An operator's last resorts, when a group has lost its majority or its only replica for good."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
+from broker.catalog.names import quoted
 from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.replicas import Replicas
@@ -18,7 +20,7 @@ from broker.peers import wire
 from broker.peers.calls import Call, Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
-from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.queues.replicated.restoring import restore_state
 from broker.replication.mirrors import RecordedReplica
 from broker.replication.roster import FOUNDER, Roster
@@ -35,6 +37,10 @@ REPAIR_ELECTION_WAIT_S = 2.0
 STANDING = Call[[int], Sequence[Any] | None]("standing")
 FORCE = Call[[int], None]("force")
 REOPEN = Call[[int, bool], None]("reopen")
+
+
+class Unranked(Unavailable):
+    """A node in reach cannot say what its replica holds, so no other may be chosen over it."""
 
 
 def _may_lead_alone(queue: QueueDefinition) -> bool:
@@ -99,9 +105,27 @@ class ForcedRecovery:
 
     async def survivors(self, group: int) -> dict[str, Sequence[Any]]:
         """Each reachable node's standing in the group: the greatest has the most to save."""
+
+        async def ask(node: str) -> Sequence[Any] | BrokerError | None:
+            try:
+                return await self._calls.call(node, STANDING(group))
+            except BrokerError as error:
+                return error
+
         nodes = [node for node in self._membership.nodes if self._links.reachable(node)]
-        standings = await self._calls.call_each(nodes, STANDING(group))
-        return {node: standing for node in nodes if (standing := standings.get(node))}
+        standings = {}
+        for node, answer in zip(nodes, await asyncio.gather(*map(ask, nodes)), strict=True):
+            if isinstance(answer, BrokerError):
+                if not self._links.reachable(node):
+                    continue
+                raise Unranked(
+                    f"node {quoted(self._membership.name_of(node))} may have the best replica of "
+                    f"{self._metadata.label(group)}, but {answer}: try again, or stop that node "
+                    "to go on without it"
+                )
+            if answer:
+                standings[node] = answer
+        return standings
 
     async def force_best(self, group: int, check: Check) -> str | None:
         """Make the best surviving replica the whole group. Returns its node, if there is one.
@@ -110,22 +134,41 @@ class ForcedRecovery:
         """
         survivors = await self.survivors(group)
         check()
+        if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
+            return lead.node
         best = max(survivors, key=lambda node: tuple(survivors[node]), default=None)
         if best is not None:
             await self._calls.call(best, FORCE(group), timeout_s=600)
         return best
 
     async def _standing(self, group: int) -> Sequence[Any] | None:
-        await self._dormant.wake_here(group)
+        if group > 0:
+            await self._get_running(group)
         hosted = self._replicas.hosted.get(group)
         shared = self._metadata.shared.get(group)
         known_index = shared.index if shared else 0
         if hosted:
             log = hosted.replica.log
-            missing = len(hosted.replica.backfill.missing)
+            # One that has only been invited lacks no body, since it knows of none.
+            is_whole = log.last_index > 0 and not hosted.replica.backfill.missing
             incarnation = hosted.replica.incarnation if log.last_index else 0
-            return known_index, True, not missing, incarnation, log.last_term, log.last_index
+            return known_index, True, is_whole, incarnation, log.last_term, log.last_index
         return (known_index, False) if shared or group in self._replicas.paths else None
+
+    async def _get_running(self, queue_id: int) -> None:
+        """Raises Unavailable if this node has a replica that is sound, but cannot run yet."""
+        replicas = self._replicas
+
+        def has_been_seen() -> bool:
+            return queue_id <= replicas.seen_through or queue_id not in replicas.paths
+
+        await self._metadata.changed.until(has_been_seen, self._timeout_s / 2)
+        if not has_been_seen():
+            raise Unavailable("it is still opening its queues")
+        await self._dormant.wake_here(queue_id)
+        await self._reopen(queue_id, damaged_too=False)
+        if queue_id in replicas.paths and replicas.waits_out_shortage(queue_id):
+            raise Unavailable(f"it waits out a shortage ({replicas.fenced[queue_id]})")
 
     async def _reopen(self, group: int, damaged_too: bool) -> None:
         """Try a fenced replica again: its fault may have been a full or failing disk."""

@@ -9,7 +9,7 @@ from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.control.bootstrap import listed
-from broker.control.recovery import ForcedRecovery
+from broker.control.recovery import ForcedRecovery, Unranked
 from broker.control.service import EXPECT_RESET
 from broker.hosting.replicas import RELIES_ON, VOTERS
 from broker.metadata.membership import RemoveNode, UpdateNode, last_disc_node
@@ -203,7 +203,11 @@ class Removal:
 
     async def _recover(self, queue: QueueDefinition, check: Check) -> str:
         label = self._metadata.label(queue.id)
-        if best := await self._recovery.force_best(queue.id, check):
+        try:
+            best = await self._recovery.force_best(queue.id, check)
+        except Unranked as error:  # The node has been removed by now, and other queues are waiting.
+            return f"{label} stays down until `queue repair --accept-loss`: {error}"
+        if best:
             name = quoted(self._membership.name_of(best))
             return f"{label} goes on from its replica on {name}: messages that it lacked are lost"
         if any(

@@ -1,0 +1,108 @@
+"""A forced repair goes on from the best replica in reach, even one that is not running."""
+
+import asyncio
+from unittest.mock import patch
+
+import pytest
+
+from broker.client import Unavailable
+from broker.hosting.queue_replicas import QueueReplicas
+from tests.simulation.control.test_dormancy import SLEEPY, asleep
+from tests.simulation.steps.disks import IN_SEGMENTS
+from tests.simulator.cluster import story
+from tests.simulator.invariants import group_of
+
+# Five replicas, so that two are a minority, on enough nodes for the cluster to outlast the rest.
+WIDE = {"nodes": 7}
+
+
+async def one_lags(cluster):
+    """Returns the traffic, a node that has all of it, one that is down and lags, and the rest."""
+    arguments = {"x-quorum-initial-group-size": 5}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    best, lagging, *rest = (await cluster.show("orders"))["members"]
+    await cluster.stop(lagging)
+    await orders.confirm(10, via=best)
+    return orders, best, lagging, "".join(rest)
+
+
+async def lose(cluster, rest, *, returning):
+    cluster.kill(rest)
+    await cluster.start(returning)
+    await cluster.ready()
+    await cluster.until_shown("orders", leader=None)
+
+
+def repair(cluster):
+    return cluster.call("queue.repair", name="orders", accept_loss=True)
+
+
+@story(**WIDE)
+async def test_it_waits_for_a_node_that_is_still_opening_its_queues(cluster):
+    orders, best, lagging, rest = await one_lags(cluster)
+    await lose(cluster, rest, returning=lagging)
+    prepare = QueueReplicas._prepare
+
+    async def prepare_slowly(queue_replicas, queue_id):
+        await asyncio.sleep(5)
+        return await prepare(queue_replicas, queue_id)
+
+    with patch.object(QueueReplicas, "_prepare", prepare_slowly):
+        await cluster.restart(best)
+        await repair(cluster)
+    assert len(await orders.drain()) == 10
+
+
+@pytest.mark.parametrize("trouble", ["full", "stalled"])
+@story(**WIDE, **SLEEPY)
+async def test_it_is_refused_while_a_replica_cannot_wake(cluster, trouble):
+    orders, best, lagging, rest = await one_lags(cluster)
+    await asleep(cluster)
+    await lose(cluster, rest, returning=lagging)
+    disk = cluster[best].disk
+    capacity = disk.capacity
+    if trouble == "full":
+        disk.capacity = disk.used_bytes() // 2
+    else:
+        disk.stall()
+    with pytest.raises(Unavailable, match=f"node '{best}' may have the best replica"):
+        await repair(cluster)
+    if trouble == "full":
+        removed = await cluster.call("node.remove", via=lagging, name=rest[0], force=True)
+        assert "stays down until `queue repair" in removed["warnings"][0]
+    disk.capacity = capacity
+    disk.resume()
+    await cluster.until(lambda: repair(cluster))
+    assert len(await orders.drain()) == 10
+
+
+@IN_SEGMENTS
+@story(nodes=5, publish_timeout_s=1.0)
+async def test_a_forced_removal_prefers_a_replica_that_only_failed_a_write(cluster):
+    arguments = {"x-quorum-initial-group-size": 3}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    _, lagging, lost = (await cluster.show("orders"))["members"]
+    cluster.kill(lagging)
+    await orders.confirm(10, via="a")
+    await asyncio.sleep(3)
+    cluster["a"].disk.fail_next_sync()
+    await orders.publish(1, via="a")
+    await lose(cluster, lost, returning=lagging)
+    await cluster.call("node.remove", name=lost, force=True)
+    assert len(await orders.drain()) >= 10
+
+
+@story()
+async def test_an_empty_newcomer_does_not_outrank_a_mirror_that_lacks_the_backlog(cluster):
+    orders = await cluster.declare("orders", node="a")
+    group = group_of(cluster.replica("a", "orders"))
+    await (await cluster.client()).queue("orders").publish(b"backlog")
+    pair = {"ha-mode": "nodes", "ha-params": ["a", "b"], "ha-sync-mode": "manual"}
+    pair |= {"ha-promote-on-failure": "when-synced"}
+    await cluster.call("policy.set", name="ha", pattern="orders", definition=pair)
+    await cluster.until_shown("orders", online=["a", "b"])
+    await orders.confirm(10)
+    await cluster["c"].host.spawn(cluster["c"].node.replicas.invite(group[1], 1, 0))
+    cluster.kill("a")
+    await cluster.until_shown("orders", leader=None)
+    assert await repair(cluster) == {"messages": 10, "messages_lost": 1}
