@@ -144,7 +144,7 @@ async def preview(
 
 
 async def _rows(admin: Admin, effects: Sequence[_Effect]) -> list[dict[str, Any]]:
-    measured = await stats_of(admin, [effect.queue.id for effect in effects], Detail.LAGS)
+    measured = await stats_of(admin, [effect.queue.id for effect in effects], Detail.TTLS)
     rows = []
     for effect in effects:
         stats = measured.get(effect.queue.id)
@@ -175,7 +175,7 @@ def _losses(old: QueueSettings, new: QueueSettings, stats: QueueStats) -> tuple[
     drops = new.overflow == "drop-head"
     removed = max(0, waiting - new.length_max) if drops and new.length_max is not None else 0
     too_large = drops and new.bytes_max is not None and stats.message_bytes > new.bytes_max
-    age_ms = stats.head_message_age_ms or 0
+    age_ms = stats.ttl_spent_ms or 0
     too_old = new.message_ttl_ms not in (None, old.message_ttl_ms) and age_ms >= (
         new.message_ttl_ms or 0
     )

@@ -14,6 +14,7 @@ import msgspec
 from broker.catalog.definitions import QueueDefinition
 from broker.control.placement import Placement
 from broker.hosting.dormant import DormantReplicas, Nap
+from broker.hosting.figures import earliest_ttl_start_ms
 from broker.hosting.led_queue import LedQueue
 from broker.hosting.led_queues import LedQueues
 from broker.hosting.replicas import Replicas
@@ -116,7 +117,10 @@ class Dormancy:
         summary, clocks = rest
         due_ms = self._due_ms(led.id, summary, clocks.unused_s)
         if due_ms is None or due_ms > self._wall_ms() + 2000 * AHEAD_S:
-            leader.sleep(msgspec.to_builtins(rest, builtin_types=[bytes]))
+            # This reads the whole table, so it waits until the sleep is certain.
+            ttl_start_ms = earliest_ttl_start_ms(led.state)
+            summary = msgspec.structs.replace(summary, ttl_start_ms=ttl_start_ms)
+            leader.sleep(msgspec.to_builtins((summary, clocks), builtin_types=[bytes]))
 
     def _knows_enough(self) -> bool:
         return self._links.in_service and all(it.trusted for it in self._metadata.shared.values())

@@ -1,5 +1,6 @@
 """Takes the statistics of a queue that this node leads, or keeps while it is dormant."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 
 from broker.catalog.definitions import QueueDefinition
@@ -9,6 +10,7 @@ from broker.hosting.stats import Detail, QueueStats, Readings, ReplicaStats
 from broker.metadata.metadata import Metadata
 from broker.peers.directory import Directory
 from broker.peers.links import Links
+from broker.queues.replicated.state import QueueState
 from broker.replication.progress import Progress
 from broker.replication.reign import split_reign
 from broker.replication.roster import Rule
@@ -58,6 +60,8 @@ class Figures:
             stats.replica_lag_max = max(lags, default=0)
         if detail >= Detail.REPLICAS:
             stats.replicas = self._replicas_of(led)
+        if detail >= Detail.TTLS:
+            stats.ttl_spent_ms = self._since(earliest_ttl_start_ms(state))
         return stats
 
     def measure_dormant(self, queue: QueueDefinition, row: Row, detail: Detail) -> QueueStats:
@@ -69,8 +73,8 @@ class Figures:
             stats.counts = summary.counts
             stats.message_bytes = summary.message_bytes
             stats.messages_lost = summary.messages_lost
-        if detail >= Detail.LAGS and summary.head_arrived_ms is not None:
-            stats.head_message_age_ms = max(0, self._wall_ms() - summary.head_arrived_ms)
+        if detail >= Detail.LAGS:
+            stats.head_message_age_ms = self._since(summary.head_arrived_ms)
         if detail >= Detail.REPLICAS:
             own, name_of = self._links.node_id, self._membership.name_of
             members = [own, *(node for node in row.voters if node != own)]
@@ -82,7 +86,12 @@ class Figures:
                 syncing={},
                 lags=[0 if node in dormant_nodes else None for node in members],
             )
+        if detail >= Detail.TTLS:
+            stats.ttl_spent_ms = self._since(summary.ttl_start_ms)
         return stats
+
+    def _since(self, time_ms: int | None) -> int | None:
+        return None if time_ms is None else max(0, self._wall_ms() - time_ms)
 
     def is_degraded(self, led: LedQueue) -> bool:
         """Whether one of its replicas could not take over now, or its policy asks for more."""
@@ -115,6 +124,20 @@ class Figures:
             },
             lags=[0, *(_lag_of(led, followers.get(node)) for node in others)],
         )
+
+
+def earliest_ttl_start_ms(state: QueueState) -> int | None:
+    """No queued message's TTL begins before this. Delays and restores put TTLs out of order, so it
+    reads every page, from its first queued message to its last."""
+    starts = []
+    for page in state.table.pages.values():
+        if not (queued := state.queued.between(page.start, page.start + len(page.sizes))):
+            continue
+        first, last = queued.first - page.start, queued.last - page.start
+        arrivals = slice(bisect_right(page.offsets, first) - 1, bisect_right(page.offsets, last))
+        undelayed_ms = min(page.ttl_starts[first : last + 1]) if last < len(page.ttl_starts) else 0
+        starts.append(max(min(page.times[arrivals]), undelayed_ms))
+    return min(starts, default=None)
 
 
 def _head_age_ms(led: LedQueue) -> int | None:

@@ -32,6 +32,7 @@ class Summary(msgspec.Struct, array_like=True, frozen=True, gc=False):
     messages_lost: int = 0
     head_arrived_ms: int | None = None
     due_ms: int | None = None  # When a message expires or is released.
+    ttl_start_ms: int | None = None  # No message's TTL begins before this.
 
     def holds_under(self, settings: QueueSettings) -> bool:
         return self.fingerprint == fingerprint(settings, not self.counts.messages)

@@ -20,6 +20,7 @@ class Detail(IntEnum):
     COUNTS = 1
     LAGS = 2
     REPLICAS = 3
+    TTLS = 4
 
 
 class Query(NamedTuple):
@@ -90,6 +91,8 @@ class QueueStats(msgspec.Struct, omit_defaults=True, gc=False):
     # From Detail.REPLICAS on.
     replicas: ReplicaStats | None = None
     is_dormant: bool = False
+    # From Detail.TTLS on.
+    ttl_spent_ms: int | None = None  # No message's TTL has run for longer.
 
     @property
     def head_message_age_s(self) -> float:
