@@ -14,6 +14,7 @@ import msgspec
 from broker.catalog.definitions import QueueDefinition
 from broker.control.placement import Placement
 from broker.hosting.dormant import DormantReplicas, Nap
+from broker.hosting.figures import earliest_ttl_start_ms
 from broker.hosting.led_queue import LedQueue
 from broker.hosting.led_queues import LedQueues
 from broker.hosting.replicas import Replicas
@@ -22,7 +23,7 @@ from broker.metadata.metadata import Metadata
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.queues.leader.clocks import Clocks
-from broker.replication.reign import incarnation_of
+from broker.replication.reign import TERM_MAX, incarnation_of
 from broker.tasks import sliced
 
 TICK_S = 0.5
@@ -40,6 +41,8 @@ RESTS_WAIT_S = 2.0
 WAKES_AT_ONCE = 32
 WAKE_POLL_S = 0.02
 JUST_WOKEN_MAX = 300
+# Each wake uses a term. From this one on a queue stays awake, and keeps the rest for failovers.
+SLEEPLESS_TERM = TERM_MAX // 2 + 1
 
 
 class Dormancy:
@@ -105,15 +108,19 @@ class Dormancy:
         leader, queue = led.hosted.replica.leader, self._catalog.queues.get(led.id)
         if not (leader and queue and led.idle_s() and leader.may_sleep and self._knows_enough()):
             return
-        if led.hosted.is_being_mended or self._now() < led.hosted.stays_awake_until:
+        # A queue that wakes cannot doubt resends, since the very publish that woke it is one.
+        if led.hosted.is_being_mended or led.may_have_forgotten():
             return
-        rest = led.prepare_to_sleep()
+        rest = led.prepare_to_sleep() if led.term < SLEEPLESS_TERM else None
         if rest is None or not self.is_in_place(queue, leader.replica.roster.voters):
             return
         summary, clocks = rest
         due_ms = self._due_ms(led.id, summary, clocks.unused_s)
         if due_ms is None or due_ms > self._wall_ms() + 2000 * AHEAD_S:
-            leader.sleep(msgspec.to_builtins(rest, builtin_types=[bytes]))
+            # This reads the whole table, so it waits until the sleep is certain.
+            ttl_start_ms = earliest_ttl_start_ms(led.state)
+            summary = msgspec.structs.replace(summary, ttl_start_ms=ttl_start_ms)
+            leader.sleep(msgspec.to_builtins((summary, clocks), builtin_types=[bytes]))
 
     def _knows_enough(self) -> bool:
         return self._links.in_service and all(it.trusted for it in self._metadata.shared.values())
