@@ -4,6 +4,8 @@ The promise: they lose and double nothing, are listed with true counts while the
 the end sleep with every replica up to date.
 """
 
+from unittest.mock import patch
+
 from tests.simulator.cast import despite_faults
 
 
@@ -34,7 +36,9 @@ class IdleQueues:
         cluster = self._cluster
         for queue in self._queues:
             if cluster[cluster.names[0]].settings["dormant_after_s"] < 10:
-                shown = await cluster.settled(queue.name, dormant=True)
+                # Or a classic queue that a restart found awake would stay so for ten minutes.
+                with patch("broker.hosting.led_queue.PRODUCER_IDLE_S", 0):
+                    shown = await cluster.settled(queue.name, dormant=True)
                 peeked = await (await queue.client()).queue(queue.name).peek(10_000)
                 assert len(peeked) == shown["messages"], f"{queue.name} slept with a wrong count"
             await queue.empty()
