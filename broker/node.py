@@ -438,6 +438,8 @@ class Node:
             lead = self.directory.lead(hosted.group)
             if lead and incarnation_of(lead.reign) > hosted.replica.incarnation:
                 self.on_unreconciled(hosted)
+            elif self.directory.has_leader(hosted.group):
+                hosted.run(hosted.replica.election.on_leader_announced)
         self.metadata.changed.notify()
 
     # Events from the replicas.

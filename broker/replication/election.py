@@ -41,6 +41,12 @@ class Election:
         if self._replica.leader_node is None and self._votes is None:
             self._ask_for_pre_votes()
 
+    def on_leader_announced(self) -> None:
+        """One that was left out asks now, since the leader may sleep before its next round."""
+        leader = self._host.announced_leader()
+        if self._replica.leader_node is None and leader and leader != self._host.node_id:
+            self._replica.send(leader, messages.PreVote(self._log.last_index, self._log.last_term))
+
     def start_timer(self, back_off: float = 1.0) -> None:
         if self._timer:
             self._timer.cancel()

@@ -172,3 +172,15 @@ async def test_idling_after_a_restart_lets_no_resend_double_a_transient_message(
             await publishing
         await asleep(cluster, messages=0)
     await sent.publish(b"it wakes the queue, and is sent twice for that", persistent=False)
+
+
+@story(seeds=4, dormant_after_s=0.1)
+async def test_a_replica_left_out_while_away_is_retired_by_a_queue_that_soon_sleeps(cluster):
+    await cluster.declare("q", type="quorum", node="a")
+    await cluster.settled("q", dormant=True)
+    queue_id = cluster.queue_id("q")
+    cluster.kill("c")
+    await cluster.call("queue.remove_member", via="a", name="q", node="c")
+    await cluster.settled("q", dormant=True, members=["a", "b"])
+    await cluster.restart("c")
+    await cluster.until(lambda: queue_id not in cluster["c"].node.replicas.paths)
