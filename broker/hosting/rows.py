@@ -119,9 +119,9 @@ class Rows:
         rows: dict[int, Row] = {}
         for changes, follows_damage in self._file.read(_decode):
             if follows_damage:
-                # A stale row has forgotten votes and entries, so its group must replace it. But a
-                # sole replica has promised nothing to any other, and none could replace it.
-                rows = {id: row for id, row in rows.items() if row.whole and len(row.voters) == 1}
+                # A stale row has forgotten votes and entries, so its group must replace it. That
+                # goes for a sole voter's too, since its queue may have moved or been converted.
+                rows = {}
             for queue_id, row in changes:
                 if row:
                     rows[queue_id] = compact(row)

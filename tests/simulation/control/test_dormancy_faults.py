@@ -184,3 +184,29 @@ async def test_a_replica_left_out_while_away_is_retired_by_a_queue_that_soon_sle
     await cluster.settled("q", dormant=True, members=["a", "b"])
     await cluster.restart("c")
     await cluster.until(lambda: queue_id not in cluster["c"].node.replicas.paths)
+
+
+@pytest.mark.parametrize("others_down", [False, True])
+@story(nodes=5, seeds=2, **SLEEPY)
+async def test_a_sole_row_does_not_outlive_its_conversion(cluster, others_down):
+    orders = await cluster.declare("orders", type="classic", node="a")
+    await asleep(cluster)
+    size_at_first = cluster["a"].disk.size(row_file.PATH)
+    await cluster.call("queue.convert", name="orders", type="quorum")
+    await asleep(cluster, type="quorum", converting=False)
+    await orders.confirm(3, via="a")
+    await orders.consume(3, via="a")
+    shown = await asleep(cluster, messages=0)
+    others = "".join(it for it in shown["members"] if it != "a")
+    await asyncio.sleep(2)
+    cluster.kill("a" + (others if others_down else ""))
+    cluster["a"].disk.cut_short(row_file.PATH, size_at_first)
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    publishing = asyncio.ensure_future(orders.confirm(5, via="a"))
+    await asyncio.wait([publishing], timeout=5)
+    if others_down:
+        await cluster.start(others)
+    await publishing
+    await asyncio.sleep(20)
+    assert len(await orders.drain(via=others[0])) in (5, 8)
