@@ -84,6 +84,7 @@ class Journal:
 
         # The roll of this file, and that of the last frame with its offset.
         self._roll = {path: (path, it.replica_id, it.end) for path, it in self.pending.items()}
+        self._old_roll: dict[str, Row] = {}  # Of the old file, until all in it are dealt with.
         self._last_roll: list[Row] = []
         self._last_offset = self._full_roll_offset = self._file.size
         self._indexed_size = replay.indexed_size
@@ -227,9 +228,10 @@ class Journal:
             done(self._error)
             self._go_on()
             return
-        if file.size - self._full_roll_offset > FULL_ROLL_BYTES * len(self._roll):
+        row_count = len(self._roll) + len(self._old_roll)
+        if file.size - self._full_roll_offset > FULL_ROLL_BYTES * row_count:
             since = 0
-            roll = list(self._roll.values())
+            roll = self._full_roll()
             self._full_roll_offset = file.size
         frame = files.encode_frame(file, since, roll, records)
         size = len(frame[0]) + len(frame[1])
@@ -254,6 +256,10 @@ class Journal:
             partial(files.write_frame, self._disk, file, frame, ahead_bytes), written
         )
 
+    def _full_roll(self) -> list[Row]:
+        """After damage, a replay voids every record of a replica that this omits."""
+        return list((self._old_roll | self._roll).values())
+
     def _note_rows(self, records: list[JournalRecord]) -> None:
         rows: dict[str, Row] = {}
         for record in records:
@@ -261,6 +267,7 @@ class Journal:
                 rows[record[1]] = record[1:4]
             elif record[0] == files.FORGOTTEN:
                 self._roll.pop(record[1], None)
+                self._old_roll.pop(record[1], None)
                 rows.pop(record[1], None)
         self._roll |= rows
         self._last_roll = list(rows.values())
@@ -330,13 +337,14 @@ class Journal:
 
     def _roll_over(self) -> None:
         old, disk = self._file, self._disk
-        old.roll = list(self._roll.values())
+        old.roll = self._full_roll()
         self._is_indexing = True
 
         def job() -> JournalFile:
             # A try that failed late may have left it in the index, so it is never made twice.
             new = self._next_file = self._next_file or files.new_file(disk, old.serial + 1, [])
-            files.save_index(disk, [old.row(), new.row()])
+            # The index vouches for no frame of it yet, so its empty roll is never called.
+            files.save_index(disk, [old.row(), JournalFile(new.serial, new.marker).row()])
             return new
 
         def done(new: JournalFile | None, error: BaseException | None) -> None:
@@ -348,9 +356,10 @@ class Journal:
                 self._next_file = None
                 self._is_quiet = False
                 self._unsettled = list(self._roll)
+                self._old_roll = self._roll
                 self._roll = {}
                 self._last_roll = []
-                self._last_offset = self._full_roll_offset = self._indexed_size = new.size
+                self._last_offset = self._full_roll_offset = self._indexed_size = files.FRAMES_START
             elif error:
                 self._note_failure(error)
             self._go_on()
@@ -378,6 +387,7 @@ class Journal:
         self._write_frame([it for path in paths for it in _restated(self.pending[path])], done)
 
     def _delete_old_files(self) -> None:
+        self._old_roll = {}
         self._save_index([], self._old_files)
 
     def _save_index(self, kept: list[JournalFile], gone: list[JournalFile] | None = None) -> None:
@@ -387,7 +397,7 @@ class Journal:
         disk = self._disk
         size = self._file.size
         self._is_indexing = True
-        self._file.roll = list(self._roll.values())
+        self._file.roll = self._full_roll()
         rows = [file.row() for file in (*kept, self._file)]
 
         def job() -> None:

@@ -54,7 +54,6 @@ class Replay:
         reached = files.FRAMES_START
         lost_from: int | None = None  # Where damage starts that no roll has accounted for.
         cleared: set[str] = set()
-        named: set[str] = set()  # Founded here, so in every full roll until they are forgotten.
         is_indexed = True  # Whether the index's roll is still to come.
         for start, end, content in files.frames(file.marker, data):
             if start > reached:
@@ -64,16 +63,14 @@ class Replay:
             if is_indexed and start >= file.size:
                 is_indexed = False
                 if lost_from and lost_from < file.size:
-                    self._call_roll(file.roll, named)
+                    self._call_roll(file.roll, is_full=True)
                     lost_from = file.size if start > file.size else None
             since, roll, records = msgpack.unpackb(content, use_list=False)
             if lost_from and since <= lost_from:
-                self._call_roll(roll, set() if since else named)
+                self._call_roll(roll, is_full=not since)
                 lost_from = None
             for record in records:
                 self._apply(*record)
-                if record[0] == files.FOUNDED:
-                    named.add(record[1])
                 if record[0] in (files.FOUNDED, files.FORGOTTEN):
                     cleared.add(record[1])
                     if self._cleared is not None:
@@ -83,7 +80,7 @@ class Replay:
             self._cleared = cleared
         if is_indexed and (lost_from or reached < file.size):
             file.is_damaged = True
-            self._call_roll(file.roll, named)
+            self._call_roll(file.roll, is_full=True)
         # Only the last file may have gone on beyond what the index says.
         is_cut = len(data) < file.size or unread_until > max(reached, file.size)
         if is_cut and file is self.files[-1]:
@@ -94,9 +91,10 @@ class Replay:
         file.length = len(data)
         file.roll = [(path, it.replica_id, it.end) for path, it in self.pending.items()]
 
-    def _call_roll(self, roll: Sequence[Row], expected: set[str]) -> None:
-        for path in expected - {row[0] for row in roll}:
-            self.pending.pop(path, None)
+    def _call_roll(self, roll: Sequence[Row], is_full: bool) -> None:
+        if is_full:  # One that it omits has been forgotten, or settled in its own files.
+            for path in self.pending.keys() - {row[0] for row in roll}:
+                del self.pending[path]
         for path, replica_id, position in roll:
             if position > (pending := self._find(path, replica_id)).end:
                 pending.replay(position, [])

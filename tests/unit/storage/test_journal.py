@@ -496,3 +496,43 @@ def test_an_index_that_had_no_room_is_tried_again_but_holds_up_no_stop(node, sim
     node.journal.close(lambda: closed.append(True))
     node.settle()
     assert closed
+
+
+def begin_a_rollover(node, monkeypatch):
+    """It cannot finish, since the jobs that settle the logs never end. Gives the new file."""
+    monkeypatch.setattr(node, "run_first", node.run)
+    monkeypatch.setattr(node, "run", lambda *_: None)
+    node.journal._file_bytes_max = 100
+    node.journal.tick()
+    node.settle()
+    node.journal._file_bytes_max = EVERYTHING
+    return node.journal._file
+
+
+def test_a_bad_stretch_in_the_new_file_does_not_revive_a_replica_of_the_old(node, monkeypatch):
+    one, *others = founded(node, 1 + journal.SETTLING_MAX)
+    one.append(3)
+    new = begin_a_rollover(node, monkeypatch)
+    start = new.size
+    one.append(1)
+    sleep(one)
+    end = new.size
+    others[0].append(20)
+    monkeypatch.undo()
+    overwrite(node.disk, new.path, start, bytes(end - start))
+    assert after_restart(node, others) == [20, 0, 0]
+    assert node.replay.paths == [it.path for it in others]
+
+
+@pytest.mark.parametrize("lost_count", [1, 3])
+def test_a_bad_stretch_in_the_new_file_spares_the_replicas_of_the_old(
+    node, monkeypatch, lost_count
+):
+    replicas = founded(node, 2)
+    replicas[0].append(3)
+    new = begin_a_rollover(node, monkeypatch)
+    replicas[1].append(20 if lost_count > 1 else 1)
+    monkeypatch.undo()
+    lost = list(frames(new.marker, content(node.disk, new.path)))[:lost_count]
+    overwrite(node.disk, new.path, lost[0][0], bytes(lost[-1][1] - lost[0][0]))
+    assert after_restart(node, replicas) == [3, None if lost_count > 1 else 1]
