@@ -62,6 +62,12 @@ class _Seal(NamedTuple):
     frame_count: int = 0
 
 
+class _Copy(NamedTuple):
+    start: int
+    size: int
+    content: memoryview
+
+
 class Frame(NamedTuple):
     content: memoryview
     follows_damage: bool  # What was lost before it may have cancelled any earlier row.
@@ -93,23 +99,48 @@ class RowFile:
         seal = self._seal if self._seal.marker == marker else _Seal()
         reached, is_whole = FRAMES_START, marker == markers[0] and len(data) >= FRAMES_START
         count = 0
+        file = _File(0, marker)  # As far as it has both copies of every frame.
+        lone: _Copy | None = None  # Of the frame after that.
         for start, end, content in files.frames(marker, data) if marker else ():
             if (number := int.from_bytes(content[:_NUMBER_BYTES])) > count:
                 yield Frame(content[_NUMBER_BYTES:], number > count + 1)
                 count = number
-            is_whole &= start == reached
             reached = end
+            size = end - start
+            if number != file.frame_count + 1 or start not in (file.size, file.size + size):
+                is_whole = False
+            elif lone:
+                file.size, file.frame_count, lone = end, number, None
+            else:
+                lone = _Copy(start, size, content)
         if unread_until > reached or count < seal.frame_count:
             yield Frame(memoryview(msgspec.msgpack.encode([])), True)
-        elif is_whole and reached >= seal.size:
-            # After kill -9 the page cache shows what was never synced, and perhaps a torn write.
-            self._disk.truncate(PATH, reached)
-            self._disk.sync(PATH)
-            self._disk.sync_directory(JOURNAL)
-            self._file = _File(0, marker, reached, length=reached, frame_count=count)
+        elif is_whole and file.size >= seal.size and self._adopt(file, lone):
             return
         self.was_damaged = True
         self._keep_a_copy(data)
+
+    def _adopt(self, file: _File, lone: _Copy | None) -> bool:
+        """After kill -9 the page cache shows what was never synced, and perhaps a torn write. If
+        that has left one copy, the other is written. Returns False if there is no room for it."""
+        if lone:
+            offset = file.size + lone.size if lone.start == file.size else file.size
+            twin = files.frame_of(replace(file, size=offset), bytes(lone.content))
+            try:
+                self._disk.write(PATH, offset, twin)
+                self._disk.sync(PATH)
+            except OSError as error:
+                if not is_shortage(error):
+                    raise
+                return False
+            file.size += 2 * lone.size
+            file.frame_count += 1
+        self._disk.truncate(PATH, file.size)
+        self._disk.sync(PATH)
+        self._disk.sync_directory(JOURNAL)
+        file.length = file.size
+        self._file = file
+        return True
 
     def _read_seal(self) -> _Seal:
         with suppress(Damaged):

@@ -1,0 +1,64 @@
+"""Each frame of rows has two copies, whatever a power cut leaves of the last."""
+
+import errno
+
+import msgspec
+import pytest
+
+from broker.storage.journal_files import JOURNAL, frames
+from broker.storage.row_file import PATH, RowFile
+from tests.unit.storage.harness import content, flip
+
+WRITTEN = [[[1, "one"]], [[2, "two"]]]
+
+
+@pytest.fixture
+def file(simulated):
+    simulated.make_directory(JOURNAL)
+    simulated.sync_directory("")
+    file = RowFile(simulated)
+    file.rewrite(WRITTEN[0])
+    file.seal()
+    file.append(WRITTEN[1])
+    return file
+
+
+def starts(disk):
+    data = content(disk, PATH)
+    return [start for start, _, _ in frames(data[16:24], data)]
+
+
+def after_restart(disk):
+    """The file, once it has given back all that was written."""
+    disk.power_cut()
+    file = RowFile(disk)
+    found = [(msgspec.msgpack.decode(it.content), it.follows_damage) for it in file.read()]
+    assert found == [(changes, False) for changes in WRITTEN]
+    return file
+
+
+@pytest.mark.parametrize("torn", ["first", "second", "end"])
+def test_a_torn_copy_is_no_damage_and_is_written_again(file, simulated, torn):
+    whole, (*_, first, second) = content(simulated, PATH), starts(simulated)
+    if torn == "end":
+        simulated.cut_short(PATH, second + 5)
+    else:
+        flip(simulated, PATH, first if torn == "first" else second)
+    file = after_restart(simulated)
+    assert not file.was_damaged and file.takes_appends and file.check()
+    simulated.power_cut()
+    assert content(simulated, PATH) == whole
+
+
+@pytest.mark.parametrize("copy", range(4))
+def test_a_bad_copy_under_the_seal_is_damage(file, simulated, copy):
+    file.seal()
+    flip(simulated, PATH, starts(simulated)[copy] + 10)
+    assert after_restart(simulated).was_damaged
+
+
+def test_a_torn_copy_with_no_room_for_it_holds_up_no_start(file, simulated):
+    simulated.cut_short(PATH, starts(simulated)[-1])
+    simulated.fail_next("write", errno.ENOSPC)
+    assert not after_restart(simulated).takes_appends
+    assert after_restart(simulated).takes_appends
