@@ -76,7 +76,9 @@ class LogEnd:
         self._flight_end = self._flight_index = self._flight_term = self._unflown_bytes = 0
         self._flights_done = 0
         self._is_due = False  # Whether it has a flight, or is listed for one.
-        self._is_direct = self._goes_direct = self._is_announcing = self._is_reporting = False
+        self._is_direct = self._is_announcing = self._is_reporting = False
+        # A manifest of format 1 would not miss a lost journal, so the first flight replaces it.
+        self._goes_direct = manifest.predates_journal
         self._is_broken = False  # Nothing more may be written or reported.
         self._is_stopped = False  # Failed or closing: no new work, and no more callbacks.
         self._closers: list[Callable[[], None]] = []

@@ -58,6 +58,7 @@ class Manifest:
     # For a salvage that has lost the log's end: the number after its last message, as last saved.
     next_number: int = 0
     position: int = 0  # How far these files have come in the log's changes; see pending.py.
+    predates_journal: bool = False  # It was loaded in format 1.
     _has_new_files: bool = False
     _obsolete: list[str] = field(default_factory=list)
 
@@ -102,6 +103,7 @@ class Manifest:
         manifest.live = saved.get("live")
         manifest.next_number = saved.get("next_number", 0)
         manifest.position = saved.get("position", 0)
+        manifest.predates_journal = "position" not in saved
         manifest.log = [manifest.segment(*each) for each in saved["log"]]
         manifest.archives = [manifest.segment(*each) for each in saved["archives"]]
         return manifest

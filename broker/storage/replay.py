@@ -150,7 +150,8 @@ class Replay:
             disk.make_directory(JOURNAL)
             disk.sync_directory("")
             doubts = [(files.DOUBTED, path) for path in self.pending]
-            file = files.new_file(disk, max(files.serials(disk), default=0) + 1, doubts or None)
+            serial = max(files.serials(disk), default=0) + 1
+            file = files.new_file(disk, serial, doubts if self.directories else None)
             files.save_index(disk, [file.row()])
             self.files = [file]
         for file in self.files:

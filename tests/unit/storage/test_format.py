@@ -11,9 +11,10 @@ import pytest
 from broker.ranges import Ranges
 from broker.storage import files
 from broker.storage.entry import CONFIG, Checkpoint, Entry
-from broker.storage.errors import NewerFormat
+from broker.storage.errors import Damaged, NewerFormat
+from broker.storage.journal_files import INDEX, JOURNAL
 from tests.simulator.disk import PowerCut, SimulatedDisk
-from tests.unit.storage.harness import PATH, Replica, entry, numbers_of
+from tests.unit.storage.harness import PATH, Replica, entry, flip, numbers_of
 
 
 def test_format_1_opens(local, tmp_path):
@@ -24,6 +25,27 @@ def test_format_1_opens(local, tmp_path):
     assert replica.entries() == [entry(3, term=2), Entry(4, 2, CONFIG, 0, 0, b"members", b"")]
     held = numbers_of([entry(1), entry(2), entry(3, term=2)]) | Ranges.span(5, 7)
     assert replica.held == replica.readable(held) == held
+
+
+@pytest.mark.parametrize("change", ["entry", "vote"])
+def test_format_1_does_not_hide_the_loss_of_its_first_journal(local, tmp_path, change):
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "data" / PATH)
+    replica = Replica(local).open()
+    if change == "entry":
+        replica.append(2, term=2)
+    for term in 3, 4:
+        replica.log.set_vote(term, "c")
+        replica.settle()
+    local.remove(JOURNAL)
+    with pytest.raises(Damaged):
+        Replica(local).open()
+
+
+def test_the_index_is_not_needed_just_after_an_upgrade(local, tmp_path):
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "data" / PATH)
+    Replica(local).open().append(1, term=2)
+    flip(local, INDEX, 40)
+    assert Replica(local).open().log.last_index == 5
 
 
 def test_a_format_1_file_takes_no_new_record(local, tmp_path, monkeypatch):
