@@ -91,13 +91,23 @@ def up(
 def _how_many(wanted: int | None, directory: Path) -> int:
     """A node that was left out might hold a queue, or the majority that the others wait for."""
     numbers = range(1, _NODES_MAX + 1)
-    stored = max((n for n in numbers if (directory / f"node{n}" / "node").exists()), default=0)
+    stored = max((n for n in numbers if _exists(directory / f"node{n}" / "node")), default=0)
     if wanted and wanted < stored:
         raise click.ClickException(
             f"{directory} holds a cluster of {stored} nodes: "
             "leave out --nodes, or start another with --data-dir or --temporary"
         )
     return wanted or stored or _NODES_DEFAULT
+
+
+def _exists(path: Path) -> bool:
+    try:
+        path.stat()  # From Python 3.14, `exists` takes any error for absence.
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise click.ClickException(f"cannot read {path}: {error.strerror}") from error
+    return True
 
 
 def _describe(local: LocalCluster, *, kept: bool) -> Report:
