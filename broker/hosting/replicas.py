@@ -200,10 +200,14 @@ class Replicas:
     async def open(self, group: int, restate: Restate | None = None, start: bool = True) -> None:
         """With `restate`, salvage it."""
         self.fenced.pop(group, None)
+        log = None
         try:
             store = await self._stores.revive(group, self.paths[group])
-            hosted = self.host(group, store or await self._stores.open(self.paths[group], restate))
+            log = self._stores.log_of(store or await self._stores.open(self.paths[group], restate))
+            hosted = self._host_log(group, log)
         except Exception as error:
+            if log:  # Or the journal would go on writing to its files.
+                await self._stores.close_log(log)
             self.note_fenced(group, error)
         else:
             # A shortage is no restart, so it must not cost the queue its transient messages.
@@ -217,7 +221,9 @@ class Replicas:
                 hosted.on_change()  # Its record may tell of a repair.
 
     def host(self, group: int, store: AnyStore) -> HostedReplica:
-        log = self._stores.log_of(store)
+        return self._host_log(group, self._stores.log_of(store))
+
+    def _host_log(self, group: int, log: Log) -> HostedReplica:
         shared = self._metadata.shared.get(group)
         hosted = self.hosted[group] = self._make_host(group, log, shared or QueueState())
         if shared:

@@ -218,6 +218,9 @@ class Stores:
     def log_of(self, store: AnyStore) -> Log:
         return Log(self.journal, store, self._budget)
 
+    async def close_log(self, log: Log) -> None:
+        await _ask(log.close)
+
     async def remove(self, path: str, keep: bool) -> None:
         """The directory goes first: without the journal's part it would seem to be an older one."""
         journal = self.journal

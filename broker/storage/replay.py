@@ -63,7 +63,6 @@ class Replay:
         reached = files.FRAMES_START
         lost_from: int | None = None  # Where damage starts that no roll has accounted for.
         cleared: set[str] = set()
-        named: set[str] = set()  # Founded here, so in every full roll until they are forgotten.
         is_indexed = True  # Whether the index's roll is still to come.
         for start, end, (since, roll, records) in _readable_frames(file.marker, data):
             if start > reached:
@@ -73,15 +72,13 @@ class Replay:
             if is_indexed and start >= file.size:
                 is_indexed = False
                 if lost_from and lost_from < file.size:
-                    self._call_roll(file.roll, named)
+                    self._call_roll(file.roll, is_full=True)
                     lost_from = file.size if start > file.size else None
             if lost_from and since <= lost_from:
-                self._call_roll(roll, set() if since else named)
+                self._call_roll(roll, is_full=not since)
                 lost_from = None
             for record in records:
                 self._apply(*record)
-                if record[0] == files.FOUNDED:
-                    named.add(record[1])
                 if record[0] in (files.FOUNDED, files.FORGOTTEN):
                     cleared.add(record[1])
                     if self._cleared is not None:
@@ -91,7 +88,7 @@ class Replay:
             self._cleared = cleared
         if is_indexed and (lost_from or reached < file.size):
             file.is_damaged = True
-            self._call_roll(file.roll, named)
+            self._call_roll(file.roll, is_full=True)
         # Only the last file may have gone on beyond what the index says.
         is_cut = len(data) < file.size or unread_until > max(reached, file.size)
         if is_cut and file is self.files[-1]:
@@ -102,9 +99,10 @@ class Replay:
         file.length = len(data)
         file.roll = [(path, it.replica_id, it.end) for path, it in self.pending.items()]
 
-    def _call_roll(self, roll: Sequence[Row], expected: set[str]) -> None:
-        for path in expected - {row[0] for row in roll}:
-            self.pending.pop(path, None)
+    def _call_roll(self, roll: Sequence[Row], is_full: bool) -> None:
+        if is_full:  # One that it omits has been forgotten, or settled in its own files.
+            for path in self.pending.keys() - {row[0] for row in roll}:
+                del self.pending[path]
         for path, replica_id, position in roll:
             if position > (pending := self._find(path, replica_id)).end:
                 pending.replay(position, [])
@@ -160,7 +158,8 @@ class Replay:
             disk.make_directory(JOURNAL)
             disk.sync_directory("")
             doubts = [(files.DOUBTED, path) for path in self.pending]
-            file = files.new_file(disk, max(files.serials(disk), default=0) + 1, doubts or None)
+            serial = max(files.serials(disk), default=0) + 1
+            file = files.new_file(disk, serial, doubts if self.directories else None)
             files.save_index(disk, [file.row()])
             self.files = [file]
         for file in self.files:
