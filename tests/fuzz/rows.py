@@ -62,9 +62,7 @@ def rows(data):
         assert found in possible, f"rows were lost in silence, leaving {sorted(found)}"
         return "trimmed"
     for queue_id, row in found.items():
-        # A row that has promised nothing to another replica may be out of date.
-        among = history if row.whole and len(row.voters) == 1 else possible
-        assert row in [each.get(queue_id) for each in among], f"{queue_id} came back as {row}"
+        assert row in [each.get(queue_id) for each in possible], f"{queue_id} came back as {row}"
     return "damaged"
 
 

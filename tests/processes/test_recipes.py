@@ -135,7 +135,7 @@ def test_http_redrives_in_steps_and_converts(shared_cluster, client, api):
     nothing = dict.fromkeys(("configure", "write", "read"), "")
     stranger = api.add_user("recipe-stranger", "management", "/", nothing)
     for route in (redrive, convert, path("queues", "/", dead.name, "peek")):
-        assert stranger.status("POST", route, {"type": "quorum"}) == 401
+        assert stranger.status("POST", route, {"type": "quorum"} if route == convert else {}) == 401
     api.do("DELETE", "users/recipe-stranger")
 
     first = api.do("POST", redrive, {"count": "1"})

@@ -45,7 +45,7 @@ LOW_LIMITS = (
     {"forwarding.batch.BATCH_BYTES_MAX": 2000},
     {"hosting.led_queue.READ_BYTES_MAX": 500},
     {"queues.leader.keys.STEPS_PER_SLICE": 3},
-    {"queues.jobs.browsing.MESSAGES_MAX": 7, "queues.jobs.backups._MESSAGES_MAX": 7},
+    {"queues.jobs.browsing.MESSAGES_MAX": 7, "queues.jobs.scanning._MESSAGES_MAX": 7},
     {"queues.jobs.dead_letters.BATCH_MESSAGES_ENOUGH": 3, "queues.jobs.dead_letters.TURNS": 1},
 )
 

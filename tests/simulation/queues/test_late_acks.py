@@ -1,7 +1,10 @@
 """An ack that outlives its consumer removes its own message, and after a repair no other."""
 
+import asyncio
+
 from pamqp.commands import Basic, Channel
 
+from broker.protocol.message import PRODUCER_IDLE_S
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
 from tests.simulator.cluster import story
 from tests.simulator.invariants import group_of
@@ -40,6 +43,7 @@ async def test_an_ack_that_comes_after_a_sleep_and_a_repair_removes_no_later_mes
     await amqp.publish(b"given up", routing_key="orders")
     await amqp.call(Basic.Consume(queue="orders"))
     held = await amqp.receive()
+    await asyncio.sleep(PRODUCER_IDLE_S)  # A classic queue stays awake that long after a restart.
     await asleep(cluster, messages=1)
     directory = cluster["d"].node.directory
     await cluster.until(lambda: not directory.has_leader(cluster.queue_id("orders")))

@@ -32,7 +32,7 @@ def after_restart(disk):
     """The file, once it has given back all that was written."""
     disk.power_cut()
     file = RowFile(disk)
-    found = [(msgspec.msgpack.decode(it.content), it.follows_damage) for it in file.read()]
+    found = list(file.read(msgspec.msgpack.decode))
     assert found == [(changes, False) for changes in WRITTEN]
     return file
 
