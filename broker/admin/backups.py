@@ -42,12 +42,15 @@ async def read(
     session: Session,
     *,
     id: Unsigned,
+    incarnation: Unsigned | None,
     start: Unsigned,
     stop: Unsigned | None,
     letters_only: bool,
 ) -> Step:
     administer(session)
-    return await admin.call_leader(session, READ_FOR_BACKUP(id, start, stop, letters_only))
+    return await admin.call_leader(
+        session, READ_FOR_BACKUP(id, incarnation, start, stop, letters_only)
+    )
 
 
 @operation("restore.check", audit=Audit.NONE)

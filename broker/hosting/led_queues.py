@@ -37,20 +37,20 @@ PEEK = Call[[int, int, int, Filter], tuple[list[Peeked], int | None]](
     "peek", decode=lambda step: ([*map(Peeked._make, step[0])], step[1])
 )
 FIND_DEAD = Call[[int, int, int | None, int, Filter], Found]("find_dead", decode=Found._make)
-FIND_MATCHING = Call[[int, int, int | None, Filter], tuple[Sequence[int], int, int]](
+FIND_MATCHING = Call[[int, int, int | None, Filter], tuple[int, Sequence[int], int, int]](
     "find_matching"
 )
-DISCARD = Call[[int, Sequence[int]], int]("discard")
-READ_FOR_BACKUP = Call[[int, int, int | None, bool], backups.Step]("read_for_backup")
+DISCARD = Call[[int, int, Sequence[int]], int]("discard")
+READ_FOR_BACKUP = Call[[int, int | None, int, int | None, bool], backups.Step]("read_for_backup")
 BEGIN_RESTORE = Call[[int, bytes, bool], int]("begin_restore")
 LOAD_BACKUP = Call[[int, bytes, int, Sequence[Message], Sequence[Mark], Sequence[Any]], None](
     "load_backup"
 )
-REDRIVE = Call[[int, Sequence[int]], int]("redrive")
-NEXT_WAITING = Call[[int], list[int]]("next_waiting")
-LIST_DELAYED = Call[[int, int], list[tuple[int, int]]]("list_delayed")
-READ_WAITING = Call[[int, Sequence[int]], list[Message | None]]("read_waiting")
-REMOVE_WAITING = Call[[int, Sequence[int]], None]("remove_waiting")
+REDRIVE = Call[[int, int, Sequence[int]], int]("redrive")
+NEXT_WAITING = Call[[int], tuple[int, list[int]]]("next_waiting")
+LIST_DELAYED = Call[[int, int], tuple[int, list[tuple[int, int]]]]("list_delayed")
+READ_WAITING = Call[[int, int, Sequence[int]], list[Message | None]]("read_waiting")
+REMOVE_WAITING = Call[[int, int, Sequence[int]], None]("remove_waiting")
 
 P = ParamSpec("P")
 R = TypeVar("R")
