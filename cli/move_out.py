@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
+from typing import Any
 
 from broker.catalog.patterns import matches
 from broker.client import Client, PreconditionFailed, QueueDown
@@ -74,7 +75,7 @@ class _Sender:
             step = await self._client.call("queue.next_waiting", name=self._move.name)
             if not step["numbers"]:
                 return
-            await self._send(step["id"], step["numbers"], lambda _, it: self._addressed(it))
+            await self._send(step, step["numbers"], lambda _, it: self._addressed(it))
 
     def _addressed(self, message: Message, exchange: str | None = None) -> Message:
         route, properties, body = message
@@ -92,11 +93,13 @@ class _Sender:
         expires only the first message of a queue, so they go in the order of their times."""
         clock, name = asyncio.get_running_loop().time, self._move.name
         numbers, dues = array("q"), array("d")
+        listing = dict[str, Any]()  # The first, so that a repair after it stops the pass.
         while (
             step := await self._client.call(
                 "queue.list_delayed", name=name, after=numbers[-1] if numbers else 0
             )
         )["rows"]:
+            listing = listing or step
             numbers.extend(number for number, _ in step["rows"])
             dues.extend(clock() + wait_ms / 1000 for _, wait_ms in step["rows"])
         if not numbers or self._stop.is_set():
@@ -111,7 +114,7 @@ class _Sender:
             due_at = {numbers[at]: dues[at] for at in order[start : min(stop, start + NUMBERS_MAX)]}
             holding.last_due = max(holding.last_due, *due_at.values())
             held = partial(self._held, holding.name, due_at)
-            self._move.delayed += await self._send(step["id"], list(due_at), held)
+            self._move.delayed += await self._send(listing, list(due_at), held)
             start += len(due_at)
 
     def _held(
@@ -174,12 +177,16 @@ class _Sender:
         await self._declare_way(name, name)
 
     async def _send(
-        self, queue_id: int, numbers: Sequence[int], address: Callable[[int, Message], Message]
+        self,
+        listing: dict[str, Any],
+        numbers: Sequence[int],
+        address: Callable[[int, Message], Message],
     ) -> int:
         """Returns how many it moved."""
         call, move, before = self._client.call, self._move, self._move.moved
+        queue = {"name": move.name, "id": listing["id"], "incarnation": listing["incarnation"]}
         while numbers and not self._stop.is_set():
-            read = await call("queue.read_waiting", name=move.name, id=queue_id, numbers=numbers)
+            read = await call("queue.read_waiting", **queue, numbers=numbers)
             batch = {n: tuple(it) for n, it in zip(numbers, read, strict=False) if it}
             numbers = numbers[len(read) :]
             move.with_own_ttl += sum(
@@ -192,7 +199,7 @@ class _Sender:
             except RemoteRefusal as error:
                 raise ValueError(str(error)) from None  # So that it is not tried again.
             finally:
-                await call("queue.remove_waiting", name=move.name, id=queue_id, numbers=confirmed)
+                await call("queue.remove_waiting", **queue, numbers=confirmed)
                 move.advance(len(confirmed))
         return move.moved - before
 

@@ -69,11 +69,11 @@ async def discard(
     queue_id, wanted = session.find_queue(name).id, _filter(message_id, headers)
     start, stop, count = 0, None, 0
     while stop is None or start < stop:
-        bounds, start, stop = await admin.call_leader(
+        incarnation, bounds, start, stop = await admin.call_leader(
             session, FIND_MATCHING(queue_id, start, stop, wanted)
         )
         if bounds:
-            count += await admin.call_leader(session, DISCARD(queue_id, bounds))
+            count += await admin.call_leader(session, DISCARD(queue_id, incarnation, bounds))
     return count
 
 
@@ -132,7 +132,7 @@ async def choose_redrive(
         session, FIND_DEAD(queue_id, start, stop, step, _filter(message_id, headers))
     )
     return {
-        "choice": [queue_id, *found.redrivable],
+        "choice": [queue_id, found.incarnation, *found.redrivable],
         "skipped": sum(found.skipped.values()),
         "reasons": found.skipped,
         "remaining": found.remaining,
@@ -147,14 +147,14 @@ async def redrive_chosen(
     """Returns how many of the chosen messages have left."""
     queue_id = _redrivable(session, name)
     try:
-        numbers = Ranges.checked(choice[1:])
+        numbers = Ranges.checked(choice[2:])
     except ValueError:
         numbers = None
-    if numbers is None or not choice or sum(b - a for a, b in numbers.runs()) > MESSAGES_MAX:
+    if numbers is None or len(choice) < 2 or sum(b - a for a, b in numbers.runs()) > MESSAGES_MAX:
         raise PreconditionFailed("that choice is not one that queue.choose_redrive returned")
     if choice[0] != queue_id:
         raise NotFound("the queue that they were chosen from has been deleted")
-    return await admin.call_leader(session, REDRIVE(queue_id, numbers.bounds))
+    return await admin.call_leader(session, REDRIVE(queue_id, choice[1], numbers.bounds))
 
 
 def _redrivable(session: Session, name: str) -> int:

@@ -53,29 +53,31 @@ async def check_intake(
 @operation("queue.next_waiting", audit=Audit.NONE)
 async def next_waiting(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
     queue_id = _readable(session, name)
-    return {"id": queue_id, "numbers": await admin.call_leader(session, NEXT_WAITING(queue_id))}
+    incarnation, numbers = await admin.call_leader(session, NEXT_WAITING(queue_id))
+    return {"id": queue_id, "incarnation": incarnation, "numbers": numbers}
 
 
 @operation("queue.list_delayed", audit=Audit.NONE)
 async def list_delayed(admin: Admin, session: Session, *, name: str, after: int) -> dict[str, Any]:
     queue_id = _readable(session, name, numbers=[after])
-    return {"id": queue_id, "rows": await admin.call_leader(session, LIST_DELAYED(queue_id, after))}
+    incarnation, rows = await admin.call_leader(session, LIST_DELAYED(queue_id, after))
+    return {"id": queue_id, "incarnation": incarnation, "rows": rows}
 
 
 @operation("queue.read_waiting", audit=Audit.NONE)
 async def read_waiting(
-    admin: Admin, session: Session, *, name: str, id: int, numbers: Sequence[int]
+    admin: Admin, session: Session, *, name: str, id: int, incarnation: int, numbers: Sequence[int]
 ) -> list[Message | None]:
-    return await admin.call_leader(
-        session, READ_WAITING(_readable(session, name, id, numbers), numbers)
-    )
+    queue_id = _readable(session, name, id, numbers)
+    return await admin.call_leader(session, READ_WAITING(queue_id, incarnation, numbers))
 
 
 @operation("queue.remove_waiting", audit=Audit.STEPS)
 async def remove_waiting(
-    admin: Admin, session: Session, *, name: str, id: int, numbers: Sequence[int]
+    admin: Admin, session: Session, *, name: str, id: int, incarnation: int, numbers: Sequence[int]
 ) -> None:
-    await admin.call_leader(session, REMOVE_WAITING(_readable(session, name, id, numbers), numbers))
+    queue_id = _readable(session, name, id, numbers)
+    await admin.call_leader(session, REMOVE_WAITING(queue_id, incarnation, numbers))
 
 
 def _readable(

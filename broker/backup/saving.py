@@ -81,6 +81,7 @@ class _Cursor:
     """How far one queue has been read."""
 
     queue_id: int
+    incarnation: int | None = None  # The one whose numbers `start` counts in.
     start: int = 0
     letters_left: int | None = None
     has_messages: bool = False
@@ -88,12 +89,12 @@ class _Cursor:
     async def read(self, perform: Perform, letters_only: bool) -> AsyncIterator[tuple[int, bytes]]:
         stop = None
         while stop is None or self.start < stop:
-            place = {"id": self.queue_id, "start": self.start, "stop": stop}
+            place = {"id": self.queue_id, "incarnation": self.incarnation, "start": self.start}
             try:
-                step = await perform("backup.read", **place, letters_only=letters_only)
+                step = await perform("backup.read", **place, stop=stop, letters_only=letters_only)
             except NotFound:  # It has been deleted, but letters may have left it first.
                 self.letters_left = _GONE
                 return
-            self.start, stop, self.letters_left, chunks = step
+            self.incarnation, self.start, stop, self.letters_left, chunks = step
             for count, chunk in chunks:
                 yield count, chunk

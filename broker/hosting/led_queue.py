@@ -33,6 +33,7 @@ from broker.queues.wire import FromLeader, ToLeader, parse_to_leader
 from broker.ranges import Ranges
 from broker.records import flatten
 from broker.replication.host import Timer
+from broker.replication.reign import incarnation_of
 from broker.replication.roster import Rule
 from broker.storage.entry import Bodies
 from broker.tasks import Signal, Tasks
@@ -66,6 +67,7 @@ class LedQueue:
         self.id = hosted.group
         self.term = hosted.replica.log.term
         self.reign = hosted.replica.reign
+        self.incarnation = incarnation_of(self.reign)
         self.state = cast(QueueState, hosted.replica.machine)
         self.settings = metadata.catalog.settings(self.id)
         # Kept here, since the catalog forgets a deleted queue a moment before this stops.

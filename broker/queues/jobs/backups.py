@@ -8,7 +8,7 @@ from broker.protocol.chunks import Chunk, Facts, encode_chunk
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.protocol.message import Message, pack_messages
 from broker.queues.deaths import OWN_HISTORY
-from broker.queues.jobs.host import JobHost, claimed_backlog, serving
+from broker.queues.jobs.host import JobHost, claimed_backlog, require_incarnation, serving
 from broker.queues.jobs.scanning import scan
 from broker.queues.leader.backlog import Backlog
 from broker.queues.marks import Mark, as_queue_reads
@@ -20,16 +20,20 @@ from broker.ranges import Ranges
 _CHUNK_BYTES_MAX = 700 << 10
 _OWN_HISTORY = OWN_HISTORY.encode()
 
-# Where to go on from, where to stop, `Outbox.departures`, and chunks with their counts.
-Step = tuple[int, int, int, list[tuple[int, bytes]]]
+# The incarnation, where to go on from and to stop, `Outbox.departures`, and counted chunks.
+Step = tuple[int, int, int, int, list[tuple[int, bytes]]]
 
 
-async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) -> Step:
+async def read(
+    host: JobHost, incarnation: int | None, start: int, stop: int | None, letters_only: bool
+) -> Step:
     """The next messages by number, whatever their state. The first call finds where to stop."""
+    if incarnation is not None:
+        require_incarnation(host, incarnation)
     state = host.state
     found, start, stop = await scan(host, state.live, start, stop)
     if not found:
-        return start, stop, state.outbox.departures, []
+        return host.incarnation, start, stop, state.outbox.departures, []
     if letters_only:
         found = {number: it for number, it in found.items() if _OWN_HISTORY in it[1]}
     numbers = Ranges.of(sorted(found)) & state.live
@@ -37,7 +41,7 @@ async def read(host: JobHost, start: int, stop: int | None, letters_only: bool) 
         map(found.__getitem__, numbers), _facts(host, claimed_backlog(host), numbers), strict=True
     )
     chunks = [(len(chunk.facts), encode_chunk(chunk)) for chunk in _chunks(rows)]
-    return start, stop, state.outbox.departures, chunks
+    return host.incarnation, start, stop, state.outbox.departures, chunks
 
 
 def _facts(host: JobHost, backlog: Backlog, numbers: Ranges) -> Iterator[Facts]:

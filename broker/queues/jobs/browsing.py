@@ -13,7 +13,7 @@ from broker.protocol.errors import Unavailable
 from broker.protocol.message import Message
 from broker.queues.envelopes import without_bcc
 from broker.queues.filters import Filter
-from broker.queues.jobs.host import JobHost, claimed_backlog
+from broker.queues.jobs.host import JobHost, claimed_backlog, require_incarnation
 from broker.queues.jobs.scanning import scan
 from broker.queues.replicated.outbox import REDRIVE
 from broker.ranges import Ranges
@@ -35,6 +35,7 @@ class Peeked(NamedTuple):
 
 
 class Found(NamedTuple):
+    incarnation: int
     redrivable: Sequence[int]
     skipped: Mapping[str, int]  # By the reason.
     # The numbers that are still to be looked at, and how many waiting messages have them.
@@ -96,11 +97,13 @@ async def find_dead(
             redrivable.add(number, number + 1)
         else:
             skipped[routes.why_no_origin(message)] += 1
-    return Found(redrivable.bounds, dict(skipped), start, stop, waiting.between(start, stop, 0)[1])
+    _, remaining = waiting.between(start, stop, 0)
+    return Found(host.incarnation, redrivable.bounds, dict(skipped), start, stop, remaining)
 
 
-async def redrive(host: JobHost, bounds: Sequence[int]) -> int:
+async def redrive(host: JobHost, incarnation: int, bounds: Sequence[int]) -> int:
     """Returns how many of these have left. From the commit on they arrive whoever leads."""
+    require_incarnation(host, incarnation)
     backlog = claimed_backlog(host)
     numbers = Ranges(bounds)
     host.run(partial(backlog.remove, backlog.waiting.among(numbers), REDRIVE))
@@ -118,19 +121,20 @@ async def redrive(host: JobHost, bounds: Sequence[int]) -> int:
 
 async def find_matching(
     host: JobHost, start: int, stop: int | None, wanted: Sequence[Any]
-) -> tuple[Sequence[int], int, int]:
-    """The bounds of the next matching messages, in any state, and the span that is left."""
+) -> tuple[int, Sequence[int], int, int]:
+    """The incarnation, the bounds of the next matches in any state, and the span that is left."""
     found, start, stop = await scan(host, host.state.queued, start, stop)
     matches = Filter(*wanted).matches
     numbers = Ranges.of(number for number in sorted(found) if matches(found[number]))
-    return numbers.bounds, start, stop
+    return host.incarnation, numbers.bounds, start, stop
 
 
-async def discard(host: JobHost, bounds: Sequence[int]) -> int:
+async def discard(host: JobHost, incarnation: int, bounds: Sequence[int]) -> int:
     """It takes those that consumers hold too, as a message that crashes them nearly always is.
 
     Returns how many it took, under this leader or an earlier one.
     """
+    require_incarnation(host, incarnation)
     # A repeat names the same messages, and a later discard cannot find them.
     token = int.from_bytes(blake2b(msgpack.packb(bounds), digest_size=8).digest())
     host.run(partial(claimed_backlog(host).discard, token, Ranges(bounds)))

@@ -1,7 +1,7 @@
 """Lists, reads and removes waiting messages by number, so that they can be copied elsewhere.
 
 No message is delivered, so one whose copy is interrupted has used no attempt. Each call is safe to
-repeat with the next leader.
+repeat with the next leader. A list comes with the incarnation that its numbers belong to.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from functools import partial
 
 from broker.protocol.message import Message
 from broker.queues.envelopes import without_bcc
-from broker.queues.jobs.host import JobHost, claimed_backlog
+from broker.queues.jobs.host import JobHost, claimed_backlog, require_incarnation
 from broker.queues.jobs.scanning import scan
 from broker.ranges import Ranges
 
@@ -18,26 +18,28 @@ _DELAYED_MAX = 20_000
 _READ_BYTES_MAX = 2 << 20
 
 
-async def next_waiting(host: JobHost) -> list[int]:
+async def next_waiting(host: JobHost) -> tuple[int, list[int]]:
     """The first of those that are not delayed, in the order in which they would be delivered."""
     numbers = list[int]()
     for state, group in claimed_backlog(host).waiting.in_order():
         if state != "delayed":
             numbers += group.head(NUMBERS_MAX - len(numbers))
-    return numbers
+    return host.incarnation, numbers
 
 
-async def list_delayed(host: JobHost, after: int) -> list[tuple[int, int]]:
+async def list_delayed(host: JobHost, after: int) -> tuple[int, list[tuple[int, int]]]:
     """The next of those with a higher number, each with the milliseconds that it has to wait."""
     pending, now_ms = claimed_backlog(host).waiting.delays.pending, host.wall_ms()
+    rows = list[tuple[int, int]]()
     if pending:
         wanted = pending.between(after + 1, max(after, pending.last) + 1).head(_DELAYED_MAX)
-        return [(number, host.state.table.due_ms(number) - now_ms) for number in wanted]
-    return []
+        rows = [(number, host.state.table.due_ms(number) - now_ms) for number in wanted]
+    return host.incarnation, rows
 
 
-async def read(host: JobHost, numbers: Sequence[int]) -> list[Message | None]:
+async def read(host: JobHost, incarnation: int, numbers: Sequence[int]) -> list[Message | None]:
     """For as many of them as fit one reply, the message, or None if it no longer waits."""
+    require_incarnation(host, incarnation)
     waiting = claimed_backlog(host).waiting.among(Ranges.of(sorted(numbers)))
     chosen, room = list[int](), _READ_BYTES_MAX
     for number in numbers:
@@ -57,8 +59,9 @@ async def read(host: JobHost, numbers: Sequence[int]) -> list[Message | None]:
     return list(map(found.get, chosen))
 
 
-async def remove(host: JobHost, numbers: Sequence[int]) -> None:
+async def remove(host: JobHost, incarnation: int, numbers: Sequence[int]) -> None:
     """Drops those of them that still wait, without dead-lettering them."""
+    require_incarnation(host, incarnation)
     backlog = claimed_backlog(host)
     host.run(partial(backlog.remove, backlog.waiting.among(Ranges.of(sorted(numbers)))))
     await host.barrier()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Final, NamedTuple, Protocol
 
-from broker.protocol.errors import NotFound, Unavailable
+from broker.protocol.errors import NotFound, PreconditionFailed, Unavailable
 from broker.protocol.message import Message
 from broker.queues.leader.backlog import Backlog
 from broker.queues.leader.host import QueueHost
@@ -73,6 +73,9 @@ class JobHost(QueueHost, Protocol):
     def label(self) -> str: ...
 
     @property
+    def incarnation(self) -> int: ...
+
+    @property
     def state(self) -> QueueState: ...
 
     @property
@@ -107,6 +110,12 @@ def serving(host: JobHost) -> QueueLeader:
     if host.queue.lifetime.is_deciding:
         raise Unavailable(f"{host.label} is being deleted")
     return host.queue
+
+
+def require_incarnation(host: JobHost, incarnation: int) -> None:
+    """For a step that is given numbers by an earlier one. A repaired queue may use them again."""
+    if incarnation != host.incarnation:
+        raise PreconditionFailed(f"{host.label} was repaired meanwhile: run this again")
 
 
 def claimed_backlog(host: JobHost) -> Backlog:

@@ -219,7 +219,7 @@ async def test_a_discard_does_not_count_a_message_that_was_acked_under_it(cluste
     work = await declare(cluster, "classic")
     await work.publish_many(numbered(3))
     queued = cluster.replica("a", "work").machine.queued
-    request = DISCARD(cluster.queue_id("work"), queued.bounds[:])
+    request = DISCARD(cluster.queue_id("work"), 0, queued.bounds[:])
     await (await work.get()).ack()
     await cluster.until(lambda: len(queued) == 2)
     assert await cluster["b"].host.spawn(cluster["b"].node.forwarders.call_leader(request)) == 2
