@@ -97,6 +97,8 @@ class QueueSubscription:
         self._buffered_bytes = self._written_bytes = 0
         self._pulled: deque[Fetched | None] = deque()
         self._pulls = 0
+        self._has_pulled = False  # Since the idle timer was last set.
+        self._idle_timer: asyncio.TimerHandle | None = None
         self._queue_has_ended = False
 
     @property
@@ -263,6 +265,9 @@ class QueueSubscription:
     # From the client.
 
     async def pull(self) -> Fetched | None:
+        self._has_pulled = True
+        if self._idle_timer is None:
+            self._close_when_idle()
         if not self._pulled:
             self._pulls += 1
             self._forwarder.send(wire.Get(self._own_options.id))
@@ -277,6 +282,15 @@ class QueueSubscription:
             self._counters.get_empty += fetched is None
             return fetched
         raise self.error or BrokerError()
+
+    def _close_when_idle(self) -> None:
+        """It stays attached for the next get, but its queue cannot sleep until it goes."""
+        if self._has_pulled or self.held or self._pulls or any(self._pulled):
+            self._has_pulled = False
+            wait_s = self._channel.messaging.config.dormant_after_s / 2
+            self._idle_timer = asyncio.get_running_loop().call_later(wait_s, self._close_when_idle)
+        else:
+            self.close()
 
     def _stop_pulling(self) -> None:
         """Or the answer would come later, to nobody. What earlier gets took stays the client's."""
@@ -374,6 +388,8 @@ class QueueSubscription:
         self._buffer.clear()
         if self._overdue:
             self._overdue.stop()
+        if self._idle_timer:
+            self._idle_timer.cancel()
         if self._forwarder.subscriptions.pop(self._own_options.id, None):
             held = self.held
             self.held = Ranges()
