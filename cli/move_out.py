@@ -33,7 +33,7 @@ async def move_out(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) 
     if move.consumers:
         raise PreconditionFailed("it has consumers here, which would get the same messages")
     if move.left:
-        await amqp.call("queue.declare", queue=move.name, passive=True)
+        await _check_room(amqp, client, move)
         await _Sender(amqp, client, move, stop).run()
         await _count(client, move)
 
@@ -43,6 +43,19 @@ async def _count(client: Client, move: Move) -> None:
     if shown["messages"] is None:
         raise QueueDown(shown["reason"] or "its leader is starting")
     move.left, move.consumers = shown["messages"], shown["consumers"]
+
+
+async def _check_room(amqp: Amqp, client: Client, move: Move) -> None:
+    """A queue that drops its head confirms a message that pushes another out. AMQP shows neither
+    its limits nor its bytes, but an export has given it ours, so an empty one can take them all."""
+    there = (await amqp.call("queue.declare", queue=move.name, passive=True))["messages"]
+    limits = await client.call("queue.head_limits", name=move.name)
+    is_too_long = limits["messages"] is not None and there + move.left > limits["messages"]
+    if there and (is_too_long or limits["bytes"] is not None):
+        raise RemoteError(
+            "with the length limit that it has here, the queue there would drop messages "
+            "if these did not fit: consume those that wait there first"
+        )
 
 
 class _Sender:
@@ -75,7 +88,8 @@ class _Sender:
             step = await self._client.call("queue.next_waiting", name=self._move.name)
             if not step["numbers"]:
                 return
-            await self._send(step, step["numbers"], lambda _, it: self._addressed(it))
+            numbers = step["numbers"][: wanted - self._move.moved]  # Room was found for no more.
+            await self._send(step, numbers, lambda _, it: self._addressed(it))
 
     def _addressed(self, message: Message, exchange: str | None = None) -> Message:
         route, properties, body = message

@@ -50,6 +50,14 @@ async def check_intake(
     }
 
 
+@operation("queue.head_limits", audit=Audit.NONE)
+async def head_limits(admin: Admin, session: Session, *, name: str) -> dict[str, int | None]:
+    """The limits past which it drops its head, by its arguments and policies together."""
+    settings = admin.catalog.settings(_readable(session, name))
+    limits = {"messages": settings.length_max, "bytes": settings.bytes_max}
+    return limits if settings.drops_head else dict.fromkeys(limits)
+
+
 @operation("queue.next_waiting", audit=Audit.NONE)
 async def next_waiting(admin: Admin, session: Session, *, name: str) -> dict[str, Any]:
     queue_id = _readable(session, name)

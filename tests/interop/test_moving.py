@@ -397,3 +397,17 @@ def test_a_message_with_one_attempt_is_not_taken_unless_it_must_fit(there, here)
     result = here.run("queue", "move", "q", "--from", there.url)
     assert (there.depth("q"), here.call("queue.show", name="q")["messages"]) == (2, 1)
     assert b"delivery-limit" in result.stdout
+
+
+@pytest.mark.parametrize("limit", ["x-max-length", "x-max-length-bytes"])
+def test_going_back_pushes_nothing_out_of_a_queue_that_drops_its_head(there, here, limit):
+    there.channel.queue_declare("q", durable=True, arguments={limit: 5})
+    fill(there, "q", 3)
+    with connect(here.url) as client:
+        client.declare_queue("q", arguments={limit: 5}).publish_many([b"3", b"4", b"5"])
+        result = here.run("queue", "move", "q", "--to", there.url)
+        assert (numbers_in(client, "q"), there.depth("q")) == ([3, 4, 5], 3)
+        assert result.returncode and b"would drop" in result.stdout
+        for _ in range(1 if limit == "x-max-length" else 3):
+            there.channel.basic_get("q", auto_ack=True)
+        assert b"Moved 3 messages." in here.output("queue", "move", "q", "--to", there.url)
