@@ -160,7 +160,7 @@ async def delete_queue(
             (stats,) = await admin.call_leader(session, TOUCH(queue.id, False, False))
             messages = stats.counts.messages_ready + stats.counts.messages_delayed
             if stats.counts.messages_dead_lettering or stats.deaths_uncommitted:
-                _, letters_stop = await admin.call_leader(session, END(queue.id))
+                _, _, letters_stop = await admin.call_leader(session, END(queue.id))
                 messages += await _count_stuck_letters(admin, session, queue.id, letters_stop)
     await session.change_catalog(commands.DeleteQueue(queue.id))
     admin.messaging.counters.queues_deleted += 1
@@ -173,10 +173,12 @@ async def purge_queue(admin: Admin, session: Session, *, name: str) -> int:
     queue_id = session.find_queue(name).id
     token = admin.random.getrandbits(63)
     # A call whose answer is lost is repeated, and must not then take what has arrived since.
-    stop, letters_stop = await admin.call_leader(session, END(queue_id))
-    count = await admin.call_leader(session, PURGE(queue_id, token, stop, 0))
+    incarnation, stop, letters_stop = await admin.call_leader(session, END(queue_id))
+    count = await admin.call_leader(session, PURGE(queue_id, incarnation, token, stop, 0))
     if letters_stop and await _count_stuck_letters(admin, session, queue_id, letters_stop):
-        count = await admin.call_leader(session, PURGE(queue_id, token, 0, letters_stop))
+        count = await admin.call_leader(
+            session, PURGE(queue_id, incarnation, token, 0, letters_stop)
+        )
     return count
 
 

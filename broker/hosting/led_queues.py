@@ -28,8 +28,8 @@ from broker.tasks import sliced
 STATS = Call[[Sequence[Any]], list[QueueStats]]("stats", pack_stats, unpack_stats)
 # The first argument of each of the others is a queue's id. Their handlers name the rest.
 TOUCH = Call[[int, bool, bool], list[QueueStats]]("touch", pack_stats, unpack_stats)
-END = Call[[int], tuple[int, int]]("end")
-PURGE = Call[[int, int, int, int], int]("purge")
+END = Call[[int], tuple[int, int, int]]("end")
+PURGE = Call[[int, int, int, int, int], int]("purge")
 DRAIN = Call[[int], int]("drain")
 COUNT_STUCK = Call[[int, int], int | None]("count_stuck")
 DELETE = Call[[int, bool, bool], int]("delete")
@@ -124,9 +124,11 @@ class LedQueues:
     def _by_id(self, job: Callable[Concatenate[JobHost, P], R]) -> Callable[Concatenate[int, P], R]:
         return lambda queue_id, /, *args, **kwargs: job(self.find(queue_id), *args, **kwargs)
 
-    async def _purge(self, queue_id: int, token: int, stop: int, letters_stop: int) -> int:
+    async def _purge(
+        self, queue_id: int, incarnation: int, token: int, stop: int, letters_stop: int
+    ) -> int:
         led = self.find(queue_id)
-        return await clearing.purge(led, led.mover, token, stop, letters_stop)
+        return await clearing.purge(led, led.mover, incarnation, token, stop, letters_stop)
 
     async def _count_stuck(self, queue_id: int, stop: int) -> int | None:
         led = self.find(queue_id)

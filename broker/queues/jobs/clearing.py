@@ -4,27 +4,33 @@ from functools import partial
 
 from broker.protocol.errors import BrokerError
 from broker.queues.jobs.dead_letters import DeadLetterMover
-from broker.queues.jobs.host import JobHost, claimed_backlog, serving
+from broker.queues.jobs.host import JobHost, claimed_backlog, require_incarnation, serving
 from broker.queues.leader.lifetime import LETTERS_GRACE_S
 from broker.ranges import Ranges
 
 LETTERS_PER_SLICE = 4096
 
 
-async def end_of(host: JobHost) -> tuple[int, int]:
-    """A message number and a letter number that part what the queue holds from what follows."""
+async def end_of(host: JobHost) -> tuple[int, int, int]:
+    """The incarnation, and the message and letter numbers that part what it holds from the rest."""
     await host.barrier()  # A leader that has been replaced would name too low a number.
     queued, letters = host.state.queued, host.state.outbox.numbers
-    return queued.last + 1 if queued else 0, letters.last + 1 if letters else 0
+    return host.incarnation, queued.last + 1 if queued else 0, letters.last + 1 if letters else 0
 
 
 async def purge(
-    host: JobHost, mover: DeadLetterMover, token: int, stop: int, letters_stop: int
+    host: JobHost,
+    mover: DeadLetterMover,
+    incarnation: int,
+    token: int,
+    stop: int,
+    letters_stop: int,
 ) -> int:
     """Drop the waiting messages below `stop`, and the dead letters below `letters_stop`.
 
     Returns how many have gone under this token, whichever leaders dropped them.
     """
+    require_incarnation(host, incarnation)
     backlog = claimed_backlog(host)
     # From the back, so that no slice frees a key whose next message is yet to go.
     for span in reversed(host.state.table.slices() or [Ranges()]):

@@ -64,23 +64,24 @@ async def test_a_redrive_takes_no_later_message(cluster):
     assert (await client.queue("orders").redrive()).moved == 1
 
 
+@pytest.mark.parametrize(("job", "wanted"), [("discard", {"message_id": "poison"}), ("purge", {})])
 @story(nodes=5)
-async def test_a_discard_takes_no_message_that_it_does_not_name(cluster):
+async def test_a_discard_or_a_purge_takes_no_later_message(cluster, job, wanted):
     async def held_up(request, check):
-        if request.name == "discard":
+        if request.name == job:
             has_found.append(True)
             await cluster.until(lambda: is_repaired)
         return await call_leader(request, check)
 
-    async def discard():
+    async def remove():
         with pytest.raises(PreconditionFailed, match="repaired"):
-            await client.queue("orders").discard(message_id="poison")
+            await client.call(f"queue.{job}", name="orders", **wanted)
 
     client, has_found, is_repaired = await with_one_message(cluster), [], False
     forwarders = cluster["d"].node.forwarders
     call_leader = forwarders.call_leader
     with patch.object(forwarders, "call_leader", held_up):
-        discarding = cluster.background(discard())
+        discarding = cluster.background(remove())
         await cluster.until(lambda: has_found)
         await another_takes_its_number(cluster)
         is_repaired = True
