@@ -12,7 +12,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
-from broker.hosting.replicas import Replicas
+from broker.hosting.replicas import LACKS, Replicas
 from broker.metadata.membership import SwapRecord, UpdateNode
 from broker.metadata.metadata import Metadata
 from broker.metadata.shared_state import Check
@@ -102,6 +102,13 @@ class ForcedRecovery:
         if queue.type == "quorum" and home not in queue.nodes:
             # The repair has happened, so this is due even if the operator's client has left.
             await self._metadata.change_catalog(commands.UpdateQueue(queue.id, [home]))
+
+    async def cannot_run(self, node: str, queue_id: int) -> bool:
+        """Whether that node's replica is missing, or stays fenced though it is tried again."""
+        if not await self._calls.call(node, LACKS(queue_id)):
+            return False
+        await self._calls.call(node, REOPEN(queue_id, False))
+        return await self._calls.call(node, LACKS(queue_id))
 
     async def survivors(self, group: int) -> dict[str, Sequence[Any]]:
         """Each reachable node's standing in the group: the greatest has the most to save."""

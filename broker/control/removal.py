@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from broker.catalog import commands
@@ -105,6 +106,9 @@ class Removal:
                 f"node {quoted(name)} may hold part of the majority of {listed(leaderless)}, where "
                 "there is no leader to ask: --force accepts that it may then need `queue repair`"
             )
+        if drains and at_risk:
+            at_risk = await self._beyond_moving(node, at_risk)
+            check()
         if resets or drains:  # A removal overrules a reset that did not go through.
             await self._calls.call(node, EXPECT_RESET(resets))
         if not drains and not at_risk and not warnings:
@@ -200,6 +204,13 @@ class Removal:
         if drains:  # Each leader moves its own queue, so only one that has none is left behind.
             held = [queue for queue in held if self._metadata.diagnosis.holders(queue) == [node]]
         return [queue for queue in held if queue.durable and not self._directory.lead(queue.id)]
+
+    async def _beyond_moving(
+        self, node: str, queues: list[QueueDefinition]
+    ) -> list[QueueDefinition]:
+        """Those that a running node cannot run. One that it has yet to open will lead, and move."""
+        lacks = await asyncio.gather(*(self._recovery.cannot_run(node, it.id) for it in queues))
+        return list(compress(queues, lacks))
 
     async def _recover(self, queue: QueueDefinition, check: Check) -> str:
         label = self._metadata.label(queue.id)
