@@ -114,7 +114,9 @@ class Node:
         )
         self.links = Links(self.id, config, dialler, membership, self, self._turn)
         self.calls = Calls(self.links, self._tasks, config.operation_timeout_s)
-        self.directory = Directory(self.links, self._turn, self._on_leaders_changed)
+        self.directory = Directory(
+            self.links, self._turn, membership.recorded_incarnation, self._on_leaders_changed
+        )
         self.metadata = Metadata(
             identity,
             membership,

@@ -125,6 +125,10 @@ class Membership:
         master, *mirrors = (RecordedReplica(node, FOUNDER, True) for node, _ in queue.founders)
         return MirrorRecord(0, 1, master, tuple(mirrors))
 
+    def recorded_incarnation(self, queue_id: int) -> int:
+        record = self.mirrors.get(queue_id)
+        return record.incarnation if record else 0
+
     def take_changed_queues(self) -> list[int]:
         changed = self._changed_queues
         self._changed_queues = {}

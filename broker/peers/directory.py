@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from broker.peers import wire
 from broker.peers.links import Links
+from broker.replication.reign import incarnation_of
 from broker.turn import Turn
 
 RESTS_PER_MESSAGE = 2000
@@ -39,11 +40,16 @@ class Directory:
     """Leaders and dormant replicas announce themselves to every peer, and over each new link."""
 
     def __init__(
-        self, links: Links, turn: Turn, on_change: Callable[[Collection[int]], None]
+        self,
+        links: Links,
+        turn: Turn,
+        recorded_incarnation: Callable[[int], int],
+        on_change: Callable[[Collection[int]], None],
     ) -> None:
         self._id = links.node_id
         self._links = links
         self._turn = turn
+        self._recorded_incarnation = recorded_incarnation
         self._on_change = on_change
         # A deposed leader may not know it yet, so several nodes can announce one group.
         self._announcements: dict[int, dict[str, int]] = {}
@@ -69,6 +75,8 @@ class Directory:
                 return None
         if rest is None or len(nodes) < rest.majority:
             return None
+        if incarnation_of(reign) < self._recorded_incarnation(group):
+            return None  # A repair needs no majority, so these have slept through a later leader.
         return Lead(nodes[0] if rest.was_leader else sorted(nodes)[group % len(nodes)], reign)
 
     def _latest_rest(self, group: int) -> tuple[int, list[str], Rest | None]:
