@@ -228,6 +228,7 @@ class Node:
             replicas,
             self.dormant,
             self.stores,
+            self.directory,
             metadata,
             self._identity_file,
             tasks,

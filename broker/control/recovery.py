@@ -144,9 +144,21 @@ class ForcedRecovery:
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node
         best = max(survivors, key=lambda node: tuple(survivors[node]), default=None)
+        best = self._source_of_broken_move(group, survivors) or best
         if best is not None:
             await self._calls.call(best, FORCE(group), timeout_s=600)
         return best
+
+    def _source_of_broken_move(self, group: int, survivors: dict[str, Sequence[Any]]) -> str | None:
+        """The leaving node on which a queue's only replica proved damaged before its copy was
+        whole. Salvage costs the damaged messages, whereas the copy lacks all that follow them."""
+        queue = self._catalog.queues.get(group)
+        if queue is None or any(standing[1] and standing[2] for standing in survivors.values()):
+            return None
+        is_lone = queue.size == 1 if queue.type == "quorum" else not self._catalog.mirroring(group)
+        staying = self._membership.staying()
+        damaged = (node for node, standing in survivors.items() if not standing[1])
+        return next((node for node in damaged if is_lone and node not in staying), None)
 
     async def _standing(self, group: int) -> Sequence[Any] | None:
         if group > 0:

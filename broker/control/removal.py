@@ -128,6 +128,8 @@ class Removal:
                 warnings.append(f"deleted {listed(at_risk)}, which had no other replica")
             if not gone:
                 warnings.append("it is still moving its queues: keep it running until it has left")
+                if damaged := self._damaged_on(node):
+                    warnings.append(f"{listed(damaged)} cannot move until `queue repair`")
                 return {"warnings": warnings, "leaving": True}
         else:
             await self._metadata.membership_state.change(RemoveNode(node), check=check)
@@ -204,6 +206,11 @@ class Removal:
         if drains:  # Each leader moves its own queue, so only one that has none is left behind.
             held = [queue for queue in held if self._metadata.diagnosis.holders(queue) == [node]]
         return [queue for queue in held if queue.durable and not self._directory.lead(queue.id)]
+
+    def _damaged_on(self, node: str) -> list[QueueDefinition]:
+        report = self._metadata.reports.of(node)
+        fenced = map(self._catalog.queues.get, report.fenced_by_group if report else ())
+        return [queue for queue in fenced if queue and not self._directory.lead(queue.id)]
 
     async def _beyond_moving(
         self, node: str, queues: list[QueueDefinition]

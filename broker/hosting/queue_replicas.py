@@ -11,6 +11,7 @@ from broker.hosting.rows import Row, Summary, Whole, compact
 from broker.hosting.stores import Stores
 from broker.metadata.identity import IdentityFile
 from broker.metadata.metadata import Metadata
+from broker.peers.directory import Directory
 from broker.peers.wire import Report
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.storage.errors import is_shortage
@@ -34,6 +35,7 @@ class QueueReplicas:
         replicas: Replicas,
         dormant: DormantReplicas,
         stores: Stores,
+        directory: Directory,
         metadata: Metadata,
         identity_file: IdentityFile,
         tasks: Tasks,
@@ -43,6 +45,7 @@ class QueueReplicas:
         self._replicas = replicas
         self._dormant = dormant
         self._stores = stores
+        self._directory = directory
         self._found_asleep = found_asleep
         self._metadata = metadata
         self._catalog = metadata.catalog
@@ -64,11 +67,16 @@ class QueueReplicas:
         # Replicas are counted by their paths, since after a restart those hold data before any
         # replica runs. One that a failed write fenced is whole and counts, as it may be the last.
         paths = self._replicas.paths
-        ruined = [g for g, e in errors if not isinstance(e, OSError)]
+        ruined = [g for g, e in errors if not isinstance(e, OSError) and self._can_spare(g)]
         count = len(paths) - len(paths.keys() & {*ruined, *self._ending_here()})
         count += self._may_owe_a_replica()
         alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
         return Report(states, alarms, count, fenced, short, room_bytes, seen_through)
+
+    def _can_spare(self, group: int) -> bool:
+        """A damaged replica of a queue with no leader may be all that a repair has to salvage."""
+        queue = self._catalog.queues.get(group)
+        return not (queue and queue.durable) or self._directory.lead(group) is not None
 
     def _ending_here(self) -> list[int]:
         """The exclusive queues of a leaving node. They end with its connections, and never move."""

@@ -9,6 +9,7 @@ import pytest
 from broker.catalog import commands
 from broker.client import BrokerError, PreconditionFailed, Unavailable
 from broker.peers import wire
+from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
 from tests.simulator.cluster import story
 
 
@@ -169,3 +170,24 @@ async def test_an_exclusive_queue_does_not_keep_its_node_from_leaving(cluster):
 
     await cluster.until(only_orders_is_left)
     assert len(await orders.drain(via="a")) == 10
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@IN_SEGMENTS
+@story()
+async def test_damage_that_a_move_finds_costs_only_the_damaged_messages(cluster, kind):
+    arguments = {"x-quorum-initial-group-size": 1} if kind == "quorum" else {}
+    orders = await cluster.declare("orders", type=kind, node="c", arguments=arguments)
+    for _ in range(10):
+        await orders.confirm(10, size=10_000)
+    await asyncio.sleep(5)
+    await cluster.restart("c")
+    await cluster.settled("orders")
+    disk, segment = cluster["c"].disk, newest_segment(cluster, "c", "orders")
+    disk.flip_bit(segment, disk.size(segment) // 3)
+    answer = await cluster.call("node.reset", via="a", name="c")
+    assert answer.get("leaving") and "'orders'" in answer["warnings"][-1]
+    repaired = await cluster.call("queue.repair", via="a", name="orders", accept_loss=True)
+    assert repaired["messages_lost"] <= 10
+    await cluster.until(lambda: cluster.logged("erasing all data", on="c"))
+    await cluster.until_shown("orders", via="a", messages=100 - repaired["messages_lost"])
