@@ -19,6 +19,7 @@ async def fence(cluster, error):
         hosted.contain(error)
 
     await cluster["c"].host.spawn(fail())
+    await cluster.until_shown("orders", via="a", leader=None)
 
 
 @story()
