@@ -144,21 +144,27 @@ class ForcedRecovery:
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node
         best = max(survivors, key=lambda node: tuple(survivors[node]), default=None)
-        best = self._source_of_broken_move(group, survivors) or best
+        best = self._damaged_source(group, survivors) or best
         if best is not None:
             await self._calls.call(best, FORCE(group), timeout_s=600)
         return best
 
-    def _source_of_broken_move(self, group: int, survivors: dict[str, Sequence[Any]]) -> str | None:
-        """The leaving node on which a queue's only replica proved damaged before its copy was
-        whole. Salvage costs the damaged messages, whereas the copy lacks all that follow them."""
+    def _damaged_source(self, group: int, survivors: dict[str, Sequence[Any]]) -> str | None:
+        """The node of a damaged replica, if all that run are unfinished copies. Copying is what
+        finds damage. Salvage costs the damaged messages, whereas a copy lacks all that follow."""
+        running = {node for node, standing in survivors.items() if standing[1]}
+        damaged = [node for node in survivors if node not in running]
         queue = self._catalog.queues.get(group)
-        if queue is None or any(standing[1] and standing[2] for standing in survivors.values()):
+        if queue is None or any(survivors[node][-1] for node in running):  # A voter runs.
             return None
-        is_lone = queue.size == 1 if queue.type == "quorum" else not self._catalog.mirroring(group)
-        staying = self._membership.staying()
-        damaged = (node for node, standing in survivors.items() if not standing[1])
-        return next((node for node in damaged if is_lone and node not in staying), None)
+        if queue.type == "quorum" and not queue.conversion:
+            return next(iter(damaged), None)
+        record, mirroring = self._membership.record_of(queue), self._catalog.mirroring(group)
+        were_whole = {each.node for each in (*record.heirs(False), *record.lapsed)}
+        were_voters = queue.type != "quorum" and queue.conversion
+        if running & were_whole or were_voters or (mirroring and not mirroring.automatic_sync):
+            return None
+        return record.master.node if record.master.node in damaged else None
 
     async def _standing(self, group: int) -> Sequence[Any] | None:
         if group > 0:
@@ -171,7 +177,8 @@ class ForcedRecovery:
             # One that has only been invited lacks no body, since it knows of none.
             is_whole = log.last_index > 0 and not hosted.replica.backfill.missing
             incarnation = hosted.replica.incarnation if log.last_index else 0
-            return known_index, True, is_whole, incarnation, log.last_term, log.last_index
+            votes = hosted.replica.roster.has_voter(self._id, log.replica_id)
+            return known_index, True, is_whole, incarnation, log.last_term, log.last_index, votes
         return (known_index, False) if shared or group in self._replicas.paths else None
 
     async def _get_running(self, queue_id: int) -> None:

@@ -8,7 +8,7 @@ import pytest
 from broker.client import Unavailable
 from broker.hosting.queue_replicas import QueueReplicas
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
-from tests.simulation.steps.disks import IN_SEGMENTS
+from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
 from tests.simulator.cluster import story
 from tests.simulator.invariants import group_of
 
@@ -106,3 +106,25 @@ async def test_an_empty_newcomer_does_not_outrank_a_mirror_that_lacks_the_backlo
     cluster.kill("a")
     await cluster.until_shown("orders", leader=None)
     assert await repair(cluster) == {"messages": 10, "messages_lost": 1}
+
+
+@pytest.mark.parametrize("becomes", ["quorum", "mirrored"])
+@IN_SEGMENTS
+@story()
+async def test_unfinished_copies_do_not_outrank_their_damaged_source(cluster, becomes):
+    orders = await cluster.declare("orders", node="c")
+    for _ in range(10):
+        await orders.confirm(10, size=10_000)
+    await asyncio.sleep(5)
+    await cluster.restart("c")
+    await cluster.settled("orders")
+    disk, segment = cluster["c"].disk, newest_segment(cluster, "c", "orders")
+    disk.flip_bit(segment, disk.size(segment) // 3)
+    if becomes == "quorum":
+        await cluster.call("queue.convert", name="orders", type="quorum")
+    else:
+        everywhere = {"ha-mode": "all", "ha-sync-mode": "automatic"}
+        await cluster.call("policy.set", name="ha", pattern="orders", definition=everywhere)
+    await cluster.until_shown("orders", leader=None)
+    assert await repair(cluster) == {"messages": 90, "messages_lost": 10}
+    await cluster.until_shown("orders", messages=90, synchronised=list("abc"), converting=False)
