@@ -12,7 +12,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
-from broker.hosting.replicas import Replicas
+from broker.hosting.replicas import LACKS, Replicas
 from broker.metadata.membership import SwapRecord, UpdateNode
 from broker.metadata.metadata import Metadata
 from broker.metadata.shared_state import Check
@@ -103,6 +103,13 @@ class ForcedRecovery:
             # The repair has happened, so this is due even if the operator's client has left.
             await self._metadata.change_catalog(commands.UpdateQueue(queue.id, [home]))
 
+    async def cannot_run(self, node: str, queue_id: int) -> bool:
+        """Whether that node's replica is missing, or stays fenced though it is tried again."""
+        if not await self._calls.call(node, LACKS(queue_id)):
+            return False
+        await self._calls.call(node, REOPEN(queue_id, False))
+        return await self._calls.call(node, LACKS(queue_id))
+
     async def survivors(self, group: int) -> dict[str, Sequence[Any]]:
         """Each reachable node's standing in the group: the greatest has the most to save."""
 
@@ -137,9 +144,27 @@ class ForcedRecovery:
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node
         best = max(survivors, key=lambda node: tuple(survivors[node]), default=None)
+        best = self._damaged_source(group, survivors) or best
         if best is not None:
             await self._calls.call(best, FORCE(group), timeout_s=600)
         return best
+
+    def _damaged_source(self, group: int, survivors: dict[str, Sequence[Any]]) -> str | None:
+        """The node of a damaged replica, if all that run are unfinished copies. Copying is what
+        finds damage. Salvage costs the damaged messages, whereas a copy lacks all that follow."""
+        running = {node for node, standing in survivors.items() if standing[1]}
+        damaged = [node for node in survivors if node not in running]
+        queue = self._catalog.queues.get(group)
+        if queue is None or any(survivors[node][-1] for node in running):  # A voter runs.
+            return None
+        if queue.type == "quorum" and not queue.conversion:
+            return next(iter(damaged), None)
+        record, mirroring = self._membership.record_of(queue), self._catalog.mirroring(group)
+        were_whole = {each.node for each in (*record.heirs(False), *record.lapsed)}
+        were_voters = queue.type != "quorum" and queue.conversion
+        if running & were_whole or were_voters or (mirroring and not mirroring.automatic_sync):
+            return None
+        return record.master.node if record.master.node in damaged else None
 
     async def _standing(self, group: int) -> Sequence[Any] | None:
         if group > 0:
@@ -152,7 +177,8 @@ class ForcedRecovery:
             # One that has only been invited lacks no body, since it knows of none.
             is_whole = log.last_index > 0 and not hosted.replica.backfill.missing
             incarnation = hosted.replica.incarnation if log.last_index else 0
-            return known_index, True, is_whole, incarnation, log.last_term, log.last_index
+            votes = hosted.replica.roster.has_voter(self._id, log.replica_id)
+            return known_index, True, is_whole, incarnation, log.last_term, log.last_index, votes
         return (known_index, False) if shared or group in self._replicas.paths else None
 
     async def _get_running(self, queue_id: int) -> None:
