@@ -246,6 +246,7 @@ class Node:
             tasks=tasks,
             turnstile=Turnstile(STEPS_PER_TURN),
             random=self._random,
+            wall_ms=self._wall_ms,
         )
         self.reconcilers = Reconcilers(
             make_reconciler, calls, metadata.catalog, replicas, self.led_queues

@@ -10,7 +10,7 @@ Between mirrored and quorum, the roster's `copies_min` keeps confirms on several
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from random import Random
 
@@ -27,6 +27,7 @@ from broker.peers.calls import Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, Unavailable
+from broker.protocol.message import PRODUCER_IDLE_S
 from broker.replication.leader import Leader
 from broker.replication.mirrors import MirrorRecord
 from broker.replication.progress import State
@@ -58,6 +59,7 @@ class Reconciler:
         tasks: Tasks,
         turnstile: Turnstile,
         random: Random,
+        wall_ms: Callable[[], int],
     ) -> None:
         self._hosted = hosted
         self._links = links
@@ -68,6 +70,7 @@ class Reconciler:
         self._tasks = tasks
         self._turnstile = turnstile
         self._random = random
+        self._wall_ms = wall_ms
         self._catalog = metadata.catalog
         self._membership = metadata.membership
         self._id = links.node_id
@@ -134,6 +137,8 @@ class Reconciler:
             wanted = self._membership.staying("disc" if group == wire.CATALOG else None)
             voters = self._membership.voters_among(wanted)
             return await self._adjust_voters(leader, wanted, voters) or unanswered
+        if self._record_doubt(queue, leader):
+            return False
         if queue.type == "quorum":
             wanted = self._placement.quorum_nodes(queue)
             if wanted and tuple(wanted) != queue.nodes:
@@ -146,6 +151,21 @@ class Reconciler:
         else:
             return await self._lead_alone(queue, leader) or unanswered
         return await self._adjust_voters(leader, wanted, wanted) or unanswered
+
+    def _record_doubt(self, queue: QueueDefinition, leader: Leader) -> bool:
+        """Before a restarted classic queue is converted, mirrored or moved, since only this replica
+        knows of the restart. Returns whether it changed the roster."""
+        roster = leader.replica.roster
+        left_s = self._hosted.reopened_at + PRODUCER_IDLE_S - self._hosted.now()
+        if left_s <= 0 or not roster.is_sole:
+            return False
+        is_mirrored = queue.type != "quorum" and self._placement.mirroring(queue) is not None
+        until_ms = self._wall_ms() + int(1000 * left_s)
+        # The two clocks drift, which alone is no reason for another entry.
+        if not (queue.conversion or is_mirrored) or until_ms < roster.doubts_until_ms + 1000:
+            return False
+        leader.change_roster(replace(roster, doubts_until_ms=until_ms))
+        return True
 
     def _follow_repair(self, queue: QueueDefinition | None) -> bool:
         """If the group was repaired and this replica has missed it, act on that and return True.

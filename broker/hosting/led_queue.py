@@ -330,8 +330,11 @@ class LedQueue:
         self._turn.step(partial(self.run, callback))
 
     def may_have_forgotten(self) -> bool:
+        roster = self._replica.roster
         is_recent = self.now() - self.hosted.reopened_at < PRODUCER_IDLE_S
-        return is_recent and self._replica.roster.is_sole and not self.settings.persists_all
+        skipped_syncs = not self.settings.persists_all or bool(self.definition.conversion)
+        is_inherited = self.wall_ms() < roster.doubts_until_ms
+        return (is_recent and roster.is_sole and skipped_syncs) or is_inherited
 
     def may_be_unaware(self, node: str) -> bool:
         return self._links.may_be_unaware(node)

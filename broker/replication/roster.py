@@ -32,6 +32,9 @@ class Roster:
     # needs this many members, learners included, to hold it.
     copies_min: int = 0
     incarnation: int = 0  # It rises with each repair; see `reign.py`.
+    # A queue's only replica has restarted, and may have forgotten transient messages that it
+    # delivered. Until this wall time every leader doubts their resends.
+    doubts_until_ms: int = 0
 
     @cached_property
     def voters(self) -> list[str]:
@@ -59,7 +62,9 @@ class Roster:
         return replace(self, members={n: m for n, m in self.members.items() if n != node})
 
     def encode(self) -> bytes:
-        encoded: bytes = msgpack.packb((self.rule, self.members, self.copies_min, self.incarnation))
+        fields = self.rule, self.members, self.copies_min, self.incarnation
+        doubt = (self.doubts_until_ms,) if self.doubts_until_ms else ()
+        encoded: bytes = msgpack.packb(fields + doubt)
         return encoded
 
     @classmethod
