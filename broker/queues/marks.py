@@ -10,6 +10,7 @@ from broker.queues.settings import QueueSettings
 
 # Any of "transient", "priority" and "ttl", and "delayed", "keyed" and "blind" (for BCC), which only
 # say that the message has that header. So a batch with a thousand order keys is still one run.
+# "moved" says that it comes from another broker's queue.
 Mark = Mapping[str, int]
 # Runs of (count, mark) that cover a batch.
 Marks = Sequence[tuple[int, Mark]]

@@ -28,7 +28,7 @@ def as_it_was(properties: bytes, traits: Traits, given: Headers) -> tuple[bytes,
     elif own not in headers:
         headers |= split_table(encode_table({OWN_HISTORY: last_queue}))
     fields = split_properties(properties) | {"headers": join_table(headers) or None}
-    return route, join_properties(fields), _mark_of(traits, headers)
+    return route, join_properties(fields), {**_mark_of(traits, headers), "moved": 1}
 
 
 def mark_of_stored(message: Message, death: tuple[str, int] | None) -> Mark:

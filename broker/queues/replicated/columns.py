@@ -8,7 +8,7 @@ from broker.protocol.properties import inspect_properties
 from broker.protocol.sharing import shared_messages
 from broker.protocol.tables import split_table
 from broker.queues.marks import Marks, delay_ms_of, key_of
-from broker.queues.replicated.dedup import digest_of
+from broker.queues.replicated.dedup import NO_ID, digest_of
 
 _NO_KEY = bytes(8)
 
@@ -32,14 +32,19 @@ def read_columns(payload: bytes, marks: Marks, now_ms: int, window_ms: int) -> C
         return None
     properties = [each for _, each, _ in shared_messages(payload)]
     traits = {each: inspect_properties(each) for each in set(properties)}
-    ids = b"".join([digest_of(traits[each].message_id) for each in properties if window_ms])
+    ids = bytearray()
     dues = array("q")
     keys = bytearray()
     start = 0
-    for count, mark in marks if delays or keyed else ():
+    for count, mark in marks:
         run = properties[start : start + count]
         start = start + count
-        tables = {each: split_table(traits[each].headers) for each in set(run)}
+        # A moved message may have left this very queue within the window, and is its own only copy.
+        if window_ms and "moved" in mark:
+            ids += NO_ID * count
+        elif window_ms:
+            ids += b"".join([digest_of(traits[each].message_id) for each in run])
+        tables = {each: split_table(traits[each].headers) for each in set(run) if delays or keyed}
         if "delayed" in mark:  # `now_ms` is rounded down, and a message is never early.
             due_ms = {each: now_ms + 1 + delay_ms_of(table) for each, table in tables.items()}
             dues.extend(map(due_ms.__getitem__, run))
@@ -49,4 +54,4 @@ def read_columns(payload: bytes, marks: Marks, now_ms: int, window_ms: int) -> C
             keys += b"".join([key_of(tables[each]) for each in run])
         elif keyed:
             keys += _NO_KEY * count
-    return Columns(window_ms, ids, dues.tobytes(), bytes(keys))
+    return Columns(window_ms, bytes(ids), dues.tobytes(), bytes(keys))

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import PreconditionFailed, PublishRefused
+from broker.protocol.message import MOVED_ROUTE, encode_route
 from broker.queues.leader import intake
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import (
@@ -112,3 +113,15 @@ async def test_an_invalid_window_is_refused(cluster):
         with pytest.raises(PreconditionFailed, match="x-dedup-window"):
             await cluster.call("queue.declare", name="work", arguments={"x-dedup-window": value})
     assert not cluster["a"].node.metadata.catalog.queues
+
+
+@story(nodes=1)
+async def test_a_message_that_is_moved_out_and_back_is_no_duplicate_of_itself(cluster):
+    client = await cluster.client()
+    queue = await client.declare_queue("q", dedup_window=600_000)
+    await queue.publish(b"out", message_id="a")
+    waiting = await client.call("queue.next_waiting", name="q")
+    await client.call("queue.remove_waiting", name="q", **waiting)
+    moved = {"headers": {MOVED_ROUTE: encode_route("", "q")}}
+    await queue.publish_many([b"repeat", (b"back", moved), b"repeat"], message_id="a")
+    assert [message.body for message in await queue.peek(9)] == [b"back"]
