@@ -83,7 +83,7 @@ class Journal:
         self._closers: list[Callable[[], None]] = []
 
         # The roll of this file, and that of the last frame with its offset.
-        self._roll = {path: (path, it.replica_id, it.end) for path, it in self.pending.items()}
+        self._roll = {row.path: row for row in replay.roll}
         self._old_roll: dict[str, Row] = {}  # Of the old file, until all in it are dealt with.
         self._last_roll: list[Row] = []
         self._last_offset = self._full_roll_offset = self._file.size
@@ -263,12 +263,15 @@ class Journal:
     def _note_rows(self, records: list[JournalRecord]) -> None:
         rows: dict[str, Row] = {}
         for record in records:
-            if record[0] in (CHANGED, files.FOUNDED):
-                rows[record[1]] = record[1:4]
-            elif record[0] == files.FORGOTTEN:
-                self._roll.pop(record[1], None)
-                self._old_roll.pop(record[1], None)
-                rows.pop(record[1], None)
+            kind, path = record[:2]
+            if kind in (CHANGED, files.FOUNDED):
+                rows[path] = Row(*record[1:4])
+            elif kind == files.FORGOTTEN:
+                self._roll.pop(path, None)
+                self._old_roll.pop(path, None)
+                rows.pop(path, None)
+            else:
+                rows[path] = (rows.get(path) or self._roll[path])._replace(is_in_doubt=True)
         self._roll |= rows
         self._last_roll = list(rows.values())
 

@@ -15,7 +15,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 from zlib import crc32
 
 import msgpack
@@ -44,9 +44,19 @@ _NAME = re.compile(r"([0-9]{10})\.journal")
 # The kinds of record. Each is followed by a replica's path.
 CHANGED, FOUNDED, FORGOTTEN, DOUBTED = range(4)
 JournalRecord = tuple[Any, ...]
-Row = tuple[str, int, int]  # A replica's path, its id, and its position.
 Marker = Annotated[bytes, msgspec.Meta(min_length=MARKER_BYTES, max_length=MARKER_BYTES)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
+
+
+class Row(NamedTuple):
+    """A replica in a roll."""
+
+    path: str
+    replica_id: int
+    position: int
+    is_in_doubt: bool = False  # No position shows this, and its record may be damaged in turn.
+
+
 _IndexRow = tuple[_Count, Marker, _Count, list[Row]]
 
 

@@ -58,6 +58,10 @@ class Replay:
     def paths(self) -> list[str]:
         return sorted({*self.directories, *self.pending})
 
+    @property
+    def roll(self) -> list[Row]:
+        return [Row(it.path, it.replica_id, it.end, it.is_in_doubt) for it in self.pending.values()]
+
     def _read(self, file: JournalFile) -> None:
         data, unread_until = files.read_content(self._disk, file.path)
         reached = files.FRAMES_START
@@ -97,14 +101,16 @@ class Replay:
             reached = max(len(data), file.size) + 1  # Later frames leave the evidence in place.
         file.size = max(reached, file.size)
         file.length = len(data)
-        file.roll = [(path, it.replica_id, it.end) for path, it in self.pending.items()]
+        file.roll = self.roll
 
     def _call_roll(self, roll: Sequence[Row], is_full: bool) -> None:
         if is_full:  # One that it omits has been forgotten, or settled in its own files.
-            for path in self.pending.keys() - {row[0] for row in roll}:
+            for path in self.pending.keys() - {row.path for row in roll}:
                 del self.pending[path]
-        for path, replica_id, position in roll:
-            if position > (pending := self._find(path, replica_id)).end:
+        for path, replica_id, position, is_in_doubt in roll:
+            pending = self._find(path, replica_id)
+            pending.is_in_doubt |= is_in_doubt
+            if position > pending.end:
                 pending.replay(position, [])
 
     def _find(self, path: str, replica_id: int) -> Pending:
@@ -160,6 +166,7 @@ class Replay:
             doubts = [(files.DOUBTED, path) for path in self.pending]
             serial = max(files.serials(disk), default=0) + 1
             file = files.new_file(disk, serial, doubts if self.directories else None)
+            file.roll = self.roll
             files.save_index(disk, [file.row()])
             self.files = [file]
         for file in self.files:

@@ -5,13 +5,14 @@ from itertools import count
 from random import Random
 
 import pytest
+from msgpack import unpackb
 
 from broker.ranges import Ranges
 from broker.storage import journal
 from broker.storage.entry import Checkpoint
 from broker.storage.errors import Damaged, NewerFormat
 from broker.storage.files import FORMAT_VERSION, preamble
-from broker.storage.journal_files import INDEX, JOURNAL_MAGIC, frames
+from broker.storage.journal_files import DOUBTED, INDEX, JOURNAL_MAGIC, frames
 from broker.storage.manifest import Manifest
 from broker.storage.memory_store import MemoryStore
 from broker.storage.store import remove_replica
@@ -536,3 +537,39 @@ def test_a_bad_stretch_in_the_new_file_spares_the_replicas_of_the_old(
     lost = list(frames(new.marker, content(node.disk, new.path)))[:lost_count]
     overwrite(node.disk, new.path, lost[0][0], bytes(lost[-1][1] - lost[0][0]))
     assert after_restart(node, replicas) == [3, None if lost_count > 1 else 1]
+
+
+def in_doubt(node, lost):
+    """Its files are as far as any roll says, and its last change was lost with the journal."""
+    replica = Replica(node).create()
+    node.idle()
+    replica.append(1)
+    for path in lost:
+        node.disk.delete(path)
+    assert after_restart(node, [replica]) == [None]
+    return replica
+
+
+@pytest.mark.parametrize("roll", ["of the next frame", "of a later frame", "of the index"])
+@pytest.mark.parametrize("rolls_over", [False, True])
+def test_a_doubt_outlives_damage_to_its_record(node, rolls_over, roll):
+    replica = in_doubt(node, [FIRST_FILE])
+    if rolls_over:
+        node.idle()
+        assert FIRST_FILE not in node.disk.paths()
+    file = node.journal._file
+    file.is_damaged = False  # Or a rollover would follow at once.
+    founded(node, 1)[0].append(20)
+    if roll == "of the index":
+        node.idle()
+    found = list(frames(file.marker, content(node.disk, file.path)))
+    at = max(at for at, it in enumerate(found) if [DOUBTED, replica.path] in unpackb(it[2])[2])
+    last = {"of the next frame": at, "of a later frame": at + 1, "of the index": -1}[roll]
+    overwrite(node.disk, file.path, found[at][0], bytes(found[last][1] - found[at][0]))
+    assert after_restart(node, [replica]) == [None]
+
+
+def test_a_doubt_outlives_damage_to_the_first_frame_of_a_new_journal(node, simulated):
+    replica = in_doubt(node, [FIRST_FILE, INDEX])
+    flip(simulated, FIRST_FILE, spans(node)[0][0])
+    assert after_restart(node, [replica]) == [None]
