@@ -1,7 +1,8 @@
 """Reading the journal at a start. Blocking.
 
 Its changes go back into memory, where they were before the stop, and reach the replicas' own files
-in the usual way. So a replay needs no free space, and can be interrupted anywhere.
+in the usual way. So a replay can be interrupted anywhere, and needs no free space unless the
+newest file is lost or cut short.
 """
 
 from collections.abc import Iterator, Sequence
@@ -175,6 +176,10 @@ class Replay:
                 file.length = file.size
             if file.length:
                 disk.sync(file.path)
+        if (last := self.files[-1]).length < last.size:
+            # Its length shows that it was cut, but only until the next write, even a torn one.
+            last.roll = self.roll
+            files.save_index(disk, [file.row() for file in self.files])
         for serial in set(files.serials(disk)) - {file.serial for file in self.files}:
             disk.remove(JournalFile(serial, b"").path)
 

@@ -569,6 +569,15 @@ def test_a_doubt_outlives_damage_to_its_record(node, rolls_over, roll):
     assert after_restart(node, [replica]) == [None]
 
 
+def test_a_doubt_outlives_a_tear_in_its_record(node, simulated):
+    replica = in_doubt(node, [FIRST_FILE])
+    founded(node, 1)
+    file = node.journal._file
+    ((start, _, _),) = frames(file.marker, content(simulated, FIRST_FILE))
+    flip(simulated, FIRST_FILE, start)
+    assert after_restart(node, [replica]) == [None]
+
+
 def test_a_doubt_outlives_damage_to_the_first_frame_of_a_new_journal(node, simulated):
     replica = in_doubt(node, [FIRST_FILE, INDEX])
     flip(simulated, FIRST_FILE, spans(node)[0][0])
