@@ -185,7 +185,8 @@ def save_index(disk: Disk, rows: list[tuple[Any, ...]]) -> None:
 
 
 def load_index(disk: Disk) -> list[JournalFile]:
-    """The files, oldest first. Without an index, those that are found to have a frame."""
+    """The files, oldest first. Without an index, those up to the last that is found to have a
+    frame. An earlier one that seems to have none is marked as damaged."""
     with suppress(Damaged, msgspec.ValidationError):
         if saved := load_document(past_bad_blocks(disk), INDEX, ("files",)):
             rows = msgspec.convert(saved["files"], list[_IndexRow], builtin_types=[bytes])
@@ -195,6 +196,11 @@ def load_index(disk: Disk) -> list[JournalFile]:
         data, _ = read_content(disk, JournalFile(serial, b"").path)
         if (marker := find_marker(data)) and any(frames(marker, data)):
             found.append(JournalFile(serial, marker))
+        else:
+            size = max(len(data), FRAMES_START)
+            found.append(JournalFile(serial, marker.ljust(MARKER_BYTES), size, is_damaged=True))
+    while found and found[-1].is_damaged:
+        found.pop()
     return found
 
 

@@ -64,6 +64,8 @@ class Replay:
         return [Row(it.path, it.replica_id, it.end, it.is_in_doubt) for it in self.pending.values()]
 
     def _read(self, file: JournalFile) -> None:
+        if file.is_damaged:  # Nothing says whose changes it held.
+            self._cleared = set()
         data, unread_until = files.read_content(self._disk, file.path)
         reached = files.FRAMES_START
         lost_from: int | None = None  # Where damage starts that no roll has accounted for.

@@ -582,3 +582,15 @@ def test_a_doubt_outlives_damage_to_the_first_frame_of_a_new_journal(node, simul
     replica = in_doubt(node, [FIRST_FILE, INDEX])
     flip(simulated, FIRST_FILE, spans(node)[0][0])
     assert after_restart(node, [replica]) == [None]
+
+
+def test_an_old_file_whose_marker_went_with_the_index_is_not_passed_over(node, monkeypatch):
+    replica = Replica(node).create()
+    replica.append(3)
+    begin_a_rollover(node, monkeypatch)
+    monkeypatch.undo()
+    overwrite(node.disk, FIRST_FILE, 0, bytes(64))
+    flip(node.disk, INDEX, 40)
+    for _ in range(3):
+        assert after_restart(node, [replica]) == [None]
+        node.idle()
