@@ -178,6 +178,7 @@ class Replay:
                 file.length = file.size
             if file.length:
                 disk.sync(file.path)
+        disk.sync_directory(JOURNAL)  # One that was found without the index may be newly made.
         if (last := self.files[-1]).length < last.size:
             # Its length shows that it was cut, but only until the next write, even a torn one.
             last.roll = self.roll

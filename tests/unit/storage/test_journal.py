@@ -1,6 +1,7 @@
 """One journal under many logs: what it costs, and what its damage and failures cost."""
 
 import errno
+from contextlib import suppress
 from itertools import count
 from random import Random
 
@@ -594,3 +595,19 @@ def test_an_old_file_whose_marker_went_with_the_index_is_not_passed_over(node, m
     for _ in range(3):
         assert after_restart(node, [replica]) == [None]
         node.idle()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_file_that_is_found_by_its_name_keeps_it_through_a_power_cut(seed):
+    for calls in count():
+        node = Node(disk := SimulatedDisk(Random(seed)))
+        for path in "replicas", "replicas/of-format-1":  # So the first file starts with a frame.
+            disk.make_directory(path)
+        disk.interrupt_after(calls)
+        with suppress(PowerCut):
+            node.start()
+            break
+        disk.process_died()
+        replicas = founded(node.start(), 1)
+        replicas[0].append(1)
+        assert after_restart(node, replicas) == [1]
