@@ -1,7 +1,8 @@
 """Reading the journal at a start. Blocking.
 
 Its changes go back into memory, where they were before the stop, and reach the replicas' own files
-in the usual way. So a replay needs no free space, and can be interrupted anywhere.
+in the usual way. So a replay can be interrupted anywhere, and needs no free space unless the
+newest file is lost or cut short.
 """
 
 from collections.abc import Iterator, Sequence
@@ -58,7 +59,13 @@ class Replay:
     def paths(self) -> list[str]:
         return sorted({*self.directories, *self.pending})
 
+    @property
+    def roll(self) -> list[Row]:
+        return [Row(it.path, it.replica_id, it.end, it.is_in_doubt) for it in self.pending.values()]
+
     def _read(self, file: JournalFile) -> None:
+        if file.is_damaged:  # Nothing says whose changes it held.
+            self._cleared = set()
         data, unread_until = files.read_content(self._disk, file.path)
         reached = files.FRAMES_START
         lost_from: int | None = None  # Where damage starts that no roll has accounted for.
@@ -97,14 +104,16 @@ class Replay:
             reached = max(len(data), file.size) + 1  # Later frames leave the evidence in place.
         file.size = max(reached, file.size)
         file.length = len(data)
-        file.roll = [(path, it.replica_id, it.end) for path, it in self.pending.items()]
+        file.roll = self.roll
 
     def _call_roll(self, roll: Sequence[Row], is_full: bool) -> None:
         if is_full:  # One that it omits has been forgotten, or settled in its own files.
-            for path in self.pending.keys() - {row[0] for row in roll}:
+            for path in self.pending.keys() - {row.path for row in roll}:
                 del self.pending[path]
-        for path, replica_id, position in roll:
-            if position > (pending := self._find(path, replica_id)).end:
+        for path, replica_id, position, is_in_doubt in roll:
+            pending = self._find(path, replica_id)
+            pending.is_in_doubt |= is_in_doubt
+            if position > pending.end:
                 pending.replay(position, [])
 
     def _find(self, path: str, replica_id: int) -> Pending:
@@ -160,6 +169,7 @@ class Replay:
             doubts = [(files.DOUBTED, path) for path in self.pending]
             serial = max(files.serials(disk), default=0) + 1
             file = files.new_file(disk, serial, doubts if self.directories else None)
+            file.roll = self.roll
             files.save_index(disk, [file.row()])
             self.files = [file]
         for file in self.files:
@@ -168,6 +178,11 @@ class Replay:
                 file.length = file.size
             if file.length:
                 disk.sync(file.path)
+        disk.sync_directory(JOURNAL)  # One that was found without the index may be newly made.
+        if (last := self.files[-1]).length < last.size:
+            # Its length shows that it was cut, but only until the next write, even a torn one.
+            last.roll = self.roll
+            files.save_index(disk, [file.row() for file in self.files])
         for serial in set(files.serials(disk)) - {file.serial for file in self.files}:
             disk.remove(JournalFile(serial, b"").path)
 

@@ -1,17 +1,19 @@
 """One journal under many logs: what it costs, and what its damage and failures cost."""
 
 import errno
+from contextlib import suppress
 from itertools import count
 from random import Random
 
 import pytest
+from msgpack import unpackb
 
 from broker.ranges import Ranges
 from broker.storage import journal
 from broker.storage.entry import Checkpoint
 from broker.storage.errors import Damaged, NewerFormat
 from broker.storage.files import FORMAT_VERSION, preamble
-from broker.storage.journal_files import INDEX, JOURNAL_MAGIC, frames
+from broker.storage.journal_files import DOUBTED, INDEX, JOURNAL_MAGIC, frames
 from broker.storage.manifest import Manifest
 from broker.storage.memory_store import MemoryStore
 from broker.storage.store import remove_replica
@@ -536,3 +538,76 @@ def test_a_bad_stretch_in_the_new_file_spares_the_replicas_of_the_old(
     lost = list(frames(new.marker, content(node.disk, new.path)))[:lost_count]
     overwrite(node.disk, new.path, lost[0][0], bytes(lost[-1][1] - lost[0][0]))
     assert after_restart(node, replicas) == [3, None if lost_count > 1 else 1]
+
+
+def in_doubt(node, lost):
+    """Its files are as far as any roll says, and its last change was lost with the journal."""
+    replica = Replica(node).create()
+    node.idle()
+    replica.append(1)
+    for path in lost:
+        node.disk.delete(path)
+    assert after_restart(node, [replica]) == [None]
+    return replica
+
+
+@pytest.mark.parametrize("roll", ["of the next frame", "of a later frame", "of the index"])
+@pytest.mark.parametrize("rolls_over", [False, True])
+def test_a_doubt_outlives_damage_to_its_record(node, rolls_over, roll):
+    replica = in_doubt(node, [FIRST_FILE])
+    if rolls_over:
+        node.idle()
+        assert FIRST_FILE not in node.disk.paths()
+    file = node.journal._file
+    file.is_damaged = False  # Or a rollover would follow at once.
+    founded(node, 1)[0].append(20)
+    if roll == "of the index":
+        node.idle()
+    found = list(frames(file.marker, content(node.disk, file.path)))
+    at = max(at for at, it in enumerate(found) if [DOUBTED, replica.path] in unpackb(it[2])[2])
+    last = {"of the next frame": at, "of a later frame": at + 1, "of the index": -1}[roll]
+    overwrite(node.disk, file.path, found[at][0], bytes(found[last][1] - found[at][0]))
+    assert after_restart(node, [replica]) == [None]
+
+
+def test_a_doubt_outlives_a_tear_in_its_record(node, simulated):
+    replica = in_doubt(node, [FIRST_FILE])
+    founded(node, 1)
+    file = node.journal._file
+    ((start, _, _),) = frames(file.marker, content(simulated, FIRST_FILE))
+    flip(simulated, FIRST_FILE, start)
+    assert after_restart(node, [replica]) == [None]
+
+
+def test_a_doubt_outlives_damage_to_the_first_frame_of_a_new_journal(node, simulated):
+    replica = in_doubt(node, [FIRST_FILE, INDEX])
+    flip(simulated, FIRST_FILE, spans(node)[0][0])
+    assert after_restart(node, [replica]) == [None]
+
+
+def test_an_old_file_whose_marker_went_with_the_index_is_not_passed_over(node, monkeypatch):
+    replica = Replica(node).create()
+    replica.append(3)
+    begin_a_rollover(node, monkeypatch)
+    monkeypatch.undo()
+    overwrite(node.disk, FIRST_FILE, 0, bytes(64))
+    flip(node.disk, INDEX, 40)
+    for _ in range(3):
+        assert after_restart(node, [replica]) == [None]
+        node.idle()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_file_that_is_found_by_its_name_keeps_it_through_a_power_cut(seed):
+    for calls in count():
+        node = Node(disk := SimulatedDisk(Random(seed)))
+        for path in "replicas", "replicas/of-format-1":  # So the first file starts with a frame.
+            disk.make_directory(path)
+        disk.interrupt_after(calls)
+        with suppress(PowerCut):
+            node.start()
+            break
+        disk.process_died()
+        replicas = founded(node.start(), 1)
+        replicas[0].append(1)
+        assert after_restart(node, replicas) == [1]
