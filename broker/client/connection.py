@@ -35,10 +35,12 @@ class Limits(NamedTuple):
 
 
 class Numbering(NamedTuple):
-    """Within which a number names one message. A queue that is repaired may use a number again."""
+    """Within which a number names one message. A queue that is repaired may use a number again,
+    and so may a new cluster at the same address."""
 
     queue_id: int = 0
     incarnation: int = 0
+    cluster: str = ""
 
 
 class Sink(Protocol):
@@ -54,6 +56,7 @@ class Connection(asyncio.Protocol):
 
     # Known once the node has welcomed us.
     node: str
+    cluster: str
     ready: bool
     limits: Limits
 
@@ -189,7 +192,7 @@ class Connection(asyncio.Protocol):
             case "deliver", id, queue_id, first, redelivered, messages, incarnation:
                 if sink := self.sinks.get(id):
                     delivery = Delivery(first, messages, redelivered)
-                    sink.on_delivery(Numbering(queue_id, incarnation), delivery)
+                    sink.on_delivery(Numbering(queue_id, incarnation, self.cluster), delivery)
                 else:
                     self.send("settle", id, Settlement.RELEASE, (first, first + len(messages)))
             case "resolved", bounds, outcome, reason if self.on_resolved:
@@ -219,6 +222,7 @@ class Connection(asyncio.Protocol):
 
     def _welcome(self, welcome: dict[str, Any]) -> None:
         self.node = native.option(welcome, "node", str)
+        self.cluster = native.option(welcome, "cluster", str, "")
         self.ready = native.option(welcome, "ready", bool)
         self.limits = Limits(*(native.option(welcome, name, int) for name in Limits._fields))
         self._slots = asyncio.Semaphore(self.limits.requests_max)

@@ -1,8 +1,8 @@
 """Sends acks and nacks as ranges, and remembers each ack until it is known to be committed.
 
-An ack names a queue, its incarnation and a message number, which no other message ever has, so it
-is safe to repeat on any connection. A nack means something only on the connection that got the
-delivery: when that ends, the message is requeued anyway.
+An ack names a queue, its incarnation and a message number, which no other message of that cluster
+ever has, so it is safe to repeat on any connection to it. A nack means something only on the
+connection that got the delivery: when that ends, the message is requeued anyway.
 """
 
 import asyncio
@@ -170,6 +170,8 @@ class Settler(Party):
 
 
 def _acknowledge(connection: Connection, numbering: Numbering, acks: Ranges) -> None:
+    if numbering.cluster != connection.cluster:
+        return
     for bounds in _pieces(acks):
         connection.send("acknowledge", numbering.queue_id, bounds, numbering.incarnation)
 

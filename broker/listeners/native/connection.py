@@ -270,6 +270,7 @@ class NativeConnection(asyncio.Protocol):
         self._socket.widen()
         welcome = {
             "node": backend.node_name,
+            "cluster": backend.messaging.metadata.identity.cluster_id,
             "version": __version__,
             "ready": self._is_ready(),
             "frame_bytes_max": self._reader.frame_bytes_max,
