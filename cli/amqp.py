@@ -99,6 +99,7 @@ class Amqp:
         self._frame_bytes_max = 4096
         self._heartbeat: asyncio.TimerHandle | None = None
         self.published = 0  # The number of its last publish, for confirms.
+        self.place: tuple[object, str] = None, remote.vhost  # Its cluster's name, and its vhost.
 
     @classmethod
     async def connect(cls, remote: Remote) -> Self:
@@ -120,7 +121,8 @@ class Amqp:
     async def _log_in(self) -> None:
         remote = self._remote
         self._writer.write(frames.PROTOCOL_HEADER)
-        await self.receive()
+        server = (await self.receive()).method.fields["server"]
+        self.place = server.get("cluster_name"), remote.vhost
         wanted = dict.fromkeys(("authentication_failure_close", "consumer_cancel_notify"), True)
         client = {"product": "mini-broker", "version": __version__, "capabilities": wanted}
         client["connection_name"] = "broker queue move"

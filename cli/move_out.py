@@ -33,6 +33,7 @@ async def move_out(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) 
     if move.consumers:
         raise PreconditionFailed("it has consumers here, which would get the same messages")
     if move.left:
+        await _check_is_elsewhere(amqp, client, move)
         await _check_room(amqp, client, move)
         await _Sender(amqp, client, move, stop).run()
         await _count(client, move)
@@ -43,6 +44,13 @@ async def _count(client: Client, move: Move) -> None:
     if shown["messages"] is None:
         raise QueueDown(shown["reason"] or "its leader is starting")
     move.left, move.consumers = shown["messages"], shown["consumers"]
+
+
+async def _check_is_elsewhere(amqp: Amqp, client: Client, move: Move) -> None:
+    """A queue that deduplicates would confirm its own messages as repeats, and keep no copy."""
+    cluster_id = (await client.call("status"))["cluster_id"]
+    if amqp.place == (f"broker-{cluster_id}", (await client.queue(move.name).show())["vhost"]):
+        raise ValueError("--to leads to this very queue: give the other broker's address")
 
 
 async def _check_room(amqp: Amqp, client: Client, move: Move) -> None:

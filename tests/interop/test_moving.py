@@ -411,3 +411,12 @@ def test_going_back_pushes_nothing_out_of_a_queue_that_drops_its_head(there, her
         for _ in range(1 if limit == "x-max-length" else 3):
             there.channel.basic_get("q", auto_ack=True)
         assert b"Moved 3 messages." in here.output("queue", "move", "q", "--to", there.url)
+
+
+def test_a_queue_is_not_moved_out_to_itself(here):
+    with connect(here.url) as client:
+        queue = client.declare_queue("q", dedup_window=600_000)
+        queue.publish_many([(b"0", {"message_id": "a"}), (b"1", {"message_id": "b"})])
+        result = here.run("queue", "move", "q", "--to", here.nodes[0].amqp_url)
+        assert numbers_in(client, "q") == [0, 1]
+        assert result.returncode and b"this very queue" in result.stdout
