@@ -7,7 +7,7 @@ while the node as a whole has too much input.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, Coroutine
+from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -179,7 +179,7 @@ class NativeConnection(asyncio.Protocol):
             raise ProtocolError(f"a {kind} frame came before the login was complete")
         elif kind == "goodbye":
             self._leaving = True
-            self._backend.tasks.spawn(self._closing_on_error(self._finish(session)))
+            self._backend.tasks.spawn(self._closing_on_error(partial(self._finish, session)))
         elif kind == "call":
             self._request(fields[0], self._call(fields[0], session, *fields[1:]))
         elif kind == "flush":
@@ -221,7 +221,8 @@ class NativeConnection(asyncio.Protocol):
         client_id = option(hello, "client_id", bytes)
         if len(client_id) != native.CLIENT_ID_BYTES:
             raise ProtocolError(f"client_id must be {native.CLIENT_ID_BYTES} bytes")
-        login = self._log_in(
+        login = partial(
+            self._log_in,
             option(hello, "user", str),
             option(hello, "password", str),
             option(hello, "vhost", str, "/"),
@@ -283,9 +284,9 @@ class NativeConnection(asyncio.Protocol):
         if backend.gate.blocked_reason:
             self.on_blocked(backend.gate.blocked_reason)
 
-    async def _closing_on_error(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _closing_on_error(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            await work
+            await work()
         except Exception as error:
             self._fail(error)
 
