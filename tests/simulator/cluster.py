@@ -58,6 +58,11 @@ class Machine:
         return {group: it.replica for group, it in self.node.replicas.hosted.items()}
 
     @property
+    def is_booting(self):
+        """Its process runs, but has no node yet."""
+        return self.is_up and not hasattr(self.server, "node")
+
+    @property
     def is_up(self):
         return self.host is not None and self.host.alive
 

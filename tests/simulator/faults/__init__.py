@@ -17,6 +17,8 @@ REST_S_MAX = DISK_ERROR_PAUSE_S * 2**PAUSE_DOUBLINGS_MAX
 
 
 def _none_rests(cluster):
+    if any(cluster[name].is_booting for name in cluster.names):
+        return False
     nodes = [cluster[name].node for name in cluster.running]
     return not any(isinstance(it, OSError) for n in nodes for it in n.replicas.fenced.values())
 
@@ -107,7 +109,8 @@ class Faults:
         cluster = self._cluster
 
         def is_whole():
-            if self._warden.held or cluster.running != cluster.names:
+            is_booting = any(cluster[name].is_booting for name in cluster.names)
+            if self._warden.held or cluster.running != cluster.names or is_booting:
                 return False
             first, *others = (cluster[name].node.metadata.membership for name in cluster.names)
             all_stay = len(first.staying()) == len(cluster.names)
