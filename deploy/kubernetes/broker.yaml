@@ -129,6 +129,10 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: data, mountPath: /var/lib/broker }
+            # A backup that is uploaded over HTTP waits here while it is checked.
+            - { name: uploads, mountPath: /tmp }
+      volumes:
+        - { name: uploads, emptyDir: {} }
   volumeClaimTemplates:
     - metadata:
         name: data
