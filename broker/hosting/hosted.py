@@ -150,6 +150,16 @@ class HostedReplica:
         self.replica.log.close(lambda: None if done.done() else done.set_result(None))
         return done
 
+    async def ask(self, request: Callable[[Callable[[T], None]], None]) -> T:
+        """What the request gives to its callback, which a replica that stops never calls."""
+        answer: asyncio.Future[T] = self._loop.create_future()
+        self.run(request, answer.set_result)
+        while not answer.done():
+            if self.closed:
+                raise Unavailable("that replica has stopped")
+            await asyncio.wait([answer], timeout=1)
+        return answer.result()
+
     def _leader(self) -> Leader:
         self.catch_up()
         if (leader := self.replica.leader) is None or not leader.established:

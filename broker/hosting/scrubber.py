@@ -7,10 +7,10 @@ given up: what cannot be mended yet stays as it is, and the next pass tries agai
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
@@ -24,7 +24,6 @@ from broker.storage.entry import Bodies
 from broker.storage.errors import StorageError
 from broker.storage.scrub import Place, Step
 
-T = TypeVar("T")
 logger = logging.getLogger("broker.hosting")
 
 BYTES_PER_S = 4 << 20
@@ -95,7 +94,7 @@ class Scrubber:
         place: Place | None = Place()
         found = False
         while place:
-            step: Step = await _ask(hosted, partial(hosted.replica.log.scrub, place))
+            step: Step = await hosted.ask(partial(hosted.replica.log.scrub, place))
             if step.damage:
                 logger.error("checking %s: %s", hosted.label, step.damage)
                 found = True
@@ -105,11 +104,11 @@ class Scrubber:
 
     async def _mend(self, hosted: HostedReplica) -> None:
         replica, label = hosted.replica, hosted.label
-        await _ask(hosted, replica.upkeep.renew_checkpoint)
+        await hosted.ask(replica.upkeep.renew_checkpoint)
         fetched: list[Bodies] = []
         while True:
-            lacking: Ranges | None = await _ask(
-                hosted, partial(replica.log.mend, replica.machine.live, fetched)
+            lacking: Ranges | None = await hosted.ask(
+                partial(replica.log.mend, replica.machine.live, fetched)
             )
             if lacking is None:
                 break
@@ -140,15 +139,4 @@ class Scrubber:
         if (hosted := self._hosted.get(group)) is None:
             return []
         read = partial(hosted.replica.log.read_intact_bodies, Ranges(bounds), FETCH_BYTES_MAX)
-        return await _ask(hosted, read)
-
-
-async def _ask(hosted: HostedReplica, request: Callable[[Callable[[T], None]], None]) -> T:
-    """What the request gives to its callback, which a replica that stops never calls."""
-    answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    hosted.run(request, answer.set_result)
-    while not answer.done():
-        if hosted.closed:
-            raise Unavailable("that replica has stopped")
-        await asyncio.wait([answer], timeout=1)
-    return answer.result()
+        return await hosted.ask(read)
