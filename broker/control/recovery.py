@@ -23,9 +23,7 @@ from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.queues.replicated.restoring import restore_state
 from broker.replication.mirrors import RecordedReplica
-from broker.replication.replica import APPLY_BYTES_MAX
 from broker.replication.roster import FOUNDER, Roster
-from broker.storage.entry import COMMAND, Entry
 from broker.storage.errors import NewerFormat
 from broker.storage.salvage import Restate
 
@@ -216,7 +214,9 @@ class ForcedRecovery:
     async def _force(self, group: int) -> None:
         replicas = self._replicas
         await self._dormant.wake_here(group)
-        unapplied = await self._unapplied_changes(group)
+        # No leader will ever say which of a survivor's last changes are committed, so all count.
+        survivor = replicas.hosted.get(group) if group in self._metadata.shared else None
+        unapplied = await survivor.unapplied_commands() if survivor else []
         # One that stood still may be reading an order that was given up long ago.
         if not replicas.is_accounted_for(group) or self._links.may_be_stale():
             raise Unavailable("that node is not ready")
@@ -243,24 +243,6 @@ class ForcedRecovery:
         await self._metadata.changed.until(lambda: self._directory.leads(group), self._timeout_s)
         if group == wire.CATALOG:
             await self._metadata.membership_state.change(UpdateNode(self._id, {"type": "disc"}))
-
-    async def _unapplied_changes(self, group: int) -> list[Entry]:
-        """Those of the catalog or membership that this node has only in its log. After a restart
-        that is all since the checkpoint, as no leader has said which of them are committed."""
-        hosted = self._replicas.hosted.get(group)
-        if hosted is None or group not in self._metadata.shared:
-            return []
-        log = hosted.replica.log
-        entries: list[Entry] = []
-        index = hosted.replica.applied_index
-        while index < log.last_index:
-            read = partial(log.read_entries, index + 1, log.last_index + 1, APPLY_BYTES_MAX)
-            more: list[Entry] = await hosted.ask(read)
-            if not more:
-                raise Unavailable(f"{hosted.label} changed meanwhile: try again")
-            entries += more
-            index = more[-1].index
-        return [entry for entry in entries if entry.kind == COMMAND and entry.command]
 
     async def _record_repair(self, hosted: HostedReplica) -> tuple[int, int]:
         """Returns the new incarnation, and the epoch of the record that names it, if one does.

@@ -103,10 +103,14 @@ class Service:
         self._metadata.identity.boot += 1
         await self._identity_file.save_or_stop(self._metadata.identity)
         await self._replicas.scan()
-        for group in self._metadata.shared:
+        for group, shared in self._metadata.shared.items():
             if group in self._replicas.paths:
                 async with self._replicas.lock(group):
                     await self._replicas.open(group)
+            if hosted := self._replicas.hosted.get(group):
+                with suppress(Unavailable):  # It has been fenced, or it leads alone.
+                    commands = await hosted.unapplied_commands()
+                    shared.logged_index = commands[-1].index if commands else 0
         self._links.reset()
         self._links.in_service = True
         self._events.on_state_changed()

@@ -14,8 +14,9 @@ from broker.peers.links import Links
 from broker.protocol.errors import Unavailable
 from broker.replication.host import Machine, Timer, Tuning
 from broker.replication.leader import Leader
-from broker.replication.replica import Replica, Unsound
+from broker.replication.replica import APPLY_BYTES_MAX, Replica, Unsound
 from broker.storage.disk import Disk
+from broker.storage.entry import COMMAND, Entry
 from broker.storage.errors import StorageError
 from broker.storage.log import Log
 from broker.turn import Turn
@@ -159,6 +160,20 @@ class HostedReplica:
                 raise Unavailable("that replica has stopped")
             await asyncio.wait([answer], timeout=1)
         return answer.result()
+
+    async def unapplied_commands(self) -> list[Entry]:
+        """After a restart these are all since the checkpoint, whether committed or not."""
+        log = self.replica.log
+        entries: list[Entry] = []
+        index = self.replica.applied_index
+        while index < log.last_index:
+            read = partial(log.read_entries, index + 1, log.last_index + 1, APPLY_BYTES_MAX)
+            more: list[Entry] = await self.ask(read)
+            if not more:
+                raise Unavailable(f"{self.label} changed meanwhile: try again")
+            entries += more
+            index = more[-1].index
+        return [entry for entry in entries if entry.kind == COMMAND and entry.command]
 
     def _leader(self) -> Leader:
         self.catch_up()

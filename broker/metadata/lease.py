@@ -4,7 +4,8 @@ A node that routed by old bindings would confirm a message as unroutable, and dr
 routes, checks a login or changes a definition only while it holds the lease. It does if:
 
 - it has heartbeats from a majority of the voting nodes, or the catalog needs its own vote;
-- its copy has reached every index that those nodes had when their links came up;
+- those nodes trust their copies, which after a restart may lack changes that they had applied;
+- its copy has reached every index that they had when they came to count;
 - it has not stood still, which would have let those links lapse unnoticed.
 
 In return, a change of the catalog is reported as done only once every node has either applied it or
@@ -46,8 +47,8 @@ class CatalogLease:
         self.starting_reason: str | None = "starting"  # What a starting node is waiting for.
         self._index_owed = 0
 
-    def on_first_report(self, report: Report) -> None:
-        """That peer may know of changes that were made while there was no link to it."""
+    def on_fresh_report(self, report: Report) -> None:
+        """That peer has just been linked or has caught up, and may know of later changes."""
         self._index_owed = max(self._index_owed, report.catalog_index)
 
     def on_report_lost(self) -> None:
@@ -78,6 +79,10 @@ class CatalogLease:
             return f"no majority of the nodes is in reach: waiting for {absent}"
         if not self._catalog_state.trusted:
             return self._diagnosis.why_no_catalog()
+        reports = self._reports.of_peers
+        sure = [node for node in in_touch if node == own or reports[node].trusts_catalog]
+        if len(sure) <= len(voters) // 2 and not self._has_a_veto():
+            return "waiting for other nodes to catch up with the catalog"
         if not self._membership_state.trusted and not self._has_a_veto():
             return self._diagnosis.why_no_membership()
         is_behind = self._catalog_state.index < self._index_owed

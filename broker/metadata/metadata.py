@@ -84,8 +84,8 @@ class Metadata:
         )
 
     def _on_report(self, node: str, before: Report | None, report: Report) -> None:
-        if before is None:
-            self.lease.on_first_report(report)
+        if before is None or report.trusts_catalog != before.trusts_catalog:
+            self.lease.on_fresh_report(report)
         for shared, state in zip(self.shared.values(), report.states, strict=True):
             shared.on_report(node, *state)
         if before != report:

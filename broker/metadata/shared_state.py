@@ -92,6 +92,9 @@ class SharedState(Generic[S]):
         # After a restart the copy may lack committed commands, until a leader or a peer that has
         # heard from one vouches for an index that it has reached.
         self._vouched_index: int | None = None
+        # Of the last command in the log at the start, which this node may have acted on before. A
+        # peer that lacks it may have been cut off, so only a leader can say that it never counted.
+        self.logged_index = 0
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
         self._pulling = False
         self._numbering = asyncio.Lock()
@@ -228,7 +231,8 @@ class SharedState(Generic[S]):
             self._apply(index, command)
 
     def on_report(self, node: str, index: int, trusted: bool) -> None:
-        if trusted:
+        lead = self._directory.lead(self.group)
+        if trusted and (index >= self.logged_index or (lead and lead.node == node)):
             self.vouch(index)
         if index > self.index and not self._pulling:
             self._pulling = True

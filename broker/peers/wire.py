@@ -87,5 +87,9 @@ class Report(NamedTuple):
         return self.states[0][0]
 
     @property
+    def trusts_catalog(self) -> bool:
+        return self.states[0][1]
+
+    @property
     def fenced_by_group(self) -> Mapping[int, str]:
         return dict(self.fenced)

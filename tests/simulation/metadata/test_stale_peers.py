@@ -1,0 +1,63 @@
+"""A node that restarts beside a peer that was cut off goes back on no change that it had logged."""
+
+import asyncio
+
+from broker.peers import wire
+from tests.simulator.cluster import story
+
+
+async def cut_off_c(cluster):
+    await asyncio.sleep(3)
+    cluster.isolate("c")
+    await asyncio.sleep(3)
+
+
+async def leave_a_with_c(cluster):
+    cluster.power_cut("ab")
+    cluster.heal()
+    await cluster.restart("a")
+
+
+@story(seeds=2)
+async def test_a_limit_that_was_lifted_drops_nothing(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await cluster.call("policy.set", name="short", pattern="orders", definition={"max-length": 5})
+    await cut_off_c(cluster)
+    await cluster.call("policy.delete", via="a", name="short")
+    await orders.confirm(20, via="a")
+    await leave_a_with_c(cluster)
+    assert len(await orders.drain(via="a")) == 20
+
+
+@story(seeds=2)
+async def test_the_peer_routes_by_the_bindings_made_meanwhile(cluster):
+    client = await cluster.client("a")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="a")
+    news = (await cluster.client("c")).exchange("news")
+    await news.publish(b"before the binding")
+    await cut_off_c(cluster)
+    await inbox.bind("news")
+    publishing = cluster.background(news.publish(b"headline"))
+    await leave_a_with_c(cluster)
+    await publishing
+    await cluster.until_shown("inbox", via="a", messages=1)
+
+
+@story(seeds=2)
+async def test_a_change_that_never_committed_keeps_no_node_waiting(cluster):
+    leader = next(n for n in cluster.names if cluster[n].node.directory.leads(wire.CATALOG))
+    client = await cluster.client(leader)
+    log = cluster[leader].replicas[wire.CATALOG].log
+    before = log.last_index
+    cluster.isolate(leader, drop=True)
+    declaring = asyncio.ensure_future(client.declare_exchange("news", type="fanout"))
+    await cluster.until(lambda: log.durable_index > before)
+    declaring.cancel()
+    await asyncio.gather(declaring, return_exceptions=True)
+    cluster.kill(leader)
+    cluster.heal()
+    await asyncio.sleep(3)
+    await cluster.restart(leader)
+    shared = cluster[leader].node.metadata.catalog_state
+    assert shared.trusted and shared.index < shared.logged_index
