@@ -214,6 +214,9 @@ class ForcedRecovery:
     async def _force(self, group: int) -> None:
         replicas = self._replicas
         await self._dormant.wake_here(group)
+        # No leader will ever say which of a survivor's last changes are committed, so all count.
+        survivor = replicas.hosted.get(group) if group in self._metadata.shared else None
+        unapplied = await survivor.unapplied_commands() if survivor else []
         # One that stood still may be reading an order that was given up long ago.
         if not replicas.is_accounted_for(group) or self._links.may_be_stale():
             raise Unavailable("that node is not ready")
@@ -233,6 +236,8 @@ class ForcedRecovery:
             raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
         incarnation, epoch = await self._record_repair(hosted)
         if shared := self._metadata.shared.get(group):
+            for entry in unapplied:
+                shared.apply(entry)
             shared.leap(INDEXES_PER_INCARNATION)
         hosted.run(hosted.replica.force_sole, incarnation, epoch, shared.index if shared else 0)
         await self._metadata.changed.until(lambda: self._directory.leads(group), self._timeout_s)
