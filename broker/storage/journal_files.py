@@ -185,17 +185,24 @@ def save_index(disk: Disk, rows: list[tuple[Any, ...]]) -> None:
 
 
 def load_index(disk: Disk) -> list[JournalFile]:
-    """The files, oldest first. Without an index, those up to the last that is found to have a
-    frame. An earlier one that seems to have none is marked as damaged."""
+    """The files, oldest first, or none if the index is missing or bad."""
     with suppress(Damaged, msgspec.ValidationError):
         if saved := load_document(past_bad_blocks(disk), INDEX, ("files",)):
             rows = msgspec.convert(saved["files"], list[_IndexRow], builtin_types=[bytes])
             return [JournalFile(*row) for row in rows]
+    return []
+
+
+def find_by_name(disk: Disk) -> list[JournalFile]:
+    """The files up to the last that is found to have a frame, oldest first. An earlier one that
+    seems to have none is marked as damaged."""
     found = []
     for serial in serials(disk):
-        data, _ = read_content(disk, JournalFile(serial, b"").path)
+        data, unread_until = read_content(disk, path := JournalFile(serial, b"").path)
         if (marker := find_marker(data)) and any(frames(marker, data)):
             found.append(JournalFile(serial, marker))
+        elif unread_until:  # It would be deleted as an empty one, though the trouble may pass.
+            raise OSError(errno.EIO, f"cannot read {path}, and {INDEX} is missing or bad")
         else:
             size = max(len(data), FRAMES_START)
             found.append(JournalFile(serial, marker.ljust(MARKER_BYTES), size, is_damaged=True))

@@ -41,7 +41,9 @@ class Replay:
         self._disk = disk
         self._segment_bytes_max = segment_bytes_max
         self.directories = [f"{DURABLE}/{name}" for name in list_replicas(disk, DURABLE)]
-        self.files = files.load_index(disk)
+        indexed = files.load_index(disk)
+        self._has_index = bool(indexed)
+        self.files = indexed or files.find_by_name(disk)
         self.indexed_size = self.files[-1].size if self.files else files.FRAMES_START
         self.pending: dict[str, Pending] = {}
         self.unused_position = 0  # Above every one in the files.
@@ -163,6 +165,8 @@ class Replay:
     def adopt(self) -> None:
         """Make what was read durable, since after kill -9 it may have come from the page cache."""
         disk = self._disk
+        if not self._has_index:  # A later start might read it, and delete a file that it omits.
+            disk.remove(files.INDEX)
         if not self.files:
             disk.make_directory(JOURNAL)
             disk.sync_directory("")

@@ -611,3 +611,29 @@ def test_a_file_that_is_found_by_its_name_keeps_it_through_a_power_cut(seed):
         replicas = founded(node.start(), 1)
         replicas[0].append(1)
         assert after_restart(node, replicas) == [1]
+
+
+def test_an_index_that_one_start_could_not_read_does_not_disown_a_file_at_the_next(node, simulated):
+    replicas = founded(node, 1)
+    node.journal._file_bytes_max = 1
+    simulated.fail_next("rename", errno.ENOSPC, path=INDEX)  # So it does not name the new file.
+    node.journal.tick()
+    node.settle()
+    simulated.fail_next("read", path=INDEX)
+    assert after_restart(node, replicas) == [0] and len(node.replay.files) == 2
+    replicas[0].append(2)
+    assert after_restart(node, replicas) == [2]
+
+
+def test_a_start_at_which_every_read_fails_costs_nothing(node, simulated, monkeypatch):
+    replicas = founded(node, 1)
+    replicas[0].append(2)
+
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch, suppress(OSError):
+        patch.setattr(simulated, "read", fail)
+        node.start()
+    assert node.start().replay.paths == [replicas[0].path]
+    assert after_restart(node, replicas) == [2]
