@@ -186,10 +186,11 @@ def save_index(disk: Disk, rows: list[tuple[Any, ...]]) -> None:
 
 def load_index(disk: Disk) -> list[JournalFile]:
     """The files, oldest first, or none if the index is missing or bad."""
-    with suppress(Damaged, msgspec.ValidationError):
-        if saved := load_document(past_bad_blocks(disk), INDEX, ("files",)):
-            rows = msgspec.convert(saved["files"], list[_IndexRow], builtin_types=[bytes])
-            return [JournalFile(*row) for row in rows]
+    for _ in range(2):  # A read error that passes must not cost the synced sizes.
+        with suppress(Damaged, msgspec.ValidationError):
+            if saved := load_document(past_bad_blocks(disk), INDEX, ("files",)):
+                rows = msgspec.convert(saved["files"], list[_IndexRow], builtin_types=[bytes])
+                return [JournalFile(*row) for row in rows]
     return []
 
 

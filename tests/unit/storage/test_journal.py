@@ -613,14 +613,26 @@ def test_a_file_that_is_found_by_its_name_keeps_it_through_a_power_cut(seed):
         assert after_restart(node, replicas) == [1]
 
 
-def test_an_index_that_one_start_could_not_read_does_not_disown_a_file_at_the_next(node, simulated):
+def fail_reads(patch, disk, prefix):
+    read = disk.read
+
+    def read_the_rest(path, offset, size):
+        if path.startswith(prefix):
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path, offset, size)
+
+    patch.setattr(disk, "read", read_the_rest)
+
+
+def test_an_index_that_one_start_could_not_read_disowns_no_file_later(node, simulated, monkeypatch):
     replicas = founded(node, 1)
     node.journal._file_bytes_max = 1
     simulated.fail_next("rename", errno.ENOSPC, path=INDEX)  # So it does not name the new file.
     node.journal.tick()
     node.settle()
-    simulated.fail_next("read", path=INDEX)
-    assert after_restart(node, replicas) == [0] and len(node.replay.files) == 2
+    with monkeypatch.context() as patch:
+        fail_reads(patch, simulated, INDEX)
+        assert after_restart(node, replicas) == [0] and len(node.replay.files) == 2
     replicas[0].append(2)
     assert after_restart(node, replicas) == [2]
 
@@ -628,12 +640,17 @@ def test_an_index_that_one_start_could_not_read_does_not_disown_a_file_at_the_ne
 def test_a_start_at_which_every_read_fails_costs_nothing(node, simulated, monkeypatch):
     replicas = founded(node, 1)
     replicas[0].append(2)
-
-    def fail(*_):
-        raise OSError(errno.EIO, "Input/output error")
-
     with monkeypatch.context() as patch, suppress(OSError):
-        patch.setattr(simulated, "read", fail)
+        fail_reads(patch, simulated, "")
         node.start()
     assert node.start().replay.paths == [replicas[0].path]
     assert after_restart(node, replicas) == [2]
+
+
+def test_one_failed_read_of_the_index_does_not_make_damage_pass_for_a_tear(node, simulated):
+    replicas = founded(node, 1)
+    replicas[0].append(2)
+    node.idle()
+    flip(simulated, FIRST_FILE, spans(node)[-1][0] + 40)
+    simulated.fail_next("read", path=INDEX)
+    assert after_restart(node, replicas) == [None]
