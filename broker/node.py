@@ -117,6 +117,7 @@ class Node:
         self.directory = Directory(
             self.links, self._turn, membership.recorded_incarnation, self._on_leaders_changed
         )
+        self._identity_file = IdentityFile(self._disk, self.on_fatal)
         self.metadata = Metadata(
             identity,
             membership,
@@ -124,12 +125,12 @@ class Node:
             calls=self.calls,
             directory=self.directory,
             tasks=self._tasks,
+            identity_file=self._identity_file,
             timeout_s=config.operation_timeout_s,
             own_report=self._own_report,
             on_change=self.on_state_changed,
             on_fatal=self.on_fatal,
         )
-        self._identity_file = IdentityFile(self._disk, self.on_fatal)
         run = self._random.randbytes(8).hex()
         self._stamps = Stamps(
             run, config.address, identity, self._identity_file, self.links, membership.was_removed

@@ -110,7 +110,8 @@ class Service:
             if hosted := self._replicas.hosted.get(group):
                 with suppress(Unavailable):  # It has been fenced, or it leads alone.
                     commands = await hosted.unapplied_commands()
-                    shared.logged_index = commands[-1].index if commands else 0
+                    logged = commands[-1].index if commands else 0
+                    shared.logged_index = max(logged, shared.logged_index)
         self._links.reset()
         self._links.in_service = True
         self._events.on_state_changed()

@@ -9,9 +9,12 @@ routes, checks a login or changes a definition only while it holds the lease. It
 - it has not stood still, which would have let those links lapse unnoticed.
 
 In return, a change of the catalog is reported as done only once every node has either applied it or
-been out of touch for long enough to know that it has lost the lease. See `SharedState._propose`.
+been out of touch for long enough to know that it has lost the lease. Those that lack it must be no
+majority, or they would keep the lease among themselves. See `SharedState._propose`.
 The lease rests on RAM nodes too, so routing outlasts the disc nodes.
 """
+
+from collections.abc import Collection
 
 from broker.catalog.catalog import Catalog
 from broker.metadata.diagnosis import Diagnosis
@@ -74,23 +77,28 @@ class CatalogLease:
             return self.starting_reason or "this node is out of service"
         voters = self._membership_state.state.voters_among(nodes)
         in_touch = [node for node in voters if node == own or node in self._reports.of_peers]
-        if len(in_touch) <= len(voters) // 2 and not self._has_a_veto():
+        has_veto = self._has_a_veto(voters, in_touch)
+        if len(in_touch) <= len(voters) // 2 and not has_veto:
             absent = self._diagnosis.absent(voters)
             return f"no majority of the nodes is in reach: waiting for {absent}"
         if not self._catalog_state.trusted:
             return self._diagnosis.why_no_catalog()
         reports = self._reports.of_peers
         sure = [node for node in in_touch if node == own or reports[node].trusts_catalog]
-        if len(sure) <= len(voters) // 2 and not self._has_a_veto():
+        if len(sure) <= len(voters) // 2 and not has_veto:
             return "waiting for other nodes to catch up with the catalog"
-        if not self._membership_state.trusted and not self._has_a_veto():
+        if not self._membership_state.trusted and not has_veto:
             return self._diagnosis.why_no_membership()
         is_behind = self._catalog_state.index < self._index_owed
         if is_behind or not self._catalog_state.state.initialised:
             return "catching up with the catalog"
         return None if own in nodes else "catching up with the cluster's nodes"
 
-    def _has_a_veto(self) -> bool:
-        """Whether the catalog cannot change without this node."""
-        voters = self._catalog_state.replica.voters if self._catalog_state.replica else []
-        return self._links.node_id in voters and len(voters) <= 2
+    def _has_a_veto(self, voters: Collection[str], in_touch: Collection[str]) -> bool:
+        """Whether it may go without a majority, since the catalog cannot change without it. Not if
+        it could change the catalog while the others are a majority, which holds the lease too."""
+        discs = self._catalog_state.replica.voters if self._catalog_state.replica else []
+        is_needed = self._links.node_id in discs and len(discs) <= 2
+        may_change = all(node in in_touch for node in discs)
+        is_outnumbered = len(voters) - len(in_touch) > len(voters) // 2
+        return is_needed and not (may_change and is_outnumbered)

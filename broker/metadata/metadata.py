@@ -7,7 +7,7 @@ from typing import Any
 from broker.catalog.catalog import Catalog
 from broker.catalog.commands import Command
 from broker.metadata.diagnosis import Diagnosis
-from broker.metadata.identity import Identity
+from broker.metadata.identity import Identity, IdentityFile
 from broker.metadata.lease import CatalogLease
 from broker.metadata.membership import Membership
 from broker.metadata.reports import Reports
@@ -38,12 +38,14 @@ class Metadata:
         calls: Calls,
         directory: Directory,
         tasks: Tasks,
+        identity_file: IdentityFile,
         timeout_s: float,
         own_report: Callable[[], Report],
         on_change: Callable[[], None],
         on_fatal: Callable[[str], None],
     ) -> None:
         self.identity = identity
+        self._identity_file = identity_file
         self.catalog = Catalog()
         self.membership = membership
         self.changed = Signal()
@@ -66,9 +68,11 @@ class Metadata:
                 why_leaderless=why_leaderless,
                 on_change=on_change,
                 on_fatal=on_fatal,
+                remember=self._remember_catalog if group == wire.CATALOG else None,
             )
 
         self.catalog_state = share(wire.CATALOG, self.catalog, self.diagnosis.why_no_catalog)
+        self.catalog_state.logged_index = identity.catalog_index
         self.membership_state = share(wire.MEMBERSHIP, membership, self.diagnosis.why_no_membership)
         self.shared: dict[int, SharedState[Any]] = {
             wire.CATALOG: self.catalog_state,
@@ -82,6 +86,13 @@ class Metadata:
             self.membership_state,
             self.changed,
         )
+
+    async def _remember_catalog(self) -> None:
+        """Every majority of the nodes must know of a change that was reported as done, after a
+        restart too. Their logs see to that, unless some of them keep none."""
+        if any(node.type == "ram" for node in self.membership.nodes.values()):
+            self.identity.catalog_index = self.catalog_state.index
+            await self._identity_file.save_or_stop(self.identity)
 
     def _on_report(self, node: str, before: Report | None, report: Report) -> None:
         if before is None or report.trusts_catalog != before.trusts_catalog:

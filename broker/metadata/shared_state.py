@@ -7,7 +7,7 @@ which arrives first. That is how RAM nodes follow the catalog without storing it
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import msgpack
@@ -72,7 +72,9 @@ class SharedState(Generic[S]):
         why_leaderless: Callable[[], str],
         on_change: Callable[[], None],
         on_fatal: Callable[[str], None],
+        remember: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        """`remember` comes before this node tells a leader that it has a change."""
         self.group = group
         self.state = state
         self._id = links.node_id
@@ -86,14 +88,15 @@ class SharedState(Generic[S]):
         self._why_leaderless = why_leaderless
         self._on_change = on_change
         self._on_fatal = on_fatal
+        self._remember = remember
         self.replica: LocalReplica | None = None
         self.live = Ranges()
         self.index = 0  # Of the last command applied.
         # After a restart the copy may lack committed commands, until a leader or a peer that has
         # heard from one vouches for an index that it has reached.
         self._vouched_index: int | None = None
-        # Of the last command in the log at the start, which this node may have acted on before. A
-        # peer that lacks it may have been cut off, so only a leader can say that it never counted.
+        # Of the last command that it had stored at the start, and may have acted on before. A peer
+        # that lacks it may have been cut off, so only a leader can say that it never counted.
         self.logged_index = 0
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
         self._pulling = False
@@ -211,8 +214,13 @@ class SharedState(Generic[S]):
         if missed and self.group == wire.CATALOG:
             # Those nodes may still hold the lease (see lease.py): through their other links, which
             # then pass the change on, or until they notice that they have lost this one.
-            await self._calls.call_each(told, self._relay_call(missed, *change), timeout_s=1)
+            relay = self._relay_call(missed, *change)
+            relayed = await self._calls.call_each(told, relay, timeout_s=1)
             await asyncio.sleep(max(map(self._links.unaware_for_s, missed)))
+            untold = set(missed).difference(*relayed.values())
+            voters = self._membership.voters_among(self._membership.nodes)
+            if len(untold.intersection(voters)) > len(voters) // 2:
+                return (Unavailable.code, "most nodes have yet to hear of the change"), None
         return failure, result
 
     async def _relay(
@@ -229,6 +237,8 @@ class SharedState(Generic[S]):
             await self._pull(source)
         if previous == self.index:
             self._apply(index, command)
+        if self._remember:
+            await self._remember()
 
     def on_report(self, node: str, index: int, trusted: bool) -> None:
         lead = self._directory.lead(self.group)

@@ -1,7 +1,10 @@
-"""A node that restarts beside a peer that was cut off goes back on no change that it had logged."""
+"""A node that restarts beside a peer that was cut off goes back on no change that it knew of."""
 
 import asyncio
 
+import pytest
+
+from broker.client import Unavailable
 from broker.peers import wire
 from tests.simulator.cluster import story
 
@@ -61,3 +64,44 @@ async def test_a_change_that_never_committed_keeps_no_node_waiting(cluster):
     await cluster.restart(leader)
     shared = cluster[leader].node.metadata.catalog_state
     assert shared.trusted and shared.index < shared.logged_index
+
+
+async def with_one_disc_node(cluster):
+    """Returns an unbound queue on the disc node a, and its exchange through the RAM node c."""
+    for name in "bc":
+        await cluster.call("node.set_type", via="a", name=name, type="ram")
+    await cluster.until(lambda: len(cluster["a"].replicas[wire.CATALOG].roster.members) == 1)
+    client = await cluster.client("a")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="a")
+    news = (await cluster.client("c")).exchange("news")
+    await news.publish(b"before the binding")
+    return inbox, news
+
+
+@story(seeds=2)
+async def test_a_ram_node_that_restarts_takes_no_word_from_a_peer_that_was_cut_off(cluster):
+    inbox, news = await with_one_disc_node(cluster)
+    await cut_off_c(cluster)
+    await inbox.bind("news")
+    publishing = cluster.background(news.publish(b"headline"))
+    cluster.power_cut("ab")
+    cluster.heal()
+    await cluster.start("b")
+    await asyncio.sleep(4)
+    await cluster.start("a")
+    await publishing
+    await cluster.until_shown("inbox", via="a", messages=1)
+
+
+@pytest.mark.parametrize("after_s", [0, 3])
+@story()
+async def test_a_disc_node_that_is_cut_off_from_the_majority_reports_no_binding(cluster, after_s):
+    """The RAM nodes hold the lease, and route by the bindings that they have."""
+    inbox, _ = await with_one_disc_node(cluster)
+    cluster.isolate("a")
+    await asyncio.sleep(after_s)
+    await cluster.ready("c")
+    for _ in range(2):
+        with pytest.raises(Unavailable):
+            await inbox.bind("news", timeout=15)
