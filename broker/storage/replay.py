@@ -172,6 +172,8 @@ class Replay:
             disk.sync_directory("")
             doubts = [(files.DOUBTED, path) for path in self.pending]
             serial = max(files.serials(disk), default=0) + 1
+            self._remove_strays()  # Or without an index they would pass for damaged older files.
+            disk.sync_directory(JOURNAL)
             file = files.new_file(disk, serial, doubts if self.directories else None)
             file.roll = self.roll
             files.save_index(disk, [file.row()])
@@ -187,8 +189,11 @@ class Replay:
             # Its length shows that it was cut, but only until the next write, even a torn one.
             last.roll = self.roll
             files.save_index(disk, [file.row() for file in self.files])
-        for serial in set(files.serials(disk)) - {file.serial for file in self.files}:
-            disk.remove(JournalFile(serial, b"").path)
+        self._remove_strays()
+
+    def _remove_strays(self) -> None:
+        for serial in set(files.serials(self._disk)) - {file.serial for file in self.files}:
+            self._disk.remove(JournalFile(serial, b"").path)
 
 
 def _readable_frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, _Frame]]:

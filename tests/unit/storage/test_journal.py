@@ -2,7 +2,7 @@
 
 import errno
 from contextlib import suppress
-from itertools import count
+from itertools import count, product
 from random import Random
 
 import pytest
@@ -654,3 +654,21 @@ def test_one_failed_read_of_the_index_does_not_make_damage_pass_for_a_tear(node,
     flip(simulated, FIRST_FILE, spans(node)[-1][0] + 40)
     simulated.fail_next("read", path=INDEX)
     assert after_restart(node, replicas) == [None]
+
+
+@pytest.mark.parametrize("fault", ["kill", "power cut", "full disk"])
+def test_a_first_journal_that_takes_three_tries_puts_no_replica_in_doubt(fault):
+    for seed, (first, second) in enumerate(product(range(30), repeat=2)):
+        node = Node(disk := SimulatedDisk(Random(seed)))
+        for path in "replicas", "replicas/of-format-1":
+            disk.make_directory(path)
+        for amount in first, second:
+            if fault == "full disk":
+                disk.capacity = 4 * amount
+            else:
+                disk.interrupt_after(amount)
+            with suppress(PowerCut, OSError):
+                node.start()
+            disk.power_cut() if fault == "power cut" else disk.process_died()
+        disk.capacity = EVERYTHING
+        assert node.start().replay.pending == {}
