@@ -672,3 +672,39 @@ def test_a_first_journal_that_takes_three_tries_puts_no_replica_in_doubt(fault):
             disk.power_cut() if fault == "power cut" else disk.process_died()
         disk.capacity = EVERYTHING
         assert node.start().replay.pending == {}
+
+
+@pytest.mark.parametrize("has_index", [False, True])
+def test_an_unreadable_end_of_the_old_file_does_not_pass_for_a_tear(
+    node, simulated, monkeypatch, has_index
+):
+    replica = Replica(node).create()
+    replica.append(1)
+    sync_directory, read = simulated.sync_directory, simulated.read
+
+    def fail_after_the_rename(path):
+        if b"\x92\x94" in content(simulated, INDEX):  # It lists two files.
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync_directory(path)
+
+    def read_the_rest(path, offset, size):
+        if (path == FIRST_FILE and offset + size > 4096) or (path == INDEX and not has_index):
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path, offset, size)
+
+    with monkeypatch.context() as patch:
+        if has_index:  # The old file goes on beyond its size in an index that names the new one.
+            patch.setattr(simulated, "sync_directory", fail_after_the_rename)
+            begin_a_rollover(node, patch)
+            replica.append(20)
+        else:
+            replica.append(20)
+            begin_a_rollover(node, patch)
+    simulated.process_died()
+    with monkeypatch.context() as patch:
+        patch.setattr(simulated, "read", read_the_rest)
+        node.start()
+    assert len(node.replay.files) == 2
+    with pytest.raises(Damaged):
+        replica.open()
+    assert after_restart(node, [replica]) == [21]
