@@ -30,7 +30,7 @@ from broker.client.requests import ERROR_HEADER
 from broker.protocol.errors import BrokerError
 from broker.protocol.message import Settlement, encode_route
 from broker.protocol.native import PREFETCH_MAX
-from broker.protocol.properties import has_reply_to
+from broker.protocol.properties import has_reply_to, inspect_properties
 
 _TICK_S = 0.1
 _AHEAD_MAX = 2000
@@ -55,6 +55,12 @@ def check_handler(handler: object, concurrency: int) -> None:
         raise TypeError("a handler must not yield: calling it would run nothing")
     if type(concurrency) is not int or not 1 <= concurrency <= PREFETCH_MAX:
         raise ValueError(f"concurrency must be a whole number from 1 to {PREFETCH_MAX}")
+
+
+def _is_request(message: Message) -> bool:
+    """An empty `reply_to` names nobody who could hear of a failure."""
+    properties = message._encoded[1]
+    return has_reply_to(properties) and bool(inspect_properties(properties).reply_to)
 
 
 class Worker:
@@ -222,7 +228,7 @@ class Worker:
         result = self._handler(message)
         if inspect.isawaitable(result):
             result = await result
-        if has_reply_to(message._encoded[1]) and message.settlement in (None, "acked"):
+        if _is_request(message) and message.settlement in (None, "acked"):
             properties: Properties = {}
             if not isinstance(result, Body):
                 result = as_json(result)
@@ -243,7 +249,7 @@ class Worker:
 
     async def _on_failure(self, message: Message, error: BaseException) -> Disposition:
         logger.error("the handler of %r failed", self._queue, exc_info=error)
-        if not has_reply_to(message._encoded[1]) or message.settlement == "requeued":
+        if not _is_request(message) or message.settlement == "requeued":
             return RETRY
         summary = "".join(traceback.format_exception_only(error)).strip()
         text = summary[:_ERROR_CHARACTERS_MAX].encode(errors="replace")

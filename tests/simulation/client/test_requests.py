@@ -67,6 +67,23 @@ async def test_a_failure_reaches_the_caller_and_is_not_retried(cluster, handler,
 
 
 @story(nodes=1)
+async def test_a_message_with_an_empty_reply_to_is_no_request_and_is_retried(cluster):
+    cluster.expect_traceback("the handler of 'q' failed")
+    calls = []
+
+    def fail_once(message):
+        calls.append(message.reply_to)
+        if len(calls) == 1:
+            raise OSError("the database is down")
+        return object()  # No reply could carry it.
+
+    queue = await served(cluster, fail_once)
+    await queue.publish(b"job", reply_to="")
+    await asyncio.sleep(20)
+    assert (calls, await counts(queue)) == (["", ""], (0, 0))
+
+
+@story(nodes=1)
 @pytest.mark.parametrize("reply_to", ["deleted", "amq.rabbitmq.reply-to.gone.r0"])
 async def test_a_request_whose_caller_has_left_is_handled_once(cluster, reply_to):
     calls = []
