@@ -84,7 +84,7 @@ RETRY_KEYS = ("delayed-retry-type", "delayed-retry-min", "delayed-retry-max")
 
 
 def with_whole_numbers(table: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
-    """JavaScript and Terraform write 60000 as 60000.0, and RabbitMQ takes that."""
+    """JavaScript and Terraform write 60000 as 60000.0. RabbitMQ 4.2 refuses such a TTL."""
 
     def whole(value: Any) -> Any:
         if isinstance(value, list):
