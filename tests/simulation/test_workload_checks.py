@@ -129,20 +129,19 @@ async def take_nothing(*_):
     return 0
 
 
-async def take_the_first(host, bounds, discard=browsing.discard):
-    return await discard(host, [bounds[0], bounds[0] + 1])
+async def take_the_first(host, incarnation, bounds, discard=browsing.discard):
+    return await discard(host, incarnation, [bounds[0], bounds[0] + 1])
 
 
-async def take_a_neighbour(host, bounds, discard=browsing.discard):
-    count = await discard(host, bounds)
-    await discard(host, [bounds[-1], bounds[-1] + 1])
+async def take_a_neighbour(host, incarnation, bounds, discard=browsing.discard):
+    count = await discard(host, incarnation, bounds)
+    await discard(host, incarnation, [bounds[-1], bounds[-1] + 1])
     return count
 
 
-async def read_all_but_the_first(host, start, *arguments, read=backups.read):
-    return await read(
-        host, host.state.live.first + 1 if host.state.live and not start else start, *arguments
-    )
+async def read_all_but_the_first(host, incarnation, start, *arguments, read=backups.read):
+    start = host.state.live.first + 1 if host.state.live and not start else start
+    return await read(host, incarnation, start, *arguments)
 
 
 async def read_once(cursor, perform, letters_only, read=saving._Cursor.read):
