@@ -98,6 +98,7 @@ class Amqp:
         self._missing = 0
         self._frame_bytes_max = 4096
         self._heartbeat: asyncio.TimerHandle | None = None
+        self.product: object = None
         self.published = 0  # The number of its last publish, for confirms.
         self.place: tuple[object, str] = None, remote.vhost  # Its cluster's name, and its vhost.
 
@@ -122,6 +123,7 @@ class Amqp:
         remote = self._remote
         self._writer.write(frames.PROTOCOL_HEADER)
         server = (await self.receive()).method.fields["server"]
+        self.product = server.get("product")
         self.place = server.get("cluster_name"), remote.vhost
         wanted = dict.fromkeys(("authentication_failure_close", "consumer_cancel_notify"), True)
         client = {"product": "mini-broker", "version": __version__, "capabilities": wanted}

@@ -57,7 +57,11 @@ async def _check_room(amqp: Amqp, client: Client, move: Move) -> None:
     """A queue that drops its head confirms a message that pushes another out. AMQP shows neither
     its limits nor its bytes, but an export has given it ours, so an empty one can take them all."""
     there = (await amqp.call("queue.declare", queue=move.name, passive=True))["messages"]
-    limits = await client.call("queue.head_limits", name=move.name)
+    limits = await client.call("queue.drop_rules", name=move.name)
+    if limits["window_ms"] and amqp.product == "mini-broker":
+        raise ValueError(
+            "the queue there could take these for duplicates: use --from on that cluster"
+        )
     is_too_long = limits["messages"] is not None and there + move.left > limits["messages"]
     if there and (is_too_long or limits["bytes"] is not None):
         raise RemoteError(

@@ -50,12 +50,14 @@ async def check_intake(
     }
 
 
-@operation("queue.head_limits", audit=Audit.NONE)
-async def head_limits(admin: Admin, session: Session, *, name: str) -> dict[str, int | None]:
-    """The limits past which it drops its head, by its arguments and policies together."""
+@operation("queue.drop_rules", audit=Audit.NONE)
+async def drop_rules(admin: Admin, session: Session, *, name: str) -> dict[str, int | None]:
+    """When it confirms a message and drops one: the limits past which it drops its head, and its
+    deduplication window."""
     settings = admin.catalog.settings(_readable(session, name))
     limits = {"messages": settings.length_max, "bytes": settings.bytes_max}
-    return limits if settings.drops_head else dict.fromkeys(limits)
+    limits = limits if settings.drops_head else dict.fromkeys(limits)
+    return limits | {"window_ms": settings.dedup_window_ms}
 
 
 @operation("queue.next_waiting", audit=Audit.NONE)

@@ -27,7 +27,7 @@ _REPEATABLE = frozenset(
         "restore.begin",
         "restore.load",
         "queue.check_intake",
-        "queue.head_limits",
+        "queue.drop_rules",
         "queue.next_waiting",
         "queue.list_delayed",
         "queue.read_waiting",

@@ -420,3 +420,13 @@ def test_a_queue_is_not_moved_out_to_itself(here):
         result = here.run("queue", "move", "q", "--to", here.nodes[0].amqp_url)
         assert numbers_in(client, "q") == [0, 1]
         assert result.returncode and b"this very queue" in result.stdout
+
+
+def test_a_queue_that_deduplicates_is_moved_out_only_to_a_broker_that_does_not(other, there, here):
+    there.channel.queue_declare("q", durable=True)
+    with connect(here.url) as client:
+        client.declare_queue("q", dedup_window=600_000).publish(b"0", message_id="a")
+        result = here.run("queue", "move", "q", "--to", there.url)
+        is_refused = other.version == "mini-broker"
+        assert (b"use --from" in result.stdout, bool(result.returncode)) == (is_refused, is_refused)
+        assert (numbers_in(client, "q"), there.depth("q")) == (([0], 0) if is_refused else ([], 1))
