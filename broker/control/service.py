@@ -17,6 +17,7 @@ from broker.metadata.stamps import Stamps
 from broker.peers.calls import Call, Calls
 from broker.peers.links import Links
 from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.replication.reign import reign_of
 from broker.tasks import Tasks, stop_if_it_fails
 
 logger = logging.getLogger("broker.node")
@@ -108,10 +109,11 @@ class Service:
                 async with self._replicas.lock(group):
                     await self._replicas.open(group)
             if hosted := self._replicas.hosted.get(group):
+                replica = hosted.replica
+                shared.logged_reign = reign_of(replica.incarnation, replica.log.last_term)
                 with suppress(Unavailable):  # It has been fenced, or it leads alone.
                     commands = await hosted.unapplied_commands()
-                    logged = commands[-1].index if commands else 0
-                    shared.logged_index = max(logged, shared.logged_index)
+                    shared.logged_index = commands[-1].index if commands else 0
         self._links.reset()
         self._links.in_service = True
         self._events.on_state_changed()

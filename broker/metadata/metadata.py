@@ -72,7 +72,7 @@ class Metadata:
             )
 
         self.catalog_state = share(wire.CATALOG, self.catalog, self.diagnosis.why_no_catalog)
-        self.catalog_state.logged_index = identity.catalog_index
+        self.catalog_state.remembered_index = identity.catalog_index
         self.membership_state = share(wire.MEMBERSHIP, membership, self.diagnosis.why_no_membership)
         self.shared: dict[int, SharedState[Any]] = {
             wire.CATALOG: self.catalog_state,

@@ -96,8 +96,10 @@ class SharedState(Generic[S]):
         # heard from one vouches for an index that it has reached.
         self._vouched_index: int | None = None
         # Of the last command that it had stored at the start, and may have acted on before. A peer
-        # that lacks it may have been cut off, so only a leader can say that it never counted.
-        self.logged_index = 0
+        # that lacks it may have been cut off, so only a leader can say that it never counted. One
+        # from before the reign of the log's last entry cannot: it has been replaced unawares.
+        self.logged_index = self.logged_reign = 0
+        self.remembered_index = 0  # This one was committed, so a leader that lacks it is stale too.
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
         self._pulling = False
         self._numbering = asyncio.Lock()
@@ -242,7 +244,8 @@ class SharedState(Generic[S]):
 
     def on_report(self, node: str, index: int, trusted: bool) -> None:
         lead = self._directory.lead(self.group)
-        if trusted and (index >= self.logged_index or (lead and lead.node == node)):
+        leads = lead is not None and lead.node == node and lead.reign >= self.logged_reign
+        if trusted and index >= self.remembered_index and (index >= self.logged_index or leads):
             self.vouch(index)
         if index > self.index and not self._pulling:
             self._pulling = True

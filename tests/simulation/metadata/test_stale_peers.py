@@ -33,6 +33,26 @@ async def test_a_limit_that_was_lifted_drops_nothing(cluster):
 
 
 @story(seeds=2)
+async def test_a_leader_that_was_frozen_brings_back_no_limit_that_was_lifted(cluster):
+    old = next(n for n in cluster.names if cluster[n].node.directory.leads(wire.CATALOG))
+    home, third = cluster.others(old)
+    orders = await cluster.declare("orders", node=home)
+    await cluster.call("policy.set", name="short", pattern="orders", definition={"max-length": 5})
+    await asyncio.sleep(3)
+    cluster.pause(old)
+    cluster.cut(old, third)  # It wakes with that link still open, and so goes on leading.
+    await asyncio.sleep(3)
+    await cluster.call("policy.delete", via=home, name="short")
+    await orders.confirm(20, via=home)
+    cluster.power_cut(home + third)
+    await cluster.start(home)
+    await asyncio.sleep(3)
+    cluster.resume(old)
+    await cluster.ready(home)
+    assert len(await orders.drain(via=home)) == 20
+
+
+@story(seeds=2)
 async def test_the_peer_routes_by_the_bindings_made_meanwhile(cluster):
     client = await cluster.client("a")
     await client.declare_exchange("news", type="fanout")
