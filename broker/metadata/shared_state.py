@@ -27,6 +27,7 @@ from broker.tasks import Signal, Tasks
 RECENT_COMMANDS = 1000
 RETRY_S = 0.05
 LEADER_WAIT_S = 3.0
+RELAY_WAIT_S = 2.0  # For a link to fall silent, and then for its far end to notice.
 
 
 class State(Protocol):
@@ -109,7 +110,7 @@ class SharedState(Generic[S]):
         self._since_call = Call[[int], Any](f"since {group}")
         calls.serve(self._propose_call, self._propose)
         calls.serve(self._learn_call, self._learn)
-        calls.serve(self._relay_call, self._relay)
+        calls.serve(self._relay_call, self._pass_on)
         calls.serve(self._since_call, self._since)
 
     @property
@@ -217,13 +218,22 @@ class SharedState(Generic[S]):
             # Those nodes may still hold the lease (see lease.py): through their other links, which
             # then pass the change on, or until they notice that they have lost this one.
             relay = self._relay_call(missed, *change)
-            relayed = await self._calls.call_each(told, relay, timeout_s=1)
+            relayed = await self._calls.call_each(told, relay, timeout_s=RELAY_WAIT_S)
             await asyncio.sleep(max(map(self._links.unaware_for_s, missed)))
             untold = set(missed).difference(*relayed.values())
             voters = self._membership.voters_among(self._membership.nodes)
             if len(untold.intersection(voters)) > len(voters) // 2:
                 return (Unavailable.code, "most nodes have yet to hear of the change"), None
         return failure, result
+
+    async def _pass_on(
+        self, nodes: Sequence[str], previous: int, index: int, command: bytes
+    ) -> list[str]:
+        """For the leader. A node that this one misses too may hold the lease by their link."""
+        told = await self._relay(nodes, previous, index, command)
+        missed = [node for node in nodes if node not in told]
+        await asyncio.sleep(max(map(self._links.unaware_for_s, missed), default=0))
+        return told
 
     async def _relay(
         self, nodes: Sequence[str], previous: int, index: int, command: bytes

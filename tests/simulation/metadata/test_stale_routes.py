@@ -62,6 +62,18 @@ async def test_a_binding_reaches_a_node_that_is_cut_off_from_the_catalogs_leader
 
 
 @story(seeds=6)
+async def test_a_binding_waits_for_a_node_that_has_just_lost_its_last_link(cluster):
+    leader, late, inbox, news = await prepare(cluster)
+    cluster.cut(leader, late)
+    await asyncio.sleep(3 + cluster.random.random())
+    cluster.isolate(late)
+    await inbox.bind("news")
+    await check_that_a_confirm_is_true(
+        cluster, cluster.background(news.publish(b"headline")), inbox
+    )
+
+
+@story(seeds=6)
 async def test_a_node_that_was_frozen_does_not_take_a_removed_binding_for_present(cluster):
     await cluster.declare("orders", type="quorum", node="b")
     here, there = await cluster.client("a"), await cluster.client("b")
