@@ -115,9 +115,7 @@ class Removal:
             return await self._remove_absent(node, force, check)
         if drains:
             for queue in at_risk:
-                await self._metadata.catalog_state.change(
-                    commands.DeleteQueue(queue.id), check=check
-                )
+                await self._delete(queue, check)
             await self._metadata.membership_state.change(
                 UpdateNode(node, {"leaving": True}), check=check
             )
@@ -232,5 +230,13 @@ class Removal:
             holder in self._membership.nodes for holder in self._metadata.diagnosis.holders(queue)
         ):
             return f"{label} stays down until another of its nodes returns or is removed"
-        await self._metadata.catalog_state.change(commands.DeleteQueue(queue.id), check=check)
+        await self._delete(queue, check)
         return f"deleted {label}, which had no other replica"
+
+    async def _delete(self, queue: QueueDefinition, check: Check) -> None:
+        """Most nodes may be lost and yet to be removed, so it is enough that this one has heard."""
+        try:
+            await self._metadata.catalog_state.change(commands.DeleteQueue(queue.id), check=check)
+        except Unavailable:
+            if queue.id in self._catalog.queues:
+                raise

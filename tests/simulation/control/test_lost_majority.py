@@ -40,3 +40,17 @@ async def test_restarted_survivors_keep_a_node_that_joined_since_their_checkpoin
     await remove_by_force(cluster, "bc")
     await cluster.ready("ad")
     assert len(await orders.drain(via="d")) == 10
+
+
+@story(nodes=5)
+async def test_the_last_of_five_nodes_removes_the_others_one_by_one(cluster):
+    await cluster.declare("lone", node="b")
+    everywhere = {"x-quorum-initial-group-size": 5}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=everywhere)
+    await orders.confirm(5)
+    cluster.kill("bcde")
+    removal = await cluster.call("node.remove", via="a", name="b", force=True)
+    assert any("deleted queue 'lone'" in warning for warning in removal["warnings"])
+    for name in "cde":
+        await cluster.call("node.remove", via="a", name=name, force=True)
+    assert len(await orders.drain(via="a")) == 5
