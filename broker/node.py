@@ -548,6 +548,7 @@ class Node:
             self._exclusive.on_defined(queue)
             if led := self.led_queues.led.get(queue_id):
                 led.on_definition_changed()
+        self.led_queues.release_held()
 
     def _review_clients(self) -> None:
         self.sessions.review()

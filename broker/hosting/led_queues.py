@@ -71,6 +71,7 @@ class LedQueues:
         wall_ms: Callable[[], int],
     ) -> None:
         self._id = links.node_id
+        self._links = links
         self._make = make
         self._dormant = dormant
         self._directory = directory
@@ -78,6 +79,7 @@ class LedQueues:
         self._catalog = metadata.catalog
         self.figures = Figures(links, directory, metadata, replicas_asked, wall_ms)
         self.led: dict[int, LedQueue] = {}
+        self._held: list[tuple[str, object, int, int, Sequence[Any]]] = []  # Each with its link.
         links.handlers |= wire.TO_LEADER.handled_by(self._receive)
         calls.serve(STATS, self._stats)
         calls.serve(TOUCH, self._touch)
@@ -109,6 +111,23 @@ class LedQueues:
             led.stop()
 
     def _receive(self, node: str, queue_id: int, reign: int, message: Sequence[Any]) -> None:
+        """A node that has been away may have limits that were lifted meanwhile, and would drop
+        what it had just confirmed. So its queues hear nothing until it has caught up."""
+        if self._held or self._metadata.lease.is_behind:
+            self._held.append((node, self._links.peers.get(node), queue_id, reign, message))
+        else:
+            self._pass_on(node, queue_id, reign, message)
+
+    def release_held(self) -> None:
+        """Call it once the leaders have been told of the catalog's changes."""
+        if not self._held or self._metadata.lease.is_behind or self._catalog.has_work_left:
+            return
+        held, self._held = self._held, []
+        for node, link, queue_id, reign, message in held:
+            if link is self._links.peers.get(node):  # What a lost link carried is sent again.
+                self._pass_on(node, queue_id, reign, message)
+
+    def _pass_on(self, node: str, queue_id: int, reign: int, message: Sequence[Any]) -> None:
         if (led := self.led.get(queue_id)) and led.reign == reign:
             led.run(led.receive, node, message)
         else:  # Its sender tells the next leader everything again.

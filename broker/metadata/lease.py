@@ -59,6 +59,11 @@ class CatalogLease:
         indexes = (report.catalog_index for report in self._reports.of_peers.values())
         self._index_owed = min(self._index_owed, max(indexes, default=0))
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether it is still fetching changes that a peer had when they were linked."""
+        return self._catalog_state.index < self._index_owed
+
     def doubt(self) -> str | None:
         """Why this node's copy may lack a change that a client has been told of."""
         return self.unready_reason() or (
@@ -89,8 +94,7 @@ class CatalogLease:
             return "waiting for other nodes to catch up with the catalog"
         if not self._membership_state.trusted and not has_veto:
             return self._diagnosis.why_no_membership()
-        is_behind = self._catalog_state.index < self._index_owed
-        if is_behind or not self._catalog_state.state.initialised:
+        if self.is_behind or not self._catalog_state.state.initialised:
             return "catching up with the catalog"
         return None if own in nodes else "catching up with the cluster's nodes"
 

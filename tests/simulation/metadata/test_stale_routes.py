@@ -113,3 +113,22 @@ async def test_a_node_that_keeps_freezing_takes_publishes_in_between(cluster, fr
         cluster.resume("a")
         await cluster.until(publishing.done, within_s=1)
         await asyncio.sleep(0.1)
+
+
+@story(seeds=3)
+async def test_a_node_that_was_frozen_drops_no_publish_by_a_limit_lifted_meanwhile(cluster):
+    await cluster.declare("orders", node="c")
+    await cluster.call("policy.set", name="short", pattern="orders", definition={"max-length": 5})
+    orders = (await cluster.client("a")).queue("orders")
+    await orders.publish(b"1")
+    cluster.pause("c")
+    await asyncio.sleep(3)
+    await cluster.call("policy.delete", via="a", name="short")
+    publishes = [cluster.background(orders.publish(b"1")) for _ in range(20)]
+    await asyncio.sleep(1)
+    for name in "ab":  # Fetching the change then takes longer than storing the messages.
+        cluster.network.slow(name, "c", delay_s=0.005)
+        cluster.network.slow("c", name, delay_s=0.005)
+    cluster.resume("c")
+    await asyncio.gather(*publishes)
+    assert (await orders.show())["messages"] == 21
