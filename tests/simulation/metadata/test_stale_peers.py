@@ -125,3 +125,29 @@ async def test_a_disc_node_that_is_cut_off_from_the_majority_reports_no_binding(
     for _ in range(2):
         with pytest.raises(Unavailable):
             await inbox.bind("news", timeout=15)
+
+
+@story(nodes=5)
+async def test_a_ram_node_that_restarts_takes_no_word_from_a_leader_that_was_frozen(cluster):
+    for name in "de":
+        await cluster.call("node.set_type", via="a", name=name, type="ram")
+    await cluster.until(lambda: len(cluster["a"].replicas[wire.CATALOG].roster.members) == 3)
+    old = next(n for n in cluster.names if cluster[n].node.directory.leads(wire.CATALOG))
+    discs = "abc".replace(old, "")
+    orders = await cluster.declare("orders", node="d")
+    await cluster.call("policy.set", name="short", pattern="orders", definition={"max-length": 5})
+    await asyncio.sleep(3)
+    cluster.pause(old)
+    cluster.cut(old, discs)
+    await asyncio.sleep(3)
+    await cluster.call("policy.delete", via="d", name="short")
+    await orders.confirm(20, via="d")
+    cluster.power_cut(discs + "de")
+    await cluster.start("d")
+    await asyncio.sleep(3)
+    cluster.resume(old)
+    await asyncio.sleep(3)
+    cluster.heal()
+    await cluster.start(discs + "e")
+    await cluster.ready()
+    assert len(await orders.drain(via="d")) == 20
