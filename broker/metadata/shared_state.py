@@ -27,6 +27,7 @@ from broker.tasks import Signal, Tasks
 RECENT_COMMANDS = 1000
 RETRY_S = 0.05
 LEADER_WAIT_S = 3.0
+RELAY_WAIT_S = 2.0  # For a link to fall silent, and then for its far end to notice.
 
 
 class State(Protocol):
@@ -96,8 +97,10 @@ class SharedState(Generic[S]):
         # heard from one vouches for an index that it has reached.
         self._vouched_index: int | None = None
         # Of the last command that it had stored at the start, and may have acted on before. A peer
-        # that lacks it may have been cut off, so only a leader can say that it never counted.
-        self.logged_index = 0
+        # that lacks it may have been cut off, so only a leader can say that it never counted. One
+        # from before the reign of the log's last entry cannot: it has been replaced unawares.
+        self.logged_index = self.logged_reign = 0
+        self.remembered_index = 0  # This one was committed, so a leader that lacks it is stale too.
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
         self._pulling = False
         self._numbering = asyncio.Lock()
@@ -107,7 +110,7 @@ class SharedState(Generic[S]):
         self._since_call = Call[[int], Any](f"since {group}")
         calls.serve(self._propose_call, self._propose)
         calls.serve(self._learn_call, self._learn)
-        calls.serve(self._relay_call, self._relay)
+        calls.serve(self._relay_call, self._pass_on)
         calls.serve(self._since_call, self._since)
 
     @property
@@ -215,13 +218,22 @@ class SharedState(Generic[S]):
             # Those nodes may still hold the lease (see lease.py): through their other links, which
             # then pass the change on, or until they notice that they have lost this one.
             relay = self._relay_call(missed, *change)
-            relayed = await self._calls.call_each(told, relay, timeout_s=1)
+            relayed = await self._calls.call_each(told, relay, timeout_s=RELAY_WAIT_S)
             await asyncio.sleep(max(map(self._links.unaware_for_s, missed)))
             untold = set(missed).difference(*relayed.values())
             voters = self._membership.voters_among(self._membership.nodes)
             if len(untold.intersection(voters)) > len(voters) // 2:
                 return (Unavailable.code, "most nodes have yet to hear of the change"), None
         return failure, result
+
+    async def _pass_on(
+        self, nodes: Sequence[str], previous: int, index: int, command: bytes
+    ) -> list[str]:
+        """For the leader. A node that this one misses too may hold the lease by their link."""
+        told = await self._relay(nodes, previous, index, command)
+        missed = [node for node in nodes if node not in told]
+        await asyncio.sleep(max(map(self._links.unaware_for_s, missed), default=0))
+        return told
 
     async def _relay(
         self, nodes: Sequence[str], previous: int, index: int, command: bytes
@@ -242,7 +254,8 @@ class SharedState(Generic[S]):
 
     def on_report(self, node: str, index: int, trusted: bool) -> None:
         lead = self._directory.lead(self.group)
-        if trusted and (index >= self.logged_index or (lead and lead.node == node)):
+        leads = lead is not None and lead.node == node and lead.reign >= self.logged_reign
+        if trusted and index >= self.remembered_index and (index >= self.logged_index or leads):
             self.vouch(index)
         if index > self.index and not self._pulling:
             self._pulling = True
