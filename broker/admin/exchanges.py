@@ -109,6 +109,7 @@ async def bind(
     vhost = _vhost_to_bind_in(session, binding)
     if binding in vhost.bindings:
         routine()
+        await admin.metadata.catalog_state.spread_own()
     else:
         await session.change_catalog(commands.Bind(session.vhost, binding))
 

@@ -89,6 +89,7 @@ async def _declare(
                 )
             admin.exclusive.adopt(session, existing)
             try:
+                await admin.metadata.catalog_state.spread_own()
                 return await _counted(admin, session, existing)
             except (NotFound, QueueDown) as error:
                 if isinstance(error, QueueDown) and not await _is_on_its_way_out(admin, existing):

@@ -102,6 +102,7 @@ class SharedState(Generic[S]):
         self.logged_index = self.logged_reign = 0
         self.remembered_index = 0  # This one was committed, so a leader that lacks it is stale too.
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
+        self._spread_index = 0  # No node with the lease lacks a change up to this one.
         self._pulling = False
         self._numbering = asyncio.Lock()
         self._propose_call = Call[[bytes, int], tuple[Failure, Any]](f"propose {group}")
@@ -211,6 +212,17 @@ class SharedState(Generic[S]):
         async with self._numbering:  # No other command may come between the spares and this one.
             await replica.reserve(spare_indexes)
         index, (previous, failure, result) = await replica.commit(command)
+        if not await self._spread(previous, index, command):
+            return (Unavailable.code, "most nodes have yet to hear of the change"), None
+        return failure, result
+
+    async def spread_own(self) -> None:
+        """For an answer from this copy alone, whose last changes may still be on their way."""
+        if (index := self.index) > self._spread_index:
+            await self._spread(index, index, b"")  # No command, but a node that is behind pulls.
+
+    async def _spread(self, previous: int, index: int, command: bytes) -> bool:
+        """Returns whether those that still lack the change are no majority."""
         change = previous, index, command
         told = await self._relay(list(self._links.peers), *change)
         missed = [node for node in self._membership.nodes if node not in (self._id, *told)]
@@ -223,8 +235,9 @@ class SharedState(Generic[S]):
             untold = set(missed).difference(*relayed.values())
             voters = self._membership.voters_among(self._membership.nodes)
             if len(untold.intersection(voters)) > len(voters) // 2:
-                return (Unavailable.code, "most nodes have yet to hear of the change"), None
-        return failure, result
+                return False
+        self._spread_index = max(self._spread_index, index)
+        return True
 
     async def _pass_on(
         self, nodes: Sequence[str], previous: int, index: int, command: bytes

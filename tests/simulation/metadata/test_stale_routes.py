@@ -132,3 +132,26 @@ async def test_a_node_that_was_frozen_drops_no_publish_by_a_limit_lifted_meanwhi
     cluster.resume("c")
     await asyncio.gather(*publishes)
     assert (await orders.show())["messages"] == 21
+
+
+@pytest.mark.parametrize("what", ["binding", "queue"])
+@story(seeds=2)
+async def test_a_repeated_declaration_waits_for_the_nodes_that_the_first_one_does(cluster, what):
+    leader, late, inbox, news = await prepare(cluster)
+    first, second = await cluster.client(leader), await cluster.client(leader)
+    if what == "queue":
+        inbox, news = first.queue("new"), (await cluster.client(late)).exchange("")
+        await news.publish(b"before the queue", routing_key="new")
+
+    async def declare(client):
+        if what == "queue":
+            await client.declare_queue("new", node=leader)
+        else:
+            await client.queue("inbox").bind("news")
+
+    cluster.isolate(late)
+    cluster.background(declare(first))
+    await asyncio.sleep(0.1)
+    await declare(second)
+    publishing = cluster.background(news.publish(b"headline", routing_key="new"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
