@@ -27,6 +27,8 @@ from broker.tasks import Signal, Tasks
 RECENT_COMMANDS = 1000
 RETRY_S = 0.05
 LEADER_WAIT_S = 3.0
+LEARN_WAIT_S = 3.0
+_UNHEARD = "most nodes have yet to hear of the change"
 RELAY_WAIT_S = 2.0  # For a link to fall silent, and then for its far end to notice.
 
 
@@ -103,6 +105,8 @@ class SharedState(Generic[S]):
         self.remembered_index = 0  # This one was committed, so a leader that lacks it is stale too.
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
         self._spread_index = 0  # No node with the lease lacks a change up to this one.
+        # A wait for a node with the lease must outlast the silence that would end that lease.
+        self._patience = max(1.0, links.silence_s) if group == wire.CATALOG else 1.0
         self._pulling = False
         self._numbering = asyncio.Lock()
         self._propose_call = Call[[bytes, int], tuple[Failure, Any]](f"propose {group}")
@@ -213,13 +217,15 @@ class SharedState(Generic[S]):
             await replica.reserve(spare_indexes)
         index, (previous, failure, result) = await replica.commit(command)
         if not await self._spread(previous, index, command):
-            return (Unavailable.code, "most nodes have yet to hear of the change"), None
+            return (Unavailable.code, _UNHEARD), None
         return failure, result
 
     async def spread_own(self) -> None:
         """For an answer from this copy alone, whose last changes may still be on their way."""
-        if (index := self.index) > self._spread_index:
-            await self._spread(index, index, b"")  # No command, but a node that is behind pulls.
+        index = self.index
+        # There is no command, but a node that is behind pulls.
+        if index > self._spread_index and not await self._spread(index, index, b""):
+            raise Unavailable(_UNHEARD)
 
     async def _spread(self, previous: int, index: int, command: bytes) -> bool:
         """Returns whether those that still lack the change are no majority."""
@@ -230,7 +236,9 @@ class SharedState(Generic[S]):
             # Those nodes may still hold the lease (see lease.py): through their other links, which
             # then pass the change on, or until they notice that they have lost this one.
             relay = self._relay_call(missed, *change)
-            relayed = await self._calls.call_each(told, relay, timeout_s=RELAY_WAIT_S)
+            relayed = await self._calls.call_each(
+                told, relay, timeout_s=RELAY_WAIT_S * self._patience
+            )
             await asyncio.sleep(max(map(self._links.unaware_for_s, missed)))
             untold = set(missed).difference(*relayed.values())
             voters = self._membership.voters_among(self._membership.nodes)
@@ -253,7 +261,9 @@ class SharedState(Generic[S]):
     ) -> list[str]:
         """Returns those of the nodes that now have the change."""
         request = self._learn_call(self._id, previous, index, command)
-        return list(await self._calls.call_each(nodes, request, timeout_s=3))
+        return list(
+            await self._calls.call_each(nodes, request, timeout_s=LEARN_WAIT_S * self._patience)
+        )
 
     # Learning from peers.
 

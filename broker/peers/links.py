@@ -75,6 +75,7 @@ class Links:
     ) -> None:
         self.node_id = node_id
         self._config = config
+        self.silence_s = config.peer_silence_s
         self._dialler = dialler
         self._members = members
         self._events = events
