@@ -45,6 +45,9 @@ class _Room:
         """AMQP does not tell a message's size until the message has been taken."""
         return count * self.message_bytes_max <= self.bytes
 
+    def is_short_of(self, size: int) -> bool:
+        return self.bytes < min(max(1, size), self.message_bytes_max)
+
     @property
     def risks_a_message(self) -> bool:
         """Whether the next one may not fit, and has no attempt left with which to go back."""
@@ -64,7 +67,7 @@ async def move_in(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) -
         return
     room = _Room(**intake)
     wanted = min(move.left, room.messages)
-    if wanted <= 0 or room.bytes < min(max(1, move.misfit_bytes), room.message_bytes_max):
+    if wanted <= 0 or room.is_short_of(move.misfit_bytes):
         raise QueueFull(_FULL)
     if room.risks_a_message:
         raise QueueFull(
@@ -75,14 +78,15 @@ async def move_in(amqp: Amqp, client: Client, move: Move, stop: asyncio.Event) -
     # Where a message has only one attempt, a failure must find as few as possible on their way.
     # And all that are on their way go back with one that does not fit, which they can afford once.
     goes_singly = room.delivery_limit == 0 or (
-        not room.surely_fits(wanted) and (move.has_had_misfit or room.delivery_limit == 1)
+        not room.surely_fits(wanted) and (move.misfit_bytes > 0 or room.delivery_limit == 1)
     )
     # The last consumer to leave an auto-delete queue takes its other messages with it.
     if await _may_be_auto_delete(amqp, move) or goes_singly:
         goal, at_once = move.moved + wanted, 1 if goes_singly else _GETS_AT_ONCE
-        while not (stop.is_set() or room.risks_a_message) and (
-            batch := await _get(amqp, move, min(at_once, goal - move.moved))
-        ):
+        # One that went back may be the next at any time, and must not be sent back again.
+        while not (stop.is_set() or room.risks_a_message or room.is_short_of(move.misfit_bytes)):
+            if not (batch := await _get(amqp, move, min(at_once, goal - move.moved))):
+                break
             _ack(amqp, await store(batch))
     else:
         await _consume(amqp, move, wanted, store, stop)
@@ -189,14 +193,13 @@ async def _store(
         failed, failure = set(error.positions), error
     move.advance(len(messages) - len(failed))
     if failure is None and len(messages) == len(batch):
-        move.misfit_bytes = 0
         return tags
     for position, tag in enumerate(tags[: len(messages)]):
         if position not in failed:
             amqp.send("basic.ack", tag=tag)
     if failure:
         raise failure
-    move.misfit_bytes, move.has_had_misfit = len(given[len(messages)][2]), True
+    move.misfit_bytes = max(move.misfit_bytes, len(given[len(messages)][2]))
     if move.misfit_bytes > room.message_bytes_max:
         raise ValueError("its next message is too large for the queue here")
     raise QueueFull(_FULL)

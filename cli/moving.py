@@ -26,7 +26,7 @@ _FOLLOW_PAUSE_S = 0.25
 _RETRY_PAUSE_S = 1.0
 _PROGRESS_S = 0.25
 _PASSES_MAX = 3
-_UNREPORTED = ("holdings", "misfit_bytes", "has_had_misfit")
+_UNREPORTED = ("holdings", "misfit_bytes")
 
 
 @dataclass
@@ -52,8 +52,7 @@ class Move:
     is_auto_delete: bool | None = None  # At the other broker, once that is known.
     error: str | None = None
     holdings: list[Holding] = field(default_factory=list)
-    misfit_bytes: int = 0  # The size of a message that went back for lack of room, until one fits.
-    has_had_misfit: bool = False
+    misfit_bytes: int = 0  # The size of the largest message that went back for lack of room.
 
     def as_row(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key not in _UNREPORTED}
