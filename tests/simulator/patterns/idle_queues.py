@@ -6,6 +6,7 @@ the end sleep with every replica up to date.
 
 from unittest.mock import patch
 
+from broker.hosting.led_queue import LedQueue
 from tests.simulator.cast import despite_faults
 
 
@@ -37,7 +38,7 @@ class IdleQueues:
         for queue in self._queues:
             if cluster[cluster.names[0]].settings["dormant_after_s"] < 10:
                 # Or a classic queue that a restart found awake would stay so for ten minutes.
-                with patch("broker.hosting.led_queue.PRODUCER_IDLE_S", 0):
+                with patch.object(LedQueue, "may_have_forgotten", lambda _: False):
                     shown = await cluster.settled(queue.name, dormant=True)
                 peeked = await (await queue.client()).queue(queue.name).peek(10_000)
                 assert len(peeked) == shown["messages"], f"{queue.name} slept with a wrong count"
