@@ -99,9 +99,8 @@ class Replay:
             file.is_damaged = True
             self._call_roll(file.roll, is_full=True)
         # Any file may have gone on beyond what the index says: an older one if the index is bad,
-        # or if its rollover failed late. What cannot be read there must not be trimmed as torn.
-        is_cut = len(data) < file.size and file is self.files[-1]
-        if is_cut or unread_until > max(reached, file.size):
+        # or if its rollover failed late. What is gone or unreadable there must not pass for torn.
+        if len(data) < file.size or unread_until > max(reached, file.size):
             file.is_damaged = True
             self._cleared = set()
             reached = max(len(data), file.size) + 1  # Later frames leave the evidence in place.

@@ -13,7 +13,7 @@ from broker.storage import journal
 from broker.storage.entry import Checkpoint
 from broker.storage.errors import Damaged, NewerFormat
 from broker.storage.files import FORMAT_VERSION, preamble
-from broker.storage.journal_files import DOUBTED, INDEX, JOURNAL_MAGIC, frames
+from broker.storage.journal_files import DOUBTED, INDEX, JOURNAL_MAGIC, frames, load_index
 from broker.storage.manifest import Manifest
 from broker.storage.memory_store import MemoryStore
 from broker.storage.store import remove_replica
@@ -708,3 +708,29 @@ def test_an_unreadable_end_of_the_old_file_does_not_pass_for_a_tear(
     with pytest.raises(Damaged):
         replica.open()
     assert after_restart(node, [replica]) == [21]
+
+
+@pytest.mark.parametrize("fault", ["missing", "cut"])
+def test_an_old_file_that_went_on_beyond_the_index_is_missed(node, simulated, monkeypatch, fault):
+    replica = Replica(node).create()
+    replica.append(1)
+    replica.ask(replica.log.settle)  # So its files are as far as the index will say.
+    sync_directory = simulated.sync_directory
+
+    def fail_after_the_rename(path):
+        if b"\x92\x94" in content(simulated, INDEX):  # It lists two files.
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync_directory(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(simulated, "sync_directory", fail_after_the_rename)
+        begin_a_rollover(node, patch)
+        replica.append(3)
+    simulated.process_died()
+    assert len(load_index(simulated)) == 2
+    simulated.delete(FIRST_FILE) if fault == "missing" else simulated.cut_short(FIRST_FILE, 30)
+    for _ in range(2):
+        assert after_restart(node, [replica]) == [None]
+        node.idle()
+    replica.salvage().append(1)
+    assert after_restart(node, [replica]) == [2]
