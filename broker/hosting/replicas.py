@@ -319,6 +319,9 @@ class Replicas:
         pause_s = (SHORTAGE_PAUSE_S if is_shortage(error) else DISK_ERROR_PAUSE_S) * 2**relapses
         self._relapses[group] = relapses, now + pause_s + DISK_ERROR_PAUSE_S
         await asyncio.sleep(pause_s)
+        # A node that is on its way into service may have passed this replica already.
+        while self.fenced.get(group) is error and not self._links.in_service:
+            await asyncio.sleep(pause_s)
         await self._reopen(group, error)
 
     async def _reopen(self, group: int, error: BaseException) -> None:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from broker.hosting.stores import Stores
+from broker.peers import wire
 from broker.storage import journal
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import story
@@ -100,3 +101,22 @@ async def test_a_shortage_at_a_start_revives_no_acked_transient_message(cluster,
         await cluster.restart("a")
         await cluster.until(lambda: cluster.logged("fenced"))
         assert (await cluster.settled("orders"))["messages"] == 1
+
+
+@story(nodes=2)
+async def test_a_replica_that_is_short_during_a_slow_start_is_tried_again(cluster, monkeypatch):
+    open_store = Stores.open
+
+    async def open_in_trouble(stores, path, *arguments):
+        if path.endswith("catalog"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        monkeypatch.undo()
+        await asyncio.sleep(2)
+        return await open_store(stores, path, *arguments)
+
+    await asyncio.sleep(5)
+    await cluster.stop("b")
+    monkeypatch.setattr(Stores, "open", open_in_trouble)
+    await cluster.start("b")
+    await cluster.until(lambda: cluster.logged("fenced this node's replica of the catalog"))
+    await cluster.until(lambda: wire.CATALOG in cluster["b"].replicas)
