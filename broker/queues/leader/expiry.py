@@ -36,6 +36,15 @@ class Expiry:
                     self.timetable.schedule(key, deadline_ms)
         self.timetable.arm()
 
+    def may_find_any_by(self, time_ms: int) -> bool:
+        """Counting those that are still in their `x-delay`, and so not yet on the timetable."""
+        delays, ttl_ms = self._waiting.delays, self._host.settings.message_ttl_ms
+        return (
+            self.timetable.is_due_by(time_ms)
+            or (ttl_ms is not None and delays.timetable.is_due_by(time_ms - ttl_ms))
+            or (delays.timetable.is_due_by(time_ms) and self._table.has_ttls(delays.pending))
+        )
+
     def take_expired(self) -> Ranges:
         """One slice of what is due. If more is, `on_due` follows at once."""
         expired = Ranges()

@@ -160,7 +160,7 @@ class Lifetime:
         if self._deletes or self._is_abandoned or settings.dead_letter_exchange is None:
             return False
         soon_ms = self._host.wall_ms() + (settings.expires_ms or 0)
-        return bool(backlog.waiting) and backlog.expiry.timetable.is_due_by(soon_ms)
+        return bool(backlog.waiting) and backlog.expiry.may_find_any_by(soon_ms)
 
     def _on_applied(self, _: object) -> None:
         self.is_deciding = False

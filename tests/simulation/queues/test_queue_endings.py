@@ -40,6 +40,26 @@ async def test_a_delay_queue_outlasts_a_message_that_came_late(cluster):
     assert (await cluster.show("dead"))["messages"] == 1
 
 
+@pytest.mark.parametrize(
+    ("limits", "properties", "letters"),
+    [
+        ({"message_ttl": 1000}, {}, 1),
+        ({}, {"expiration": 1}, 1),
+        ({"message_ttl": 60_000}, {}, 0),
+        ({}, {}, 0),
+    ],
+)
+@story(dormant_after_s=1.0)
+async def test_a_delay_queue_outlasts_a_message_that_expires_soon_after_its_x_delay(
+    cluster, limits, properties, letters
+):
+    await cluster.declare("dead")
+    delay = await declare(cluster, "classic", expires=10_000, **limits, **TO_DEAD)
+    await delay.publish(b"held", headers={"x-delay": 14_000}, **properties)
+    await cluster.until(lambda: not exists(cluster, "work"), within_s=20 if letters else 12)
+    assert (await cluster.show("dead"))["messages"] == letters
+
+
 @story()
 async def test_a_queue_that_never_stops_overflowing_still_expires(cluster):
     await cluster.declare("dead", node="c")
