@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, cast
 import msgpack
 
 from broker.catalog import commands as catalog_commands
+from broker.catalog.options import merge_settings
 from broker.forwarding.forwarders import Forwarders
 from broker.hosting.dormant import Woken
 from broker.hosting.headroom import Headroom
@@ -29,6 +30,7 @@ from broker.queues.leader.reader import BodiesVanished
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import QueueState
 from broker.queues.replicated.table import MESSAGES_PER_SLICE
+from broker.queues.settings import QueueSettings
 from broker.queues.wire import FromLeader, ToLeader, parse_to_leader
 from broker.ranges import Ranges
 from broker.records import flatten
@@ -311,6 +313,13 @@ class LedQueue:
     @property
     def letters_are_stuck(self) -> bool:
         return self._mover is not None and self._mover.is_stuck
+
+    def sure_settings(self) -> QueueSettings:
+        catalog = self._metadata.catalog
+        is_current = self.id in catalog.queues and catalog.settings(self.id) == self.settings
+        if is_current and not self._metadata.lease.doubt():
+            return self.settings
+        return merge_settings(self.definition, {})
 
     def hears_everyone(self) -> bool:
         nodes = self._metadata.membership.nodes

@@ -20,6 +20,10 @@ class QueueHost(Protocol):
     @property
     def settings(self) -> QueueSettings: ...
 
+    def sure_settings(self) -> QueueSettings:
+        """Those whose limits may cost messages. While the node may have missed a change of policy,
+        they are what the queue's arguments say, since nobody can lift those."""
+
     @property
     def missing(self) -> Ranges:
         """Live messages whose bodies are still being fetched."""

@@ -93,8 +93,10 @@ class Lifetime:
         self._review()
 
     def _expire(self, due_at: float) -> None:
+        host = self._host
+        may_be_lifted = host.sure_settings().expires_ms != host.settings.expires_ms
         # A client may have been using the queue all along, through a node that stands still.
-        if self._host.now() - due_at > OVERSLEPT_S or not self._host.hears_everyone():
+        if host.now() - due_at > OVERSLEPT_S or not host.hears_everyone() or may_be_lifted:
             self.note_use()
         else:
             self._has_expired = True

@@ -222,6 +222,9 @@ class Driver(Clock):
     def may_be_unaware(self, node):
         return node in self.unaware
 
+    def sure_settings(self):
+        return self.settings
+
     def hears_everyone(self):
         return self.down <= self.gone
 

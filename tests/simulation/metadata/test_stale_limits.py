@@ -1,0 +1,88 @@
+"""A queue whose node has missed a change of policy gives up no message by a lifted limit."""
+
+import asyncio
+
+import pytest
+
+from tests.simulator.cluster import story
+
+
+async def limited(cluster, definition, **options):
+    orders = await cluster.declare("orders", node="c", **options)
+    await cluster.call("policy.set", name="short", pattern="orders", definition=definition)
+    return orders
+
+
+@pytest.mark.parametrize("fault", ["isolate", "pause"])
+@story(seeds=2)
+async def test_a_ttl_that_was_lifted_expires_nothing(cluster, fault):
+    orders = await limited(cluster, {"message-ttl": 10_000})
+    await orders.confirm(5, via="a")
+    getattr(cluster, fault)("c")
+    await cluster.call("policy.delete", via="a", name="short")
+    await asyncio.sleep(12)
+    cluster.heal() if fault == "isolate" else cluster.resume("c")
+    await cluster.ready()
+    assert len(await orders.drain(via="a")) == 5
+
+
+@story()
+async def test_a_ttl_that_still_holds_takes_effect_once_the_node_is_back(cluster):
+    orders = await limited(cluster, {"message-ttl": 3000})
+    await orders.confirm(5, via="a")
+    cluster.isolate("c")
+    await asyncio.sleep(5)
+    cluster.heal()
+    await cluster.until_shown("orders", via="a", within_s=5, state="running", messages=0)
+
+
+@story()
+async def test_a_ttl_in_the_arguments_needs_no_other_node(cluster):
+    orders = await limited(cluster, {"message-ttl": 9000}, arguments={"x-message-ttl": 3000})
+    await orders.confirm(5, via="a")
+    cluster.isolate("c")
+    await cluster.until(lambda: not cluster.replica("c", "orders").machine.live, within_s=4)
+
+
+@story(seeds=2)
+async def test_a_length_limit_that_was_lifted_drops_nothing_that_a_consumer_hands_back(cluster):
+    orders = await limited(cluster, {"max-length": 5})
+    here = (await cluster.client("c")).queue("orders")
+    held = []
+    for _ in range(10):
+        await orders.confirm(1, via="a")
+        held.append(await here.get())
+    cluster.isolate("c")
+    await cluster.call("policy.delete", via="a", name="short")
+    for message in held:
+        await message.nack()
+    await asyncio.sleep(1)
+    cluster.heal()
+    await cluster.ready()
+    assert len(await orders.drain(via="a")) == 10
+
+
+@story(nodes=5)
+async def test_an_expiry_that_was_lifted_deletes_no_queue(cluster):
+    orders = await limited(cluster, {"expires": 70_000})  # By then the others count as gone.
+    await orders.confirm(5, via="a")
+    cluster.isolate("cd")
+    await cluster.call("policy.delete", via="a", name="short")
+    await asyncio.sleep(75)
+    cluster.heal()
+    await cluster.ready()
+    assert len(await orders.drain(via="a")) == 5
+
+
+@story()
+async def test_a_delivery_limit_that_was_lifted_drops_nothing(cluster):
+    orders = await limited(cluster, {"delivery-limit": 0})
+    await orders.confirm(1, via="a")
+    message = await (await cluster.client("c")).queue("orders").get()
+    cluster.isolate("c")
+    await cluster.call("policy.delete", via="a", name="short")
+    await message.nack()
+    await asyncio.sleep(1)
+    cluster.heal()
+    await cluster.ready()
+    assert (await cluster.show("orders", via="a"))["messages"] == 1
