@@ -157,7 +157,7 @@ async def test_a_repeated_declaration_waits_for_the_nodes_that_the_first_one_doe
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
 
 
-@story(peer_silence_s=6)
+@story(peer_silence_s=4)
 async def test_a_binding_waits_for_as_long_as_a_silent_node_may_hold_the_lease(cluster):
     _, late, inbox, news = await prepare(cluster)
     cluster.isolate(late)
