@@ -239,7 +239,9 @@ class SharedState(Generic[S]):
             relayed = await self._calls.call_each(
                 told, relay, timeout_s=RELAY_WAIT_S * self._patience
             )
-            await asyncio.sleep(max(map(self._links.unaware_for_s, missed)))
+            # A relay that failed may have been the last link of one of them until just now.
+            wait_s = self._links.notice_s if len(relayed) < len(told) else 0
+            await asyncio.sleep(max(wait_s, *map(self._links.unaware_for_s, missed)))
             untold = set(missed).difference(*relayed.values())
             voters = self._membership.voters_among(self._membership.nodes)
             if len(untold.intersection(voters)) > len(voters) // 2:

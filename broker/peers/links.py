@@ -76,6 +76,7 @@ class Links:
         self.node_id = node_id
         self._config = config
         self.silence_s = config.peer_silence_s
+        self.notice_s = self.silence_s * (1 + 2 / TICKS_OF_SILENCE)  # To find a link silent.
         self._dialler = dialler
         self._members = members
         self._events = events
@@ -170,8 +171,7 @@ class Links:
         way only, the silence that it counts began when this end closed."""
         if node == self.node_id or node in self.peers or self.is_gone(node):
             return False
-        notice_s = self._config.peer_silence_s * (1 + 2 / TICKS_OF_SILENCE)
-        return self._loop.time() < self._lost_at.get(node, self._in_touch_since) + notice_s
+        return self._loop.time() < self._lost_at.get(node, self._in_touch_since) + self.notice_s
 
     def may_be_stale(self) -> bool:
         """Whether this node stood still for so long that peers may have dropped it unnoticed."""

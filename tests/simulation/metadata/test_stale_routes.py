@@ -164,3 +164,20 @@ async def test_a_binding_waits_for_as_long_as_a_silent_node_may_hold_the_lease(c
     await inbox.bind("news")
     publishing = cluster.background(news.publish(b"headline"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=2)
+async def test_a_binding_waits_for_a_node_whose_relay_dies(cluster):
+    leader, late, inbox, news = await prepare(cluster)
+    relay = cluster.others(leader + late)
+    client = await cluster.client(leader)
+    cluster.cut(leader, late)
+    await asyncio.sleep(3)
+    cluster.isolate(late)
+    binding = cluster.background(client.queue("inbox").bind("news"))
+    await asyncio.sleep(0.1)
+    cluster.kill(relay)
+    await binding
+    publishing = cluster.background(news.publish(b"headline"))
+    await cluster.start(relay)
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
