@@ -111,7 +111,7 @@ class SharedState(Generic[S]):
         self._numbering = asyncio.Lock()
         self._propose_call = Call[[bytes, int], tuple[Failure, Any]](f"propose {group}")
         self._learn_call = Call[[str, int, int, bytes], None](f"learn {group}")
-        self._relay_call = Call[[Sequence[str], int, int, bytes], list[str]](f"relay {group}")
+        self._relay_call = Call[[Sequence[str], int, int, bytes], None](f"relay {group}")
         self._since_call = Call[[int], Any](f"since {group}")
         calls.serve(self._propose_call, self._propose)
         calls.serve(self._learn_call, self._learn)
@@ -228,7 +228,7 @@ class SharedState(Generic[S]):
             raise Unavailable(_UNHEARD)
 
     async def _spread(self, previous: int, index: int, command: bytes) -> bool:
-        """Returns whether those that still lack the change are no majority."""
+        """Returns whether every node with the lease is sure to have the change."""
         change = previous, index, command
         told = await self._relay(list(self._links.peers), *change)
         missed = [node for node in self._membership.nodes if node not in (self._id, *told)]
@@ -242,21 +242,20 @@ class SharedState(Generic[S]):
             # A relay that failed may have been the last link of one of them until just now.
             wait_s = self._links.notice_s if len(relayed) < len(told) else 0
             await asyncio.sleep(max(wait_s, *map(self._links.unaware_for_s, missed)))
-            untold = set(missed).difference(*relayed.values())
+            # Only a node that was told from here passes it on, so every majority must have one.
             voters = self._membership.voters_among(self._membership.nodes)
-            if len(untold.intersection(voters)) > len(voters) // 2:
+            if len(set(missed).intersection(voters)) > len(voters) // 2:
                 return False
         self._spread_index = max(self._spread_index, index)
         return True
 
     async def _pass_on(
         self, nodes: Sequence[str], previous: int, index: int, command: bytes
-    ) -> list[str]:
+    ) -> None:
         """For the leader. A node that this one misses too may hold the lease by their link."""
         told = await self._relay(nodes, previous, index, command)
         missed = [node for node in nodes if node not in told]
         await asyncio.sleep(max(map(self._links.unaware_for_s, missed), default=0))
-        return told
 
     async def _relay(
         self, nodes: Sequence[str], previous: int, index: int, command: bytes

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from broker.client import Unavailable
 from broker.peers import wire
 from tests.simulator.cluster import story
 
@@ -181,3 +182,24 @@ async def test_a_binding_waits_for_a_node_whose_relay_dies(cluster):
     publishing = cluster.background(news.publish(b"headline"))
     await cluster.start(relay)
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(nodes=5, seeds=2)
+async def test_no_binding_is_reported_that_a_majority_is_too_far_away_to_hear_of(cluster):
+    for name in "bcde":
+        await cluster.call("node.set_type", via="a", name=name, type="ram")
+    await cluster.until(lambda: len(cluster["a"].replicas[wire.CATALOG].roster.members) == 1)
+    client = await cluster.client("b")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="c")
+    news = (await cluster.client("e")).exchange("news")
+    await news.publish(b"before the binding")
+    cluster.cut("a", "cde")
+    cluster.cut("b", "de")
+    await asyncio.sleep(3)
+    with pytest.raises(Unavailable):  # It is relayed as far as c, and e holds the lease.
+        await inbox.bind("news", timeout=15)
+    await inbox.bind("news")  # The repeat starts from b, and so reaches e.
+    await check_that_a_confirm_is_true(
+        cluster, cluster.background(news.publish(b"headline")), inbox
+    )
