@@ -19,7 +19,7 @@ from broker.protocol.errors import Unavailable
 from broker.queues.replicated.state import QueueState
 from broker.replication import messages
 from broker.replication.host import Machine
-from broker.replication.reign import incarnation_of
+from broker.replication.reign import incarnation_of, reign_of
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.entry import Checkpoint
 from broker.storage.errors import NewerFormat, StorageError, is_shortage
@@ -80,6 +80,8 @@ class Replicas:
         self._busy: dict[int, asyncio.Event] = {}
         self._relapses: dict[int, tuple[int, float]] = {}  # How many, and until when more count.
         self._interrupted: set[int] = set()  # Fenced by a shortage, after they had served.
+        # For each that is fenced, the reign of the latest leader that it is known to have had.
+        self._last_reigns: dict[int, int] = {}
         # These two are for dormant replicas. The first returns whether a message is for one.
         self.intercept: Callable[[str, int, Sequence[Any]], bool] = lambda *_: False
         self.on_erased: Callable[[int], None] = lambda _: None
@@ -96,6 +98,7 @@ class Replicas:
         groups = {name: group for group, name in _NAMES.items()}
         self.fenced.clear()
         self._interrupted.clear()
+        self._last_reigns.clear()
         self.paths = {
             groups.get(name) or int(name): f"{DURABLE}/{name}"
             for name in names
@@ -200,6 +203,7 @@ class Replicas:
     async def open(self, group: int, restate: Restate | None = None, start: bool = True) -> None:
         """With `restate`, salvage it."""
         self.fenced.pop(group, None)
+        self._last_reigns[group] = self._last_reign(group)  # Its row is about to go.
         log = None
         try:
             store = await self._stores.revive(group, self.paths[group])
@@ -215,6 +219,7 @@ class Replicas:
             # But one that follows a restart must not save them, since their acks may be lost.
             hosted.replica.has_followed = group in self._interrupted
             self._interrupted.discard(group)
+            self._last_reigns.pop(group, None)
             if start:
                 hosted.run(hosted.replica.election.start)
             if start and group in self._metadata.membership.mirrors:
@@ -233,6 +238,7 @@ class Replicas:
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
         await self._close(group)
         self._relapses.pop(group, None)
+        self._last_reigns.pop(group, None)
         self._interrupted.discard(group)
         cause = self.fenced.pop(group, None)
         self.on_erased(group)
@@ -272,11 +278,13 @@ class Replicas:
     def fence(self, hosted: HostedReplica, error: BaseException) -> None:
         """Stop a replica that cannot be trusted. Its files stay, and its leader replaces it."""
         self._stop_then(hosted.group, erase=False)
-        if hosted.replica.has_followed:
+        replica = hosted.replica
+        self._last_reigns[hosted.group] = reign_of(replica.incarnation, replica.log.last_term)
+        if replica.has_followed:
             self._interrupted.add(hosted.group)
         self.note_fenced(hosted.group, error)
-        if leader := hosted.replica.leader_node:
-            hosted.replica.send(leader, messages.Absent())
+        if leader := replica.leader_node:
+            replica.send(leader, messages.Absent())
 
     def _stop_then(self, group: int, erase: bool) -> None:
         hosted = self.hosted.pop(group, None)
@@ -341,7 +349,7 @@ class Replicas:
             raise Unavailable(str(error))
         if (old := self.hosted.get(group)) and not old.replica.may_discard(reign, commit_index):
             raise Unavailable("this node's replica has seen a later leader")
-        if (row := self._stores.row_of(group)) and reign < row.reign:
+        if reign < self._last_reign(group):
             raise Unavailable("this node's replica has seen a later leader")
         async with self.lock(group):
             replica_id = self._random.getrandbits(62) + FOUNDER + 1
@@ -353,6 +361,12 @@ class Replicas:
                 raise Unavailable(f"cannot make a replica: {error}") from error
         hosted.later(INVITATION_S, lambda: self._discard_if_unused(hosted))
         return replica_id
+
+    def _last_reign(self, group: int) -> int:
+        """Of a replica that is not running. A leader before that one has been replaced, and cannot
+        know who counts on this replica. Even an outdated row tells of a leader that there was."""
+        row = self._stores.rows.by_id.get(group)
+        return max(self._last_reigns.get(group, 0), row.reign if row else 0)
 
     def _discard_if_unused(self, hosted: HostedReplica) -> None:
         """If its leader died before naming it in a roster, nobody would ever retire it."""

@@ -1,0 +1,66 @@
+"""An invitation that is held up on its way until its sender has been replaced."""
+
+import pytest
+
+from broker.peers import wire
+from tests.simulation.steps.disks import IN_SEGMENTS
+from tests.simulation.steps.mirrors import mirror
+from tests.simulator.cluster import story
+
+
+async def lead_elsewhere(cluster, group):
+    """Or c would wait for a, whose link seems to be up."""
+    machine = cluster["a"]
+    if machine.replicas[group].leader:
+        reconciler = machine.node.reconcilers.of(machine.node.replicas.hosted[group])
+        assert await machine.host.spawn(reconciler.hand_over())
+    await cluster.until(lambda: any(cluster[name].node.directory.leads(group) for name in "bc"))
+
+
+async def move_to_c_behind_an_invitation(cluster):
+    """Master a invites c and dies. The invitation stays on the link while b hands the queue on."""
+    await mirror(cluster, "nodes", ["a", "b"], sync_mode="automatic")
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(10, via="c")
+    for group in wire.CATALOG, wire.MEMBERSHIP:
+        await lead_elsewhere(cluster, group)
+    links = cluster["a"].node.links
+    send = links.send
+
+    def cut_before_the_invitation(node, message):
+        if "invite" in message:
+            cluster.cut("a", "c", one_way=True)
+            cluster.loop.call_later(0.01, cluster.kill, "a", context=cluster.network.kernel)
+        send(node, message)
+
+    def is_alone():
+        replica = cluster["c"].replicas.get(cluster.queue_id("orders"))
+        leader = replica and replica.leader
+        return leader and leader.roster_is_committed and not replica.peers
+
+    links.send = cut_before_the_invitation
+    await mirror(cluster, "nodes", ["c"], via="b", sync_mode="automatic")
+    await cluster.until(is_alone)
+    await orders.confirm(10, via="c")
+    return orders
+
+
+@IN_SEGMENTS
+@pytest.mark.parametrize("fenced_while", ["running", "waking"])
+@story(peer_silence_s=60.0, operation_timeout_s=200.0, dormant_after_s=5.0)
+async def test_it_does_not_erase_a_fenced_replica_of_a_later_leader(cluster, fenced_while):
+    orders = await move_to_c_behind_an_invitation(cluster)
+    group, node = cluster.queue_id("orders"), cluster["c"].node
+    if fenced_while == "waking":
+        cluster.background((await orders.client("c")).call("policy.delete", name="ha"))
+        await cluster.until(lambda: node.stores.row_of(group) and not node.replicas.is_busy(group))
+    call = "write" if fenced_while == "running" else "read"
+    cluster["c"].disk.fail_next(call, path=cluster.directory("orders"))
+    publishing = cluster.background(orders.publish(1, via="c"))
+    await cluster.until(lambda: group in node.replicas.fenced)
+    assert len(node.links.peers) == 2
+    cluster.heal()
+    await publishing
+    await cluster.until(lambda: group in node.replicas.hosted)
+    assert cluster.replica("c", "orders").log.last_index
+    assert len(await orders.drain(via="c")) >= 20
