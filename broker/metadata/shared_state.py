@@ -28,8 +28,7 @@ RECENT_COMMANDS = 1000
 RETRY_S = 0.05
 LEADER_WAIT_S = 3.0
 LEARN_WAIT_S = 3.0
-_UNHEARD = "most nodes have yet to hear of the change"
-RELAY_WAIT_S = 2.0  # For a link to fall silent, and then for its far end to notice.
+_UNHEARD = "some nodes have yet to hear of the change"
 
 
 class State(Protocol):
@@ -105,8 +104,7 @@ class SharedState(Generic[S]):
         self.remembered_index = 0  # This one was committed, so a leader that lacks it is stale too.
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
         self._spread_index = 0  # No node with the lease lacks a change up to this one.
-        # A wait for a node with the lease must outlast the silence that would end that lease.
-        self._patience = max(1.0, links.silence_s) if group == wire.CATALOG else 1.0
+        self._reported: dict[str, int] = {}  # The index in each peer's last report.
         self._pulling = False
         self._numbering = asyncio.Lock()
         self._propose_call = Call[[bytes, int], tuple[Failure, Any]](f"propose {group}")
@@ -235,13 +233,16 @@ class SharedState(Generic[S]):
         if missed and self.group == wire.CATALOG:
             # Those nodes may still hold the lease (see lease.py): through their other links, which
             # then pass the change on, or until they notice that they have lost this one.
-            relay = self._relay_call(missed, *change)
-            relayed = await self._calls.call_each(
-                told, relay, timeout_s=RELAY_WAIT_S * self._patience
-            )
-            # A relay that failed may have been the last link of one of them until just now.
-            wait_s = self._links.notice_s if len(relayed) < len(told) else 0
-            await asyncio.sleep(max(wait_s, *map(self._links.unaware_for_s, missed)))
+            links_before = dict(self._links.peers)
+            relayed = await self._calls.call_each(told, self._relay_call(missed, *change))
+            if failed := [node for node in told if node not in relayed]:
+                kept = dict(links_before.items() & self._links.peers.items())
+                if any(node in kept for node in failed):
+                    return False  # That relay is still there, and could not vouch for them.
+                # It may have been the last link of one of them until just now.
+                await asyncio.sleep(self._links.notice_s)
+            if not await self._outwait(missed, index):
+                return False
             # Only a node that was told from here passes it on, so every majority must have one.
             voters = self._membership.voters_among(self._membership.nodes)
             if len(set(missed).intersection(voters)) > len(voters) // 2:
@@ -254,17 +255,32 @@ class SharedState(Generic[S]):
     ) -> None:
         """For the leader. A node that this one misses too may hold the lease by their link."""
         told = await self._relay(nodes, previous, index, command)
-        missed = [node for node in nodes if node not in told]
-        await asyncio.sleep(max(map(self._links.unaware_for_s, missed), default=0))
+        if not await self._outwait([node for node in nodes if node not in told], index):
+            raise Unavailable(_UNHEARD)
+
+    async def _outwait(self, nodes: Sequence[str], index: int) -> bool:
+        """Until each has the change, or knows that it has no link to this node. A link that is only
+        slow keeps up the lease. Returns whether that came about in time."""
+        links, loop = self._links, asyncio.get_running_loop()
+
+        def may_lack_it(node: str) -> bool:
+            if links.is_in_service(node):
+                return self._reported.get(node, 0) < index
+            return links.may_be_unaware(node) or links.has_just_lost(node)
+
+        deadline = loop.time() + self._timeout_s
+        while any(map(may_lack_it, nodes)):
+            if loop.time() > deadline:
+                return False
+            await asyncio.sleep(RETRY_S)
+        return True
 
     async def _relay(
         self, nodes: Sequence[str], previous: int, index: int, command: bytes
     ) -> list[str]:
         """Returns those of the nodes that now have the change."""
         request = self._learn_call(self._id, previous, index, command)
-        return list(
-            await self._calls.call_each(nodes, request, timeout_s=LEARN_WAIT_S * self._patience)
-        )
+        return list(await self._calls.call_each(nodes, request, timeout_s=LEARN_WAIT_S))
 
     # Learning from peers.
 
@@ -277,6 +293,7 @@ class SharedState(Generic[S]):
             await self._remember()
 
     def on_report(self, node: str, index: int, trusted: bool) -> None:
+        self._reported[node] = index
         lead = self._directory.lead(self.group)
         leads = lead is not None and lead.node == node and lead.reign >= self.logged_reign
         if trusted and index >= self.remembered_index and (index >= self.logged_index or leads):

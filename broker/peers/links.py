@@ -202,10 +202,11 @@ class Links:
 
         self._loop.call_soon(trust)
 
-    def unaware_for_s(self, node: str) -> float:
-        """How much longer a peer whose link was lost may still believe that it is up."""
-        lag_s = 3 * self._config.peer_silence_s / TICKS_OF_SILENCE
-        return self._lost_at[node] + lag_s - self._loop.time() if node in self._lost_at else 0
+    def has_just_lost(self, node: str) -> bool:
+        """Whether a peer may have yet to count out a silence that began at both ends at once. It
+        may even look gone, if a firewall refuses its port."""
+        lag_s = 3 * self.silence_s / TICKS_OF_SILENCE
+        return node in self._lost_at and self._loop.time() < self._lost_at[node] + lag_s
 
     # Sending and receiving.
 

@@ -1,6 +1,7 @@
 """A node that has missed a binding must not confirm, as unroutable, what it would take."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -203,3 +204,38 @@ async def test_no_binding_is_reported_that_a_majority_is_too_far_away_to_hear_of
     await check_that_a_confirm_is_true(
         cluster, cluster.background(news.publish(b"headline")), inbox
     )
+
+
+@pytest.mark.parametrize("is_relayed", [False, True], ids=["direct", "relayed"])
+@story(seeds=2)
+async def test_an_import_waits_for_a_node_that_is_slow_to_receive_it(cluster, is_relayed):
+    leader, late, inbox, news = await prepare(cluster)
+    client = await cluster.client(leader)
+    if is_relayed:
+        cluster.cut(leader, late)
+        await asyncio.sleep(3)
+    for name in cluster.others(late):
+        cluster.network.slow(name, late, bytes_per_s=100_000)
+    binding = {"source": "news", "destination": "inbox", "destination_type": "queue"}
+    bindings = [binding | {"arguments": {"note": f"{n:02}" * 25_000}} for n in range(15)]
+    document = json.dumps({"bindings": bindings}).encode()
+    await client.call("definitions.import", document=document, vhost_only=True)
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@pytest.mark.parametrize("fault", ["one way", "pause"])
+@story(seeds=3)
+async def test_a_binding_waits_for_a_node_that_notices_a_partition_late(cluster, fault):
+    _, late, inbox, news = await prepare(cluster)
+    if fault == "pause":
+        cluster.pause(late)
+    else:
+        cluster.cut(late, cluster.others(late), one_way=True)
+    await asyncio.sleep(0.75)
+    cluster.isolate(late)
+    if fault == "pause":
+        cluster.resume(late)
+    await inbox.bind("news")
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
