@@ -7,6 +7,7 @@ A lost link does not show that its peer is gone: absences.py says what does.
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -101,6 +102,8 @@ class Links:
         self._to_self: list[Sequence[Any]] = []
         self._stopped = False
         self._ticked_at = self._loop.time()
+        self._tick_times = deque[float](maxlen=TICKS_OF_SILENCE)
+        self._all_heard_at = self._ticked_at  # The tick at which the longest silence began.
         self._standstills = 0
         self._doubted: set[str] = set()  # Neither proved alive nor lost since the last standstill.
 
@@ -175,7 +178,11 @@ class Links:
 
     def may_be_stale(self) -> bool:
         """Whether this node stood still for so long that peers may have dropped it unnoticed."""
-        return bool(self._doubted or (self.peers and self._has_stood_still()))
+        return bool(self._doubted or (self.peers and (self._has_stood_still() or self._is_late())))
+
+    def _is_late(self) -> bool:
+        """Whether slow ticks have kept a silent link up for longer than its far end allows for."""
+        return self._loop.time() - self._all_heard_at > self.notice_s
 
     def pause_check(self) -> Callable[[], None]:
         """A check that raises once this node has stood still. It wakes without links, and must not
@@ -300,10 +307,18 @@ class Links:
                 peer.silent_ticks += 1
                 if peer.silent_ticks > TICKS_OF_SILENCE:
                     peer.close()
+            self._time_silences()
             self._review_absences(tick_s)
             self._events.on_heartbeat()
             self.dial_missing()
             await asyncio.sleep(tick_s)
+
+    def _time_silences(self) -> None:
+        if self._is_late():
+            self._events.on_state_changed()  # For those who wait for it to pass.
+        self._tick_times.append(self._ticked_at)
+        ticks = max((peer.silent_ticks for peer in self.peers.values()), default=1)
+        self._all_heard_at = self._tick_times[-ticks]
 
     def _review_absences(self, tick_s: float) -> None:
         members = self._members.addresses()

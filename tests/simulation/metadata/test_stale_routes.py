@@ -239,3 +239,18 @@ async def test_a_binding_waits_for_a_node_that_notices_a_partition_late(cluster,
     await inbox.bind("news")
     publishing = cluster.background(news.publish(b"headline"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=3)
+async def test_a_node_that_is_slow_to_count_a_silence_does_not_route_by_old_bindings(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    cluster.isolate(late)
+    binding = cluster.background(inbox.bind("news"))
+    while not binding.done():
+        cluster.pause(late)
+        await asyncio.sleep(0.7)  # Too short to count as standing still.
+        cluster.resume(late)
+        await asyncio.sleep(0.005)
+    await binding
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
