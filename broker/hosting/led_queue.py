@@ -314,12 +314,13 @@ class LedQueue:
     def letters_are_stuck(self) -> bool:
         return self._mover is not None and self._mover.is_stuck
 
-    def sure_settings(self) -> QueueSettings:
+    def may_lack_a_policy(self) -> bool:
         catalog = self._metadata.catalog
         is_current = self.id in catalog.queues and catalog.settings(self.id) == self.settings
-        if is_current and not self._metadata.lease.doubt():
-            return self.settings
-        return merge_settings(self.definition, {})
+        return not is_current or self._metadata.lease.doubt() is not None
+
+    def sure_settings(self) -> QueueSettings:
+        return merge_settings(self.definition, {}) if self.may_lack_a_policy() else self.settings
 
     def hears_everyone(self) -> bool:
         nodes = self._metadata.membership.nodes

@@ -143,7 +143,7 @@ class Backlog:
 
     def remove(self, numbers: Ranges, reason: str | None = None, done: Done | None = None) -> None:
         """Settle these messages. With a reason, dead-letter them if the queue does that."""
-        if reason == REDRIVE or (reason and self._host.settings.dead_letter_exchange is not None):
+        if reason == REDRIVE or (reason and self._may_dead_letter(numbers)):
             if numbers or done:
                 command = commands.DeadLetter(numbers.bounds, reason, self._host.wall_ms())
                 self._log_removal(numbers, command, done)
@@ -151,6 +151,11 @@ class Backlog:
             if reason:
                 self.count_dropped(reason, len(numbers))
             self._log_removal(numbers, commands.Remove(numbers.bounds), done)
+
+    def _may_dead_letter(self, numbers: Ranges) -> bool:
+        """In doubt they wait in the outbox, until the node knows whether they have a target."""
+        has_target = self._host.settings.dead_letter_exchange is not None
+        return has_target or (bool(numbers) and self._host.may_lack_a_policy())
 
     def count_dropped(self, cause: str, count: int) -> None:
         if count:

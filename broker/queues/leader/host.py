@@ -20,9 +20,12 @@ class QueueHost(Protocol):
     @property
     def settings(self) -> QueueSettings: ...
 
+    def may_lack_a_policy(self) -> bool:
+        """Whether a change of policy may have been reported as done without reaching this queue."""
+
     def sure_settings(self) -> QueueSettings:
-        """Those whose limits may cost messages. While the node may have missed a change of policy,
-        they are what the queue's arguments say, since nobody can lift those."""
+        """Those whose limits may cost messages. While it may lack a policy, they are what the
+        queue's arguments say, since nobody can lift those."""
 
     @property
     def missing(self) -> Ranges:

@@ -41,7 +41,23 @@ async def test_a_ttl_in_the_arguments_needs_no_other_node(cluster):
     orders = await limited(cluster, {"message-ttl": 9000}, arguments={"x-message-ttl": 3000})
     await orders.confirm(5, via="a")
     cluster.isolate("c")
-    await cluster.until(lambda: not cluster.replica("c", "orders").machine.live, within_s=4)
+    await cluster.until(lambda: not cluster.replica("c", "orders").machine.queued, within_s=4)
+    cluster.heal()
+    await cluster.until_shown("orders", via="a", state="running", messages=0)
+
+
+@pytest.mark.parametrize("fault", ["isolate", "pause"])
+@story()
+async def test_what_expires_meanwhile_reaches_a_target_that_a_policy_has_added(cluster, fault):
+    orders = await cluster.declare("orders", node="c", arguments={"x-message-ttl": 6000})
+    await cluster.declare("dead", node="a")
+    await orders.confirm(5, via="a")
+    getattr(cluster, fault)("c")
+    target = {"dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
+    await cluster.call("policy.set", via="a", name="p", pattern="orders", definition=target)
+    await asyncio.sleep(8)
+    cluster.heal() if fault == "isolate" else cluster.resume("c")
+    await cluster.until_shown("dead", via="a", messages=5)
 
 
 @story(seeds=2)

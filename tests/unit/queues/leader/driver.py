@@ -222,6 +222,9 @@ class Driver(Clock):
     def may_be_unaware(self, node):
         return node in self.unaware
 
+    def may_lack_a_policy(self):
+        return False
+
     def sure_settings(self):
         return self.settings
 
