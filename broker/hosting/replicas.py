@@ -77,6 +77,7 @@ class Replicas:
         self.paths: dict[int, str] = {}  # Of every replica, whether it runs or not.
         # Queues are taken in order of id. Up to this one, each has been opened or founded.
         self.seen_through = 0
+        self._marked_through = 0  # `founded_through` is known to be durable up to here.
         self._busy: dict[int, asyncio.Event] = {}
         self._relapses: dict[int, tuple[int, float]] = {}  # How many, and until when more count.
         self._interrupted: set[int] = set()  # Fenced by a shortage, after they had served.
@@ -99,6 +100,7 @@ class Replicas:
         self.fenced.clear()
         self._interrupted.clear()
         self._last_reigns.clear()
+        self._marked_through = 0
         self.paths = {
             groups.get(name) or int(name): f"{DURABLE}/{name}"
             for name in names
@@ -194,10 +196,12 @@ class Replicas:
         store = await self._stores.create(path, replica_id, term, leader, start)
         self.paths[group] = path
         identity = self._metadata.identity
-        if durable and replica_id != FOUNDER and group > identity.founded_through:
+        if durable and replica_id != FOUNDER and group > self._marked_through:
             # Had founding failed here, the next start would try again, in place of this replica.
-            identity.founded_through = group
+            # The mark in memory proves nothing, since its save may be waiting out a shortage.
+            identity.founded_through = mark = max(identity.founded_through, group)
             await self._identity_file.save_or_stop(self._metadata.identity)
+            self._marked_through = max(self._marked_through, mark)
         return store
 
     async def open(self, group: int, restate: Restate | None = None, start: bool = True) -> None:
