@@ -164,6 +164,7 @@ class QueueReplicas:
             identity.unfounded = unfounded
             await self._identity_file.save_or_stop(self._metadata.identity)
         for queue, store in founded:
+            self._replicas.founding.remove(queue.id)
             hosted = self._replicas.host(queue.id, store)
             hosted.run(hosted.replica.start_as_founder, queue.founders[0][0])
         self._dormant.announce_rows(old_rows | new_rows)
@@ -206,6 +207,7 @@ class QueueReplicas:
                     self._unfounded.add(queue_id)
                     asyncio.get_running_loop().call_later(RETRY_S, self._try_again, queue_id)
                 else:
+                    replicas.founding.add(queue_id)
                     return queue, store
             elif queue_id in replicas.paths and queue_id > replicas.seen_through:
                 await replicas.open(queue_id)

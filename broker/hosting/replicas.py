@@ -77,6 +77,7 @@ class Replicas:
         self.paths: dict[int, str] = {}  # Of every replica, whether it runs or not.
         # Queues are taken in order of id. Up to this one, each has been opened or founded.
         self.seen_through = 0
+        self.founding: set[int] = set()  # Made, but not to run until their mark is durable.
         self._marked_through = 0  # `founded_through` is known to be durable up to here.
         self._busy: dict[int, asyncio.Event] = {}
         self._relapses: dict[int, tuple[int, float]] = {}  # How many, and until when more count.
@@ -179,7 +180,8 @@ class Replicas:
     def is_accounted_for(self, group: int) -> bool:
         """Whether a replica that is not running is truly absent, and not merely on its way."""
         known = group < 0 or (group in self._catalog.queues and group <= self.seen_through)
-        return known and self._links.in_service and group not in self._busy
+        is_on_its_way = group in self._busy or group in self.founding
+        return known and self._links.in_service and not is_on_its_way
 
     # The next four are for the holder of the group's turn.
 
