@@ -103,7 +103,7 @@ class Links:
         self._stopped = False
         self._ticked_at = self._loop.time()
         self._tick_times = deque[float](maxlen=TICKS_OF_SILENCE)
-        self._all_heard_at = self._ticked_at  # The tick at which the longest silence began.
+        self._all_heard_at = self._ticked_at  # The last tick before the longest silence began.
         self._standstills = 0
         self._doubted: set[str] = set()  # Neither proved alive nor lost since the last standstill.
 
@@ -285,6 +285,8 @@ class Links:
 
     def _lose(self, peer: Peer) -> None:
         del self.peers[peer.hello.id]
+        if self._is_late():  # The doubt must last until the loss has been acted on.
+            self._doubted.add(peer.hello.id)
         if peer.hello.in_service:
             self._lost_at[peer.hello.id] = self._loop.time()
             # Only a dial can tell a death from a pause, and the next tick may be far off.
@@ -301,6 +303,8 @@ class Links:
                 self._standstills += 1
                 self._doubted = set(self.peers)
                 self.broadcast(wire.PING(self._standstills))
+            # What was read since the last tick may have lain unread for all of that time.
+            self._tick_times.append(self._ticked_at)
             self._ticked_at = self._loop.time()
             # Silence is counted in ticks, so that this node's own pause is not held against peers.
             for peer in list(self.peers.values()):
@@ -316,7 +320,6 @@ class Links:
     def _time_silences(self) -> None:
         if self._is_late():
             self._events.on_state_changed()  # For those who wait for it to pass.
-        self._tick_times.append(self._ticked_at)
         ticks = max((peer.silent_ticks for peer in self.peers.values()), default=1)
         self._all_heard_at = self._tick_times[-ticks]
 

@@ -254,3 +254,38 @@ async def test_a_node_that_is_slow_to_count_a_silence_does_not_route_by_old_bind
     await binding
     publishing = cluster.background(news.publish(b"headline"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=3)
+async def test_a_slow_node_routes_nothing_in_the_turn_in_which_it_drops_its_links(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    cluster.isolate(late)
+    binding = cluster.background(inbox.bind("news"))
+    publishes = []
+    while cluster[late].node.links.peers:
+        cluster.pause(late)
+        await asyncio.sleep(0.35)
+        if binding.done():
+            publishes.append(cluster.background(news.publish(b"headline")))
+        await asyncio.sleep(0.01)
+        cluster.resume(late)
+        await asyncio.sleep(0)  # It runs for one turn.
+    cluster.heal()
+    await asyncio.gather(binding, *publishes)
+    assert (await inbox.show())["messages"] == len(publishes) > 0
+
+
+@story(seeds=2)
+async def test_a_heartbeat_that_waited_out_a_pause_does_not_prolong_the_lease(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    cluster.cut(late, cluster.others(late), one_way=True)
+    await asyncio.sleep(0.8)
+    cluster.pause(late)
+    await asyncio.sleep(0.15)
+    cluster.isolate(late)
+    binding = cluster.background(inbox.bind("news"))
+    await asyncio.sleep(0.63)  # Too short to count as standing still.
+    cluster.resume(late)
+    await binding
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
