@@ -53,6 +53,7 @@ async def declare_exchange(
     )
     if existing := vhost.exchanges.get(name):
         exchange_rules.check_equivalent_exchange(session.vhost, existing, wanted)
+        await admin.metadata.catalog_state.spread_own()
         return
     if (alternate := wanted.arguments.get("alternate-exchange")) is not None:
         session.require("read", "exchange", name)

@@ -289,3 +289,25 @@ async def test_a_heartbeat_that_waited_out_a_pause_does_not_prolong_the_lease(cl
     await binding
     publishing = cluster.background(news.publish(b"headline"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=2)
+async def test_a_repeated_declaration_of_an_exchange_waits_as_the_first_one_does(cluster):
+    leader, late, inbox, _ = await prepare(cluster)
+    await inbox.bind("news")
+    first, second = await cluster.client(leader), await cluster.client(leader)
+    there = await cluster.client(late)
+    work = await there.declare_queue(
+        "work", node=late, arguments={"x-dead-letter-exchange": "dead"}
+    )
+    await work.publish(b"job")
+    message = await work.get()
+    arguments = {"alternate-exchange": "news"}
+    cluster.isolate(late)
+    cluster.background(first.call("exchange.declare", name="dead", arguments=arguments))
+    await asyncio.sleep(0.1)
+    await second.call("exchange.declare", name="dead", arguments=arguments)
+    await message.nack(requeue=False)
+    await asyncio.sleep(2)
+    cluster.heal()
+    await cluster.until_shown("inbox", via=leader, within_s=10, messages=1)
