@@ -29,6 +29,7 @@ RETRY_S = 0.05
 LEADER_WAIT_S = 3.0
 LEARN_WAIT_S = 3.0
 _UNHEARD = "some nodes have yet to hear of the change"
+_TOO_SLOW = "the change took too long, and may yet take effect: a node, disk or link may be slow"
 
 
 class State(Protocol):
@@ -205,7 +206,7 @@ class SharedState(Generic[S]):
             if failure:
                 raise error_from(*failure)
             return result
-        raise Unavailable(self._why_leaderless())
+        raise Unavailable(_TOO_SLOW if self._directory.lead(self.group) else self._why_leaderless())
 
     async def _propose(self, command: bytes, spare_indexes: int) -> tuple[Failure, Any]:
         """On the leader's node. It commits the command, and has every node in reach apply it."""

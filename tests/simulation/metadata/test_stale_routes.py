@@ -311,3 +311,16 @@ async def test_a_repeated_declaration_of_an_exchange_waits_as_the_first_one_does
     await asyncio.sleep(2)
     cluster.heal()
     await cluster.until_shown("inbox", via=leader, within_s=10, messages=1)
+
+
+@story()
+async def test_a_change_that_a_slow_node_holds_up_does_not_blame_the_majority(cluster):
+    leader, late, _, _ = await prepare(cluster)
+    client = await cluster.client(leader)
+    for name in cluster.others(late):
+        cluster.network.slow(name, late, bytes_per_s=100_000)
+    binding = {"source": "news", "destination": "inbox", "destination_type": "queue"}
+    bindings = [binding | {"arguments": {"note": f"{n:02}" * 25_000}} for n in range(40)]
+    document = json.dumps({"bindings": bindings}).encode()
+    with pytest.raises(Unavailable, match="may yet take effect"):
+        await client.call("definitions.import", document=document, vhost_only=True, timeout=15)
