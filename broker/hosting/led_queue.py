@@ -320,7 +320,9 @@ class LedQueue:
         return not is_current or self._metadata.lease.doubt() is not None
 
     def sure_settings(self) -> QueueSettings:
-        return merge_settings(self.definition, {}) if self.may_lack_a_policy() else self.settings
+        if self.may_lack_a_policy():  # The policy that drops least is the one to assume.
+            return merge_settings(self.definition, {"overflow": "reject-publish"})
+        return self.settings
 
     def hears_everyone(self) -> bool:
         nodes = self._metadata.membership.nodes

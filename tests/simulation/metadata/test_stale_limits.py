@@ -102,3 +102,22 @@ async def test_a_delivery_limit_that_was_lifted_drops_nothing(cluster):
     cluster.heal()
     await cluster.ready()
     assert (await cluster.show("orders", via="a"))["messages"] == 1
+
+
+@story()
+async def test_a_queue_that_a_policy_has_told_to_refuse_drops_nothing_handed_back(cluster):
+    orders = await cluster.declare("orders", node="c", arguments={"x-max-length": 5})
+    here = (await cluster.client("c")).queue("orders")
+    held = []
+    for _ in range(10):
+        await orders.confirm(1, via="a")
+        held.append(await here.get())
+    cluster.isolate("c")
+    refuse = {"overflow": "reject-publish"}
+    await cluster.call("policy.set", via="a", name="p", pattern="orders", definition=refuse)
+    for message in held:
+        await message.nack()
+    await asyncio.sleep(1)
+    cluster.heal()
+    await cluster.ready()
+    assert len(await orders.drain(via="a")) == 10
