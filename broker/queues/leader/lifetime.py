@@ -159,7 +159,9 @@ class Lifetime:
         """Whether only `x-expires` would end it, while it holds messages that are about to be
         dead-lettered. Such a queue is a timer, and its expiry is meant to clear up after them."""
         settings, backlog = self._host.settings, self._backlog
-        if self._deletes or self._is_abandoned or settings.dead_letter_exchange is None:
+        if self._deletes or self._is_abandoned:
+            return False
+        if settings.dead_letter_exchange is None and not self._host.may_lack_a_policy():
             return False
         soon_ms = self._host.wall_ms() + (settings.expires_ms or 0)
         return bool(backlog.waiting) and backlog.expiry.may_find_any_by(soon_ms)

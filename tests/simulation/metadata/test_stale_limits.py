@@ -121,3 +121,17 @@ async def test_a_queue_that_a_policy_has_told_to_refuse_drops_nothing_handed_bac
     cluster.heal()
     await cluster.ready()
     assert len(await orders.drain(via="a")) == 10
+
+
+@story(nodes=5)
+async def test_an_expiring_queue_stays_for_a_target_that_a_policy_has_added(cluster):
+    arguments = {"x-expires": 70_000, "x-message-ttl": 80_000}
+    orders = await cluster.declare("orders", node="c", arguments=arguments)
+    await cluster.declare("dead", node="a")
+    await orders.confirm(5, via="a")
+    cluster.isolate("cd")
+    target = {"dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
+    await cluster.call("policy.set", via="a", name="p", pattern="orders", definition=target)
+    await asyncio.sleep(75)
+    cluster.heal()
+    await cluster.until_shown("dead", via="a", within_s=15, messages=5)
