@@ -254,3 +254,73 @@ async def test_a_node_that_is_slow_to_count_a_silence_does_not_route_by_old_bind
     await binding
     publishing = cluster.background(news.publish(b"headline"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=3)
+async def test_a_slow_node_routes_nothing_in_the_turn_in_which_it_drops_its_links(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    cluster.isolate(late)
+    binding = cluster.background(inbox.bind("news"))
+    publishes = []
+    while cluster[late].node.links.peers:
+        cluster.pause(late)
+        await asyncio.sleep(0.35)
+        if binding.done():
+            publishes.append(cluster.background(news.publish(b"headline")))
+        await asyncio.sleep(0.01)
+        cluster.resume(late)
+        await asyncio.sleep(0)  # It runs for one turn.
+    cluster.heal()
+    await asyncio.gather(binding, *publishes)
+    assert (await inbox.show())["messages"] == len(publishes) > 0
+
+
+@story(seeds=2)
+async def test_a_heartbeat_that_waited_out_a_pause_does_not_prolong_the_lease(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    cluster.cut(late, cluster.others(late), one_way=True)
+    await asyncio.sleep(0.8)
+    cluster.pause(late)
+    await asyncio.sleep(0.15)
+    cluster.isolate(late)
+    binding = cluster.background(inbox.bind("news"))
+    await asyncio.sleep(0.63)  # Too short to count as standing still.
+    cluster.resume(late)
+    await binding
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=2)
+async def test_a_repeated_declaration_of_an_exchange_waits_as_the_first_one_does(cluster):
+    leader, late, inbox, _ = await prepare(cluster)
+    await inbox.bind("news")
+    first, second = await cluster.client(leader), await cluster.client(leader)
+    there = await cluster.client(late)
+    work = await there.declare_queue(
+        "work", node=late, arguments={"x-dead-letter-exchange": "dead"}
+    )
+    await work.publish(b"job")
+    message = await work.get()
+    arguments = {"alternate-exchange": "news"}
+    cluster.isolate(late)
+    cluster.background(first.call("exchange.declare", name="dead", arguments=arguments))
+    await asyncio.sleep(0.1)
+    await second.call("exchange.declare", name="dead", arguments=arguments)
+    await message.nack(requeue=False)
+    await asyncio.sleep(2)
+    cluster.heal()
+    await cluster.until_shown("inbox", via=leader, within_s=10, messages=1)
+
+
+@story()
+async def test_a_change_that_a_slow_node_holds_up_does_not_blame_the_majority(cluster):
+    leader, late, _, _ = await prepare(cluster)
+    client = await cluster.client(leader)
+    for name in cluster.others(late):
+        cluster.network.slow(name, late, bytes_per_s=100_000)
+    binding = {"source": "news", "destination": "inbox", "destination_type": "queue"}
+    bindings = [binding | {"arguments": {"note": f"{n:02}" * 25_000}} for n in range(40)]
+    document = json.dumps({"bindings": bindings}).encode()
+    with pytest.raises(Unavailable, match="may yet take effect"):
+        await client.call("definitions.import", document=document, vhost_only=True, timeout=15)
