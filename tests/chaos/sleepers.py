@@ -41,7 +41,7 @@ class Sleepers:
         document = json.dumps({"queues": rows}).encode()
         await admin.call("definitions.import", document=document, vhost_only=True)
         await self._for_each(self._fill)
-        await self._until_dormant(admin)
+        await self._until_dormant(admin, self._books)
 
     async def run(self):
         await asyncio.gather(
@@ -49,7 +49,8 @@ class Sleepers:
         )
 
     async def drain(self, admin):
-        await self._until_dormant(admin)
+        # A classic queue that a restart found awake stays so for ten minutes.
+        await self._until_dormant(admin, [it for it in self._books if it.type == "quorum"])
         await self._for_each(self._drain)
         await self._clients.drain(admin, self._target)
 
@@ -100,8 +101,8 @@ class Sleepers:
         self.woken["at the end"] += shown["dormant"]
         await self._clients.drain(client, book)
 
-    async def _until_dormant(self, admin):
-        names, deadline = {book.name for book in self._books}, time.monotonic() + RECOVERY_S
+    async def _until_dormant(self, admin, books):
+        names, deadline = {book.name for book in books}, time.monotonic() + RECOVERY_S
         while True:
             count = sum(
                 it["dormant"] for it in await admin.call("queue.list") if it["name"] in names
