@@ -9,7 +9,6 @@ from typing import Any, ParamSpec, cast
 import msgpack
 
 from broker.catalog import commands as catalog_commands
-from broker.catalog.options import merge_settings
 from broker.forwarding.forwarders import Forwarders
 from broker.hosting.dormant import Woken
 from broker.hosting.headroom import Headroom
@@ -30,7 +29,6 @@ from broker.queues.leader.reader import BodiesVanished
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import QueueState
 from broker.queues.replicated.table import MESSAGES_PER_SLICE
-from broker.queues.settings import QueueSettings
 from broker.queues.wire import FromLeader, ToLeader, parse_to_leader
 from broker.ranges import Ranges
 from broker.records import flatten
@@ -318,11 +316,6 @@ class LedQueue:
         catalog = self._metadata.catalog
         is_current = self.id in catalog.queues and catalog.settings(self.id) == self.settings
         return not is_current or self._metadata.lease.doubt() is not None
-
-    def sure_settings(self) -> QueueSettings:
-        if self.may_lack_a_policy():  # The policy that drops least is the one to assume.
-            return merge_settings(self.definition, {"overflow": "reject-publish"})
-        return self.settings
 
     def hears_everyone(self) -> bool:
         nodes = self._metadata.membership.nodes

@@ -4,7 +4,6 @@ Only the leader knows which messages consumers hold, so it decides, and logs exp
 """
 
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 
 from broker.protocol.message import ANY_BACKOFF, DEFAULT_BACKOFF_MS
 from broker.queues.leader.consumers import Consumers
@@ -18,15 +17,12 @@ from broker.queues.replicated.admission import Limit
 from broker.queues.replicated.outbox import REDRIVE
 from broker.queues.replicated.state import QueueState
 from broker.queues.replicated.table import MESSAGES_PER_SLICE
-from broker.queues.settings import QueueSettings
 from broker.ranges import Ranges
 
 Done = Callable[[], object]
 
 ACK_WAIT_S = 0.005
-DOUBT_S = 1.0  # Between looks at a limit that may have been lifted.
-_ttl = attrgetter("message_ttl_ms")
-_length_limits = attrgetter("length_max", "bytes_max", "overflow")
+DOUBT_S = 0.2  # Between looks at a limit that may have been lifted.
 
 
 class Backlog:
@@ -105,7 +101,7 @@ class Backlog:
         if self.frozen:
             return False
         if self.expiry.timetable.is_due:
-            if not self.is_closing and self._is_sure_of(_ttl):
+            if not self.is_closing and self._may_apply_limits():
                 self.remove(self.expiry.take_expired(), "expired")
             if self.expiry.timetable.is_due:
                 return False
@@ -124,13 +120,13 @@ class Backlog:
             and not self.is_closing
         ):
             excess = excess_of(self.waiting, self._state, settings, self._elsewhere)
-            if excess and self._is_sure_of(_length_limits):
+            if excess and self._may_apply_limits():
                 self._dropping = len(excess) == MESSAGES_PER_SLICE
                 self.remove(excess, "maxlen", self._drop_more if self._dropping else None)
 
-    def _is_sure_of(self, limit: Callable[[QueueSettings], object]) -> bool:
-        """Whether that limit cannot have been lifted unawares. If it may, `advance` follows."""
-        if limit(self._host.sure_settings()) == limit(self._host.settings):
+    def _may_apply_limits(self) -> bool:
+        """If not, `advance` follows."""
+        if not self._host.may_lack_a_policy():
             return True
         if self._doubt_timer:
             self._doubt_timer.cancel()
@@ -240,9 +236,9 @@ class Backlog:
 
     def requeue(self, numbers: Ranges, delay_ms: int | None, done: Done) -> None:
         """They use an attempt, then wait for `delay_ms`, or else as the queue's back-off says."""
-        limit = self._host.sure_settings().delivery_limit
+        limit = self._host.settings.delivery_limit
         spent = Ranges()
-        if limit is not None:
+        if limit is not None and not self._host.may_lack_a_policy():
             spent = numbers.copy() if limit == 0 else spent
             for used, group in self._state.attempts.items():
                 if used >= limit:

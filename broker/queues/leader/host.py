@@ -21,11 +21,8 @@ class QueueHost(Protocol):
     def settings(self) -> QueueSettings: ...
 
     def may_lack_a_policy(self) -> bool:
-        """Whether a change of policy may have been reported as done without reaching this queue."""
-
-    def sure_settings(self) -> QueueSettings:
-        """Those whose limits may cost messages. While it may lack a policy, they are what the
-        queue's arguments say, since nobody can lift those."""
+        """Whether a change of policy may have been reported as done without reaching this queue.
+        If so, no limit may cost a message: a policy can lift it, or change where its victims go."""
 
     @property
     def missing(self) -> Ranges:

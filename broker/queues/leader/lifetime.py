@@ -94,7 +94,7 @@ class Lifetime:
 
     def _expire(self, due_at: float) -> None:
         host = self._host
-        may_be_lifted = host.sure_settings().expires_ms != host.settings.expires_ms
+        may_be_lifted = host.may_lack_a_policy()
         # A client may have been using the queue all along, through a node that stands still.
         if host.now() - due_at > OVERSLEPT_S or not host.hears_everyone() or may_be_lifted:
             self.note_use()

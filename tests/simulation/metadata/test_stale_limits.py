@@ -37,13 +37,18 @@ async def test_a_ttl_that_still_holds_takes_effect_once_the_node_is_back(cluster
 
 
 @story()
-async def test_a_ttl_in_the_arguments_needs_no_other_node(cluster):
-    orders = await limited(cluster, {"message-ttl": 9000}, arguments={"x-message-ttl": 3000})
-    await orders.confirm(5, via="a")
+async def test_what_is_rejected_meanwhile_reaches_a_target_that_a_policy_has_added(cluster):
+    orders = await cluster.declare("orders", node="c")
+    await cluster.declare("dead", node="a")
+    await orders.confirm(1, via="a")
+    message = await (await cluster.client("c")).queue("orders").get()
     cluster.isolate("c")
-    await cluster.until(lambda: not cluster.replica("c", "orders").machine.queued, within_s=4)
+    target = {"dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
+    await cluster.call("policy.set", via="a", name="p", pattern="orders", definition=target)
+    await message.nack(requeue=False)
+    await cluster.until(lambda: not cluster.replica("c", "orders").machine.queued)
     cluster.heal()
-    await cluster.until_shown("orders", via="a", state="running", messages=0)
+    await cluster.until_shown("dead", via="a", messages=1)
 
 
 @pytest.mark.parametrize("fault", ["isolate", "pause"])

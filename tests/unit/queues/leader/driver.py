@@ -225,9 +225,6 @@ class Driver(Clock):
     def may_lack_a_policy(self):
         return False
 
-    def sure_settings(self):
-        return self.settings
-
     def hears_everyone(self):
         return self.down <= self.gone
 
