@@ -24,6 +24,8 @@ from broker.storage.log import Log
 
 APPLY_ENTRIES_MAX = 512
 APPLY_BYTES_MAX = 4 << 20
+# The work of applying grows with the commands, which list ranges, and not with the bodies.
+APPLY_COMMAND_BYTES_MAX = 128 << 10
 # A message's number holds its term. A repair skips the terms that those it gave up are likely to
 # have led, since a client that reconnects may still ack their messages by number.
 TERMS_SKIPPED = 100
@@ -319,9 +321,13 @@ class Replica:
             self._apply(entries)
 
     def _apply(self, entries: list[Entry]) -> None:
+        command_bytes = 0
         for entry in entries:
             if entry.index != self.applied_index + 1:
                 break  # A snapshot overtook this read.
+            if command_bytes > APPLY_COMMAND_BYTES_MAX:
+                break
+            command_bytes += len(entry.command)
             for_machine = entry.command if entry.kind == COMMAND else entry.kind == GAP
             try:
                 result = self.machine.apply(entry) if for_machine else None

@@ -6,9 +6,9 @@ import pytest
 
 from broker.replication.messages import Append, Campaign, Rejected, Retire
 from broker.replication.reign import reign_of
-from broker.replication.replica import APPLY_ENTRIES_MAX, Unsound
+from broker.replication.replica import APPLY_COMMAND_BYTES_MAX, APPLY_ENTRIES_MAX, Unsound
 from broker.replication.roster import FOUNDER, Rule
-from broker.storage.entry import CONFIG, Entry
+from broker.storage.entry import COMMAND, CONFIG, Entry
 from tests.unit.replication.driver import Driver, roster
 
 
@@ -132,3 +132,14 @@ def test_a_replica_that_was_given_up_takes_nothing_from_a_later_incarnation_but_
     assert (a.log.term, a.log.terms, a.said(), a.events) == (50, [1, 50], [], [])
     a.hear("b", Retire, 1, FOUNDER, term=reign_of(1, 2))
     assert a.events == ["retired"]
+
+
+def test_large_commands_are_applied_a_few_at_a_time():
+    a = Driver()
+    command = bytes(APPLY_COMMAND_BYTES_MAX // 2 + 1)
+    entries = [Entry(index, 1, COMMAND, 0, 0, command, b"") for index in (1, 2, 3)]
+    a.hear("b", Append, 0, 0, 3, True, entries, term=1)
+    a.replica.apply_committed()
+    assert len(a.machine.applied) == 2
+    a.wait()
+    assert len(a.machine.applied) == 3
