@@ -45,7 +45,7 @@ _NAME = re.compile(r"([0-9]{10})\.journal")
 CHANGED, FOUNDED, FORGOTTEN, DOUBTED = range(4)
 JournalRecord = tuple[Any, ...]
 Marker = Annotated[bytes, msgspec.Meta(min_length=MARKER_BYTES, max_length=MARKER_BYTES)]
-_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 
 
 class Row(NamedTuple):
@@ -53,11 +53,11 @@ class Row(NamedTuple):
 
     path: str
     replica_id: int
-    position: int
+    position: Count
     is_in_doubt: bool = False  # No position shows this, and its record may be damaged in turn.
 
 
-_IndexRow = tuple[_Count, Marker, _Count, list[Row]]
+_IndexRow = tuple[Count, Marker, Count, list[Row]]
 
 
 @dataclass(slots=True)

@@ -16,7 +16,7 @@ from broker.storage.disk import Disk
 from broker.storage.entry import Checkpoint, Entry
 from broker.storage.errors import StorageError
 from broker.storage.files import read_document
-from broker.storage.journal_files import JOURNAL, JournalFile, Row
+from broker.storage.journal_files import JOURNAL, Count, JournalFile, Row
 from broker.storage.manifest import MANIFEST, Manifest
 from broker.storage.memory_store import MemoryStore
 from broker.storage.pending import Change, Pending, Vote
@@ -27,8 +27,8 @@ DURABLE, TRANSIENT = "replicas", "transient"
 _Frame = tuple[int, list[Row], list[tuple[Any, ...]]]
 _decode_frame = msgspec.msgpack.Decoder(_Frame).decode
 _FIELDS: dict[int, Any] = {
-    files.CHANGED: tuple[int, str, int, int, list[Any]],
-    files.FOUNDED: tuple[int, str, int, int, int, str | None, int, int, bytes, bytes],
+    files.CHANGED: tuple[int, str, int, Count, list[Any]],
+    files.FOUNDED: tuple[int, str, int, Count, int, str | None, int, int, bytes, bytes],
     files.FORGOTTEN: tuple[int, str],
     files.DOUBTED: tuple[int, str],
 }

@@ -10,10 +10,12 @@ import pytest
 from broker.protocol.errors import ProtocolError
 from broker.protocol.frames import CLIENT_PREAMBLE, FrameReader
 from broker.protocol.native import LOGIN_FRAME_BYTES_MAX
+from broker.storage import journal_files
 from broker.storage.errors import Damaged
 from broker.storage.files import PREAMBLE, save_document
 from broker.storage.journal_files import FORGOTTEN, FRAMES_START
 from broker.storage.records import record_bytes
+from broker.storage.replay import Replay
 from broker.storage.segment import RECORDS_START
 from tests.fuzz.edits import DEEP
 from tests.fuzz.frames import frames_in
@@ -121,3 +123,13 @@ async def test_a_damaged_marker_does_not_make_the_first_rows_pass_for_the_last(c
     overwrite(cluster["a"].disk, "journal/dormant", FRAMES_START - 2, b"????")
     await cluster.restart("a")
     await cluster.until_shown("second", state="running", within_s=5)
+
+
+def test_a_position_that_cannot_be_counted_on_from_is_damage():
+    disk = SimulatedDisk(Random(1))
+    disk.make_directory(journal_files.JOURNAL)
+    record = journal_files.CHANGED, "replicas/1", 1, 2**64 - 1, []
+    file = journal_files.new_file(disk, 1, [record])
+    journal_files.save_index(disk, [file.row()])
+    replay = Replay(disk, 1 << 20)
+    assert replay.files[0].is_damaged and replay.unused_position == 0
