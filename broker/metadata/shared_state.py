@@ -237,8 +237,8 @@ class SharedState(Generic[S]):
             links_before = dict(self._links.peers)
             relayed = await self._calls.call_each(told, self._relay_call(missed, *change))
             if failed := [node for node in told if node not in relayed]:
-                kept = dict(links_before.items() & self._links.peers.items())
-                if any(node in kept for node in failed):
+                peers = self._links.peers
+                if any(node in peers and peers[node] is links_before.get(node) for node in failed):
                     return False  # That relay is still there, and could not vouch for them.
                 # It may have been the last link of one of them until just now.
                 await asyncio.sleep(self._links.notice_s)

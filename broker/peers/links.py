@@ -76,8 +76,8 @@ class Links:
     ) -> None:
         self.node_id = node_id
         self._config = config
-        self.silence_s = config.peer_silence_s
-        self.notice_s = self.silence_s * (1 + 2 / TICKS_OF_SILENCE)  # To find a link silent.
+        # How long it can take to find a link silent.
+        self.notice_s = config.peer_silence_s * (1 + 2 / TICKS_OF_SILENCE)
         self._dialler = dialler
         self._members = members
         self._events = events
@@ -212,7 +212,7 @@ class Links:
     def has_just_lost(self, node: str) -> bool:
         """Whether a peer may have yet to count out a silence that began at both ends at once. It
         may even look gone, if a firewall refuses its port."""
-        lag_s = 3 * self.silence_s / TICKS_OF_SILENCE
+        lag_s = 3 * self._config.peer_silence_s / TICKS_OF_SILENCE
         return node in self._lost_at and self._loop.time() < self._lost_at[node] + lag_s
 
     # Sending and receiving.
