@@ -10,6 +10,7 @@ from broker.client import PublishUnknown
 from broker.storage import row_file
 from broker.storage.errors import Damaged
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
+from tests.simulation.steps.messages import lose_a_confirm_and_the_power
 from tests.simulator.cluster import story
 from tests.simulator.traffic import Traffic
 
@@ -154,14 +155,7 @@ async def test_idling_after_a_restart_lets_no_resend_double_a_transient_message(
     sent = (await cluster.client("a")).queue("orders")
     with patch("broker.hosting.led_queue.PRODUCER_IDLE_S", 30):
         async with (await cluster.client("b")).queue("orders").consume() as messages:
-            await sent.publish(b"first")
-            await (await anext(messages)).ack()
-            await asyncio.sleep(1)
-            cluster.cut("a", ["client"], one_way=True, drop=True)  # The confirm is lost.
-            publishing = asyncio.ensure_future(sent.publish(b"once", persistent=False))
-            message = await anext(messages)
-            cluster.power_cut("a")
-            await message.ack()
+            publishing = await lose_a_confirm_and_the_power(cluster, sent, messages)
             await cluster.restart("a")
         for _ in range(restarts - 1):
             await cluster.until(lambda: not cluster.replica("a", "orders").machine.audience.nodes)

@@ -16,6 +16,7 @@ from broker.client import (
 from broker.peers import wire
 from broker.peers.absences import GONE_AFTER_S
 from tests.simulation.steps.disks import no_room_for_queues
+from tests.simulation.steps.messages import lose_a_confirm_and_the_power
 from tests.simulator.cluster import story
 
 
@@ -154,14 +155,7 @@ async def test_a_delivered_transient_message_is_not_doubled_by_a_resend(cluster)
     await cluster.declare("events", node="a")
     sent = (await cluster.client("a")).queue("events")
     async with (await cluster.client("b")).queue("events").consume(idle=10) as messages:
-        await sent.publish(b"first")
-        await (await anext(messages)).ack()
-        await asyncio.sleep(1)
-        cluster.cut("a", ["client"], one_way=True, drop=True)  # The confirm is lost.
-        publishing = asyncio.ensure_future(sent.publish(b"once", persistent=False))
-        message = await anext(messages)
-        cluster.power_cut("a")
-        await message.ack()
+        publishing = await lose_a_confirm_and_the_power(cluster, sent, messages)
         cluster.heal()
         await cluster.restart("a")
         with suppress(PublishUnknown):  # Unless it happened to reach the disk.

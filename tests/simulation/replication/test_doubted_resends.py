@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from broker.client import PublishUnknown
+from tests.simulation.steps.messages import lose_a_confirm_and_the_power
 from tests.simulator.cluster import story
 
 
@@ -27,14 +28,7 @@ async def test_a_message_that_was_delivered_is_not_taken_again(cluster, change):
     await cluster.declare("orders", node="a")
     sent = (await cluster.client("a")).queue("orders")
     async with (await cluster.client("b")).queue("orders").consume() as messages:
-        await sent.publish(b"first")
-        await (await anext(messages)).ack()
-        await asyncio.sleep(1)
-        cluster.cut("a", ["client"], one_way=True, drop=True)  # The confirm is lost.
-        publishing = asyncio.ensure_future(sent.publish(b"once", persistent=False))
-        message = await anext(messages)
-        cluster.power_cut("a")
-        await message.ack()
+        publishing = await lose_a_confirm_and_the_power(cluster, sent, messages)
         await cluster.restart("a")
     await change(cluster)
     cluster.heal()

@@ -31,3 +31,16 @@ async def ignore_the_alarm(cluster, *clients):
     for client in clients:
         await cluster.until(lambda client=client: client.blocked)
         client._context.link.connection.blocked = None
+
+
+async def lose_a_confirm_and_the_power(cluster, queue, messages):
+    """Node a delivers a transient message and goes down. Returns its unanswered publish."""
+    await queue.publish(b"first")
+    await (await anext(messages)).ack()
+    await asyncio.sleep(1)
+    cluster.cut("a", ["client"], one_way=True, drop=True)
+    publishing = asyncio.ensure_future(queue.publish(b"once", persistent=False))
+    message = await anext(messages)
+    cluster.power_cut("a")
+    await message.ack()
+    return publishing
