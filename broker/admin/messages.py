@@ -70,7 +70,7 @@ async def publish_one(admin: Admin, session: Session, message: Message) -> bool:
     with ExitStack() as stack:
         with before_sending():
             await admin.metadata.lease.acquire()
-            session.check_login()
+            session.login.check()
             if reason := admin.messaging.gate.blocked_reason:
                 raise Unavailable(reason)
             channel = stack.enter_context(_channel(admin, session, receipt))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from broker.catalog.names import quoted
 from broker.metadata.metadata import Metadata
 from broker.protocol.errors import AccessRefused
+from broker.sessions.access.login import Login
 from broker.sessions.session import Session
 
 
@@ -18,7 +19,7 @@ class _Unheard:
 
 def request_session(
     metadata: Metadata,
-    user: str,
+    login: Login,
     peer: tuple[str, int],
     has_left: Callable[[], bool],
     vhost: str = "",
@@ -26,7 +27,7 @@ def request_session(
     """For an authenticated user, who must have the management tag."""
     session = Session(
         metadata,
-        user,
+        login,
         vhost,
         serial=0,
         client_id=b"",
@@ -43,7 +44,7 @@ def request_session(
 def enter(session: Session, vhost: str, *, to_change: bool = False) -> Session:
     """The same user in that vhost. A tag may open it, but grants no permission in it."""
     _check_may_enter(session, vhost, to_change)
-    return request_session(session.metadata, session.user, session.peer, session.has_left, vhost)
+    return request_session(session.metadata, session.login, session.peer, session.has_left, vhost)
 
 
 def require_tag_in_vhost(session: Session, tag: str) -> None:

@@ -9,6 +9,7 @@ from broker.catalog.definitions import Access, QueueDefinition
 from broker.catalog.queue_rules import locked
 from broker.metadata.metadata import Metadata
 from broker.protocol.errors import AccessRefused, Unavailable
+from broker.sessions.access.login import Login
 from broker.sessions.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Session:
     def __init__(
         self,
         metadata: Metadata,
-        user: str,
+        login: Login,
         vhost: str,
         *,
         serial: int,
@@ -55,7 +56,8 @@ class Session:
     ) -> None:
         self.metadata = metadata
         self.catalog = metadata.catalog
-        self.user = user
+        self.login = login
+        self.user = login.user
         self.vhost = vhost
         self.serial = serial
         self.client_id = client_id
@@ -72,9 +74,7 @@ class Session:
         self.steps_audited_at: dict[str, float] = {}  # For `admin/audit.py`.
         self.closed = False
         self.has_left = has_left  # For a session of one request, which nobody closes.
-        # Raises if the login has turned out to be one that was no longer good when it was let in.
-        self.check_login: Callable[[], None] = lambda: None
-        self._user_id = self.catalog.user(user).id
+        self._user_id = self.catalog.user(login.user).id
         self._vhost_id = self.catalog.vhost(vhost).id if vhost else None
         self._verdicts: dict[tuple[Access, str], bool] = {}
         self._verdicts_version = self.catalog.version
@@ -94,7 +94,7 @@ class Session:
         node, and gone on to do what a late try would undo."""
         if self.closed or self.has_left():
             raise Unavailable("the connection has closed")
-        self.check_login()
+        self.login.check()
 
     async def change_catalog(self, command: Command, spare_indexes: int = 0) -> Any:
         return await self.metadata.change_catalog(command, self.require_open, spare_indexes)

@@ -8,6 +8,7 @@ from typing import Any
 from broker.catalog.names import checked_table, quoted
 from broker.metadata.metadata import Metadata
 from broker.protocol.errors import NodeFull, NotAllowed, Unavailable
+from broker.sessions.access.login import Login, NotAuthenticated
 from broker.sessions.exclusive import ExclusiveQueues
 from broker.sessions.quotas import Quotas, connection_quotas
 from broker.sessions.session import Session, SessionEvents
@@ -35,8 +36,7 @@ class Sessions:
         self._open: dict[int, Session] = {}
         self._last_serial = 0
         self._reviewed_revocations = -1
-        # Of those let in while this node may have been behind: the hash that their login matched.
-        self._doubted: dict[int, str] = {}
+        self._in_doubt: dict[int, Session] = {}  # Those whose logins may yet prove void.
 
     def __iter__(self) -> Iterator[Session]:
         """Sessions may close during the iteration."""
@@ -90,7 +90,7 @@ class Sessions:
         self._last_serial += 1
         session = self._open[self._last_serial] = Session(
             self._metadata,
-            user,
+            Login(self._metadata, user),
             vhost,
             serial=self._last_serial,
             client_id=client_id or self._random.randbytes(16),
@@ -102,16 +102,13 @@ class Sessions:
             on_close=self._forget,
         )
         self.quotas.take(connection_quotas(user, vhost))
-        if self._metadata.lease.doubt():
-            self._doubted[session.serial] = self._hash_of(user)
+        if session.login.is_in_doubt:
+            self._in_doubt[session.serial] = session
         return session
-
-    def _hash_of(self, user: str) -> str:
-        return self._metadata.catalog.user(user).password_hash
 
     def _forget(self, session: Session) -> None:
         del self._open[session.serial]
-        self._doubted.pop(session.serial, None)
+        self._in_doubt.pop(session.serial, None)
         self.quotas.give_back(connection_quotas(session.user, session.vhost))
         self._exclusive.on_session_closed(session)
 
@@ -119,18 +116,23 @@ class Sessions:
         """End the sessions whose user or vhost has gone, or whose password turns out to have been
         an old one. Cheap when there are none."""
         catalog = self._metadata.catalog
-        if self._reviewed_revocations != catalog.revocations:
-            self._reviewed_revocations = catalog.revocations
+        has_revoked = self._reviewed_revocations != catalog.revocations
+        self._reviewed_revocations = catalog.revocations
+        if has_revoked:
             for session in self:
-                if reason := session.revoked_reason() or self._outdated_reason(session):
+                if reason := session.revoked_reason():
                     _end(session, reason)
-        if self._doubted and not self._metadata.lease.doubt():
-            self._doubted.clear()
+        if self._in_doubt and (has_revoked or not self._metadata.lease.doubt()):
+            for session in list(self._in_doubt.values()):
+                self._check_login(session)
 
-    def _outdated_reason(self, session: Session) -> str | None:
-        if self._doubted.get(session.serial) in (None, self._hash_of(session.user)):
-            return None
-        return "the password had changed while this node was out of date"
+    def _check_login(self, session: Session) -> None:
+        try:
+            session.login.check()
+        except NotAuthenticated as error:
+            _end(session, str(error))
+        if not session.login.is_in_doubt:
+            self._in_doubt.pop(session.serial, None)
 
     def close_those_with_channels(self, reason: str) -> None:
         """The rest only administer the node, which they still may when it is out of service."""

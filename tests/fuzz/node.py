@@ -5,8 +5,8 @@ import json
 from unittest.mock import patch
 
 from broker.admin import perform
-from broker.admin.scope import request_session
 from broker.client import connect
+from tests.simulation.steps.accounts import http_session
 from tests.simulator.cluster import PASSWORD, USER, simulate
 
 NATIVE_PORT, AMQP_PORT = 7670, 5672
@@ -69,7 +69,7 @@ def beside_a_bystander(talk, *, trusted):
             async def look():
                 json.dumps(await bystander.call("definitions.export"))
                 for listing in ("connection.list", "channel.list"):
-                    session = request_session(node.metadata, USER, ("", 0), lambda: False)
+                    session = http_session(node, "")
                     json.dumps(await perform(node.backend.admin, session, listing, {}))
 
             sessions, version = list(node.sessions), node.metadata.catalog.version

@@ -26,12 +26,13 @@ from broker.listeners.http import (
     routing,
 )
 from broker.listeners.http.bodies import count_bodies
-from broker.listeners.http.call import BACKEND, NotAuthenticated, backend_of
+from broker.listeners.http.call import BACKEND, backend_of
 from broker.listeners.http.connection import HttpConnection, note_requests
 from broker.listeners.http.page import add_page
 from broker.listeners.http.replies import reply
 from broker.listeners.http.staleness import MayBeStale
 from broker.protocol import errors
+from broker.sessions.access.login import NotAuthenticated
 from broker.sessions.access.tokens import Unchecked
 
 logger = logging.getLogger("broker.http")

@@ -14,17 +14,14 @@ from broker.listeners.http.replies import reply
 from broker.listeners.http.staleness import catch_up, reads_definitions
 from broker.protocol.checks import INTEGER_MAX, between, checked
 from broker.protocol.documents import read_json
-from broker.protocol.errors import AccessRefused, BrokerError, PreconditionFailed
+from broker.protocol.errors import AccessRefused, PreconditionFailed
+from broker.sessions.access.login import Login, NotAuthenticated
 from broker.sessions.session import Session
 
 # A node that is reset gets a new backend, so each request asks for it.
 BACKEND = web.AppKey[Callable[[], Backend]]("backend")
 BODY_BYTES_MAX = 1 << 20
 _BOOLEANS = {"true": True, "false": False}
-
-
-class NotAuthenticated(BrokerError):
-    """There is no login, or a wrong one."""
 
 
 def stored(existed: bool) -> web.Response:
@@ -84,32 +81,15 @@ class Call:
         self.admin = self.backend.admin
         self.query = Fields(request.query)
         peer = source_of(request).address
+        metadata = self.admin.metadata
         self.session = request_session(
-            self.admin.metadata, user, peer, has_left=lambda: request.transport is None
+            metadata, Login(metadata, user), peer, has_left=lambda: request.transport is None
         )
-        self.session.check_login = self._check_login
-        # What the login was checked against, for as long as that may have been out of date.
-        self._doubted = self._account() if self.admin.metadata.lease.doubt() else None
-
-    def _account(self) -> tuple[int, str] | None:
-        user = self.admin.catalog.users.get(self.session.user)
-        return None if user is None else (user.id, user.password_hash)
-
-    def _check_login(self) -> None:
-        """A login that has proved current stands, so a request may change its own password."""
-        if self._doubted is None:
-            return
-        if self._account() != self._doubted:
-            raise NotAuthenticated("this login has ended since the node was last up to date")
-        if not self.admin.metadata.lease.doubt():
-            self._doubted = None
 
     @property
     def in_vhost(self) -> Session:
         """The session in the path's vhost."""
-        session = enter(self.session, self.path["vhost"], to_change=self.request.method != "GET")
-        session.check_login = self._check_login
-        return session
+        return enter(self.session, self.path["vhost"], to_change=self.request.method != "GET")
 
     @property
     def vhosts(self) -> list[str]:

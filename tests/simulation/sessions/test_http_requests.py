@@ -6,12 +6,11 @@ import pytest
 
 from broker.admin import perform
 from broker.admin.messages import Refused, get_some, publish_one
-from broker.admin.scope import request_session
 from broker.client import BrokerError, NotFound, Unavailable
 from broker.protocol.message import Settlement, encode_route
-from tests.simulation.steps.accounts import add_user
+from tests.simulation.steps.accounts import add_user, http_session
 from tests.simulation.steps.messages import drain, numbered
-from tests.simulator.cluster import USER, story
+from tests.simulator.cluster import story
 
 COUNT = 50
 
@@ -20,7 +19,7 @@ def request(cluster, via, work, has_left=lambda: False):
     """Starts `work(admin, session)` in that node, as its HTTP listener would. An error is its
     result."""
     admin = cluster[via].node.backend.admin
-    session = request_session(admin.metadata, USER, ("127.0.0.1", 1), has_left, "/")
+    session = http_session(cluster[via].node, has_left=has_left)
 
     async def answer():
         try:

@@ -9,8 +9,9 @@ from aiohttp.test_utils import make_mocked_request
 from broker.admin.messages import get_some, publish_one
 from broker.client import BrokerError
 from broker.listeners.http import call as calls
-from broker.listeners.http.call import BACKEND, Call, NotAuthenticated
+from broker.listeners.http.call import BACKEND, Call
 from broker.protocol.message import Settlement, encode_route
+from broker.sessions.access.login import NotAuthenticated
 from broker.sessions.access.source import Source
 from tests.simulation.steps.accounts import add_user, log_in
 from tests.simulation.steps.messages import drain

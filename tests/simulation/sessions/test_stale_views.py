@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from broker.admin import perform
-from broker.admin.scope import request_session
 from broker.protocol.errors import NotFound
 from broker.sessions.access.source import Source
 from broker.sessions.access.tokens import Unchecked
+from tests.simulation.steps.accounts import http_session
 from tests.simulator.cluster import USER, story
 
 BROWSER = Source("192.0.2.1", 1)
@@ -36,7 +36,7 @@ async def test_an_edit_that_races_with_a_deletion_does_not_bring_the_policy_back
 
     def start(node, operation, **arguments):
         admin = cluster[node].node.backend.admin
-        session = request_session(admin.metadata, USER, BROWSER.address, lambda: False, "/")
+        session = http_session(cluster[node].node)
         return cluster[node].host.spawn(perform(admin, session, operation, arguments))
 
     # Both read the policy in the same instant, and the deletion is the first to be proposed.
