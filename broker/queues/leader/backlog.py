@@ -301,6 +301,8 @@ class Backlog:
             extra_count -= len(state.outbox)
             extra_bytes -= state.outbox_bytes
         dead_letters = settings.dead_letters_overflow and not is_stuck and not self.is_closing
+        if dead_letters and for_letters and self._host.may_lack_a_policy():
+            dead_letters = False  # Their source gives them up if they are passed on.
         return Limit(
             None if count is None else count + extra_count,
             None if size is None else size + extra_bytes,

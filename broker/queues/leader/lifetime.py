@@ -94,9 +94,8 @@ class Lifetime:
 
     def _expire(self, due_at: float) -> None:
         host = self._host
-        may_be_lifted = host.may_lack_a_policy()
         # A client may have been using the queue all along, through a node that stands still.
-        if host.now() - due_at > OVERSLEPT_S or not host.hears_everyone() or may_be_lifted:
+        if host.now() - due_at > OVERSLEPT_S or not host.hears_everyone():
             self.note_use()
         else:
             self._has_expired = True
@@ -127,6 +126,9 @@ class Lifetime:
 
     def _review(self, pause_s: float = REVIEW_S) -> None:
         if self.is_deciding or self._state.has_tombstone:
+            return
+        if self._has_expired and self._host.may_lack_a_policy():
+            self.note_use()  # It may have been lifted, also while dead letters held the end up.
             return
         if self._review_timer:
             self._review_timer.cancel()

@@ -140,3 +140,65 @@ async def test_an_expiring_queue_stays_for_a_target_that_a_policy_has_added(clus
     await asyncio.sleep(75)
     cluster.heal()
     await cluster.until_shown("dead", via="a", within_s=15, messages=5)
+
+
+def dead_letters_to(queue):
+    return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
+
+
+async def full_queue(cluster, name):
+    """Returns it, as a client of its own node sees it."""
+    arguments = {"x-max-length": 1, "x-overflow": "reject-publish"}
+    await cluster.declare(name, node="c", arguments=arguments)
+    queue = (await cluster.client("c")).queue(name)
+    await queue.publish(b"held")
+    return queue
+
+
+async def reject_one(cluster, name):
+    queue = (await cluster.client("c")).queue(name)
+    await queue.publish(b"bad")
+    await (await queue.get()).nack(requeue=False)
+
+
+@story()
+async def test_an_expiry_that_was_lifted_while_letters_held_it_up_deletes_no_queue(cluster):
+    dead = await full_queue(cluster, "dead")
+    async with dead.consume(prefetch=1) as messages:
+        held = await anext(messages)
+        await dead.publish(b"in the way")
+        orders = await limited(cluster, {"expires": 2000}, arguments=dead_letters_to("dead"))
+        await reject_one(cluster, "orders")
+        await orders.confirm(5, via="a")
+        await asyncio.sleep(3)
+        cluster.isolate("c")
+        await cluster.call("policy.delete", via="a", name="short")
+        await held.ack()
+        await cluster.until(lambda: not cluster.replica("c", "orders").machine.outbox)
+        await asyncio.sleep(1)
+        cluster.heal()
+    await asyncio.sleep(3)
+    assert len(await orders.drain(via="a")) == 5
+
+
+@story()
+async def test_a_length_limit_that_was_lifted_passes_on_no_dead_letter(cluster):
+    last = await full_queue(cluster, "last")
+    async with last.consume(prefetch=1) as messages:
+        held = await anext(messages)
+        await last.publish(b"in the way")
+        target = {"dead-letter-exchange": "", "dead-letter-routing-key": "last"}
+        await limited(cluster, {"max-length": 1, "overflow": "reject-publish-dlx"} | target)
+        await reject_one(cluster, "orders")
+        await cluster.declare("first", node="c", arguments=dead_letters_to("orders"))
+        await asyncio.sleep(1)
+        for _ in range(2):
+            await reject_one(cluster, "first")
+        await asyncio.sleep(1)
+        cluster.isolate("c")
+        await cluster.call("policy.delete", via="a", name="short")
+        await held.ack()
+        await asyncio.sleep(3)
+        cluster.heal()
+    await cluster.until_shown("first", via="a", state="running", messages=0)
+    await cluster.until_shown("orders", via="a", within_s=5, messages_ready=2)
