@@ -312,7 +312,8 @@ class Reconciler:
             return True
         # Only now, with every replacement in place, do the unwanted go.
         for node in followers:
-            if node not in wanted and await self._try_roster(leader, roster.without(node)):
+            goes = node not in wanted and not self._may_count_on_its_veto(node, roster)
+            if goes and await self._try_roster(leader, roster.without(node)):
                 return False
         surplus = [node for node in roster.voters if node in wanted and node not in voters]
         for node in surplus if set(voters) <= set(roster.voters) else ():
@@ -326,6 +327,13 @@ class Reconciler:
         # Whatever held a removal back, such as bodies that the leader lacks, may pass in silence.
         any_lost = any(follower.state is State.ABSENT for follower in leader.progress.values())
         return any_lost or bool(surplus) or any(node not in wanted for node in roster.members)
+
+    def _may_count_on_its_veto(self, node: str, roster: Roster) -> bool:
+        """One of the catalog's two voters holds the lease alone until it knows that it is to go."""
+        if self._hosted.group != wire.CATALOG or len(roster.voters) != 2:
+            return False
+        report = self._metadata.reports.of(node)
+        return report is None or report.membership_index < self._metadata.membership_state.index
 
     async def _try_roster(self, leader: Leader, roster: Roster) -> bool:
         """A roster applies at once, so take it only if its majority is up and has every body."""

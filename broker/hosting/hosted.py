@@ -106,6 +106,17 @@ class HostedReplica:
     def voters(self) -> list[str]:
         return [] if self.closed else self.replica.roster.voters
 
+    def has_a_veto(self, index: int) -> bool:
+        """Whether no command past that index can have been committed, or can be, without it."""
+        replica = self.replica
+        if self.closed or replica.follower.command_index > max(index, replica.applied_index):
+            return False
+        # The other of two voters can give a learner its vote, and then do without this replica.
+        return all(
+            self.node_id in roster.voters and (len(roster.voters) == 1 or len(roster.members) == 2)
+            for _, roster in replica.rosters
+        )
+
     def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         if self.link_changes:
             self.catch_up()

@@ -3,7 +3,8 @@
 A node that routed by old bindings would confirm a message as unroutable, and drop it. So a node
 routes, checks a login or changes a definition only while it holds the lease. It does if:
 
-- it has heartbeats from a majority of the voting nodes, or the catalog needs its own vote;
+- it has heartbeats from a majority of the voting nodes, or the catalog needs its own vote and it
+  has applied every change that it has logged;
 - those nodes trust their copies, which after a restart may lack changes that they had applied;
 - its copy has reached every index that they had when they came to count;
 - it has not stood still, which would have let those links lapse unnoticed.
@@ -101,8 +102,12 @@ class CatalogLease:
     def _has_a_veto(self, voters: Collection[str], in_touch: Collection[str]) -> bool:
         """Whether it may go without a majority, since the catalog cannot change without it. Not if
         it could change the catalog while the others are a majority, which holds the lease too."""
-        discs = self._catalog_state.replica.voters if self._catalog_state.replica else []
-        is_needed = self._links.node_id in discs and len(discs) <= 2
-        may_change = all(node in in_touch for node in discs)
+        replica = self._catalog_state.replica
+        if replica is None or not replica.has_a_veto(self._catalog_state.index):
+            return False
+        is_staying = self._links.node_id in self._membership_state.state.staying("disc")
+        if len(replica.voters) > 1 and not is_staying:
+            return False  # The other voter can take its vote away alone.
+        may_change = all(node in in_touch for node in replica.voters)
         is_outnumbered = len(voters) - len(in_touch) > len(voters) // 2
-        return is_needed and not (may_change and is_outnumbered)
+        return not (may_change and is_outnumbered)

@@ -87,6 +87,10 @@ class Report(NamedTuple):
         return self.states[0][0]
 
     @property
+    def membership_index(self) -> int:
+        return self.states[1][0]
+
+    @property
     def trusts_catalog(self) -> bool:
         return self.states[0][1]
 

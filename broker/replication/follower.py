@@ -15,6 +15,8 @@ class Follower:
     def __init__(self, replica: "Replica") -> None:
         self._replica = replica
         self._log = replica.log
+        # The last command in the log when it last took entries. Their leader may commit it unheard.
+        self.command_index = 0
         self.reset()
 
     def reset(self) -> None:
@@ -43,6 +45,7 @@ class Follower:
             if new[known].index <= log.last_index:
                 replica.truncate(new[known].index)
             replica.append(new[known:])
+            self.command_index = replica.last_command_index
         else:
             self._reported = None  # Nothing to write, so answer now.
         matched = previous + len(new)

@@ -54,6 +54,7 @@ class Replica:
         self.incarnation = self.roster.incarnation
         self.is_given_up = False  # By a repair. It keeps its data, but never leads.
         self.commit_index = self.applied_index = checkpoint.index
+        self.last_command_index = 0  # No command that it has logged since it started is later.
         self.leader: Leader | None = None
         self.leader_node: str | None = None
         self.has_followed = False
@@ -280,13 +281,16 @@ class Replica:
     def append(self, entries: Sequence[Entry], sync: bool = True) -> None:
         self.log.append(entries, sync)
         for entry in entries:
-            if entry.kind == CONFIG and entry.command:
+            if entry.kind == COMMAND and entry.command:
+                self.last_command_index = entry.index
+            elif entry.kind == CONFIG and entry.command:
                 self.rosters.append((entry.index, Roster.decode(entry.command)))
 
     def truncate(self, from_index: int) -> None:
         if from_index <= self.commit_index:
             raise Unsound(f"entry {from_index} is committed here, and differs on the leader")
         self.log.truncate(from_index)
+        self.last_command_index = min(self.last_command_index, from_index - 1)
         self.rosters = [pair for pair in self.rosters if pair[0] < from_index]
 
     def install(self, snapshot: Checkpoint) -> None:

@@ -1,0 +1,102 @@
+"""One of two disc nodes routes alone, since the catalog needs it. Not if it may lack a change."""
+
+import asyncio
+
+import pytest
+
+from broker.client import Unavailable
+from broker.peers import wire
+from tests.simulator.cluster import story
+
+
+async def prepare(cluster):
+    """The catalog's leader, its follower, an unbound queue, and the follower's exchange."""
+    leader = next(n for n in "ab" if cluster[n].node.directory.leads(wire.CATALOG))
+    late = cluster.others(leader)
+    client = await cluster.client(leader)
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node=leader)
+    news = (await cluster.client(late)).exchange("news")
+    await news.publish(b"before the binding")
+    return leader, late, inbox, news
+
+
+async def until_at_once(condition):
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def check_that_a_confirm_is_true(cluster, publishing, inbox):
+    await asyncio.sleep(2)
+    cluster.heal()
+    await publishing
+    await cluster.until_shown(inbox.name, within_s=5, messages=1)
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["healed", "leader restarts"])
+@story(nodes=2, seeds=2)
+async def test_a_node_does_not_route_without_a_binding_that_it_has_only_logged(cluster, restarts):
+    leader, late, inbox, news = await prepare(cluster)
+    log = cluster[late].replicas[wire.CATALOG].log
+    before = log.last_index
+    cluster.network.slow(late, leader, delay_s=0.05)
+    binding = cluster.background(inbox.bind("news"))
+    await until_at_once(lambda: log.last_index > before)
+    cluster.cut(leader, late, one_way=True)
+    await binding
+    publishing = cluster.background(news.publish(b"headline"))
+    if restarts:
+        cluster.kill(leader)
+        cluster.heal()
+        await cluster.start(leader)
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(nodes=2, seeds=2)
+async def test_a_node_does_not_route_alone_once_a_third_may_have_got_a_vote(cluster):
+    leader, late, inbox, news = await prepare(cluster)
+    replica = cluster[leader].replicas[wire.CATALOG]
+    cluster.network.slow(leader, late, delay_s=0.05)
+    cluster.background(cluster.join("c", via=leader))
+    await until_at_once(lambda: len(replica.roster.voters) == 3)
+    cluster.isolate(late)
+    await inbox.bind("news")
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(nodes=2, seeds=2)
+async def test_a_node_does_not_route_alone_once_it_may_have_lost_its_vote(cluster):
+    leads = cluster["a"].node.directory.leads
+    while leads(wire.CATALOG) != leads(wire.MEMBERSHIP):
+        await cluster.restart("b")
+        await asyncio.sleep(2)
+    leader, late, inbox, news = await prepare(cluster)
+    log = cluster[late].replicas[wire.MEMBERSHIP].log
+    before = log.last_index
+    cluster.network.slow(late, leader, delay_s=0.05)
+    cluster.background(cluster.call("node.set_type", via=leader, name=late, type="ram"))
+    await until_at_once(lambda: log.last_index > before)
+    cluster.cut(leader, late, one_way=True)
+    await asyncio.sleep(3)
+
+    async def bind_and_publish():
+        await inbox.bind("news")
+        await news.publish(b"headline")
+
+    await check_that_a_confirm_is_true(cluster, cluster.background(bind_and_publish()), inbox)
+
+
+@pytest.mark.parametrize("lost", ["leader", "follower"])
+@story(nodes=2)
+async def test_a_node_that_has_every_change_routes_alone(cluster, lost):
+    leader, late, _, _ = await prepare(cluster)
+    survivor = late if lost == "leader" else leader
+    client = await cluster.client(survivor)
+    own = await client.declare_queue("own", node=survivor)
+    cluster.kill(cluster.others(survivor))
+    with pytest.raises(Unavailable):
+        await client.call("exchange.declare", name="late", timeout=15)
+    await own.publish(b"headline")
+    assert (await own.show())["messages"] == 1
