@@ -11,7 +11,7 @@ routes, checks a login or changes a definition only while it holds the lease. It
 
 In return, a change of the catalog is reported as done only once every node has either applied it or
 been out of touch for long enough to know that it has lost the lease. Those that the leader misses
-must be no majority, or they could keep the lease among themselves. See `SharedState._propose`.
+must be no majority, or they could keep the lease among themselves. See spreading.py.
 The lease rests on RAM nodes too, so routing outlasts the disc nodes.
 """
 

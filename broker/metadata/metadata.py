@@ -12,6 +12,7 @@ from broker.metadata.lease import CatalogLease
 from broker.metadata.membership import Membership
 from broker.metadata.reports import Reports
 from broker.metadata.shared_state import Check, S, SharedState
+from broker.metadata.spreading import Spreader
 from broker.peers import wire
 from broker.peers.calls import Calls
 from broker.peers.directory import Directory
@@ -58,10 +59,9 @@ class Metadata:
             return SharedState(
                 group,
                 state,
-                links=links,
                 calls=calls,
                 directory=directory,
-                membership=membership,
+                spreader=Spreader(group, links, calls, membership, self.reports, timeout_s),
                 tasks=tasks,
                 changed=self.changed,
                 timeout_s=timeout_s,

@@ -12,11 +12,9 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgpack
 
-from broker.metadata.membership import Membership
-from broker.peers import wire
+from broker.metadata.spreading import UNHEARD, Spreader
 from broker.peers.calls import Call, Calls
 from broker.peers.directory import Directory
-from broker.peers.links import Links
 from broker.peers.wire import Failure
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 from broker.ranges import Ranges
@@ -27,8 +25,6 @@ from broker.tasks import Signal, Tasks
 RECENT_COMMANDS = 1000
 RETRY_S = 0.05
 LEADER_WAIT_S = 3.0
-LEARN_WAIT_S = 3.0
-_UNHEARD = "some nodes have yet to hear of the change"
 _TOO_SLOW = "the change took too long, and may yet take effect: a node, disk or link may be slow"
 
 
@@ -67,10 +63,9 @@ class SharedState(Generic[S]):
         group: int,
         state: S,
         *,
-        links: Links,
         calls: Calls,
         directory: Directory,
-        membership: Membership,
+        spreader: Spreader,
         tasks: Tasks,
         changed: Signal,
         timeout_s: float,
@@ -82,11 +77,9 @@ class SharedState(Generic[S]):
         """`remember` comes before this node tells a leader that it has a change."""
         self.group = group
         self.state = state
-        self._id = links.node_id
-        self._links = links
         self._calls = calls
         self._directory = directory
-        self._membership = membership
+        self._spreader = spreader
         self._tasks = tasks
         self._changed = changed
         self._timeout_s = timeout_s
@@ -106,18 +99,13 @@ class SharedState(Generic[S]):
         self.logged_index = self.logged_reign = 0
         self.remembered_index = 0  # This one was committed, so a leader that lacks it is stale too.
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)
-        self._spread_index = 0  # No node with the lease lacks a change up to this one.
-        self._reported: dict[str, int] = {}  # The index in each peer's last report.
         self._pulling = False
         self._numbering = asyncio.Lock()
         self._propose_call = Call[[bytes, int], tuple[Failure, Any]](f"propose {group}")
-        self._learn_call = Call[[str, int, int, bytes], None](f"learn {group}")
-        self._relay_call = Call[[Sequence[str], int, int, bytes], None](f"relay {group}")
         self._since_call = Call[[int], Any](f"since {group}")
         calls.serve(self._propose_call, self._propose)
-        calls.serve(self._learn_call, self._learn)
-        calls.serve(self._relay_call, self._pass_on)
         calls.serve(self._since_call, self._since)
+        spreader.listen(self._learn)
 
     @property
     def trusted(self) -> bool:
@@ -217,73 +205,16 @@ class SharedState(Generic[S]):
         async with self._numbering:  # No other command may come between the spares and this one.
             await replica.reserve(spare_indexes)
         index, (previous, failure, result) = await replica.commit(command)
-        if not await self._spread(previous, index, command):
-            return (Unavailable.code, _UNHEARD), None
+        if not await self._spreader.spread(previous, index, command):
+            return (Unavailable.code, UNHEARD), None
         return failure, result
 
     async def spread_own(self) -> None:
         """For an answer from this copy alone, whose last changes may still be on their way."""
         index = self.index
         # There is no command, but a node that is behind pulls.
-        if index > self._spread_index and not await self._spread(index, index, b""):
-            raise Unavailable(_UNHEARD)
-
-    async def _spread(self, previous: int, index: int, command: bytes) -> bool:
-        """Returns whether every node with the lease is sure to have the change."""
-        change = previous, index, command
-        told = await self._relay(list(self._links.peers), *change)
-        missed = [node for node in self._membership.nodes if node not in (self._id, *told)]
-        if missed and self.group == wire.CATALOG:
-            # Those nodes may still hold the lease (see lease.py): through their other links, which
-            # then pass the change on, or until they notice that they have lost this one.
-            links_before = dict(self._links.peers)
-            relayed = await self._calls.call_each(told, self._relay_call(missed, *change))
-            if failed := [node for node in told if node not in relayed]:
-                peers = self._links.peers
-                if any(node in peers and peers[node] is links_before.get(node) for node in failed):
-                    return False  # That relay is still there, and could not vouch for them.
-                # It may have been the last link of one of them until just now.
-                await asyncio.sleep(self._links.notice_s)
-            if not await self._outwait(missed, index):
-                return False
-            # Only a node that was told from here passes it on, so every majority must have one.
-            voters = self._membership.voters_among(self._membership.nodes)
-            if len(set(missed).intersection(voters)) > len(voters) // 2:
-                return False
-        self._spread_index = max(self._spread_index, index)
-        return True
-
-    async def _pass_on(
-        self, nodes: Sequence[str], previous: int, index: int, command: bytes
-    ) -> None:
-        """For the leader. A node that this one misses too may hold the lease by their link."""
-        told = await self._relay(nodes, previous, index, command)
-        if not await self._outwait([node for node in nodes if node not in told], index):
-            raise Unavailable(_UNHEARD)
-
-    async def _outwait(self, nodes: Sequence[str], index: int) -> bool:
-        """Until each has the change, or knows that it has no link to this node. A link that is only
-        slow keeps up the lease. Returns whether that came about in time."""
-        links, loop = self._links, asyncio.get_running_loop()
-
-        def may_lack_it(node: str) -> bool:
-            if links.is_in_service(node):
-                return self._reported.get(node, 0) < index
-            return links.may_be_unaware(node) or links.has_just_lost(node)
-
-        deadline = loop.time() + self._timeout_s
-        while any(map(may_lack_it, nodes)):
-            if loop.time() > deadline:
-                return False
-            await asyncio.sleep(RETRY_S)
-        return True
-
-    async def _relay(
-        self, nodes: Sequence[str], previous: int, index: int, command: bytes
-    ) -> list[str]:
-        """Returns those of the nodes that now have the change."""
-        request = self._learn_call(self._id, previous, index, command)
-        return list(await self._calls.call_each(nodes, request, timeout_s=LEARN_WAIT_S))
+        if index > self._spreader.index and not await self._spreader.spread(index, index, b""):
+            raise Unavailable(UNHEARD)
 
     # Learning from peers.
 
@@ -296,7 +227,6 @@ class SharedState(Generic[S]):
             await self._remember()
 
     def on_report(self, node: str, index: int, trusted: bool) -> None:
-        self._reported[node] = index
         lead = self._directory.lead(self.group)
         leads = lead is not None and lead.node == node and lead.reign >= self.logged_reign
         if trusted and index >= self.remembered_index and (index >= self.logged_index or leads):

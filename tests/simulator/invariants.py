@@ -171,7 +171,8 @@ class Invariants:
 
     def _compare_shared(self, shared):
         """RAM nodes have no replica of the catalog, so it is watched where it is applied."""
-        history = self.histories[_node_of(shared).metadata.identity.cluster_id, shared.group]
+        node = _node_of(shared._spreader)
+        history = self.histories[node.metadata.identity.cluster_id, shared.group]
         state = zlib.crc32(shared.freeze()[0]())
         if history.states.setdefault(shared.index, state) != state:
             place = f"group {shared.group} on {current_host().name}"

@@ -1,0 +1,103 @@
+"""Has every node in reach apply a committed change, before a client is told that it is done.
+
+For the catalog, this is the leader's half of the lease (see lease.py): each node must either have
+the change, or know by now that it may lack one.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+from broker.metadata.membership import Membership
+from broker.metadata.reports import Reports
+from broker.peers import wire
+from broker.peers.calls import Call, Calls
+from broker.peers.links import Links
+from broker.protocol.errors import Unavailable
+
+POLL_S = 0.05
+LEARN_WAIT_S = 3.0
+UNHEARD = "some nodes have yet to hear of the change"
+
+
+class Spreader:
+    """A change is the index before it, its own index, and its command."""
+
+    def __init__(
+        self,
+        group: int,
+        links: Links,
+        calls: Calls,
+        membership: Membership,
+        reports: Reports,
+        timeout_s: float,
+    ) -> None:
+        self._group = group
+        self._links = links
+        self._calls = calls
+        self._membership = membership
+        self._reports = reports
+        self._timeout_s = timeout_s
+        self.index = 0  # No node with the lease lacks a change up to this one.
+        self._learn_call = Call[[str, int, int, bytes], None](f"learn {group}")
+        self._relay_call = Call[[Sequence[str], int, int, bytes], None](f"relay {group}")
+        calls.serve(self._relay_call, self._relay)
+
+    def listen(self, learn: Callable[[str, int, int, bytes], Awaitable[None]]) -> None:
+        """`learn` gets each change that a peer spreads, after that peer's id."""
+        self._calls.serve(self._learn_call, learn)
+
+    async def spread(self, previous: int, index: int, command: bytes) -> bool:
+        """Returns whether every node with the lease is sure to have the change."""
+        change, own = (previous, index, command), self._links.node_id
+        told = await self._tell(list(self._links.peers), *change)
+        missed = [node for node in self._membership.nodes if node not in (own, *told)]
+        if missed and self._group == wire.CATALOG:
+            # Those nodes may still hold the lease: through their other links, which then pass the
+            # change on, or until they notice that they have lost this one.
+            links_before = dict(self._links.peers)
+            relayed = await self._calls.call_each(told, self._relay_call(missed, *change))
+            if failed := [node for node in told if node not in relayed]:
+                peers = self._links.peers
+                if any(node in peers and peers[node] is links_before.get(node) for node in failed):
+                    return False  # That relay is still there, and could not vouch for them.
+                # It may have been the last link of one of them until just now.
+                await asyncio.sleep(self._links.notice_s)
+            if not await self._outwait(missed, index):
+                return False
+            # Only a node that was told from here passes it on, so every majority must have one.
+            voters = self._membership.voters_among(self._membership.nodes)
+            if len(set(missed).intersection(voters)) > len(voters) // 2:
+                return False
+        self.index = max(self.index, index)
+        return True
+
+    async def _tell(
+        self, nodes: Sequence[str], previous: int, index: int, command: bytes
+    ) -> list[str]:
+        """Returns those of the nodes that now have the change."""
+        request = self._learn_call(self._links.node_id, previous, index, command)
+        return list(await self._calls.call_each(nodes, request, timeout_s=LEARN_WAIT_S))
+
+    async def _relay(self, nodes: Sequence[str], previous: int, index: int, command: bytes) -> None:
+        """For the leader. A node that this one misses too may hold the lease by their link."""
+        told = await self._tell(nodes, previous, index, command)
+        if not await self._outwait([node for node in nodes if node not in told], index):
+            raise Unavailable(UNHEARD)
+
+    async def _outwait(self, nodes: Sequence[str], index: int) -> bool:
+        """Until each has the change, or knows that it has no link to this node. A link that is only
+        slow keeps up the lease. Returns whether that came about in time."""
+        links, loop = self._links, asyncio.get_running_loop()
+
+        def may_lack_it(node: str) -> bool:
+            if links.is_in_service(node):
+                report = self._reports.of(node)
+                return report is None or report.catalog_index < index
+            return links.may_be_unaware(node) or links.has_just_lost(node)
+
+        deadline = loop.time() + self._timeout_s
+        while any(map(may_lack_it, nodes)):
+            if loop.time() > deadline:
+                return False
+            await asyncio.sleep(POLL_S)
+        return True
