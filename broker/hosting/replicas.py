@@ -117,8 +117,28 @@ class Replicas:
         try:
             yield
         finally:
+            self._unlock(group, done)
+
+    def _lock_next(self, group: int, work: Callable[[], Awaitable[None]]) -> None:
+        """Take the turn now, or straight from its holder, and do that work in it. Nobody may reach
+        the files of a replica that has stopped until its log has closed."""
+        held = self._busy.get(group)
+        self._busy[group] = done = asyncio.Event()
+
+        async def run() -> None:
+            try:
+                if held:
+                    await held.wait()
+                await work()
+            finally:
+                self._unlock(group, done)
+
+        self._tasks.spawn(run())
+
+    def _unlock(self, group: int, done: asyncio.Event) -> None:
+        if self._busy.get(group) is done:
             del self._busy[group]
-            done.set()
+        done.set()
 
     @property
     def queue_count(self) -> int:
@@ -130,19 +150,13 @@ class Replicas:
 
     def suspend(self, hosted: HostedReplica, store: Callable[[], Awaitable[None]]) -> None:
         """Stop a replica whose turn is free, and hold that until it has closed and been stored."""
-        group = hosted.group
-        self._busy[group] = done = asyncio.Event()
-        closing = self.hosted.pop(group).close()
+        closing = self.hosted.pop(hosted.group).close()
 
         async def finish() -> None:
-            try:
-                await closing
-                await store()
-            finally:
-                del self._busy[group]
-                done.set()
+            await closing
+            await store()
 
-        self._tasks.spawn(finish())
+        self._lock_next(hosted.group, finish)
 
     def on_link(self, node: str, up: bool) -> None:
         """With many replicas, most are told a little later, so that not all stand at once. Each
@@ -297,13 +311,12 @@ class Replicas:
         closing = hosted.close() if hosted else None
 
         async def finish() -> None:
-            async with self.lock(group):
-                if closing:
-                    await closing
-                if erase and group not in self.hosted:
-                    await self.erase(group)
+            if closing:
+                await closing
+            if erase and group not in self.hosted:
+                await self.erase(group)
 
-        self._tasks.spawn(finish())
+        self._lock_next(group, finish)
 
     def note_fenced(self, group: int, error: BaseException) -> None:
         self.fenced[group] = error

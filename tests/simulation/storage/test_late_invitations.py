@@ -1,8 +1,12 @@
-"""An invitation that is held up on its way until its sender has been replaced."""
+"""An invitation whose sender has been replaced, or that meets a replica which is stopping."""
+
+import asyncio
+from unittest.mock import patch
 
 import pytest
 
 from broker.peers import wire
+from broker.replication.messages import Retire
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
@@ -64,3 +68,46 @@ async def test_it_does_not_erase_a_fenced_replica_of_a_later_leader(cluster, fen
     await cluster.until(lambda: group in node.replicas.hosted)
     assert cluster.replica("c", "orders").log.last_index
     assert len(await orders.drain(via="c")) >= 20
+
+
+@story()
+async def test_a_retired_replica_writes_nothing_once_its_successor_is_made(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    disk, links = cluster["c"].disk, cluster["a"].node.links
+    for_orders = wire.REPLICATE(cluster.queue_id("orders"), ())[:2]
+    send, frames, retirements = links.send, [], []
+
+    def retire_just_after_the_invitation(node, message):
+        """As if c's question, which is answered so, had been slow to come."""
+        if message[:2] == for_orders and message[2][0] == Retire.kind:
+            retirements.append(message)
+            return
+        send(node, message)
+        if "invite" in message:
+            send(node, retirements[-1])
+            links.send = send
+
+    async def write_the_slow_frame():
+        disk.run_first(*frames.pop())
+
+    links.send = retire_just_after_the_invitation
+    with patch.object(disk, "run_first", lambda *frame: frames.append(frame)):
+        await orders.confirm(5, via="a")
+        await orders.confirm(5, via="a")
+        await cluster.call("queue.remove_member", via="a", name="orders", node="c")
+        await cluster.until(lambda: retirements)
+        adding = cluster.background(
+            cluster.call("queue.add_member", via="a", name="orders", node="c")
+        )
+        await cluster.until(lambda: cluster["c"].node.replicas.is_busy(for_orders[1]))
+        await asyncio.sleep(0.1)  # Time for the disk's other threads.
+    await cluster["c"].host.spawn(write_the_slow_frame())
+    await adding
+    await cluster.until_shown("orders", synchronised=list("abc"))
+    for name in "ba":
+        await cluster.call("queue.remove_member", via="a", name="orders", node=name)
+    await orders.confirm(10, via="a")
+    cluster.kill("c")
+    await cluster.start("c")
+    await cluster.until_shown("orders", members=["c"], state="running")
+    assert len(await orders.drain(via="a")) == 20
