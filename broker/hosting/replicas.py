@@ -370,6 +370,8 @@ class Replicas:
             raise Unavailable("this node's replica has seen a later leader")
         if reign < self._last_reign(group):
             raise Unavailable("this node's replica has seen a later leader")
+        if group in self.fenced and not self._record_allows(group, reign):
+            raise Unavailable("that leader may have been replaced")
         async with self.lock(group):
             replica_id = self._random.getrandbits(62) + FOUNDER + 1
             try:
@@ -386,6 +388,15 @@ class Replicas:
         know who counts on this replica. Even an outdated row tells of a leader that there was."""
         row = self._stores.rows.by_id.get(group)
         return max(self._last_reigns.get(group, 0), row.reign if row else 0)
+
+    def _record_allows(self, group: int, reign: int) -> bool:
+        """A replica that was fenced at a start knows of no leader. But one that can go on leading
+        without a majority is replaced only through the queue's record."""
+        if (queue := self._catalog.queues.get(group)) is None:
+            return True
+        record = self._metadata.membership.record_of(queue)
+        is_current = reign >= reign_of(record.incarnation, record.epoch)
+        return is_current and self._metadata.membership_state.trusted
 
     def _discard_if_unused(self, hosted: HostedReplica) -> None:
         """If its leader died before naming it in a roster, nobody would ever retire it."""

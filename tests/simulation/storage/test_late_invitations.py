@@ -10,6 +10,7 @@ from broker.replication.messages import Retire
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
+from tests.simulator.invariants import group_of
 
 
 async def lead_elsewhere(cluster, group):
@@ -68,6 +69,28 @@ async def test_it_does_not_erase_a_fenced_replica_of_a_later_leader(cluster, fen
     await cluster.until(lambda: group in node.replicas.hosted)
     assert cluster.replica("c", "orders").log.last_index
     assert len(await orders.drain(via="c")) >= 20
+
+
+@IN_SEGMENTS
+@story()
+async def test_a_master_that_was_given_up_does_not_erase_an_heir_fenced_at_its_start(cluster):
+    orders = await cluster.declare("orders", node="a")
+    group = group_of(cluster.replica("a", "orders"))
+    await cluster.stop("c")
+    await mirror(cluster, "nodes", ["a", "c"], via="a", sync_mode="automatic")
+    cluster.isolate("a", drop=True)
+    await cluster.restart("c")
+    await cluster.call("queue.repair", via="c", name="orders", accept_loss=True)
+    cluster.invariants.forgive(group)
+    await orders.confirm(10, via="c")
+    await cluster.stop("c")
+    cluster["c"].disk.fail_next("read", path=cluster.directory("orders"))
+    await cluster.restart("c")
+    await cluster.until(lambda: cluster.logged("fenced", on="c"))
+    cluster.heal()
+    cluster.network.slow("b", "a", delay_s=0.3)  # So that a links to c before it hears the news.
+    await cluster.until_shown("orders", via="c", state="running", synchronised=["a", "c"])
+    assert len(await orders.drain(via="c")) == 10
 
 
 @story()
