@@ -3,6 +3,7 @@
 from broker.storage.disk import Disk
 from broker.storage.errors import Damaged
 from broker.storage.journal_files import JOURNAL
+from broker.storage.manifest import Manifest
 from broker.storage.memory_store import AnyStore
 from broker.storage.pending import Pending
 from broker.storage.salvage import Journalled, Restate
@@ -16,11 +17,12 @@ def open_store(disk: Disk, path: str, pending: Pending | None, segment_bytes_max
     # A spill that failed late may have left a directory. A durable one is whole, and may be ahead.
     if pending and pending.memory and not (pending.memory.manifest.durable and disk.exists(path)):
         return pending.memory
-    store = Store.open(disk, path, segment_bytes_max=segment_bytes_max)
-    own = store.manifest
-    if pending and (pending.replica_id != own.replica_id or pending.start > own.position):
-        raise Damaged(path, "changes to it are in neither its files nor the journal")
-    return store
+
+    def verify(own: Manifest) -> None:
+        if pending and (pending.replica_id != own.replica_id or pending.start > own.position):
+            raise Damaged(path, "changes to it are in neither its files nor the journal")
+
+    return Store.open(disk, path, segment_bytes_max=segment_bytes_max, verify=verify)
 
 
 def salvage_store(

@@ -1,5 +1,6 @@
 """Reading a replica's directory after a stop of any kind, and telling torn writes from damage."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from posixpath import dirname
 
@@ -19,12 +20,13 @@ class Recovered:
     bytes_since_checkpoint: int = 0
 
 
-def recover(manifest: Manifest) -> Recovered:
-    """Bring a loaded manifest's segments to life.
+def recover(manifest: Manifest, verify: Callable[[Manifest], None]) -> Recovered:
+    """Bring a loaded manifest's segments to life. `verify` may refuse what was read.
 
     Raises Damaged or NewerFormat, having changed no file.
     """
     recovered = read_segments(manifest)
+    verify(manifest)
     _adopt(manifest)
     return recovered
 

@@ -80,13 +80,23 @@ class Store:
         return cls(manifest, Recovered(checkpoint), segment_bytes_max)
 
     @classmethod
-    def open(cls, disk: Disk, path: str, *, segment_bytes_max: int) -> "Store":
-        """Needs no free space. Raises Damaged or NewerFormat, having changed no file."""
+    def open(
+        cls,
+        disk: Disk,
+        path: str,
+        *,
+        segment_bytes_max: int,
+        verify: Callable[[Manifest], None] = lambda _: None,
+    ) -> "Store":
+        """Needs no free space. Raises Damaged or NewerFormat, having changed no file.
+
+        `verify` comes before the tail is trimmed, since what looks torn may be known as damage.
+        """
         try:
             manifest = Manifest.load(disk, path)
             tail = manifest.tail
             saved_size = tail.synced if tail else 0
-            store = cls(manifest, recover(manifest), segment_bytes_max)
+            store = cls(manifest, recover(manifest, verify), segment_bytes_max)
         finally:
             disk.release(path)
         store._has_grown = tail is not None and tail.size > saved_size

@@ -734,3 +734,15 @@ def test_an_old_file_that_went_on_beyond_the_index_is_missed(node, simulated, mo
         node.idle()
     replica.salvage().append(1)
     assert after_restart(node, [replica]) == [2]
+
+
+def test_a_tail_that_the_journal_shows_to_be_damaged_is_left_whole_for_a_salvage(node):
+    (replica,) = founded(node, 1)
+    batch = [entry(index)._replace(payload=b"%d" % index * 30_000) for index in (1, 2, 3)]
+    replica.log.append(batch)
+    node.settle()
+    written = [*batch, *replica.append(1)]
+    (tail,) = replica.files(".segment")
+    flip(node.disk, tail, 1000)
+    assert after_restart(node, [replica]) == [None]
+    assert replica.salvage().entries()[1:] == written[1:]
