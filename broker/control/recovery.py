@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
@@ -35,8 +35,19 @@ INDEXES_PER_INCARNATION = 1 << 40
 REPAIR_ELECTION_WAIT_S = 2.0
 
 STANDING = Call[[int], Sequence[Any] | None]("standing")
+HELD = Call[[int], int]("held")
 FORCE = Call[[int], None]("force")
 REOPEN = Call[[int, bool], None]("reopen")
+
+
+class Standing(NamedTuple):
+    """What one node has of a group. The greatest has, as a rule, the most to save."""
+
+    known_index: int  # Of the node's copy, if the group is the catalog or the membership.
+    is_running: bool
+    is_whole: bool = False
+    log_end: tuple[int, ...] = ()  # Its incarnation, term and index.
+    votes: bool = False
 
 
 class Unranked(Unavailable):
@@ -76,6 +87,7 @@ class ForcedRecovery:
         self._membership = metadata.membership
         self._id = links.node_id
         calls.serve(STANDING, self._standing)
+        calls.serve(HELD, self._held)
         calls.serve(FORCE, self._force)
         calls.serve(REOPEN, self._reopen)
 
@@ -110,8 +122,8 @@ class ForcedRecovery:
         await self._calls.call(node, REOPEN(queue_id, False))
         return await self._calls.call(node, LACKS(queue_id))
 
-    async def survivors(self, group: int) -> dict[str, Sequence[Any]]:
-        """Each reachable node's standing in the group: the greatest has the most to save."""
+    async def survivors(self, group: int) -> dict[str, Standing]:
+        """Each reachable node's standing in the group."""
 
         async def ask(node: str) -> Sequence[Any] | BrokerError | None:
             try:
@@ -131,7 +143,7 @@ class ForcedRecovery:
                     "to go on without it"
                 )
             if answer:
-                standings[node] = answer
+                standings[node] = Standing._make(answer)
         return standings
 
     async def force_best(self, group: int, check: Check) -> str | None:
@@ -139,23 +151,34 @@ class ForcedRecovery:
 
         `check` raises if the caller's reasons may be out of date.
         """
-        survivors = await self.survivors(group)
+        best = await self._best(group, await self.survivors(group))
         check()
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node
-        best = max(survivors, key=lambda node: tuple(survivors[node]), default=None)
-        best = self._damaged_source(group, survivors) or best
         if best is not None:
             await self._calls.call(best, FORCE(group), timeout_s=600)
         return best
 
-    def _damaged_source(self, group: int, survivors: dict[str, Sequence[Any]]) -> str | None:
+    async def _best(self, group: int, survivors: dict[str, Standing]) -> str | None:
+        if not survivors:
+            return None
+        if source := self._damaged_source(group, survivors):
+            return source
+        best = max(survivors, key=survivors.__getitem__)
+        newest = max(survivors, key=lambda node: survivors[node].log_end)
+        if group > 0 and survivors[newest].log_end > survivors[best].log_end:
+            # One lacks older messages, and the other later ones.
+            held = [await self._calls.call(node, HELD(group)) for node in (best, newest)]
+            return newest if held[1] > held[0] else best
+        return best
+
+    def _damaged_source(self, group: int, survivors: dict[str, Standing]) -> str | None:
         """The node of a damaged replica, if all that run are unfinished copies. Copying is what
         finds damage. Salvage costs the damaged messages, whereas a copy lacks all that follow."""
-        running = {node for node, standing in survivors.items() if standing[1]}
+        running = {node for node, standing in survivors.items() if standing.is_running}
         damaged = [node for node in survivors if node not in running]
         queue = self._catalog.queues.get(group)
-        if queue is None or any(survivors[node][-1] for node in running):  # A voter runs.
+        if queue is None or any(survivors[node].votes for node in running):
             return None
         if queue.type == "quorum" and not queue.conversion:
             return next(iter(damaged), None)
@@ -166,7 +189,7 @@ class ForcedRecovery:
             return None
         return record.master.node if record.master.node in damaged else None
 
-    async def _standing(self, group: int) -> Sequence[Any] | None:
+    async def _standing(self, group: int) -> Standing | None:
         if group > 0:
             await self._get_running(group)
         hosted = self._replicas.hosted.get(group)
@@ -178,8 +201,16 @@ class ForcedRecovery:
             is_whole = log.last_index > 0 and not hosted.replica.backfill.missing
             incarnation = hosted.replica.incarnation if log.last_index else 0
             votes = hosted.replica.roster.has_voter(self._id, log.replica_id)
-            return known_index, True, is_whole, incarnation, log.last_term, log.last_index, votes
-        return (known_index, False) if shared or group in self._replicas.paths else None
+            log_end = incarnation, log.last_term, log.last_index
+            return Standing(known_index, True, is_whole, log_end, votes)
+        return Standing(known_index, False) if shared or group in self._replicas.paths else None
+
+    async def _held(self, queue_id: int) -> int:
+        """How many messages it has the bodies of, counting all in entries that are not applied."""
+        if (hosted := self._replicas.hosted.get(queue_id)) is None:
+            raise Unranked(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
+        applied = len(hosted.replica.machine.live) - hosted.replica.backfill.missing_count
+        return applied + sum(entry.size for entry in await hosted.unapplied_commands())
 
     async def _get_running(self, queue_id: int) -> None:
         """Raises Unavailable if this node has a replica that is sound, but cannot run yet."""

@@ -108,6 +108,26 @@ async def test_an_empty_newcomer_does_not_outrank_a_mirror_that_lacks_the_backlo
     assert await repair(cluster) == {"messages": 10, "messages_lost": 1}
 
 
+@pytest.mark.parametrize(("backlog", "later", "saved"), [(2, 20, 20), (20, 2, 20)])
+@story()
+async def test_of_an_old_whole_mirror_and_a_new_partial_one_the_fuller_goes_on(
+    cluster, backlog, later, saved
+):
+    async def mirror_on(nodes):
+        policy = {"ha-mode": "nodes", "ha-params": nodes, "ha-sync-mode": "manual"}
+        await cluster.call("policy.set", name="ha", pattern="orders", definition=policy)
+        await cluster.until_shown("orders", online=nodes)
+
+    orders = await cluster.declare("orders", node="a")
+    await mirror_on(["a", "b"])
+    await orders.confirm(backlog, via="a")
+    await mirror_on(["a", "b", "c"])
+    cluster.kill("b")
+    await orders.confirm(later, via="a")
+    await lose(cluster, "a", returning="b")
+    assert (await repair(cluster))["messages"] == saved
+
+
 @pytest.mark.parametrize("becomes", ["quorum", "mirrored"])
 @IN_SEGMENTS
 @story()
