@@ -255,14 +255,21 @@ class MirrorKeeper:
         ahead = 0
         for heir in line:
             if heir[:2] == (self._id, self._hosted.replica.log.replica_id):
-                # An unsynchronised master gives up the backlog, so silence is not reason enough.
-                if heir.node not in whole and not await self._reaper.have_lost(whole, queue.id):
+                if heir.node not in whole and not await self._may_give_up_backlog(queue, whole):
                     self._masterless = None  # Older mirrors could not act either.
                 elif now - self._masterless[1] >= ahead * DEFERENCE_S:
                     await self.take_over(record, heir)
                 return
             # After its own start, a node gives links a moment to come up.
             ahead += self._links.reachable(heir.node) or self._links.is_awaited(heir.node)
+
+    async def _may_give_up_backlog(self, queue: QueueDefinition, whole: list[str]) -> bool:
+        """Silence is not reason enough for that, nor is a policy that may have changed since."""
+        catalog = self._catalog
+        mirroring = catalog.mirroring(queue.id)
+        if not await self._reaper.have_lost(whole, queue.id) or self._metadata.lease.doubt():
+            return False
+        return catalog.queues.get(queue.id) == queue and catalog.mirroring(queue.id) == mirroring
 
     async def take_over(self, record: MirrorRecord, own: RecordedReplica) -> None:
         replica = self._hosted.replica

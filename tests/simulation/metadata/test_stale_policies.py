@@ -1,0 +1,47 @@
+"""A node that has missed a change of policy promotes, deletes and deduplicates nothing by it."""
+
+import asyncio
+
+from broker.peers import wire
+from tests.simulation.steps.mirrors import mirror
+from tests.simulator.cluster import story
+
+
+async def allow_promotion(cluster, when, via=""):
+    keys = {"sync_mode": "manual", "promote_on_failure": when}
+    await mirror(cluster, "nodes", ["a", "c"], via=via, **keys)
+
+
+async def lose_the_master_unseen_by_its_mirror(cluster, then_promote):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(5, via="b")
+    await allow_promotion(cluster, "always")
+    await cluster.until_shown("orders", members=["a", "c"], synchronised=["a"])
+    await asyncio.sleep(1)
+    cluster.pause("a")
+    cluster.cut("c", "bde")
+    await asyncio.sleep(3)
+    await allow_promotion(cluster, then_promote, via="b")
+    cluster.kill("a")
+    await asyncio.sleep(3)
+    cluster.heal()
+    # Its first link is to the node that can record a promotion.
+    cluster.cut("c", [n for n in "bde" if not cluster[n].node.directory.leads(wire.MEMBERSHIP)])
+    await asyncio.sleep(4)
+    cluster.heal()
+    return orders
+
+
+@story(nodes=5)
+async def test_a_promotion_that_was_forbidden_meanwhile_costs_no_backlog(cluster):
+    orders = await lose_the_master_unseen_by_its_mirror(cluster, "when-synced")
+    await asyncio.sleep(4)
+    await cluster.start("a")
+    await cluster.ready()
+    assert len(await orders.drain(via="b")) == 5
+
+
+@story(nodes=5)
+async def test_a_promotion_that_is_still_allowed_follows_once_the_mirror_is_back(cluster):
+    await lose_the_master_unseen_by_its_mirror(cluster, "always")
+    await cluster.until_shown("orders", via="b", within_s=10, leader="c", messages_lost=5)
