@@ -65,10 +65,14 @@ class Intake:
             if self._turned_away.get(producer) == batch.origin[1]:
                 return  # Its chain is broken, so logging it would only waste space.
             self._turned_away.pop(producer, None)
-        if self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX or not self._host.take_room(size_bytes):
+        are_letters = source_queue(producer) is not None
+        if (
+            self._uncommitted_bytes > UNCOMMITTED_BYTES_MAX
+            or (not are_letters and self._doubts_its_window())
+            or not self._host.take_room(size_bytes)
+        ):
             self._turn_away(offer)
             return
-        are_letters = source_queue(producer) is not None
         is_full = self._offered_bytes + size_bytes > JOINED_BYTES_MAX
         if is_full or are_letters != self._offers_are_letters:
             self.log()
@@ -77,6 +81,10 @@ class Intake:
         self._offers_are_letters = are_letters
         self.uncommitted_count += len(batch.sizes)
         self._uncommitted_bytes += size_bytes
+
+    def _doubts_its_window(self) -> bool:
+        """A repeated id is confirmed and dropped, which is a loss if the window has been lifted."""
+        return self._host.settings.dedup_window_ms is not None and self._host.may_lack_a_policy()
 
     def _turn_away(self, offer: Offer) -> None:
         def answer(_: object = None) -> None:

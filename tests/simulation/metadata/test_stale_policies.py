@@ -45,3 +45,22 @@ async def test_a_promotion_that_was_forbidden_meanwhile_costs_no_backlog(cluster
 async def test_a_promotion_that_is_still_allowed_follows_once_the_mirror_is_back(cluster):
     await lose_the_master_unseen_by_its_mirror(cluster, "always")
     await cluster.until_shown("orders", via="b", within_s=10, leader="c", messages_lost=5)
+
+
+@story(nodes=5)
+async def test_a_dedup_window_that_was_lifted_drops_no_publish(cluster):
+    await cluster.declare("orders", node="c")
+    window = {"dedup-window": 600_000}
+    await cluster.call("policy.set", name="p", pattern="orders", definition=window)
+    orders = (await cluster.client("b")).queue("orders")
+    await orders.publish(b"first", message_id="1")
+    cluster.isolate("bc")
+    await asyncio.sleep(3)
+    await cluster.call("policy.delete", via="a", name="p")
+    publish = cluster.background(orders.publish(b"second", message_id="1"))
+    cluster.heal()
+    cluster.cut("c", "ade")  # Its link to b is not new, so it learns late that b is ahead.
+    await asyncio.sleep(3)
+    cluster.heal()
+    await publish
+    await cluster.until_shown("orders", via="a", within_s=5, messages=2)
