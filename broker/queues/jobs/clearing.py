@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from broker.protocol.errors import BrokerError
+from broker.protocol.errors import BrokerError, Unavailable
 from broker.queues.jobs.dead_letters import DeadLetterMover
 from broker.queues.jobs.host import JobHost, claimed_backlog, require_incarnation, serving
 from broker.queues.leader.lifetime import LETTERS_GRACE_S
@@ -44,8 +44,17 @@ async def purge(
 
 
 async def drain(host: JobHost) -> int:
-    """Give the dead letters a moment to leave. Returns how many of them have not."""
-    if serving(host).backlog.deaths_uncommitted:
+    """Give the dead letters a moment to leave. Returns how many of them have not.
+
+    Raises Unavailable while limits that were put off may have more of them to make.
+    """
+    backlog = serving(host).backlog
+    host.run(backlog.advance)
+    has_exchange = host.settings.dead_letter_exchange is not None
+    is_expiring = has_exchange and backlog.expiry.timetable.is_due
+    if backlog.has_waiting and (is_expiring or host.may_lack_a_policy()):
+        raise Unavailable(f"{host.label} has yet to apply its limits")
+    if backlog.deaths_uncommitted:
         await host.barrier()
     return await _let_letters_leave(host, host.state.outbox.next_number)
 

@@ -64,3 +64,20 @@ async def test_a_dedup_window_that_was_lifted_drops_no_publish(cluster):
     cluster.heal()
     await publish
     await cluster.until_shown("orders", via="a", within_s=5, messages=2)
+
+
+@story()
+async def test_an_exclusive_queue_passes_on_what_expired_while_its_node_was_cut_off(cluster):
+    await cluster.declare("dead", node="a")
+    client = await cluster.client("c")
+    target = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    arguments = {"x-message-ttl": 3000} | target
+    private = await client.declare_queue("private", exclusive=True, arguments=arguments)
+    await private.publish(b"late")
+    cluster.isolate("c")
+    await asyncio.sleep(5)
+    await client.close()
+    await asyncio.sleep(2)
+    cluster.heal()
+    await cluster.until_shown("dead", via="a", within_s=15, messages=1)
+    await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "private"))
