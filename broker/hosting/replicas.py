@@ -37,11 +37,13 @@ SHORTAGE_PAUSE_S = 0.5
 DISK_ERROR_PAUSE_S = 15.0
 PAUSE_DOUBLINGS_MAX = 4
 INVITATION_S = 30.0
+PROOF_S = 3.0
 INFORMED_AT_ONCE = 100
 INFORMING_PAUSE_S = 0.06
 _NAMES = {wire.CATALOG: "catalog", wire.MEMBERSHIP: "membership"}
 
 INVITE = Call[[int, int, int], int]("invite")
+STILL_LEADS = Call[[int, int], bool]("still_leads")
 VOTERS = Call[[int], list[str] | None]("voters")
 RELIES_ON = Call[[str], bool]("relies_on")
 LACKS = Call[[int], bool]("lacks")
@@ -65,6 +67,7 @@ class Replicas:
     ) -> None:
         self._stores = stores
         self._links = links
+        self._calls = calls
         self._metadata = metadata
         self._catalog = metadata.catalog
         self._identity_file = identity_file
@@ -90,6 +93,7 @@ class Replicas:
         self._uninformed: deque[HostedReplica] = deque()
         links.handlers |= wire.REPLICATE.handled_by(self._receive)
         calls.serve(INVITE, self.invite)
+        calls.serve(STILL_LEADS, self._still_leads)
         calls.serve(VOTERS, self._voters)
         calls.serve(RELIES_ON, self._relies_on)
         calls.serve(LACKS, self._lacks)
@@ -372,6 +376,8 @@ class Replicas:
             raise Unavailable("this node's replica has seen a later leader")
         if group in self.fenced and not self._record_allows(group, reign):
             raise Unavailable("that leader may have been replaced")
+        if group in self.fenced and group in self.paths and not self._last_reign(group):
+            await self._require_proof(group, reign)
         async with self.lock(group):
             replica_id = self._random.getrandbits(62) + FOUNDER + 1
             try:
@@ -389,9 +395,25 @@ class Replicas:
         row = self._stores.rows.by_id.get(group)
         return max(self._last_reigns.get(group, 0), row.reign if row else 0)
 
+    async def _require_proof(self, group: int, reign: int) -> None:
+        """A replica that was fenced at a start knows of no leader. If the one that invites it can
+        still commit, no later one has counted on it."""
+        error = self.fenced[group]
+        answers = await self._calls.call_all(STILL_LEADS(group, reign), PROOF_S)
+        is_unchanged = self.fenced.get(group) is error and self.is_accounted_for(group)
+        if not (any(answers.values()) and is_unchanged):
+            raise Unavailable("that leader may have been replaced")
+
+    async def _still_leads(self, group: int, reign: int) -> bool:
+        hosted = self.hosted.get(group)
+        if not (hosted and hosted.replica.leader and hosted.replica.reign == reign):
+            return False
+        await hosted.barrier()
+        return True
+
     def _record_allows(self, group: int, reign: int) -> bool:
-        """A replica that was fenced at a start knows of no leader. But one that can go on leading
-        without a majority is replaced only through the queue's record."""
+        """A leader that needs no peer can commit even after a repair has given it up. Only the
+        queue's record shows that."""
         if (queue := self._catalog.queues.get(group)) is None:
             return True
         record = self._metadata.membership.record_of(queue)

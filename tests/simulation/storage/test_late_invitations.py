@@ -93,6 +93,35 @@ async def test_a_master_that_was_given_up_does_not_erase_an_heir_fenced_at_its_s
     assert len(await orders.drain(via="c")) == 10
 
 
+@IN_SEGMENTS
+@story(nodes=4)
+async def test_a_leader_that_stood_still_does_not_erase_an_heir_fenced_at_its_start(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await cluster.call("queue.remove_member", via="a", name="orders", node="c")
+    cluster.cut("a", "c", drop=True)  # So that a wants c as a member, and cannot invite it yet.
+    await cluster.until(lambda: len(cluster["a"].node.links.peers) == 2)
+    await cluster.ready()
+    adding = cluster.background(cluster.call("queue.add_member", via="b", name="orders", node="c"))
+    queues, group = cluster["a"].node.metadata.catalog.queues, cluster.queue_id("orders")
+    await cluster.until(lambda: len(queues[group].nodes) == 4)
+    cluster.pause("a")
+    cluster.heal()
+    cluster.cut("a", "bd", drop=True)  # When it wakes, a takes those links to be up.
+    await adding
+    for name in "abd":
+        await cluster.call("queue.remove_member", via="b", name="orders", node=name)
+    await orders.confirm(10, via="c")
+    await cluster.stop("c")
+    cluster["c"].disk.fail_next("read", path=cluster.directory("orders"))
+    await cluster.restart("c")
+    await cluster.until(lambda: group in cluster["c"].node.replicas.fenced)
+    cluster.resume("a")
+    await cluster.until(lambda: not cluster.replica("a", "orders").leader)
+    cluster.heal()
+    await cluster.until_shown("orders", via="c", state="running", members=["c"])
+    assert len(await orders.drain(via="c")) == 10
+
+
 @story()
 async def test_a_retired_replica_writes_nothing_once_its_successor_is_made(cluster):
     orders = await cluster.declare("orders", type="quorum", node="a")
