@@ -159,9 +159,11 @@ class QueueReplicas:
         # The mark is durable before a founder takes part, so that none is ever made twice.
         durable = [*new_rows, *(queue.id for queue, _ in founded if queue.durable)]
         identity.founded_through = max([identity.founded_through, *durable])
-        unfounded = sorted(filter(self._is_passed_over, self._unfounded))
-        if durable or unfounded != identity.unfounded:
-            identity.unfounded = unfounded
+        # Those above the mark need no save yet, but must be in that of whoever raises it.
+        unfounded = set(filter(self._may_be_durable, self._unfounded))
+        changed = unfounded.symmetric_difference(identity.unfounded)
+        identity.unfounded = sorted(unfounded)
+        if durable or any(queue_id <= identity.founded_through for queue_id in changed):
             await self._identity_file.save_or_stop(self._metadata.identity)
         for queue, store in founded:
             self._replicas.founding.remove(queue.id)
@@ -180,11 +182,9 @@ class QueueReplicas:
         self._replicas.paths.update((queue_id, f"{DURABLE}/{queue_id}") for queue_id in rows)
         return True
 
-    def _is_passed_over(self, queue_id: int) -> bool:
-        """Whether a restart would take this unfounded queue for one whose replica was made."""
+    def _may_be_durable(self, queue_id: int) -> bool:
         queue = self._catalog.queues.get(queue_id)
-        may_be_durable = queue.durable if queue else queue_id > self._metadata.catalog_state.index
-        return may_be_durable and queue_id <= self._metadata.identity.founded_through
+        return queue.durable if queue else queue_id > self._metadata.catalog_state.index
 
     async def _prepare(self, queue_id: int) -> tuple[QueueDefinition, AnyStore] | None:
         """Open or delete what is on disk. Returns a founder's new store, not yet running."""

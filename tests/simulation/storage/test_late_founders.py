@@ -85,3 +85,21 @@ async def test_a_late_founder_does_not_take_the_place_of_an_invited_replica(clus
     await cluster.start("c")
     await cluster.until_shown("orders", members=["c"], state="running")
     assert len(await orders.drain(via="a")) == 30
+
+
+@story()
+async def test_the_mark_of_an_invited_replica_does_not_pass_over_a_refused_founder(cluster):
+    disk = cluster["c"].disk
+    with no_room_for_queues(disk):
+        declaring = asyncio.create_task(cluster.call("queue.declare", via="a", name="x", node="c"))
+        await cluster.until(lambda: cluster.logged("fenced", on="c"))
+    with no_room_for_queues(disk, cluster.directory("x")):
+        await cluster.declare("bills", node="a")
+        await cluster.call(
+            "policy.set", via="a", name="ha", pattern="bills", definition={"ha-mode": "all"}
+        )
+        await cluster.until_shown("bills", members=list("abc"))
+        cluster.kill("c")
+    await cluster.start("c")
+    await asyncio.gather(declaring, return_exceptions=True)
+    await cluster.until_shown("x", state="running")
