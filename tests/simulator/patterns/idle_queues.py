@@ -10,6 +10,15 @@ from broker.hosting.led_queue import LedQueue
 from tests.simulator.cast import despite_faults
 
 
+def _free_to_sleep(name):
+    """A classic queue that a restart found awake stays so for ten minutes, to watch for resends.
+    This one will get none, but other queues may."""
+    doubts = LedQueue.may_have_forgotten
+    return patch.object(
+        LedQueue, "may_have_forgotten", lambda led: led.definition.name != name and doubts(led)
+    )
+
+
 class IdleQueues:
     waits = False
 
@@ -37,8 +46,7 @@ class IdleQueues:
         cluster = self._cluster
         for queue in self._queues:
             if cluster[cluster.names[0]].settings["dormant_after_s"] < 10:
-                # Or a classic queue that a restart found awake would stay so for ten minutes.
-                with patch.object(LedQueue, "may_have_forgotten", lambda _: False):
+                with _free_to_sleep(queue.name):
                     shown = await cluster.settled(queue.name, dormant=True)
                 peeked = await (await queue.client()).queue(queue.name).peek(10_000)
                 assert len(peeked) == shown["messages"], f"{queue.name} slept with a wrong count"
