@@ -168,7 +168,10 @@ class ForcedRecovery:
         newest = max(survivors, key=lambda node: survivors[node].log_end)
         if group > 0 and survivors[newest].log_end > survivors[best].log_end:
             # One lacks older messages, and the other later ones.
-            held = [await self._calls.call(node, HELD(group)) for node in (best, newest)]
+            try:
+                held = [await self._calls.call(node, HELD(group)) for node in (best, newest)]
+            except BrokerError as error:
+                raise Unranked(f"its replicas could not be compared: {error}") from None
             return newest if held[1] > held[0] else best
         return best
 
@@ -208,7 +211,7 @@ class ForcedRecovery:
     async def _held(self, queue_id: int) -> int:
         """How many messages it has the bodies of, counting all in entries that are not applied."""
         if (hosted := self._replicas.hosted.get(queue_id)) is None:
-            raise Unranked(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
+            raise Unavailable(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
         applied = len(hosted.replica.machine.live) - hosted.replica.backfill.missing_count
         return applied + sum(entry.size for entry in await hosted.unapplied_commands())
 
