@@ -159,7 +159,9 @@ class Replica:
     def _answer_stale_leader(self, node: str, term: int, replica_id: int) -> None:
         """A leader that a later term left out is retired. Any other is told of that term."""
         applied_term = self.log.term_at(self.applied_index) or 0
-        if applied_term > term and not any(r.has(node, replica_id) for _, r in self.rosters):
+        # A newcomer's first roster is empty, which says nothing of anyone.
+        may_be_member = any(r.has(node, replica_id) or not r.members for _, r in self.rosters)
+        if applied_term > term and not may_be_member:
             self.send(node, messages.Retire(self.commit_index, replica_id))
         else:
             self.send(node, messages.Rejected(0, 0))

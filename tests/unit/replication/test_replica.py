@@ -38,6 +38,13 @@ def test_a_stale_leader_that_a_later_term_removed_is_retired():
     assert a.said(to="c") == ["c: retire"]
 
 
+def test_a_newcomer_that_has_yet_to_learn_the_roster_retires_no_leader():
+    a = Driver(roster(""), eager=True)
+    a.hear_append("b", term=2, after=(0, 0), terms=[1, 2], commit=2)
+    a.hear_append("c", term=1, after=(1, 1))
+    assert a.said(to="c") == ["c: rejected 0, try 0"]
+
+
 def test_a_roster_holds_from_its_append_until_it_is_overwritten():
     a = Driver(terms=[1])
     hear_roster(a, roster("abcd"), term=1, after=(1, 1))
