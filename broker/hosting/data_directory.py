@@ -16,6 +16,8 @@ from broker.storage.replay import DURABLE, TRANSIENT, Replay
 async def open_identity(config: Config, disk: Disk, random: Random) -> Identity:
     """An empty directory gets a new one. Raises StorageError or BrokerError."""
     identity = await IdentityFile(disk).load()
+    if identity and identity.was_reset and not identity.cluster_id:
+        await _remove_replicas(disk)  # A crash may have cut the reset short.
     may_start_afresh = identity is None or identity.is_reset_and_alone
     has_queues = may_start_afresh and await _has_queues(disk, config.segment_bytes_max)
     if identity is None and has_queues:
@@ -46,11 +48,14 @@ async def erase(disk: Disk, random: Random, name: str, was_reset: bool = False) 
     """Become a new, empty node. The identity goes first, so the old one never lacks a file."""
     identity = Identity(random.randbytes(8).hex(), name, was_reset=was_reset)
     await IdentityFile(disk).save(identity)
+    await _remove_replicas(disk)
+    return identity
 
+
+async def _remove_replicas(disk: Disk) -> None:
     def job() -> None:
         for directory in DURABLE, TRANSIENT, JOURNAL:
             disk.remove(directory)
         disk.sync_directory("")
 
     await run_job(disk, job)
-    return identity

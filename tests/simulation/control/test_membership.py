@@ -7,6 +7,8 @@ from random import Random
 import pytest
 
 from broker.client import BrokerError, PreconditionFailed, Unavailable
+from broker.metadata import identity
+from broker.storage.files import save_document
 from broker.storage.replay import Replay
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import address_of, story
@@ -259,6 +261,19 @@ async def test_a_reset_node_is_empty_and_alone_and_can_join_again(cluster):
     await cluster.restart("c")
     await cluster.until_shown("orders", via="c", synchronised=list("abc"))
     assert len(await orders.drain(via="a")) == 10
+
+
+@IN_SEGMENTS
+@story()
+async def test_a_reset_that_a_crash_cut_short_is_finished_at_the_next_start(cluster):
+    orders = await cluster.declare("orders", node="c")
+    await orders.confirm(10)
+    await cluster.stop("c")
+    disk = cluster["c"].disk
+    assert cluster.queue_files("c")
+    save_document(disk, identity.PATH, vars(identity.Identity("new", "c", was_reset=True)))
+    await cluster.start("c")
+    assert not cluster.queue_files("c")
 
 
 @story()
