@@ -132,6 +132,8 @@ class Reaper:
             with suppress(NotFound):
                 if letters := await self._calls.call(lead.node, DRAIN(queue.id)):
                     return letters
+        elif doubt := self._metadata.lease.doubt():
+            raise Unavailable(doubt)  # A policy may have given it an exchange, or an heir.
         elif has_exchange and not await self._is_lost(queue):
             raise Unavailable(str(self._metadata.diagnosis.why_leaderless(queue)))
         command = commands.DeleteQueue(queue.id, queue.owner)

@@ -5,6 +5,7 @@ import asyncio
 from broker.peers import wire
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
+from tests.simulator.upheavals import bodies, declare
 
 
 async def allow_promotion(cluster, when, via=""):
@@ -81,3 +82,26 @@ async def test_an_exclusive_queue_passes_on_what_expired_while_its_node_was_cut_
     cluster.heal()
     await cluster.until_shown("dead", via="a", within_s=15, messages=1)
     await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "private"))
+
+
+@story()
+async def test_an_exclusive_queue_out_of_reach_stays_for_a_target_that_a_policy_has_added(cluster):
+    dead = await declare(cluster, "classic", "dead", max_length=1, overflow="reject-publish")
+    await dead.publish(b"in the way")
+    owner = await cluster.client("ac")
+    private = await owner.declare_queue("private", exclusive=True)
+    cluster.cut(["client"], "a")
+    await cluster.until(lambda: owner.node == "c")  # It takes the queue along, which stays on a.
+    await private.publish(b"late", expiration=4000)
+    cluster.heal()
+    cluster.isolate("c")
+    target = {"dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
+    await cluster.call("policy.set", via="a", name="p", pattern="private", definition=target)
+    await cluster.until_shown("private", via="a", messages_dead_lettering=1)
+    cluster.background(owner.close())
+    await asyncio.sleep(1)
+    cluster.heal()
+    await asyncio.sleep(5)
+    await (await dead.get()).ack()
+    await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "private"))
+    assert await bodies(dead) == b"late"
