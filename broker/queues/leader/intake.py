@@ -40,6 +40,7 @@ class Intake:
         self._backlog = backlog
         self.uncommitted_count = self._uncommitted_bytes = 0
         self.published_count = 0
+        self._uncommitted_marks: list[Marks] = []  # Of each entry, the oldest first.
         self._offers: list[Offer] = []  # For the next entry.
         self._offered_bytes = 0
         self._offers_are_letters = False
@@ -128,6 +129,7 @@ class Intake:
         def answer(result: Enqueued) -> None:
             self.uncommitted_count -= len(sizes)
             self._uncommitted_bytes -= size_bytes
+            del self._uncommitted_marks[0]
             if on_acked:
                 on_acked()
             for at, offer in enumerate(offers):
@@ -147,7 +149,17 @@ class Intake:
         command = commands.Enqueue(
             acked.bounds if acked else (), now_ms, parts, sizes, own_marks, limit, seen, columns
         )
+        self._uncommitted_marks.append(own_marks)
         host.propose(command, answer, payload=payload, size=len(sizes), sync=sync)
+
+    def awaits_any_with_ttl(self, ms_max: int) -> bool:
+        """Whether a message that is logged, and yet to commit, has a TTL of at most this."""
+        ttl_ms = self._host.settings.message_ttl_ms
+        return any(
+            ms is not None and ms <= ms_max
+            for _, mark in chain.from_iterable(self._uncommitted_marks)
+            for ms in (ttl_ms, mark.get("ttl"))
+        )
 
     def _answer(self, offer: Offer, refused: Sequence[int] | None, doubted: Sequence[int]) -> None:
         producer, epoch = offer.batch.origin[:2]

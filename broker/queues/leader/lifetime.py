@@ -165,7 +165,10 @@ class Lifetime:
             return False
         if settings.dead_letter_exchange is None and not self._host.may_lack_a_policy():
             return False
-        soon_ms = self._host.wall_ms() + (settings.expires_ms or 0)
+        period_ms = settings.expires_ms or 0
+        if self._intake.awaits_any_with_ttl(period_ms):
+            return True  # It would be confirmed just ahead of the tombstone.
+        soon_ms = self._host.wall_ms() + period_ms
         return bool(backlog.waiting) and backlog.expiry.may_find_any_by(soon_ms)
 
     def _on_applied(self, _: object) -> None:

@@ -41,6 +41,23 @@ async def test_a_delay_queue_outlasts_a_message_that_came_late(cluster):
 
 
 @pytest.mark.parametrize(
+    ("limits", "properties"), [({"message_ttl": 1000}, {}), ({}, {"expiration": 1000})]
+)
+@story()
+async def test_a_delay_queue_outlasts_a_message_that_it_is_still_writing(
+    cluster, limits, properties
+):
+    await cluster.declare("dead", node="c")
+    delay = await declare(cluster, "classic", expires=3000, **limits, **TO_DEAD)
+    await asyncio.sleep(2)
+    cluster["a"].disk.stall()
+    cluster.loop.call_later(1.5, cluster["a"].disk.resume)
+    await delay.publish(b"late", **properties)
+    await cluster.until(lambda: not exists(cluster, "work"))
+    assert (await cluster.show("dead"))["messages"] == 1
+
+
+@pytest.mark.parametrize(
     ("limits", "properties", "letters"),
     [
         ({"message_ttl": 1000}, {}, 1),
