@@ -49,10 +49,8 @@ async def drain(host: JobHost) -> int:
     Raises Unavailable while limits that were put off may have more of them to make.
     """
     backlog = serving(host).backlog
-    host.run(backlog.advance)
-    has_exchange = host.settings.dead_letter_exchange is not None
-    is_expiring = has_exchange and backlog.expiry.timetable.is_due
-    if backlog.has_waiting and (is_expiring or host.may_lack_a_policy()):
+    host.run(backlog.apply_limits)
+    if backlog.owes_letters or (backlog.has_waiting and host.may_lack_a_policy()):
         raise Unavailable(f"{host.label} has yet to apply its limits")
     if backlog.deaths_uncommitted:
         await host.barrier()

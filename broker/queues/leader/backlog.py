@@ -70,11 +70,48 @@ class Backlog:
             self._dispatch()
 
     def set_closing(self, wanted: bool) -> None:
-        """It closes only once all that has expired so far has been dealt with."""
-        if wanted != self.is_closing:
+        """It closes only once all that its limits have taken so far has been dealt with."""
+        if wanted and not self.is_closing:
+            self.apply_limits()
+            is_behind = self.frozen or self.expiry.timetable.is_due or self.owes_letters
+            self.is_closing = not is_behind
+        elif self.is_closing and not wanted:
             self.is_closing = False
             self.advance()
-            self.is_closing = wanted and not self.frozen and not self.expiry.timetable.is_due
+
+    def apply_limits(self) -> None:
+        """For a queue that is to end, where no later requeue can make up for a limit put off."""
+        self.advance()
+        host = self._host
+        has_target = host.settings.dead_letter_exchange is not None
+        if has_target and not self.frozen and not host.may_lack_a_policy():
+            self.remove(self._spared(), "delivery_limit")
+
+    @property
+    def owes_letters(self) -> bool:
+        """Whether a limit may have yet to dead-letter messages that are past it."""
+        settings, is_in_doubt = self._host.settings, self._host.may_lack_a_policy()
+        if not self.has_waiting or (settings.dead_letter_exchange is None and not is_in_doubt):
+            return False
+        has_limit = settings.drops_head or settings.delivery_limit is not None
+        return bool(
+            self.expiry.timetable.is_due
+            or self._spared()
+            or (settings.drops_head and self._excess())
+            or (is_in_doubt and has_limit and self.returning_count)
+        )
+
+    def _spared(self) -> Ranges:
+        """The waiting messages that were requeued past the delivery limit."""
+        limit = self._host.settings.delivery_limit
+        spared = Ranges()
+        for used, group in self._state.attempts.items():
+            if limit is not None and used > limit:
+                spared |= self.waiting.among(group)
+        return spared
+
+    def _excess(self) -> Ranges:
+        return excess_of(self.waiting, self._state, self._host.settings, self._elsewhere)
 
     def add(self, numbers: Ranges) -> None:
         # Dispatch comes before their expiry: a TTL of 0 means "now or never".
@@ -119,7 +156,7 @@ class Backlog:
             and not self._dropping
             and not self.is_closing
         ):
-            excess = excess_of(self.waiting, self._state, settings, self._elsewhere)
+            excess = self._excess()
             if excess and self._may_apply_limits():
                 self._dropping = len(excess) == MESSAGES_PER_SLICE
                 self.remove(excess, "maxlen", self._drop_more if self._dropping else None)

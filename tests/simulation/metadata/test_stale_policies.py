@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from broker.peers import wire
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
@@ -105,3 +107,27 @@ async def test_an_exclusive_queue_out_of_reach_stays_for_a_target_that_a_policy_
     await (await dead.get()).ack()
     await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "private"))
     assert await bodies(dead) == b"late"
+
+
+@pytest.mark.parametrize("ending", ["auto_delete", "exclusive"])
+@pytest.mark.parametrize("limit", ["x-max-length", "x-delivery-limit"])
+@story()
+async def test_a_temporary_queue_passes_on_what_went_over_a_limit_while_its_node_was_cut_off(
+    cluster, ending, limit
+):
+    await cluster.declare("dead", node="a")
+    client = await cluster.client("c")
+    arguments = {limit: 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    work = await client.declare_queue("work", node="c", arguments=arguments, **{ending: True})
+    async with work.consume() as messages:
+        await work.publish(b"bad")
+        held = await anext(messages)
+        cluster.isolate("c")
+        await asyncio.sleep(3)
+        await held.nack(delay=60_000)
+        await asyncio.sleep(1)
+    await client.close()
+    await asyncio.sleep(2)
+    cluster.heal()
+    await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "work"))
+    assert (await cluster.show("dead", via="a"))["messages"] == 1

@@ -11,6 +11,7 @@ from broker.hosting.led_queues import DELETE
 from broker.peers import wire
 from broker.protocol.chunks import Chunk, Facts, encode_chunk
 from broker.protocol.message import encode_route
+from broker.queues.leader import backlog, overflow
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import TO_DEAD, bodies, declare, every_type, numbered, replicated
 
@@ -108,6 +109,21 @@ async def test_a_temporary_queue_waits_for_a_target_that_is_down(cluster, ending
     await cluster.start("c")
     await cluster.until(lambda: not exists(cluster, "work"))
     assert await bodies(dead) == b"1"
+
+
+@story()
+async def test_an_auto_delete_queue_passes_on_every_slice_of_its_overflow(cluster, monkeypatch):
+    for module in backlog, overflow:
+        monkeypatch.setattr(module, "MESSAGES_PER_SLICE", 2)
+    await cluster.declare("dead", node="c")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    client = await cluster.client("a")
+    work = await client.declare_queue("work", node="a", arguments=arguments, auto_delete=True)
+    async with work.consume():
+        await work.publish_many(numbered(200), headers={"x-delay": 600_000})
+        await cluster.call("policy.set", name="p", pattern="work", definition={"max-length": 0})
+    await cluster.until(lambda: not exists(cluster, "work"))
+    assert (await cluster.show("dead"))["messages"] == 200
 
 
 @story()
