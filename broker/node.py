@@ -491,6 +491,8 @@ class Node:
 
     def on_closed(self, hosted: HostedReplica) -> None:
         self.reconcilers.stop(hosted)
+        if shared := self.metadata.shared.get(hosted.group):  # It may be opened again.
+            shared.logged_index = max(shared.logged_index, hosted.replica.follower.command_index)
 
     # Changes of the metadata, of readiness and of the alarms.
 

@@ -106,10 +106,12 @@ class HostedReplica:
     def voters(self) -> list[str]:
         return [] if self.closed else self.replica.roster.voters
 
-    def has_a_veto(self, index: int) -> bool:
-        """Whether no command past that index can have been committed, or can be, without it."""
+    def has_a_veto(self, index: int, logged_index: int) -> bool:
+        """Whether no command past `index` can have been committed, or can be, without it.
+        `logged_index` is that of the last command which its log held when it was opened."""
         replica = self.replica
-        if self.closed or replica.follower.command_index > max(index, replica.applied_index):
+        logged_index = max(logged_index, replica.follower.command_index)
+        if self.closed or logged_index > max(index, replica.applied_index):
             return False
         # The other of two voters can give a learner its vote, and then do without this replica.
         return all(

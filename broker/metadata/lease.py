@@ -102,8 +102,9 @@ class CatalogLease:
     def _has_a_veto(self, voters: Collection[str], in_touch: Collection[str]) -> bool:
         """Whether it may go without a majority, since the catalog cannot change without it. Not if
         it could change the catalog while the others are a majority, which holds the lease too."""
-        replica = self._catalog_state.replica
-        if replica is None or not replica.has_a_veto(self._catalog_state.index):
+        shared = self._catalog_state
+        replica = shared.replica
+        if replica is None or not replica.has_a_veto(shared.index, shared.logged_index):
             return False
         is_staying = self._links.node_id in self._membership_state.state.staying("disc")
         if len(replica.voters) > 1 and not is_staying:

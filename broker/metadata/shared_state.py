@@ -42,7 +42,7 @@ class LocalReplica(Protocol):
     @property
     def voters(self) -> list[str]: ...
 
-    def has_a_veto(self, index: int) -> bool: ...
+    def has_a_veto(self, index: int, logged_index: int) -> bool: ...
 
     async def commit(self, command: bytes) -> tuple[int, Any]: ...
 
@@ -93,9 +93,9 @@ class SharedState(Generic[S]):
         # After a restart the copy may lack committed commands, until a leader or a peer that has
         # heard from one vouches for an index that it has reached.
         self._vouched_index: int | None = None
-        # Of the last command that it had stored at the start, and may have acted on before. A peer
-        # that lacks it may have been cut off, so only a leader can say that it never counted. One
-        # from before the reign of the log's last entry cannot: it has been replaced unawares.
+        # Of the last command that its replica had stored when it was opened, and may have acted on
+        # before. A peer that lacks it may have been cut off, so only a leader can say that it never
+        # counted. One from before the reign of the log's last entry has been replaced unawares.
         self.logged_index = self.logged_reign = 0
         self.remembered_index = 0  # This one was committed, so a leader that lacks it is stale too.
         self._recent: deque[tuple[int, int, bytes]] = deque(maxlen=RECENT_COMMANDS)

@@ -1,6 +1,7 @@
 """One of two disc nodes routes alone, since the catalog needs it. Not if it may lack a change."""
 
 import asyncio
+import errno
 
 import pytest
 
@@ -50,6 +51,29 @@ async def test_a_node_does_not_route_without_a_binding_that_it_has_only_logged(c
         cluster.kill(leader)
         cluster.heal()
         await cluster.start(leader)
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@pytest.mark.parametrize("cause", ["out of service", "fenced"])
+@story(nodes=2)
+async def test_a_replica_that_is_reopened_still_owes_the_binding_that_it_logged(cluster, cause):
+    leader, late, inbox, _ = await prepare(cluster)
+    hosted = cluster[late].node.replicas.hosted[wire.CATALOG]
+    before = hosted.replica.log.last_index
+    cluster.network.slow(late, leader, delay_s=0.05)
+    binding = cluster.background(inbox.bind("news"))
+    await until_at_once(lambda: hosted.replica.log.last_index > before)
+    cluster.cut(leader, late, one_way=True)
+    await binding
+    news = (await cluster.client(late)).exchange("news")
+    if cause == "fenced":
+        cluster[late].host.call(hosted.contain, OSError(errno.ENOSPC, "No space left on device"))
+        await cluster.until(lambda: wire.CATALOG in cluster[late].replicas and hosted.closed)
+    else:
+        await cluster.call("node.stop", via=late, name=late)
+        await cluster.call("node.start", via=late, name=late)
+    assert cluster[late].node.backend.unready_reason()
+    publishing = cluster.background(news.publish(b"headline"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
 
 
