@@ -93,7 +93,7 @@ class Spreader:
             if links.is_in_service(node):
                 report = self._reports.of(node)
                 return report is None or report.catalog_index < index
-            return links.may_be_unaware(node) or links.has_just_lost(node)
+            return links.has_just_lost(node)
 
         deadline = loop.time() + self._timeout_s
         while any(map(may_lack_it, nodes)):

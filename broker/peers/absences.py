@@ -32,6 +32,9 @@ class Absences:
             or self._silent_s.get(node, 0) >= GONE_AFTER_S
         )
 
+    def has_departed(self, node: str) -> bool:
+        return node in self._departed
+
     def has_restarted(self, node: str, boot: int) -> bool:
         return self._boots.get(node, 0) > boot
 

@@ -172,9 +172,7 @@ class Links:
     def may_be_unaware(self, node: str) -> bool:
         """Whether a peer may still act as if it had its link to this node. If the link failed one
         way only, the silence that it counts began when this end closed."""
-        if node == self.node_id or node in self.peers or self.is_gone(node):
-            return False
-        return self._loop.time() < self._lost_at.get(node, self._in_touch_since) + self.notice_s
+        return self.has_just_lost(node) and not self.is_gone(node)
 
     def may_be_stale(self) -> bool:
         """Whether this node stood still for so long that peers may have dropped it unnoticed."""
@@ -210,10 +208,11 @@ class Links:
         self._loop.call_soon(trust)
 
     def has_just_lost(self, node: str) -> bool:
-        """Whether a peer may have yet to count out a silence that began at both ends at once. It
-        may even look gone, if a firewall refuses its port."""
-        lag_s = 3 * self._config.peer_silence_s / TICKS_OF_SILENCE
-        return node in self._lost_at and self._loop.time() < self._lost_at[node] + lag_s
+        """As `may_be_unaware`, but also for a peer that looks gone and did not say goodbye. A
+        firewall that refuses its port resets only this end of the link."""
+        if node == self.node_id or node in self.peers or self._absences.has_departed(node):
+            return False
+        return self._loop.time() < self._lost_at.get(node, self._in_touch_since) + self.notice_s
 
     # Sending and receiving.
 

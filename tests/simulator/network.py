@@ -27,6 +27,7 @@ class Route:
 
     cut: bool = False
     drops: bool = False
+    refuses: bool = False
     delay_s: float = 0.0
     bytes_per_s: float = 1e9
     free_at: float = 0.0
@@ -61,7 +62,15 @@ class Network:
     def cut(self, source, target, *, drop=False):
         """Stop traffic one way. Held traffic arrives on healing; a loss ends in a reset."""
         route = self.route(source, target)
-        route.cut, route.drops = True, drop
+        route.cut, route.drops, route.refuses = True, drop, False
+
+    def refuse(self, source, target):
+        """A firewall at the target answers all that comes from the source with a reset."""
+        self.cut(source, target)
+        self.route(source, target).refuses = True
+        for end in list(self.sockets):
+            if (end.host.name, end.peer.host.name) == (source, target):
+                end.reset()
 
     def slow(self, source, target, *, delay_s=0.0, bytes_per_s=1e9):
         route = self.route(source, target)
@@ -145,6 +154,8 @@ class Network:
             out, back = self.route(source, target), self.route(target, source)
             if out.delay_s or back.delay_s:
                 await asyncio.sleep(out.delay_s + back.delay_s)
+            if out.cut and out.refuses:
+                raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
             if not (out.cut or back.cut or target in self.powered_off):
                 return target
             await asyncio.sleep(retry_s)

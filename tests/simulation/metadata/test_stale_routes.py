@@ -324,3 +324,13 @@ async def test_a_change_that_a_slow_node_holds_up_does_not_blame_the_majority(cl
     document = json.dumps({"bindings": bindings}).encode()
     with pytest.raises(Unavailable, match="may yet take effect"):
         await client.call("definitions.import", document=document, vhost_only=True, timeout=15)
+
+
+@story(seeds=2)
+async def test_a_binding_waits_for_a_node_whose_firewall_makes_it_look_gone(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    for name in cluster.others(late):
+        cluster.network.refuse(name, late)
+    await inbox.bind("news")
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
