@@ -480,6 +480,8 @@ class Node:
         self.replicas.fence(hosted, error)
 
     def on_retired(self, hosted: HostedReplica) -> None:
+        if hosted.group == wire.CATALOG:  # Only this log shows the changes that it made as leader.
+            self._tasks.spawn(self.metadata.remember_catalog())
         self.replicas.discard(hosted.group)
 
     def on_peer(self, hosted: HostedReplica, node: str, up: bool) -> None:

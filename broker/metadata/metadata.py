@@ -68,7 +68,7 @@ class Metadata:
                 why_leaderless=why_leaderless,
                 on_change=on_change,
                 on_fatal=on_fatal,
-                remember=self._remember_catalog if group == wire.CATALOG else None,
+                remember=self.remember_catalog if group == wire.CATALOG else None,
             )
 
         self.catalog_state = share(wire.CATALOG, self.catalog, self.diagnosis.why_no_catalog)
@@ -87,7 +87,7 @@ class Metadata:
             self.changed,
         )
 
-    async def _remember_catalog(self) -> None:
+    async def remember_catalog(self) -> None:
         """Every majority of the nodes must know of a change that was reported as done, after a
         restart too. Their logs see to that, unless some of them keep none."""
         if any(node.type == "ram" for node in self.membership.nodes.values()):

@@ -151,3 +151,21 @@ async def test_a_ram_node_that_restarts_takes_no_word_from_a_leader_that_was_fro
     await cluster.start(discs + "e")
     await cluster.ready()
     assert len(await orders.drain(via="d")) == 20
+
+
+@story()
+async def test_a_leader_that_has_become_a_ram_node_takes_no_word_from_a_stale_peer(cluster):
+    inbox, news = await with_one_disc_node(cluster)
+    await cut_off_c(cluster)
+    await inbox.bind("news")
+    await cluster.call("node.set_type", via="a", name="b", type="disc")
+    await cluster.call("node.set_type", via="a", name="a", type="ram")
+    await asyncio.sleep(3)
+    publishing = cluster.background(news.publish(b"headline"))
+    cluster.power_cut("ab")
+    cluster.heal()
+    await cluster.start("a")
+    await asyncio.sleep(4)
+    await cluster.start("b")
+    await publishing
+    await cluster.until_shown("inbox", via="a", within_s=5, messages=1)
