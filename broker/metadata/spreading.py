@@ -38,6 +38,7 @@ class Spreader:
         self._reports = reports
         self._timeout_s = timeout_s
         self.index = 0  # No node with the lease lacks a change up to this one.
+        self._shut_out: set[str] = set()  # Removed nodes that can no longer hold the lease.
         self._learn_call = Call[[str, int, int, bytes], None](f"learn {group}")
         self._relay_call = Call[[Sequence[str], int, int, bytes], None](f"relay {group}")
         calls.serve(self._relay_call, self._relay)
@@ -50,11 +51,14 @@ class Spreader:
         """Returns whether every node with the lease is sure to have the change."""
         change, own = (previous, index, command), self._links.node_id
         told = await self._tell(list(self._links.peers), *change)
-        missed = [node for node in self._membership.nodes if node not in (own, *told)]
+        # One that was cut off as it was removed goes on routing, like any other.
+        removed = [node for node in self._membership.removed if node not in self._shut_out]
+        missed = [node for node in (*self._membership.nodes, *removed) if node not in (own, *told)]
         if missed and self._group == wire.CATALOG:
             # Those nodes may still hold the lease: through their other links, which then pass the
             # change on, or until they notice that they have lost this one.
             links_before = dict(self._links.peers)
+            are_turned_away = bool(removed) and self._all_know_the_members()
             relayed = await self._calls.call_each(told, self._relay_call(missed, *change))
             if failed := [node for node in told if node not in relayed]:
                 peers = self._links.peers
@@ -68,8 +72,14 @@ class Spreader:
             voters = self._membership.voters_among(self._membership.nodes)
             if len(set(missed).intersection(voters)) > len(voters) // 2:
                 return False
+            if are_turned_away and missed == removed and not failed:
+                self._shut_out.update(removed)
         self.index = max(self.index, index)
         return True
+
+    def _all_know_the_members(self) -> bool:
+        reports = [*map(self._reports.of, self._membership.nodes)]
+        return all(reports) and len({it.membership_index for it in reports if it}) == 1
 
     async def _tell(
         self, nodes: Sequence[str], previous: int, index: int, command: bytes
