@@ -125,6 +125,7 @@ async def test_a_replica_that_wakes_slowly_hears_that_its_leader_has_gone(cluste
 @story(seeds=2, **SLEEPY)
 async def test_a_founder_that_comes_late_does_not_pass_for_one_that_slept(cluster):
     cluster.kill("c")
+    await asyncio.sleep(2)  # Or the declare would wait out its lease, and the queue fall asleep.
     await cluster.call("queue.declare", name="orders", type="quorum", node="a")
     await Traffic(cluster, "orders").confirm(5, via="a")
     await asleep(cluster, messages=5, term=1)
