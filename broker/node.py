@@ -445,6 +445,8 @@ class Node:
                 self.on_unreconciled(hosted)
             elif self.directory.has_leader(hosted.group):
                 hosted.run(hosted.replica.election.on_leader_announced)
+        if wire.MEMBERSHIP in groups:  # The lease may depend on it.
+            self.on_state_changed()
         self.metadata.changed.notify()
 
     # Events from the replicas.

@@ -5,6 +5,7 @@ routes, checks a login or changes a definition only while it holds the lease. It
 
 - it has heartbeats from a majority of the voting nodes, or the catalog needs its own vote and it
   has applied every change that it has logged;
+- that is also so without the nodes that are leaving, unless membership's leader is in reach;
 - those nodes trust their copies, which after a restart may lack changes that they had applied;
 - its copy has reached every index that they had when they came to count;
 - it has not stood still, which would have let those links lapse unnoticed.
@@ -78,10 +79,15 @@ class CatalogLease:
 
     def unready_reason(self) -> str | None:
         """As `doubt`, but for a pause of the node's own, which passes within a round trip."""
-        own, nodes = self._links.node_id, self._membership_state.state.nodes
         if not self._links.in_service:
             return self.starting_reason or "this node is out of service"
-        voters = self._membership_state.state.voters_among(nodes)
+        electorates = self._membership_state.state.electorates()
+        if self._membership_state.is_led:  # That leader would tell of a removal.
+            del electorates[1:]
+        return next(filter(None, map(self._unready_among, electorates)), None)
+
+    def _unready_among(self, voters: Collection[str]) -> str | None:
+        own, nodes = self._links.node_id, self._membership_state.state.nodes
         in_touch = [node for node in voters if node == own or node in self._reports.of_peers]
         has_veto = self._has_a_veto(voters, in_touch)
         if len(in_touch) <= len(voters) // 2 and not has_veto:

@@ -118,6 +118,13 @@ class Membership:
         """Those of them that vote on the catalog and on membership. The others follow."""
         return zones.voters_among(nodes, self.zone_of) if self.has_zones else nodes
 
+    def electorates(self) -> list[Collection[str]]:
+        """The voters and, if some nodes are leaving, those that will vote once they have left.
+        The others may have completed a removal without this node's hearing of it."""
+        staying = self.staying()
+        later = [self.voters_among(staying)] if 0 < len(staying) < len(self.nodes) else []
+        return [self.voters_among(self.nodes), *later]
+
     def record_of(self, queue: QueueDefinition) -> MirrorRecord:
         """Until its first change, a queue's record is implied by its founders."""
         if stored := self.mirrors.get(queue.id):

@@ -111,6 +111,10 @@ class SharedState(Generic[S]):
     def trusted(self) -> bool:
         return self._vouched_index is not None and self.index >= self._vouched_index
 
+    @property
+    def is_led(self) -> bool:
+        return self._directory.lead(self.group) is not None
+
     def vouch(self, index: int) -> None:
         if not self.trusted:
             self._vouched_index = index

@@ -69,9 +69,9 @@ class Spreader:
             if not await self._outwait(missed, index):
                 return False
             # Only a node that was told from here passes it on, so every majority must have one.
-            voters = self._membership.voters_among(self._membership.nodes)
-            if len(set(missed).intersection(voters)) > len(voters) // 2:
-                return False
+            for voters in self._membership.electorates():
+                if len(set(missed).intersection(voters)) > len(voters) // 2:
+                    return False
             if are_turned_away and missed == removed and not failed:
                 self._shut_out.update(removed)
         self.index = max(self.index, index)
