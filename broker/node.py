@@ -445,7 +445,7 @@ class Node:
                 self.on_unreconciled(hosted)
             elif self.directory.has_leader(hosted.group):
                 hosted.run(hosted.replica.election.on_leader_announced)
-        if wire.MEMBERSHIP in groups:  # The lease may depend on it.
+        if any(group in groups for group in self.metadata.shared):  # The lease may depend on it.
             self.on_state_changed()
         self.metadata.changed.notify()
 

@@ -123,6 +123,8 @@ class Reconciler:
             return False
         if self._follow_repair(queue):
             return False
+        if group == wire.CATALOG and self._id in replica.roster.voters:
+            self._hosted.has_been_unwanted |= self._id not in self._membership.staying("disc")
         leader = replica.leader
         unanswered = leader is not None and (self._probe_again(leader) | self._excuse(leader))
         if queue and replica.roster.rule is Rule.MIRROR:

@@ -95,6 +95,8 @@ class HostedReplica:
         self._commits: dict[asyncio.Future[Any], None] = {}
         self._pause_s = self._failed_at = 0.0
         self.reopened_at = self.now() if log.last_index else -math.inf
+        self._opened_index = log.last_index
+        self.has_been_unwanted = False  # Its leader may have left it out, even if that has changed.
         log.on_failure = self._fence
         self.replica = Replica(self, log, machine, Tuning(checkpoint_bytes, eager=group < 0))
 
@@ -113,7 +115,11 @@ class HostedReplica:
         logged_index = max(logged_index, replica.follower.command_index)
         if self.closed or logged_index > max(index, replica.applied_index):
             return False
-        # The other of two voters can give a learner its vote, and then do without this replica.
+        # The other of two voters goes on alone if this replica is unwanted, or does not run.
+        is_counted_on = replica.log.last_index > self._opened_index and not self.has_been_unwanted
+        if len(replica.roster.voters) > 1 and not is_counted_on:
+            return False
+        # It can also give a learner its vote, and then do without this replica.
         return all(
             self.node_id in roster.voters and (len(roster.voters) == 1 or len(roster.members) == 2)
             for _, roster in replica.rosters

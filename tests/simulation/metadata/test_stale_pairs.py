@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+from contextlib import suppress
 
 import pytest
 
@@ -110,6 +111,49 @@ async def test_a_node_does_not_route_alone_once_it_may_have_lost_its_vote(cluste
         await news.publish(b"headline")
 
     await check_that_a_confirm_is_true(cluster, cluster.background(bind_and_publish()), inbox)
+
+
+@story(nodes=2, seeds=2)
+async def test_a_node_does_not_route_alone_once_a_full_disk_may_have_cost_its_vote(cluster):
+    leader, late, inbox, news = await prepare(cluster)
+    replica = cluster[leader].replicas[wire.CATALOG]
+    hosted = cluster[late].node.replicas.hosted[wire.CATALOG]
+    cluster.network.slow(leader, late, delay_s=0.05)
+    cluster[late].host.call(hosted.contain, OSError(errno.ENOSPC, "No space left on device"))
+    await until_at_once(lambda: len(replica.roster.voters) == 1)
+    cluster.isolate(late)
+    await inbox.bind("news")
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(nodes=4, seeds=2)
+async def test_a_node_that_is_made_a_disc_node_again_does_not_count_on_its_old_vote(cluster):
+    for name in "cd":
+        await cluster.call("node.set_type", via="a", name=name, type="ram")
+    leader = next(n for n in "ab" if cluster[n].node.directory.leads(wire.CATALOG))
+    late = cluster.others(leader + "cd")
+    client, there = await cluster.client(leader), await cluster.client(late)
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node=leader)
+    await there.exchange("news").publish(b"before the binding")
+    replica = cluster[leader].replicas[wire.CATALOG]
+    cluster.network.slow(leader, late, delay_s=0.05)
+
+    async def set_type(type):
+        with suppress(Unavailable):  # The cut may hide the outcome.
+            await cluster.call("node.set_type", via="d", name=late, type=type)
+
+    cluster.background(set_type("ram"))
+    await until_at_once(lambda: len(replica.roster.voters) == 1)
+    cluster.cut(leader, late, drop=True)
+    await asyncio.sleep(3)
+    cluster.background(set_type("disc"))
+    await cluster.until(lambda: len(cluster[late].node.metadata.membership.staying("disc")) == 2)
+    cluster.isolate(late)
+    await inbox.bind("news")
+    publishing = cluster.background(there.exchange("news").publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
 
 
 @pytest.mark.parametrize("lost", ["leader", "follower"])
