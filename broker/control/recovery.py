@@ -22,6 +22,7 @@ from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.queues.replicated.restoring import restore_state
+from broker.ranges import Ranges
 from broker.replication.mirrors import RecordedReplica
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat
@@ -35,7 +36,7 @@ INDEXES_PER_INCARNATION = 1 << 40
 REPAIR_ELECTION_WAIT_S = 2.0
 
 STANDING = Call[[int], Sequence[Any] | None]("standing")
-HELD = Call[[int], int]("held")
+HELD = Call[[int], Sequence[Sequence[int]]]("held")
 FORCE = Call[[int], None]("force")
 REOPEN = Call[[int, bool], None]("reopen")
 
@@ -166,14 +167,18 @@ class ForcedRecovery:
             return source
         best = max(survivors, key=survivors.__getitem__)
         newest = max(survivors, key=lambda node: survivors[node].log_end)
-        if group > 0 and survivors[newest].log_end > survivors[best].log_end:
-            # One lacks older messages, and the other later ones.
-            try:
-                held = [await self._calls.call(node, HELD(group)) for node in (best, newest)]
-            except BrokerError as error:
-                raise Unranked(f"its replicas could not be compared: {error}") from None
-            return newest if held[1] > held[0] else best
-        return best
+        running = [node for node in survivors if survivors[node].is_running]
+        is_current = survivors[best].log_end == survivors[newest].log_end
+        if group < 0 or len(running) < 2 or (is_current and survivors[best].is_whole):
+            return best
+        # Each lacks older messages or later ones. Only the newest knows which are still wanted.
+        try:
+            answers = {node: await self._calls.call(node, HELD(group)) for node in running}
+        except BrokerError as error:
+            raise Unranked(f"its replicas could not be compared: {error}") from None
+        wanted = Ranges(answers[newest][0])
+        saved = {node: len(Ranges(held) & wanted) for node, (_, held) in answers.items()}
+        return max(running, key=lambda node: (saved[node], survivors[node]))
 
     def _damaged_source(self, group: int, survivors: dict[str, Standing]) -> str | None:
         """The node of a damaged replica, if all that run are unfinished copies. Copying is what
@@ -208,12 +213,15 @@ class ForcedRecovery:
             return Standing(known_index, True, is_whole, log_end, votes)
         return Standing(known_index, False) if shared or group in self._replicas.paths else None
 
-    async def _held(self, queue_id: int) -> int:
-        """How many messages it has the bodies of, counting all in entries that are not applied."""
+    async def _held(self, queue_id: int) -> Sequence[Sequence[int]]:
+        """The bounds of the messages that it knows of, and of those that it has the bodies of.
+        Both include all in entries that are not applied."""
         if (hosted := self._replicas.hosted.get(queue_id)) is None:
             raise Unavailable(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
-        applied = len(hosted.replica.machine.live) - hosted.replica.backfill.missing_count
-        return applied + sum(entry.size for entry in await hosted.unapplied_commands())
+        known, missing = hosted.replica.machine.live.copy(), hosted.replica.backfill.missing.copy()
+        for entry in await hosted.unapplied_commands():
+            known.add(entry.first, entry.first + entry.size)
+        return known.bounds, (known - missing).bounds
 
     async def _get_running(self, queue_id: int) -> None:
         """Raises Unavailable if this node has a replica that is sound, but cannot run yet."""

@@ -108,24 +108,53 @@ async def test_an_empty_newcomer_does_not_outrank_a_mirror_that_lacks_the_backlo
     assert await repair(cluster) == {"messages": 10, "messages_lost": 1}
 
 
+async def mirror_on(cluster, nodes):
+    policy = {"ha-mode": "nodes", "ha-params": list(nodes), "ha-sync-mode": "manual"}
+    await cluster.call("policy.set", name="ha", pattern="orders", definition=policy)
+    await cluster.until_shown("orders", online=list(nodes))
+
+
 @pytest.mark.parametrize(("backlog", "later", "saved"), [(2, 20, 20), (20, 2, 20)])
 @story()
 async def test_of_an_old_whole_mirror_and_a_new_partial_one_the_fuller_goes_on(
     cluster, backlog, later, saved
 ):
-    async def mirror_on(nodes):
-        policy = {"ha-mode": "nodes", "ha-params": nodes, "ha-sync-mode": "manual"}
-        await cluster.call("policy.set", name="ha", pattern="orders", definition=policy)
-        await cluster.until_shown("orders", online=nodes)
-
     orders = await cluster.declare("orders", node="a")
-    await mirror_on(["a", "b"])
+    await mirror_on(cluster, "ab")
     await orders.confirm(backlog, via="a")
-    await mirror_on(["a", "b", "c"])
+    await mirror_on(cluster, "abc")
     cluster.kill("b")
     await orders.confirm(later, via="a")
     await lose(cluster, "a", returning="b")
     assert (await repair(cluster))["messages"] == saved
+
+
+@story()
+async def test_messages_that_were_acked_since_do_not_count_for_an_old_mirror(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await mirror_on(cluster, "ab")
+    await orders.confirm(30, via="a")
+    await mirror_on(cluster, "abc")
+    cluster.kill("b")
+    await orders.confirm(20, via="a")
+    await orders.consume(29, via="a", prefetch=1)
+    await cluster.until(lambda: cluster.replica("c", "orders").backfill.missing_count == 1)
+    await lose(cluster, "a", returning="b")
+    assert await repair(cluster) == {"messages": 20, "messages_lost": 1}
+
+
+@pytest.mark.parametrize("older", "bc")
+@story()
+async def test_of_two_partial_mirrors_the_fuller_goes_on(cluster, older):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(1, via="a")
+    await mirror_on(cluster, "a" + older)
+    await orders.confirm(20, via="a")
+    await mirror_on(cluster, "abc")
+    await orders.confirm(2, via="a")
+    cluster.kill("a")
+    await cluster.until_shown("orders", leader=None)
+    assert await repair(cluster) == {"messages": 22, "messages_lost": 1}
 
 
 @pytest.mark.parametrize("becomes", ["quorum", "mirrored"])
