@@ -50,7 +50,7 @@ async def drain(host: JobHost) -> int:
     """
     backlog = serving(host).backlog
     host.run(backlog.apply_limits)
-    if backlog.owes_letters or (backlog.has_waiting and host.may_lack_a_policy()):
+    if backlog.owes_letters:
         raise Unavailable(f"{host.label} has yet to apply its limits")
     if backlog.deaths_uncommitted:
         await host.barrier()

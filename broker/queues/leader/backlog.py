@@ -89,17 +89,28 @@ class Backlog:
 
     @property
     def owes_letters(self) -> bool:
-        """Whether a limit may have yet to dead-letter messages that are past it."""
-        settings, is_in_doubt = self._host.settings, self._host.may_lack_a_policy()
-        if not self.has_waiting or (settings.dead_letter_exchange is None and not is_in_doubt):
+        """Whether some queued messages may have yet to become dead letters."""
+        settings = self._host.settings
+        if self._host.may_lack_a_policy():
+            # It may have missed any limit, and it hears no reject while its node catches up.
+            return bool(self._state.queued)
+        if not self.has_waiting or settings.dead_letter_exchange is None:
             return False
-        has_limit = settings.drops_head or settings.delivery_limit is not None
         return bool(
             self.expiry.timetable.is_due
             or self._spared()
+            or self._on_last_attempt(self._returning | self._postponing)
             or (settings.drops_head and self._excess())
-            or (is_in_doubt and has_limit and self.returning_count)
         )
+
+    def _on_last_attempt(self, numbers: Ranges) -> Ranges:
+        """Those of these that a requeue takes past the delivery limit."""
+        limit = self._host.settings.delivery_limit
+        last = numbers.copy() if limit == 0 else Ranges()
+        for used, group in self._state.attempts.items():
+            if limit is not None and used >= limit:
+                last |= numbers & group
+        return last
 
     def _spared(self) -> Ranges:
         """The waiting messages that were requeued past the delivery limit."""
@@ -273,13 +284,9 @@ class Backlog:
 
     def requeue(self, numbers: Ranges, delay_ms: int | None, done: Done) -> None:
         """They use an attempt, then wait for `delay_ms`, or else as the queue's back-off says."""
-        limit = self._host.settings.delivery_limit
-        spent = Ranges()
-        if limit is not None and not self._host.may_lack_a_policy():
-            spent = numbers.copy() if limit == 0 else spent
-            for used, group in self._state.attempts.items():
-                if used >= limit:
-                    spent |= numbers & group
+        has_limit = self._host.settings.delivery_limit is not None
+        applies = has_limit and not self._host.may_lack_a_policy()
+        spent = self._on_last_attempt(numbers) if applies else Ranges()
         self.remove(spent, "delivery_limit")
         self._take_back(numbers - spent, delay_ms, done, counts=True)
 

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from pamqp.commands import Basic, Queue
 
 from broker.peers import wire
 from tests.simulation.steps.mirrors import mirror
@@ -130,4 +131,67 @@ async def test_a_temporary_queue_passes_on_what_went_over_a_limit_while_its_node
     await asyncio.sleep(2)
     cluster.heal()
     await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "work"))
+    assert (await cluster.show("dead", via="a"))["messages"] == 1
+
+
+@story()
+async def test_an_auto_delete_queue_passes_on_what_went_over_its_limit_as_its_node_woke(cluster):
+    await cluster.declare("dead", node="a")
+    client = await cluster.client("c")
+    target = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    arguments = {"x-delivery-limit": 0} | target
+    work = await client.declare_queue("work", node="c", arguments=arguments, auto_delete=True)
+    async with work.consume() as messages:
+        await work.publish(b"bad")
+        held = await anext(messages)
+        cluster["c"].disk.latency_s = (0.5, 0.6)  # The node has caught up before the nack commits.
+        cluster.pause("c")
+        cluster.loop.call_later(2, cluster.resume, "c")
+        await held.nack()
+        cluster.background(client.close())
+    await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "work"))
+    assert (await cluster.show("dead", via="a"))["messages"] == 1
+
+
+@pytest.mark.parametrize("limit", ["message-ttl", "max-length"])
+@story()
+async def test_an_auto_delete_queue_passes_on_what_is_over_a_limit_that_a_policy_has_added(
+    cluster, limit
+):
+    await cluster.declare("dead", node="a")
+    client = await cluster.client("c")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    work = await client.declare_queue("work", node="c", arguments=arguments, auto_delete=True)
+    async with work.consume(prefetch=1) as messages:
+        await work.publish_many([b"held", b"waiting"])
+        await anext(messages)
+        cluster.isolate("c")
+        await cluster.call("policy.set", via="a", name="p", pattern="work", definition={limit: 0})
+        await asyncio.sleep(3)
+    await asyncio.sleep(2)
+    cluster.heal()
+    await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "work"))
+    assert (await cluster.show("dead", via="a"))["messages"] >= 1
+
+
+@story(seeds=4)
+async def test_an_exclusive_queue_passes_on_what_was_rejected_while_its_node_caught_up(cluster):
+    await cluster.declare("dead", node="a")
+    amqp = await cluster.amqp("c")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    await amqp.call(Queue.Declare(queue="private", exclusive=True, arguments=arguments))
+    await amqp.call(Basic.Consume(queue="private"))
+    await amqp.publish(b"bad", routing_key="private")
+    held = await amqp.receive(10)
+    cluster.isolate("c")
+    await cluster.call("exchange.declare", via="a", name="news")
+    cluster.heal()
+    async with asyncio.timeout(5):
+        while not cluster["c"].node.metadata.lease.is_behind:
+            await asyncio.sleep(0.00002)  # That lasts only for a round trip.
+    cluster.pause("ab")
+    cluster.loop.call_later(0.1, cluster.resume, "ab")
+    amqp.nack(held, requeue=False)
+    amqp.abort()
+    await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "private"))
     assert (await cluster.show("dead", via="a"))["messages"] == 1
