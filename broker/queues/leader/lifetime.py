@@ -8,7 +8,7 @@ catalog at leisure, and nothing goes with the queue that the decision did not kn
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from broker.protocol.errors import BrokerError, PreconditionFailed
+from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.queues.leader.backlog import Backlog, Done
 from broker.queues.leader.host import QueueHost, Timer
 from broker.queues.leader.intake import Intake
@@ -136,6 +136,9 @@ class Lifetime:
             if objection := self._objection_to(delete):
                 self._deletes.remove(delete)
                 delete.done(PreconditionFailed(f"{self._label} {objection}"))
+            elif self._host.now() >= delete.deadline:
+                self._deletes.remove(delete)  # Its caller asks again, if its client still waits.
+                delete.done(Unavailable(f"{self._label} has yet to apply its limits"))
         is_due = bool(self._deletes) or self._is_abandoned or self._has_expired
         # While letters are stuck the end is far off, so the queue goes on as usual.
         self._backlog.set_closing(

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from pamqp.commands import Basic, Queue
 
+from broker.client import Unavailable
 from broker.peers import wire
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
@@ -195,3 +196,18 @@ async def test_an_exclusive_queue_passes_on_what_was_rejected_while_its_node_cau
     amqp.abort()
     await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "private"))
     assert (await cluster.show("dead", via="a"))["messages"] == 1
+
+
+@story(nodes=5)
+async def test_a_conditional_delete_that_timed_out_takes_nothing_that_is_published_later(cluster):
+    orders = await declare(cluster, "classic", "orders", node="c")
+    await orders.publish(b"stale", expiration=4000)
+    cluster.cut("c", "ade")
+    await asyncio.sleep(5)
+    with pytest.raises(Unavailable):
+        await orders.delete(if_unused=True)
+    await orders.publish(b"later")
+    await asyncio.sleep(60)
+    cluster.heal()
+    await asyncio.sleep(5)
+    assert await bodies(orders) == b"later"
