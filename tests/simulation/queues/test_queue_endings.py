@@ -58,6 +58,20 @@ async def test_a_delay_queue_outlasts_a_message_that_it_is_still_writing(
     assert (await cluster.show("dead"))["messages"] == 1
 
 
+@story()
+async def test_a_delay_queue_outlasts_a_message_whose_requeue_it_is_still_writing(cluster):
+    await cluster.declare("dead", node="c")
+    delay = await declare(cluster, "classic", expires=3000, message_ttl=4000, **TO_DEAD)
+    await delay.publish(b"late")
+    held = await delay.get()
+    await asyncio.sleep(2)
+    cluster["a"].disk.stall()
+    cluster.loop.call_later(1.5, cluster["a"].disk.resume)
+    await held.nack()
+    await cluster.until(lambda: not exists(cluster, "work"))
+    assert (await cluster.show("dead"))["messages"] == 1
+
+
 @pytest.mark.parametrize(
     ("limits", "properties", "letters"),
     [
