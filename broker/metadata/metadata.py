@@ -90,8 +90,10 @@ class Metadata:
     async def remember_catalog(self) -> None:
         """Every majority of the nodes must know of a change that was reported as done, after a
         restart too. Their logs see to that, unless some of them keep none."""
-        if any(node.type == "ram" for node in self.membership.nodes.values()):
-            self.identity.catalog_index = self.catalog_state.index
+        has_ram_node = any(node.type == "ram" for node in self.membership.nodes.values())
+        if has_ram_node or not self.membership_state.trusted:
+            # After a restart the copy may have come from a peer that is behind.
+            self.identity.catalog_index = max(self.identity.catalog_index, self.catalog_state.index)
             await self._identity_file.save_or_stop(self.identity)
 
     def _on_report(self, node: str, before: Report | None, report: Report) -> None:

@@ -74,7 +74,8 @@ class SharedState(Generic[S]):
         on_fatal: Callable[[str], None],
         remember: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`remember` comes before this node tells a leader that it has a change."""
+        """`remember` comes before this node tells a leader that it has a change, and after it
+        has fetched any by itself."""
         self.group = group
         self.state = state
         self._calls = calls
@@ -243,9 +244,11 @@ class SharedState(Generic[S]):
         try:
             await self._pull(node)
         except Unavailable:
-            pass  # The next report starts another try.
+            return  # The next report starts another try.
         finally:
             self._pulling = False
+        if self._remember:  # This node may take the place of one that was told of those changes.
+            await self._remember()
 
     async def _pull(self, node: str) -> None:
         answer = await self._calls.call(node, self._since_call(self.index))

@@ -6,6 +6,7 @@ the change, or know by now that it may lack one.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import chain
 
 from broker.metadata.membership import Membership
 from broker.metadata.reports import Reports
@@ -39,38 +40,54 @@ class Spreader:
         self._timeout_s = timeout_s
         self.index = 0  # No node with the lease lacks a change up to this one.
         self._shut_out: set[str] = set()  # Removed nodes that can no longer hold the lease.
-        self._learn_call = Call[[str, int, int, bytes], None](f"learn {group}")
+        self._learn_call = Call[[str, int, int, bytes], Sequence[str]](f"learn {group}")
         self._relay_call = Call[[Sequence[str], int, int, bytes], None](f"relay {group}")
         calls.serve(self._relay_call, self._relay)
 
     def listen(self, learn: Callable[[str, int, int, bytes], Awaitable[None]]) -> None:
         """`learn` gets each change that a peer spreads, after that peer's id."""
-        self._calls.serve(self._learn_call, learn)
+
+        async def answer(source: str, previous: int, index: int, command: bytes) -> Sequence[str]:
+            """With the nodes that this one knows of, since the leader may have missed a join."""
+            await learn(source, previous, index, command)
+            return [*self._membership.nodes, *self._links.peers]
+
+        self._calls.serve(self._learn_call, answer)
 
     async def spread(self, previous: int, index: int, command: bytes) -> bool:
         """Returns whether every node with the lease is sure to have the change."""
-        change, own = (previous, index, command), self._links.node_id
-        told = await self._tell(list(self._links.peers), *change)
+        change, own, links = (previous, index, command), self._links.node_id, self._links
+        is_catalog = self._group == wire.CATALOG
+        # This node has the change, but like any other it counts only once it will remember it.
+        answers = await self._tell([own, *links.peers] if is_catalog else [*links.peers], *change)
+        told = [node for node in answers if node != own]
         # One that was cut off as it was removed goes on routing, like any other.
         removed = [node for node in self._membership.removed if node not in self._shut_out]
-        missed = [node for node in (*self._membership.nodes, *removed) if node not in (own, *told)]
-        if missed and self._group == wire.CATALOG:
+        known = dict.fromkeys(chain(self._membership.nodes, *answers.values()))
+        members = [node for node in known if node not in self._membership.removed]
+        missed = [node for node in (*members, *removed) if node not in (own, *told)]
+        if missed and is_catalog:
             # Those nodes may still hold the lease: through their other links, which then pass the
             # change on, or until they notice that they have lost this one.
-            links_before = dict(self._links.peers)
+            links_before = dict(links.peers)
             are_turned_away = bool(removed) and self._all_know_the_members()
-            relayed = await self._calls.call_each(told, self._relay_call(missed, *change))
+            relay = self._relay_call(missed, *change)
+            relayed = await self._calls.call_each(told, relay)
             if failed := [node for node in told if node not in relayed]:
-                peers = self._links.peers
+                peers = links.peers
                 if any(node in peers and peers[node] is links_before.get(node) for node in failed):
                     return False  # That relay is still there, and could not vouch for them.
-                # It may have been the last link of one of them until just now.
-                await asyncio.sleep(self._links.notice_s)
+                # It may have been the last link of one of them until just now. If that link has
+                # failed one way only, its two ends count their silences one after the other.
+                await asyncio.sleep(2 * links.notice_s)
+                relayed |= await self._calls.call_each(failed, relay)
             if not await self._outwait(missed, index):
                 return False
-            # Only a node that was told from here passes it on, so every majority must have one.
+            # Every majority must have a node that remembers the change, and has passed it on.
+            unsure = {*missed, *(n for n in failed if n not in relayed and not links.is_gone(n))}
+            unsure |= {own} - answers.keys()
             for voters in self._membership.electorates():
-                if len(set(missed).intersection(voters)) > len(voters) // 2:
+                if len(unsure.intersection(voters)) > len(voters) // 2:
                     return False
             if are_turned_away and missed == removed and not failed:
                 self._shut_out.update(removed)
@@ -83,10 +100,10 @@ class Spreader:
 
     async def _tell(
         self, nodes: Sequence[str], previous: int, index: int, command: bytes
-    ) -> list[str]:
-        """Returns those of the nodes that now have the change."""
+    ) -> dict[str, Sequence[str]]:
+        """Returns the answers of those nodes that now have the change."""
         request = self._learn_call(self._links.node_id, previous, index, command)
-        return list(await self._calls.call_each(nodes, request, timeout_s=LEARN_WAIT_S))
+        return await self._calls.call_each(nodes, request, timeout_s=LEARN_WAIT_S)
 
     async def _relay(self, nodes: Sequence[str], previous: int, index: int, command: bytes) -> None:
         """For the leader. A node that this one misses too may hold the lease by their link."""
