@@ -26,6 +26,10 @@ class Cast:
         """Await `role()` until the end, or `rounds` times. A fault may cut any round short."""
         self._tasks.append(self.cluster.background(self._play(role, rounds, then)))
 
+    def play_once(self, coroutine):
+        """The run does not end before it does. A fault may cut it short."""
+        self._tasks.append(self.cluster.background(despite_faults(coroutine)))
+
     async def play_with_client(self, role, *, rounds=None):
         """The same, for a role that is given a bundled client, the same one in every round."""
         random, names = self.random, self.cluster.names

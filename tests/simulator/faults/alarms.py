@@ -9,8 +9,6 @@ from contextlib import contextmanager
 
 from pamqp.commands import Basic
 
-from tests.simulator.cast import despite_faults
-
 NOTICE_S = 1
 ROOM_BYTES = 20_000_000  # Under the alarm's limit, and more than a run writes.
 
@@ -27,7 +25,7 @@ class AlarmFaults:
             return
         self._alarmed.add(name)
         with self._random.choice((self._low_memory, self._low_disk))(name) as lasts:
-            self._cluster.background(despite_faults(self._publish_into(name, lasts)))
+            self._cast.play_once(self._publish_into(name, lasts))
             await asyncio.sleep(self._random.choice((0, 3 * NOTICE_S)))
             await self._warden.a_while()
         self._cluster.note(f"end the cause of the alarm on {name}")
