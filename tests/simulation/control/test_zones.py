@@ -68,6 +68,11 @@ async def test_naming_zones_later_moves_the_replicas_that_share_one(cluster):
     for name in shown["members"][:2]:
         await cluster.restart(name, zone="rack")
         await cluster.ready()
+    # With only the first zone known, the queue could lose it as it is.
+    copies = [cluster[name].node.metadata.membership for name in cluster.names]
+    await cluster.until(
+        lambda: all(sum(bool(node.zone) for node in it.nodes.values()) == 2 for it in copies)
+    )
     moved = await cluster.settled("orders", can_lose_a_zone=True)
     assert spare in moved["members"]
     await asyncio.sleep(10)
