@@ -30,9 +30,9 @@ from broker.storage.salvage import Restate
 
 logger = logging.getLogger("broker.control")
 
-# A forced catalog or membership skips this many indexes, which is more than the lost nodes could
-# use in decades. So no queue id is used twice, and every node takes this state in place of its own.
-INDEXES_PER_INCARNATION = 1 << 40
+INDEXES_PER_SECOND = 1 << 20  # Far more than a group can use.
+INDEXES_SKIPPED = 1 << 40  # More than the lost nodes could use in decades.
+INDEX_BY_CLOCK_MAX = 1 << 52  # The journal and JSON hold no more than twice this.
 REPAIR_ELECTION_WAIT_S = 2.0
 
 STANDING = Call[[int], Sequence[Any] | None]("standing")
@@ -57,6 +57,17 @@ class Unranked(Unavailable):
 
 def _may_lead_alone(queue: QueueDefinition) -> bool:
     return queue.type != "quorum" or bool(queue.original_type) or len(queue.nodes) == 1
+
+
+def index_after_recovery(index: int, incarnation: int) -> int:
+    """Where a forced catalog or membership goes on: above every index that another node may have.
+    So no queue id is used twice, and every node takes this state in place of its own.
+
+    An incarnation is a time in seconds, so this is also above an earlier recovery that the survivor
+    never heard of. If the clock is plainly wrong, only the survivor's index is there to go by.
+    """
+    by_clock = INDEXES_SKIPPED + incarnation * INDEXES_PER_SECOND
+    return by_clock if index < by_clock < INDEX_BY_CLOCK_MAX else index + INDEXES_SKIPPED
 
 
 class ForcedRecovery:
@@ -280,7 +291,7 @@ class ForcedRecovery:
         if shared := self._metadata.shared.get(group):
             for entry in unapplied:
                 shared.apply(entry)
-            shared.leap(INDEXES_PER_INCARNATION)
+            shared.leap_to(index_after_recovery(shared.index, incarnation))
         hosted.run(hosted.replica.force_sole, incarnation, epoch, shared.index if shared else 0)
         await self._metadata.changed.until(lambda: self._directory.leads(group), self._timeout_s)
         if group == wire.CATALOG:

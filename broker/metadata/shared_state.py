@@ -159,9 +159,9 @@ class SharedState(Generic[S]):
             self._recent.clear()
             self._on_change()
 
-    def leap(self, indexes: int) -> None:
+    def leap_to(self, index: int) -> None:
         """For a forced recovery: every other node must now load this copy whole."""
-        self.index += indexes
+        self.index = index
         self._recent.clear()
 
     # Changing it.
