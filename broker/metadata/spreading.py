@@ -7,6 +7,7 @@ the change, or know by now that it may lack one.
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from broker.metadata.membership import Membership
 from broker.metadata.reports import Reports
@@ -19,9 +20,17 @@ POLL_S = 0.05
 LEARN_WAIT_S = 3.0
 UNHEARD = "some nodes have yet to hear of the change"
 
+Answers = dict[str, Sequence[str]]  # For each node that has the change, the nodes that it knows of.
+
+
+class Change(NamedTuple):
+    previous: int  # The index of the change before it.
+    index: int  # type: ignore[assignment]
+    command: bytes
+
 
 class Spreader:
-    """A change is the index before it, its own index, and its command."""
+    """Tells the other nodes of one group's changes, and passes on those of another leader."""
 
     def __init__(
         self,
@@ -56,58 +65,88 @@ class Spreader:
 
     async def spread(self, previous: int, index: int, command: bytes) -> bool:
         """Returns whether every node with the lease is sure to have the change."""
-        change, own, links = (previous, index, command), self._links.node_id, self._links
-        is_catalog = self._group == wire.CATALOG
-        # This node has the change, but like any other it counts only once it will remember it.
-        answers = await self._tell([own, *links.peers] if is_catalog else [*links.peers], *change)
+        change, peers = Change(previous, index, command), self._links.peers
+        if self._group == wire.CATALOG:
+            # This node has the change, but like any other it counts only once it will remember it.
+            answers = await self._tell([self._links.node_id, *peers], change)
+            if not await self._cover_the_missed(answers, change):
+                return False
+        else:
+            await self._tell([*peers], change)
+        self.index = max(self.index, index)
+        return True
+
+    async def _cover_the_missed(self, answers: Answers, change: Change) -> bool:
+        """Nodes that gave no answer may still hold the lease: through their other links, which then
+        pass the change on, or until they notice that they have lost this one. Returns whether each
+        is sure to have the change, or to have lost the lease."""
+        own = self._links.node_id
         told = [node for node in answers if node != own]
         # One that was cut off as it was removed goes on routing, like any other.
         removed = [node for node in self._membership.removed if node not in self._shut_out]
-        known = dict.fromkeys(chain(self._membership.nodes, *answers.values()))
-        members = [node for node in known if node not in self._membership.removed]
-        missed = [node for node in (*members, *removed) if node not in (own, *told)]
-        if missed and is_catalog:
-            # Those nodes may still hold the lease: through their other links, which then pass the
-            # change on, or until they notice that they have lost this one.
-            links_before = dict(links.peers)
-            are_turned_away = bool(removed) and self._all_know_the_members()
-            relay = self._relay_call(missed, *change)
-            relayed = await self._calls.call_each(told, relay)
-            if failed := [node for node in told if node not in relayed]:
-                peers = links.peers
-                if any(node in peers and peers[node] is links_before.get(node) for node in failed):
-                    return False  # That relay is still there, and could not vouch for them.
-                # It may have been the last link of one of them until just now. If that link has
-                # failed one way only, its two ends count their silences one after the other.
-                await asyncio.sleep(2 * links.notice_s)
-                relayed |= await self._calls.call_each(failed, relay)
-            if not await self._outwait(missed, index):
-                return False
-            # Every majority must have a node that remembers the change, and has passed it on.
-            unsure = {*missed, *(n for n in failed if n not in relayed and not links.is_gone(n))}
-            unsure |= {own} - answers.keys()
-            for voters in self._membership.electorates():
-                if len(unsure.intersection(voters)) > len(voters) // 2:
-                    return False
-            if are_turned_away and missed == removed and not failed:
-                self._shut_out.update(removed)
-        self.index = max(self.index, index)
+        missed = [n for n in (*self._members_known_to(answers), *removed) if n not in (own, *told)]
+        if not missed:
+            return True
+        are_turned_away = bool(removed) and self._all_know_the_members()
+        failed = await self._ask_to_relay(told, missed, change)
+        if failed is None:
+            return False
+        silent = await self._ask_again(failed, missed, change)
+        if not await self._outwait(missed, change.index):
+            return False
+        # Every majority must have a node that remembers the change, and has passed it on.
+        unsure = {*missed, *(node for node in silent if not self._links.is_gone(node))}
+        if self._has_a_majority(unsure if own in answers else {own, *unsure}):
+            return False
+        if are_turned_away and missed == removed and not failed:
+            self._shut_out.update(removed)
         return True
+
+    def _members_known_to(self, answers: Answers) -> list[str]:
+        """To this node, or to any that has answered."""
+        known = dict.fromkeys(chain(self._membership.nodes, *answers.values()))
+        return [node for node in known if node not in self._membership.removed]
+
+    async def _ask_to_relay(
+        self, relays: Sequence[str], missed: Sequence[str], change: Change
+    ) -> list[str] | None:
+        """Returns the relays whose links broke meanwhile, or None if one is still there and could
+        not vouch for the missed nodes."""
+        peers, before = self._links.peers, dict(self._links.peers)
+        relayed = await self._calls.call_each(relays, self._relay_call(missed, *change))
+        failed = [node for node in relays if node not in relayed]
+        if any(node in peers and peers[node] is before.get(node) for node in failed):
+            return None
+        return failed
+
+    async def _ask_again(
+        self, relays: Sequence[str], missed: Sequence[str], change: Change
+    ) -> list[str]:
+        """Waits in place of relays whose links broke. Returns those that still give no answer."""
+        if not relays:
+            return []
+        # Each may have been the last link of a missed node until just now. If that link has failed
+        # one way only, its two ends count their silences one after the other.
+        await asyncio.sleep(2 * self._links.notice_s)
+        relayed = await self._calls.call_each(relays, self._relay_call(missed, *change))
+        return [node for node in relays if node not in relayed]
+
+    def _has_a_majority(self, nodes: set[str]) -> bool:
+        electorates = self._membership.electorates()
+        return any(len(nodes.intersection(voters)) > len(voters) // 2 for voters in electorates)
 
     def _all_know_the_members(self) -> bool:
         reports = [*map(self._reports.of, self._membership.nodes)]
         return all(reports) and len({it.membership_index for it in reports if it}) == 1
 
-    async def _tell(
-        self, nodes: Sequence[str], previous: int, index: int, command: bytes
-    ) -> dict[str, Sequence[str]]:
+    async def _tell(self, nodes: Sequence[str], change: Change) -> Answers:
         """Returns the answers of those nodes that now have the change."""
-        request = self._learn_call(self._links.node_id, previous, index, command)
+        request = self._learn_call(self._links.node_id, *change)
         return await self._calls.call_each(nodes, request, timeout_s=LEARN_WAIT_S)
 
     async def _relay(self, nodes: Sequence[str], previous: int, index: int, command: bytes) -> None:
         """For the leader. A node that this one misses too may hold the lease by their link."""
-        told = await self._tell(nodes, previous, index, command)
+        told = await self._tell(nodes, Change(previous, index, command))
         if not await self._outwait([node for node in nodes if node not in told], index):
             raise Unavailable(UNHEARD)
 
