@@ -43,7 +43,7 @@ class Backlog:
         self.frozen = True
         # While the queue is about to end, no message expires or overflows, so the outbox empties.
         self.is_closing = False
-        self.deaths_uncommitted = 0
+        self.deaths_uncommitted = self.restores_uncommitted = 0
         self.dropped: dict[str, int] = {}  # Messages that went nowhere, by cause.
         self._returning = Ranges()
         self._postponing = Ranges()
@@ -94,14 +94,22 @@ class Backlog:
         if self._host.may_lack_a_policy():
             # It may have missed any limit, and it hears no reject while its node catches up.
             return bool(self._state.queued)
-        if not self.has_waiting or settings.dead_letter_exchange is None:
+        if settings.dead_letter_exchange is None:
             return False
-        return bool(
-            self.expiry.timetable.is_due
-            or self._spared()
-            or self._on_last_attempt(self._returning | self._postponing)
-            or (settings.drops_head and self._excess())
+        return self.expects_any or bool(
+            self.waiting
+            and (
+                self.expiry.timetable.is_due
+                or self._spared()
+                or (settings.drops_head and self._excess())
+            )
         )
+
+    @property
+    def expects_any(self) -> bool:
+        """Whether a requeue or a restore has yet to commit. Its messages may be past any limit
+        already, and no limit looks at them until they wait."""
+        return bool(self.returning_count or self.restores_uncommitted)
 
     def _on_last_attempt(self, numbers: Ranges) -> Ranges:
         """Those of these that a requeue takes past the delivery limit."""

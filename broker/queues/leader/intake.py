@@ -191,11 +191,13 @@ class Intake:
 
         def on_applied(added: Ranges) -> None:
             self.uncommitted_count -= count
+            self._backlog.restores_uncommitted -= 1
             self._backlog.add_restored(added & self._state.queued)
             if added & self._state.outbox.messages:
                 self._host.on_dead_letters()
 
         self.uncommitted_count += count
+        self._backlog.restores_uncommitted += 1
         self._host.propose(command, on_applied, payload=payload, size=count)
 
     def forget(self, producer: bytes) -> None:

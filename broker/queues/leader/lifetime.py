@@ -171,8 +171,8 @@ class Lifetime:
         period_ms = settings.expires_ms or 0
         if self._intake.awaits_any_with_ttl(period_ms):
             return True  # It would be confirmed just ahead of the tombstone.
-        if backlog.returning_count:
-            return True  # Their TTLs are watched only once they wait again.
+        if backlog.expects_any:
+            return True  # Their TTLs are watched only once they wait.
         soon_ms = self._host.wall_ms() + period_ms
         return bool(backlog.waiting) and backlog.expiry.may_find_any_by(soon_ms)
 

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from pamqp.commands import Basic
+from pamqp.commands import Basic, Queue
 
 from broker.client import NotFound, PreconditionFailed, PublishRefused, ResourceLocked, Unavailable
 from broker.hosting.led_queue import LedQueue
@@ -286,3 +286,36 @@ async def test_a_delete_if_empty_never_takes_a_restored_message(cluster):
         await work.delete(if_empty=True)
     await loading
     assert await bodies(work) == b"restored"
+
+
+@pytest.mark.parametrize("limit", [{"x-message-ttl": 1000}, {"x-max-length": 0}], ids=str)
+@pytest.mark.parametrize("ending", ["auto_delete", "exclusive"])
+@story()
+async def test_a_temporary_queue_passes_on_what_comes_back_past_a_limit(cluster, ending, limit):
+    await cluster.declare("dead", node="c")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"} | limit
+    amqp = await cluster.amqp("a")
+    await amqp.call(
+        Queue.Declare(queue="work", durable=True, arguments=arguments, **{ending: True})
+    )
+    await amqp.call(Basic.Consume(queue="work"))
+    await amqp.publish(b"held", routing_key="work")
+    await amqp.receive(10)
+    await asyncio.sleep(2)
+    amqp.abort()
+    await cluster.until(lambda: not exists(cluster, "work"))
+    assert (await cluster.show("dead"))["messages"] == 1
+
+
+@story()
+async def test_a_delay_queue_outlasts_a_message_that_it_is_still_restoring(cluster):
+    await cluster.declare("dead", node="c")
+    await declare(cluster, "classic", expires=1000, message_ttl=500, **TO_DEAD)
+    target = {"via": "b", "vhost": "/", "name": "work", "token": b"backup"}
+    chunk = encode_chunk(Chunk([(encode_route("", "work"), bytes(2), b"restored")], [Facts(1)]))
+    await cluster.call("restore.begin", **target)
+    cluster["a"].disk.stall()
+    cluster.loop.call_later(1.5, cluster["a"].disk.resume)
+    await cluster.call("restore.load", position=0, chunk=chunk, **target)
+    await cluster.until(lambda: not exists(cluster, "work"))
+    assert (await cluster.show("dead"))["messages"] == 1
