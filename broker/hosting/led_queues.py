@@ -137,6 +137,8 @@ class LedQueues:
         if queue_id not in self.led or queue_id not in self._catalog.queues:
             self._dormant.wake(queue_id)
             raise Unavailable(f"{self._metadata.label(queue_id)} is changing leader")
+        if self._held:  # A call must not overtake what is held: a deletion would miss a reject.
+            raise Unavailable(f"{self._metadata.label(queue_id)} is on a node that is catching up")
         self.led[queue_id].is_used = True
         return self.led[queue_id]
 

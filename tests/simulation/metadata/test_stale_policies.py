@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from pamqp.commands import Basic, Queue
 
+from broker.catalog import catalog
 from broker.client import Unavailable
 from broker.peers import wire
 from tests.simulation.steps.mirrors import mirror
@@ -211,3 +212,34 @@ async def test_a_conditional_delete_that_timed_out_takes_nothing_that_is_publish
     cluster.heal()
     await asyncio.sleep(5)
     assert await bodies(orders) == b"later"
+
+
+@story(seeds=4)
+async def test_an_exclusive_queue_passes_on_a_reject_that_waits_for_a_policy_to_be_matched(
+    cluster, monkeypatch
+):
+    monkeypatch.setattr(catalog, "_SLICE", 1)  # As with tens of thousands of queues.
+    for number in range(20):
+        await cluster.declare(f"other-{number}", node="a")
+    await cluster.declare("dead", node="a")
+    amqp, node = await cluster.amqp("c"), cluster["c"].node
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    await amqp.call(Queue.Declare(queue="private", exclusive=True, arguments=arguments))
+    await amqp.call(Basic.Consume(queue="private"))
+    await amqp.publish(b"bad", routing_key="private")
+    held = await amqp.receive(10)
+    cluster.isolate("c")
+    await cluster.call("policy.set", via="a", name="p", pattern="x", definition={"max-length": 1})
+    cluster.heal()
+    async with asyncio.timeout(5):
+        while not node.metadata.lease.is_behind:
+            await asyncio.sleep(0.00002)  # That lasts only for a round trip.
+    cluster.pause("ab")
+    cluster.loop.call_later(0.1, cluster.resume, "ab")
+    amqp.nack(held, requeue=False)
+    (session,) = [each for each in node.sessions if each.channels]
+    cluster["a"].disk.latency_s = (0.5, 0.6)
+    await node.metadata.changed.until(lambda: not node.metadata.lease.doubt(), 5)
+    session.close()  # Its connection is lost just then.
+    await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "private"))
+    assert (await cluster.show("dead", via="a"))["messages"] == 1
