@@ -7,6 +7,7 @@ routes, checks a login or changes a definition only while it holds the lease. It
   has applied every change that it has logged;
 - that is also so without the nodes that are leaving, unless membership's leader is in reach;
 - those nodes trust their copies, which after a restart may lack changes that they had applied;
+- they have answered a ping that it sent just now, since a heartbeat may have been long on its way;
 - its copy has reached every index that they had when they came to count;
 - it has not stood still, which would have let those links lapse unnoticed.
 
@@ -99,6 +100,10 @@ class CatalogLease:
         sure = [node for node in in_touch if node == own or reports[node].trusts_catalog]
         if len(sure) <= len(voters) // 2 and not has_veto:
             return "waiting for other nodes to catch up with the catalog"
+        # A pause of its own makes every answer late. That is a matter for `doubt`.
+        overdue = [] if self._links.may_be_stale() else self._links.overdue()
+        if sum(node not in overdue for node in sure) <= len(voters) // 2 and not has_veto:
+            return "the other nodes take too long to answer: see peer_silence_s"
         if not self._membership_state.trusted and not has_veto:
             return self._diagnosis.why_no_membership()
         if self.is_behind or not self._catalog_state.state.initialised:

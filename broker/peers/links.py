@@ -87,8 +87,8 @@ class Links:
         self._absences = Absences()
         self._gone: set[str] = set()  # As of the last tick, to notice a change.
         self.handlers: Handlers = {
-            **wire.PING.handled_by(lambda node, serial: self.send(node, wire.PONG(serial))),
-            **wire.PONG.handled_by(self._trust_again),
+            **wire.PING.handled_by(self._on_ping),
+            **wire.PONG.handled_by(self._on_pong),
             **wire.GOODBYE.handled_by(self._absences.on_departure),
         }
         self.dial_errors: dict[str, str] = {}
@@ -181,6 +181,22 @@ class Links:
     def _is_late(self) -> bool:
         """Whether slow ticks have kept a silent link up for longer than its far end allows for."""
         return self._loop.time() - self._all_heard_at > self.notice_s
+
+    def overdue(self) -> list[str]:
+        """The peers that may have lost their links to this node, and waited out `notice_s`. What
+        still arrives from them shows nothing, since it may have been long on its way."""
+        since = self._loop.time() - self.notice_s
+        return [node for node, peer in self.peers.items() if peer.answered_at < since]
+
+    def _on_ping(self, node: str, standstill: int, sent_at: float) -> None:
+        self.send(node, wire.PONG(standstill, sent_at))
+
+    def _on_pong(self, node: str, standstill: int, sent_at: float) -> None:
+        if node in self.overdue():
+            self._events.on_state_changed()
+        self.peers[node].answered_at = sent_at
+        if node in self._doubted:
+            self._trust_again(node, standstill)
 
     def pause_check(self) -> Callable[[], None]:
         """A check that raises once this node has stood still. It wakes without links, and must not
@@ -301,7 +317,6 @@ class Links:
                 self._absences.forget()
                 self._standstills += 1
                 self._doubted = set(self.peers)
-                self.broadcast(wire.PING(self._standstills))
             # What was read since the last tick may have lain unread for all of that time.
             self._tick_times.append(self._ticked_at)
             self._ticked_at = self._loop.time()
@@ -312,6 +327,7 @@ class Links:
                     peer.close()
             self._time_silences()
             self._review_absences(tick_s)
+            self.broadcast(wire.PING(self._standstills, self._ticked_at))
             self._events.on_heartbeat()
             self.dial_missing()
             await asyncio.sleep(tick_s)

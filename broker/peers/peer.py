@@ -73,6 +73,8 @@ class Peer(asyncio.Protocol):
         self.error: BrokerError = Unavailable("the connection closed")
         self.silent_ticks = 0
         self._loop = asyncio.get_running_loop()
+        # The other end is known to have had this connection at this time or later.
+        self.answered_at = self._loop.time()
         self._reader = FrameReader(HANDSHAKE_FRAME_BYTES_MAX)
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
         self._nonces = b""

@@ -40,8 +40,8 @@ FROM_LEADER = Kind[[int, int, Array]](7)  # queue id, reign, a message of queues
 DIRECT_REPLY = Kind[[str, str, Array, bool]](8)  # vhost, address, messages, whether to pass it on
 ADMISSION = Kind[[Failure]](9)  # The answer to a node that asks to join.
 EXPELLED = Kind[[]](10)  # The receiver has been removed from the cluster.
-PING = Kind[[int]](11)  # serial
-PONG = Kind[[int]](12)  # The serial of the ping that it answers.
+PING = Kind[[int, float]](11)  # How often the sender has stood still, and the time by its clock.
+PONG = Kind[[int, float]](12)  # The fields of the ping that it answers.
 GOODBYE = Kind[[]](13)  # The sender is leaving service, so its boot is over.
 # A `stamps.Sighting` by node id: the sender's own, and any that it passes on.
 STAMPS = Kind[[Mapping[str, Array]]](14)

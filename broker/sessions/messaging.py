@@ -28,7 +28,9 @@ class Gate:
     @property
     def takes_publishes(self) -> bool:
         """Each publish asks, so all that can change only with the metadata is worked out before."""
-        return self._is_open and not self._links.may_be_stale()
+        if not self._is_open or self._links.may_be_stale():
+            return False
+        return not (self._links.overdue() and self._metadata.lease.doubt())
 
     def review(self) -> None:
         self.blocked_reason = self._metadata.reports.blocked_reason()

@@ -91,3 +91,26 @@ async def test_a_binding_waits_for_a_node_whose_join_the_leader_has_yet_to_hear_
     await binding
     publishing = cluster.background(news.publish(b"headline"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=3)
+async def test_a_relay_that_only_looks_gone_vouches_for_nobody(cluster):
+    """A firewall refuses its port, while its slow link keeps up the lease of the node behind it."""
+    inbox, news = await with_one_disc_node(cluster)
+    cluster.cut("a", "c")
+    for tenths in range(1, 60):  # By degrees, so that the link never falls silent.
+        cluster.network.slow("b", "c", delay_s=tenths / 10)
+        await asyncio.sleep(0.3)
+    relay = cluster["b"].node.metadata.catalog_state
+    before = relay.index
+    binding = asyncio.ensure_future(inbox.bind("news", timeout=15))
+    await until_at_once(lambda: relay.index > before)
+    await asyncio.sleep(0.2)
+    cluster.network.refuse("a", "b")
+    cluster.network.break_links("a", "b")
+    try:
+        await binding
+    except Unavailable:
+        return
+    publishing = cluster.background(news.publish(b"headline"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
