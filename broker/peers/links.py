@@ -299,9 +299,10 @@ class Links:
         self._events.on_link(node, True)
 
     def _lose(self, peer: Peer) -> None:
-        del self.peers[peer.hello.id]
-        if self._is_late():  # The doubt must last until the loss has been acted on.
+        # The doubt must last until the loss has been acted on.
+        if self._is_late() or peer.hello.id in self.overdue():
             self._doubted.add(peer.hello.id)
+        del self.peers[peer.hello.id]
         if peer.hello.in_service:
             self._lost_at[peer.hello.id] = self._loop.time()
             # Only a dial can tell a death from a pause, and the next tick may be far off.

@@ -47,3 +47,24 @@ async def test_a_node_behind_slower_links_says_so_and_routes_again_when_they_men
     cluster.heal()
     await cluster.ready()
     await news.publish(b"confirmed")
+
+
+@story(seeds=6)
+async def test_a_lease_that_has_run_out_does_not_return_as_the_slow_links_close(cluster):
+    _, late, inbox, news = await prepare(cluster)
+    await slow_down_towards(cluster, late, 10)
+    cluster.cut(late, cluster.others(late), one_way=True)
+    await asyncio.sleep(1.3)
+    binding = asyncio.ensure_future(inbox.bind("news"))
+    await asyncio.sleep(0.6)
+    cluster.isolate(late)
+    await binding
+    for other in cluster.others(late):
+        cluster.network.break_links(late, other)
+    # A busy moment, so that one turn of the loop brings the links' ends and then the publish.
+    await asyncio.sleep(0)
+    cluster.pause(late)
+    publishing = cluster.background(news.publish(b"headline"))
+    await asyncio.sleep(0.05)
+    cluster.resume(late)
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
