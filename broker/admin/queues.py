@@ -92,7 +92,7 @@ async def _declare(
                 await admin.metadata.catalog_state.spread_own()
                 return await _counted(admin, session, existing)
             except (NotFound, QueueDown) as error:
-                if isinstance(error, QueueDown) and not await _is_on_its_way_out(admin, existing):
+                if isinstance(error, QueueDown) and not await _is_lost(admin, existing):
                     raise
                 await admin.metadata.change_catalog(commands.DeleteQueue(existing.id))
     if not admin.catalog.find_queue(wanted.vhost, wanted.name):
@@ -114,6 +114,11 @@ async def _is_on_its_way_out(admin: Admin, queue: QueueDefinition) -> bool:
     if owner and exclusive.is_from_here(owner) and not exclusive.is_connected(owner):
         return True
     return await admin.reaper.is_orphan(queue)
+
+
+async def _is_lost(admin: Admin, queue: QueueDefinition) -> bool:
+    """Whether a temporary queue has no replica left, and so no dead letters to wait for."""
+    return not queue.durable and await admin.reaper.is_orphan(queue._replace(owner=None))
 
 
 def _was_left_behind(admin: Admin, queue: QueueDefinition, wanted: QueueDefinition) -> bool:

@@ -1,6 +1,7 @@
 """A queue that ends by itself, or by a conditional delete, takes nothing with it unawares."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from pamqp.commands import Basic, Queue
@@ -319,3 +320,23 @@ async def test_a_delay_queue_outlasts_a_message_that_it_is_still_restoring(clust
     await cluster.call("restore.load", position=0, chunk=chunk, **target)
     await cluster.until(lambda: not exists(cluster, "work"))
     assert (await cluster.show("dead"))["messages"] == 1
+
+
+@story(seeds=4)
+async def test_a_declare_leaves_an_exclusive_queue_that_only_its_node_cannot_reach(cluster):
+    await cluster.declare("dead", node="b")
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    options = {"exclusive": True, "arguments": arguments | {"x-message-ttl": 2000}}
+    with pytest.MonkeyPatch.context() as patch:  # Three connections of one client.
+        patch.setattr("broker.client.link.secrets.token_bytes", bytes)
+        first, second, third = [await cluster.client(via, timeout=100) for via in "abb"]
+    await first.declare_queue("work", **options)
+    work = await second.declare_queue("work", **options)
+    await work.publish(b"1")
+    cluster.cut("a", "b")
+    await asyncio.sleep(57)  # So that node b finds it gone in the middle of the declare.
+    cluster.loop.call_later(2, cluster.background, second.close())
+    with suppress(Unavailable):
+        await third.declare_queue("work", **options)
+    cluster.heal()
+    await cluster.until_shown("dead", messages=1)
