@@ -53,6 +53,7 @@ class LedQueue:
         self,
         hosted: HostedReplica,
         woken: Woken | None,
+        is_held_up: Callable[[], bool],
         *,
         links: Links,
         metadata: Metadata,
@@ -75,6 +76,7 @@ class LedQueue:
         self.label = hosted.label
         self._replica = hosted.replica
         self._leader = hosted.replica.leader
+        self._is_held_up = is_held_up  # Whether its node keeps messages back as it catches up.
         self._links = links
         self._metadata = metadata
         self._forwarders = forwarders
@@ -318,8 +320,10 @@ class LedQueue:
         return not is_current or self._metadata.lease.doubt() is not None
 
     def hears_everyone(self) -> bool:
+        if self.may_be_stale() or self._is_held_up():
+            return False
         nodes = self._metadata.membership.nodes
-        return not self.may_be_stale() and all(self.reachable(n) or self.is_gone(n) for n in nodes)
+        return all(self.reachable(n) or self.is_gone(n) for n in nodes)
 
     def later(self, delay_s: float, callback: Callable[[], object]) -> Timer:
         timer = _Timer(self._timers)

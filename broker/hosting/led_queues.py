@@ -61,7 +61,7 @@ class LedQueues:
 
     def __init__(
         self,
-        make: Callable[[HostedReplica, Woken | None], LedQueue],
+        make: Callable[[HostedReplica, Woken | None, Callable[[], bool]], LedQueue],
         dormant: DormantReplicas,
         directory: Directory,
         links: Links,
@@ -103,7 +103,8 @@ class LedQueues:
 
     def start(self, hosted: HostedReplica) -> None:
         if hosted.group in self._catalog.queues:
-            led = self.led[hosted.group] = self._make(hosted, self._dormant.resumed_by(hosted))
+            woken = self._dormant.resumed_by(hosted)
+            led = self.led[hosted.group] = self._make(hosted, woken, lambda: bool(self._held))
             led.start()
 
     def stop(self, queue_id: int) -> None:

@@ -243,3 +243,35 @@ async def test_an_exclusive_queue_passes_on_a_reject_that_waits_for_a_policy_to_
     session.close()  # Its connection is lost just then.
     await cluster.until(lambda: not cluster["a"].node.metadata.catalog.find_queue("/", "private"))
     assert (await cluster.show("dead", via="a"))["messages"] == 1
+
+
+@story(seeds=4)
+async def test_a_queue_does_not_expire_while_its_node_holds_a_get_back(cluster, monkeypatch):
+    monkeypatch.setattr(catalog, "_SLICE", 1)  # As with tens of thousands of queues.
+    for number in range(40):
+        await cluster.declare(f"other-{number}", node="a")
+    node = cluster["c"].node
+    await cluster.declare("work", node="c", arguments={"x-expires": 1500})
+    work = (await cluster.client("c")).queue("work")
+    await work.publish_many([b"1", b"2", b"3"])
+    first = await work.get()
+    cluster.isolate("c")
+    await cluster.call("policy.set", via="a", name="p", pattern="x", definition={"max-length": 1})
+    take = node.metadata.catalog.take_changed_queues
+
+    def take_slowly():
+        cluster.loop.now += 0.05 * node.metadata.catalog.has_work_left
+        return take()
+
+    monkeypatch.setattr(node.metadata.catalog, "take_changed_queues", take_slowly)
+    cluster.heal()
+    async with asyncio.timeout(5):
+        while not node.metadata.lease.is_behind:
+            await asyncio.sleep(0.00002)
+    cluster.pause("ab")
+    cluster.loop.call_later(0.1, cluster.resume, "ab")
+    cluster.background(first.ack())
+    await asyncio.sleep(0.01)
+    assert (await work.get()).body == b"2"
+    await asyncio.sleep(0.5)
+    assert (await work.get()).body == b"3"
