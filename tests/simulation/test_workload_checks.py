@@ -257,7 +257,7 @@ CUTS = {
     "the refusal of a clone": (
         wrong_directory(DirectoryFaults.start_clone),
         (copies, "_is_a_copy", never),
-        "serves|led twice|logs differ",
+        "serves|led twice|logs differ|exits: this data directory is out of date",
     ),
 }
 
