@@ -69,25 +69,38 @@ class CatalogLease:
 
     def doubt(self) -> str | None:
         """Why this node's copy may lack a change that a client has been told of."""
-        return self.unready_reason() or (
+        return self.lasting_doubt() or (
             "this node has stood still" if self._links.may_be_stale() else None
         )
+
+    def lasting_doubt(self) -> str | None:
+        """As `doubt`, but for a pause of the node's own, which passes within a round trip."""
+        if reason := self.unready_reason():
+            return reason
+        overdue = self._links.overdue()
+        if overdue and not self._links.may_be_stale() and self._unready_without(overdue):
+            return "the other nodes take too long to answer: see peer_silence_s"
+        return None
 
     async def acquire(self) -> None:
         """Wait until there is no such doubt. Raises Unavailable."""
         if not await self._changed.until(lambda: not self.doubt(), WAIT_S):
-            raise Unavailable(self.unready_reason() or "this node is not ready")
+            raise Unavailable(self.lasting_doubt() or "this node is not ready")
 
     def unready_reason(self) -> str | None:
-        """As `doubt`, but for a pause of the node's own, which passes within a round trip."""
+        """As `lasting_doubt`, but for late answers. Pings wait behind the data on a busy link, and
+        a node that is only busy must keep its place in a load balancer."""
+        return self._unready_without(())
+
+    def _unready_without(self, overdue: Collection[str]) -> str | None:
         if not self._links.in_service:
             return self.starting_reason or "this node is out of service"
         electorates = self._membership_state.state.electorates()
         if self._membership_state.is_led:  # That leader would tell of a removal.
             del electorates[1:]
-        return next(filter(None, map(self._unready_among, electorates)), None)
+        return next(filter(None, (self._unready_among(it, overdue) for it in electorates)), None)
 
-    def _unready_among(self, voters: Collection[str]) -> str | None:
+    def _unready_among(self, voters: Collection[str], overdue: Collection[str]) -> str | None:
         own, nodes = self._links.node_id, self._membership_state.state.nodes
         in_touch = [node for node in voters if node == own or node in self._reports.of_peers]
         has_veto = self._has_a_veto(voters, in_touch)
@@ -98,12 +111,8 @@ class CatalogLease:
             return self._diagnosis.why_no_catalog()
         reports = self._reports.of_peers
         sure = [node for node in in_touch if node == own or reports[node].trusts_catalog]
-        if len(sure) <= len(voters) // 2 and not has_veto:
-            return "waiting for other nodes to catch up with the catalog"
-        # A pause of its own makes every answer late. That is a matter for `doubt`.
-        overdue = [] if self._links.may_be_stale() else self._links.overdue()
         if sum(node not in overdue for node in sure) <= len(voters) // 2 and not has_veto:
-            return "the other nodes take too long to answer: see peer_silence_s"
+            return "waiting for other nodes to catch up with the catalog"
         if not self._membership_state.trusted and not has_veto:
             return self._diagnosis.why_no_membership()
         if self.is_behind or not self._catalog_state.state.initialised:

@@ -103,7 +103,7 @@ class Publisher:
             first, messages, mandatory, since = self._held[0]
             late = now - since > self._config.publish_timeout_s
             resent = first < self._resent_below
-            hindrance = self._lease.unready_reason() or (
+            hindrance = self._lease.lasting_doubt() or (
                 self._gate.blocked_reason if resent else None
             )
             if not self._gate.takes_publishes and not (late and hindrance):

@@ -68,3 +68,20 @@ async def test_a_lease_that_has_run_out_does_not_return_as_the_slow_links_close(
     await asyncio.sleep(0.05)
     cluster.resume(late)
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=2)
+async def test_a_node_that_fills_its_links_stays_ready_and_refuses_nothing(cluster):
+    orders = await (await cluster.client("a")).declare_queue("orders", type="quorum", node="a")
+    for other in "bc":
+        cluster.network.slow("a", other, bytes_per_s=2e6)
+    bodies = [cluster.random.randbytes(100_000) for _ in range(80)]
+    publishing = asyncio.gather(*map(orders.publish, bodies))
+    lease, doubts = cluster["a"].node.metadata.lease, set()
+    while not publishing.done():
+        assert lease.unready_reason() is None
+        doubts.add(lease.doubt())
+        await asyncio.sleep(0.05)
+    await publishing
+    assert any(doubts), "the links were never full"
+    await orders.publish(b"afterwards")
