@@ -156,16 +156,17 @@ async def delete_queue(
         return 0
     if queue.owner:
         routine()
+    has_exchange = admin.catalog.settings(queue.id).dead_letter_exchange is not None
     if if_unused or if_empty:
         await session.change_catalog(commands.Noop())  # End only what can then be deleted.
         with suppress(NotFound):
             messages = await admin.call_leader(session, DELETE(queue.id, if_unused, if_empty))
-    elif admin.directory.lead(queue.id):
+    elif has_exchange or admin.directory.lead(queue.id):  # Dead letters outlast a failover.
         # One that cannot answer can still be deleted: that is the way out for a lost queue.
         with suppress(NotFound, Unavailable):
             (stats,) = await admin.call_leader(session, TOUCH(queue.id, False, False))
             messages = stats.counts.messages_ready + stats.counts.messages_delayed
-            if stats.counts.messages_dead_lettering or stats.deaths_uncommitted:
+            if has_exchange or stats.counts.messages_dead_lettering or stats.deaths_uncommitted:
                 _, _, letters_stop = await admin.call_leader(session, END(queue.id))
                 messages += await _count_stuck_letters(admin, session, queue.id, letters_stop)
     await session.change_catalog(commands.DeleteQueue(queue.id))

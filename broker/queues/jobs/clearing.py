@@ -13,6 +13,7 @@ LETTERS_PER_SLICE = 4096
 
 async def end_of(host: JobHost) -> tuple[int, int, int]:
     """The incarnation, and the message and letter numbers that part what it holds from the rest."""
+    claimed_backlog(host)  # A new leader keeps rejects aside until every claim is in.
     await host.barrier()  # A leader that has been replaced would name too low a number.
     queued, letters = host.state.queued, host.state.outbox.numbers
     return host.incarnation, queued.last + 1 if queued else 0, letters.last + 1 if letters else 0

@@ -187,6 +187,36 @@ async def test_a_delete_straight_after_a_reject_lets_the_dead_letter_arrive(clus
 
 
 @replicated
+@pytest.mark.parametrize("rejects_first", [True, False])
+@story(seeds=4)
+async def test_a_delete_during_a_failover_lets_the_dead_letter_arrive(cluster, kind, rejects_first):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, kind, **TO_DEAD)
+    await work.publish_many([b"1", b"2"])
+    held = await work.get()
+    await (await cluster.client("a")).queue("work").get()  # The next leader awaits its claim.
+    if rejects_first:
+        await held.nack(requeue=False)
+        while not cluster.replica("a", "work").machine.outbox:
+            await asyncio.sleep(0.00002)
+    cluster.kill("a")
+    await asyncio.sleep(0.01)
+    if not rejects_first:
+        await held.nack(requeue=False)
+    await work.delete()
+    assert (await cluster.show("dead", via="b"))["messages"] == 1
+
+
+@story()
+async def test_a_delete_gives_up_on_a_leader_that_does_not_come(cluster):
+    work = await declare(cluster, "quorum", quorum_initial_group_size=1, **TO_DEAD)
+    cluster.kill("a")
+    await asyncio.sleep(2)
+    assert await work.delete() == 0
+    assert not exists(cluster, "work")
+
+
+@replicated
 @story(seeds=2)
 async def test_no_leader_confirms_a_publish_after_a_queue_was_found_empty(
     cluster, kind, monkeypatch
