@@ -8,7 +8,8 @@ routes, checks a login or changes a definition only while it holds the lease. It
 - that is also so without the nodes that are leaving, unless membership's leader is in reach;
 - those nodes trust their copies, which after a restart may lack changes that they had applied;
 - they have answered a ping that it sent just now, since a heartbeat may have been long on its way;
-- its copy has reached every index that they had when they came to count;
+- its copies have reached every index that they had when they came to count, that of membership too,
+  since a join that it has missed changes what a majority is;
 - it has not stood still, which would have let those links lapse unnoticed.
 
 In return, a change of the catalog is reported as done only once every node has either applied it or
@@ -51,16 +52,19 @@ class CatalogLease:
         self._membership_state = membership_state
         self._changed = changed
         self.starting_reason: str | None = "starting"  # What a starting node is waiting for.
-        self._index_owed = 0
+        self._index_owed = self._membership_index_owed = 0
 
     def on_fresh_report(self, report: Report) -> None:
         """That peer has just been linked or has caught up, and may know of later changes."""
         self._index_owed = max(self._index_owed, report.catalog_index)
+        self._membership_index_owed = max(self._membership_index_owed, report.membership_index)
 
     def on_report_lost(self) -> None:
         """What only a lost peer had cannot be fetched, so this node stops waiting for it."""
         indexes = (report.catalog_index for report in self._reports.of_peers.values())
         self._index_owed = min(self._index_owed, max(indexes, default=0))
+        indexes = (report.membership_index for report in self._reports.of_peers.values())
+        self._membership_index_owed = min(self._membership_index_owed, max(indexes, default=0))
 
     @property
     def is_behind(self) -> bool:
@@ -117,7 +121,9 @@ class CatalogLease:
             return self._diagnosis.why_no_membership()
         if self.is_behind or not self._catalog_state.state.initialised:
             return "catching up with the catalog"
-        return None if own in nodes else "catching up with the cluster's nodes"
+        if own not in nodes or self._membership_state.index < self._membership_index_owed:
+            return "catching up with the cluster's nodes"
+        return None
 
     def _has_a_veto(self, voters: Collection[str], in_touch: Collection[str]) -> bool:
         """Whether it may go without a majority, since the catalog cannot change without it. Not if
