@@ -55,13 +55,17 @@ class Metadata:
         self.diagnosis = Diagnosis(links, self.catalog, membership, self.reports)
         self.label = self.diagnosis.label
 
+        def voters() -> list[str]:
+            replica = self.membership_state.replica
+            return replica.voters if replica else []
+
         def share(group: int, state: S, why_leaderless: Callable[[], str]) -> SharedState[S]:
             return SharedState(
                 group,
                 state,
                 calls=calls,
                 directory=directory,
-                spreader=Spreader(group, links, calls, membership, self.reports, timeout_s),
+                spreader=Spreader(group, links, calls, membership, self.reports, voters, timeout_s),
                 tasks=tasks,
                 changed=self.changed,
                 timeout_s=timeout_s,

@@ -39,13 +39,16 @@ class Spreader:
         calls: Calls,
         membership: Membership,
         reports: Reports,
+        voters: Callable[[], Sequence[str]],
         timeout_s: float,
     ) -> None:
+        """`voters` gives those on the roster of the membership group."""
         self._group = group
         self._links = links
         self._calls = calls
         self._membership = membership
         self._reports = reports
+        self._voters = voters
         self._timeout_s = timeout_s
         self.index = 0  # No node with the lease lacks a change up to this one.
         self._shut_out: set[str] = set()  # Removed nodes that can no longer hold the lease.
@@ -132,7 +135,8 @@ class Spreader:
         return [node for node in relays if node not in relayed]
 
     def _has_a_majority(self, nodes: set[str]) -> bool:
-        electorates = self._membership.electorates()
+        """Until a new node has its vote, the others may not know that its join was committed."""
+        electorates = [*self._membership.electorates(), self._voters()]
         return any(len(nodes.intersection(voters)) > len(voters) // 2 for voters in electorates)
 
     def _all_know_the_members(self) -> bool:

@@ -2,7 +2,10 @@
 
 import asyncio
 
+from broker.client import Unavailable
+from broker.peers import wire
 from tests.simulation.metadata.test_stale_pairs import until_at_once
+from tests.simulation.metadata.test_stale_peers import with_one_disc_node
 from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_true
 from tests.simulator.cluster import story
 
@@ -34,3 +37,33 @@ async def test_a_node_that_has_missed_two_joins_takes_no_pair_for_a_majority(clu
     cluster.network.slow("b", "c", delay_s=0.06)
     await asyncio.sleep(3)
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+@story(seeds=4)
+async def test_a_binding_waits_for_a_former_majority_that_has_only_logged_a_join(cluster):
+    inbox, news = await with_one_disc_node(cluster)
+    while (leader := membership_leader(cluster)) != "a":
+        cluster.isolate(leader)
+        await asyncio.sleep(3)
+        cluster.heal()
+        await asyncio.sleep(5)
+    for name, other in "bc", "cb":
+        cluster.network.slow("a", name, delay_s=0.05)
+        cluster.network.slow(name, other, delay_s=0.3)  # So their election takes long.
+    joining = cluster.background(cluster.join("d"))
+    await until_at_once(lambda: len(cluster["a"].node.metadata.membership.nodes) == 4)
+    cluster.cut("ad", "bc")
+    for name in "bc":
+        cluster.network.break_links("a", name)
+    try:
+        await cluster.call("binding.add", via="a", source="news", destination="inbox")
+    except Unavailable:
+        cluster.heal()
+        await cluster.until(lambda: len(cluster["a"].node.links.peers) == 3)
+        await inbox.bind("news")
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+    await joining
+
+
+def membership_leader(cluster):
+    return next(n for n in cluster.names if cluster[n].node.directory.leads(wire.MEMBERSHIP))
