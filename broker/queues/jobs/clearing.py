@@ -15,8 +15,26 @@ async def end_of(host: JobHost) -> tuple[int, int, int]:
     """The incarnation, and the message and letter numbers that part what it holds from the rest."""
     claimed_backlog(host)  # A new leader keeps rejects aside until every claim is in.
     await host.barrier()  # A leader that has been replaced would name too low a number.
+    await _make_letters_owed(host)
     queued, letters = host.state.queued, host.state.outbox.numbers
     return host.incarnation, queued.last + 1 if queued else 0, letters.last + 1 if letters else 0
+
+
+async def _make_letters_owed(host: JobHost) -> None:
+    """Dead-letter what is past a limit already. A busy queue may never be done with that, so it
+    takes no more rounds than what it holds now can need."""
+    for _ in host.state.table.slices():
+        backlog = claimed_backlog(host)
+        if host.state.queued and host.may_lack_a_policy():
+            raise Unavailable(f"{host.label} has yet to apply its limits")
+        if host.settings.dead_letter_exchange is None:
+            return
+        host.run(backlog.apply_limits)
+        is_done = not backlog.is_past_a_limit
+        if backlog.deaths_uncommitted:
+            await host.barrier()
+        if is_done:
+            return
 
 
 async def purge(

@@ -90,18 +90,22 @@ class Backlog:
     @property
     def owes_letters(self) -> bool:
         """Whether some queued messages may have yet to become dead letters."""
-        settings = self._host.settings
         if self._host.may_lack_a_policy():
             # It may have missed any limit, and it hears no reject while its node catches up.
             return bool(self._state.queued)
-        if settings.dead_letter_exchange is None:
+        if self._host.settings.dead_letter_exchange is None:
             return False
-        return self.expects_any or bool(
+        return self.expects_any or self.is_past_a_limit
+
+    @property
+    def is_past_a_limit(self) -> bool:
+        """Whether a limit may have yet to take some of the waiting messages."""
+        return bool(
             self.waiting
             and (
                 self.expiry.timetable.is_due
                 or self._spared()
-                or (settings.drops_head and self._excess())
+                or (self._host.settings.drops_head and self._excess())
             )
         )
 

@@ -207,6 +207,39 @@ async def test_a_delete_during_a_failover_lets_the_dead_letter_arrive(cluster, k
     assert (await cluster.show("dead", via="b"))["messages"] == 1
 
 
+@pytest.mark.parametrize("clearing", ["delete", "purge"])
+@pytest.mark.parametrize("fault", ["pause", "cut"])
+@story(seeds=2)
+async def test_clearing_a_queue_passes_on_what_expired_while_its_node_was_away(
+    cluster, clearing, fault
+):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", message_ttl=5000, **TO_DEAD)
+    await work.publish_many(numbered(3))
+    if fault == "pause":
+        cluster.pause("a")
+        cluster.loop.call_later(13, cluster.resume, "a")
+    else:
+        cluster.cut("a", "bc")
+        cluster.loop.call_later(13, cluster.heal)
+    await asyncio.sleep(12)
+    await getattr(work, clearing)()
+    assert (await cluster.show("dead", via="b"))["messages"] == 3
+
+
+@pytest.mark.parametrize("clearing", ["delete", "purge"])
+@story()
+async def test_clearing_a_queue_passes_on_every_slice_of_its_overflow(cluster, clearing):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", **TO_DEAD)
+    count = 4 * backlog.MESSAGES_PER_SLICE
+    await work.publish_many([b"x"] * count)
+    cluster["a"].disk.latency_s = (0.1, 0.11)
+    await cluster.call("policy.set", name="p", pattern="work", definition={"max-length": 0})
+    await getattr(work, clearing)()
+    assert (await cluster.show("dead"))["messages"] == count
+
+
 @story()
 async def test_a_delete_gives_up_on_a_leader_that_does_not_come(cluster):
     work = await declare(cluster, "quorum", quorum_initial_group_size=1, **TO_DEAD)
