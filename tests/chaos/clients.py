@@ -72,12 +72,15 @@ class Clients:
                 await asyncio.sleep(self._random.uniform(0, 2))
 
     async def consume(self, client, book, count):
-        reader, settled = book.reader(), []
+        reader, settled, link = book.reader(), [], client._context.link
+        connection = link.connection
         async with client.queue(book.name).consume(prefetch=50, idle=2) as messages:
             async for message in messages:
                 settled.append(await _settle(book, reader, message))
                 if len(settled) == count:
                     break
+        if link.connection is not connection:  # Only acks are repeated on a new connection.
+            settled = [line for line in settled if not book.rejects(line)]
         book.committed(settled)
 
     async def drain(self, client, book):

@@ -372,3 +372,19 @@ async def test_waiting_for_a_new_subscription_is_not_idleness(cluster, monkeypat
         await asked.wait()
         await first.ack()
         assert [it.body async for it in messages] == numbered(2)[1:]
+
+
+@story(seeds=2)
+async def test_an_ack_outlasts_a_node_that_is_cut_off_and_a_reject_comes_again(cluster):
+    await cluster.declare("orders", type="quorum", node="a")
+    orders = (await cluster.client("ab")).queue("orders")
+    await orders.publish_many([b"acked", b"rejected"])
+    async with orders.consume() as messages:
+        acked, rejected = await anext(messages), await anext(messages)
+        await messages.stop()
+        cluster.cut("a", "bc")
+        await acked.ack()
+        await rejected.nack(requeue=False)
+    async with orders.consume(idle=10) as messages:
+        came = [(message.body, message.redelivered) async for message in messages]
+    assert came == [(b"rejected", True)]
