@@ -77,9 +77,14 @@ async def drain(host: JobHost) -> int:
 
 
 async def count_stuck(host: JobHost, mover: DeadLetterMover, stop: int) -> int | None:
-    """As `drain`, for the letters below `stop`. None if some are still moving, so ask again."""
+    """As `drain`, for the letters below `stop`. None if some are still moving, so ask again.
+
+    Raises Unavailable while its node cannot route them, since that is no fault of their targets.
+    """
     serving(host)
     if await _let_letters_leave(host, stop):
+        if not host.routes.are_current():
+            raise Unavailable(f"{host.label} cannot route its dead letters yet")
         if mover.is_moving(stop):
             return None
         await host.barrier()  # Some may have arrived, and wait only for that to be logged.

@@ -120,6 +120,7 @@ class DeadLetterMover:
         """Move the first of these to the lanes that they belong in. Returns those looked at."""
         letters = await self._read(numbers)
         while not self._routes.are_current():
+            lane.moved_at = self._host.now()  # It is no target that keeps them waiting.
             await asyncio.sleep(RETRY_S_MAX)
         numbers = Ranges.of(letter.number for letter in letters) & lane.waiting
         by_target = self._routes.sort([letter for letter in letters if letter.number in numbers])

@@ -228,6 +228,25 @@ async def test_clearing_a_queue_passes_on_what_expired_while_its_node_was_away(
 
 
 @pytest.mark.parametrize("clearing", ["delete", "purge"])
+@pytest.mark.parametrize("heals_after_s", [2.8, 3.1, 3.4, 3.7])
+@story(nodes=5)
+async def test_clearing_a_queue_passes_on_a_letter_that_waits_for_the_lease(
+    cluster, clearing, heals_after_s
+):
+    await cluster.declare("dead", node="b")
+    work = await declare(cluster, "classic", **TO_DEAD)
+    await work.publish(b"1")
+    held = await work.get()
+    cluster.cut("a", "cde")
+    await asyncio.sleep(4)
+    await held.nack(requeue=False)
+    await asyncio.sleep(6)
+    cluster.loop.call_later(heals_after_s, cluster.heal)
+    await getattr(work, clearing)()
+    assert (await cluster.show("dead", via="b"))["messages"] == 1
+
+
+@pytest.mark.parametrize("clearing", ["delete", "purge"])
 @story()
 async def test_clearing_a_queue_passes_on_every_slice_of_its_overflow(cluster, clearing):
     await cluster.declare("dead", node="c")
