@@ -9,6 +9,8 @@ from broker.queues.leader.lifetime import LETTERS_GRACE_S
 from broker.ranges import Ranges
 
 LETTERS_PER_SLICE = 4096
+# Limits go over a queue in turn: a sweep for expiry that is under way, the next, then overflow.
+LIMIT_PASSES = 3
 
 
 async def end_of(host: JobHost) -> tuple[int, int, int]:
@@ -23,7 +25,7 @@ async def end_of(host: JobHost) -> tuple[int, int, int]:
 async def _make_letters_owed(host: JobHost) -> None:
     """Dead-letter what is past a limit already. A busy queue may never be done with that, so it
     takes no more rounds than what it holds now can need."""
-    for _ in host.state.table.slices():
+    for _ in range(LIMIT_PASSES * len(host.state.table.slices())):
         backlog = claimed_backlog(host)
         if host.state.queued and host.may_lack_a_policy():
             raise Unavailable(f"{host.label} has yet to apply its limits")
@@ -31,7 +33,7 @@ async def _make_letters_owed(host: JobHost) -> None:
             return
         host.run(backlog.apply_limits)
         is_done = not backlog.is_past_a_limit
-        if backlog.deaths_uncommitted:
+        if backlog.deaths_uncommitted or not is_done:
             await host.barrier()
         if is_done:
             return

@@ -12,7 +12,8 @@ from broker.hosting.led_queues import DELETE
 from broker.peers import wire
 from broker.protocol.chunks import Chunk, Facts, encode_chunk
 from broker.protocol.message import encode_route
-from broker.queues.leader import backlog, overflow
+from broker.queues.leader import backlog, overflow, timetable
+from broker.queues.replicated import table
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import TO_DEAD, bodies, declare, every_type, numbered, replicated
 
@@ -257,6 +258,25 @@ async def test_clearing_a_queue_passes_on_every_slice_of_its_overflow(cluster, c
     await cluster.call("policy.set", name="p", pattern="work", definition={"max-length": 0})
     await getattr(work, clearing)()
     assert (await cluster.show("dead"))["messages"] == count
+
+
+@pytest.mark.parametrize("clearing", ["delete", "purge"])
+@story(seeds=3)
+async def test_clearing_a_queue_passes_on_an_overflow_that_waits_for_a_sweep(
+    cluster, clearing, monkeypatch
+):
+    page = 1 << table.PAGE_BITS
+    for module in table, timetable:
+        monkeypatch.setattr(module, "PAGES_PER_SLICE", 1)
+    for module in backlog, overflow:
+        monkeypatch.setattr(module, "MESSAGES_PER_SLICE", page)
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", **TO_DEAD)
+    await work.publish_many([b"x"] * 30 * page)
+    limits = {"max-length": 0, "message-ttl": 3_600_000}
+    await cluster.call("policy.set", via="b", name="p", pattern="work", definition=limits)
+    await getattr(work, clearing)()
+    assert (await cluster.show("dead"))["messages"] == 30 * page
 
 
 @story()
