@@ -9,6 +9,7 @@ the same numbers, and a target that already has a letter recognises it (see `Ori
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Final
 
 from broker.protocol.message import Message
@@ -39,6 +40,7 @@ class Lane:
         self.waiting = Ranges()  # Letter numbers, those on their way included.
         self.routed_by = catalog_version
         self.moved_at = now
+        self.waits_for_its_node = False
 
 
 class DeadLetterMover:
@@ -62,10 +64,24 @@ class DeadLetterMover:
     def is_moving(self, stop: int) -> bool:
         """Whether some letter below `stop` is only waiting for its turn."""
         return any(
-            lane.target not in self._stuck and self._host.now() - lane.moved_at <= STUCK_AFTER_S
+            lane.target not in self._stuck and not self._is_overdue(lane)
             for lane in self._lanes.values()
             if lane.waiting and lane.waiting.first < stop
         )
+
+    def _is_overdue(self, lane: Lane) -> bool:
+        return not lane.waits_for_its_node and self._host.now() - lane.moved_at > STUCK_AFTER_S
+
+    @contextmanager
+    def _off_the_clock(self, lane: Lane) -> Iterator[None]:
+        """A wait for this node's own disk or lease does not count against the lane's target."""
+        began_at = self._host.now()
+        lane.waits_for_its_node = True
+        try:
+            yield
+        finally:
+            lane.waits_for_its_node = False
+            lane.moved_at += self._host.now() - began_at
 
     def wake(self) -> None:
         if fresh := self._outbox.numbers.between(self._sorted_below, _END):
@@ -118,10 +134,10 @@ class DeadLetterMover:
 
     async def _sort(self, lane: Lane, numbers: Ranges) -> Ranges:
         """Move the first of these to the lanes that they belong in. Returns those looked at."""
-        letters = await self._read(numbers)
-        while not self._routes.are_current():
-            lane.moved_at = self._host.now()  # It is no target that keeps them waiting.
-            await asyncio.sleep(RETRY_S_MAX)
+        letters = await self._read(lane, numbers)
+        with self._off_the_clock(lane):
+            while not self._routes.are_current():
+                await asyncio.sleep(RETRY_S_MAX)
         numbers = Ranges.of(letter.number for letter in letters) & lane.waiting
         by_target = self._routes.sort([letter for letter in letters if letter.number in numbers])
         leaving = numbers - by_target.pop(lane.target, Ranges())
@@ -176,7 +192,7 @@ class DeadLetterMover:
         if not self._is_worth_waiting_for(lane):
             return False
         async with self._turns:
-            letters = await self._read(lane.waiting.head(count))
+            letters = await self._read(lane, lane.waiting.head(count))
             letters = [letter for letter in letters if letter.number in lane.waiting]
             if not letters or not self._host.queue_exists(self._host.id):
                 return False
@@ -197,11 +213,11 @@ class DeadLetterMover:
         return len(batch.confirmed) == batch.count
 
     def _is_worth_waiting_for(self, lane: Lane) -> bool:
-        if lane.waiting and self._host.now() - lane.moved_at > STUCK_AFTER_S:
+        if lane.waiting and self._is_overdue(lane):
             self._stuck.add(lane.target)
         return self._routes.has_leader(lane.target)
 
-    async def _read(self, numbers: Ranges) -> list[Letter]:
+    async def _read(self, lane: Lane, numbers: Ranges) -> list[Letter]:
         """The first of these, about a batch of them."""
         parcels = list(self._at_hand(numbers))
         wanted = Ranges()
@@ -215,7 +231,8 @@ class DeadLetterMover:
                 if at not in found:
                     if size_bytes >= BATCH_BYTES_MAX:
                         return letters
-                    more = await self._host.read(wanted.between(at, _END))
+                    with self._off_the_clock(lane):
+                        more = await self._host.read(wanted.between(at, _END))
                     size_bytes += sum(
                         len(message[1]) + len(message[2]) for message in more.values()
                     )

@@ -148,6 +148,22 @@ async def test_a_purge_or_a_delete_drops_only_letters_that_are_stuck(cluster, ve
     await cluster.until_shown("healthy", via="b", messages=6000)
 
 
+@pytest.mark.parametrize("verb", ["purge", "delete"])
+@story()
+async def test_letters_that_wait_for_their_own_disk_are_not_stuck(cluster, verb):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", **TO_DEAD)
+    await work.publish_many(numbered(8000))
+    await cluster.restart("a")  # So that the bodies have to be read.
+    await cluster.settled("work")
+    cluster["c"].disk.latency_s = (0.1, 0.11)
+    await cluster.call("policy.set", name="p", pattern="work", definition={"max-length": 0})
+    cluster.loop.call_later(0.3, cluster["a"].disk.stall)
+    cluster.loop.call_later(7.3, cluster["a"].disk.resume)
+    assert await cluster.call(f"queue.{verb}", via="b", name="work") == 0
+    assert (await cluster.show("dead", via="b"))["messages"] == 8000
+
+
 # The larger fills a batch once it has its history.
 @pytest.mark.parametrize("large_bytes", [100, BATCH_BYTES_MAX - 100])
 @story()
