@@ -8,8 +8,8 @@ the same numbers, and a target that already has a letter recognises it (see `Ori
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Final
 
 from broker.protocol.message import Message
@@ -74,7 +74,7 @@ class DeadLetterMover:
 
     @contextmanager
     def _off_the_clock(self, lane: Lane) -> Iterator[None]:
-        """A wait for this node's own disk or lease does not count against the lane's target."""
+        """A wait for this node's disk, lease or turns does not count against the lane's target."""
         began_at = self._host.now()
         lane.waits_for_its_node = True
         try:
@@ -82,6 +82,15 @@ class DeadLetterMover:
         finally:
             lane.waits_for_its_node = False
             lane.moved_at += self._host.now() - began_at
+
+    @asynccontextmanager
+    async def _turn(self, lane: Lane) -> AsyncIterator[None]:
+        with self._off_the_clock(lane):
+            await self._turns.acquire()
+        try:
+            yield
+        finally:
+            self._turns.release()
 
     def wake(self) -> None:
         if fresh := self._outbox.numbers.between(self._sorted_below, _END):
@@ -163,7 +172,7 @@ class DeadLetterMover:
         first = lane.waiting.head(BATCH_MESSAGES_ENOUGH)
         if lane.routed_by == version:
             return False
-        async with self._turns:
+        async with self._turn(lane):
             looked_at = await self._sort(lane, first)
         if looked_at - lane.waiting:
             return True
@@ -191,7 +200,7 @@ class DeadLetterMover:
         """Returns whether the target took all that it was sent."""
         if not self._is_worth_waiting_for(lane):
             return False
-        async with self._turns:
+        async with self._turn(lane):
             letters = await self._read(lane, lane.waiting.head(count))
             letters = [letter for letter in letters if letter.number in lane.waiting]
             if not letters or not self._host.queue_exists(self._host.id):
@@ -241,6 +250,7 @@ class DeadLetterMover:
                 if at in found:
                     letters.append(Letter(number, found[at], parcel.reason, parcel.time_ms))
         if parcels and not letters:
+            # This wait is on the clock: the body may never come, and a purge has to end.
             await asyncio.sleep(RETRY_S_MAX)
         return letters
 

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import PublishRefused
+from broker.queues.jobs import dead_letters
 from broker.queues.wire import BATCH_BYTES_MAX
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import (
@@ -162,6 +163,21 @@ async def test_letters_that_wait_for_their_own_disk_are_not_stuck(cluster, verb)
     cluster.loop.call_later(7.3, cluster["a"].disk.resume)
     assert await cluster.call(f"queue.{verb}", via="b", name="work") == 0
     assert (await cluster.show("dead", via="b"))["messages"] == 8000
+
+
+@pytest.mark.parametrize("verb", ["purge", "delete"])
+@story()
+async def test_letters_that_wait_for_a_turn_are_not_stuck(cluster, verb, monkeypatch):
+    monkeypatch.setattr(dead_letters, "TURNS", 1)
+    for name, node in [*((f"stalled-{n}", "c") for n in range(16)), ("healthy", "b")]:
+        await (await declare(cluster, "classic", name, node=node)).bind("amq.fanout")
+    work = await declare(cluster, "classic", dead_letter_exchange="amq.fanout")
+    await work.publish_many(numbered(10))
+    await cluster.call("policy.set", name="p", pattern="work", definition={"message-ttl": 1000})
+    cluster["c"].disk.stall()
+    await cluster.until_shown("work", messages_dead_lettering=10)
+    await cluster.call(f"queue.{verb}", via="b", name="work")
+    assert (await cluster.show("healthy", via="b"))["messages"] == 10
 
 
 # The larger fills a batch once it has its history.
