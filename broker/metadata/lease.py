@@ -6,6 +6,8 @@ routes, checks a login or changes a definition only while it holds the lease. It
 - it has heartbeats from a majority of the voting nodes, or the catalog needs its own vote and it
   has applied every change that it has logged;
 - that is also so without the nodes that are leaving, unless membership's leader is in reach;
+- that is also so of the voters on membership's roster, which change one at a time. Two joins, or a
+  change of zone, can make a majority of nodes that the others do not count yet;
 - those nodes trust their copies, which after a restart may lack changes that they had applied;
 - they have answered a ping that it sent just now, since a heartbeat may have been long on its way;
 - its copies have reached every index that they had when they came to count, that of membership too,
@@ -53,6 +55,7 @@ class CatalogLease:
         self._changed = changed
         self.starting_reason: str | None = "starting"  # What a starting node is waiting for.
         self._index_owed = self._membership_index_owed = 0
+        self._last_voters: Collection[str] = ()  # On the roster, when its replica last ran.
 
     def on_fresh_report(self, report: Report) -> None:
         """That peer has just been linked or has caught up, and may know of later changes."""
@@ -100,14 +103,21 @@ class CatalogLease:
         if not self._links.in_service:
             return self.starting_reason or "this node is out of service"
         electorates = self._membership_state.state.electorates()
-        if self._membership_state.is_led:  # That leader would tell of a removal.
+        replica, is_led = self._membership_state.replica, self._membership_state.is_led
+        if is_led:  # That leader would tell of a removal.
             del electorates[1:]
+        voters = replica.voters if replica else []
+        self._last_voters = voters or self._last_voters
+        if voters or not is_led:  # Without a replica, it takes the leader's word for the roster.
+            electorates.append(self._last_voters)
         return next(filter(None, (self._unready_among(it, overdue) for it in electorates)), None)
 
     def _unready_among(self, voters: Collection[str], overdue: Collection[str]) -> str | None:
         own, nodes = self._links.node_id, self._membership_state.state.nodes
         in_touch = [node for node in voters if node == own or node in self._reports.of_peers]
         has_veto = self._has_a_veto(voters, in_touch)
+        if not voters and not has_veto:
+            return self._diagnosis.why_no_membership()
         if len(in_touch) <= len(voters) // 2 and not has_veto:
             absent = self._diagnosis.absent(voters)
             return f"no majority of the nodes is in reach: waiting for {absent}"

@@ -1,13 +1,16 @@
 """A node that has missed a join must not hold the lease by a majority of the former nodes."""
 
 import asyncio
+from itertools import product
+
+import pytest
 
 from broker.client import Unavailable
 from broker.peers import wire
 from tests.simulation.metadata.test_stale_pairs import until_at_once
 from tests.simulation.metadata.test_stale_peers import with_one_disc_node
 from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_true
-from tests.simulator.cluster import story
+from tests.simulator.cluster import address_of, story
 
 
 @story(seeds=3)
@@ -42,11 +45,7 @@ async def test_a_node_that_has_missed_two_joins_takes_no_pair_for_a_majority(clu
 @story(seeds=4)
 async def test_a_binding_waits_for_a_former_majority_that_has_only_logged_a_join(cluster):
     inbox, news = await with_one_disc_node(cluster)
-    while (leader := membership_leader(cluster)) != "a":
-        cluster.isolate(leader)
-        await asyncio.sleep(3)
-        cluster.heal()
-        await asyncio.sleep(5)
+    await let_lead_membership(cluster, "a")
     for name, other in "bc", "cb":
         cluster.network.slow("a", name, delay_s=0.05)
         cluster.network.slow(name, other, delay_s=0.3)  # So their election takes long.
@@ -67,3 +66,79 @@ async def test_a_binding_waits_for_a_former_majority_that_has_only_logged_a_join
 
 def membership_leader(cluster):
     return next(n for n in cluster.names if cluster[n].node.directory.leads(wire.MEMBERSHIP))
+
+
+async def let_lead_membership(cluster, name):
+    while (leader := membership_leader(cluster)) != name:
+        cluster.isolate(leader)
+        await asyncio.sleep(3)
+        cluster.heal()
+        await asyncio.sleep(5)
+
+
+async def bind_once_possible(cluster, inbox):
+    try:
+        await inbox.bind("news", timeout=15)
+    except Unavailable:
+        cluster.heal()
+        await cluster.ready()
+        await inbox.bind("news")
+
+
+@pytest.mark.parametrize("removed", ["", "de"], ids=["at once", "after their removal"])
+@story(seeds=3)
+async def test_two_new_nodes_without_a_vote_make_no_majority(cluster, removed):
+    inbox, news = await with_one_disc_node(cluster)
+    await let_lead_membership(cluster, "c")
+    for name in "ab":
+        cluster.network.slow(name, "c", delay_s=0.1)
+    replicas = [cluster[name].replicas[wire.MEMBERSHIP] for name in "ab"]
+    last_join = replicas[0].log.last_index + 4  # Each follows an empty change.
+    for name in "de":
+        cluster.add_machine(name, join=address_of("c"), node_type="ram")
+        cluster.background(cluster.start(name))
+    await until_at_once(lambda: all(it.log.last_index >= last_join for it in replicas))
+    cluster.cut("cde", "ab", one_way=True)
+    await until_at_once(lambda: len(cluster["c"].node.metadata.membership.nodes) == 5)
+    cluster.cut("ab", "cde")
+    assert len(cluster["a"].node.metadata.membership.nodes) == 3
+    for name in removed:
+        await asyncio.sleep(5)
+        await cluster.call("node.remove", via="a", name=name)
+    await bind_once_possible(cluster, inbox)
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@story(nodes=6, started=False, seeds=3)
+async def test_a_change_of_zone_makes_no_majority_until_the_votes_have_moved(cluster):
+    """Of a to d, one votes. Once another has a zone of its own, three do."""
+    for name, zone in zip("abcdef", "xxxxyz", strict=True):
+        await cluster.start(name, zone=zone)
+    await cluster.ready()
+    membership = cluster["e"].node.metadata.membership
+    for name in "abcdf":
+        await cluster.call("node.set_type", via="e", name=name, type="ram")
+    first, second, _, mover = sorted("abcd", key=membership.find)
+    await asyncio.sleep(3)
+    await let_lead_membership(cluster, first)
+    client = await cluster.client("e")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="e")
+    news = (await cluster.client(second)).exchange("news")
+    await news.publish(b"before the binding")
+    await cluster.stop(mover)
+    for name, other in "ef", "fe":
+        cluster.network.slow(name, first, delay_s=0.1)
+        cluster.network.slow(name, other, delay_s=0.3)  # So their election takes long.
+    cluster.cut(mover, "ef")
+    replica = cluster["e"].replicas[wire.MEMBERSHIP]
+    before = replica.last_command_index
+    cluster.background(cluster.start(mover, zone="w"))
+    await until_at_once(lambda: replica.last_command_index > before)
+    cluster.cut("abcd", "ef", one_way=True)
+    await asyncio.sleep(0.2)
+    cluster.cut("ef", "abcd")
+    for name, other in product("abcd", "ef"):
+        cluster.network.break_links(name, other)
+    await bind_once_possible(cluster, inbox)
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
