@@ -80,12 +80,15 @@ class Backlog:
             self.advance()
 
     def apply_limits(self) -> None:
-        """For a queue that is to end, where no later requeue can make up for a limit put off."""
+        """For a queue that is to end or be purged, where nothing later can make up for a limit put
+        off. So its overflow does not wait for requeues, or for what consumers have room for."""
         self.advance()
         host = self._host
         has_target = host.settings.dead_letter_exchange is not None
         if has_target and not self.frozen and not host.may_lack_a_policy():
             self.remove(self._spared(), "delivery_limit")
+            if self.waiting.has_any and not self.expiry.timetable.is_due:
+                self._drop_excess()
 
     @property
     def owes_letters(self) -> bool:
@@ -169,16 +172,13 @@ class Backlog:
         return self.waiting.sort_by_key() and not self._returning.bounds
 
     def _dispatch(self) -> None:
-        settings = self._host.settings
         finished = self.dispatcher.dispatch()
         self.waiting.delays.consumer_waits = not finished
-        if (
-            finished
-            and self.waiting.has_any
-            and settings.drops_head
-            and not self._dropping
-            and not self.is_closing
-        ):
+        if finished and self.waiting.has_any:
+            self._drop_excess()
+
+    def _drop_excess(self) -> None:
+        if self._host.settings.drops_head and not self._dropping and not self.is_closing:
             excess = self._excess()
             if excess and self._may_apply_limits():
                 self._dropping = len(excess) == MESSAGES_PER_SLICE

@@ -279,6 +279,45 @@ async def test_clearing_a_queue_passes_on_an_overflow_that_waits_for_a_sweep(
     assert (await cluster.show("dead"))["messages"] == 30 * page
 
 
+@pytest.mark.parametrize("clearing", ["delete", "purge"])
+@story(seeds=2)
+async def test_clearing_a_queue_passes_on_an_overflow_that_waits_for_requeues(cluster, clearing):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", max_length=100, **TO_DEAD)
+    await work.publish_many(numbered(100))
+    held = [await work.get() for _ in range(100)]
+    cluster["a"].disk.latency_s = (0.02, 0.03)
+
+    async def requeue():
+        for message in held:
+            await message.nack()
+            await asyncio.sleep(0.01)
+
+    cluster.background(requeue())
+    await asyncio.sleep(0.05)
+    await work.publish_many(numbered(1000))
+    await getattr(work, clearing)()
+    assert (await cluster.show("dead"))["messages"] >= 900
+
+
+@pytest.mark.parametrize("clearing", ["delete", "purge"])
+@story(seeds=2)
+async def test_clearing_a_queue_passes_on_an_overflow_that_waits_for_a_consumer(cluster, clearing):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", **TO_DEAD)
+    await work.publish_many([bytes(300_000)] * 100)
+    await cluster.restart("a")  # So that the bodies have to be read.
+    await cluster.settled("work")
+    cluster["a"].disk.latency_s = (0.02, 0.03)
+    amqp = await cluster.amqp("b")
+    await amqp.call(Basic.Consume(queue="work"))
+    await cluster.call("policy.set", name="p", pattern="work", definition={"max-length": 0})
+    leader = cluster["a"].node.led_queues.led[cluster.queue_id("work")].queue
+    await getattr(work, clearing)()
+    delivered = leader.backlog.dispatcher.delivered_count
+    assert (await cluster.show("dead"))["messages"] == 100 - delivered
+
+
 @story()
 async def test_a_delete_gives_up_on_a_leader_that_does_not_come(cluster):
     work = await declare(cluster, "quorum", quorum_initial_group_size=1, **TO_DEAD)
