@@ -87,7 +87,9 @@ async def count_stuck(host: JobHost, mover: DeadLetterMover, stop: int) -> int |
     if await _let_letters_leave(host, stop):
         if not host.routes.are_current():
             raise Unavailable(f"{host.label} cannot route its dead letters yet")
-        if mover.is_moving(stop):
+        if lanes := mover.moving_lanes(stop):
+            if all(lane.waits_for_its_node for lane in lanes):
+                await host.barrier()  # No clock runs for them, so a dead disk must fail the call.
             return None
         await host.barrier()  # Some may have arrived, and wait only for that to be logged.
     return len(host.state.outbox.numbers.between(0, stop))

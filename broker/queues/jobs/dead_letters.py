@@ -61,13 +61,14 @@ class DeadLetterMover:
         """Whether some letter is waiting for more than its turn."""
         return bool(self._stuck)
 
-    def is_moving(self, stop: int) -> bool:
-        """Whether some letter below `stop` is only waiting for its turn."""
-        return any(
-            lane.target not in self._stuck and not self._is_overdue(lane)
+    def moving_lanes(self, stop: int) -> list[Lane]:
+        """Those in which some letter below `stop` is only waiting for its turn."""
+        return [
+            lane
             for lane in self._lanes.values()
             if lane.waiting and lane.waiting.first < stop
-        )
+            if lane.target not in self._stuck and not self._is_overdue(lane)
+        ]
 
     def _is_overdue(self, lane: Lane) -> bool:
         return not lane.waits_for_its_node and self._host.now() - lane.moved_at > STUCK_AFTER_S
