@@ -25,14 +25,15 @@ async def end_of(host: JobHost) -> tuple[int, int, int]:
 async def _make_letters_owed(host: JobHost) -> None:
     """Dead-letter what is past a limit already. A busy queue may never be done with that, so it
     takes no more rounds than what it holds now can need."""
+    last_sweep = claimed_backlog(host).expiry.timetable.next_sweep  # It finds all that is due now.
     for _ in range(LIMIT_PASSES * len(host.state.table.slices())):
         backlog = claimed_backlog(host)
         if host.state.queued and host.may_lack_a_policy():
             raise Unavailable(f"{host.label} has yet to apply its limits")
         if host.settings.dead_letter_exchange is None:
             return
-        host.run(backlog.apply_limits)
-        is_done = not backlog.is_past_a_limit
+        host.run(partial(backlog.apply_limits, last_sweep))
+        is_done = not backlog.is_past_a_limit(last_sweep)
         if backlog.deaths_uncommitted or not is_done:
             await host.barrier()
         if is_done:

@@ -79,16 +79,21 @@ class Backlog:
             self.is_closing = False
             self.advance()
 
-    def apply_limits(self) -> None:
+    def apply_limits(self, last_sweep: int | None = None) -> None:
         """For a queue that is to end or be purged, where nothing later can make up for a limit put
-        off. So its overflow does not wait for requeues, or for what consumers have room for."""
+        off. So its overflow does not wait for requeues, or for what consumers have room for.
+        Nor does it wait for expiry beyond `last_sweep`, of which there may always be more."""
         self.advance()
         host = self._host
         has_target = host.settings.dead_letter_exchange is not None
         if has_target and not self.frozen and not host.may_lack_a_policy():
             self.remove(self._spared(), "delivery_limit")
-            if self.waiting.has_any and not self.expiry.timetable.is_due:
+            if self.waiting.has_any and not self._awaits_expiry(last_sweep):
                 self._drop_excess()
+
+    def _awaits_expiry(self, last_sweep: int | None) -> bool:
+        timetable = self.expiry.timetable
+        return timetable.is_due and (last_sweep is None or not timetable.has_finished(last_sweep))
 
     @property
     def owes_letters(self) -> bool:
@@ -98,15 +103,14 @@ class Backlog:
             return bool(self._state.queued)
         if self._host.settings.dead_letter_exchange is None:
             return False
-        return self.expects_any or self.is_past_a_limit
+        return self.expects_any or self.is_past_a_limit()
 
-    @property
-    def is_past_a_limit(self) -> bool:
+    def is_past_a_limit(self, last_sweep: int | None = None) -> bool:
         """Whether a limit may have yet to take some of the waiting messages."""
         return bool(
             self.waiting
             and (
-                self.expiry.timetable.is_due
+                self._awaits_expiry(last_sweep)
                 or self._spared()
                 or (self._host.settings.drops_head and self._excess())
             )

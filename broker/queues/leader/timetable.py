@@ -21,6 +21,7 @@ class Timetable:
         self._due_ms: dict[int, int] = {}
         self._sweep: list[int] = []
         self.sweep_began_ms = 0
+        self.next_sweep = 0  # Sweeps are numbered as they begin.
         self._timer: Timer | None = None
         self._timer_ms = 0
 
@@ -40,6 +41,9 @@ class Timetable:
     def is_sweeping(self) -> bool:
         return bool(self._sweep)
 
+    def has_finished(self, sweep: int) -> bool:
+        return sweep < self.next_sweep - self.is_sweeping
+
     def restart(self, pages: Iterable[int]) -> None:
         """Make exactly these pages due."""
         self._due_ms = dict.fromkeys(pages, 0)
@@ -55,6 +59,7 @@ class Timetable:
     def take_due(self) -> list[int]:
         """One slice of a sweep. Each page stays off the timetable until it is scheduled again."""
         if not self._sweep:
+            self.next_sweep += 1
             self.sweep_began_ms = self._host.wall_ms()
             while self._heap and self._heap[0][0] <= self.sweep_began_ms:
                 due_ms, key = heapq.heappop(self._heap)

@@ -280,6 +280,24 @@ async def test_clearing_a_queue_passes_on_an_overflow_that_waits_for_a_sweep(
 
 
 @pytest.mark.parametrize("clearing", ["delete", "purge"])
+@story()
+async def test_clearing_a_queue_passes_on_an_overflow_though_expiry_never_rests(cluster, clearing):
+    page, pages = 1 << table.PAGE_BITS, 4 * table.PAGES_PER_SLICE
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", **TO_DEAD)
+    due_at = cluster.loop.now + 10
+    for _ in range(pages):  # Each falls due again before a sweep has been over them all.
+        first_ms = int((due_at - cluster.loop.now) * 1000)
+        ttls_ms = range(first_ms, first_ms + 300, 2)
+        await asyncio.gather(*(work.publish(b"x", expiration=ms) for ms in ttls_ms))
+        await work.publish_many([b"x"] * (page - len(ttls_ms)))
+    await asyncio.sleep(due_at + 0.01 - cluster.loop.now)
+    await cluster.call("policy.set", name="p", pattern="work", definition={"max-length": 100})
+    assert await getattr(work, clearing)() >= 100
+    assert (await cluster.show("dead"))["messages"] == pages * page - 100
+
+
+@pytest.mark.parametrize("clearing", ["delete", "purge"])
 @story(seeds=2)
 async def test_clearing_a_queue_passes_on_an_overflow_that_waits_for_requeues(cluster, clearing):
     await cluster.declare("dead", node="c")
