@@ -27,6 +27,7 @@ from broker.metadata.diagnosis import Diagnosis
 from broker.metadata.membership import Membership
 from broker.metadata.reports import Reports
 from broker.metadata.shared_state import SharedState
+from broker.metadata.voters import Voters
 from broker.peers.links import Links
 from broker.peers.wire import Report
 from broker.protocol.errors import Unavailable
@@ -45,6 +46,7 @@ class CatalogLease:
         diagnosis: Diagnosis,
         catalog_state: SharedState[Catalog],
         membership_state: SharedState[Membership],
+        voters: Voters,
         changed: Signal,
     ) -> None:
         self._links = links
@@ -52,10 +54,10 @@ class CatalogLease:
         self._diagnosis = diagnosis
         self._catalog_state = catalog_state
         self._membership_state = membership_state
+        self._voters = voters
         self._changed = changed
         self.starting_reason: str | None = "starting"  # What a starting node is waiting for.
         self._index_owed = self._membership_index_owed = 0
-        self._last_voters: Collection[str] = ()  # On the roster, when its replica last ran.
 
     def on_fresh_report(self, report: Report) -> None:
         """That peer has just been linked or has caught up, and may know of later changes."""
@@ -103,13 +105,9 @@ class CatalogLease:
         if not self._links.in_service:
             return self.starting_reason or "this node is out of service"
         electorates = self._membership_state.state.electorates()
-        replica, is_led = self._membership_state.replica, self._membership_state.is_led
-        if is_led:  # That leader would tell of a removal.
+        if self._membership_state.is_led:  # That leader would tell of a removal.
             del electorates[1:]
-        voters = replica.voters if replica else []
-        self._last_voters = voters or self._last_voters
-        if voters or not is_led:  # Without a replica, it takes the leader's word for the roster.
-            electorates.append(self._last_voters)
+        electorates.append(self._voters.known())
         return next(filter(None, (self._unready_among(it, overdue) for it in electorates)), None)
 
     def _unready_among(self, voters: Collection[str], overdue: Collection[str]) -> str | None:

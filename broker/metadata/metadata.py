@@ -13,6 +13,7 @@ from broker.metadata.membership import Membership
 from broker.metadata.reports import Reports
 from broker.metadata.shared_state import Check, S, SharedState
 from broker.metadata.spreading import Spreader
+from broker.metadata.voters import Voters
 from broker.peers import wire
 from broker.peers.calls import Calls
 from broker.peers.directory import Directory
@@ -82,12 +83,14 @@ class Metadata:
             wire.CATALOG: self.catalog_state,
             wire.MEMBERSHIP: self.membership_state,
         }
+        self._voters = Voters(links, calls, tasks, self.membership_state, on_change)
         self.lease = CatalogLease(
             links,
             self.reports,
             self.diagnosis,
             self.catalog_state,
             self.membership_state,
+            self._voters,
             self.changed,
         )
 
@@ -105,6 +108,7 @@ class Metadata:
             self.lease.on_fresh_report(report)
         for shared, state in zip(self.shared.values(), report.states, strict=True):
             shared.on_report(node, *state)
+        self._voters.on_report(node)
         if before != report:
             self._on_change()
 

@@ -1,6 +1,7 @@
 """A node that has missed a join must not hold the lease by a majority of the former nodes."""
 
 import asyncio
+import errno
 from itertools import product
 
 import pytest
@@ -109,9 +110,9 @@ async def test_two_new_nodes_without_a_vote_make_no_majority(cluster, removed):
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
 
 
-@story(nodes=6, started=False, seeds=3)
-async def test_a_change_of_zone_makes_no_majority_until_the_votes_have_moved(cluster):
-    """Of a to d, one votes. Once another has a zone of its own, three do."""
+async def change_a_zone_unknown_to_e_and_f(cluster):
+    """Of a to d, one votes. Once another has a zone of its own, three do. Returns an unbound queue
+    on e, its exchange, membership's leader, and the node that the exchange is used through."""
     for name, zone in zip("abcdef", "xxxxyz", strict=True):
         await cluster.start(name, zone=zone)
     await cluster.ready()
@@ -137,8 +138,60 @@ async def test_a_change_of_zone_makes_no_majority_until_the_votes_have_moved(clu
     await until_at_once(lambda: replica.last_command_index > before)
     cluster.cut("abcd", "ef", one_way=True)
     await asyncio.sleep(0.2)
+    return inbox, news, first, second
+
+
+@story(nodes=6, started=False, seeds=3)
+async def test_a_change_of_zone_makes_no_majority_until_the_votes_have_moved(cluster):
+    inbox, news, _, _ = await change_a_zone_unknown_to_e_and_f(cluster)
     cluster.cut("ef", "abcd")
     for name, other in product("abcd", "ef"):
         cluster.network.break_links(name, other)
     await bind_once_possible(cluster, inbox)
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@story(nodes=6, started=False, seeds=3)
+async def test_a_node_without_a_replica_takes_no_word_from_a_leader_that_has_resigned(cluster):
+    inbox, news, leader, fenced = await change_a_zone_unknown_to_e_and_f(cluster)
+    replicas = cluster[fenced].node.replicas
+    replicas.fence(replicas.hosted[wire.MEMBERSHIP], OSError(errno.EIO, "a bad disk"))
+    cluster.network.slow(leader, fenced, delay_s=0.7)
+    cluster.network.slow("e", "f", delay_s=0.45)
+    cluster.network.slow("f", "e", delay_s=0)
+    for name, other in product("ef", "abcd"):
+        cluster.network.refuse(name, other)  # So the leader is the last to notice.
+    await bind_once_possible(cluster, inbox)
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@story(seeds=2)
+async def test_a_new_node_serves_though_it_cannot_reach_the_leader(cluster):
+    leader = membership_leader(cluster)
+    cluster.cut("d", leader)
+    await cluster.join("d", via=cluster.others(leader)[0])
+    assert wire.MEMBERSHIP not in cluster["d"].replicas
+
+
+@story(seeds=2)
+async def test_a_node_that_cannot_reach_the_leader_serves_after_others_come_and_go(cluster):
+    await let_lead_membership(cluster, "a")
+    cluster.cut("a", "c")
+    for name in "de":
+        await cluster.join(name)
+    await cluster.call("node.remove", via="a", name="b")
+    await cluster.until(lambda: not cluster["b"].is_up)
+    await cluster.ready("c")
+
+
+@story(seeds=2)
+async def test_a_node_that_starts_without_its_replica_serves_with_no_leader(cluster):
+    await let_lead_membership(cluster, "b")
+    await cluster.stop("c")
+    cluster["c"].disk.fail_next("read", path="membership")
+    cluster.cut("a", "bc")
+    await cluster.until(lambda: not cluster["b"].node.directory.lead(wire.MEMBERSHIP))
+    await cluster.start("c")
+    await asyncio.sleep(5)
+    assert wire.MEMBERSHIP not in cluster["c"].replicas
+    assert cluster["c"].node.backend.unready_reason() is None

@@ -1,0 +1,71 @@
+"""Who votes on the membership group's roster, which both halves of the lease count by."""
+
+from collections.abc import Callable, Sequence
+
+from broker.metadata.membership import Membership
+from broker.metadata.shared_state import SharedState
+from broker.peers.calls import Call, Calls
+from broker.peers.links import Links
+from broker.protocol.errors import BrokerError
+from broker.tasks import Tasks
+
+# Answered with the voters of a replica that runs, if any, and whether a leader is in reach.
+ROSTER = Call[[], tuple[Sequence[str], bool]]("membership roster")
+
+
+class Voters:
+    """Only a leader keeps a replica's roster current. A node that has no replica, or cannot reach
+    that leader, goes by the roster of a peer."""
+
+    def __init__(
+        self,
+        links: Links,
+        calls: Calls,
+        tasks: Tasks,
+        shared: SharedState[Membership],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._links = links
+        self._calls = calls
+        self._tasks = tasks
+        self._shared = shared
+        self._on_change = on_change
+        self._known: Sequence[str] = ()
+        self._is_borrowed = False
+        self._asked: set[str] = set()
+        calls.serve(ROSTER, self._answer)
+
+    def known(self) -> Sequence[str]:
+        """None at all until it has seen a roster."""
+        if (own := self._own()) and (self._shared.is_led or not self._is_borrowed):
+            self._known, self._is_borrowed = own, False
+        return self._known
+
+    def on_report(self, node: str) -> None:
+        if node not in self._asked and self._needs_a_peer():
+            self._asked.add(node)
+            self._tasks.spawn(self._ask(node))
+
+    def _own(self) -> Sequence[str]:
+        return self._shared.replica.voters if self._shared.replica else ()
+
+    def _needs_a_peer(self) -> bool:
+        voters = self.known()
+        is_short = sum(map(self._links.reachable, voters)) <= len(voters) // 2
+        return not self._own() or (is_short and not self._shared.is_led)
+
+    async def _ask(self, node: str) -> None:
+        try:
+            voters, is_led = await self._calls.call(node, ROSTER())
+        except BrokerError:
+            return  # The next report starts another try.
+        finally:
+            self._asked.remove(node)
+        # A roster that no leader keeps up may be older than the one that this node has seen.
+        if voters and self._needs_a_peer() and (is_led or not self._known):
+            before, self._known, self._is_borrowed = self._known, voters, True
+            if set(voters) != set(before):
+                self._on_change()
+
+    async def _answer(self) -> tuple[Sequence[str], bool]:
+        return self._own(), self._shared.is_led
