@@ -1,7 +1,7 @@
 """Puts together what a node knows about its cluster."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from broker.catalog.catalog import Catalog
@@ -56,9 +56,8 @@ class Metadata:
         self.diagnosis = Diagnosis(links, self.catalog, membership, self.reports)
         self.label = self.diagnosis.label
 
-        def voters() -> list[str]:
-            replica = self.membership_state.replica
-            return replica.voters if replica else []
+        def voters() -> Sequence[str]:
+            return self._voters.known()
 
         def share(group: int, state: S, why_leaderless: Callable[[], str]) -> SharedState[S]:
             return SharedState(

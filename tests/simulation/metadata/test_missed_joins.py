@@ -65,8 +65,37 @@ async def test_a_binding_waits_for_a_former_majority_that_has_only_logged_a_join
     await joining
 
 
+@story(seeds=3)
+async def test_a_binding_waits_for_that_majority_though_the_leaders_roster_is_fenced(cluster):
+    inbox, news = await with_one_disc_node(cluster)
+    await let_lead_membership(cluster, "a")
+    for name, other in "bc", "cb":
+        cluster.network.slow("a", name, delay_s=0.05)
+        cluster.network.slow(name, other, delay_s=0.4)  # So their election takes long.
+    joining = cluster.background(cluster.join("d"))
+    await until_at_once(lambda: len(cluster["a"].node.metadata.membership.nodes) == 4)
+    cluster.cut("ad", "bc")
+    for name in "bc":
+        cluster.network.break_links("a", name)
+    await until_at_once(lambda: len(cluster["a"].replicas[wire.CATALOG].roster.voters) == 2)
+    fence_membership(cluster, "a")
+    try:
+        await cluster.call("binding.add", via="a", source="news", destination="inbox")
+    except Unavailable:
+        cluster.heal()
+        await cluster.until(lambda: len(cluster["a"].node.links.peers) == 3)
+        await inbox.bind("news")
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+    await joining
+
+
 def membership_leader(cluster):
     return next(n for n in cluster.names if cluster[n].node.directory.leads(wire.MEMBERSHIP))
+
+
+def fence_membership(cluster, name):
+    replicas = cluster[name].node.replicas
+    replicas.fence(replicas.hosted[wire.MEMBERSHIP], OSError(errno.EIO, "a bad disk"))
 
 
 async def let_lead_membership(cluster, name):
@@ -154,8 +183,7 @@ async def test_a_change_of_zone_makes_no_majority_until_the_votes_have_moved(clu
 @story(nodes=6, started=False, seeds=3)
 async def test_a_node_without_a_replica_takes_no_word_from_a_leader_that_has_resigned(cluster):
     inbox, news, leader, fenced = await change_a_zone_unknown_to_e_and_f(cluster)
-    replicas = cluster[fenced].node.replicas
-    replicas.fence(replicas.hosted[wire.MEMBERSHIP], OSError(errno.EIO, "a bad disk"))
+    fence_membership(cluster, fenced)
     cluster.network.slow(leader, fenced, delay_s=0.7)
     cluster.network.slow("e", "f", delay_s=0.45)
     cluster.network.slow("f", "e", delay_s=0)
