@@ -50,9 +50,10 @@ class Voters:
         return self._shared.replica.voters if self._shared.replica else ()
 
     def _needs_a_peer(self) -> bool:
-        voters = self.known()
+        """A node that has just started waits to hear from a leader, or of one, in any case."""
+        shared, voters = self._shared, self.known()
         is_short = sum(map(self._links.reachable, voters)) <= len(voters) // 2
-        return not self._own() or (is_short and not self._shared.is_led)
+        return not self._own() or (is_short and shared.trusted and not shared.is_led)
 
     async def _ask(self, node: str) -> None:
         try:

@@ -206,8 +206,8 @@ async def test_a_node_that_cannot_reach_the_leader_serves_after_others_come_and_
     await let_lead_membership(cluster, "a")
     cluster.cut("a", "c")
     for name in "de":
-        await cluster.join(name)
-    await cluster.call("node.remove", via="a", name="b")
+        await cluster.join(name, via="b")
+    await cluster.call("node.remove", via="d", name="b")
     await cluster.until(lambda: not cluster["b"].is_up)
     await cluster.ready("c")
 
