@@ -16,7 +16,7 @@ from broker.config import Config
 from broker.control.reaper import Reaper
 from broker.hosting.replicas import Replicas
 from broker.metadata.identity import IdentityFile
-from broker.metadata.membership import Join
+from broker.metadata.membership import Join, Membership
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
 from broker.peers.directory import Directory
@@ -118,14 +118,16 @@ class Bootstrap:
         await self._adopt(founders)
 
     async def _adopt(self, founders: Sequence[Any]) -> None:
-        replicas = self._replicas
-        disc_nodes = [founder[0] for founder in founders if founder[3] == "disc"]
-        everyone = [founder[0] for founder in founders]
-        for group, voters in (wire.CATALOG, disc_nodes), (wire.MEMBERSHIP, everyone):
-            await replicas.erase(group)  # Left by a crash before the identity was saved.
-            if self._id in voters:
-                roster = Roster(Rule.MAJORITY, dict.fromkeys(voters, Member(FOUNDER, votes=True)))
-                await replicas.create(group, FOUNDER, roster)
+        """The votes start where the zones want them, so a new cluster can lose a zone at once."""
+        membership = Membership()
+        membership.bootstrap(founders)
+        for group, of_type in (wire.CATALOG, "disc"), (wire.MEMBERSHIP, None):
+            await self._replicas.erase(group)  # Left by a crash before the identity was saved.
+            nodes = membership.staying(of_type)
+            if self._id in nodes:
+                voters = membership.voters_among(nodes)
+                members = {node: Member(FOUNDER, votes=node in voters) for node in nodes}
+                await self._replicas.create(group, FOUNDER, Roster(Rule.MAJORITY, members))
         await self._belong(founders, [])
 
     async def _belong(self, founders: Sequence[Any], addresses: list[str]) -> None:

@@ -58,6 +58,14 @@ async def test_the_loss_of_a_zone_stops_nothing_and_loses_nothing(cluster, zones
     assert not (await cluster.show("quorum0", via=cluster.running))["can_lose_a_zone"]
 
 
+@story(nodes=6, started=False, seeds=4)
+async def test_a_cluster_can_lose_its_largest_zone_as_soon_as_it_is_ready(cluster):
+    await start_in(cluster, "111123")
+    cluster.power_cut("abcd")
+    orders = await cluster.declare("orders", via="e")
+    await orders.confirm(1, via="f")
+
+
 @story(nodes=4, dormant_after_s=1.0)
 async def test_naming_zones_later_moves_the_replicas_that_share_one(cluster):
     three = {"x-quorum-initial-group-size": 3}
