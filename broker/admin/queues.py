@@ -167,7 +167,7 @@ async def delete_queue(
             (stats,) = await admin.call_leader(session, TOUCH(queue.id, False, False))
             messages = stats.counts.messages_ready + stats.counts.messages_delayed
             if has_exchange or stats.counts.messages_dead_lettering or stats.deaths_uncommitted:
-                _, _, letters_stop = await admin.call_leader(session, END(queue.id))
+                _, _, letters_stop = await _end_of(admin, session, queue.id)
                 messages += await _count_stuck_letters(admin, session, queue.id, letters_stop)
     await session.change_catalog(commands.DeleteQueue(queue.id))
     admin.messaging.counters.queues_deleted += 1
@@ -180,13 +180,22 @@ async def purge_queue(admin: Admin, session: Session, *, name: str) -> int:
     queue_id = session.find_queue(name).id
     token = admin.random.getrandbits(63)
     # A call whose answer is lost is repeated, and must not then take what has arrived since.
-    incarnation, stop, letters_stop = await admin.call_leader(session, END(queue_id))
+    incarnation, stop, letters_stop = await _end_of(admin, session, queue_id)
     count = await admin.call_leader(session, PURGE(queue_id, incarnation, token, stop, 0))
     if letters_stop and await _count_stuck_letters(admin, session, queue_id, letters_stop):
         count = await admin.call_leader(
             session, PURGE(queue_id, incarnation, token, 0, letters_stop)
         )
     return count
+
+
+async def _end_of(admin: Admin, session: Session, queue_id: int) -> tuple[int, int, int]:
+    """Waits for as long as the leader is making the dead letters that it owes."""
+    rounds = None
+    while True:
+        answer = await admin.call_leader(session, END(queue_id, rounds))
+        if (rounds := answer[0]) is None:
+            return answer[1:]
 
 
 async def _count_stuck_letters(admin: Admin, session: Session, queue_id: int, stop: int) -> int:

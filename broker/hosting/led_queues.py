@@ -21,6 +21,7 @@ from broker.protocol.message import Message
 from broker.queues.filters import Filter
 from broker.queues.jobs import backups, browsing, clearing, handover
 from broker.queues.jobs.browsing import Found, Peeked
+from broker.queues.jobs.clearing import Rounds
 from broker.queues.jobs.host import JobHost, serving
 from broker.queues.marks import Mark
 from broker.tasks import sliced
@@ -28,7 +29,7 @@ from broker.tasks import sliced
 STATS = Call[[Sequence[Any]], list[QueueStats]]("stats", pack_stats, unpack_stats)
 # The first argument of each of the others is a queue's id. Their handlers name the rest.
 TOUCH = Call[[int, bool, bool], list[QueueStats]]("touch", pack_stats, unpack_stats)
-END = Call[[int], tuple[int, int, int]]("end")
+END = Call[[int, Rounds | None], tuple[Rounds | None, int, int, int]]("end")
 PURGE = Call[[int, int, int, int, int], int]("purge")
 DRAIN = Call[[int], int]("drain")
 COUNT_STUCK = Call[[int, int], int | None]("count_stuck")

@@ -12,32 +12,41 @@ LETTERS_PER_SLICE = 4096
 # Limits go over a queue in turn: a sweep for expiry that is under way, the next, then overflow.
 LIMIT_PASSES = 3
 
+# A leader's reign, the last of its sweeps to wait for, and how many rounds are left.
+Rounds = tuple[int, int, int]
 
-async def end_of(host: JobHost) -> tuple[int, int, int]:
-    """The incarnation, and the message and letter numbers that part what it holds from the rest."""
-    claimed_backlog(host)  # A new leader keeps rejects aside until every claim is in.
-    await host.barrier()  # A leader that has been replaced would name too low a number.
-    await _make_letters_owed(host)
+
+async def end_of(host: JobHost, rounds: Rounds | None) -> tuple[Rounds | None, int, int, int]:
+    """The rounds to ask again with, if any. Once there are none, the rest is the incarnation, and
+    the message and letter numbers that part what the queue holds from what comes later.
+
+    Each call dead-letters a slice of what is past a limit, so none outlasts its caller's patience.
+    A busy queue may never be done, so it gets no more rounds than what it holds at first can need.
+    """
+    if rounds is None or rounds[0] != host.reign:
+        claimed_backlog(host)  # A new leader keeps rejects aside until every claim is in.
+        await host.barrier()  # A leader that has been replaced would name too low a number.
+        next_sweep = claimed_backlog(host).expiry.timetable.next_sweep  # It finds all that is due.
+        rounds = host.reign, next_sweep, LIMIT_PASSES * len(host.state.table.slices())
+    reign, last_sweep, left = rounds
+    is_done = await _make_letters_owed(host, last_sweep) or left <= 1
     queued, letters = host.state.queued, host.state.outbox.numbers
-    return host.incarnation, queued.last + 1 if queued else 0, letters.last + 1 if letters else 0
+    stops = queued.last + 1 if queued else 0, letters.last + 1 if letters else 0
+    return None if is_done else (reign, last_sweep, left - 1), host.incarnation, *stops
 
 
-async def _make_letters_owed(host: JobHost) -> None:
-    """Dead-letter what is past a limit already. A busy queue may never be done with that, so it
-    takes no more rounds than what it holds now can need."""
-    last_sweep = claimed_backlog(host).expiry.timetable.next_sweep  # It finds all that is due now.
-    for _ in range(LIMIT_PASSES * len(host.state.table.slices())):
-        backlog = claimed_backlog(host)
-        if host.state.queued and host.may_lack_a_policy():
-            raise Unavailable(f"{host.label} has yet to apply its limits")
-        if host.settings.dead_letter_exchange is None:
-            return
-        host.run(partial(backlog.apply_limits, last_sweep))
-        is_done = not backlog.is_past_a_limit(last_sweep)
-        if backlog.deaths_uncommitted or not is_done:
-            await host.barrier()
-        if is_done:
-            return
+async def _make_letters_owed(host: JobHost, last_sweep: int) -> bool:
+    """One round of it. Returns whether that was all."""
+    backlog = claimed_backlog(host)
+    if host.state.queued and host.may_lack_a_policy():
+        raise Unavailable(f"{host.label} has yet to apply its limits")
+    if host.settings.dead_letter_exchange is None:
+        return True
+    host.run(partial(backlog.apply_limits, last_sweep))
+    is_done = not backlog.is_past_a_limit(last_sweep)
+    if backlog.deaths_uncommitted or not is_done:
+        await host.barrier()
+    return is_done
 
 
 async def purge(

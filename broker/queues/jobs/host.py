@@ -76,6 +76,9 @@ class JobHost(QueueHost, Protocol):
     def incarnation(self) -> int: ...
 
     @property
+    def reign(self) -> int: ...
+
+    @property
     def state(self) -> QueueState: ...
 
     @property

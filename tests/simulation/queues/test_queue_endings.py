@@ -260,6 +260,30 @@ async def test_clearing_a_queue_passes_on_every_slice_of_its_overflow(cluster, c
     assert (await cluster.show("dead"))["messages"] == count
 
 
+@pytest.mark.parametrize("fails_over", [False, True])
+@story()
+async def test_a_delete_waits_for_an_overflow_that_takes_many_slow_commits(
+    cluster, fails_over, monkeypatch
+):
+    page = 1 << table.PAGE_BITS
+    monkeypatch.setattr(table, "PAGES_PER_SLICE", 1)
+    for module in backlog, overflow:
+        monkeypatch.setattr(module, "MESSAGES_PER_SLICE", page)
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "quorum", **TO_DEAD)
+    await work.publish_many([b"x"] * 40 * page)
+    client = await cluster.client("b", timeout=1000)
+    for node in "abc":
+        cluster[node].disk.latency_s = (0.4, 0.41)
+    await cluster.call(
+        "policy.set", via="b", name="p", pattern="work", definition={"max-length": 0}
+    )
+    if fails_over:
+        cluster.loop.call_later(3, cluster.kill, "a")
+    await client.queue("work").delete()
+    assert (await cluster.show("dead", via="b"))["messages"] == 40 * page
+
+
 @pytest.mark.parametrize("clearing", ["delete", "purge"])
 @story(seeds=3)
 async def test_clearing_a_queue_passes_on_an_overflow_that_waits_for_a_sweep(
