@@ -181,11 +181,16 @@ async def purge_queue(admin: Admin, session: Session, *, name: str) -> int:
     token = admin.random.getrandbits(63)
     # A call whose answer is lost is repeated, and must not then take what has arrived since.
     incarnation, stop, letters_stop = await _end_of(admin, session, queue_id)
-    count = await admin.call_leader(session, PURGE(queue_id, incarnation, token, stop, 0))
+
+    async def purge_below(*stops: int) -> int:
+        while True:
+            answer = await admin.call_leader(session, PURGE(queue_id, incarnation, token, *stops))
+            if not any(stops := answer[1:]):
+                return answer[0]
+
+    count = await purge_below(stop, 0)
     if letters_stop and await _count_stuck_letters(admin, session, queue_id, letters_stop):
-        count = await admin.call_leader(
-            session, PURGE(queue_id, incarnation, token, 0, letters_stop)
-        )
+        count = await purge_below(0, letters_stop)
     return count
 
 

@@ -30,7 +30,7 @@ STATS = Call[[Sequence[Any]], list[QueueStats]]("stats", pack_stats, unpack_stat
 # The first argument of each of the others is a queue's id. Their handlers name the rest.
 TOUCH = Call[[int, bool, bool], list[QueueStats]]("touch", pack_stats, unpack_stats)
 END = Call[[int, Rounds | None], tuple[Rounds | None, int, int, int]]("end")
-PURGE = Call[[int, int, int, int, int], int]("purge")
+PURGE = Call[[int, int, int, int, int], tuple[int, int, int]]("purge")
 DRAIN = Call[[int], int]("drain")
 COUNT_STUCK = Call[[int, int], int | None]("count_stuck")
 DELETE = Call[[int, bool, bool], int]("delete")
@@ -149,7 +149,7 @@ class LedQueues:
 
     async def _purge(
         self, queue_id: int, incarnation: int, token: int, stop: int, letters_stop: int
-    ) -> int:
+    ) -> tuple[int, int, int]:
         led = self.find(queue_id)
         return await clearing.purge(led, led.mover, incarnation, token, stop, letters_stop)
 

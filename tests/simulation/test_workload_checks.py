@@ -121,12 +121,12 @@ def wrong_directory(fault):
 
 
 async def count_nothing(*arguments, purge=clearing.purge):
-    await purge(*arguments)
-    return 0
+    _, *stops = await purge(*arguments)
+    return 0, *stops
 
 
 async def take_nothing(*_):
-    return 0
+    return 0, 0, 0
 
 
 async def take_the_first(host, incarnation, bounds, discard=browsing.discard):

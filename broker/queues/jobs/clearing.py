@@ -56,22 +56,24 @@ async def purge(
     token: int,
     stop: int,
     letters_stop: int,
-) -> int:
-    """Drop the waiting messages below `stop`, and the dead letters below `letters_stop`.
+) -> tuple[int, int, int]:
+    """Drop a slice of the waiting messages below `stop`, and of the letters below `letters_stop`.
 
-    Returns how many have gone under this token, whichever leaders dropped them.
+    Returns how many have gone under this token, whichever leaders dropped them, and the two stops
+    to ask again with. Each is 0 once nothing is left below it.
     """
     require_incarnation(host, incarnation)
     backlog = claimed_backlog(host)
+    spans = [span for span in host.state.table.slices() if span.first < stop]
     # From the back, so that no slice frees a key whose next message is yet to go.
-    for span in reversed(host.state.table.slices() or [Ranges()]):
-        host.run(partial(backlog.purge, token, span.between(0, stop), Ranges()))
-        await host.barrier()
-    while letters := host.state.outbox.numbers.between(0, letters_stop).head(LETTERS_PER_SLICE):
-        mover.forget(letters)
-        host.run(partial(backlog.purge, token, Ranges(), letters))
-        await host.barrier()
-    return host.state.purges.get(token, 0)
+    span = spans.pop().between(0, stop) if spans else Ranges()
+    letters = host.state.outbox.numbers.between(0, letters_stop)
+    left = span.first if spans else 0, letters_stop if len(letters) > LETTERS_PER_SLICE else 0
+    letters = letters.head(LETTERS_PER_SLICE)
+    mover.forget(letters)
+    host.run(partial(backlog.purge, token, span, letters))
+    await host.barrier()
+    return host.state.purges.get(token, 0), *left
 
 
 async def drain(host: JobHost) -> int:

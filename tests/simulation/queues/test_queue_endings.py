@@ -262,6 +262,22 @@ async def test_clearing_a_queue_passes_on_every_slice_of_its_overflow(cluster, c
 
 @pytest.mark.parametrize("fails_over", [False, True])
 @story()
+async def test_a_purge_may_take_many_slow_commits(cluster, fails_over, monkeypatch):
+    count = 40 << table.PAGE_BITS
+    monkeypatch.setattr(table, "PAGES_PER_SLICE", 1)
+    work = await declare(cluster, "quorum")
+    await work.publish_many([b"x"] * count)
+    client = await cluster.client("b", timeout=1000)
+    for node in "abc":
+        cluster[node].disk.latency_s = (0.4, 0.41)
+    if fails_over:
+        cluster.loop.call_later(3, cluster.kill, "a")
+    assert await client.queue("work").purge() == count
+    assert (await cluster.show("work", via="b"))["messages"] == 0
+
+
+@pytest.mark.parametrize("fails_over", [False, True])
+@story()
 async def test_a_delete_waits_for_an_overflow_that_takes_many_slow_commits(
     cluster, fails_over, monkeypatch
 ):
