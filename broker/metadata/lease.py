@@ -111,11 +111,11 @@ class CatalogLease:
         return next(filter(None, (self._unready_among(it, overdue) for it in electorates)), None)
 
     def _unready_among(self, voters: Collection[str], overdue: Collection[str]) -> str | None:
+        if not voters:  # Not even by a veto, since it cannot tell whether it is outnumbered.
+            return self._diagnosis.why_no_membership()
         own, nodes = self._links.node_id, self._membership_state.state.nodes
         in_touch = [node for node in voters if node == own or node in self._reports.of_peers]
         has_veto = self._has_a_veto(voters, in_touch)
-        if not voters and not has_veto:
-            return self._diagnosis.why_no_membership()
         if len(in_touch) <= len(voters) // 2 and not has_veto:
             absent = self._diagnosis.absent(voters)
             return f"no majority of the nodes is in reach: waiting for {absent}"

@@ -82,7 +82,7 @@ class Metadata:
             wire.CATALOG: self.catalog_state,
             wire.MEMBERSHIP: self.membership_state,
         }
-        self._voters = Voters(links, calls, tasks, self.membership_state, on_change)
+        self._voters = Voters(identity, links, calls, tasks, self.membership_state, on_change)
         self.lease = CatalogLease(
             links,
             self.reports,

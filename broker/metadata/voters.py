@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from broker.metadata.identity import Identity
 from broker.metadata.membership import Membership
 from broker.metadata.shared_state import SharedState
 from broker.peers.calls import Call, Calls
@@ -19,12 +20,14 @@ class Voters:
 
     def __init__(
         self,
+        identity: Identity,
         links: Links,
         calls: Calls,
         tasks: Tasks,
         shared: SharedState[Membership],
         on_change: Callable[[], None],
     ) -> None:
+        self._identity = identity
         self._links = links
         self._calls = calls
         self._tasks = tasks
@@ -36,9 +39,11 @@ class Voters:
         calls.serve(ROSTER, self._answer)
 
     def known(self) -> Sequence[str]:
-        """None at all until it has seen a roster."""
+        """None at all until it has seen a roster, unless it remembers being the only node."""
         if (own := self._own()) and (self._shared.is_led or not self._is_borrowed):
             self._known, self._is_borrowed = own, False
+        if not self._known and len(self._identity.addresses) == 1:
+            return [self._identity.id]
         return self._known
 
     def on_report(self, node: str) -> None:

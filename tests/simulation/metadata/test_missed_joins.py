@@ -223,3 +223,37 @@ async def test_a_node_that_starts_without_its_replica_serves_with_no_leader(clus
     await asyncio.sleep(5)
     assert wire.MEMBERSHIP not in cluster["c"].replicas
     assert cluster["c"].node.backend.unready_reason() is None
+
+
+@story(nodes=1, seeds=2)
+async def test_a_founder_that_starts_without_its_replica_does_not_take_itself_for_alone(cluster):
+    for name in "bc":
+        await cluster.join(name, node_type="ram")
+    client = await cluster.client("a")
+    await client.declare_exchange("news", type="fanout")
+    await client.declare_queue("inbox", node="a")
+    news = (await cluster.client("b")).exchange("news")
+    await asyncio.sleep(3)
+    await cluster.stop("a")
+    cluster["a"].disk.fail_next("read", path="membership")
+    cluster.isolate("a")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    assert cluster.logged("fenced this node's replica of membership", on="a")
+    if cluster["a"].node.backend.unready_reason():
+        cluster.heal()
+        await cluster.ready()
+    inbox = (await cluster.client("a")).queue("inbox")
+    await inbox.bind("news")
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@story(nodes=1)
+async def test_a_lone_node_that_starts_without_its_replica_serves(cluster):
+    await cluster.stop("a")
+    cluster["a"].disk.fail_next("read", path="membership")
+    await cluster.start("a")
+    await cluster.ready()
+    assert wire.MEMBERSHIP not in cluster["a"].replicas
+    orders = await cluster.declare("orders")
+    await orders.confirm(1)
