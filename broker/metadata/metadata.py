@@ -59,13 +59,25 @@ class Metadata:
         def voters() -> Sequence[str]:
             return self._voters.known()
 
+        def may_have_forgotten() -> bool:
+            return self._voters.may_have_forgotten()
+
         def share(group: int, state: S, why_leaderless: Callable[[], str]) -> SharedState[S]:
             return SharedState(
                 group,
                 state,
                 calls=calls,
                 directory=directory,
-                spreader=Spreader(group, links, calls, membership, self.reports, voters, timeout_s),
+                spreader=Spreader(
+                    group,
+                    links,
+                    calls,
+                    membership,
+                    self.reports,
+                    voters,
+                    may_have_forgotten,
+                    timeout_s,
+                ),
                 tasks=tasks,
                 changed=self.changed,
                 timeout_s=timeout_s,

@@ -40,6 +40,7 @@ class Spreader:
         membership: Membership,
         reports: Reports,
         voters: Callable[[], Sequence[str]],
+        may_have_forgotten: Callable[[], bool],
         timeout_s: float,
     ) -> None:
         """`voters` gives those on the roster of the membership group."""
@@ -49,6 +50,7 @@ class Spreader:
         self._membership = membership
         self._reports = reports
         self._voters = voters
+        self._may_have_forgotten = may_have_forgotten
         self._timeout_s = timeout_s
         self.index = 0  # No node with the lease lacks a change up to this one.
         self._shut_out: set[str] = set()  # Removed nodes that can no longer hold the lease.
@@ -62,6 +64,8 @@ class Spreader:
         async def answer(source: str, previous: int, index: int, command: bytes) -> Sequence[str]:
             """With the nodes that this one knows of, since the leader may have missed a join."""
             await learn(source, previous, index, command)
+            if self._may_have_forgotten():  # So it counts among the missed.
+                raise Unavailable("this node cannot tell which nodes have joined")
             return [*self._membership.nodes, *self._links.peers]
 
         self._calls.serve(self._learn_call, answer)

@@ -34,17 +34,22 @@ class Voters:
         self._shared = shared
         self._on_change = on_change
         self._known: Sequence[str] = ()
-        self._is_borrowed = False
+        self._is_borrowed = self._is_hearsay = False
         self._asked: set[str] = set()
         calls.serve(ROSTER, self._answer)
 
     def known(self) -> Sequence[str]:
         """None at all until it has seen a roster, unless it remembers being the only node."""
         if (own := self._own()) and (self._shared.is_led or not self._is_borrowed):
-            self._known, self._is_borrowed = own, False
+            self._known, self._is_borrowed, self._is_hearsay = own, False, False
         if not self._known and len(self._identity.addresses) == 1:
             return [self._identity.id]
         return self._known
+
+    def may_have_forgotten(self) -> bool:
+        """Whether it may have voted for joins that went with its replica, since it has no roster
+        but that of a peer which no leader keeps up."""
+        return not self.known() or self._is_hearsay
 
     def on_report(self, node: str) -> None:
         if node not in self._asked and self._needs_a_peer():
@@ -70,6 +75,7 @@ class Voters:
         # A roster that no leader keeps up may be older than the one that this node has seen.
         if voters and self._needs_a_peer() and (is_led or not self._known):
             before, self._known, self._is_borrowed = self._known, voters, True
+            self._is_hearsay = not is_led
             if set(voters) != set(before):
                 self._on_change()
 

@@ -257,3 +257,37 @@ async def test_a_lone_node_that_starts_without_its_replica_serves(cluster):
     assert wire.MEMBERSHIP not in cluster["a"].replicas
     orders = await cluster.declare("orders")
     await orders.confirm(1)
+
+
+@pytest.mark.parametrize("ram_nodes", ["bc", ""], ids=["it leads", "its peer leads"])
+@story(seeds=2)
+async def test_a_node_that_has_lost_its_roster_is_no_witness_that_none_joined(cluster, ram_nodes):
+    for name in ram_nodes:
+        await cluster.call("node.set_type", via="a", name=name, type="ram")
+    client = await cluster.client("a")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="a")
+    await asyncio.sleep(3)
+    cluster.cut("b", "acde")
+    await asyncio.sleep(3)
+    for name in "de":
+        await cluster.join(name, node_type="ram")
+    news = (await cluster.client("d")).exchange("news")
+    await asyncio.sleep(3)
+    await cluster.stop("a")
+    cluster["a"].disk.fail_next("read", path="membership")
+    cluster.heal()
+    cluster.cut("ab", "cde")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    assert wire.MEMBERSHIP not in cluster["a"].replicas
+    while not ram_nodes and not cluster["b"].node.directory.leads(wire.CATALOG):
+        cluster.network.break_links("a", "b")
+        await asyncio.sleep(3)
+    try:
+        await inbox.bind("news")
+    except Unavailable:
+        cluster.heal()
+        await cluster.until(lambda: all(len(cluster[n].node.links.peers) == 4 for n in "ab"))
+        await inbox.bind("news")
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
