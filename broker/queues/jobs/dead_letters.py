@@ -41,6 +41,7 @@ class Lane:
         self.routed_by = catalog_version
         self.moved_at = now
         self.waits_for_its_node = False
+        self.is_sorting = False  # Until that ends, its target says nothing about its letters.
 
 
 class DeadLetterMover:
@@ -62,12 +63,12 @@ class DeadLetterMover:
         return bool(self._stuck)
 
     def moving_lanes(self, stop: int) -> list[Lane]:
-        """Those in which some letter below `stop` is only waiting for its turn."""
+        """Those in which some letter below `stop` is only waiting for its turn or its route."""
         return [
             lane
             for lane in self._lanes.values()
             if lane.waiting and lane.waiting.first < stop
-            if lane.target not in self._stuck and not self._is_overdue(lane)
+            if lane.is_sorting or (lane.target not in self._stuck and not self._is_overdue(lane))
         ]
 
     def _is_overdue(self, lane: Lane) -> bool:
@@ -125,6 +126,7 @@ class DeadLetterMover:
     async def _run(self, lane: Lane) -> None:
         pause_s = 0.0
         while lane.waiting:
+            lane.is_sorting = False
             if lane.target == NOWHERE:
                 await self._hold(lane)
             elif not self._host.queue_exists(lane.target):  # Unsorted, or bound for a deleted one.
@@ -144,6 +146,7 @@ class DeadLetterMover:
 
     async def _sort(self, lane: Lane, numbers: Ranges) -> Ranges:
         """Move the first of these to the lanes that they belong in. Returns those looked at."""
+        lane.is_sorting = True
         letters = await self._read(lane, numbers)
         with self._off_the_clock(lane):
             while not self._routes.are_current():
@@ -168,17 +171,18 @@ class DeadLetterMover:
         return numbers
 
     async def _divert(self, lane: Lane) -> bool:
-        """Whether new definitions send the first letters of a lane that is held up elsewhere."""
-        version = self._routes.version
-        first = lane.waiting.head(BATCH_MESSAGES_ENOUGH)
-        if lane.routed_by == version:
-            return False
-        async with self._turn(lane):
-            looked_at = await self._sort(lane, first)
-        if looked_at - lane.waiting:
-            return True
-        lane.routed_by = version
-        return False
+        """Move on the letters of a lane that is held up, for as long as new definitions send its
+        first ones elsewhere. Returns whether any went."""
+        version, went = self._routes.version, False
+        while lane.waiting and lane.routed_by != version:
+            async with self._turn(lane):
+                looked_at = await self._sort(lane, lane.waiting.head(BATCH_MESSAGES_ENOUGH))
+            if looked_at - lane.waiting:
+                went = True
+            else:
+                lane.routed_by = version
+        lane.is_sorting = False
+        return went
 
     async def _hold(self, lane: Lane) -> None:
         self._stuck.add(NOWHERE)
@@ -252,6 +256,7 @@ class DeadLetterMover:
                     letters.append(Letter(number, found[at], parcel.reason, parcel.time_ms))
         if parcels and not letters:
             # This wait is on the clock: the body may never come, and a purge has to end.
+            lane.is_sorting = False
             await asyncio.sleep(RETRY_S_MAX)
         return letters
 

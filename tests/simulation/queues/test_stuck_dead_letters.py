@@ -7,7 +7,7 @@ import pytest
 
 from broker.client import PublishRefused, Unavailable
 from broker.queues.jobs import dead_letters
-from broker.queues.wire import BATCH_BYTES_MAX
+from broker.queues.wire import BATCH_BYTES_MAX, BATCH_MESSAGES_ENOUGH
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import (
     TO_DEAD,
@@ -195,6 +195,49 @@ async def test_letters_that_wait_for_a_turn_are_not_stuck(cluster, verb, monkeyp
     await cluster.until_shown("work", messages_dead_lettering=10)
     await cluster.call(f"queue.{verb}", via="b", name="work")
     assert (await cluster.show("healthy", via="b"))["messages"] == 10
+
+
+@pytest.mark.parametrize("verb", ["purge", "delete"])
+@pytest.mark.parametrize("held_by", ["no route", "a full target"])
+@story()
+async def test_letters_that_are_taking_a_new_route_are_not_stuck(cluster, verb, held_by):
+    count = 60 * BATCH_MESSAGES_ENOUGH
+    rejects = {"overflow": "reject-publish"}
+    healthy = await declare(cluster, "classic", "healthy", node="b")
+    full = await declare(cluster, "classic", "full", node="c", max_length=1, **rejects)
+    await full.publish(b"x")
+    if held_by == "a full target":
+        await full.bind("amq.fanout")
+    keeps = {"dead_letter_exchange": "amq.fanout", "dead_letter_strategy": "at-least-once"}
+    work = await declare(cluster, "classic", message_ttl=0, **keeps, **rejects)
+    await work.publish_many([b"x"] * count)
+    await asyncio.sleep(3)
+    await healthy.bind("amq.fanout")
+    await full.unbind("amq.fanout")
+    cluster["c"].disk.latency_s = (0.05, 0.06)
+    target = cluster["b"].node.led_queues.led[cluster.queue_id("healthy")]
+    await cluster.until(lambda: target.state.queued)
+    assert await cluster.call(f"queue.{verb}", via="b", name="work") == 0
+    assert (await cluster.show("healthy", via="b"))["messages"] == count
+
+
+@story()
+async def test_a_purge_of_letters_with_no_route_ends_though_definitions_keep_changing(cluster):
+    count = 60 * BATCH_MESSAGES_ENOUGH
+    other = await declare(cluster, "classic", "other")
+    keeps = {"dead_letter_strategy": "at-least-once", "overflow": "reject-publish"}
+    work = await declare(cluster, "classic", message_ttl=0, **keeps, **TO_DEAD)
+    await work.publish_many([b"x"] * count)
+
+    async def churn():
+        while True:
+            await other.bind("amq.fanout")
+            await asyncio.sleep(0.2)
+            await other.unbind("amq.fanout")
+
+    cluster.background(churn())
+    await asyncio.sleep(1.2)
+    assert await asyncio.wait_for(work.purge(), 10) == count
 
 
 # The larger fills a batch once it has its history.
