@@ -83,6 +83,7 @@ class Backlog:
         """For a queue that is to end or be purged, where nothing later can make up for a limit put
         off. So its overflow does not wait for requeues, or for what consumers have room for.
         Nor does it wait for expiry beyond `last_sweep`, of which there may always be more."""
+        self.is_closing = False  # That end may be called off. If not, it closes again.
         self.advance()
         host = self._host
         has_target = host.settings.dead_letter_exchange is not None

@@ -376,6 +376,28 @@ async def test_clearing_a_queue_passes_on_an_overflow_that_waits_for_a_consumer(
     assert (await cluster.show("dead"))["messages"] == 100 - delivered
 
 
+@pytest.mark.parametrize("clearing", ["delete", "purge"])
+@story()
+async def test_clearing_a_queue_passes_on_what_expired_during_a_refused_delete(cluster, clearing):
+    await cluster.declare("dead", node="c")
+    work = await declare(cluster, "classic", **TO_DEAD)
+    cluster["c"].disk.stall()
+    cluster.loop.call_later(2, cluster["c"].disk.resume)
+    await work.publish(b"1", expiration=0)
+    await work.publish(b"2", expiration=300)
+
+    async def delete_if_unused():
+        with pytest.raises(PreconditionFailed):
+            await cluster.call("queue.delete", via="b", name="work", if_unused=True)
+
+    async def clear():
+        await asyncio.sleep(0.6)
+        await getattr(work, clearing)()
+
+    await asyncio.gather(delete_if_unused(), clear())
+    assert (await cluster.show("dead"))["messages"] == 2
+
+
 @story()
 async def test_a_delete_gives_up_on_a_leader_that_does_not_come(cluster):
     work = await declare(cluster, "quorum", quorum_initial_group_size=1, **TO_DEAD)
