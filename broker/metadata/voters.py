@@ -47,9 +47,13 @@ class Voters:
         return self._known
 
     def may_have_forgotten(self) -> bool:
-        """Whether it may have voted for joins that went with its replica, since it has no roster
-        but that of a peer which no leader keeps up."""
-        return not self.known() or self._is_hearsay
+        """Whether it may have voted for joins that its copy lacks. They went with its replica, if
+        it has no roster but that of a peer which no leader keeps up. Or a restart has left them in
+        its log alone, and then its roster has the new nodes, if they can have got a vote."""
+        local, copy = self._shared.replica, self._shared.state
+        members = local.replica.roster.members if local else ()
+        has_strangers = any(node not in copy.nodes and node not in copy.removed for node in members)
+        return has_strangers or not self.known() or self._is_hearsay
 
     def on_report(self, node: str) -> None:
         if node not in self._asked and self._needs_a_peer():

@@ -291,3 +291,41 @@ async def test_a_node_that_has_lost_its_roster_is_no_witness_that_none_joined(cl
         await cluster.until(lambda: all(len(cluster[n].node.links.peers) == 4 for n in "ab"))
         await inbox.bind("news")
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@pytest.mark.parametrize("halves", [("a", "b"), ("ab", "cd")], ids=["two nodes", "four nodes"])
+@story(nodes=1, seeds=2)
+async def test_a_node_that_restarts_with_a_join_only_in_its_log_is_no_witness(cluster, halves):
+    near, far = halves
+    for name in near[1:] + far:
+        await cluster.join(name, node_type="ram")
+    client = await cluster.client("a")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="a")
+    await asyncio.sleep(3)
+    while (leader := membership_leader(cluster)) not in far:
+        for name in cluster.others(leader):
+            cluster.network.break_links(leader, name)
+        await asyncio.sleep(3)
+    news = (await cluster.client(leader)).exchange("news")
+    witness, replica = near[-1], cluster[leader].replicas[wire.MEMBERSHIP]
+    cluster.network.slow(leader, witness, delay_s=0.05)
+    before = replica.log.last_index
+    cluster.add_machine("e", join=address_of(leader), node_type="ram")
+    cluster.background(cluster.start("e"))
+    await until_at_once(lambda: replica.log.last_index > before)
+    cluster.cut(near[:-1], witness + far + "e")
+    await until_at_once(lambda: len(replica.roster.voters) > len(near + far))
+    cluster.power_cut(witness)
+    await cluster.ready(far + "e")
+    cluster.heal()
+    cluster.cut(near, far + "e")
+    await cluster.start(witness)
+    await asyncio.sleep(5)
+    try:
+        await inbox.bind("news")
+    except Unavailable:
+        cluster.heal()
+        await cluster.until(lambda: len(cluster["a"].node.links.peers) == len(near + far))
+        await inbox.bind("news")
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
