@@ -174,6 +174,8 @@ class Bootstrap:
                 await state.change(commands.Noop())
             if (old := self._namesake(hello)) and not await self._reaper.is_gone_for_all(old):
                 raise Unavailable(f"a running node is named {quoted(hello.name)}")
+            if len(self._membership.nodes) == 1:
+                await self._remember_company(hello.address)
             command = Join(hello.id, hello.name, hello.address, hello.type, hello.zone)
             await self._metadata.membership_state.change(command, check=check)
             logger.info("node %r joined", hello.name)
@@ -181,6 +183,16 @@ class Bootstrap:
             failure = error.code, str(error)
         peer.send(wire.ADMISSION(failure))
         peer.close(flush=True)
+
+    async def _remember_company(self, address: str) -> None:
+        """A node that remembers being alone holds the lease without a roster. See voters.py."""
+        identity = self._metadata.identity
+        identity.addresses = [*self._membership.addresses().values(), address]
+        try:
+            async with asyncio.timeout(self._config.operation_timeout_s):
+                await self._identity_file.save_or_stop(identity)
+        except TimeoutError:
+            raise Unavailable("that node cannot write to its data directory") from None
 
     def _namesake(self, hello: Hello) -> str | None:
         nodes = self._membership.nodes

@@ -257,6 +257,10 @@ async def test_a_lone_node_that_starts_without_its_replica_serves(cluster):
     assert wire.MEMBERSHIP not in cluster["a"].replicas
     orders = await cluster.declare("orders")
     await orders.confirm(1)
+    cluster.add_machine("b", join=address_of("a"))
+    cluster.background(cluster.start("b"))
+    await asyncio.sleep(10)  # A join that cannot be committed leaves it alone.
+    await orders.confirm(1, via="a")
 
 
 @pytest.mark.parametrize("ram_nodes", ["bc", ""], ids=["it leads", "its peer leads"])
@@ -328,4 +332,38 @@ async def test_a_node_that_restarts_with_a_join_only_in_its_log_is_no_witness(cl
         cluster.heal()
         await cluster.until(lambda: len(cluster["a"].node.links.peers) == len(near + far))
         await inbox.bind("news")
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@story(nodes=1, seeds=2)
+async def test_a_lone_node_admits_none_until_it_will_remember_that_it_is_not_alone(cluster):
+    client = await cluster.client("a")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="a")
+    await asyncio.sleep(3)
+
+    async def leave_no_room_for_its_identity():
+        while True:
+            cluster["a"].disk.fail_next("rename", errno.ENOSPC, path="node")
+            await asyncio.sleep(0.01)
+
+    shortage = cluster.background(leave_no_room_for_its_identity())
+    for name in "bc":
+        cluster.add_machine(name, join=address_of("a"), node_type="ram")
+        cluster.background(cluster.start(name))
+    await asyncio.sleep(20)
+    shortage.cancel()
+    if len(cluster["a"].node.metadata.membership.nodes) == 1:
+        cluster["a"].disk.mend()
+    await cluster.ready()
+    await cluster.until(lambda: len(cluster["b"].node.metadata.membership.nodes) == 3)
+    news = (await cluster.client("b")).exchange("news")
+    await cluster.until(lambda: len(cluster["a"].replicas[wire.MEMBERSHIP].roster.voters) == 3)
+    cluster.power_cut("a")
+    cluster["a"].disk.mend()
+    cluster["a"].disk.fail_next("read", path="membership")
+    cluster.isolate("a")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    await bind_once_possible(cluster, inbox)
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
