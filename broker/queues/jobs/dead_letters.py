@@ -68,8 +68,13 @@ class DeadLetterMover:
             lane
             for lane in self._lanes.values()
             if lane.waiting and lane.waiting.first < stop
-            if lane.is_sorting or (lane.target not in self._stuck and not self._is_overdue(lane))
+            if lane.is_sorting or not self._is_held_up(lane)
         ]
+
+    def _is_held_up(self, lane: Lane) -> bool:
+        """A lane with a target says so itself, and looks for another route as it does."""
+        has_target = self._host.queue_exists(lane.target)
+        return lane.target in self._stuck or (not has_target and self._is_overdue(lane))
 
     def _is_overdue(self, lane: Lane) -> bool:
         return not lane.waits_for_its_node and self._host.now() - lane.moved_at > STUCK_AFTER_S
@@ -139,6 +144,7 @@ class DeadLetterMover:
             elif not await self._divert(lane):
                 pause_s = min(2 * pause_s or RETRY_S, RETRY_S_MAX)
                 await asyncio.sleep(pause_s)
+                await self._divert(lane)  # The old target may be slow to answer the next try.
         del self._lanes[lane.target]
         self._stuck.discard(lane.target)
 
@@ -218,7 +224,8 @@ class DeadLetterMover:
                 raise
         try:
             while not await batch.answered(TURN_S) and self._is_worth_waiting_for(lane):
-                pass
+                if lane.target in self._stuck and await self._divert(lane):
+                    break
         finally:
             batch.abandon()
         self._finish(lane, batch.confirmed)

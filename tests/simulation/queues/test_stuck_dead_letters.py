@@ -221,6 +221,31 @@ async def test_letters_that_are_taking_a_new_route_are_not_stuck(cluster, verb, 
     assert (await cluster.show("healthy", via="b"))["messages"] == count
 
 
+@pytest.mark.parametrize("verb", ["purge", "delete"])
+@pytest.mark.parametrize(
+    ("trouble", "after_s"), [("stalled", 3.1), ("stalled", 7), ("full, then stalled", 3.4)]
+)
+@story()
+async def test_letters_with_a_new_route_do_not_wait_for_their_old_target(
+    cluster, verb, trouble, after_s
+):
+    healthy = await declare(cluster, "classic", "healthy", node="b")
+    old = await declare(cluster, "classic", "old", node="c", **FULL_AT_TEN)
+    await old.bind("amq.fanout")
+    work = await declare(cluster, "classic", message_ttl=0, dead_letter_exchange="amq.fanout")
+    if trouble == "stalled":
+        cluster["c"].disk.stall()
+    else:
+        await old.publish_many(numbered(10))
+    await work.publish_many(numbered(10))
+    await asyncio.sleep(after_s)
+    await healthy.bind("amq.fanout")
+    await old.unbind("amq.fanout")
+    cluster["c"].disk.stall()
+    assert await cluster.call(f"queue.{verb}", via="b", name="work") == 0
+    assert (await cluster.show("healthy", via="b"))["messages"] == 10
+
+
 @story()
 async def test_a_purge_of_letters_with_no_route_ends_though_definitions_keep_changing(cluster):
     count = 60 * BATCH_MESSAGES_ENOUGH
