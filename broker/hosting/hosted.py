@@ -105,6 +105,10 @@ class HostedReplica:
         return self._label(self.group)
 
     @property
+    def members(self) -> list[str]:
+        return list(self.replica.roster.members)
+
+    @property
     def voters(self) -> list[str]:
         return [] if self.closed else self.replica.roster.voters
 

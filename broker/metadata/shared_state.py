@@ -19,7 +19,6 @@ from broker.peers.wire import Failure
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 from broker.ranges import Ranges
 from broker.records import Record, UnknownKind, flatten
-from broker.replication.replica import Replica
 from broker.storage.entry import Entry
 from broker.tasks import Signal, Tasks
 
@@ -41,7 +40,7 @@ class LocalReplica(Protocol):
     """This node's replica of the group."""
 
     @property
-    def replica(self) -> Replica: ...
+    def members(self) -> list[str]: ...
 
     @property
     def voters(self) -> list[str]: ...

@@ -51,7 +51,7 @@ class Voters:
         it has no roster but that of a peer which no leader keeps up. Or a restart has left them in
         its log alone, and then its roster has the new nodes, if they can have got a vote."""
         local, copy = self._shared.replica, self._shared.state
-        members = local.replica.roster.members if local else ()
+        members = local.members if local else ()
         has_strangers = any(node not in copy.nodes and node not in copy.removed for node in members)
         return has_strangers or not self.known() or self._is_hearsay
 
