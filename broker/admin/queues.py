@@ -205,8 +205,9 @@ async def _end_of(admin: Admin, session: Session, queue_id: int) -> tuple[int, i
 
 async def _count_stuck_letters(admin: Admin, session: Session, queue_id: int, stop: int) -> int:
     """Waits for as long as the dead letters below `stop` are moving."""
-    while (stuck := await admin.call_leader(session, COUNT_STUCK(queue_id, stop))) is None:
-        pass
+    stuck = await admin.call_leader(session, COUNT_STUCK(queue_id, stop, True))
+    while stuck is None:
+        stuck = await admin.call_leader(session, COUNT_STUCK(queue_id, stop, False))
     return stuck
 
 

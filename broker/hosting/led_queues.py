@@ -32,7 +32,7 @@ TOUCH = Call[[int, bool, bool], list[QueueStats]]("touch", pack_stats, unpack_st
 END = Call[[int, Rounds | None], tuple[Rounds | None, int, int, int]]("end")
 PURGE = Call[[int, int, int, int, int], tuple[int, int, int]]("purge")
 DRAIN = Call[[int], int]("drain")
-COUNT_STUCK = Call[[int, int], int | None]("count_stuck")
+COUNT_STUCK = Call[[int, int, bool], int | None]("count_stuck")
 DELETE = Call[[int, bool, bool], int]("delete")
 PEEK = Call[[int, int, int, Filter], tuple[list[Peeked], int | None]](
     "peek", decode=lambda step: ([*map(Peeked._make, step[0])], step[1])
@@ -153,9 +153,9 @@ class LedQueues:
         led = self.find(queue_id)
         return await clearing.purge(led, led.mover, incarnation, token, stop, letters_stop)
 
-    async def _count_stuck(self, queue_id: int, stop: int) -> int | None:
+    async def _count_stuck(self, queue_id: int, stop: int, is_first: bool) -> int | None:
         led = self.find(queue_id)
-        return await clearing.count_stuck(led, led.mover, stop)
+        return await clearing.count_stuck(led, led.mover, stop, is_first)
 
     async def _touch(self, queue_id: int, is_use: bool, redeclares: bool) -> list[QueueStats]:
         """Unlike `_stats`, it fails unless the queue is serving, and may count as a use of it."""

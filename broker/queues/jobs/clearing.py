@@ -90,7 +90,9 @@ async def drain(host: JobHost) -> int:
     return await _let_letters_leave(host, host.state.outbox.next_number)
 
 
-async def count_stuck(host: JobHost, mover: DeadLetterMover, stop: int) -> int | None:
+async def count_stuck(
+    host: JobHost, mover: DeadLetterMover, stop: int, is_first: bool
+) -> int | None:
     """As `drain`, for the letters below `stop`. None if some are still moving, so ask again.
 
     Raises Unavailable while its node cannot route them, since that is no fault of their targets.
@@ -99,6 +101,8 @@ async def count_stuck(host: JobHost, mover: DeadLetterMover, stop: int) -> int |
     if await _let_letters_leave(host, stop):
         if not host.routes.are_current():
             raise Unavailable(f"{host.label} cannot route its dead letters yet")
+        if is_first:  # Only then, or a busy catalog would keep the caller asking.
+            mover.doubt_routes()
         if lanes := mover.moving_lanes(stop):
             if all(lane.waits_for_its_node for lane in lanes):
                 await host.barrier()  # No clock runs for them, so a dead disk must fail the call.

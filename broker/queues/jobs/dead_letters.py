@@ -38,10 +38,10 @@ class Lane:
     def __init__(self, target: int, catalog_version: int, now: float) -> None:
         self.target = target
         self.waiting = Ranges()  # Letter numbers, those on their way included.
-        self.routed_by = catalog_version
+        # The catalog's version when its first letters were last routed, and when all were.
+        self.routed_by = self.sorted_by = catalog_version
         self.moved_at = now
         self.waits_for_its_node = False
-        self.is_sorting = False  # Until that ends, its target says nothing about its letters.
 
 
 class DeadLetterMover:
@@ -54,6 +54,7 @@ class DeadLetterMover:
         self._lanes: dict[int, Lane] = {}
         self._stuck: set[int] = set()
         self._sorted_below = 0
+        self._version_due = 0  # A lane that was last sorted by an older catalog may have a way out.
         self._shared = Ranges()  # Letters that may be in several lanes.
         self._turns = asyncio.Semaphore(TURNS)
 
@@ -62,19 +63,23 @@ class DeadLetterMover:
         """Whether some letter is waiting for more than its turn."""
         return bool(self._stuck)
 
+    def doubt_routes(self) -> None:
+        """Before stuck letters are given up, each is routed once more by today's definitions."""
+        self._version_due = self._routes.version
+
     def moving_lanes(self, stop: int) -> list[Lane]:
         """Those in which some letter below `stop` is only waiting for its turn or its route."""
         return [
             lane
             for lane in self._lanes.values()
-            if lane.waiting and lane.waiting.first < stop
-            if lane.is_sorting or not self._is_held_up(lane)
+            if lane.waiting and lane.waiting.first < stop and not self._is_held_up(lane)
         ]
 
     def _is_held_up(self, lane: Lane) -> bool:
-        """A lane with a target says so itself, and looks for another route as it does."""
-        has_target = self._host.queue_exists(lane.target)
-        return lane.target in self._stuck or (not has_target and self._is_overdue(lane))
+        if lane.target == NOWHERE or self._host.queue_exists(lane.target):
+            return lane.target in self._stuck and lane.sorted_by >= self._version_due
+        has_a_body = any(it.start < it.stop for it in self._at_hand(lane.waiting.head(1)))
+        return not has_a_body and self._is_overdue(lane)
 
     def _is_overdue(self, lane: Lane) -> bool:
         return not lane.waits_for_its_node and self._host.now() - lane.moved_at > STUCK_AFTER_S
@@ -131,7 +136,6 @@ class DeadLetterMover:
     async def _run(self, lane: Lane) -> None:
         pause_s = 0.0
         while lane.waiting:
-            lane.is_sorting = False
             if lane.target == NOWHERE:
                 await self._hold(lane)
             elif not self._host.queue_exists(lane.target):  # Unsorted, or bound for a deleted one.
@@ -144,7 +148,6 @@ class DeadLetterMover:
             elif not await self._divert(lane):
                 pause_s = min(2 * pause_s or RETRY_S, RETRY_S_MAX)
                 await asyncio.sleep(pause_s)
-                await self._divert(lane)  # The old target may be slow to answer the next try.
         del self._lanes[lane.target]
         self._stuck.discard(lane.target)
 
@@ -152,7 +155,6 @@ class DeadLetterMover:
 
     async def _sort(self, lane: Lane, numbers: Ranges) -> Ranges:
         """Move the first of these to the lanes that they belong in. Returns those looked at."""
-        lane.is_sorting = True
         letters = await self._read(lane, numbers)
         with self._off_the_clock(lane):
             while not self._routes.are_current():
@@ -179,27 +181,36 @@ class DeadLetterMover:
     async def _divert(self, lane: Lane) -> bool:
         """Move on the letters of a lane that is held up, for as long as new definitions send its
         first ones elsewhere. Returns whether any went."""
-        version, went = self._routes.version, False
-        while lane.waiting and lane.routed_by != version:
+        version, before = self._routes.version, lane.waiting.copy()
+        if lane.sorted_by < self._version_due:
+            await self._sort_all(lane)
+        while lane.waiting and lane.routed_by < version:
             async with self._turn(lane):
                 looked_at = await self._sort(lane, lane.waiting.head(BATCH_MESSAGES_ENOUGH))
-            if looked_at - lane.waiting:
-                went = True
-            else:
+            if not looked_at - lane.waiting:
                 lane.routed_by = version
-        lane.is_sorting = False
-        return went
+        return bool(before - lane.waiting)
 
     async def _hold(self, lane: Lane) -> None:
         self._stuck.add(NOWHERE)
         await asyncio.sleep(RETRY_S_MAX)
-        if lane.routed_by != self._routes.version:
-            lane.routed_by = self._routes.version
-            start = 0
-            while numbers := lane.waiting.between(start, _END).head(BATCH_MESSAGES_ENOUGH):
-                looked_at = await self._sort(lane, numbers)
-                start = looked_at.last + 1 if looked_at else start
+        if lane.routed_by < self._routes.version:
+            await self._sort_all(lane)
+
+    async def _sort_all(self, lane: Lane) -> None:
+        """As far as the first letter whose body is being fetched, which none may pass."""
+        version, numbers = self._routes.version, lane.waiting.copy()
+        while numbers := numbers & lane.waiting:
+            async with self._turn(lane):
+                looked_at = await self._sort(lane, numbers.head(BATCH_MESSAGES_ENOUGH))
+            if not looked_at:
+                break
+            numbers -= looked_at
+            if lane.sorted_by >= self._version_due:
                 await asyncio.sleep(RETRY_S)  # A busy catalog must not keep the node at this.
+        else:
+            lane.routed_by = version
+        lane.sorted_by = version
 
     # Sending.
 
@@ -263,7 +274,6 @@ class DeadLetterMover:
                     letters.append(Letter(number, found[at], parcel.reason, parcel.time_ms))
         if parcels and not letters:
             # This wait is on the clock: the body may never come, and a purge has to end.
-            lane.is_sorting = False
             await asyncio.sleep(RETRY_S_MAX)
         return letters
 

@@ -45,7 +45,7 @@ class Routes(Protocol):
 
     @property
     def version(self) -> int:
-        """It changes whenever the definitions do."""
+        """It rises whenever the definitions change."""
 
     def are_current(self) -> bool:
         """A letter that is routed by old bindings could be dropped as unroutable."""

@@ -222,6 +222,25 @@ async def test_letters_that_are_taking_a_new_route_are_not_stuck(cluster, verb, 
 
 
 @pytest.mark.parametrize("verb", ["purge", "delete"])
+@story()
+async def test_a_letter_with_a_new_route_is_not_stuck_behind_those_without(cluster, verb):
+    count = 2 * BATCH_MESSAGES_ENOUGH
+    healthy = await declare(cluster, "classic", "healthy", node="b")
+    full = await declare(cluster, "classic", "full", max_length=0, overflow="reject-publish")
+    work = await declare(cluster, "classic", message_ttl=0, dead_letter_exchange="amq.direct")
+    await work.bind("amq.fanout")
+    for key in "work", "last":
+        await full.bind("amq.direct", routing_key=key)
+    await work.publish_many([b"x"] * count)
+    await (await cluster.client("a")).exchange("amq.fanout").publish(b"y", routing_key="last")
+    await asyncio.sleep(3)
+    await healthy.bind("amq.direct", routing_key="last")
+    await full.unbind("amq.direct", routing_key="last")
+    assert await cluster.call(f"queue.{verb}", via="b", name="work") == count
+    assert (await cluster.show("healthy", via="b"))["messages"] == 1
+
+
+@pytest.mark.parametrize("verb", ["purge", "delete"])
 @pytest.mark.parametrize(
     ("trouble", "after_s"), [("stalled", 3.1), ("stalled", 7), ("full, then stalled", 3.4)]
 )
