@@ -145,9 +145,10 @@ class DeadLetterMover:
                 self._stuck.discard(lane.target)
                 pause_s = 0.0
                 lane.moved_at = self._host.now()
-            elif not await self._divert(lane):
+            else:
                 pause_s = min(2 * pause_s or RETRY_S, RETRY_S_MAX)
                 await asyncio.sleep(pause_s)
+                await self._divert(lane)  # The next try goes by the bindings of that moment.
         del self._lanes[lane.target]
         self._stuck.discard(lane.target)
 

@@ -266,6 +266,22 @@ async def test_letters_with_a_new_route_do_not_wait_for_their_old_target(
 
 
 @story()
+async def test_a_stuck_letter_is_retried_by_the_bindings_of_that_moment(cluster):
+    healthy = await declare(cluster, "classic", "healthy", node="b")
+    old = await declare(cluster, "classic", "old", node="c", **FULL_AT_TEN)
+    await old.bind("amq.fanout")
+    await old.publish_many(numbered(10))
+    work = await declare(cluster, "classic", message_ttl=0, dead_letter_exchange="amq.fanout")
+    await work.publish_many(numbered(10))
+    await asyncio.sleep(3.5)  # Between two tries.
+    await healthy.bind("amq.fanout")
+    await old.unbind("amq.fanout")
+    await old.purge()
+    assert await bodies(healthy, idle=2) == b"".join(numbered(10))
+    assert (await old.show())["messages"] == 0
+
+
+@story()
 async def test_a_purge_of_letters_with_no_route_ends_though_definitions_keep_changing(cluster):
     count = 60 * BATCH_MESSAGES_ENOUGH
     other = await declare(cluster, "classic", "other")
