@@ -204,7 +204,7 @@ class DeadLetterMover:
         while numbers := numbers & lane.waiting:
             async with self._turn(lane):
                 looked_at = await self._sort(lane, numbers.head(BATCH_MESSAGES_ENOUGH))
-            if not looked_at:
+            if not looked_at and numbers.first in lane.waiting:  # Else a purge took them meanwhile.
                 break
             numbers -= looked_at
             if lane.sorted_by >= self._version_due:
