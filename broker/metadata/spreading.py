@@ -87,6 +87,8 @@ class Spreader:
         """Nodes that gave no answer may still hold the lease: through their other links, which then
         pass the change on, or until they notice that they have lost this one. Returns whether each
         is sure to have the change, or to have lost the lease."""
+        if self._may_have_forgotten() and len(self._voters()) <= 2:
+            return False  # One of so few can go on alone, and admit nodes that no peer knows of.
         own = self._links.node_id
         told = [node for node in answers if node != own]
         # One that was cut off as it was removed goes on routing, like any other.

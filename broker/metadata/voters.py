@@ -10,7 +10,7 @@ from broker.peers.links import Links
 from broker.protocol.errors import BrokerError
 from broker.tasks import Tasks
 
-# Answered with the voters of a replica that runs, if any, and whether a leader is in reach.
+# Answered with the voters of a replica that runs, if any, and whether they are current.
 ROSTER = Call[[], tuple[Sequence[str], bool]]("membership roster")
 
 
@@ -71,17 +71,20 @@ class Voters:
 
     async def _ask(self, node: str) -> None:
         try:
-            voters, is_led = await self._calls.call(node, ROSTER())
+            voters, is_current = await self._calls.call(node, ROSTER())
         except BrokerError:
             return  # The next report starts another try.
         finally:
             self._asked.remove(node)
         # A roster that no leader keeps up may be older than the one that this node has seen.
-        if voters and self._needs_a_peer() and (is_led or not self._known):
+        if voters and self._needs_a_peer() and (is_current or not self._known):
             before, self._known, self._is_borrowed = self._known, voters, True
-            self._is_hearsay = not is_led
+            self._is_hearsay = not is_current
             if set(voters) != set(before):
                 self._on_change()
 
     async def _answer(self) -> tuple[Sequence[str], bool]:
-        return self._own(), self._shared.is_led
+        """A roster is current if a leader keeps it up, or if it cannot change without this one."""
+        shared, local = self._shared, self._shared.replica
+        has_veto = local is not None and local.has_a_veto(shared.index, shared.logged_index)
+        return self._own(), shared.is_led or has_veto

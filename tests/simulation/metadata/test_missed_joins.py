@@ -367,3 +367,59 @@ async def test_a_lone_node_admits_none_until_it_will_remember_that_it_is_not_alo
     await asyncio.sleep(5)
     await bind_once_possible(cluster, inbox)
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@pytest.mark.parametrize("vote", ["never had", "lost"])
+@story(nodes=1, seeds=2)
+async def test_a_peer_without_a_vote_is_no_witness_that_none_joined(cluster, vote):
+    client = await cluster.client("a")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="a")
+    replica = cluster["a"].replicas[wire.MEMBERSHIP]
+    if vote == "lost":
+        await cluster.join("b", node_type="ram")
+        await asyncio.sleep(3)
+        hosted = cluster["b"].node.replicas.hosted[wire.MEMBERSHIP]
+        cluster.network.slow("a", "b", delay_s=0.05)
+        cluster["b"].host.call(hosted.contain, OSError(errno.ENOSPC, "No space left on device"))
+        await until_at_once(lambda: len(cluster["a"].replicas[wire.MEMBERSHIP].roster.voters) == 1)
+    else:
+        cluster.network.slow("b", "a", delay_s=0.05)
+        cluster.background(cluster.join("b", node_type="ram"))
+        await until_at_once(lambda: len(replica.roster.members) == 2)
+        await until_at_once(lambda: wire.MEMBERSHIP in cluster["b"].replicas)
+        await until_at_once(lambda: cluster["b"].replicas[wire.MEMBERSHIP].roster.voters)
+    cluster.cut("b", "acde")
+    await asyncio.sleep(3)
+    for name in "cde":
+        await cluster.join(name, node_type="ram")
+    news = (await cluster.client("d")).exchange("news")
+    await asyncio.sleep(3)
+    await cluster.stop("a")
+    cluster["a"].disk.fail_next("read", path="membership")
+    cluster.heal()
+    cluster.cut("ab", "cde")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    try:
+        await inbox.bind("news")
+    except Unavailable:
+        cluster.heal()
+        await cluster.until(lambda: all(len(cluster[n].node.links.peers) == 4 for n in "ab"))
+        await inbox.bind("news")
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@story(nodes=1, seeds=2)
+async def test_a_peer_whose_vote_was_needed_throughout_is_a_witness_that_none_joined(cluster):
+    await cluster.join("b", node_type="ram")
+    await asyncio.sleep(3)
+    while membership_leader(cluster) != "a":
+        cluster.network.break_links("a", "b")
+        await asyncio.sleep(3)
+    await cluster.stop("a")
+    cluster["a"].disk.fail_next("read", path="membership")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    assert not cluster["b"].node.directory.lead(wire.MEMBERSHIP)
+    await cluster.call("vhost.add", via="a", name="later")
