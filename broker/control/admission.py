@@ -123,7 +123,7 @@ class Admission:
         for node, peer in list(self._links.peers.items()):
             if node in self._membership.removed:
                 turn_away(peer, expelled=True)
-        addresses = list(self._membership.addresses().values())
+        addresses = self._bootstrap.addresses_to_store()
         if self._metadata.membership_state.trusted and addresses != self._identity.addresses:
             self._identity.addresses = addresses
             self._tasks.spawn(self._identity_file.save_or_stop(self._identity))

@@ -63,6 +63,7 @@ class Bootstrap:
         self._catalog = metadata.catalog
         self._membership = metadata.membership
         self._id = links.node_id
+        self._newcomers: list[Hello] = []  # Their joins may commit even after a timeout.
 
     async def run(self) -> None:
         """Returns once the node belongs to a cluster. Raises PreconditionFailed if it cannot."""
@@ -174,8 +175,7 @@ class Bootstrap:
                 await state.change(commands.Noop())
             if (old := self._namesake(hello)) and not await self._reaper.is_gone_for_all(old):
                 raise Unavailable(f"a running node is named {quoted(hello.name)}")
-            if len(self._membership.nodes) == 1:
-                await self._remember_company(hello.address)
+            await self._remember_company(hello)
             command = Join(hello.id, hello.name, hello.address, hello.type, hello.zone)
             await self._metadata.membership_state.change(command, check=check)
             logger.info("node %r joined", hello.name)
@@ -184,14 +184,27 @@ class Bootstrap:
         peer.send(wire.ADMISSION(failure))
         peer.close(flush=True)
 
-    async def _remember_company(self, address: str) -> None:
+    def addresses_to_store(self) -> list[str]:
+        """Those of the members and, if this is the only one, of the nodes that may yet join it."""
+        members, removed = self._membership.addresses(), self._membership.removed
+        self._newcomers = [
+            it for it in self._newcomers if it.id not in members and it.id not in removed
+        ]
+        newcomers = self._newcomers if len(members) == 1 else []
+        return [*members.values(), *(it.address for it in newcomers)]
+
+    async def _remember_company(self, hello: Hello) -> None:
         """A node that remembers being alone holds the lease without a roster. See voters.py."""
+        self._newcomers.append(hello)
+        if len(self._membership.nodes) > 1:
+            return
         identity = self._metadata.identity
-        identity.addresses = [*self._membership.addresses().values(), address]
+        identity.addresses = self.addresses_to_store()
         try:
             async with asyncio.timeout(self._config.operation_timeout_s):
                 await self._identity_file.save_or_stop(identity)
         except TimeoutError:
+            self._newcomers = [it for it in self._newcomers if it is not hello]
             raise Unavailable("that node cannot write to its data directory") from None
 
     def _namesake(self, hello: Hello) -> str | None:

@@ -423,3 +423,44 @@ async def test_a_peer_whose_vote_was_needed_throughout_is_a_witness_that_none_jo
     await asyncio.sleep(5)
     assert not cluster["b"].node.directory.lead(wire.MEMBERSHIP)
     await cluster.call("vhost.add", via="a", name="later")
+
+
+async def leave_no_room_for_the_identity(machine):
+    while True:
+        machine.disk.fail_next("rename", errno.ENOSPC, path="node")
+        await asyncio.sleep(0.0005)
+
+
+@story(nodes=1, seeds=2)
+async def test_a_change_of_a_lone_node_does_not_make_it_forget_a_join_under_way(cluster):
+    client = await cluster.client("a")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="a")
+    await asyncio.sleep(3)
+    a, metadata = cluster["a"], cluster["a"].node.metadata
+    shortage = cluster.background(leave_no_room_for_the_identity(a))
+    await asyncio.sleep(1)
+    cluster.add_machine("b", join=address_of("a"), node_type="ram")
+    cluster.background(cluster.start("b"))
+    await until_at_once(lambda: len(metadata.identity.addresses) == 2)
+    await cluster.call("node.set_type", via="a", name="a", type="disc")
+    await asyncio.sleep(0.1)
+    shortage.cancel()
+    a.disk.mend()
+    async with asyncio.timeout(10):
+        while len(metadata.membership.nodes) == 1:
+            await asyncio.sleep(0.0001)
+    shortage = cluster.background(leave_no_room_for_the_identity(a))
+    await cluster.ready()
+    await cluster.join("c", via="b", node_type="ram")
+    news = (await cluster.client("b")).exchange("news")
+    await cluster.until(lambda: len(a.replicas[wire.MEMBERSHIP].roster.voters) == 3)
+    shortage.cancel()
+    cluster.power_cut("a")
+    a.disk.mend()
+    a.disk.fail_next("read", path="membership")
+    cluster.isolate("a")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    await bind_once_possible(cluster, inbox)
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
