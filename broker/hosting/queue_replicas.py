@@ -71,7 +71,8 @@ class QueueReplicas:
         count = len(paths) - len(paths.keys() & {*ruined, *self._ending_here()})
         count += self._may_owe_a_replica()
         alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
-        return Report(states, alarms, count, fenced, short, room_bytes, seen_through)
+        forgets = self._metadata.may_have_forgotten()
+        return Report(states, alarms, count, fenced, short, room_bytes, seen_through, forgets)
 
     def _can_spare(self, group: int) -> bool:
         """A damaged replica of a queue with no leader may be all that a repair has to salvage."""

@@ -8,7 +8,8 @@ routes, checks a login or changes a definition only while it holds the lease. It
 - that is also so without the nodes that are leaving, unless membership's leader is in reach;
 - that is also so of the voters on membership's roster, which change one at a time. Two joins, or a
   change of zone, can make a majority of nodes that the others do not count yet;
-- those nodes trust their copies, which after a restart may lack changes that they had applied;
+- those nodes trust their copies, which after a restart may lack changes that they had applied, or
+  joins that they had voted for;
 - they have answered a ping that it sent just now, since a heartbeat may have been long on its way;
 - its copies have reached every index that they had when they came to count, that of membership too,
   since a join that it has missed changes what a majority is;
@@ -122,7 +123,7 @@ class CatalogLease:
         if not self._catalog_state.trusted:
             return self._diagnosis.why_no_catalog()
         reports = self._reports.of_peers
-        sure = [node for node in in_touch if node == own or reports[node].trusts_catalog]
+        sure = [node for node in in_touch if node == own or reports[node].upholds_a_lease]
         if sum(node not in overdue for node in sure) <= len(voters) // 2 and not has_veto:
             return "waiting for other nodes to catch up with the catalog"
         if not self._membership_state.trusted and not has_veto:

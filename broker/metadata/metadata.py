@@ -59,9 +59,6 @@ class Metadata:
         def voters() -> Sequence[str]:
             return self._voters.known()
 
-        def may_have_forgotten() -> bool:
-            return self._voters.may_have_forgotten()
-
         def share(group: int, state: S, why_leaderless: Callable[[], str]) -> SharedState[S]:
             return SharedState(
                 group,
@@ -75,7 +72,7 @@ class Metadata:
                     membership,
                     self.reports,
                     voters,
-                    may_have_forgotten,
+                    self.may_have_forgotten,
                     timeout_s,
                 ),
                 tasks=tasks,
@@ -105,6 +102,9 @@ class Metadata:
             self.changed,
         )
 
+    def may_have_forgotten(self) -> bool:
+        return self._voters.may_have_forgotten()
+
     async def remember_catalog(self) -> None:
         """Every majority of the nodes must know of a change that was reported as done, after a
         restart too. Their logs see to that, unless some of them keep none."""
@@ -115,7 +115,7 @@ class Metadata:
             await self._identity_file.save_or_stop(self.identity)
 
     def _on_report(self, node: str, before: Report | None, report: Report) -> None:
-        if before is None or report.trusts_catalog != before.trusts_catalog:
+        if before is None or report.upholds_a_lease != before.upholds_a_lease:
             self.lease.on_fresh_report(report)
         for shared, state in zip(self.shared.values(), report.states, strict=True):
             shared.on_report(node, *state)

@@ -10,8 +10,8 @@ from broker.peers.links import Links
 from broker.protocol.errors import BrokerError
 from broker.tasks import Tasks
 
-# Answered with the voters of a replica that runs, if any, and whether they are current.
-ROSTER = Call[[], tuple[Sequence[str], bool]]("membership roster")
+# Answered with the voters of a replica that runs, if they are sure to be current.
+ROSTER = Call[[], Sequence[str]]("membership roster")
 
 
 class Voters:
@@ -34,26 +34,25 @@ class Voters:
         self._shared = shared
         self._on_change = on_change
         self._known: Sequence[str] = ()
-        self._is_borrowed = self._is_hearsay = False
+        self._is_borrowed = False
         self._asked: set[str] = set()
         calls.serve(ROSTER, self._answer)
 
     def known(self) -> Sequence[str]:
         """None at all until it has seen a roster, unless it remembers being the only node."""
         if (own := self._own()) and (self._shared.is_led or not self._is_borrowed):
-            self._known, self._is_borrowed, self._is_hearsay = own, False, False
+            self._known, self._is_borrowed = own, False
         if not self._known and len(self._identity.addresses) == 1:
             return [self._identity.id]
         return self._known
 
     def may_have_forgotten(self) -> bool:
-        """Whether it may have voted for joins that its copy lacks. They went with its replica, if
-        it has no roster but that of a peer which no leader keeps up. Or a restart has left them in
-        its log alone, and then its roster has the new nodes, if they can have got a vote."""
-        local, copy = self._shared.replica, self._shared.state
-        members = local.members if local else ()
-        has_strangers = any(node not in copy.nodes and node not in copy.removed for node in members)
-        return has_strangers or not self.known() or self._is_hearsay
+        """Whether it may have voted for joins that its copy lacks, since they went with its replica
+        or a restart has left them in its log alone. Majorities overlap in vain in such a node, so
+        it counts towards no lease of another node's, and a change counts it among the missed."""
+        local, copy, voters = self._shared.replica, self._shared.state, self.known()
+        members = *voters, *(local.members if local else ())
+        return not voters or any(it not in copy.nodes and it not in copy.removed for it in members)
 
     def on_report(self, node: str) -> None:
         if node not in self._asked and self._needs_a_peer():
@@ -71,20 +70,18 @@ class Voters:
 
     async def _ask(self, node: str) -> None:
         try:
-            voters, is_current = await self._calls.call(node, ROSTER())
+            voters = await self._calls.call(node, ROSTER())
         except BrokerError:
             return  # The next report starts another try.
         finally:
             self._asked.remove(node)
-        # A roster that no leader keeps up may be older than the one that this node has seen.
-        if voters and self._needs_a_peer() and (is_current or not self._known):
+        if voters and self._needs_a_peer():
             before, self._known, self._is_borrowed = self._known, voters, True
-            self._is_hearsay = not is_current
             if set(voters) != set(before):
                 self._on_change()
 
-    async def _answer(self) -> tuple[Sequence[str], bool]:
+    async def _answer(self) -> Sequence[str]:
         """A roster is current if a leader keeps it up, or if it cannot change without this one."""
         shared, local = self._shared, self._shared.replica
         has_veto = local is not None and local.has_a_veto(shared.index, shared.logged_index)
-        return self._own(), shared.is_led or has_veto
+        return self._own() if shared.is_led or has_veto else ()

@@ -81,6 +81,7 @@ class Report(NamedTuple):
     short: Sequence[tuple[int, str]] = ()  # Replicas that wait out a shortage, and will return.
     room_bytes: int = 1 << 62  # What message bodies may still take of its disk, at least.
     seen_through: int = 0  # It has opened, or claimed as dormant, its replicas up to this id.
+    may_have_forgotten: bool = False  # Of joins that it voted for; see `metadata/voters.py`.
 
     @property
     def catalog_index(self) -> int:
@@ -91,8 +92,9 @@ class Report(NamedTuple):
         return self.states[1][0]
 
     @property
-    def trusts_catalog(self) -> bool:
-        return self.states[0][1]
+    def upholds_a_lease(self) -> bool:
+        """Whether its copies are sure to have every change that it has had a part in."""
+        return self.states[0][1] and not self.may_have_forgotten
 
     @property
     def fenced_by_group(self) -> Mapping[int, str]:

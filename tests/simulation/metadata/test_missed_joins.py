@@ -213,7 +213,7 @@ async def test_a_node_that_cannot_reach_the_leader_serves_after_others_come_and_
 
 
 @story(seeds=2)
-async def test_a_node_that_starts_without_its_replica_serves_with_no_leader(cluster):
+async def test_a_node_that_starts_without_its_replica_waits_for_a_leader_and_says_why(cluster):
     await let_lead_membership(cluster, "b")
     await cluster.stop("c")
     cluster["c"].disk.fail_next("read", path="membership")
@@ -222,7 +222,9 @@ async def test_a_node_that_starts_without_its_replica_serves_with_no_leader(clus
     await cluster.start("c")
     await asyncio.sleep(5)
     assert wire.MEMBERSHIP not in cluster["c"].replicas
-    assert cluster["c"].node.backend.unready_reason() is None
+    assert "its replica on node 'c' is fenced" in cluster["c"].node.backend.unready_reason()
+    cluster.heal()
+    await cluster.ready()
 
 
 @story(nodes=1, seeds=2)
@@ -295,6 +297,32 @@ async def test_a_node_that_has_lost_its_roster_is_no_witness_that_none_joined(cl
         await cluster.until(lambda: all(len(cluster[n].node.links.peers) == 4 for n in "ab"))
         await inbox.bind("news")
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@story(seeds=2)
+async def test_a_node_that_has_lost_its_roster_makes_no_majority_with_a_stale_one(cluster):
+    client = await cluster.client("c")
+    await client.declare_exchange("news", type="fanout")
+    inbox = await client.declare_queue("inbox", node="c")
+    await asyncio.sleep(3)
+    cluster.cut("b", "acde")
+    await asyncio.sleep(3)
+    for name in "de":
+        await cluster.join(name)
+    await asyncio.sleep(3)
+    await cluster.stop("a")
+    cluster["a"].disk.fail_next("read", path="membership")
+    cluster.heal()
+    cluster.cut("ab", "cde")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    await inbox.bind("news")
+    publishing = cluster.background(publish_through(cluster, "b"))
+    await check_that_a_confirm_is_true(cluster, publishing, inbox)
+
+
+async def publish_through(cluster, name):
+    await (await cluster.client(name)).exchange("news").publish(b"1")
 
 
 @pytest.mark.parametrize("halves", [("a", "b"), ("ab", "cd")], ids=["two nodes", "four nodes"])
