@@ -14,10 +14,13 @@ from broker.hosting.replicas import Replicas
 from broker.metadata.identity import IdentityFile
 from broker.metadata.metadata import Metadata
 from broker.metadata.stamps import Stamps
+from broker.peers import wire
 from broker.peers.calls import Call, Calls
 from broker.peers.links import Links
 from broker.protocol.errors import PreconditionFailed, Unavailable
 from broker.replication.reign import reign_of
+from broker.replication.replica import Replica
+from broker.storage.entry import Entry
 from broker.tasks import Tasks, stop_if_it_fails
 
 logger = logging.getLogger("broker.node")
@@ -114,9 +117,19 @@ class Service:
                 with suppress(Unavailable):  # It has been fenced, or it leads alone.
                     commands = await hosted.unapplied_commands()
                     shared.logged_index = commands[-1].index if commands else 0
+                    if group == wire.MEMBERSHIP:
+                        self._recall_joins(replica, commands)
         self._links.reset()
         self._links.in_service = True
         self._events.on_state_changed()
+
+    def _recall_joins(self, replica: Replica, commands: list[Entry]) -> None:
+        """A leader changes only a committed roster, so all up to the last but one is committed.
+        That covers the join of every voter, which an operator may have to remove by its name."""
+        committed_index = replica.rosters[-2][0] if len(replica.rosters) > 1 else 0
+        for entry in commands:
+            if entry.index < committed_index:
+                self._metadata.membership_state.apply(entry)
 
     async def stop(self) -> None:
         """For good. A stalled disk delays it only so long, since what was promised is written."""

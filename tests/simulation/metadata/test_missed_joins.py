@@ -492,3 +492,19 @@ async def test_a_change_of_a_lone_node_does_not_make_it_forget_a_join_under_way(
     await asyncio.sleep(5)
     await bind_once_possible(cluster, inbox)
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+
+
+@pytest.mark.parametrize("node_type", ["ram", "disc"])
+@story(nodes=1, seeds=2)
+async def test_a_lost_node_can_be_removed_after_a_power_cut_just_after_its_join(cluster, node_type):
+    await asyncio.sleep(3)  # For a checkpoint with the user who logs in.
+    await cluster.join("b", node_type=node_type)
+    await cluster.until(lambda: len(cluster["a"].replicas[wire.MEMBERSHIP].roster.voters) == 2)
+    await asyncio.sleep(0.3)  # Too soon for another.
+    cluster.power_cut("ab")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    await cluster.call("node.remove", via="a", name="b", force=True)
+    await cluster.ready("a")
+    orders = await cluster.declare("orders", via="a")
+    await orders.confirm(1, via="a")
