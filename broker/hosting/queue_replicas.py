@@ -103,7 +103,8 @@ class QueueReplicas:
         """Called, with the queues that changed, only while the catalog is trusted."""
         if not self._started:
             self._started = True
-            changed = [*self._catalog.queues, *(g for g in self._replicas.paths if g > 0)]
+            held = (group for group in self._replicas.paths if group > 0)
+            changed = [*self._catalog.queues, *held, *self._unfounded]
         for queue_id in changed:
             heapq.heappush(self._pending, queue_id)
         if self._pending and self._worker is None:

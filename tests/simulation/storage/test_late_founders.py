@@ -103,3 +103,17 @@ async def test_the_mark_of_an_invited_replica_does_not_pass_over_a_refused_found
     await cluster.start("c")
     await asyncio.gather(declaring, return_exceptions=True)
     await cluster.until_shown("x", state="running")
+
+
+@story()
+async def test_a_node_can_leave_though_a_queue_that_it_could_not_found_went_meanwhile(cluster):
+    disk = cluster["c"].disk
+    with no_room_for_queues(disk):
+        await cluster.declare("brief", type="quorum", node="a")
+        await cluster.until(lambda: cluster.logged("fenced", on="c"))
+        await cluster.call("node.stop", via="a", name="c")
+        await cluster.call("queue.delete", via="a", name="brief")
+        await asyncio.sleep(10)
+    await cluster.call("node.start", via="c", name="c")
+    await cluster.ready()
+    assert not (await cluster.call("node.remove", via="a", name="c")).get("leaving")
