@@ -11,6 +11,7 @@ from broker.control.admission import Admission
 from broker.control.reconcilers import Reconcilers
 from broker.hosting.queue_replicas import QueueReplicas
 from broker.hosting.replicas import Replicas
+from broker.metadata.copies import REMOVED
 from broker.metadata.identity import IdentityFile
 from broker.metadata.metadata import Metadata
 from broker.metadata.stamps import Stamps
@@ -181,8 +182,7 @@ class Service:
         if self._expelled:
             return
         self._expelled = True
-        cause = "this node was removed from its cluster: erase its data directory to use it again"
-        end = partial(self._events.on_fatal, cause)
+        end = partial(self._events.on_fatal, REMOVED)
         asyncio.get_running_loop().call_later(
             4 * REPLY_S, self._events.on_reset if self._resets_when_removed else end
         )

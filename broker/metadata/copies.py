@@ -32,6 +32,7 @@ logger = logging.getLogger("broker.metadata")
 RETRY_S = 0.05
 RETRY_S_MAX = 0.5
 _INQUIRIES_MAX = 100
+REMOVED = "this node was removed from its cluster: erase its data directory to use it again"
 
 
 class Objection(NamedTuple):
@@ -95,7 +96,7 @@ class Copies:
         def listen(peer: Peer) -> None:
             peer.handlers = wire.OBJECTION.handled_by(
                 lambda _, why: objections.append(Objection(*why))
-            )
+            ) | wire.EXPELLED.handled_by(lambda _: objections.append(Objection(REMOVED, True)))
             if peer.hello.id == own.id and peer.hello.run != own.run:
                 objections.append(_is_a_copy(own.name, address))
 

@@ -373,3 +373,21 @@ async def test_a_stamp_that_cannot_be_saved_stops_nothing_and_is_saved_later(clu
     cluster.kill("c")
     cluster.restore_directory("c", older)
     assert "out of date" in await refusal_of(cluster, "c")
+
+
+@story(nodes=2)
+async def test_a_removed_node_s_copy_from_a_time_alone_exits_before_it_leads(cluster):
+    await cluster.call("node.remove", via="a", name="b")
+    await cluster.until(lambda: not cluster["b"].is_up)
+    alone = cluster.copy_directory("a")
+    cluster.wipe("b")
+    await cluster.start("b")
+    await cluster.ready()
+    await cluster.call("node.remove", via="b", name="a")
+    await cluster.until(lambda: not cluster["a"].is_up)
+    cluster.restore_directory("a", alone)
+    leads_before = len(cluster.logged("leading", on="a"))
+    await cluster.start("a")
+    await cluster.until(lambda: not cluster["a"].is_up)
+    assert "removed from its cluster" in cluster["a"].exit_reason
+    assert len(cluster.logged("leading", on="a")) == leads_before
