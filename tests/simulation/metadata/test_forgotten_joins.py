@@ -17,6 +17,45 @@ from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_
 from tests.simulator.cluster import address_of, story
 
 
+async def declare_inbox(cluster, node):
+    client = await cluster.client(node)
+    await client.declare_exchange("news", type="fanout")
+    return await client.declare_queue("inbox", node=node)
+
+
+async def restart_a_without_its_roster_beside_b(cluster):
+    await cluster.stop("a")
+    cluster["a"].disk.fail_next("read", path="membership")
+    cluster.heal()
+    cluster.cut("ab", "cde")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+
+
+async def restart_a_without_its_roster_alone(cluster):
+    cluster.power_cut("a")
+    cluster["a"].disk.mend()
+    cluster["a"].disk.fail_next("read", path="membership")
+    cluster.isolate("a")
+    await cluster.start("a")
+    await asyncio.sleep(5)
+
+
+async def bind_now_or_once_all_are_linked(cluster, inbox):
+    try:
+        await inbox.bind("news")
+    except Unavailable:
+        cluster.heal()
+        await cluster.until(lambda: all(len(cluster[n].node.links.peers) == 4 for n in "ab"))
+        await inbox.bind("news")
+
+
+async def leave_no_room_for_the_identity(machine, every_s=0.0005):
+    while True:
+        machine.disk.fail_next("rename", errno.ENOSPC, path="node")
+        await asyncio.sleep(every_s)
+
+
 @story(seeds=2)
 async def test_a_node_that_starts_without_its_replica_waits_for_a_leader_and_says_why(cluster):
     await let_lead_membership(cluster, "b")
@@ -36,9 +75,7 @@ async def test_a_node_that_starts_without_its_replica_waits_for_a_leader_and_say
 async def test_a_founder_that_starts_without_its_replica_does_not_take_itself_for_alone(cluster):
     for name in "bc":
         await cluster.join(name, node_type="ram")
-    client = await cluster.client("a")
-    await client.declare_exchange("news", type="fanout")
-    await client.declare_queue("inbox", node="a")
+    await declare_inbox(cluster, "a")
     news = (await cluster.client("b")).exchange("news")
     await asyncio.sleep(3)
     await cluster.stop("a")
@@ -75,9 +112,7 @@ async def test_a_lone_node_that_starts_without_its_replica_serves(cluster):
 async def test_a_node_that_has_lost_its_roster_is_no_witness_that_none_joined(cluster, ram_nodes):
     for name in ram_nodes:
         await cluster.call("node.set_type", via="a", name=name, type="ram")
-    client = await cluster.client("a")
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node="a")
+    inbox = await declare_inbox(cluster, "a")
     await asyncio.sleep(3)
     cluster.cut("b", "acde")
     await asyncio.sleep(3)
@@ -85,42 +120,25 @@ async def test_a_node_that_has_lost_its_roster_is_no_witness_that_none_joined(cl
         await cluster.join(name, node_type="ram")
     news = (await cluster.client("d")).exchange("news")
     await asyncio.sleep(3)
-    await cluster.stop("a")
-    cluster["a"].disk.fail_next("read", path="membership")
-    cluster.heal()
-    cluster.cut("ab", "cde")
-    await cluster.start("a")
-    await asyncio.sleep(5)
+    await restart_a_without_its_roster_beside_b(cluster)
     assert wire.MEMBERSHIP not in cluster["a"].replicas
     while not ram_nodes and not cluster["b"].node.directory.leads(wire.CATALOG):
         cluster.network.break_links("a", "b")
         await asyncio.sleep(3)
-    try:
-        await inbox.bind("news")
-    except Unavailable:
-        cluster.heal()
-        await cluster.until(lambda: all(len(cluster[n].node.links.peers) == 4 for n in "ab"))
-        await inbox.bind("news")
+    await bind_now_or_once_all_are_linked(cluster, inbox)
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
 
 
 @story(seeds=2)
 async def test_a_node_that_has_lost_its_roster_makes_no_majority_with_a_stale_one(cluster):
-    client = await cluster.client("c")
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node="c")
+    inbox = await declare_inbox(cluster, "c")
     await asyncio.sleep(3)
     cluster.cut("b", "acde")
     await asyncio.sleep(3)
     for name in "de":
         await cluster.join(name)
     await asyncio.sleep(3)
-    await cluster.stop("a")
-    cluster["a"].disk.fail_next("read", path="membership")
-    cluster.heal()
-    cluster.cut("ab", "cde")
-    await cluster.start("a")
-    await asyncio.sleep(5)
+    await restart_a_without_its_roster_beside_b(cluster)
     await inbox.bind("news")
     publishing = cluster.background(publish_through(cluster, "b"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
@@ -136,9 +154,7 @@ async def test_a_node_that_restarts_with_a_join_only_in_its_log_is_no_witness(cl
     near, far = halves
     for name in near[1:] + far:
         await cluster.join(name, node_type="ram")
-    client = await cluster.client("a")
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node="a")
+    inbox = await declare_inbox(cluster, "a")
     await asyncio.sleep(3)
     while (leader := membership_leader(cluster)) not in far:
         for name in cluster.others(leader):
@@ -170,17 +186,9 @@ async def test_a_node_that_restarts_with_a_join_only_in_its_log_is_no_witness(cl
 
 @story(nodes=1, seeds=2)
 async def test_a_lone_node_admits_none_until_it_will_remember_that_it_is_not_alone(cluster):
-    client = await cluster.client("a")
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node="a")
+    inbox = await declare_inbox(cluster, "a")
     await asyncio.sleep(3)
-
-    async def leave_no_room_for_its_identity():
-        while True:
-            cluster["a"].disk.fail_next("rename", errno.ENOSPC, path="node")
-            await asyncio.sleep(0.01)
-
-    shortage = cluster.background(leave_no_room_for_its_identity())
+    shortage = cluster.background(leave_no_room_for_the_identity(cluster["a"], every_s=0.01))
     for name in "bc":
         cluster.add_machine(name, join=address_of("a"), node_type="ram")
         cluster.background(cluster.start(name))
@@ -192,12 +200,7 @@ async def test_a_lone_node_admits_none_until_it_will_remember_that_it_is_not_alo
     await cluster.until(lambda: len(cluster["b"].node.metadata.membership.nodes) == 3)
     news = (await cluster.client("b")).exchange("news")
     await cluster.until(lambda: len(cluster["a"].replicas[wire.MEMBERSHIP].roster.voters) == 3)
-    cluster.power_cut("a")
-    cluster["a"].disk.mend()
-    cluster["a"].disk.fail_next("read", path="membership")
-    cluster.isolate("a")
-    await cluster.start("a")
-    await asyncio.sleep(5)
+    await restart_a_without_its_roster_alone(cluster)
     await bind_once_possible(cluster, inbox)
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
 
@@ -205,9 +208,7 @@ async def test_a_lone_node_admits_none_until_it_will_remember_that_it_is_not_alo
 @pytest.mark.parametrize("vote", ["never had", "lost"])
 @story(nodes=1, seeds=2)
 async def test_a_peer_without_a_vote_is_no_witness_that_none_joined(cluster, vote):
-    client = await cluster.client("a")
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node="a")
+    inbox = await declare_inbox(cluster, "a")
     replica = cluster["a"].replicas[wire.MEMBERSHIP]
     if vote == "lost":
         await cluster.join("b", node_type="ram")
@@ -228,18 +229,8 @@ async def test_a_peer_without_a_vote_is_no_witness_that_none_joined(cluster, vot
         await cluster.join(name, node_type="ram")
     news = (await cluster.client("d")).exchange("news")
     await asyncio.sleep(3)
-    await cluster.stop("a")
-    cluster["a"].disk.fail_next("read", path="membership")
-    cluster.heal()
-    cluster.cut("ab", "cde")
-    await cluster.start("a")
-    await asyncio.sleep(5)
-    try:
-        await inbox.bind("news")
-    except Unavailable:
-        cluster.heal()
-        await cluster.until(lambda: all(len(cluster[n].node.links.peers) == 4 for n in "ab"))
-        await inbox.bind("news")
+    await restart_a_without_its_roster_beside_b(cluster)
+    await bind_now_or_once_all_are_linked(cluster, inbox)
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
 
 
@@ -258,17 +249,9 @@ async def test_a_peer_whose_vote_was_needed_throughout_is_a_witness_that_none_jo
     await cluster.call("vhost.add", via="a", name="later")
 
 
-async def leave_no_room_for_the_identity(machine):
-    while True:
-        machine.disk.fail_next("rename", errno.ENOSPC, path="node")
-        await asyncio.sleep(0.0005)
-
-
 @story(nodes=1, seeds=2)
 async def test_a_change_of_a_lone_node_does_not_make_it_forget_a_join_under_way(cluster):
-    client = await cluster.client("a")
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node="a")
+    inbox = await declare_inbox(cluster, "a")
     await asyncio.sleep(3)
     a, metadata = cluster["a"], cluster["a"].node.metadata
     shortage = cluster.background(leave_no_room_for_the_identity(a))
@@ -289,12 +272,7 @@ async def test_a_change_of_a_lone_node_does_not_make_it_forget_a_join_under_way(
     news = (await cluster.client("b")).exchange("news")
     await cluster.until(lambda: len(a.replicas[wire.MEMBERSHIP].roster.voters) == 3)
     shortage.cancel()
-    cluster.power_cut("a")
-    a.disk.mend()
-    a.disk.fail_next("read", path="membership")
-    cluster.isolate("a")
-    await cluster.start("a")
-    await asyncio.sleep(5)
+    await restart_a_without_its_roster_alone(cluster)
     await bind_once_possible(cluster, inbox)
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
 

@@ -43,18 +43,20 @@ async def test_a_node_that_has_missed_two_joins_takes_no_pair_for_a_majority(clu
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
 
 
-@story(seeds=4)
-async def test_a_binding_waits_for_a_former_majority_that_has_only_logged_a_join(cluster):
+async def bind_as_a_join_is_cut_off(cluster, election_delay_s, is_fenced):
     inbox, news = await with_one_disc_node(cluster)
     await let_lead_membership(cluster, "a")
     for name, other in "bc", "cb":
         cluster.network.slow("a", name, delay_s=0.05)
-        cluster.network.slow(name, other, delay_s=0.3)  # So their election takes long.
+        cluster.network.slow(name, other, delay_s=election_delay_s)  # So their election takes long.
     joining = cluster.background(cluster.join("d"))
     await until_at_once(lambda: len(cluster["a"].node.metadata.membership.nodes) == 4)
     cluster.cut("ad", "bc")
     for name in "bc":
         cluster.network.break_links("a", name)
+    if is_fenced:
+        await until_at_once(lambda: len(cluster["a"].replicas[wire.CATALOG].roster.voters) == 2)
+        fence_membership(cluster, "a")
     try:
         await cluster.call("binding.add", via="a", source="news", destination="inbox")
     except Unavailable:
@@ -63,30 +65,16 @@ async def test_a_binding_waits_for_a_former_majority_that_has_only_logged_a_join
         await inbox.bind("news")
     await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
     await joining
+
+
+@story(seeds=4)
+async def test_a_binding_waits_for_a_former_majority_that_has_only_logged_a_join(cluster):
+    await bind_as_a_join_is_cut_off(cluster, election_delay_s=0.3, is_fenced=False)
 
 
 @story(seeds=3)
 async def test_a_binding_waits_for_that_majority_though_the_leaders_roster_is_fenced(cluster):
-    inbox, news = await with_one_disc_node(cluster)
-    await let_lead_membership(cluster, "a")
-    for name, other in "bc", "cb":
-        cluster.network.slow("a", name, delay_s=0.05)
-        cluster.network.slow(name, other, delay_s=0.4)  # So their election takes long.
-    joining = cluster.background(cluster.join("d"))
-    await until_at_once(lambda: len(cluster["a"].node.metadata.membership.nodes) == 4)
-    cluster.cut("ad", "bc")
-    for name in "bc":
-        cluster.network.break_links("a", name)
-    await until_at_once(lambda: len(cluster["a"].replicas[wire.CATALOG].roster.voters) == 2)
-    fence_membership(cluster, "a")
-    try:
-        await cluster.call("binding.add", via="a", source="news", destination="inbox")
-    except Unavailable:
-        cluster.heal()
-        await cluster.until(lambda: len(cluster["a"].node.links.peers) == 3)
-        await inbox.bind("news")
-    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
-    await joining
+    await bind_as_a_join_is_cut_off(cluster, election_delay_s=0.4, is_fenced=True)
 
 
 def membership_leader(cluster):

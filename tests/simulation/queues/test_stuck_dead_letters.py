@@ -150,9 +150,7 @@ async def test_a_purge_or_a_delete_drops_only_letters_that_are_stuck(cluster, ve
     await cluster.until_shown("healthy", via="b", messages=6000)
 
 
-@pytest.mark.parametrize("verb", ["purge", "delete"])
-@story()
-async def test_letters_that_wait_for_their_own_disk_are_not_stuck(cluster, verb):
+async def stall_the_disk_under_8000_letters(cluster):
     await cluster.declare("dead", node="c")
     work = await declare(cluster, "classic", **TO_DEAD)
     await work.publish_many(numbered(8000))
@@ -161,6 +159,12 @@ async def test_letters_that_wait_for_their_own_disk_are_not_stuck(cluster, verb)
     cluster["c"].disk.latency_s = (0.1, 0.11)
     await cluster.call("policy.set", name="p", pattern="work", definition={"max-length": 0})
     cluster.loop.call_later(0.3, cluster["a"].disk.stall)
+
+
+@pytest.mark.parametrize("verb", ["purge", "delete"])
+@story()
+async def test_letters_that_wait_for_their_own_disk_are_not_stuck(cluster, verb):
+    await stall_the_disk_under_8000_letters(cluster)
     cluster.loop.call_later(7.3, cluster["a"].disk.resume)
     assert await cluster.call(f"queue.{verb}", via="b", name="work") == 0
     assert (await cluster.show("dead", via="b"))["messages"] == 8000
@@ -169,14 +173,7 @@ async def test_letters_that_wait_for_their_own_disk_are_not_stuck(cluster, verb)
 @pytest.mark.parametrize("verb", ["purge", "delete"])
 @story()
 async def test_a_purge_or_a_delete_gives_up_on_a_disk_that_never_answers(cluster, verb):
-    await cluster.declare("dead", node="c")
-    work = await declare(cluster, "classic", **TO_DEAD)
-    await work.publish_many(numbered(8000))
-    await cluster.restart("a")  # So that the bodies have to be read.
-    await cluster.settled("work")
-    cluster["c"].disk.latency_s = (0.1, 0.11)
-    await cluster.call("policy.set", name="p", pattern="work", definition={"max-length": 0})
-    cluster.loop.call_later(0.3, cluster["a"].disk.stall)
+    await stall_the_disk_under_8000_letters(cluster)
     client = await cluster.client("b", timeout=1000)
     with pytest.raises(Unavailable) if verb == "purge" else nullcontext():
         await asyncio.wait_for(getattr(client.queue("work"), verb)(), 60)
