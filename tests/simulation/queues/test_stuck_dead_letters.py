@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from broker.client import PublishRefused, Unavailable
-from broker.queues.jobs import dead_letters
+from broker.queues.jobs import clearing, dead_letters
 from broker.queues.wire import BATCH_BYTES_MAX, BATCH_MESSAGES_ENOUGH
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import (
@@ -218,22 +218,52 @@ async def test_letters_that_are_taking_a_new_route_are_not_stuck(cluster, verb, 
     assert (await cluster.show("healthy", via="b"))["messages"] == count
 
 
-@pytest.mark.parametrize("verb", ["purge", "delete"])
-@story()
-async def test_a_letter_with_a_new_route_is_not_stuck_behind_those_without(cluster, verb):
-    count = 2 * BATCH_MESSAGES_ENOUGH
-    healthy = await declare(cluster, "classic", "healthy", node="b")
+async def with_stuck_letters(cluster, count):
+    await declare(cluster, "classic", "healthy", node="b")
     full = await declare(cluster, "classic", "full", max_length=0, overflow="reject-publish")
     work = await declare(cluster, "classic", message_ttl=0, dead_letter_exchange="amq.direct")
     await work.bind("amq.fanout")
     for key in "work", "last":
         await full.bind("amq.direct", routing_key=key)
     await work.publish_many([b"x"] * count)
-    await (await cluster.client("a")).exchange("amq.fanout").publish(b"y", routing_key="last")
-    await asyncio.sleep(3)
-    await healthy.bind("amq.direct", routing_key="last")
-    await full.unbind("amq.direct", routing_key="last")
+    return work
+
+
+async def reroute_one_more_letter(cluster, after_s):
+    client = await cluster.client("b")
+    await client.exchange("amq.fanout").publish(b"y", routing_key="last")
+    await asyncio.sleep(after_s)
+    await client.queue("healthy").bind("amq.direct", routing_key="last")
+    await client.queue("full").unbind("amq.direct", routing_key="last")
+
+
+@pytest.mark.parametrize("verb", ["purge", "delete"])
+@story()
+async def test_a_letter_with_a_new_route_is_not_stuck_behind_those_without(cluster, verb):
+    count = 2 * BATCH_MESSAGES_ENOUGH
+    await with_stuck_letters(cluster, count)
+    await reroute_one_more_letter(cluster, after_s=3)
     assert await cluster.call(f"queue.{verb}", via="b", name="work") == count
+    assert (await cluster.show("healthy", via="b"))["messages"] == 1
+
+
+@pytest.mark.parametrize("after_s", [1.2, 2.2])
+@story()
+async def test_a_letter_takes_its_new_route_though_two_purges_overlap(
+    cluster, after_s, monkeypatch
+):
+    monkeypatch.setattr(clearing, "LETTERS_PER_SLICE", BATCH_MESSAGES_ENOUGH)
+    count = 12 * BATCH_MESSAGES_ENOUGH
+    work = await with_stuck_letters(cluster, count)
+    await asyncio.sleep(3)
+    await cluster.restart("a")  # So that the first purge takes letters while they are being read.
+    await cluster.settled("work")
+    await asyncio.sleep(3)
+    cluster["a"].disk.latency_s = (0.2, 0.21)
+    first = asyncio.create_task(work.purge())
+    await asyncio.sleep(0.5)
+    await reroute_one_more_letter(cluster, after_s)
+    assert sum(await asyncio.gather(first, work.purge())) == count
     assert (await cluster.show("healthy", via="b"))["messages"] == 1
 
 
