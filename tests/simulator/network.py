@@ -81,6 +81,10 @@ class Network:
             route.cut, route.delay_s, route.bytes_per_s = False, 0.0, 1e9
         self._release_held()
 
+    def backlog_s(self):
+        """How long what was sent while a route was slow still holds up all that follows it."""
+        return max([0, *(route.free_at - self.loop.now for route in self._routes.values())])
+
     def break_links(self, one, other):
         """Reset each connection between two machines, losing what is on the way."""
         for end in list(self.sockets):

@@ -116,7 +116,8 @@ class Faults:
             all_stay = len(first.staying()) == len(cluster.names)
             return all_stay and all(it.nodes == first.nodes for it in others)
 
-        await asyncio.sleep(max(0, self._operator.in_doubt_until - cluster.loop.now))
+        in_doubt_s = self._operator.in_doubt_until - cluster.loop.now
+        await asyncio.sleep(max(in_doubt_s, cluster.network.backlog_s()))
         await cluster.until(lambda: _none_rests(cluster), within_s=REST_S_MAX + 1)
         await cluster.until(is_whole, "every node to be a running member")
         await cluster.ready()
