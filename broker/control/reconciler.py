@@ -13,6 +13,7 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from random import Random
+from typing import cast
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
@@ -28,6 +29,7 @@ from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.protocol.message import PRODUCER_IDLE_S
+from broker.queues.replicated.state import QueueState
 from broker.replication.leader import Leader
 from broker.replication.mirrors import MirrorRecord
 from broker.replication.progress import State
@@ -141,6 +143,8 @@ class Reconciler:
             return await self._adjust_voters(leader, wanted, voters) or unanswered
         if self._record_doubt(queue, leader):
             return False
+        if self._is_dropping_transient():
+            return True
         if queue.type == "quorum":
             wanted = self._placement.quorum_nodes(queue)
             if wanted and tuple(wanted) != queue.nodes:
@@ -168,6 +172,13 @@ class Reconciler:
             return False
         leader.change_roster(replace(roster, doubts_until_ms=until_ms))
         return True
+
+    def _is_dropping_transient(self) -> bool:
+        """A restarted classic queue stays as it is meanwhile. Another replica, or this one once
+        converted, would keep the rest of them, some of which may have been consumed."""
+        replica = self._hosted.replica
+        has_restarted = replica.roster.is_sole and not replica.has_followed
+        return has_restarted and bool(cast(QueueState, replica.machine).transient)
 
     def _follow_repair(self, queue: QueueDefinition | None) -> bool:
         """If the group was repaired and this replica has missed it, act on that and return True.

@@ -76,6 +76,9 @@ class LedQueue:
         self.label = hosted.label
         self._replica = hosted.replica
         self._leader = hosted.replica.leader
+        # Once every replica has restarted, the log may hold a transient message and lack its
+        # delivery or its ack. So they all go, and no conversion that is yet to finish saves them.
+        self._drops_transient = not hosted.replica.has_followed and self._may_have_skipped_syncs()
         self._is_held_up = is_held_up  # Whether its node keeps messages back as it catches up.
         self._links = links
         self._metadata = metadata
@@ -128,13 +131,14 @@ class LedQueue:
                 "%s has lost %d messages in all", self.label, state.lost + len(self.missing)
             )
             self.propose(commands.Lose(self.missing.bounds), lambda _: self.start())
-        elif state.transient and self.settings.persists_all:  # It has become a quorum queue.
-            self.propose(commands.Persist(), lambda _: self.start())
-        elif state.transient and not replica.has_followed:  # Every replica has restarted.
+        elif state.transient and self._drops_transient:
             dropped = state.transient.head(MESSAGES_PER_SLICE)
             self.propose(commands.Remove(dropped.bounds), lambda _: self.start())
+        elif state.transient and self.settings.persists_all:  # It has become a quorum queue.
+            self.propose(commands.Persist(), lambda _: self.start())
         else:
             replica.has_followed = True
+            self._drops_transient = False
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
     def _serve(self, queue: QueueLeader) -> None:
@@ -226,7 +230,7 @@ class LedQueue:
     def on_definition_changed(self) -> None:
         settings = self._metadata.catalog.settings(self.id)
         if settings != self.settings:
-            if settings.persists_all and not self.settings.persists_all:
+            if settings.persists_all and not (self.settings.persists_all or self._drops_transient):
                 self.run(self.propose, commands.Persist())
             self.settings = settings
             if self.queue:
@@ -341,9 +345,11 @@ class LedQueue:
     def may_have_forgotten(self) -> bool:
         roster = self._replica.roster
         is_recent = self.now() - self.hosted.reopened_at < PRODUCER_IDLE_S
-        skipped_syncs = not self.settings.persists_all or bool(self.definition.conversion)
         is_inherited = self.wall_ms() < roster.doubts_until_ms
-        return (is_recent and roster.is_sole and skipped_syncs) or is_inherited
+        return (is_recent and roster.is_sole and self._may_have_skipped_syncs()) or is_inherited
+
+    def _may_have_skipped_syncs(self) -> bool:
+        return not self.settings.persists_all or bool(self.definition.conversion)
 
     def may_be_unaware(self, node: str) -> bool:
         return self._links.may_be_unaware(node)

@@ -4,8 +4,10 @@ import json
 from itertools import permutations
 
 import pytest
+from pamqp.commands import Basic
 
 from broker.client import AccessRefused, NotFound, PreconditionFailed
+from broker.hosting import led_queue
 from tests.simulation.steps.accounts import add_user, grant, log_in
 from tests.simulation.steps.conversion import (
     DIRECTIONS,
@@ -83,15 +85,31 @@ async def test_a_quorum_queue_keeps_the_messages_that_were_transient(cluster, ol
     assert len(await orders.drain()) == orders.confirmed
 
 
-@story()
-async def test_transient_messages_are_kept_if_the_leader_restarts_before_it_hears(cluster):
+@pytest.mark.parametrize("new", TYPES[1:])
+@pytest.mark.parametrize("when", ["it is down", "it drops them"])
+@story(seeds=2)
+async def test_a_conversion_after_a_restart_revives_no_consumed_transient_message(
+    cluster, when, new, monkeypatch
+):
+    monkeypatch.setattr(led_queue, "MESSAGES_PER_SLICE", 1)
     orders = await cluster.declare("orders", node="a")
-    await orders.confirm(10, persistent=False)
-    await cluster.stop("a")
-    await convert(cluster, "quorum")
+    await orders.confirm(50, persistent=False)
+    await orders.confirm(1)  # Its sync takes them to the disk too. Their removals get none.
+    amqp = await cluster.amqp("a")
+    for _ in range(50):
+        await amqp.call(Basic.Get(queue="orders", no_ack=True))
+    cluster.power_cut("a")
+    if when == "it is down":
+        await convert(cluster, new)
+    cluster["a"].disk.latency_s = (0.05, 0.06)
     await cluster.start("a")
-    await whole_again(cluster, "quorum")
-    assert len(await orders.drain()) == 10
+    if when == "it drops them":
+        await cluster.world.journal.wait_for("leading queue 'orders'", within_s=10)
+        await convert(cluster, new)
+    await cluster.until_shown("orders", via="b", synchronised=list("abc"))
+    cluster.kill("a")  # The next leader knows nothing of the restart.
+    shown = await cluster.until_shown("orders", lambda it: it["messages"], via="b")
+    assert shown["messages"] == 1
 
 
 @pytest.mark.parametrize(
