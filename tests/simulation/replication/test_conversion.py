@@ -15,7 +15,6 @@ from tests.simulation.steps.conversion import (
     convert,
     converted,
     under_traffic,
-    whole_again,
 )
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
