@@ -174,10 +174,10 @@ class Reconciler:
         return True
 
     def _is_dropping_transient(self) -> bool:
-        """A restarted classic queue stays as it is meanwhile. Another replica, or this one once
-        converted, would keep the rest of them, some of which may have been consumed."""
+        """A restarted classic queue stays as it is until its transient messages are gone. Some may
+        have been consumed, and another replica, or this one once converted, would keep them."""
         replica = self._hosted.replica
-        has_restarted = replica.roster.is_sole and not replica.has_followed
+        has_restarted = replica.roster.is_sole and not replica.is_warm
         return has_restarted and bool(cast(QueueState, replica.machine).transient)
 
     def _follow_repair(self, queue: QueueDefinition | None) -> bool:

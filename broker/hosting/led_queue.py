@@ -76,9 +76,11 @@ class LedQueue:
         self.label = hosted.label
         self._replica = hosted.replica
         self._leader = hosted.replica.leader
-        # Once every replica has restarted, the log may hold a transient message and lack its
-        # delivery or its ack. So they all go, and no conversion that is yet to finish saves them.
-        self._drops_transient = not hosted.replica.has_followed and self._may_have_skipped_syncs()
+        # Transient messages go once every replica has restarted, unless it is now a quorum queue.
+        # That saves none of a sole replica's, whose log may lack their deliveries and acks.
+        may_lack_acks = hosted.replica.roster.is_sole and self._may_have_skipped_syncs()
+        may_keep = self.settings.persists_all and not may_lack_acks
+        self._drops_transient = not (hosted.replica.is_warm or may_keep)
         self._is_held_up = is_held_up  # Whether its node keeps messages back as it catches up.
         self._links = links
         self._metadata = metadata
@@ -137,7 +139,7 @@ class LedQueue:
         elif state.transient and self.settings.persists_all:  # It has become a quorum queue.
             self.propose(commands.Persist(), lambda _: self.start())
         else:
-            replica.has_followed = True
+            replica.is_warm = True
             self._drops_transient = False
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 

@@ -241,7 +241,7 @@ class Replicas:
             # A shortage is no restart, so it must not cost the queue its transient messages.
             # Those that were in memory alone have outlasted the log that failed.
             # But one that follows a restart must not save them, since their acks may be lost.
-            hosted.replica.has_followed = group in self._interrupted
+            hosted.replica.is_warm = group in self._interrupted
             self._interrupted.discard(group)
             self._last_reigns.pop(group, None)
             if start:
@@ -304,7 +304,7 @@ class Replicas:
         self._stop_then(hosted.group, erase=False)
         replica = hosted.replica
         self._last_reigns[hosted.group] = reign_of(replica.incarnation, replica.log.last_term)
-        if replica.has_followed:
+        if replica.is_warm:
             self._interrupted.add(hosted.group)
         self.note_fenced(hosted.group, error)
         if leader := replica.leader_node:

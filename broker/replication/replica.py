@@ -57,7 +57,8 @@ class Replica:
         self.last_command_index = 0  # No command that it has logged since it started is later.
         self.leader: Leader | None = None
         self.leader_node: str | None = None
-        self.has_followed = False
+        # False from a restart until it follows a leader, serves as one, or hears of a warm mirror.
+        self.is_warm = False
         self.follower = Follower(self)
         self.election = Election(self)
         self.backfill = Backfill(self, machine.live - held)
@@ -97,6 +98,8 @@ class Replica:
             case messages.Snapshot():
                 self._follow(node, term)
                 self.follower.on_snapshot(message)
+            case messages.Warm():
+                self._on_reply(node, term, replica_id, message)
             case messages.Absent() if self.leader:
                 self.leader.on_absent(node)
             case messages.Resign() if node == self.leader_node and term == self.log.term:
@@ -203,7 +206,9 @@ class Replica:
         self._observe(term)
         if self.leader_node != node:
             self.leader_node = node
-            self.has_followed = True
+            if self.is_warm and self.roster.rule is Rule.MIRROR:
+                self.send(node, messages.Warm())
+            self.is_warm = True
             self.election.stop()
             self.follower.reset()
         self.upkeep.touch()
