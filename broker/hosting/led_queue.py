@@ -81,6 +81,7 @@ class LedQueue:
         may_lack_acks = hosted.replica.roster.is_sole and self._may_have_skipped_syncs()
         may_keep = self.settings.persists_all and not may_lack_acks
         self._drops_transient = not (hosted.replica.is_warm or may_keep)
+        self._persist_index = 0  # Of its last `Persist` while it serves.
         self._is_held_up = is_held_up  # Whether its node keeps messages back as it catches up.
         self._links = links
         self._metadata = metadata
@@ -234,6 +235,7 @@ class LedQueue:
         if settings != self.settings:
             if settings.persists_all and not (self.settings.persists_all or self._drops_transient):
                 self.run(self.propose, commands.Persist())
+                self._persist_index = self._replica.log.last_index
             self.settings = settings
             if self.queue:
                 self.run(self.queue.on_settings_changed)
@@ -381,6 +383,8 @@ class LedQueue:
         self._meters.busy[self.meter] = None
         if size and on_applied:
             on_applied = self._timed(on_applied)
+        # Until a `Persist` is applied, the caller takes messages for transient that it will keep.
+        sync = sync or self._replica.applied_index < self._persist_index
         self._leader.propose(
             _pack(flatten(command)), on_applied, payload=payload, size=size, sync=sync
         )

@@ -1,6 +1,9 @@
 """Which transient messages a restart drops, where mirrors or a conversion could keep them."""
 
+import asyncio
+
 import pytest
+from pamqp.commands import Basic
 
 from tests.simulation.steps.conversion import convert, whole_again
 from tests.simulation.steps.mirrors import mirror
@@ -47,3 +50,26 @@ async def test_a_mirrored_queue_that_comes_back_as_a_quorum_queue_keeps_them(clu
     await cluster.start("abc")
     await whole_again(cluster, "quorum")
     assert len(await orders.drain()) == 10
+
+
+@pytest.mark.parametrize("wait_s", [0.003, 0.008, 0.015])
+@story(seeds=2)
+async def test_one_that_is_consumed_as_it_becomes_persistent_never_returns(cluster, wait_s):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(6, persistent=False)
+    amqp = await cluster.amqp("a")
+    await amqp.call(Basic.Get(queue="orders", no_ack=True))  # The first one costs a sync anyway.
+    cluster["a"].disk.latency_s = (0.01, 0.01)
+    for name in "bc":  # They slow the change of roster, which would sync the log.
+        cluster[name].disk.latency_s = (0.2, 0.2)
+    led = cluster["a"].node.led_queues.led[cluster.queue_id("orders")]
+    converting = cluster.background(convert(cluster, "quorum", via="b"))
+    while not led.settings.persists_all:
+        await asyncio.sleep(0.0005)
+    await asyncio.sleep(wait_s)
+    await amqp.call(Basic.Get(queue="orders", no_ack=True))
+    cluster.kill("a")
+    await cluster.start("a")
+    await converting
+    await whole_again(cluster, "quorum")
+    assert (await cluster.show("orders"))["messages"] == 4
