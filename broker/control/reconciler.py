@@ -177,8 +177,7 @@ class Reconciler:
         """A restarted classic queue stays as it is until its transient messages are gone. Some may
         have been consumed, and another replica, or this one once converted, would keep them."""
         replica = self._hosted.replica
-        has_restarted = replica.roster.is_sole and not replica.is_warm
-        return has_restarted and bool(cast(QueueState, replica.machine).transient)
+        return replica.may_lack_entries and bool(cast(QueueState, replica.machine).transient)
 
     def _follow_repair(self, queue: QueueDefinition | None) -> bool:
         """If the group was repaired and this replica has missed it, act on that and return True.

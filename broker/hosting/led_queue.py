@@ -76,11 +76,9 @@ class LedQueue:
         self.label = hosted.label
         self._replica = hosted.replica
         self._leader = hosted.replica.leader
-        # Transient messages go once every replica has restarted, unless it is now a quorum queue.
-        # That saves none of a sole replica's, whose log may lack their deliveries and acks.
-        may_lack_acks = hosted.replica.roster.is_sole and self._may_have_skipped_syncs()
-        may_keep = self.settings.persists_all and not may_lack_acks
-        self._drops_transient = not (hosted.replica.is_warm or may_keep)
+        # A classic queue's log may hold a transient message and lack its delivery or its ack. So
+        # they all go, and no conversion that is yet to finish saves them.
+        self._drops_transient = hosted.replica.may_lack_entries and self._may_have_skipped_syncs()
         self._persist_index = 0  # Of its last `Persist` while it serves.
         self._is_held_up = is_held_up  # Whether its node keeps messages back as it catches up.
         self._links = links

@@ -199,8 +199,6 @@ class Leader:
                 follower.on_rejected(previous_index, retry_index)
             case messages.SnapshotMore(index, offset):
                 follower.on_snapshot_more(index, offset)
-            case messages.Warm():
-                self.replica.is_warm = True
 
     def on_absent(self, node: str) -> None:
         if (follower := self.progress.get(node)) and follower.online:

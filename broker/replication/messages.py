@@ -103,13 +103,6 @@ class Absent(Message):
     kind = 8
 
 
-class Warm(Message):
-    """The sender, a mirror, has not restarted since it followed or led before. It says so before
-    it accepts anything, so a master has heard it by the time of its first commit."""
-
-    kind = 16
-
-
 # Among equals.
 
 

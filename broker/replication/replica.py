@@ -57,8 +57,7 @@ class Replica:
         self.last_command_index = 0  # No command that it has logged since it started is later.
         self.leader: Leader | None = None
         self.leader_node: str | None = None
-        # False from a restart until it follows a leader, serves as one, or hears of a warm mirror.
-        self.is_warm = False
+        self.is_warm = False  # Whether it has followed a leader, or served as one, since a restart.
         self.follower = Follower(self)
         self.election = Election(self)
         self.backfill = Backfill(self, machine.live - held)
@@ -73,6 +72,11 @@ class Replica:
     @property
     def reign(self) -> int:
         return reign_of(self.incarnation, self.log.term)
+
+    @property
+    def may_lack_entries(self) -> bool:
+        """Only a sole replica commits entries without a sync, and a restart can lose those."""
+        return self.roster.is_sole and not self.is_warm
 
     @property
     def peers(self) -> list[str]:
@@ -98,8 +102,6 @@ class Replica:
             case messages.Snapshot():
                 self._follow(node, term)
                 self.follower.on_snapshot(message)
-            case messages.Warm():
-                self._on_reply(node, term, replica_id, message)
             case messages.Absent() if self.leader:
                 self.leader.on_absent(node)
             case messages.Resign() if node == self.leader_node and term == self.log.term:
@@ -206,8 +208,6 @@ class Replica:
         self._observe(term)
         if self.leader_node != node:
             self.leader_node = node
-            if self.is_warm and self.roster.rule is Rule.MIRROR:
-                self.send(node, messages.Warm())
             self.is_warm = True
             self.election.stop()
             self.follower.reset()

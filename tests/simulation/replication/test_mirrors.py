@@ -273,13 +273,16 @@ async def test_flapping_partitions_never_yield_two_masters_that_confirm(cluster)
 
 
 @story(seeds=3)
-async def test_a_full_power_cut_keeps_persistent_messages_and_drops_transient_ones(cluster):
+async def test_a_full_power_cut_keeps_every_message_that_was_not_consumed(cluster):
     orders = await cluster.declare("orders", type="mirrored")
+    await orders.confirm(5, persistent=False)
+    assert len(await orders.drain()) == 5
     await orders.confirm(30)
-    await (await cluster.client()).queue("orders").publish(b"transient", persistent=False)
+    await orders.confirm(10, persistent=False)
     cluster.power_cut("abc")
     await cluster.start("cab")
-    assert len(await orders.drain()) == 30
+    assert (await cluster.until_shown("orders", state="running"))["messages"] == 40
+    await orders.drain()
 
 
 @story()

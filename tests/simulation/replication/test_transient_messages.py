@@ -1,13 +1,21 @@
-"""Which transient messages a restart drops, where mirrors or a conversion could keep them."""
+"""Transient messages outlast a restart in any queue whose log has their deliveries and acks."""
 
 import asyncio
 
 import pytest
 from pamqp.commands import Basic
 
+from broker.replication.roster import Rule
 from tests.simulation.steps.conversion import convert, whole_again
 from tests.simulation.steps.mirrors import mirror
 from tests.simulator.cluster import story
+
+
+async def the_moment_when(condition):
+    """`cluster.until` looks too seldom for a state that lasts one commit."""
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.0005)
 
 
 @pytest.mark.parametrize("new", [None, "quorum"])
@@ -38,6 +46,41 @@ async def test_a_master_that_is_back_before_it_is_missed_keeps_them(cluster):
 
 
 @story(seeds=2)
+async def test_a_master_that_restarts_while_its_mirror_is_silent_keeps_them(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await mirror(cluster, "nodes", list("ac"))
+    await cluster.until_shown("orders", synchronised=list("ac"))
+    await orders.confirm(10, persistent=False)
+    cluster.pause("c")
+    cluster.kill("a")
+    await cluster.start("a")
+    await cluster.until_shown("orders", via="a", state="running", leader="a")
+    cluster.resume("c")
+    assert len(await orders.drain()) == 10
+
+
+@story(seeds=2)
+async def test_a_quorum_queue_that_is_becoming_mirrored_keeps_them(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(1)
+    for name in "bc":
+        cluster[name].disk.latency_s = (0.05, 0.05)
+    led = cluster["a"].node.led_queues.led[cluster.queue_id("orders")]
+    replica = cluster.replica("a", "orders")
+    converting = cluster.background(convert(cluster, "mirrored", via="b"))
+    await the_moment_when(lambda: not led.settings.persists_all)
+    await orders.confirm(10, persistent=False)
+    await the_moment_when(lambda: len(replica.roster.voters) == 1)
+    await the_moment_when(lambda: replica.log.durable_index >= replica.rosters[-1][0])
+    assert replica.roster.rule is Rule.MAJORITY
+    cluster.kill("a")
+    await cluster.start("a")
+    await converting
+    await whole_again(cluster, "mirrored")
+    assert len(await orders.drain()) == 11
+
+
+@story(seeds=2)
 async def test_a_mirrored_queue_that_comes_back_as_a_quorum_queue_keeps_them(cluster):
     orders = await cluster.declare("orders", type="mirrored", node="a")
     await orders.confirm(10, persistent=False)
@@ -64,8 +107,7 @@ async def test_one_that_is_consumed_as_it_becomes_persistent_never_returns(clust
         cluster[name].disk.latency_s = (0.2, 0.2)
     led = cluster["a"].node.led_queues.led[cluster.queue_id("orders")]
     converting = cluster.background(convert(cluster, "quorum", via="b"))
-    while not led.settings.persists_all:
-        await asyncio.sleep(0.0005)
+    await the_moment_when(lambda: led.settings.persists_all)
     await asyncio.sleep(wait_s)
     await amqp.call(Basic.Get(queue="orders", no_ack=True))
     cluster.kill("a")
