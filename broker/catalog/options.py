@@ -157,7 +157,7 @@ def merge_settings(queue: QueueDefinition, policy: Mapping[str, Any]) -> QueueSe
         single_active_consumer=arguments.get("x-single-active-consumer", False),
         refuses_get=quorum_rules and arguments.get("x-single-active-consumer", False),
         consumer_timeout_ms=chosen("consumer-timeout"),
-        persists_all=quorum,
+        persists_all=quorum or (queue.durable and "ha-mode" in policy),
         keeps_deliveries=quorum,
         shows_delivery_count=quorum or delivery_limit is not None or bool(backoff_ms),
     )

@@ -76,9 +76,6 @@ class LedQueue:
         self.label = hosted.label
         self._replica = hosted.replica
         self._leader = hosted.replica.leader
-        # A classic queue's log may hold a transient message and lack its delivery or its ack. So
-        # they all go, and no conversion that is yet to finish saves them.
-        self._drops_transient = hosted.replica.may_lack_entries and self._may_have_skipped_syncs()
         self._persist_index = 0  # Of its last `Persist` while it serves.
         self._is_held_up = is_held_up  # Whether its node keeps messages back as it catches up.
         self._links = links
@@ -132,14 +129,14 @@ class LedQueue:
                 "%s has lost %d messages in all", self.label, state.lost + len(self.missing)
             )
             self.propose(commands.Lose(self.missing.bounds), lambda _: self.start())
-        elif state.transient and self._drops_transient:
+        elif state.transient and replica.may_lack_entries:
+            # The log may lack their deliveries and acks, so no change of type saves them.
             dropped = state.transient.head(MESSAGES_PER_SLICE)
             self.propose(commands.Remove(dropped.bounds), lambda _: self.start())
-        elif state.transient and self.settings.persists_all:  # It has become a quorum queue.
+        elif state.transient and self.settings.persists_all:  # It is no longer a classic queue.
             self.propose(commands.Persist(), lambda _: self.start())
         else:
             replica.is_warm = True
-            self._drops_transient = False
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
     def _serve(self, queue: QueueLeader) -> None:
@@ -231,7 +228,8 @@ class LedQueue:
     def on_definition_changed(self) -> None:
         settings = self._metadata.catalog.settings(self.id)
         if settings != self.settings:
-            if settings.persists_all and not (self.settings.persists_all or self._drops_transient):
+            begins_to_persist = settings.persists_all and not self.settings.persists_all
+            if begins_to_persist and not self._replica.may_lack_entries:
                 self.run(self.propose, commands.Persist())
                 self._persist_index = self._replica.log.last_index
             self.settings = settings
@@ -347,11 +345,9 @@ class LedQueue:
     def may_have_forgotten(self) -> bool:
         roster = self._replica.roster
         is_recent = self.now() - self.hosted.reopened_at < PRODUCER_IDLE_S
+        skipped_syncs = self.definition.type != "quorum" or bool(self.definition.conversion)
         is_inherited = self.wall_ms() < roster.doubts_until_ms
-        return (is_recent and roster.is_sole and self._may_have_skipped_syncs()) or is_inherited
-
-    def _may_have_skipped_syncs(self) -> bool:
-        return not self.settings.persists_all or bool(self.definition.conversion)
+        return (is_recent and roster.is_sole and skipped_syncs) or is_inherited
 
     def may_be_unaware(self, node: str) -> bool:
         return self._links.may_be_unaware(node)

@@ -1,4 +1,4 @@
-"""Transient messages outlast a restart in any queue whose log has their deliveries and acks."""
+"""Transient messages outlast a restart in a mirrored or quorum queue, and in one becoming so."""
 
 import asyncio
 
@@ -68,7 +68,7 @@ async def test_a_quorum_queue_that_is_becoming_mirrored_keeps_them(cluster):
     led = cluster["a"].node.led_queues.led[cluster.queue_id("orders")]
     replica = cluster.replica("a", "orders")
     converting = cluster.background(convert(cluster, "mirrored", via="b"))
-    await the_moment_when(lambda: not led.settings.persists_all)
+    await the_moment_when(lambda: not led.settings.keeps_deliveries)
     await orders.confirm(10, persistent=False)
     await the_moment_when(lambda: len(replica.roster.voters) == 1)
     await the_moment_when(lambda: replica.log.durable_index >= replica.rosters[-1][0])
@@ -93,6 +93,41 @@ async def test_a_mirrored_queue_that_comes_back_as_a_quorum_queue_keeps_them(clu
     await cluster.start("abc")
     await whole_again(cluster, "quorum")
     assert len(await orders.drain()) == 10
+
+
+@story(seeds=2)
+async def test_a_repair_from_a_mirror_that_has_restarted_keeps_them(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(1)
+    await mirror(cluster, "nodes", list("ab"), sync_mode="manual")
+    await cluster.until_shown("orders", members=list("ab"), synchronised=["a"])
+    await cluster.until(lambda: cluster.replica("a", "orders").leader.awaited)
+    await orders.confirm(10, persistent=False)
+    cluster.kill("ab")
+    await cluster.start("b")
+    await cluster.until(
+        lambda: cluster.call("queue.repair", via="b", name="orders", accept_loss=True)
+    )
+    shown = await cluster.until_shown("orders", via="b", state="running")
+    assert (shown["messages"], shown["messages_lost"]) == (10, 1)
+
+
+@story(seeds=2)
+async def test_a_queue_keeps_them_from_the_moment_that_a_policy_mirrors_it(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(1)
+    cluster.kill("a")  # In a later term, it must ask the other nodes before it takes a mirror.
+    await cluster.restart("a")
+    await orders.confirm(5, persistent=False)
+    for name in "bc":
+        cluster[name].disk.latency_s = (0.2, 0.2)
+    await mirror(cluster, "all", via="a")
+    await orders.confirm(10, persistent=False)
+    assert cluster.replica("a", "orders").roster.is_sole
+    cluster.kill("a")
+    await cluster.start("a")
+    await whole_again(cluster, "mirrored")
+    assert len(await orders.drain()) == 16
 
 
 @pytest.mark.parametrize("wait_s", [0.003, 0.008, 0.015])
