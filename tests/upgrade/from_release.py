@@ -111,8 +111,12 @@ def test_what_the_release_stored_opens_whole(tmp_path, where, number):
         cluster.found()
         after = contents(cluster, confirmed)
 
-    assert len(before["queues"]["quorum plain"]["taken"]) == 136
+    assert len(before["queues"]["quorum plain"]["taken"]) == 135
     assert after["queues"].keys() == before["queues"].keys()
+    # The release drops a mirrored queue's transient messages in a restart of every node.
+    assert len(before["queues"].pop("mirrored mixed")["taken"]) == 1
+    kept = [message["body"] for message in after["queues"]["mirrored mixed"]["taken"]]
+    assert kept == ["b'transient'", "b'persistent'"]
     assert not "\n".join(differences(before, after))
 
 

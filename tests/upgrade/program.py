@@ -73,7 +73,10 @@ def fill_queues(client, kind):
         message.ack() if position % 7 else message.nack()
     plain.publish(b"every property", **PROPERTIES)
     plain.publish_many([b"", bytes(range(256)) * 8192])
-    plain.publish(b"transient", persistent=False)
+
+    mixed = declare("mixed")
+    mixed.publish(b"transient", persistent=False)
+    mixed.publish(b"persistent")
 
     purged = declare("purged")
     purged.publish_many(numbered(50))

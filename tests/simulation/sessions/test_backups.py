@@ -69,7 +69,7 @@ async def test_every_state_comes_back_and_none_is_disturbed(cluster, type):
     await asyncio.sleep(began + 55 - cluster.loop.now)
     arrivals = []
     async with queue.consume() as messages:
-        for _ in range(5 + (type == "quorum")):
+        for _ in range(5 + (type != "classic")):
             async with (await anext(messages)).process() as message:
                 attempts = message.headers.get("x-delivery-count")
                 arrivals.append((message.body, attempts, round(cluster.loop.now - began, -2)))
@@ -80,7 +80,7 @@ async def test_every_state_comes_back_and_none_is_disturbed(cluster, type):
         (b"delayed", None, 100),
         (b"postponed", 1, 200),
     ]
-    assert arrivals == [(b"urgent", None, 100)] * (type == "quorum") + expected
+    assert arrivals == [(b"urgent", None, 100)] * (type != "classic") + expected
     assert await drain(client.queue("dead")) == [b"dying", b"expires"]
 
 
