@@ -100,7 +100,8 @@ class Clients:
         while not self.stopping:
             spell = asyncio.ensure_future(self._amqp_spell(role, book))
             await asyncio.wait([spell])
-            if not spell.cancelled():  # aio-pika cancels what waits on a connection that it loses.
+            # What waits on a connection that aio-pika loses is cancelled, or gets a bare Exception.
+            if not (spell.cancelled() or type(spell.exception()) is Exception):
                 spell.result()
             await asyncio.sleep(PAUSE_S)
 
