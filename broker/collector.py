@@ -14,7 +14,8 @@ from collections.abc import Callable
 # Messages die young and in no cycle, yet by default each batch would start a collection.
 YOUNG_OBJECTS_MAX = 20_000
 SLOW_S = 0.025
-# With fewer, it was slow for the garbage that it freed, and a freeze would only strand more.
+# Beyond those that only replace the garbage that a collection freed, and will soon be garbage too.
+# With fewer, a freeze would only strand them.
 SURVIVORS_MIN = 100_000
 LOOK_S = 10.0
 # A running replica or connection excuses this many blocks of memory, three times what it takes. So
@@ -44,7 +45,7 @@ class Collector:
             return
         is_full = details["generation"] == 2  # After any other, garbage is left in the oldest.
         is_slow = time.thread_time() - self._began_s > SLOW_S
-        if is_full and is_slow and len(gc.get_objects()) > SURVIVORS_MIN:
+        if is_full and is_slow and len(gc.get_objects()) - details["collected"] > SURVIVORS_MIN:
             gc.freeze()
             self._has_frozen = True
 

@@ -34,3 +34,28 @@ asyncio.run(main())
 def test_frozen_cycles_are_collected_once_the_crowd_has_left():
     printed = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True)
     assert printed.split() == ["False", "True"]
+
+
+TURNOVER = """
+import gc, weakref
+from broker import collector
+
+class Replica:
+    def __init__(self):
+        self.cycle, self.parts = self, [[] for _ in range(300)]
+
+collector.SLOW_S = -1
+collector.Collector(lambda: 0).install()
+gc.disable()
+running = [Replica() for _ in range(200)]
+for _ in range(3):
+    first = weakref.ref(running[0])
+    running = [Replica() for _ in range(400)]
+    gc.collect()
+    print(first() is None)
+"""
+
+
+def test_replicas_that_come_and_go_are_never_frozen():
+    printed = subprocess.check_output([sys.executable, "-c", TURNOVER], text=True)
+    assert printed.split() == ["True"] * 3
