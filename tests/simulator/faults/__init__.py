@@ -119,10 +119,13 @@ class Faults:
         in_doubt_s = self._operator.in_doubt_until - cluster.loop.now
         await asyncio.sleep(max(in_doubt_s, cluster.network.backlog_s()))
         await cluster.until(lambda: _none_rests(cluster), within_s=REST_S_MAX + 1)
-        await cluster.until(is_whole, "every node to be a running member")
-        await cluster.ready()
-        # A majority makes a node ready, while an earlier dial may have yet to time out.
-        await cluster.until(lambda: _all_are_linked(cluster), within_s=2 * HANDSHAKE_TIMEOUT_S)
+        while True:
+            await cluster.until(is_whole, "every node to be a running member")
+            await cluster.ready()
+            # A majority makes a node ready, while an earlier dial may have yet to time out.
+            await cluster.until(lambda: _all_are_linked(cluster), within_s=2 * HANDSHAKE_TIMEOUT_S)
+            if is_whole():  # Nodes that have just started may have had a removal yet to apply.
+                return
 
     async def _a_bad_moment(self):
         """Any moment, or else one just after the cluster has begun to change shape."""
