@@ -3,14 +3,21 @@
 import subprocess
 import sys
 
-SCRIPT = """
+PRELUDE = """
 import asyncio, gc, weakref
 from broker import collector
 
 class Replica:
     def __init__(self):
         self.cycle, self.parts = self, [[] for _ in range(300)]
+"""
 
+
+def words_printed_by(script):
+    return subprocess.check_output([sys.executable, "-c", PRELUDE + script], text=True).split()
+
+
+CROWD = """
 async def main():
     collector.SLOW_S, collector.LOOK_S = -1, 0
     running = []
@@ -32,18 +39,10 @@ asyncio.run(main())
 
 
 def test_frozen_cycles_are_collected_once_the_crowd_has_left():
-    printed = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True)
-    assert printed.split() == ["False", "True"]
+    assert words_printed_by(CROWD) == ["False", "True"]
 
 
 TURNOVER = """
-import gc, weakref
-from broker import collector
-
-class Replica:
-    def __init__(self):
-        self.cycle, self.parts = self, [[] for _ in range(300)]
-
 collector.SLOW_S = -1
 collector.Collector(lambda: 0).install()
 gc.disable()
@@ -57,5 +56,4 @@ for _ in range(3):
 
 
 def test_replicas_that_come_and_go_are_never_frozen():
-    printed = subprocess.check_output([sys.executable, "-c", TURNOVER], text=True)
-    assert printed.split() == ["True"] * 3
+    assert words_printed_by(TURNOVER) == ["True"] * 3

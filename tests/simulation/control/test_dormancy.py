@@ -8,6 +8,7 @@ import pytest
 
 from broker.protocol.errors import PreconditionFailed
 from broker.storage import row_file
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 from tests.simulator.traffic import Traffic
 
@@ -244,8 +245,7 @@ async def test_power_cuts_while_it_falls_asleep_and_wakes_lose_nothing(
         async with await cluster.client() as client:
             await orders.confirm(count + 1, client=client, size=random.choice((0, 70_000)))
             await orders.consume(1, client=client, prefetch=1)
-        while queue_id in cluster["a"].replicas:
-            await asyncio.sleep(0.001)
+        await until_at_once(lambda: queue_id not in cluster["a"].replicas, every_s=0.001)
         if random.random() < 0.5:
             await asleep(cluster)
             cluster["a"].host.spawn(cluster["a"].node.dormant.wake_here(queue_id))

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.peers.wire import CATALOG, MEMBERSHIP
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
 
 GROUPS = CATALOG, MEMBERSHIP
@@ -35,9 +36,10 @@ async def join_through_a_power_cut(cluster, stage, victims):
     cluster.add_machine("z", join=address_of("a"))
     starting = cluster.background(cluster.start("z"))
     joiner = cluster["z"]
-    async with asyncio.timeout(10):
-        while not (has_identity(joiner) and STAGES[stage](cluster["a"], joiner)):
-            await asyncio.sleep(0.0001)  # Finer than a step of the disk or the network.
+    # It looks more often than the disk or the network takes a step.
+    await until_at_once(
+        lambda: has_identity(joiner) and STAGES[stage](cluster["a"], joiner), every_s=0.0001
+    )
     assert [seat.votes for seat in seats(cluster["a"], joiner)] != [True, True]
     node_id = joiner.node.id
     cluster.power_cut(victims)

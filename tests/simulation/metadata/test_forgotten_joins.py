@@ -12,8 +12,8 @@ from tests.simulation.metadata.test_missed_joins import (
     let_lead_membership,
     membership_leader,
 )
-from tests.simulation.metadata.test_stale_pairs import until_at_once
 from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_true
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
 
 
@@ -263,9 +263,7 @@ async def test_a_change_of_a_lone_node_does_not_make_it_forget_a_join_under_way(
     await asyncio.sleep(0.1)
     shortage.cancel()
     a.disk.mend()
-    async with asyncio.timeout(10):
-        while len(metadata.membership.nodes) == 1:
-            await asyncio.sleep(0.0001)
+    await until_at_once(lambda: len(metadata.membership.nodes) != 1, every_s=0.0001)
     shortage = cluster.background(leave_no_room_for_the_identity(a))
     await cluster.ready()
     await cluster.join("c", via="b", node_type="ram")

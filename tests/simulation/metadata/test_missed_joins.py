@@ -8,9 +8,9 @@ import pytest
 
 from broker.client import Unavailable
 from broker.peers import wire
-from tests.simulation.metadata.test_stale_pairs import until_at_once
 from tests.simulation.metadata.test_stale_peers import with_one_disc_node
 from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_true
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
 
 

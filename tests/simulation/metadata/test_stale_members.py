@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from broker.peers import wire
-from tests.simulation.metadata.test_stale_pairs import check_that_a_confirm_is_true, until_at_once
+from tests.simulation.metadata.test_stale_pairs import check_that_a_confirm_is_true
 from tests.simulation.metadata.test_stale_peers import with_one_disc_node
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from broker.client import Unavailable
 from broker.peers import wire
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 
 
@@ -21,12 +22,6 @@ async def prepare(cluster):
     news = (await cluster.client(late)).exchange("news")
     await news.publish(b"before the binding")
     return leader, late, inbox, news
-
-
-async def until_at_once(condition):
-    async with asyncio.timeout(10):
-        while not condition():
-            await asyncio.sleep(0.005)
 
 
 async def check_that_a_confirm_is_true(cluster, publishing, inbox):

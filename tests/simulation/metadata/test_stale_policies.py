@@ -9,6 +9,7 @@ from broker.catalog import catalog
 from broker.client import Unavailable
 from broker.peers import wire
 from tests.simulation.steps.mirrors import mirror
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import bodies, declare
 
@@ -188,9 +189,7 @@ async def test_an_exclusive_queue_passes_on_what_was_rejected_while_its_node_cau
     cluster.isolate("c")
     await cluster.call("exchange.declare", via="a", name="news")
     cluster.heal()
-    async with asyncio.timeout(5):
-        while not cluster["c"].node.metadata.lease.is_behind:
-            await asyncio.sleep(0.00002)  # That lasts only for a round trip.
+    await until_at_once(lambda: cluster["c"].node.metadata.lease.is_behind, every_s=0.00002)
     cluster.pause("ab")
     cluster.loop.call_later(0.1, cluster.resume, "ab")
     amqp.nack(held, requeue=False)
@@ -231,9 +230,7 @@ async def test_an_exclusive_queue_passes_on_a_reject_that_waits_for_a_policy_to_
     cluster.isolate("c")
     await cluster.call("policy.set", via="a", name="p", pattern="x", definition={"max-length": 1})
     cluster.heal()
-    async with asyncio.timeout(5):
-        while not node.metadata.lease.is_behind:
-            await asyncio.sleep(0.00002)  # That lasts only for a round trip.
+    await until_at_once(lambda: node.metadata.lease.is_behind, every_s=0.00002)
     cluster.pause("ab")
     cluster.loop.call_later(0.1, cluster.resume, "ab")
     amqp.nack(held, requeue=False)
@@ -265,9 +262,7 @@ async def test_a_queue_does_not_expire_while_its_node_holds_a_get_back(cluster, 
 
     monkeypatch.setattr(node.metadata.catalog, "take_changed_queues", take_slowly)
     cluster.heal()
-    async with asyncio.timeout(5):
-        while not node.metadata.lease.is_behind:
-            await asyncio.sleep(0.00002)
+    await until_at_once(lambda: node.metadata.lease.is_behind, every_s=0.00002)
     cluster.pause("ab")
     cluster.loop.call_later(0.1, cluster.resume, "ab")
     cluster.background(first.ack())

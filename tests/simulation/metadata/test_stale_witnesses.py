@@ -6,8 +6,9 @@ import pytest
 
 from broker.client import Unavailable
 from broker.peers import wire
-from tests.simulation.metadata.test_stale_pairs import check_that_a_confirm_is_true, until_at_once
+from tests.simulation.metadata.test_stale_pairs import check_that_a_confirm_is_true
 from tests.simulation.metadata.test_stale_peers import cut_off_c, with_one_disc_node
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
 
 

@@ -9,6 +9,7 @@ from broker.client import PreconditionFailed
 from broker.queues.leader import backlog, overflow, timetable
 from broker.queues.replicated import table
 from tests.simulation.queues.test_queue_endings import exists
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import TO_DEAD, declare, numbered, replicated
 
@@ -37,8 +38,7 @@ async def test_a_delete_during_a_failover_lets_the_dead_letter_arrive(cluster, k
     await (await cluster.client("a")).queue("work").get()  # The next leader awaits its claim.
     if rejects_first:
         await held.nack(requeue=False)
-        while not cluster.replica("a", "work").machine.outbox:
-            await asyncio.sleep(0.00002)
+        await until_at_once(lambda: cluster.replica("a", "work").machine.outbox, every_s=0.00002)
     cluster.kill("a")
     await asyncio.sleep(0.01)
     if not rejects_first:

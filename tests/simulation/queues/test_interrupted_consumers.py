@@ -1,13 +1,12 @@
 """Consumers whose queue restarts, changes its leader or is replaced, on every type."""
 
-import asyncio
-
 import pytest
 from pamqp.commands import Basic, Channel
 
 from broker.client import NotFound
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
 from tests.simulation.steps.messages import counts, drain, numbered, take
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 
 EVERY_TYPE = pytest.mark.parametrize("kind", ["quorum", "mirrored", "classic"])
@@ -122,8 +121,7 @@ async def test_a_purge_that_is_repeated_spares_what_was_confirmed_since(cluster,
     await queue.publish(b"old")
     led = cluster["a"].node.led_queues.led[cluster.queue_id("q")]
     purging = cluster.background(queue.purge())
-    while led.queue.backlog.waiting:
-        await asyncio.sleep(0.00005)
+    await until_at_once(lambda: not led.queue.backlog.waiting, every_s=0.00005)
     cluster.cut("a", "b", one_way=True, drop=True)  # The answer is lost.
     await cluster.until(lambda: not cluster.replica("c", "q").machine.queued)
     await bystander.publish(b"new")

@@ -8,6 +8,7 @@ from broker.catalog.commands import DeleteQueue
 from broker.client import NotFound, PreconditionFailed, Unavailable
 from broker.hosting.led_queues import DISCARD
 from broker.queues.jobs import browsing
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import (
     SHORT_LOG,
@@ -206,8 +207,7 @@ async def test_a_discard_that_is_repeated_with_the_next_leader_reports_all_it_re
     await work.publish_many(numbered(5), message_id="poison")
     state = cluster.replica("a", "work").machine
     discarding = cluster.background(work.discard(message_id="poison"))
-    while len(state.queued) > 1:
-        await asyncio.sleep(0.00005)
+    await until_at_once(lambda: len(state.queued) <= 1, every_s=0.00005)
     cluster.network.cut("a", "b", drop=True)
     cluster.power_cut("a")
     assert await discarding == 5

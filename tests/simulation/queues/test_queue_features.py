@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import AccessRefused, BrokerError, NotFound, PublishRefused
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import bodies, letters, take_all
 
@@ -171,8 +172,7 @@ async def test_dead_letters_are_neither_lost_nor_doubled_by_a_failover(cluster, 
     sent = [b"%d " % number for number in range(1000)]
     await work.publish_many(sent)
     outbox = cluster.replica("a", "work").machine.outbox
-    while not outbox:
-        await asyncio.sleep(0.001)
+    await until_at_once(lambda: outbox, every_s=0.001)
     await asyncio.sleep(cluster.random.uniform(0, 0.015))
     cluster.power_cut(cluster.random.choice("ac"))
     assert await bodies(dead, idle=10) == b"".join(sent)

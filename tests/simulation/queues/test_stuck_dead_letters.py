@@ -8,6 +8,7 @@ import pytest
 from broker.client import PublishRefused, Unavailable
 from broker.queues.jobs import clearing, dead_letters
 from broker.queues.wire import BATCH_BYTES_MAX, BATCH_MESSAGES_ENOUGH
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 from tests.simulator.upheavals import (
     TO_DEAD,
@@ -125,8 +126,7 @@ async def test_a_purge_that_is_repeated_with_the_next_leader_reports_all_it_remo
     await work.publish_many(numbered(50))
     state = cluster.replica("a", "work").machine
     purging = cluster.background(work.purge())
-    while state.queued:
-        await asyncio.sleep(0.00005)
+    await until_at_once(lambda: not state.queued, every_s=0.00005)
     cluster.network.cut("a", "b", drop=True)
     cluster.power_cut("a")
     assert await purging == 50

@@ -15,6 +15,7 @@ from tests.simulation.steps.conversion import (
     under_traffic,
     whole_again,
 )
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 from tests.simulator.invariants import group_of, reconciler_of
 from tests.simulator.traffic import Traffic
@@ -217,8 +218,10 @@ async def test_a_sole_voter_that_was_given_up_does_not_overrule_its_successor(cl
     orders = await cluster.declare("orders", type="mirrored", node="a")
     await orders.confirm(10)
     replica, asking = cluster.replica("a", "orders"), begin_converting(cluster, "quorum")
-    while not (replica.roster.rule is Rule.MAJORITY and replica.leader.roster_is_committed):
-        await asyncio.sleep(0.00001)
+    await until_at_once(
+        lambda: replica.roster.rule is Rule.MAJORITY and replica.leader.roster_is_committed,
+        every_s=0.00001,
+    )
     cluster.power_cut("a")
     await asking
     await cluster.call("queue.repair", name="orders", accept_loss=True)

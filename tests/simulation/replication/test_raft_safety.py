@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import BrokerError
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 
 SMALL_FILES = {"segment_bytes_max": 20_000, "checkpoint_bytes": 50_000}
@@ -171,8 +172,7 @@ async def test_a_member_is_retired_though_the_leader_that_removed_it_stepped_dow
     for name in "bc":
         cluster.network.slow(name, "a", delay_s=0.2)
     removal = cluster.background(cluster.call("queue.remove_member", name="orders", node="d"))
-    while len(replica.roster.members) == 4:
-        await asyncio.sleep(0.01)
+    await until_at_once(lambda: len(replica.roster.members) != 4, every_s=0.01)
     cluster.network.break_links("a", "b")
     cluster.network.break_links("a", "c")
     cluster.heal()

@@ -8,14 +8,8 @@ from pamqp.commands import Basic
 from broker.replication.roster import Rule
 from tests.simulation.steps.conversion import convert, whole_again
 from tests.simulation.steps.mirrors import mirror
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
-
-
-async def the_moment_when(condition):
-    """`cluster.until` looks too seldom for a state that lasts one commit."""
-    async with asyncio.timeout(10):
-        while not condition():
-            await asyncio.sleep(0.0005)
 
 
 @pytest.mark.parametrize("new", [None, "quorum"])
@@ -68,10 +62,10 @@ async def test_a_quorum_queue_that_is_becoming_mirrored_keeps_them(cluster):
     led = cluster["a"].node.led_queues.led[cluster.queue_id("orders")]
     replica = cluster.replica("a", "orders")
     converting = cluster.background(convert(cluster, "mirrored", via="b"))
-    await the_moment_when(lambda: not led.settings.keeps_deliveries)
+    await until_at_once(lambda: not led.settings.keeps_deliveries, every_s=0.0005)
     await orders.confirm(10, persistent=False)
-    await the_moment_when(lambda: len(replica.roster.voters) == 1)
-    await the_moment_when(lambda: replica.log.durable_index >= replica.rosters[-1][0])
+    await until_at_once(lambda: len(replica.roster.voters) == 1, every_s=0.0005)
+    await until_at_once(lambda: replica.log.durable_index >= replica.rosters[-1][0], every_s=0.0005)
     assert replica.roster.rule is Rule.MAJORITY
     cluster.kill("a")
     await cluster.start("a")
@@ -142,7 +136,7 @@ async def test_one_that_is_consumed_as_it_becomes_persistent_never_returns(clust
         cluster[name].disk.latency_s = (0.2, 0.2)
     led = cluster["a"].node.led_queues.led[cluster.queue_id("orders")]
     converting = cluster.background(convert(cluster, "quorum", via="b"))
-    await the_moment_when(lambda: led.settings.persists_all)
+    await until_at_once(lambda: led.settings.persists_all, every_s=0.0005)
     await asyncio.sleep(wait_s)
     await amqp.call(Basic.Get(queue="orders", no_ack=True))
     cluster.kill("a")

@@ -10,6 +10,7 @@ from broker.client import BrokerError, NotFound, Unavailable
 from broker.protocol.message import Settlement, encode_route
 from tests.simulation.steps.accounts import add_user, http_session
 from tests.simulation.steps.messages import drain, numbered
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 
 COUNT = 50
@@ -46,11 +47,6 @@ async def filled(cluster, **options):
     return queue
 
 
-async def until_fetched(cluster, count):
-    while cluster["a"].node.backend.admin.messaging.counters.get < count:
-        await asyncio.sleep(0.0001)
-
-
 @pytest.mark.parametrize("how", [Settlement.ACK, Settlement.REJECT, Settlement.REQUEUE])
 @pytest.mark.parametrize("fetched", [5, COUNT])
 @story()
@@ -67,7 +63,8 @@ async def test_a_get_takes_nothing_for_a_client_that_has_left(cluster, how, fetc
 async def test_a_get_across_a_failover_shows_once_each_message_that_it_took(cluster, how):
     queue = await filled(cluster, type="mirrored")
     get = request(cluster, "a", getting(how))
-    await until_fetched(cluster, 30)
+    counters = cluster["a"].node.backend.admin.messaging.counters
+    await until_at_once(lambda: counters.get >= 30, every_s=0.0001)
     cluster.kill("b")
     fetched, is_settled = await get
     shown = [each.delivery.messages[0][2] for each in fetched]
