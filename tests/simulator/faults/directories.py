@@ -35,15 +35,24 @@ class DirectoryFaults:
             return
         self._is_one_empty = True
         with warden.holding(name):
-            real = await self._take_out(name)
+            real_id, real = cluster[name].node.id, await self._take_out(name)
             warden.erase(name)
             await warden.start(name)
             await warden.a_while()
-            namesake = await self._take_out(name)
-            if refusal := await self._start_on(name, real):
-                assert REMOVED in refusal, f"{name} refuses its own directory: {refusal}"
-                await self._start_on(name, namesake)
+            if not self._is_the_only_witness(name, real_id):
+                namesake = await self._take_out(name)
+                if refusal := await self._start_on(name, real):
+                    assert REMOVED in refusal, f"{name} refuses its own directory: {refusal}"
+                    await self._start_on(name, namesake)
         self._is_one_empty = False
+
+    def _is_the_only_witness(self, name, replaced_id):
+        """Once all the others have left, no peer can tell the old directory that it was removed."""
+        machine = self._cluster[name]
+        if not machine.is_up or machine.is_booting:
+            return False
+        membership = machine.node.metadata.membership
+        return membership.was_removed(replaced_id) and membership.staying() == [machine.node.id]
 
     async def start_stale(self):
         """Only a peer can tell that a copy is old, so this is for a cluster that is whole."""
