@@ -303,7 +303,7 @@ class Node:
             directory=directory,
             metadata=metadata,
             recovery=self._recovery,
-            on_expelled=self._on_expelled,
+            service=self._service,
         )
 
     def _build_sessions(self) -> None:

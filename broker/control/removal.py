@@ -1,7 +1,6 @@
 """Taking a node out of the cluster, in good order or by force."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -11,7 +10,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.control.bootstrap import listed
 from broker.control.recovery import ForcedRecovery, Unranked
-from broker.control.service import EXPECT_RESET
+from broker.control.service import EXPECT_RESET, Service
 from broker.hosting.replicas import RELIES_ON, VOTERS
 from broker.metadata.membership import RemoveNode, UpdateNode, last_disc_node
 from broker.metadata.metadata import Metadata
@@ -38,14 +37,14 @@ class Removal:
         directory: Directory,
         metadata: Metadata,
         recovery: ForcedRecovery,
-        on_expelled: Callable[[], None],
+        service: Service,
     ) -> None:
         self._links = links
         self._calls = calls
         self._directory = directory
         self._metadata = metadata
         self._recovery = recovery
-        self._on_expelled = on_expelled
+        self._service = service
         self._catalog = metadata.catalog
         self._membership = metadata.membership
 
@@ -61,7 +60,7 @@ class Removal:
                 "this is the only node, so every queue would be lost: use --force"
             )
         await self._calls.call(node, EXPECT_RESET(True))
-        self._on_expelled()
+        self._service.on_expelled()
         return {"warnings": []}
 
     async def voters_of(self, group: int) -> list[str] | None:
@@ -119,9 +118,7 @@ class Removal:
             await self._metadata.membership_state.change(
                 UpdateNode(node, {"leaving": True}), check=check
             )
-            gone = await self._metadata.changed.until(
-                lambda: node in self._membership.removed or not self._links.peers, DRAIN_WAIT_S
-            )
+            gone = await self._metadata.changed.until(lambda: self._has_left(node), DRAIN_WAIT_S)
             if at_risk:
                 warnings.append(f"deleted {listed(at_risk)}, which had no other replica")
             if not gone:
@@ -133,6 +130,12 @@ class Removal:
             await self._metadata.membership_state.change(RemoveNode(node), check=check)
             warnings += [await self._recover(queue, check) for queue in at_risk]
         return {"warnings": warnings}
+
+    def _has_left(self, node: str) -> bool:
+        """This node is turned away before it can apply its own removal. Lost links prove nothing:
+        it may still hold the only replica of a queue."""
+        is_own = node == self._links.node_id
+        return node in self._membership.removed or (is_own and self._service.is_expelled)
 
     async def _remove_absent(self, node: str, force: bool, check: Check) -> dict[str, Any]:
         """A removed node is turned away, so first no group may need its vote. Otherwise it could

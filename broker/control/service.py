@@ -80,7 +80,7 @@ class Service:
         self._tasks = tasks
         self._events = events
         self.wanted = True  # It turns false first, so that no client comes while the node leaves.
-        self._resets_when_removed = self._expelled = False
+        self._resets_when_removed = self.is_expelled = False
         self._starting: asyncio.Task[None] | None = None
         self._lock = asyncio.Lock()
         calls.serve(SERVE, self._serve)
@@ -179,9 +179,10 @@ class Service:
 
     def on_expelled(self) -> None:
         """The node has been removed. It waits a moment, so that the operator gets an answer."""
-        if self._expelled:
+        if self.is_expelled:
             return
-        self._expelled = True
+        self.is_expelled = True
+        self._metadata.changed.notify()
         end = partial(self._events.on_fatal, REMOVED)
         asyncio.get_running_loop().call_later(
             4 * REPLY_S, self._events.on_reset if self._resets_when_removed else end

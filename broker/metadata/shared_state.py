@@ -12,6 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgpack
 
+from broker.catalog.commands import Noop
 from broker.metadata.spreading import UNHEARD, Spreader
 from broker.peers.calls import Call, Calls
 from broker.peers.directory import Directory
@@ -26,6 +27,7 @@ RECENT_COMMANDS = 1000
 RETRY_S = 0.05
 LEADER_WAIT_S = 3.0
 _TOO_SLOW = "the change took too long, and may yet take effect: a node, disk or link may be slow"
+_NOOP = msgpack.packb(flatten(Noop()))
 
 
 class State(Protocol):
@@ -213,7 +215,9 @@ class SharedState(Generic[S]):
         async with self._numbering:  # No other command may come between the spares and this one.
             await replica.reserve(spare_indexes)
         index, (previous, failure, result) = await replica.commit(command)
-        if not await self._spreader.spread(previous, index, command):
+        # A no-op only shows that the group can commit. A join begins with one, and may be the very
+        # thing that brings a majority back within hearing.
+        if not await self._spreader.spread(previous, index, command) and command != _NOOP:
             return (Unavailable.code, UNHEARD), None
         return failure, result
 
