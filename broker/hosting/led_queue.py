@@ -43,6 +43,7 @@ P = ParamSpec("P")
 logger = logging.getLogger("broker.queues")
 
 READ_BYTES_MAX = 1 << 20
+MOVE_POLL_S = 1.0  # A forced recovery may undo the order to leave.
 _pack = msgpack.Packer().pack
 
 
@@ -135,9 +136,17 @@ class LedQueue:
             self.propose(commands.Remove(dropped.bounds), lambda _: self.start())
         elif state.transient and self.settings.persists_all:  # It is no longer a classic queue.
             self.propose(commands.Persist(), lambda _: self.start())
+        elif self._must_move_first():
+            self.later(MOVE_POLL_S, self.start)
         else:
             replica.is_warm = True
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
+
+    def _must_move_first(self) -> bool:
+        """A node that is leaving takes no queue's first message. It may have founded the queue
+        after it reported that it held nothing, and its removal may be in the log by now."""
+        is_going = self._metadata.membership.is_going(self._links.node_id)
+        return is_going and not self.state.next_number and self.definition.owner is None
 
     def _serve(self, queue: QueueLeader) -> None:
         if not queue.backlog.inherit():

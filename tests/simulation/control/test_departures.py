@@ -10,7 +10,9 @@ from broker.catalog import commands
 from broker.client import BrokerError, PreconditionFailed, Unavailable
 from broker.peers import wire
 from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
+from tests.simulator.traffic import Traffic
 
 
 def leader_of_membership(cluster):
@@ -156,6 +158,58 @@ async def test_a_node_is_not_removed_before_it_has_founded_a_queue_that_needs_it
     await ask_to_remove(cluster, "c", via="a")
     await cluster.until(lambda: cluster["c"].exit_reason)
     await (await declaring).confirm(1, via="a")
+
+
+async def declare_as_its_home_leaves(cluster, kind):
+    """The declare waits for the only disc node, c, until its home, a, holds nothing."""
+    for name in "abde":
+        await cluster.call("node.set_type", via="c", name=name, type="ram")
+    await cluster.until(lambda: wire.CATALOG not in cluster["a"].replicas)
+    cluster["c"].disk.stall()
+    arguments = {"x-quorum-initial-group-size": 1} if kind == "quorum" else {}
+
+    async def declare():
+        with suppress(BrokerError):
+            await cluster.declare("orders", via="b", type=kind, node="a", arguments=arguments)
+
+    log = cluster["c"].replicas[wire.CATALOG].log
+    before = log.last_index
+    cluster.background(declare())
+    await until_at_once(lambda: log.last_index > before)
+    removing = cluster.background(cluster.call("node.remove", via="b", name="a"))
+    await until_at_once(lambda: wire.MEMBERSHIP not in cluster["a"].replicas)
+    return removing
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@story(nodes=5, seeds=2)
+async def test_a_queue_that_is_founded_as_its_node_is_removed_confirms_nothing(cluster, kind):
+    publisher = await cluster.client("a", timeout=1)
+    removing = await declare_as_its_home_leaves(cluster, kind)
+    for name in "bde":
+        cluster[name].disk.stall()
+    logs = [cluster[name].replicas[wire.MEMBERSHIP].log for name in "bcde"]
+    before = max(log.last_index for log in logs)
+    await until_at_once(lambda: max(log.last_index for log in logs) > before)  # The removal.
+    cluster["c"].disk.resume()
+    await until_at_once(lambda: cluster["a"].node.led_queues.led)
+    tally = await Traffic(cluster, "orders").publish(5, client=publisher)
+    for name in "bde":
+        cluster[name].disk.resume()
+    assert await removing == {"warnings": []}
+    assert not tally.confirmed
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@story(nodes=5, seeds=2)
+async def test_a_queue_that_is_founded_on_a_leaving_node_serves_once_it_has_moved(cluster, kind):
+    removing = await declare_as_its_home_leaves(cluster, kind)
+    cluster["c"].disk.resume()
+    await until_at_once(lambda: cluster["b"].node.metadata.catalog.queues)
+    orders = Traffic(cluster, "orders")
+    await orders.confirm(5, via="b")
+    assert await removing == {"warnings": []}
+    assert len(await orders.drain(via="b")) == 5
 
 
 @story(seeds=2)
