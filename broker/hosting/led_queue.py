@@ -43,7 +43,7 @@ P = ParamSpec("P")
 logger = logging.getLogger("broker.queues")
 
 READ_BYTES_MAX = 1 << 20
-MOVE_POLL_S = 1.0  # A forced recovery may undo the order to leave.
+MOVE_POLL_S = 0.25
 _pack = msgpack.Packer().pack
 
 
@@ -143,10 +143,12 @@ class LedQueue:
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
     def _must_move_first(self) -> bool:
-        """A node that is leaving takes no queue's first message. It may have founded the queue
-        after it reported that it held nothing, and its removal may be in the log by now."""
-        is_going = self._metadata.membership.is_going(self._links.node_id)
-        return is_going and not self.state.next_number and self.definition.owner is None
+        """A node that is leaving takes no queue's first message alone. It may have founded the
+        queue after it reported that it held nothing, and its removal may be in the log by now."""
+        if not self._metadata.membership.is_going(self._links.node_id):
+            return False
+        commits_alone = len(self._replica.roster.voters) <= 1 and not self._leader.awaited
+        return commits_alone and not self.state.next_number and self.definition.owner is None
 
     def _serve(self, queue: QueueLeader) -> None:
         if not queue.backlog.inherit():

@@ -9,6 +9,7 @@ import pytest
 from broker.catalog import commands
 from broker.client import BrokerError, PreconditionFailed, Unavailable
 from broker.peers import wire
+from broker.storage.errors import NewerFormat
 from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
@@ -210,6 +211,17 @@ async def test_a_queue_that_is_founded_on_a_leaving_node_serves_once_it_has_move
     await orders.confirm(5, via="b")
     assert await removing == {"warnings": []}
     assert len(await orders.drain(via="b")) == 5
+
+
+@story(nodes=4)
+async def test_an_unused_queue_serves_on_a_leaving_node_if_others_store_it_too(cluster):
+    arguments = {"x-quorum-initial-group-size": 3}
+    orders = await cluster.declare("orders", type="quorum", node="c", arguments=arguments)
+    members = (await cluster.until_shown("orders", dormant=True, within_s=120))["members"]
+    spare = cluster[cluster.others(members)]
+    spare.node.replicas.fenced[cluster.queue_id("orders")] = NewerFormat("manifest", 2, 1)
+    assert (await cluster.call("node.remove", via="a", name="c"))["leaving"]
+    await orders.confirm(5, via="a")
 
 
 @story(seeds=2)
