@@ -53,15 +53,26 @@ class Removal:
         if self._links.is_in_service(node) is None:
             name = quoted(self._membership.name_of(node))
             raise Unavailable(f"node {name} is not running: remove it, and erase its directory")
+        if len(self._membership.nodes) == 1 and not force:
+            await self._until_definitions_are_read()
         if len(self._membership.nodes) > 1:
             return await self.remove(node, force, resets=True)
         if self._catalog.queues and not force:
             raise PreconditionFailed(
                 "this is the only node, so every queue would be lost: use --force"
             )
-        await self._calls.call(node, EXPECT_RESET(True))
-        self._service.on_expelled()
+        self._service.reset_alone()
         return {"warnings": []}
+
+    async def _until_definitions_are_read(self) -> None:
+        """A node takes logins while it replays them, and then knows only some queues and nodes."""
+        states = self._metadata.shared.values()
+        if not await self._metadata.changed.until(
+            lambda: all(state.trusted for state in states), ELECTION_WAIT_S
+        ):
+            raise Unavailable(
+                "this node cannot tell yet which queues it has: --force accepts losing them"
+            )
 
     async def voters_of(self, group: int) -> list[str] | None:
         """None unless the group has a leader, and its roster is committed."""

@@ -177,6 +177,13 @@ class Service:
     async def _expect_reset(self, wanted: bool) -> None:
         self._resets_when_removed = wanted
 
+    def reset_alone(self) -> None:
+        """For the only node. It confirms nothing more, since all is about to be erased."""
+        self._resets_when_removed = True
+        self._links.in_service = False
+        self._events.on_state_changed()
+        self.on_expelled()
+
     def on_expelled(self) -> None:
         """The node has been removed. It waits a moment, so that the operator gets an answer."""
         if self.is_expelled:
