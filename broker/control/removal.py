@@ -55,7 +55,7 @@ class Removal:
             raise Unavailable(f"node {name} is not running: remove it, and erase its directory")
         if len(self._membership.nodes) == 1 and not force:
             await self._until_definitions_are_read()
-        if len(self._membership.nodes) > 1:
+        if list(self._membership.nodes) != [self._links.node_id]:
             return await self.remove(node, force, resets=True)
         if self._catalog.queues and not force:
             raise PreconditionFailed(

@@ -121,7 +121,7 @@ class Service:
                     if group == wire.MEMBERSHIP:
                         self._recall_joins(replica, commands)
         self._links.reset()
-        self._links.in_service = True
+        self._links.in_service = not self.is_expelled
         self._events.on_state_changed()
 
     def _recall_joins(self, replica: Replica, commands: list[Entry]) -> None:

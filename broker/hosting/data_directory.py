@@ -4,9 +4,9 @@ import socket
 from random import Random
 
 from broker.config import DEFAULT_PORT, Config
+from broker.hosting.rows import may_have_rows
 from broker.metadata.identity import Identity, IdentityFile
 from broker.protocol.errors import PreconditionFailed
-from broker.storage import row_file
 from broker.storage.disk import Disk
 from broker.storage.jobs import run_job
 from broker.storage.journal_files import JOURNAL
@@ -39,7 +39,7 @@ def _default_name(port: int) -> str:
 
 async def _has_queues(disk: Disk, segment_bytes_max: int) -> bool:
     paths = await run_job(disk, lambda: Replay(disk, segment_bytes_max).paths)
-    if await run_job(disk, lambda: disk.exists(row_file.PATH)):
+    if await run_job(disk, lambda: may_have_rows(disk)):
         return True
     return any(path.removeprefix(f"{DURABLE}/").isdecimal() for path in paths)
 

@@ -189,3 +189,10 @@ class Rows:
             self.by_id.pop(queue_id, None)
         for _, written in batch:
             written.set_result(None)
+
+
+def may_have_rows(disk: Disk) -> bool:
+    """It blocks. The file outlasts its last row, so it must be read."""
+    file = RowFile(disk)
+    latest = dict(change for frame in file.read(_decode) for change in frame.changes)
+    return any(latest.values()) or file.was_damaged

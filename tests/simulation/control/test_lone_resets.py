@@ -1,10 +1,12 @@
 """Without --force, a reset of the only node erases no confirmed message."""
 
+from contextlib import suppress
+
 import pytest
 
 from broker.client import BrokerError, PreconditionFailed
 from tests.simulation.steps.moments import until_at_once
-from tests.simulator.cluster import story
+from tests.simulator.cluster import address_of, story
 
 
 @story(nodes=1)
@@ -34,6 +36,34 @@ async def test_nothing_is_confirmed_between_the_answer_and_the_erasure(cluster):
     with pytest.raises(BrokerError):
         await (await client.declare_queue("orders")).publish(b"doomed")
     await cluster.until(lambda: cluster.logged("erasing all data"))
+
+
+@story(nodes=1)
+async def test_an_order_to_start_does_not_bring_the_doomed_node_back(cluster):
+    client, doomed = await cluster.client(), cluster["a"].node
+    await client.call("node.stop", name="a")
+    await client.call("node.reset", name="a")
+    with suppress(BrokerError):
+        await client.call("node.start", name="a")
+    await (await client.declare_queue("orders")).publish(b"kept")
+    await cluster.until(lambda: cluster["a"].node is not doomed)
+    assert (await cluster.show("orders"))["messages"] == 1
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+@story(dormant_after_s=0.1)
+async def test_it_joins_a_cluster_only_once_its_dormant_queue_is_deleted(cluster, is_deleted):
+    await cluster.call("node.reset", name="c", via="a")
+    await cluster.until(lambda: cluster.logged("erasing all data"))
+    await cluster.ready("c")
+    await cluster.declare("orders", via="c")
+    await cluster.until_shown("orders", via="c", dormant=True)
+    await cluster.restart("c", peers=())
+    if is_deleted:
+        await cluster.call("queue.delete", via="c", name="orders")
+        await cluster.until(lambda: not cluster["c"].node.replicas.queue_count)
+    await cluster.restart("c", join=address_of("a"))
+    assert len(cluster["c"].node.metadata.membership.nodes) == (3 if is_deleted else 1)
 
 
 @story(nodes=1)
