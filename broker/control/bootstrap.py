@@ -123,7 +123,6 @@ class Bootstrap:
         membership = Membership()
         membership.bootstrap(founders)
         for group, of_type in (wire.CATALOG, "disc"), (wire.MEMBERSHIP, None):
-            await self._replicas.erase(group)  # Left by a crash before the identity was saved.
             nodes = membership.staying(of_type)
             if self._id in nodes:
                 voters = membership.voters_among(nodes)

@@ -16,8 +16,10 @@ from broker.storage.replay import DURABLE, TRANSIENT, Replay
 async def open_identity(config: Config, disk: Disk, random: Random) -> Identity:
     """An empty directory gets a new one. Raises StorageError or BrokerError."""
     identity = await IdentityFile(disk).load()
-    if identity and identity.was_reset and not identity.cluster_id:
-        await _remove_replicas(disk)  # A crash may have cut the reset short.
+    if identity and not identity.cluster_id:
+        # A crash may have cut an erasure or a founding short. A catalog that was left behind could
+        # pass for the latest one of the cluster that this node joins.
+        await _remove_replicas(disk)
     may_start_afresh = identity is None or identity.is_reset_and_alone
     has_queues = may_start_afresh and await _has_queues(disk, config.segment_bytes_max)
     if identity is None and has_queues:

@@ -1,5 +1,6 @@
-"""Without --force, a reset of the only node erases no confirmed message."""
+"""A reset of the only node, and the erasure before a reset node joins, cost no message."""
 
+import asyncio
 from contextlib import suppress
 
 import pytest
@@ -64,6 +65,36 @@ async def test_it_joins_a_cluster_only_once_its_dormant_queue_is_deleted(cluster
         await cluster.until(lambda: not cluster["c"].node.replicas.queue_count)
     await cluster.restart("c", join=address_of("a"))
     assert len(cluster["c"].node.metadata.membership.nodes) == (3 if is_deleted else 1)
+
+
+@pytest.mark.parametrize("fault", ["kill", "power_cut"])
+@pytest.mark.parametrize("after_s", [0, 0.003])
+@story()
+async def test_an_erasure_that_is_cut_short_brings_nothing_into_the_cluster(
+    cluster, fault, after_s
+):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(5)
+    await cluster.call("node.reset", name="c", via="a")
+    await cluster.until(lambda: cluster.logged("erasing all data"))
+    await cluster.ready("c")
+    client = await cluster.client("c")
+    for number in range(1500):  # Its catalog has a checkpoint, far ahead of the cluster's.
+        await client.call(
+            "policy.set", name="p", pattern=f"{number:1000}", definition={"expires": 1}
+        )
+    disk, old_id = cluster["c"].disk, cluster["c"].node.id.encode()
+    await cluster.stop("c")
+    starting = cluster.background(cluster.start("c", peers=(), join=address_of("a")))
+    await until_at_once(lambda: old_id not in disk.read("node", 0, 1 << 20), every_s=0.0001)
+    await asyncio.sleep(after_s)
+    getattr(cluster, fault)("c")
+    await starting
+    await cluster.restart("c")
+    await cluster.until_shown("orders", synchronised=list("abc"))
+    for via in "abc":
+        assert not await cluster.call("policy.list", via=via)
+    assert len(await orders.drain()) == 5
 
 
 @story(nodes=1)
