@@ -71,6 +71,7 @@ class Admission:
             zone=self._config.zone,
             run=self._stamps.run,
             earlier_runs=self._stamps.earlier_runs,
+            was_reset=own.was_reset,
         )
 
     def addresses_to_dial(self) -> Iterable[str]:
@@ -99,7 +100,7 @@ class Admission:
         else:
             foreign = bool(own and hello.cluster_id and hello.cluster_id != own)
             named = peer.dialled and peer.dialled in (*self._config.peers, self._config.join)
-            if foreign and named and not self._has_linked:
+            if foreign and named and not (self._has_linked or hello.was_reset):
                 self._on_fatal(
                     f"the data directory belongs to cluster {own}, "
                     f"but {peer.dialled} is in a different cluster, {hello.cluster_id}"

@@ -70,6 +70,7 @@ class Hello(NamedTuple):
     earlier_runs: Sequence[Any] = ()
     zone: str = ""
     release: str = __version__
+    was_reset: bool = False  # So the flags of its former cluster's nodes may still name it.
 
 
 class Report(NamedTuple):
