@@ -143,12 +143,12 @@ class LedQueue:
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
     def _must_move_first(self) -> bool:
-        """A node that is leaving takes no queue's first message alone. It may have founded the
-        queue after it reported that it held nothing, and its removal may be in the log by now."""
-        if not self._metadata.membership.is_going(self._links.node_id):
-            return False
-        commits_alone = len(self._replica.roster.voters) <= 1 and not self._leader.awaited
-        return commits_alone and not self.state.next_number and self.definition.owner is None
+        """A node that is leaving takes no first message for a queue that has one founder. It may
+        have founded it after it reported that it held nothing, and its removal may be in the log by
+        now. A replica that it has invited since is no help, as nothing may be on record of that."""
+        queue = self.definition
+        is_at_risk = len(queue.founders) == 1 and queue.owner is None and not self.state.next_number
+        return is_at_risk and self._metadata.may_be_leaving()
 
     def _serve(self, queue: QueueLeader) -> None:
         if not queue.backlog.inherit():

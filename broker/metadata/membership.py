@@ -94,9 +94,6 @@ class Membership:
     def was_removed(self, node: str) -> bool:
         return node in self.removed
 
-    def is_going(self, node: str) -> bool:
-        return node in self.removed or (node in self.nodes and self.nodes[node].leaving)
-
     def name_of(self, node: str) -> str:
         return self.nodes[node].name if node in self.nodes else self.removed.get(node, node)
 

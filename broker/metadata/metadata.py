@@ -105,6 +105,13 @@ class Metadata:
     def may_have_forgotten(self) -> bool:
         return self._voters.may_have_forgotten()
 
+    def may_be_leaving(self) -> bool:
+        """A leaving node gives up its replica of membership, so a restart makes it forget."""
+        own, shared = self.identity.id, self.membership_state
+        record = self.membership.nodes.get(own)
+        is_told = record.leaving if record else own in self.membership.removed
+        return is_told or not (shared.trusted or shared.replica)
+
     async def remember_catalog(self) -> None:
         """Every majority of the nodes must know of a change that was reported as done, after a
         restart too. Their logs see to that, unless some of them keep none."""

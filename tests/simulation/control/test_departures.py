@@ -182,16 +182,42 @@ async def declare_as_its_home_leaves(cluster, kind):
     return removing
 
 
-@pytest.mark.parametrize("kind", ["classic", "quorum"])
-@story(nodes=5, seeds=2)
-async def test_a_queue_that_is_founded_as_its_node_is_removed_confirms_nothing(cluster, kind):
-    publisher = await cluster.client("a", timeout=1)
-    removing = await declare_as_its_home_leaves(cluster, kind)
+async def hold_the_removal_in_the_log(cluster):
     for name in "bde":
         cluster[name].disk.stall()
     logs = [cluster[name].replicas[wire.MEMBERSHIP].log for name in "bcde"]
     before = max(log.last_index for log in logs)
-    await until_at_once(lambda: max(log.last_index for log in logs) > before)  # The removal.
+    await until_at_once(lambda: max(log.last_index for log in logs) > before)
+
+
+@story(nodes=5, seeds=3)
+async def test_a_leaving_node_that_restarts_and_forgets_it_confirms_nothing(cluster):
+    publishers = {name: await cluster.client(name, timeout=1) for name in "de"}
+    removing = await declare_as_its_home_leaves(cluster, "classic")
+    await hold_the_removal_in_the_log(cluster)
+    cluster.kill("a")
+    await cluster.start("a")
+    metadata = cluster["a"].node.metadata
+    await until_at_once(lambda: metadata.reports.of_peers, every_s=0.00002)
+    source = metadata.membership.name_of(next(iter(metadata.reports.of_peers)))
+    cluster.cut("a", source)  # It waits for the membership from there.
+    cluster["c"].disk.resume()
+    await asyncio.sleep(0.3)
+    publisher = publishers["e" if source == "d" else "d"]
+    tally = await Traffic(cluster, "orders").publish(5, client=publisher)
+    for name in "bde":
+        cluster[name].disk.resume()
+    cluster.heal()
+    assert await removing == {"warnings": []}
+    assert not tally.confirmed
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@story(nodes=5, seeds=6)
+async def test_a_queue_that_is_founded_as_its_node_is_removed_confirms_nothing(cluster, kind):
+    publisher = await cluster.client("a", timeout=1)
+    removing = await declare_as_its_home_leaves(cluster, kind)
+    await hold_the_removal_in_the_log(cluster)
     cluster["c"].disk.resume()
     await until_at_once(lambda: cluster["a"].node.led_queues.led)
     tally = await Traffic(cluster, "orders").publish(5, client=publisher)
@@ -222,6 +248,16 @@ async def test_an_unused_queue_serves_on_a_leaving_node_if_others_store_it_too(c
     spare.node.replicas.fenced[cluster.queue_id("orders")] = NewerFormat("manifest", 2, 1)
     assert (await cluster.call("node.remove", via="a", name="c"))["leaving"]
     await orders.confirm(5, via="a")
+
+
+@story(nodes=2)
+async def test_a_node_starts_though_its_flags_name_one_that_was_reset(cluster):
+    await cluster.call("node.reset", name="b", via="a")
+    await cluster.until(lambda: cluster.logged("erasing all data"))
+    await cluster.ready("b")
+    await cluster.restart("a")
+    await asyncio.sleep(10)
+    assert cluster["a"].is_up
 
 
 @story(seeds=2)
