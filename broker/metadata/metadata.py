@@ -106,11 +106,10 @@ class Metadata:
         return self._voters.may_have_forgotten()
 
     def may_be_leaving(self) -> bool:
-        """A leaving node gives up its replica of membership, so a restart makes it forget."""
-        own, shared = self.identity.id, self.membership_state
-        record = self.membership.nodes.get(own)
-        is_told = record.leaving if record else own in self.membership.removed
-        return is_told or not (shared.trusted or shared.replica)
+        """A node gives up its replica of membership before it is removed. That outlasts a restart,
+        and shows even if its copy of membership is behind."""
+        replica = self.membership_state.replica
+        return len(self.identity.addresses) > 1 and not (replica and replica.voters)
 
     async def remember_catalog(self) -> None:
         """Every majority of the nodes must know of a change that was reported as done, after a
