@@ -98,11 +98,17 @@ class Removal:
         )
         await self._metadata.changed.until(lambda: not self._at_risk(node, drains), ELECTION_WAIT_S)
         await self._metadata.changed.until(
-            lambda: drains or force or not self._leaderless(), ELECTION_WAIT_S
+            lambda: drains or force or not (self._leaderless() or self._is_behind()),
+            ELECTION_WAIT_S,
         )
         check()
         # It may have returned meanwhile, and be the very vote that these waits were for.
         drains = bool(self._links.is_in_service(node))
+        if not drains and not force and self._is_behind():
+            raise Unavailable(
+                f"this node cannot tell what node {quoted(name)} holds: it is catching up with "
+                "the catalog"
+            )
         if (at_risk := self._at_risk(node, drains)) and not force:
             remedy = (
                 "`queue repair` lets it move" if drains else "once it serves, its queues can move"
@@ -161,7 +167,9 @@ class Removal:
                     "the node is still needed: it leaves when it has returned, or if asked again"
                 )
                 return {"warnings": [warning], "leaving": True}
-            is_needed = await self._may_be_needed(node) or (self._leaderless() and not force)
+            is_needed = await self._may_be_needed(node) or (
+                not force and (self._leaderless() or self._is_behind())
+            )
             check()
             if is_needed or self._links.is_in_service(node) or self._at_risk(node, drains=False):
                 await asyncio.sleep(POLL_S)
@@ -181,6 +189,12 @@ class Removal:
         leaders = [each for each, led in self._directory.queue_counts.items() if led]
         answers = await self._calls.call_each(leaders, RELIES_ON(node))
         return any(answers.get(leader, True) for leader in leaders)
+
+    def _is_behind(self) -> bool:
+        """Whether it may not know of every queue. The lease is no test of that, since a removal may
+        be what brings the lease back."""
+        own, reports = self._metadata.catalog_state, self._metadata.reports.of_peers.values()
+        return not own.trusted or any(report.catalog_index > own.index for report in reports)
 
     def _leaderless(self) -> list[QueueDefinition]:
         """The queues whose voters are unknown. The catalog says only which they should become."""

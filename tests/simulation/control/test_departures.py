@@ -3,6 +3,7 @@
 import asyncio
 import errno
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 
@@ -248,6 +249,25 @@ async def test_an_unused_queue_serves_on_a_leaving_node_if_others_store_it_too(c
     spare.node.replicas.fenced[cluster.queue_id("orders")] = NewerFormat("manifest", 2, 1)
     assert (await cluster.call("node.remove", via="a", name="c"))["leaving"]
     await orders.confirm(5, via="a")
+
+
+@story(nodes=5, seeds=2)
+async def test_a_node_that_is_behind_does_not_remove_the_home_of_a_queue_that_it_missed(cluster):
+    await cluster.call("node.set_type", via="a", name="e", type="ram")
+    await cluster.until(lambda: wire.CATALOG not in cluster["e"].replicas)
+    cluster.isolate("e")
+    await cluster.until(lambda: not cluster["a"].node.links.reachable(cluster["e"].node.id))
+    orders = await cluster.declare("orders", via="a", node="d")
+    await orders.confirm(5, via="a")
+    await cluster.stop("d")
+    metadata = cluster["e"].node.metadata
+    with patch.object(metadata.catalog_state, "_pull", lambda _: asyncio.sleep(60)):
+        cluster.heal()
+        await cluster.until(lambda: len(metadata.reports.of_peers) == 3)
+        with pytest.raises(Unavailable, match="cannot tell what node 'd' holds"):
+            await cluster.call("node.remove", via="e", name="d")
+    await cluster.restart("d")
+    assert len(await orders.drain(via="a")) == 5
 
 
 @story(nodes=2)
