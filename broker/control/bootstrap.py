@@ -95,11 +95,14 @@ class Bootstrap:
                 problems[address] = str(error)
 
         await asyncio.gather(*map(ask, addresses))
-        for address in addresses:
-            if (hello := hellos.get(address)) and hello.cluster_id:
-                if self._id in [founder[0] for founder in hello.founders]:
-                    return await self._adopt(hello.founders)
-                return await self._join(address)
+        settled = [it for it in addresses if it in hellos and hellos[it].cluster_id]
+        # A reset node has left the cluster that the flags mean, which a silent one may be in.
+        meant = [it for it in settled if not hellos[it].was_reset] or ([] if problems else settled)
+        if meant:
+            founders = hellos[meant[0]].founders
+            if self._id in [founder[0] for founder in founders]:
+                return await self._adopt(founders)
+            return await self._join(meant[0])
         # Silence is never a reason to found: the silent one may hold the real cluster.
         if problems or self._config.join:
             silent = [

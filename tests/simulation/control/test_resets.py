@@ -1,4 +1,4 @@
-"""A reset of the only node, and the erasure before a reset node joins, cost no message."""
+"""A reset costs no message, and keeps the reset node apart from its former cluster."""
 
 import asyncio
 from contextlib import suppress
@@ -103,3 +103,28 @@ async def test_a_node_that_is_out_of_service_needs_no_force(cluster):
     assert await cluster.call("node.reset", name="a") == {"warnings": []}
     await cluster.until(lambda: cluster.logged("erasing all data"))
     await cluster.ready()
+
+
+@story(nodes=2)
+async def test_a_node_starts_though_its_flags_name_one_that_was_reset(cluster):
+    await cluster.call("node.reset", name="b", via="a")
+    await cluster.until(lambda: cluster.logged("erasing all data"))
+    await cluster.ready("b")
+    await cluster.restart("a")
+    await asyncio.sleep(10)
+    assert cluster["a"].is_up
+
+
+@story(nodes=4)
+async def test_a_wiped_node_waits_for_its_cluster_and_not_that_of_a_reset_peer(cluster):
+    await cluster.call("node.reset", name="a", via="b")
+    await cluster.until(lambda: cluster.logged("erasing all data"))
+    await cluster.ready("a")
+    await cluster.stop("bcd")
+    cluster.wipe("d")
+    await cluster.start("d")
+    await cluster.until(lambda: "b:7670" in cluster["d"].node.backend.unready_reason())
+    await cluster.restart("bc")
+    await cluster.ready("d")
+    assert len(cluster["a"].node.metadata.membership.nodes) == 1
+    assert len(cluster["d"].node.metadata.membership.nodes) == 3
