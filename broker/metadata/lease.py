@@ -77,6 +77,11 @@ class CatalogLease:
         """Whether it is still fetching changes that a peer had when they were linked."""
         return self._catalog_state.index < self._index_owed
 
+    @property
+    def is_behind_on_nodes(self) -> bool:
+        """Likewise for its copy of membership."""
+        return self._membership_state.index < self._membership_index_owed
+
     def doubt(self) -> str | None:
         """Why this node's copy may lack a change that a client has been told of."""
         return self.lasting_doubt() or (
@@ -130,7 +135,7 @@ class CatalogLease:
             return self._diagnosis.why_no_membership()
         if self.is_behind or not self._catalog_state.state.initialised:
             return "catching up with the catalog"
-        if own not in nodes or self._membership_state.index < self._membership_index_owed:
+        if own not in nodes or self.is_behind_on_nodes:
             return "catching up with the cluster's nodes"
         return None
 

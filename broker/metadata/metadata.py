@@ -106,10 +106,12 @@ class Metadata:
         return self._voters.may_have_forgotten()
 
     def may_be_leaving(self) -> bool:
-        """A node gives up its replica of membership before it is removed. That outlasts a restart,
-        and shows even if its copy of membership is behind."""
+        """The order to leave is committed before the removal is proposed. A node that was away
+        meanwhile is behind its peers, and one that was there has given up its replica."""
         replica = self.membership_state.replica
-        return len(self.identity.addresses) > 1 and not (replica and replica.voters)
+        is_unseated = len(self.identity.addresses) > 1 and not (replica and replica.voters)
+        is_staying = self.identity.id in self.membership.staying()
+        return not is_staying or self.lease.is_behind_on_nodes or is_unseated
 
     async def remember_catalog(self) -> None:
         """Every majority of the nodes must know of a change that was reported as done, after a

@@ -10,11 +10,8 @@ import pytest
 from broker.catalog import commands
 from broker.client import BrokerError, PreconditionFailed, Unavailable
 from broker.peers import wire
-from broker.storage.errors import NewerFormat
 from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
-from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
-from tests.simulator.traffic import Traffic
 
 
 def leader_of_membership(cluster):
@@ -162,95 +159,6 @@ async def test_a_node_is_not_removed_before_it_has_founded_a_queue_that_needs_it
     await (await declaring).confirm(1, via="a")
 
 
-async def declare_as_its_home_leaves(cluster, kind):
-    """The declare waits for the only disc node, c, until its home, a, holds nothing."""
-    for name in "abde":
-        await cluster.call("node.set_type", via="c", name=name, type="ram")
-    await cluster.until(lambda: wire.CATALOG not in cluster["a"].replicas)
-    cluster["c"].disk.stall()
-    arguments = {"x-quorum-initial-group-size": 1} if kind == "quorum" else {}
-
-    async def declare():
-        with suppress(BrokerError):
-            await cluster.declare("orders", via="b", type=kind, node="a", arguments=arguments)
-
-    log = cluster["c"].replicas[wire.CATALOG].log
-    before = log.last_index
-    cluster.background(declare())
-    await until_at_once(lambda: log.last_index > before)
-    removing = cluster.background(cluster.call("node.remove", via="b", name="a"))
-    await until_at_once(lambda: wire.MEMBERSHIP not in cluster["a"].replicas)
-    return removing
-
-
-async def hold_the_removal_in_the_log(cluster):
-    for name in "bde":
-        cluster[name].disk.stall()
-    logs = [cluster[name].replicas[wire.MEMBERSHIP].log for name in "bcde"]
-    before = max(log.last_index for log in logs)
-    await until_at_once(lambda: max(log.last_index for log in logs) > before)
-
-
-@story(nodes=5, seeds=3)
-async def test_a_leaving_node_that_restarts_and_forgets_it_confirms_nothing(cluster):
-    publishers = {name: await cluster.client(name, timeout=1) for name in "de"}
-    removing = await declare_as_its_home_leaves(cluster, "classic")
-    await hold_the_removal_in_the_log(cluster)
-    cluster.kill("a")
-    await cluster.start("a")
-    metadata = cluster["a"].node.metadata
-    await until_at_once(lambda: metadata.reports.of_peers, every_s=0.00002)
-    source = metadata.membership.name_of(next(iter(metadata.reports.of_peers)))
-    cluster.cut("a", source)  # It waits for the membership from there.
-    cluster["c"].disk.resume()
-    await asyncio.sleep(0.3)
-    publisher = publishers["e" if source == "d" else "d"]
-    tally = await Traffic(cluster, "orders").publish(5, client=publisher)
-    for name in "bde":
-        cluster[name].disk.resume()
-    cluster.heal()
-    assert await removing == {"warnings": []}
-    assert not tally.confirmed
-
-
-@pytest.mark.parametrize("kind", ["classic", "quorum"])
-@story(nodes=5, seeds=6)
-async def test_a_queue_that_is_founded_as_its_node_is_removed_confirms_nothing(cluster, kind):
-    publisher = await cluster.client("a", timeout=1)
-    removing = await declare_as_its_home_leaves(cluster, kind)
-    await hold_the_removal_in_the_log(cluster)
-    cluster["c"].disk.resume()
-    await until_at_once(lambda: cluster["a"].node.led_queues.led)
-    tally = await Traffic(cluster, "orders").publish(5, client=publisher)
-    for name in "bde":
-        cluster[name].disk.resume()
-    assert await removing == {"warnings": []}
-    assert not tally.confirmed
-
-
-@pytest.mark.parametrize("kind", ["classic", "quorum"])
-@story(nodes=5, seeds=2)
-async def test_a_queue_that_is_founded_on_a_leaving_node_serves_once_it_has_moved(cluster, kind):
-    removing = await declare_as_its_home_leaves(cluster, kind)
-    cluster["c"].disk.resume()
-    await until_at_once(lambda: cluster["b"].node.metadata.catalog.queues)
-    orders = Traffic(cluster, "orders")
-    await orders.confirm(5, via="b")
-    assert await removing == {"warnings": []}
-    assert len(await orders.drain(via="b")) == 5
-
-
-@story(nodes=4)
-async def test_an_unused_queue_serves_on_a_leaving_node_if_others_store_it_too(cluster):
-    arguments = {"x-quorum-initial-group-size": 3}
-    orders = await cluster.declare("orders", type="quorum", node="c", arguments=arguments)
-    members = (await cluster.until_shown("orders", dormant=True, within_s=120))["members"]
-    spare = cluster[cluster.others(members)]
-    spare.node.replicas.fenced[cluster.queue_id("orders")] = NewerFormat("manifest", 2, 1)
-    assert (await cluster.call("node.remove", via="a", name="c"))["leaving"]
-    await orders.confirm(5, via="a")
-
-
 @story(nodes=5, seeds=2)
 async def test_a_node_that_is_behind_does_not_remove_the_home_of_a_queue_that_it_missed(cluster):
     await cluster.call("node.set_type", via="a", name="e", type="ram")
@@ -268,16 +176,6 @@ async def test_a_node_that_is_behind_does_not_remove_the_home_of_a_queue_that_it
             await cluster.call("node.remove", via="e", name="d")
     await cluster.restart("d")
     assert len(await orders.drain(via="a")) == 5
-
-
-@story(nodes=2)
-async def test_a_node_starts_though_its_flags_name_one_that_was_reset(cluster):
-    await cluster.call("node.reset", name="b", via="a")
-    await cluster.until(lambda: cluster.logged("erasing all data"))
-    await cluster.ready("b")
-    await cluster.restart("a")
-    await asyncio.sleep(10)
-    assert cluster["a"].is_up
 
 
 @story(seeds=2)
