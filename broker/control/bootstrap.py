@@ -5,6 +5,7 @@ import hashlib
 import logging
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,14 +17,21 @@ from broker.config import Config
 from broker.control.reaper import Reaper
 from broker.hosting.replicas import Replicas
 from broker.metadata.identity import IdentityFile
-from broker.metadata.membership import Join, Membership
+from broker.metadata.membership import Join, Membership, UpdateNode
 from broker.metadata.metadata import Metadata
+from broker.metadata.shared_state import Check
 from broker.peers import wire
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.peers.peer import Peer
 from broker.peers.wire import Hello
-from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable, error_from
+from broker.protocol.errors import (
+    BrokerError,
+    NotFound,
+    PreconditionFailed,
+    Unavailable,
+    error_from,
+)
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 
 logger = logging.getLogger("broker.control")
@@ -178,6 +186,8 @@ class Bootstrap:
             if (old := self._namesake(hello)) and not await self._reaper.is_gone_for_all(old):
                 raise Unavailable(f"a running node is named {quoted(hello.name)}")
             await self._remember_company(hello)
+            if old:
+                await self._retire(old, check)
             command = Join(hello.id, hello.name, hello.address, hello.type, hello.zone)
             await self._metadata.membership_state.change(command, check=check)
             logger.info("node %r joined", hello.name)
@@ -185,6 +195,13 @@ class Bootstrap:
             failure = error.code, str(error)
         peer.send(wire.ADMISSION(failure))
         peer.close(flush=True)
+
+    async def _retire(self, namesake: str, check: Check) -> None:
+        """The join may be slow to commit. If the old node returns meanwhile, it must be given no
+        queue, and it leaves in good order. The last disc node has no other to leave to."""
+        with suppress(PreconditionFailed, NotFound):
+            leave = UpdateNode(namesake, {"leaving": True})
+            await self._metadata.membership_state.change(leave, check=check)
 
     def addresses_to_store(self) -> list[str]:
         """Those of the members and, if this is the only one, of the nodes that may yet join it."""

@@ -9,7 +9,7 @@ from broker.client import BrokerError
 from broker.peers import wire
 from broker.storage.errors import NewerFormat
 from tests.simulation.steps.moments import until_at_once
-from tests.simulator.cluster import story
+from tests.simulator.cluster import address_of, story
 from tests.simulator.traffic import Traffic
 
 
@@ -138,3 +138,43 @@ async def test_an_absent_node_that_returns_as_it_is_removed_confirms_nothing(clu
     cluster.heal()
     assert await removing == {"warnings": []}
     assert not tally.confirmed
+
+
+@pytest.mark.parametrize("step", ["update", "join"])
+@story(seeds=3)
+async def test_a_node_that_returns_as_its_namesake_joins_takes_no_message_with_it(cluster, step):
+    cluster.kill("a")
+    leader = await cluster.until(
+        lambda: next((it for it in "bc" if cluster[it].replicas[wire.MEMBERSHIP].leader), None)
+    )
+    via, held = cluster.others("a" + leader), []
+    state = cluster[via].node.metadata.membership_state
+
+    def change(command, change=state.change, **options):
+        if command.kind == step and not held:
+            held.append(command)
+            cluster.cut(via, leader, one_way=True)
+        return change(command, **options)
+
+    state.change, publisher = change, await cluster.client(leader, timeout=1)
+    cluster.add_machine("z", name="a", join=address_of(via))
+    await cluster.start("z")
+    await until_at_once(lambda: held, every_s=0.001)
+    await cluster.start("a")
+    await cluster.ready("a")
+    await asyncio.sleep(0.1)
+
+    async def declare():
+        with suppress(BrokerError):
+            await cluster.declare("orders", via="a", node="a")
+
+    cluster.background(declare())
+    await asyncio.sleep(0.2)
+    orders = Traffic(cluster, "orders")
+    tally = await orders.publish(5, client=publisher)
+    cluster.heal()
+    await cluster.ready("z")
+    if tally.confirmed:
+        assert len(await orders.drain(via="z")) == 5
+    else:
+        assert step == "join"  # By then the old node is known to be leaving, and gets no queue.
