@@ -188,7 +188,7 @@ class Bootstrap:
             await self._remember_company(hello)
             if old:
                 await self._retire(old, check)
-            command = Join(hello.id, hello.name, hello.address, hello.type, hello.zone)
+            command = Join(hello.id, hello.name, hello.address, hello.type, hello.zone, old or "")
             await self._metadata.membership_state.change(command, check=check)
             logger.info("node %r joined", hello.name)
         except BrokerError as error:
@@ -202,6 +202,7 @@ class Bootstrap:
         with suppress(PreconditionFailed, NotFound):
             leave = UpdateNode(namesake, {"leaving": True})
             await self._metadata.membership_state.change(leave, check=check)
+            logger.warning("node %r is being replaced", self._membership.name_of(namesake))
 
     def addresses_to_store(self) -> list[str]:
         """Those of the members and, if this is the only one, of the nodes that may yet join it."""

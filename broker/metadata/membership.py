@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from broker.catalog.definitions import Mirroring, QueueDefinition
 from broker.catalog.names import quoted
 from broker.metadata import zones
-from broker.protocol.errors import NotFound, PreconditionFailed
+from broker.protocol.errors import NotFound, PreconditionFailed, Unavailable
 from broker.records import Record, UnknownKind, members_of
 from broker.replication.mirrors import MirrorRecord, RecordedReplica
 from broker.replication.roster import FOUNDER
@@ -39,6 +39,7 @@ class Join(Command):
     address: str
     type: str
     zone: str = ""
+    replaces: str | None = None  # The namesake that was vetted, or "". Format 1 replaces any.
 
 
 class UpdateNode(Command):
@@ -154,8 +155,8 @@ class Membership:
                 for queue_id in queue_ids:
                     self.mirrors.pop(queue_id, None)
                 return None
-            case Join(node, name, address, node_type, zone):
-                self._join(node, NodeRecord(name, address, node_type, zone=zone))
+            case Join(node, name, address, node_type, zone, replaces):
+                self._join(node, NodeRecord(name, address, node_type, zone=zone), replaces)
             case UpdateNode(node, changes):
                 self._update(node, changes)
             case RemoveNode(node):
@@ -173,11 +174,13 @@ class Membership:
             self._changed_queues[queue_id] = None
         return self.mirrors.get(queue_id) == record
 
-    def _join(self, node: str, record: NodeRecord) -> None:
+    def _join(self, node: str, record: NodeRecord, replaces: str | None) -> None:
         if node in self.removed:
             raise PreconditionFailed("that node was removed: erase its data directory first")
         # A namesake is the same machine with its disk wiped, so it takes the old one's place.
         for other in [n for n, r in self.nodes.items() if r.name == record.name and n != node]:
+            if replaces not in (None, other):
+                raise Unavailable(f"another node has joined as {quoted(record.name)} meanwhile")
             self.removed[other] = self.nodes.pop(other).name
             record = record if self.staying("disc") else record._replace(type="disc")
         self.nodes.setdefault(node, record)

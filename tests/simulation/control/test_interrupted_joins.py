@@ -1,9 +1,11 @@
 """A join touches both of the cluster's groups, and finishes whichever side crashes half way."""
 
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
+from broker.client import Unavailable
 from broker.peers.wire import CATALOG, MEMBERSHIP
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
@@ -78,4 +80,29 @@ async def test_the_joiner_then_counts_towards_every_majority(cluster, stage, vic
     await cluster.until(lambda: len(queue.roster.voters) == 3)
     cluster.kill("a")
     await cluster.call("vhost.add", via="z", name="later")
+    assert len(await orders.drain(via="z")) == 5
+
+
+@story()
+async def test_a_join_that_comes_late_evicts_no_running_namesake(cluster):
+    state, held = cluster["a"].node.metadata.membership_state, []
+
+    async def change(command, change=state.change, **options):
+        if command.kind != "join":
+            return await change(command, **options)
+        held.append(command)
+        raise Unavailable("held up")
+
+    with patch.object(state, "change", change):
+        cluster.add_machine("y", name="n", join=address_of("a"))
+        await cluster.start("y")
+        await cluster.until(lambda: held)
+        cluster.kill("y")
+    cluster.add_machine("z", name="n", join=address_of("b"))
+    await cluster.start("z")
+    await cluster.ready("z")
+    orders = await cluster.declare("orders", via="b", node="n")
+    await orders.confirm(5, via="b")
+    with pytest.raises(Unavailable, match="another node has joined as 'n'"):
+        await cluster["a"].host.spawn(state.change(held[0]))
     assert len(await orders.drain(via="z")) == 5
