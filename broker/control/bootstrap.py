@@ -190,6 +190,8 @@ class Bootstrap:
                 await self._retire(old, check)
             command = Join(hello.id, hello.name, hello.address, hello.type, hello.zone, old or "")
             await self._metadata.membership_state.change(command, check=check)
+            if not self._links.in_service:  # A reset may have taken this for the only node.
+                raise Unavailable("that node is out of service")
             logger.info("node %r joined", hello.name)
         except BrokerError as error:
             failure = error.code, str(error)

@@ -128,3 +128,11 @@ async def test_a_wiped_node_waits_for_its_cluster_and_not_that_of_a_reset_peer(c
     await cluster.ready("d")
     assert len(cluster["a"].node.metadata.membership.nodes) == 1
     assert len(cluster["d"].node.metadata.membership.nodes) == 3
+
+
+@story(nodes=1, seeds=2)
+async def test_a_node_that_asks_to_join_during_a_reset_joins_the_new_cluster(cluster):
+    await cluster.call("node.reset", name="a")
+    await cluster.join("x")
+    assert cluster["x"].node.id in cluster["a"].node.metadata.membership.nodes
+    assert cluster["a"].node.metadata.identity.was_reset
