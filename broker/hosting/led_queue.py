@@ -143,12 +143,12 @@ class LedQueue:
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
     def _must_move_first(self) -> bool:
-        """A node that is leaving takes no first message for a queue that has one founder. It may
-        have founded it after it reported that it held nothing, and its removal may be in the log by
-        now. A replica that it has invited since is no help, as nothing may be on record of that."""
-        queue = self.definition
-        is_at_risk = len(queue.founders) == 1 and queue.owner is None and not self.state.next_number
-        return is_at_risk and self._metadata.may_be_leaving()
+        """A queue takes no first message while all its founders may be leaving. They may have
+        founded it after they reported that they held nothing, and their removals may be in the log
+        by now. A replica that was invited since is no help, as nothing may be on record of that."""
+        if self.state.next_number or self.definition.owner is not None:
+            return False
+        return self._metadata.may_all_be_leaving(node for node, _ in self.definition.founders)
 
     def _serve(self, queue: QueueLeader) -> None:
         if not queue.backlog.inherit():

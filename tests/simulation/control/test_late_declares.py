@@ -8,9 +8,15 @@ import pytest
 from broker.client import BrokerError
 from broker.peers import wire
 from broker.storage.errors import NewerFormat
+from tests.simulation.steps.mirrors import mirror
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
 from tests.simulator.traffic import Traffic
+
+
+async def declare_if_possible(cluster, **options):
+    with suppress(BrokerError):
+        await cluster.declare("orders", node="a", **options)
 
 
 async def hold_a_declare_in_the_log(cluster, kind):
@@ -20,14 +26,9 @@ async def hold_a_declare_in_the_log(cluster, kind):
     await cluster.until(lambda: wire.CATALOG not in cluster["a"].replicas)
     cluster["c"].disk.stall()
     arguments = {"x-quorum-initial-group-size": 1} if kind == "quorum" else {}
-
-    async def declare():
-        with suppress(BrokerError):
-            await cluster.declare("orders", via="b", type=kind, node="a", arguments=arguments)
-
     log = cluster["c"].replicas[wire.CATALOG].log
     before = log.last_index
-    cluster.background(declare())
+    cluster.background(declare_if_possible(cluster, via="b", type=kind, arguments=arguments))
     await until_at_once(lambda: log.last_index > before)
 
 
@@ -163,12 +164,7 @@ async def test_a_node_that_returns_as_its_namesake_joins_takes_no_message_with_i
     await cluster.start("a")
     await cluster.ready("a")
     await asyncio.sleep(0.1)
-
-    async def declare():
-        with suppress(BrokerError):
-            await cluster.declare("orders", via="a", node="a")
-
-    cluster.background(declare())
+    cluster.background(declare_if_possible(cluster, via="a"))
     await asyncio.sleep(0.2)
     orders = Traffic(cluster, "orders")
     tally = await orders.publish(5, client=publisher)
@@ -178,3 +174,39 @@ async def test_a_node_that_returns_as_its_namesake_joins_takes_no_message_with_i
         assert len(await orders.drain(via="z")) == 5
     else:
         assert step == "join"  # By then the old node is known to be leaving, and gets no queue.
+
+
+def hold_changes(state, kind, held, release):
+    """As a slow link would, on their way to the leader."""
+
+    async def change(command, *arguments, change=state.change, **options):
+        if command.kind == kind:
+            held.append(command)
+            await release.wait()
+        return await change(command, *arguments, **options)
+
+    state.change = change
+
+
+@story(nodes=5, seeds=2)
+async def test_a_queue_whose_founders_are_both_being_removed_loses_nothing(cluster):
+    await mirror(cluster, "nodes", list("ab"))
+    declares, removals, may_declare, may_remove = [], [], asyncio.Event(), asyncio.Event()
+    hold_changes(cluster["d"].node.metadata.catalog_state, "declare_queue", declares, may_declare)
+    for name in "cde":
+        hold_changes(cluster[name].node.metadata.membership_state, "remove", removals, may_remove)
+    publisher = await cluster.client("e", timeout=1)
+    cluster.background(declare_if_possible(cluster, via="d"))
+    await cluster.until(lambda: declares)
+    await cluster.stop("b")
+    removing = [cluster.background(cluster.call("node.remove", via="d", name=it)) for it in "ab"]
+    await cluster.until(lambda: len({command.node for command in removals}) == 2)
+    await cluster.restart("b")
+    may_declare.set()
+    await until_at_once(lambda: cluster["a"].node.led_queues.led)
+    orders = Traffic(cluster, "orders")
+    publishing = cluster.background(orders.publish(5, client=publisher))
+    await asyncio.wait([publishing], timeout=0.05)  # Too short for the queue to move.
+    may_remove.set()
+    await asyncio.gather(*removing)
+    assert not (await publishing).confirmed or len(await orders.drain(via="e")) == 5
