@@ -82,7 +82,8 @@ class Reaper:
     async def _finish_removals(self) -> None:
         for node in [n for n, record in self._membership.nodes.items() if record.leaving]:
             if self._holds_nothing(node):
-                await self._metadata.membership_state.change(RemoveNode(node))
+                # Tried once, since a later try would go by an old report.
+                await self._metadata.membership_state.change(RemoveNode(node), patient=False)
             else:
                 self.wake()
 

@@ -146,6 +146,9 @@ class Reconciler:
         if self._is_dropping_transient():
             return True
         if queue.type == "quorum":
+            # An unused queue does not serve on a leaving node, so it cannot wait for a replacement.
+            if not cast(QueueState, replica.machine).next_number and await self._make_way(leader):
+                return False
             wanted = self._placement.quorum_nodes(queue)
             if wanted and tuple(wanted) != queue.nodes:
                 await self._metadata.catalog_state.change(commands.UpdateQueue(group, nodes=wanted))
@@ -212,15 +215,20 @@ class Reconciler:
         is_passed_over = record.master.node != self._id and record.epoch > replica.log.last_term
         return is_sole_voter and is_passed_over and not replica.incarnation
 
+    async def _make_way(self, leader: Leader) -> bool:
+        """If this node is leaving, hand over to one that stays. Returns whether it did."""
+        staying = self._membership.staying()
+        if self._id in staying:
+            return False
+        heirs = [node for node in leader.successors() if node in staying]
+        return bool(heirs) and await self.hand_over(heirs[0])
+
     async def _lead_alone(self, queue: QueueDefinition, leader: Leader) -> bool:
         """Become a classic queue's only replica, or a mirrored queue's master."""
         roster = leader.replica.roster
         mirrored = self._placement.mirroring(queue) is not None
-        staying = self._membership.staying()
-        if self._id not in staying:
-            heirs = [node for node in leader.successors() if node in staying]
-            if heirs and await self.hand_over(heirs[0]):
-                return False
+        if await self._make_way(leader):
+            return False
         if mirrored and not roster.copies_min:
             wanted = self._placement.mirror_nodes(queue, self._membership.record_of(queue), {})
             if self.hold_copies(leader, min(roster.majority, len(wanted))):

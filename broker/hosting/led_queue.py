@@ -143,12 +143,11 @@ class LedQueue:
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
     def _must_move_first(self) -> bool:
-        """A queue takes no first message while all its founders may be leaving. They may have
-        founded it after they reported that they held nothing, and their removals may be in the log
-        by now. A replica that was invited since is no help, as nothing may be on record of that."""
-        if self.state.next_number or self.definition.owner is not None:
-            return False
-        return self._metadata.may_all_be_leaving(node for node, _ in self.definition.founders)
+        """A node that may be leaving takes no queue's first message. It may have founded the queue
+        after it was found to hold nothing, and its removal may be on its way. Other replicas are no
+        safeguard: they may be leaving too, or be dropped."""
+        is_new = not self.state.next_number and self.definition.owner is None
+        return is_new and self._metadata.may_be_leaving()
 
     def _serve(self, queue: QueueLeader) -> None:
         if not queue.backlog.inherit():

@@ -1,7 +1,7 @@
 """Puts together what a node knows about its cluster."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from broker.catalog.catalog import Catalog
@@ -105,16 +105,13 @@ class Metadata:
     def may_have_forgotten(self) -> bool:
         return self._voters.may_have_forgotten()
 
-    def may_all_be_leaving(self, others: Iterable[str]) -> bool:
-        """This node, and those. The order to leave is committed before the removal is proposed. A
-        node that was away meanwhile is behind its peers, and any other has given up its replica."""
-        shared, own, staying = self.membership_state, self.identity.id, self.membership.staying()
-        is_seated = len(self.identity.addresses) <= 1 or (shared.replica and shared.replica.voters)
-        if self.lease.is_behind_on_nodes:
-            return True
-        if is_seated and own in staying:
-            return False
-        return not (shared.trusted and any(it != own and it in staying for it in others))
+    def may_be_leaving(self) -> bool:
+        """The order to leave is committed before the removal is proposed. A node that was away
+        meanwhile is behind its peers, and any other has given up its replica of membership."""
+        replica = self.membership_state.replica
+        is_seated = len(self.identity.addresses) <= 1 or (replica and replica.voters)
+        is_staying = self.identity.id in self.membership.staying()
+        return not (is_staying and is_seated) or self.lease.is_behind_on_nodes
 
     async def remember_catalog(self) -> None:
         """Every majority of the nodes must know of a change that was reported as done, after a

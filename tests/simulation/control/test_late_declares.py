@@ -188,25 +188,27 @@ def hold_changes(state, kind, held, release):
     state.change = change
 
 
+@pytest.mark.parametrize("leavers", ["ab", "a"])
 @story(nodes=5, seeds=2)
-async def test_a_queue_whose_founders_are_both_being_removed_loses_nothing(cluster):
+async def test_a_second_founder_that_leaves_or_is_down_is_no_safeguard(cluster, leavers):
     await mirror(cluster, "nodes", list("ab"))
     declares, removals, may_declare, may_remove = [], [], asyncio.Event(), asyncio.Event()
     hold_changes(cluster["d"].node.metadata.catalog_state, "declare_queue", declares, may_declare)
     for name in "cde":
         hold_changes(cluster[name].node.metadata.membership_state, "remove", removals, may_remove)
-    publisher = await cluster.client("e", timeout=1)
+    publisher = await cluster.client("e", timeout=6)
     cluster.background(declare_if_possible(cluster, via="d"))
     await cluster.until(lambda: declares)
     await cluster.stop("b")
-    removing = [cluster.background(cluster.call("node.remove", via="d", name=it)) for it in "ab"]
-    await cluster.until(lambda: len({command.node for command in removals}) == 2)
-    await cluster.restart("b")
+    removing = [cluster.background(cluster.call("node.remove", via="d", name=it)) for it in leavers]
+    await cluster.until(lambda: len({command.node for command in removals}) == len(leavers))
+    if "b" in leavers:
+        await cluster.restart("b")
     may_declare.set()
     await until_at_once(lambda: cluster["a"].node.led_queues.led)
     orders = Traffic(cluster, "orders")
     publishing = cluster.background(orders.publish(5, client=publisher))
-    await asyncio.wait([publishing], timeout=0.05)  # Too short for the queue to move.
+    await asyncio.wait([publishing], timeout=0.05 if "b" in leavers else 5)
     may_remove.set()
     await asyncio.gather(*removing)
     assert not (await publishing).confirmed or len(await orders.drain(via="e")) == 5
