@@ -271,6 +271,7 @@ class Node:
             identity_file=self._identity_file,
             replicas=replicas,
             reaper=self._reaper,
+            is_expelled=lambda: self._service.is_expelled,
         )
         links.admission = self._admission = Admission(
             config,

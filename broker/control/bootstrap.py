@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -60,6 +60,7 @@ class Bootstrap:
         identity_file: IdentityFile,
         replicas: Replicas,
         reaper: Reaper,
+        is_expelled: Callable[[], bool],
     ) -> None:
         self._config = config
         self._links = links
@@ -68,6 +69,7 @@ class Bootstrap:
         self._identity_file = identity_file
         self._replicas = replicas
         self._reaper = reaper
+        self._is_expelled = is_expelled
         self._catalog = metadata.catalog
         self._membership = metadata.membership
         self._id = links.node_id
@@ -106,11 +108,13 @@ class Bootstrap:
         settled = [it for it in addresses if it in hellos and hellos[it].cluster_id]
         # A reset node has left the cluster that the flags mean, which a silent one may be in.
         meant = [it for it in settled if not hellos[it].was_reset] or ([] if problems else settled)
+        if len({hellos[it].cluster_id for it in meant}) > 1:
+            raise Unavailable(f"the peers {', '.join(meant)} are not all in one cluster")
         if meant:
-            founders = hellos[meant[0]].founders
-            if self._id in [founder[0] for founder in founders]:
-                return await self._adopt(founders)
-            return await self._join(meant[0])
+            address = max(meant, key=lambda it: hellos[it].in_service)
+            if self._id in [founder[0] for founder in hellos[address].founders]:
+                return await self._adopt(hellos[address].founders)
+            return await self._join(address)
         # Silence is never a reason to found: the silent one may hold the real cluster.
         if problems or self._config.join:
             silent = [
@@ -190,8 +194,8 @@ class Bootstrap:
                 await self._retire(old, check)
             command = Join(hello.id, hello.name, hello.address, hello.type, hello.zone, old or "")
             await self._metadata.membership_state.change(command, check=check)
-            if not self._links.in_service:  # A reset may have taken this for the only node.
-                raise Unavailable("that node is out of service")
+            if self._is_expelled():  # A reset may have taken this for the only node.
+                raise Unavailable("that node is leaving its cluster")
             logger.info("node %r joined", hello.name)
         except BrokerError as error:
             failure = error.code, str(error)

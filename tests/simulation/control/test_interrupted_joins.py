@@ -106,3 +106,19 @@ async def test_a_join_that_comes_late_evicts_no_running_namesake(cluster):
     with pytest.raises(Unavailable, match="another node has joined as 'n'"):
         await cluster["a"].host.spawn(state.change(held[0]))
     assert len(await orders.drain(via="z")) == 5
+
+
+@story()
+async def test_a_node_that_is_out_of_service_still_admits_a_new_one(cluster):
+    await cluster.call("node.stop", via="b", name="a")
+    await cluster.join("x", via="a")
+    assert len(cluster["x"].node.metadata.membership.nodes) == 4
+
+
+@story(nodes=5)
+async def test_a_wiped_node_passes_over_a_peer_that_is_out_of_service(cluster):
+    await cluster.call("node.stop", via="b", name="a")
+    await cluster.stop("e")
+    cluster.wipe("e")
+    await cluster.restart("e")
+    assert cluster["e"].node.id in cluster["b"].node.metadata.membership.nodes

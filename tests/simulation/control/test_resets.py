@@ -136,3 +136,17 @@ async def test_a_node_that_asks_to_join_during_a_reset_joins_the_new_cluster(clu
     await cluster.join("x")
     assert cluster["x"].node.id in cluster["a"].node.metadata.membership.nodes
     assert cluster["a"].node.metadata.identity.was_reset
+
+
+@story(nodes=5)
+async def test_a_wiped_node_waits_while_its_peers_are_in_two_clusters(cluster):
+    for name in "ab":
+        await cluster.call("node.reset", name=name, via="c")
+        await cluster.until(lambda name=name: cluster.logged("erasing all data", on=name))
+    await cluster.ready("ab")
+    await cluster.restart("a", peers=(), join=address_of("b"))
+    await cluster.stop("e")
+    cluster.wipe("e")
+    await cluster.start("e")
+    await cluster.until(lambda: cluster.logged("are not all in one cluster", on="e"))
+    assert len(cluster["a"].node.metadata.membership.nodes) == 2
