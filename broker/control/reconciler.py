@@ -147,7 +147,7 @@ class Reconciler:
             return True
         if queue.type == "quorum":
             # An unused queue does not serve on a leaving node, so it cannot wait for a replacement.
-            if not cast(QueueState, replica.machine).next_number and await self._make_way(leader):
+            if cast(QueueState, replica.machine).is_unused and await self._make_way(leader):
                 return False
             wanted = self._placement.quorum_nodes(queue)
             if wanted and tuple(wanted) != queue.nodes:

@@ -146,7 +146,7 @@ class LedQueue:
         """A node that may be leaving takes no queue's first message. It may have founded the queue
         after it was found to hold nothing, and its removal may be on its way. Other replicas are no
         safeguard: they may be leaving too, or be dropped."""
-        is_new = not self.state.next_number and self.definition.owner is None
+        is_new = self.state.is_unused and self.definition.owner is None
         return is_new and self._metadata.may_be_leaving()
 
     def _serve(self, queue: QueueLeader) -> None:

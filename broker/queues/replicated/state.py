@@ -76,6 +76,11 @@ class QueueState:
         self.next_number: int = dump.get("next_number", 0)
         self._term = 0
 
+    @property
+    def is_unused(self) -> bool:
+        """Whether it has yet to take a message. Format 1 did not store `next_number`."""
+        return not (self.next_number or self.live)
+
     def load(self, state: bytes) -> None:
         self.freed_bytes += self.queued_bytes
         packed, recent_ids = msgpack.unpackb(state)
