@@ -11,9 +11,11 @@ Nodes and their machines are called a, b, c and so on, so "bc" names two of them
 """
 
 import asyncio
+import gc
 import inspect
 import os
 import re
+from functools import partial
 from itertools import product
 from string import ascii_lowercase
 
@@ -409,7 +411,12 @@ def story(*, seeds=1, **options):
     def decorate(tell):
         def test(seed, **arguments):
             verbose = "SIM_VERBOSE" in os.environ
-            simulate(lambda cluster: tell(cluster, **arguments), seed, verbose=verbose, **options)
+            # Collected only once it is garbage, the cluster is walked once, not in each generation.
+            gc.disable()
+            try:
+                simulate(partial(tell, **arguments), seed, verbose=verbose, **options)
+            finally:
+                gc.enable()
 
         cluster, *parameters = inspect.signature(tell).parameters.values()
         test.__signature__ = inspect.Signature([cluster.replace(name="seed"), *parameters])
