@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The commit of the release that `make upgrade` starts from.
 RELEASE ?= d146d4a
 
-.PHONY: demo test lint lowest soak chaos overload fuzz bench migration upgrade
+.PHONY: demo test lint lowest deployment soak chaos overload fuzz bench migration upgrade
 
 $(BIN)/broker: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -14,9 +14,9 @@ $(BIN)/broker: pyproject.toml
 demo: $(BIN)/broker
 	$(BIN)/broker demo
 
-# Three workers keep two cores busy, since the tests of real processes often wait.
+# Four workers keep two cores busy, since the tests of real processes often wait.
 test: $(BIN)/broker
-	$(BIN)/pytest -q -n 3 --dist loadfile
+	$(BIN)/pytest -q -n 4 --dist loadfile
 
 lint: $(BIN)/broker
 	$(BIN)/ruff check .
@@ -32,6 +32,10 @@ lowest: $(BIN)/broker
 	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/pytest -q -n 3 --dist loadfile \
 		tests/unit/catalog tests/unit/protocol \
 		$(patsubst %,tests/processes/test_%.py,commands pipes http_api http_access monitoring)
+
+# The files in deploy/, against real nodes. It needs haproxy and prometheus.
+deployment: $(BIN)/broker
+	$(BIN)/pytest -q deploy
 
 soak: $(BIN)/broker
 	$(BIN)/python -m tests.simulator.soak --seeds $(or $(SEEDS),1000) $(if $(JOBS),--jobs $(JOBS))

@@ -1,4 +1,4 @@
-"""Runs these files against real nodes: `pytest deploy`. It needs haproxy and prometheus."""
+"""Runs these files against real nodes: `make deployment`. It needs haproxy and prometheus."""
 
 import json
 import os
