@@ -78,7 +78,7 @@ class QueueState:
 
     @property
     def is_unused(self) -> bool:
-        """Whether it has yet to take a message. Format 1 did not store `next_number`."""
+        """Whether it has yet to take a message."""
         return not (self.next_number or self.live)
 
     def load(self, state: bytes) -> None:

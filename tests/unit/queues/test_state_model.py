@@ -161,10 +161,10 @@ def test_a_restored_state_goes_on_as_the_original(seed):
             assert restored.freeze()[0]() == frozen[stop][1]
 
 
-def test_a_backlog_from_format_1_is_not_taken_for_an_unused_queue():
+def test_a_queue_is_unused_until_its_first_message():
     queue = Driver()
     assert queue.state.is_unused
     queue.enqueue(1, 3)
     assert not queue.state.is_unused
-    queue.state.next_number = 0  # As a checkpoint of that format leaves it.
+    queue.state.next_number = 0  # As a checkpoint without that field leaves it.
     assert not queue.state.is_unused
