@@ -122,3 +122,28 @@ async def test_a_wiped_node_passes_over_a_peer_that_is_out_of_service(cluster):
     cluster.wipe("e")
     await cluster.restart("e")
     assert cluster["e"].node.id in cluster["b"].node.metadata.membership.nodes
+
+
+@story()
+async def test_a_join_whose_sponsor_leaves_before_it_answers_goes_on_through_another(cluster):
+    state = cluster["a"].node.metadata.membership_state
+    is_recorded = asyncio.Event()
+
+    async def change(command, *arguments, change=state.change, **options):
+        result = await change(command, *arguments, **options)
+        if command.kind == "join":
+            is_recorded.set()
+            await asyncio.Event().wait()
+        return result
+
+    state.change = change
+    cluster.add_machine("z", join=address_of("a"))
+    await cluster.start("z")
+    await is_recorded.wait()
+    await cluster.call("node.remove", via="b", name="a")
+    joiner_id = cluster["z"].node.id
+    assert joiner_id in cluster["b"].node.metadata.membership.nodes
+    assert not cluster["z"].node.metadata.identity.cluster_id
+    await cluster.restart("z", join=address_of("b"))
+    assert cluster["z"].node.id == joiner_id
+    assert len(cluster["z"].node.metadata.membership.nodes) == 3

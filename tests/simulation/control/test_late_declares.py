@@ -47,6 +47,16 @@ async def hold_the_removal_in_the_log(cluster):
     await until_at_once(lambda: max(log.last_index for log in logs) > before)
 
 
+async def check_that_the_removal_takes_nothing(cluster, removing, publisher):
+    """Publish while the removal is held in the log, and then let it go ahead."""
+    tally = await Traffic(cluster, "orders").publish(5, client=publisher)
+    for name in "bde":
+        cluster[name].disk.resume()
+    cluster.heal()
+    assert await removing == {"warnings": []}
+    assert not tally.confirmed
+
+
 @story(nodes=5, seeds=3)
 async def test_a_leaving_node_that_restarts_and_forgets_it_confirms_nothing(cluster):
     publishers = {name: await cluster.client(name, timeout=1) for name in "de"}
@@ -61,12 +71,7 @@ async def test_a_leaving_node_that_restarts_and_forgets_it_confirms_nothing(clus
     cluster["c"].disk.resume()
     await asyncio.sleep(0.3)
     publisher = publishers["e" if source == "d" else "d"]
-    tally = await Traffic(cluster, "orders").publish(5, client=publisher)
-    for name in "bde":
-        cluster[name].disk.resume()
-    cluster.heal()
-    assert await removing == {"warnings": []}
-    assert not tally.confirmed
+    await check_that_the_removal_takes_nothing(cluster, removing, publisher)
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
@@ -77,11 +82,7 @@ async def test_a_queue_that_is_founded_as_its_node_is_removed_confirms_nothing(c
     await hold_the_removal_in_the_log(cluster)
     cluster["c"].disk.resume()
     await until_at_once(lambda: cluster["a"].node.led_queues.led)
-    tally = await Traffic(cluster, "orders").publish(5, client=publisher)
-    for name in "bde":
-        cluster[name].disk.resume()
-    assert await removing == {"warnings": []}
-    assert not tally.confirmed
+    await check_that_the_removal_takes_nothing(cluster, removing, publisher)
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
@@ -133,12 +134,7 @@ async def test_an_absent_node_that_returns_as_it_is_removed_confirms_nothing(clu
     cluster["c"].disk.resume()
     await until_at_once(lambda: cluster["a"].node.led_queues.led)
     publisher = publishers["e" if leader == "d" else "d"]
-    tally = await Traffic(cluster, "orders").publish(5, client=publisher)
-    for name in "bde":
-        cluster[name].disk.resume()
-    cluster.heal()
-    assert await removing == {"warnings": []}
-    assert not tally.confirmed
+    await check_that_the_removal_takes_nothing(cluster, removing, publisher)
 
 
 @pytest.mark.parametrize("step", ["update", "join"])

@@ -10,6 +10,12 @@ from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
 
 
+async def reset(cluster, name, *, via):
+    await cluster.call("node.reset", name=name, via=via)
+    await cluster.until(lambda: cluster.logged("erasing all data", on=name))
+    await cluster.ready(name)
+
+
 @story(nodes=1)
 async def test_a_node_that_is_still_reading_its_definitions_refuses(cluster):
     client = await cluster.client()
@@ -54,9 +60,7 @@ async def test_an_order_to_start_does_not_bring_the_doomed_node_back(cluster):
 @pytest.mark.parametrize("is_deleted", [False, True])
 @story(dormant_after_s=0.1)
 async def test_it_joins_a_cluster_only_once_its_dormant_queue_is_deleted(cluster, is_deleted):
-    await cluster.call("node.reset", name="c", via="a")
-    await cluster.until(lambda: cluster.logged("erasing all data"))
-    await cluster.ready("c")
+    await reset(cluster, "c", via="a")
     await cluster.declare("orders", via="c")
     await cluster.until_shown("orders", via="c", dormant=True)
     await cluster.restart("c", peers=())
@@ -75,9 +79,7 @@ async def test_an_erasure_that_is_cut_short_brings_nothing_into_the_cluster(
 ):
     orders = await cluster.declare("orders", type="quorum", node="a")
     await orders.confirm(5)
-    await cluster.call("node.reset", name="c", via="a")
-    await cluster.until(lambda: cluster.logged("erasing all data"))
-    await cluster.ready("c")
+    await reset(cluster, "c", via="a")
     client = await cluster.client("c")
     for number in range(1500):  # Its catalog has a checkpoint, far ahead of the cluster's.
         await client.call(
@@ -107,9 +109,7 @@ async def test_a_node_that_is_out_of_service_needs_no_force(cluster):
 
 @story(nodes=2)
 async def test_a_node_starts_though_its_flags_name_one_that_was_reset(cluster):
-    await cluster.call("node.reset", name="b", via="a")
-    await cluster.until(lambda: cluster.logged("erasing all data"))
-    await cluster.ready("b")
+    await reset(cluster, "b", via="a")
     await cluster.restart("a")
     await asyncio.sleep(10)
     assert cluster["a"].is_up
@@ -117,9 +117,7 @@ async def test_a_node_starts_though_its_flags_name_one_that_was_reset(cluster):
 
 @story(nodes=4)
 async def test_a_wiped_node_waits_for_its_cluster_and_not_that_of_a_reset_peer(cluster):
-    await cluster.call("node.reset", name="a", via="b")
-    await cluster.until(lambda: cluster.logged("erasing all data"))
-    await cluster.ready("a")
+    await reset(cluster, "a", via="b")
     await cluster.stop("bcd")
     cluster.wipe("d")
     await cluster.start("d")
@@ -141,12 +139,21 @@ async def test_a_node_that_asks_to_join_during_a_reset_joins_the_new_cluster(clu
 @story(nodes=5)
 async def test_a_wiped_node_waits_while_its_peers_are_in_two_clusters(cluster):
     for name in "ab":
-        await cluster.call("node.reset", name=name, via="c")
-        await cluster.until(lambda name=name: cluster.logged("erasing all data", on=name))
-    await cluster.ready("ab")
+        await reset(cluster, name, via="c")
     await cluster.restart("a", peers=(), join=address_of("b"))
     await cluster.stop("e")
     cluster.wipe("e")
     await cluster.start("e")
     await cluster.until(lambda: cluster.logged("are not all in one cluster", on="e"))
     assert len(cluster["a"].node.metadata.membership.nodes) == 2
+
+
+@story()
+async def test_one_reset_node_waits_for_two_others_until_it_is_told_which_to_join(cluster):
+    for name in "bca":
+        await reset(cluster, name, via="a")
+    await cluster.stop("b")
+    await cluster.start("b")
+    await cluster.until(lambda: cluster.logged("are not all in one cluster", on="b"))
+    await cluster.restart("b", peers=(), join=address_of("a"))
+    assert cluster["b"].node.id in cluster["a"].node.metadata.membership.nodes
