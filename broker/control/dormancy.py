@@ -123,7 +123,7 @@ class Dormancy:
             leader.sleep(msgspec.to_builtins((summary, clocks), builtin_types=[bytes]))
 
     def _knows_enough(self) -> bool:
-        return self._links.in_service and all(it.trusted for it in self._metadata.shared.values())
+        return self._links.in_service and self._metadata.is_trusted
 
     def is_in_place(self, queue: QueueDefinition, voters: Collection[str]) -> bool:
         """Whether it may sleep with these replicas, since its reconciler would change nothing."""

@@ -66,10 +66,8 @@ class Removal:
 
     async def _until_definitions_are_read(self) -> None:
         """A node takes logins while it replays them, and then knows only some queues and nodes."""
-        states = self._metadata.shared.values()
-        if not await self._metadata.changed.until(
-            lambda: all(state.trusted for state in states), ELECTION_WAIT_S
-        ):
+        metadata = self._metadata
+        if not await metadata.changed.until(lambda: metadata.is_trusted, ELECTION_WAIT_S):
             raise Unavailable(
                 "this node cannot tell yet which queues it has: --force accepts losing them"
             )
@@ -98,8 +96,7 @@ class Removal:
         )
         await self._metadata.changed.until(lambda: not self._at_risk(node, drains), ELECTION_WAIT_S)
         await self._metadata.changed.until(
-            lambda: drains or force or not (self._leaderless() or self._is_behind()),
-            ELECTION_WAIT_S,
+            lambda: drains or force or self._knows_all_voters(), ELECTION_WAIT_S
         )
         check()
         # It may have returned meanwhile, and be the very vote that these waits were for.
@@ -167,9 +164,7 @@ class Removal:
                     "the node is still needed: it leaves when it has returned, or if asked again"
                 )
                 return {"warnings": [warning], "leaving": True}
-            is_needed = await self._may_be_needed(node) or (
-                not force and (self._leaderless() or self._is_behind())
-            )
+            is_needed = await self._may_be_needed(node) or not (force or self._knows_all_voters())
             check()
             if is_needed or self._links.is_in_service(node) or self._at_risk(node, drains=False):
                 await asyncio.sleep(POLL_S)
@@ -189,6 +184,9 @@ class Removal:
         leaders = [each for each, led in self._directory.queue_counts.items() if led]
         answers = await self._calls.call_each(leaders, RELIES_ON(node))
         return any(answers.get(leader, True) for leader in leaders)
+
+    def _knows_all_voters(self) -> bool:
+        return not (self._leaderless() or self._is_behind())
 
     def _is_behind(self) -> bool:
         """Whether it may not know of every queue. The lease is no test of that, since a removal may

@@ -102,6 +102,11 @@ class Metadata:
             self.changed,
         )
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether its copies of both the catalog and membership are."""
+        return all(state.trusted for state in self.shared.values())
+
     def may_have_forgotten(self) -> bool:
         return self._voters.may_have_forgotten()
 

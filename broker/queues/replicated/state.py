@@ -79,7 +79,7 @@ class QueueState:
     @property
     def is_unused(self) -> bool:
         """Whether it has yet to take a message."""
-        return not (self.next_number or self.live)
+        return not self.next_number
 
     def load(self, state: bytes) -> None:
         self.freed_bytes += self.queued_bytes

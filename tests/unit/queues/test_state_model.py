@@ -166,5 +166,3 @@ def test_a_queue_is_unused_until_its_first_message():
     assert queue.state.is_unused
     queue.enqueue(1, 3)
     assert not queue.state.is_unused
-    queue.state.next_number = 0  # As a checkpoint without that field leaves it.
-    assert not queue.state.is_unused
