@@ -16,6 +16,7 @@ from broker.catalog import commands, names
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.queue_rules import check_equivalent, new_queue
 from broker.hosting.led_queues import COUNT_STUCK, DELETE, END, PURGE, TOUCH
+from broker.metadata.spreading import UNHEARD
 from broker.protocol.errors import NotFound, QueueDown, ResourceLocked, Unavailable
 from broker.protocol.message import REPLY_TO
 from broker.sessions.session import Session
@@ -104,7 +105,13 @@ async def _declare(
         if wanted.owner and not created:  # Its client's previous connection got there first.
             return await _declare(admin, session, wanted, leader)
         admin.exclusive.adopt(session, placed := placed._replace(id=queue_id))
-        return await _counted(admin, session, placed)
+        with suppress(NotFound):
+            return await _counted(admin, session, placed)
+    if admin.metadata.catalog_state.index < queue_id:  # An id is the index of its declare.
+        raise Unavailable(UNHEARD)
+    if created:  # It has been deleted since, which is no failure of this declare.
+        return {"name": wanted.name, "messages": 0, "consumers": 0}
+    return await _declare(admin, session, wanted, leader)  # The one that it found has ended.
 
 
 async def _is_on_its_way_out(admin: Admin, queue: QueueDefinition) -> bool:

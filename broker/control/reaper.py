@@ -24,6 +24,8 @@ logger = logging.getLogger("broker.control")
 SWEEP_S = 0.5
 # Each node learns of a death by a dial of its own, and this node's may be on its way.
 DIAL_S = 0.5
+# How much later than a queue's leader this node may hear that the queue is deleted.
+DELETION_NEWS_S = 1.0
 
 FINDS_GONE = Call[[str], bool]("finds_gone")
 
@@ -61,7 +63,7 @@ class Reaper:
     async def _sweep(self) -> None:
         await asyncio.sleep(SWEEP_S)
         self._due = False
-        if not all(shared.trusted for shared in self._metadata.shared.values()):
+        if not self._metadata.is_trusted:
             return
         try:
             await self._publish_own_place()
@@ -128,17 +130,29 @@ class Reaper:
         """
         if queue.id not in self._catalog.queues:
             return 0
+        try:
+            if letters := await self._drain(queue):
+                return letters
+        except Unavailable:
+            # Its leader may have stopped because another deletion came first.
+            if not await self._metadata.changed.until(
+                lambda: queue.id not in self._catalog.queues, DELETION_NEWS_S if patient else 0
+            ):
+                raise
+            return 0
+        command = commands.DeleteQueue(queue.id, queue.owner)
+        await self._metadata.catalog_state.change(command, patient=patient)
+        return 0
+
+    async def _drain(self, queue: QueueDefinition) -> int:
         has_exchange = self._catalog.settings(queue.id).dead_letter_exchange is not None
         if lead := self._directory.lead(queue.id):
             with suppress(NotFound):
-                if letters := await self._calls.call(lead.node, DRAIN(queue.id)):
-                    return letters
+                return await self._calls.call(lead.node, DRAIN(queue.id))
         elif doubt := self._metadata.lease.doubt():
             raise Unavailable(doubt)  # A policy may have given it an exchange, or an heir.
         elif has_exchange and not await self._is_lost(queue):
             raise Unavailable(str(self._metadata.diagnosis.why_leaderless(queue)))
-        command = commands.DeleteQueue(queue.id, queue.owner)
-        await self._metadata.catalog_state.change(command, patient=patient)
         return 0
 
     async def is_orphan(self, queue: QueueDefinition) -> bool:

@@ -26,7 +26,8 @@ class Diagnosis:
     def label(self, group: int) -> str:
         if queue := self._catalog.queues.get(group):
             return describe("queue", queue.name, queue.vhost)
-        return {wire.CATALOG: "the catalog", wire.MEMBERSHIP: "membership"}.get(group, "the queue")
+        shared = {wire.CATALOG: "the catalog", wire.MEMBERSHIP: "membership"}
+        return shared.get(group, f"queue with id {group}")
 
     def absent(self, nodes: Iterable[str]) -> str:
         names = [
