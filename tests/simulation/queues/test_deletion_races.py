@@ -1,4 +1,4 @@
-"""A declare succeeds, whenever the deletion of a queue of that name falls."""
+"""A declare or a publish gets a true answer, whenever the deletion of its queue falls."""
 
 import asyncio
 from unittest.mock import patch
@@ -101,6 +101,18 @@ async def test_a_node_that_has_yet_to_hear_of_the_queue_does_not_take_it_for_del
         pytest.raises(AmqpClosed, match=UNHEARD),
     ):
         await amqp.call(Queue.Declare(queue="replies", durable=True))
+
+
+@pytest.mark.parametrize(("mandatory", "outcome"), [(False, "ack"), (True, "nack")])
+@story()
+async def test_a_publish_that_the_deletion_overtakes(cluster, mandatory, outcome):
+    await cluster.declare("replies", node="b")
+    amqp = await cluster.amqp("a")
+    with patch.object(cluster["b"].node.led_queues, "_pass_on") as swallowed:
+        answer = amqp.publish(b"late", routing_key="replies", mandatory=mandatory)
+        await cluster.until(lambda: swallowed.called)
+        await cluster.call("queue.delete", via="c", name="replies")
+    assert await answer == outcome
 
 
 @story(nodes=1)
