@@ -12,7 +12,7 @@ from broker.catalog.definitions import QueueDefinition
 from broker.control.placement import Placement
 from broker.control.reaper import Reaper
 from broker.hosting.hosted import HostedReplica
-from broker.metadata.membership import SwapRecord, heirs_of
+from broker.metadata.membership import heirs_of
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
 from broker.peers.directory import Directory
@@ -63,8 +63,7 @@ class MirrorKeeper:
 
     async def _swap(self, record: MirrorRecord, patient: bool = True) -> bool:
         record = record._replace(incarnation=self._hosted.replica.incarnation)
-        command = SwapRecord(self._hosted.group, record)
-        return bool(await self._metadata.membership_state.change(command, patient=patient))
+        return await self._metadata.swap_record(self._hosted.group, record, patient)
 
     async def step(self, queue: QueueDefinition) -> bool:
         replica = self._hosted.replica

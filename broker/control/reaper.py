@@ -101,7 +101,7 @@ class Reaper:
     async def _drop_dead_records(self) -> None:
         queues, applied = self._catalog.queues, self._metadata.catalog_state.index
         if dead := [q for q in self._membership.mirrors if q <= applied and q not in queues]:
-            await self._metadata.membership_state.change(DropRecords(dead))
+            await self._metadata.membership_state.change(DropRecords(dead, applied))
 
     async def _delete_orphans(self) -> None:
         for queue in list(self._catalog.queues.values()):

@@ -13,7 +13,7 @@ from broker.catalog.names import quoted
 from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.replicas import LACKS, Replicas
-from broker.metadata.membership import SwapRecord, UpdateNode
+from broker.metadata.membership import UpdateNode
 from broker.metadata.metadata import Metadata
 from broker.metadata.shared_state import Check
 from broker.peers import wire
@@ -313,6 +313,6 @@ class ForcedRecovery:
         own = RecordedReplica(self._id, replica.log.replica_id, True)
         alone = record.promoting(own, replica.log.term, lambda _: False)
         alone = alone._replace(incarnation=max(incarnation, record.incarnation + 1))
-        if not await self._metadata.membership_state.change(SwapRecord(queue.id, alone)):
+        if not await self._metadata.swap_record(queue.id, alone):
             raise Unavailable("the queue changed meanwhile: try again")
         return alone.incarnation, alone.epoch

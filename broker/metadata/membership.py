@@ -59,11 +59,13 @@ class SwapRecord(Command):
     kind = "swap_record"
     queue_id: int
     record: Sequence[Any]  # The fields of a `MirrorRecord`.
+    catalog_index: int = 0  # One at which the queue existed.
 
 
 class DropRecords(Command):
     kind = "drop_records"
     queue_ids: Sequence[int]
+    catalog_index: int = 0  # One by which they had been deleted.
 
 
 _COMMANDS = members_of(Command)
@@ -80,6 +82,7 @@ class Membership:
         self.nodes: dict[str, NodeRecord] = {}
         self.removed: dict[str, str] = {}  # Names, by the ids that may never return.
         self.mirrors: dict[int, MirrorRecord] = {}
+        self._dropped_at = 0  # Every dropped record's queue was deleted by this catalog index.
         self.nodes_version = 0  # Local to this node.
         self._changed_queues: dict[int, None] = {}
 
@@ -149,9 +152,10 @@ class Membership:
         match _COMMANDS[kind](*fields):
             case Noop():
                 return None
-            case SwapRecord(queue_id, record):
-                return self._swap_record(queue_id, MirrorRecord.decode(record))
-            case DropRecords(queue_ids):
+            case SwapRecord(queue_id, record, catalog_index):
+                return self._swap_record(queue_id, MirrorRecord.decode(record), catalog_index)
+            case DropRecords(queue_ids, catalog_index):
+                self._dropped_at = max(self._dropped_at, catalog_index)
                 for queue_id in queue_ids:
                     self.mirrors.pop(queue_id, None)
                 return None
@@ -165,9 +169,13 @@ class Membership:
         self.nodes_version += 1
         return None
 
-    def _swap_record(self, queue_id: int, record: MirrorRecord) -> bool:
+    def _swap_record(self, queue_id: int, record: MirrorRecord, catalog_index: int) -> bool:
         """A replica that a repair gave up can never write the record again."""
         current = self.mirrors.get(queue_id)
+        # A dropped record looks like one that never changed, so a replaced master could win its
+        # queue back, and confirm messages after a deletion that found the queue empty.
+        if current is None and catalog_index < self._dropped_at:
+            raise Unavailable("the queue may have been deleted meanwhile: try again")
         version, incarnation = (current.version, current.incarnation) if current else (0, 0)
         if record.version == version + 1 and record.incarnation >= incarnation:
             self.mirrors[queue_id] = record
@@ -194,10 +202,12 @@ class Membership:
         self.nodes[node] = record
 
     def dump(self) -> Any:
-        return [self.nodes.copy(), self.removed.copy(), list(self.mirrors.items())]
+        mirrors = list(self.mirrors.items())
+        return [self.nodes.copy(), self.removed.copy(), mirrors, self._dropped_at]
 
     def load(self, state: Any) -> None:
-        nodes, removed, mirrors = state
+        nodes, removed, mirrors, *dropped_at = state  # Format 1 lacks the last.
+        self._dropped_at = dropped_at[0] if dropped_at else 0
         self.nodes = {node: NodeRecord(*fields) for node, fields in nodes.items()}
         self.removed = dict(removed)
         self.mirrors = {queue_id: MirrorRecord.decode(fields) for queue_id, fields in mirrors}

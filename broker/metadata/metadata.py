@@ -9,7 +9,7 @@ from broker.catalog.commands import Command
 from broker.metadata.diagnosis import Diagnosis
 from broker.metadata.identity import Identity, IdentityFile
 from broker.metadata.lease import CatalogLease
-from broker.metadata.membership import Membership
+from broker.metadata.membership import Membership, SwapRecord
 from broker.metadata.reports import Reports
 from broker.metadata.shared_state import Check, S, SharedState
 from broker.metadata.spreading import Spreader
@@ -19,7 +19,8 @@ from broker.peers.calls import Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.peers.wire import Report
-from broker.protocol.errors import Unavailable
+from broker.protocol.errors import NotFound, Unavailable
+from broker.replication.mirrors import MirrorRecord
 from broker.tasks import Signal, Tasks
 
 RETRY_S = 1.0
@@ -146,6 +147,13 @@ class Metadata:
         result = await self.catalog_state.change(command, spare_indexes, check=check)
         await asyncio.sleep(0)  # Lets this node act on the change before the caller goes on.
         return result
+
+    async def swap_record(self, queue_id: int, record: MirrorRecord, patient: bool = True) -> bool:
+        """Returns whether that record now stands. Raises NotFound for a deleted queue."""
+        if queue_id not in self.catalog.queues:
+            raise NotFound(f"no {self.label(queue_id)}")
+        command = SwapRecord(queue_id, record, self.catalog_state.index)
+        return bool(await self.membership_state.change(command, patient=patient))
 
     async def change_catalog_eventually(self, command: Command) -> None:
         """For a change that has no client to report to. It waits out any loss of the catalog."""
