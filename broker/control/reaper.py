@@ -69,9 +69,10 @@ class Reaper:
             await self._publish_own_place()
             if self._directory.leads(wire.MEMBERSHIP):
                 await self._finish_removals()
-                await self._drop_dead_records()
             if self._directory.leads(wire.CATALOG):
                 await self._delete_orphans()
+            if self._directory.leads(wire.MEMBERSHIP):
+                await self._drop_dead_records()
         except BrokerError as error:
             logger.debug("clearing up has to wait: %s", error)
             self.wake()
@@ -101,6 +102,8 @@ class Reaper:
     async def _drop_dead_records(self) -> None:
         queues, applied = self._catalog.queues, self._metadata.catalog_state.index
         if dead := [q for q in self._membership.mirrors if q <= applied and q not in queues]:
+            # From now on a takeover may need this index, so it must not die with this node.
+            await self._metadata.catalog_state.spread_own()
             await self._metadata.membership_state.change(DropRecords(dead, applied))
 
     async def _delete_orphans(self) -> None:

@@ -54,7 +54,8 @@ class RemoveNode(Command):
 
 
 class SwapRecord(Command):
-    """Compare-and-set. It results in whether the record now stands."""
+    """Compare-and-set. It results in whether the record now stands, or in None if its catalog
+    index is too old to show that the queue still exists."""
 
     kind = "swap_record"
     queue_id: int
@@ -169,13 +170,13 @@ class Membership:
         self.nodes_version += 1
         return None
 
-    def _swap_record(self, queue_id: int, record: MirrorRecord, catalog_index: int) -> bool:
+    def _swap_record(self, queue_id: int, record: MirrorRecord, catalog_index: int) -> bool | None:
         """A replica that a repair gave up can never write the record again."""
         current = self.mirrors.get(queue_id)
         # A dropped record looks like one that never changed, so a replaced master could win its
         # queue back, and confirm messages after a deletion that found the queue empty.
         if current is None and catalog_index < self._dropped_at:
-            raise Unavailable("the queue may have been deleted meanwhile: try again")
+            return None
         version, incarnation = (current.version, current.incarnation) if current else (0, 0)
         if record.version == version + 1 and record.incarnation >= incarnation:
             self.mirrors[queue_id] = record

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from broker.catalog.catalog import Catalog
@@ -24,6 +25,7 @@ from broker.replication.mirrors import MirrorRecord
 from broker.tasks import Signal, Tasks
 
 RETRY_S = 1.0
+CATCH_UP_S = 3.0
 
 
 class Metadata:
@@ -150,10 +152,17 @@ class Metadata:
 
     async def swap_record(self, queue_id: int, record: MirrorRecord, patient: bool = True) -> bool:
         """Returns whether that record now stands. Raises NotFound for a deleted queue."""
-        if queue_id not in self.catalog.queues:
-            raise NotFound(f"no {self.label(queue_id)}")
-        command = SwapRecord(queue_id, record, self.catalog_state.index)
-        return bool(await self.membership_state.change(command, patient=patient))
+        while queue_id in self.catalog.queues:
+            command = SwapRecord(queue_id, record, self.catalog_state.index)
+            if (stands := await self.membership_state.change(command, patient=patient)) is not None:
+                return bool(stands)
+            is_later = partial(self._has_catalog_beyond, command.catalog_index)
+            if not patient or not await self.changed.until(is_later, CATCH_UP_S):
+                raise Unavailable(f"{self.label(queue_id)} may have been deleted meanwhile")
+        raise NotFound(f"no {self.label(queue_id)}")
+
+    def _has_catalog_beyond(self, index: int) -> bool:
+        return self.catalog_state.index > index
 
     async def change_catalog_eventually(self, command: Command) -> None:
         """For a change that has no client to report to. It waits out any loss of the catalog."""
