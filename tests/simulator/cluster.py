@@ -54,6 +54,10 @@ class Machine:
     def node(self):
         return self.server.node
 
+    def unready_reason(self):
+        """A process that has just started has no node yet."""
+        return self.node.backend.unready_reason() if hasattr(self.server, "node") else "starting"
+
     @property
     def replicas(self):
         """Those that run here, by group."""
@@ -310,9 +314,7 @@ class Cluster:
 
     async def ready(self, names=""):
         def reasons():
-            pairs = [
-                (name, self[name].node.backend.unready_reason()) for name in names or self.running
-            ]
+            pairs = [(name, self[name].unready_reason()) for name in names or self.running]
             return {name: reason for name, reason in pairs if reason}
 
         await self.until(lambda: not reasons(), lambda: f"ready nodes: {reasons()}")
