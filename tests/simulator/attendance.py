@@ -8,10 +8,6 @@ POLL_S = 0.25
 SILENCE_S = 57
 
 
-def _has_started(machine):
-    return hasattr(machine.server, "node")
-
-
 class Attendance:
     def __init__(self, cluster):
         self._cluster = cluster
@@ -50,7 +46,7 @@ class Attendance:
         return (
             not machine.is_up
             or machine.host is not self._hosts.get(name)
-            or not _has_started(machine)
+            or not machine.has_node
             or name in self._sent_away
             or bool(machine.node.replicas.fenced)
         )
@@ -60,7 +56,7 @@ class Attendance:
         cluster, now, is_silent = self._cluster, self._cluster.loop.now, False
         for peer in cluster.running.replace(name, ""):
             other = cluster[peer]
-            if _has_started(other) and other.node.links.reachable(machine.node.id):
+            if other.has_node and other.node.links.reachable(machine.node.id):
                 self._heard_at[peer, name] = now
             heard_at = self._heard_at.setdefault((peer, name), now)
             is_unheard = heard_at < now and heard_at <= self._gone_at.get(name, -1)

@@ -54,9 +54,13 @@ class Machine:
     def node(self):
         return self.server.node
 
+    @property
+    def has_node(self):
+        """A process that has just started has none yet."""
+        return hasattr(self.server, "node")
+
     def unready_reason(self):
-        """A process that has just started has no node yet."""
-        return self.node.backend.unready_reason() if hasattr(self.server, "node") else "starting"
+        return self.node.backend.unready_reason() if self.has_node else "starting"
 
     @property
     def replicas(self):
@@ -65,8 +69,7 @@ class Machine:
 
     @property
     def is_booting(self):
-        """Its process runs, but has no node yet."""
-        return self.is_up and not hasattr(self.server, "node")
+        return self.is_up and not self.has_node
 
     @property
     def is_up(self):

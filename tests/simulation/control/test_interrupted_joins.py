@@ -19,10 +19,6 @@ def seats(machine, joiner):
     return [it.members[joiner.node.id] for it in rosters if joiner.node.id in it.members]
 
 
-def has_identity(machine):
-    return hasattr(machine.server, "node")
-
-
 STAGES = {
     "recorded": lambda a, joiner: joiner.node.id in a.node.metadata.membership.nodes,
     "answered": lambda a, joiner: joiner.node.metadata.identity.cluster_id,
@@ -40,7 +36,7 @@ async def join_through_a_power_cut(cluster, stage, victims):
     joiner = cluster["z"]
     # It looks more often than the disk or the network takes a step.
     await until_at_once(
-        lambda: has_identity(joiner) and STAGES[stage](cluster["a"], joiner), every_s=0.0001
+        lambda: joiner.has_node and STAGES[stage](cluster["a"], joiner), every_s=0.0001
     )
     assert [seat.votes for seat in seats(cluster["a"], joiner)] != [True, True]
     node_id = joiner.node.id

@@ -8,6 +8,7 @@ import pytest
 from broker.client import BrokerError
 from broker.peers import wire
 from broker.storage.errors import NewerFormat
+from tests.simulation.steps.changes import hold_changes
 from tests.simulation.steps.mirrors import mirror
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
@@ -172,26 +173,13 @@ async def test_a_node_that_returns_as_its_namesake_joins_takes_no_message_with_i
         assert step == "join"  # By then the old node is known to be leaving, and gets no queue.
 
 
-def hold_changes(state, kind, held, release):
-    """As a slow link would, on their way to the leader."""
-
-    async def change(command, *arguments, change=state.change, **options):
-        if command.kind == kind:
-            held.append(command)
-            await release.wait()
-        return await change(command, *arguments, **options)
-
-    state.change = change
-
-
 @pytest.mark.parametrize("leavers", ["ab", "a"])
 @story(nodes=5, seeds=2)
 async def test_a_second_founder_that_leaves_or_is_down_is_no_safeguard(cluster, leavers):
     await mirror(cluster, "nodes", list("ab"))
-    declares, removals, may_declare, may_remove = [], [], asyncio.Event(), asyncio.Event()
-    hold_changes(cluster["d"].node.metadata.catalog_state, "declare_queue", declares, may_declare)
-    for name in "cde":
-        hold_changes(cluster[name].node.metadata.membership_state, "remove", removals, may_remove)
+    declares, may_declare = hold_changes("declare_queue", cluster["d"].node.metadata.catalog_state)
+    memberships = [cluster[name].node.metadata.membership_state for name in "cde"]
+    removals, may_remove = hold_changes("remove", *memberships)
     publisher = await cluster.client("e", timeout=6)
     cluster.background(declare_if_possible(cluster, via="d"))
     await cluster.until(lambda: declares)

@@ -4,7 +4,7 @@ import pytest
 
 from broker.client import PreconditionFailed
 from broker.peers.wire import MEMBERSHIP
-from tests.simulation.control.test_interrupted_joins import STAGES, has_identity
+from tests.simulation.control.test_interrupted_joins import STAGES
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
 
@@ -21,7 +21,7 @@ async def leave_to_a_half_joined_node(cluster):
     cluster.add_machine("z", join=address_of("a"))
     starting, joiner = cluster.background(cluster.start("z")), cluster["z"]
     await until_at_once(
-        lambda: has_identity(joiner) and STAGES["recorded"](cluster["a"], joiner), every_s=0.0001
+        lambda: joiner.has_node and STAGES["recorded"](cluster["a"], joiner), every_s=0.0001
     )
     cluster.power_cut("z")
     await starting

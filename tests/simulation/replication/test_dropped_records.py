@@ -6,23 +6,14 @@ from unittest.mock import patch
 from broker.control.reaper import SWEEP_S
 from broker.metadata.membership import DropRecords
 from broker.peers.wire import MEMBERSHIP
+from tests.simulation.steps.changes import hold_changes
 from tests.simulation.steps.mirrors import mirror
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 
 
 def hold_swaps(machine):
-    """As a slow link would. Returns the list of those held, and the event that lets them go."""
-    state, held, release = machine.node.metadata.membership_state, [], asyncio.Event()
-
-    async def change(command, *arguments, change=state.change, **options):
-        if command.kind == "swap_record":
-            held.append(command)
-            await release.wait()
-        return await change(command, *arguments, **options)
-
-    state.change = change
-    return held, release
+    return hold_changes("swap_record", machine.node.metadata.membership_state)
 
 
 @story(seeds=3)
@@ -112,10 +103,15 @@ async def test_a_mirror_takes_over_though_the_last_change_of_the_catalog_is_lost
     leader = next(it for it in "bcde" if cluster[it].replicas[MEMBERSHIP].leader)
     rest, records = cluster.others("a" + leader), cluster[leader].node.metadata.membership.mirrors
     await cluster.call("queue.delete", via="a", name="brief")
+    metadata = cluster[leader].node.metadata
+    drops, release = hold_changes("drop_records", metadata.membership_state)
+    release.set()
     await asyncio.sleep(SWEEP_S - 0.04)
+    deleted_at = metadata.catalog_state.index
     cluster.cut("a", rest)  # So just before the drop, one more change reaches the leader alone.
     adding = cluster.background(cluster.call("vhost.add", via="a", name="other"))
     await until_at_once(lambda: not records, every_s=0.001)
+    assert drops[0].catalog_index > deleted_at, "the story missed its moment"
     adding.cancel()
     cluster.kill("a" + leader)
     assert len(await orders.drain(via=rest[0])) == 5
