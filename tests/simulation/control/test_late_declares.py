@@ -1,12 +1,14 @@
 """A queue that is founded on a node as that is removed confirms nothing that would go with it."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from unittest.mock import Mock, patch
 
 import pytest
 
 from broker.client import BrokerError
 from broker.peers import wire
+from broker.protocol.errors import Unavailable
 from broker.storage.errors import NewerFormat
 from tests.simulation.steps.changes import hold_changes
 from tests.simulation.steps.mirrors import mirror
@@ -109,9 +111,9 @@ async def test_an_unused_queue_serves_on_a_leaving_node_if_others_store_it_too(c
     await orders.confirm(5, via="a")
 
 
-@pytest.mark.parametrize("stays_cut", [False, True])
+@pytest.mark.parametrize("news", ["comes", "comes past the leader", "is slow"])
 @story(nodes=5, seeds=3)
-async def test_an_absent_node_that_returns_as_it_is_removed_confirms_nothing(cluster, stays_cut):
+async def test_an_absent_node_that_returns_as_it_is_removed_confirms_nothing(cluster, news):
     publishers = {name: await cluster.client(name, timeout=1) for name in "de"}
     await hold_a_declare_in_the_log(cluster, "classic")
     absent = cluster["a"].node.id
@@ -130,8 +132,11 @@ async def test_an_absent_node_that_returns_as_it_is_removed_confirms_nothing(clu
     leader = leader_without_it()
     await hold_the_removal_in_the_log(cluster)
     cluster.heal()
-    if stays_cut:
+    if news == "comes past the leader":
         cluster.cut("a", leader)
+    if news == "is slow":
+        copy = cluster["a"].node.metadata.membership_state
+        copy._apply, copy.load = Mock(), Mock()
     cluster["c"].disk.resume()
     await until_at_once(lambda: cluster["a"].node.led_queues.led)
     publisher = publishers["e" if leader == "d" else "d"]
@@ -196,3 +201,23 @@ async def test_a_second_founder_that_leaves_or_is_down_is_no_safeguard(cluster, 
     may_remove.set()
     await asyncio.gather(*removing)
     assert not (await publishing).confirmed or len(await orders.drain(via="e")) == 5
+
+
+@story(nodes=5, seeds=3)
+async def test_a_removal_that_failed_is_not_repeated_once_the_node_has_founded_a_queue(cluster):
+    removing = await declare_as_its_home_leaves(cluster, "classic")
+    leaver, failed = cluster["a"].node, []
+
+    async def fail(*arguments):
+        failed.append(arguments)
+        raise Unavailable("the leader has changed")
+
+    with ExitStack() as outage:
+        for name in "bcde":
+            replica = cluster[name].node.metadata.membership_state.replica
+            outage.enter_context(patch.object(replica, "commit", fail))
+        await until_at_once(lambda: failed)
+        cluster["c"].disk.resume()
+        await until_at_once(lambda: leaver.led_queues.led)
+    assert await removing == {"warnings": []}
+    await Traffic(cluster, "orders").confirm(5, via="b")

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 
@@ -157,3 +158,14 @@ async def test_one_reset_node_waits_for_two_others_until_it_is_told_which_to_joi
     await cluster.until(lambda: cluster.logged("are not all in one cluster", on="b"))
     await cluster.restart("b", peers=(), join=address_of("a"))
     assert cluster["b"].node.id in cluster["a"].node.metadata.membership.nodes
+
+
+@story(nodes=2)
+async def test_a_node_that_knows_only_of_another_does_not_take_itself_for_the_last(cluster):
+    client, node = await cluster.client("b"), cluster["b"].node
+    with patch.dict(node.metadata.membership.nodes) as nodes:
+        del nodes[node.id]  # As while it catches up, with the changes from before it joined.
+        with pytest.raises(PreconditionFailed, match="disc node"):
+            await client.call("node.reset", name="a", force=True)
+    await asyncio.sleep(5)
+    assert not cluster.logged("erasing all data")
