@@ -251,7 +251,7 @@ class Catalog:
             case commands.Initialise(user, password_hash):
                 self._initialise(index, user, password_hash)
             case commands.ReplaceUser(old, old_hash, user, password_hash):
-                self._replace_user(index, old, old_hash, user, password_hash, is_lenient)
+                self._replace_user(index, old, old_hash, user, password_hash)
             case commands.DeclareQueue(packed):
                 result = self._declare_queue(QueueDefinition.unpack(packed, index))
             case commands.UpdateQueue(queue_id, nodes, size, owner):
@@ -331,9 +331,7 @@ class Catalog:
             self._add_vhost(index, "/", None, user)
             self.initialised = True
 
-    def _replace_user(
-        self, index: int, old: str, old_hash: str, name: str, new_hash: str, is_lenient: bool
-    ) -> None:
+    def _replace_user(self, index: int, old: str, old_hash: str, name: str, new_hash: str) -> None:
         user = self.users.get(old)
         if user is None or user.password_hash != old_hash:
             return
@@ -347,7 +345,7 @@ class Catalog:
             for vhost in self.vhosts.values():
                 if old in vhost.permissions or vhost.name == "/":
                     vhost.permissions[name] = _EVERYTHING
-        self._delete_user(old, is_lenient)
+        self._delete_user(old, is_lenient=False)
 
     def _merge(self, index: int, bundle: Bundle) -> None:
         bundle.check(self)  # Nothing below can fail.

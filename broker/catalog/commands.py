@@ -256,10 +256,9 @@ class IfUnchanged(Command):
     steps: Sequence[Packed]
 
 
-# The kinds that these have in old logs. There they may leave only administrators who have no
+# The kinds that these have in format 1. There they may leave only administrators who have no
 # password, since a command must have the same outcome each time that it is replayed.
 LENIENT_KINDS = {
-    "replace_user": ReplaceUser,
     "delete_vhost": DeleteVhost,
     "delete_user": DeleteUser,
     "set_password": SetPassword,

@@ -13,8 +13,8 @@ LOCKOUTS = {
     "set_password": commands.SetPassword("admin", ""),
     "clear_permission": commands.ClearPermission("admin", "/"),
     "delete_vhost": commands.DeleteVhost("/"),
-    "replace_user": commands.replace_user("admin", "hash", "deputy", "new"),
 }
+REPLACEMENT = commands.replace_user("admin", "hash", "deputy", "new")  # Format 1 lacks it.
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def deputy(driver):
     driver.apply(commands.add_vhost("spare", None, "deputy"))
 
 
-@pytest.mark.parametrize("command", LOCKOUTS.values(), ids=LOCKOUTS)
+@pytest.mark.parametrize("command", [*LOCKOUTS.values(), REPLACEMENT], ids=lambda it: it.kind)
 def test_the_last_administrator_with_a_password_stays(driver, command):
     before = driver.catalog.dump()
     with pytest.raises(PreconditionFailed, match="no administrator"):
