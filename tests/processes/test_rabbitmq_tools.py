@@ -180,5 +180,12 @@ def test_keda_counts_only_work_and_no_tool_takes_a_dead_node_for_an_idle_one(sta
 def test_a_named_nodes_health_check_gives_that_nodes_reason(start_cluster):
     api = Api(start_cluster(http=True).nodes[0])
     api.do("POST", "nodes/node2/stop")
-    reply = api.request("GET", "healthchecks/node/node2")
-    assert reply.status == 503 and "out of service" in reply.reason
+
+    def gives_its_own_reason():
+        reply = api.request("GET", "healthchecks/node/node2")
+        assert reply.status == 503
+        # Its links are made anew, and if two dials cross, a question on the loser is lost.
+        assert "out of service" in reply.reason or "does not answer" in reply.reason
+        return "out of service" in reply.reason
+
+    wait_until(gives_its_own_reason)
