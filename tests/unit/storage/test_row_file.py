@@ -5,7 +5,7 @@ import errno
 import msgspec
 import pytest
 
-from broker.storage.journal_files import JOURNAL, frames
+from broker.storage.journal_files import FRAMES_START, JOURNAL, frames
 from broker.storage.row_file import PATH, RowFile
 from tests.unit.storage.harness import content, flip
 
@@ -62,3 +62,22 @@ def test_a_torn_copy_with_no_room_for_it_holds_up_no_start(file, simulated):
     simulated.fail_next("write", errno.ENOSPC)
     assert not after_restart(simulated).takes_appends
     assert after_restart(simulated).takes_appends
+
+
+@pytest.mark.parametrize("damaged", [[FRAMES_START], [FRAMES_START - 1, FRAMES_START]])
+def test_a_lone_frame_with_a_damaged_marker_does_not_overrule_the_seal(file, simulated, damaged):
+    file.seal()
+    simulated.cut_short(PATH, starts(simulated)[1])
+    for offset in damaged:
+        flip(simulated, PATH, offset)
+    found = list(RowFile(simulated).read(msgspec.msgpack.decode))
+    assert found[-1] == ([], True)
+
+
+@pytest.mark.parametrize("rows", [[], WRITTEN[0]])
+def test_the_seal_of_an_earlier_file_says_nothing_of_a_new_one(file, simulated, rows):
+    file.seal()
+    file.rewrite(rows)
+    file = RowFile(simulated)
+    assert list(file.read(msgspec.msgpack.decode)) == ([(rows, False)] if rows else [])
+    assert not file.was_damaged
