@@ -51,10 +51,6 @@ class Standing(NamedTuple):
     votes: bool = False
 
 
-class Unranked(Unavailable):
-    """A node in reach cannot say what its replica holds, so no other may be chosen over it."""
-
-
 def _may_lead_alone(queue: QueueDefinition) -> bool:
     return queue.type != "quorum" or bool(queue.original_type) or len(queue.nodes) == 1
 
@@ -149,7 +145,7 @@ class ForcedRecovery:
             if isinstance(answer, BrokerError):
                 if not self._links.reachable(node):
                     continue
-                raise Unranked(
+                raise Unavailable(
                     f"node {quoted(self._membership.name_of(node))} may have the best replica of "
                     f"{self._metadata.label(group)}, but {answer}: try again, or stop that node "
                     "to go on without it"
@@ -186,7 +182,7 @@ class ForcedRecovery:
         try:
             answers = {node: await self._calls.call(node, HELD(group)) for node in running}
         except BrokerError as error:
-            raise Unranked(f"its replicas could not be compared: {error}") from None
+            raise Unavailable(f"its replicas could not be compared: {error}") from None
         wanted = Ranges(answers[newest][0])
         saved = {node: len(Ranges(held) & wanted) for node, (_, held) in answers.items()}
         return max(running, key=lambda node: (saved[node], survivors[node]))

@@ -9,7 +9,7 @@ from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.control.bootstrap import listed
-from broker.control.recovery import ForcedRecovery, Unranked
+from broker.control.recovery import ForcedRecovery
 from broker.control.service import EXPECT_RESET, Service
 from broker.hosting.replicas import RELIES_ON, VOTERS
 from broker.metadata.membership import RemoveNode, UpdateNode, last_disc_node
@@ -19,7 +19,7 @@ from broker.peers import wire
 from broker.peers.calls import Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
-from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 
 ELECTION_WAIT_S = 3.0
 DRAIN_WAIT_S = 20.0
@@ -244,12 +244,18 @@ class Removal:
         return list(compress(queues, lacks))
 
     async def _recover(self, queue: QueueDefinition, check: Check) -> str:
+        """The node has been removed by now, so one queue's failure must not hold up the rest."""
         label = self._metadata.label(queue.id)
         try:
-            best = await self._recovery.force_best(queue.id, check)
-        except Unranked as error:  # The node has been removed by now, and other queues are waiting.
+            return await self._repair_or_delete(queue, label, check)
+        except BrokerError as error:
+            check()
+            if queue.id not in self._catalog.queues:
+                return f"{label} was deleted meanwhile"
             return f"{label} stays down until `queue repair --accept-loss`: {error}"
-        if best:
+
+    async def _repair_or_delete(self, queue: QueueDefinition, label: str, check: Check) -> str:
+        if best := await self._recovery.force_best(queue.id, check):
             name = quoted(self._membership.name_of(best))
             return f"{label} goes on from its replica on {name}: messages that it lacked are lost"
         if any(

@@ -177,3 +177,34 @@ async def test_unfinished_copies_do_not_outrank_their_damaged_source(cluster, be
     await cluster.until_shown("orders", leader=None)
     assert await repair(cluster) == {"messages": 90, "messages_lost": 10}
     await cluster.until_shown("orders", messages=90, synchronised=list("abc"), converting=False)
+
+
+@pytest.mark.parametrize("trouble", ["deleted meanwhile", "stays down"])
+@story(nodes=5)
+async def test_a_forced_removal_goes_on_to_the_next_queue_when_one_repair_fails(cluster, trouble):
+    arguments, queues = {"x-quorum-initial-group-size": 2}, {}
+    for name in "first", "second":
+        queues[name] = await cluster.declare(name, type="quorum", node="a", arguments=arguments)
+        await queues[name].confirm(5)
+    survivor = next(it for it in (await cluster.show("first"))["members"] if it != "a")
+    via = cluster.others("a" + survivor)[0]
+    cluster.kill("a")
+    metadata, reached, release = cluster[survivor].node.metadata, asyncio.Event(), asyncio.Event()
+
+    async def swap_late(*arguments, swap=metadata.swap_record, **options):
+        reached.set()
+        await release.wait()
+        return await swap(*arguments, **options)
+
+    metadata.swap_record = swap_late
+    removing = cluster.background(cluster.call("node.remove", via=via, name="a", force=True))
+    await reached.wait()
+    if trouble == "stays down":
+        cluster.kill(survivor)
+        await cluster.restart(survivor)
+    else:
+        await cluster.call("queue.delete", via=via, name="first")
+    release.set()
+    first, second = (await removing)["warnings"]
+    assert trouble in first and "goes on from its replica" in second
+    assert len(await queues["second"].drain(via=via)) == 5
