@@ -38,7 +38,7 @@ JOURNAL = "journal"
 INDEX = f"{JOURNAL}/index"
 JOURNAL_MAGIC = b"MBROKJNL"
 FRAMES_START = PREAMBLE.size + MARKER_BYTES
-_HEADER = struct.Struct("<8sQII")  # The marker, the frame's offset, its content's length and CRC.
+_HEADER = struct.Struct("<8sQII")  # The marker, the frame's offset, its content's length and a CRC.
 _NAME = re.compile(r"([0-9]{10})\.journal")
 
 # The kinds of record. Each is followed by a replica's path.
@@ -85,7 +85,13 @@ def encode_frame(
 
 
 def frame_of(file: JournalFile, content: bytes) -> list[bytes]:
-    return [_HEADER.pack(file.marker, file.size, len(content), crc32(content)), content]
+    checksum = _checksum(file.marker, content)
+    return [_HEADER.pack(file.marker, file.size, len(content), checksum), content]
+
+
+def _checksum(marker: bytes, content: bytes | memoryview) -> int:
+    """It covers the marker, or a frame would be intact by a damaged one, and hide all the rest."""
+    return crc32(content, crc32(marker))
 
 
 def frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, memoryview]]:
@@ -96,7 +102,7 @@ def frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, memoryview]]:
         _, place, size, checksum = _HEADER.unpack_from(data, offset)
         end = offset + _HEADER.size + size
         content = view[offset + _HEADER.size : end]
-        if place == offset and 0 < size == len(content) and crc32(content) == checksum:
+        if place == offset and 0 < size == len(content) and _checksum(marker, content) == checksum:
             yield offset, end, content
             offset = end
         else:
@@ -104,13 +110,10 @@ def frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, memoryview]]:
 
 
 def find_marker(data: bytes, *known: bytes) -> bytes:
-    """The one that most frames have. No checksum covers a marker, so a frame whose own is damaged
-    is intact by that one. The first frame's comes right after the file's."""
+    """One by which a frame is intact, or else the file's. The first frame's comes right after."""
     own = (data[at : at + MARKER_BYTES] for at in (PREAMBLE.size, FRAMES_START))
     markers = [it for it in dict.fromkeys((*own, *known)) if len(it) == MARKER_BYTES]
-    if len(markers) == 1:
-        return markers[0]
-    return max(markers, key=lambda it: sum(1 for _ in frames(it, data)), default=b"")
+    return max(markers, key=lambda it: any(frames(it, data)), default=b"")
 
 
 def write_frame(disk: Disk, file: JournalFile, frame: list[bytes], ahead_bytes: int) -> int:

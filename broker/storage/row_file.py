@@ -113,9 +113,7 @@ class RowFile:
                 file.size, file.frame_count, lone = end, number, None
             else:
                 lone = _Copy(start, size, content)
-        # No checksum covers a marker, so one that a single frame bears may be the seal's, damaged.
-        may_be_sealed = count > 0 and data.count(marker) == 1
-        if unread_until > reached or count < (self._seal if may_be_sealed else seal).frame_count:
+        if unread_until > reached or count < seal.frame_count:
             yield Frame([], True)
         # A file with another marker than the seal's is new, and has a frame unless it is empty.
         elif (

@@ -7,7 +7,7 @@ import pytest
 
 from broker.storage.journal_files import FRAMES_START, JOURNAL, frames
 from broker.storage.row_file import PATH, RowFile
-from tests.unit.storage.harness import content, flip
+from tests.unit.storage.harness import content, flip, overwrite
 
 WRITTEN = [[[1, "one"]], [[2, "two"]]]
 
@@ -64,14 +64,23 @@ def test_a_torn_copy_with_no_room_for_it_holds_up_no_start(file, simulated):
     assert after_restart(simulated).takes_appends
 
 
-@pytest.mark.parametrize("damaged", [[FRAMES_START], [FRAMES_START - 1, FRAMES_START]])
-def test_a_lone_frame_with_a_damaged_marker_does_not_overrule_the_seal(file, simulated, damaged):
-    file.seal()
-    simulated.cut_short(PATH, starts(simulated)[1])
-    for offset in damaged:
-        flip(simulated, PATH, offset)
-    found = list(RowFile(simulated).read(msgspec.msgpack.decode))
-    assert found[-1] == ([], True)
+@pytest.mark.parametrize("start", [0, FRAMES_START - 8, FRAMES_START - 1, FRAMES_START])
+@pytest.mark.parametrize("filler", [b"\0", b"x"])
+@pytest.mark.parametrize("is_sealed", [False, True])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_frame_with_a_damaged_marker_does_not_pass_for_the_last(
+    file, simulated, start, filler, is_sealed, is_cut
+):
+    file.rewrite(WRITTEN[0])
+    file.append(WRITTEN[1])
+    if is_sealed:
+        file.seal()
+    if is_cut:
+        simulated.cut_short(PATH, starts(simulated)[1])
+    overwrite(simulated, PATH, start, filler * (FRAMES_START + 8 - start))
+    file = RowFile(simulated)
+    found = [frame.changes for frame in file.read(msgspec.msgpack.decode) if frame.changes]
+    assert found in ([], WRITTEN) and (found or file.was_damaged)
 
 
 @pytest.mark.parametrize("rows", [[], WRITTEN[0]])
