@@ -103,7 +103,7 @@ class ForcedRecovery:
         """Bring back a queue that has no leader, and will not get one by itself."""
         diagnosis = self._metadata.diagnosis
         holders = list(filter(self._links.reachable, diagnosis.holders(queue)))
-        check = self._links.pause_check()
+        check, witnesses = self._links.pause_check(), self.in_reach()
         is_led = partial(self._directory.lead, queue.id)
         if not is_led():
             # A replica that only failed a write may be the best. A damaged one is left to salvage.
@@ -115,7 +115,7 @@ class ForcedRecovery:
                 f"{diagnosis.why_leaderless(queue)}; "
                 "--accept-loss goes on from the best replica in reach, and may lose messages"
             )
-        home = await self.force_best(queue.id, check)
+        home = await self.force_best(queue.id, witnesses, check)
         if home is None:
             home = holders[0] if holders else self._id
             await self._calls.call(home, FORCE(queue.id))
@@ -130,21 +130,25 @@ class ForcedRecovery:
         await self._calls.call(node, REOPEN(queue_id, False))
         return await self._calls.call(node, LACKS(queue_id))
 
-    async def survivors(self, group: int) -> dict[str, Standing]:
-        """Each reachable node's standing in the group."""
+    def in_reach(self) -> set[str]:
+        return set(filter(self._links.reachable, self._membership.nodes))
+
+    async def _survivors(self, group: int, witnesses: set[str]) -> dict[str, Standing]:
+        """The standing in the group of each of those members, and of any other in reach."""
 
         async def ask(node: str) -> Sequence[Any] | BrokerError | None:
+            if not self._links.reachable(node):  # It may be linked, but have its replicas closed.
+                return Unavailable("it has gone out of reach")
             try:
                 return await self._calls.call(node, STANDING(group))
             except BrokerError as error:
                 return error
 
-        nodes = [node for node in self._membership.nodes if self._links.reachable(node)]
+        asked = witnesses | self.in_reach()
+        nodes = [node for node in self._membership.nodes if node in asked]
         standings = {}
         for node, answer in zip(nodes, await asyncio.gather(*map(ask, nodes)), strict=True):
             if isinstance(answer, BrokerError):
-                if not self._links.reachable(node):
-                    continue
                 raise Unavailable(
                     f"node {quoted(self._membership.name_of(node))} may have the best replica of "
                     f"{self._metadata.label(group)}, but {answer}: try again, or stop that node "
@@ -154,12 +158,13 @@ class ForcedRecovery:
                 standings[node] = Standing._make(answer)
         return standings
 
-    async def force_best(self, group: int, check: Check) -> str | None:
+    async def force_best(self, group: int, witnesses: set[str], check: Check) -> str | None:
         """Make the best surviving replica the whole group. Returns its node, if there is one.
 
-        `check` raises if the caller's reasons may be out of date.
+        `witnesses` were in reach when the order was given. The operator has not given up their
+        replicas, so each must answer. `check` raises if the caller's reasons may be out of date.
         """
-        best = await self._best(group, await self.survivors(group))
+        best = await self._best(group, await self._survivors(group, witnesses))
         check()
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node

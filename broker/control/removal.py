@@ -1,6 +1,7 @@
 """Taking a node out of the cluster, in good order or by force."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -24,6 +25,9 @@ from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 ELECTION_WAIT_S = 3.0
 DRAIN_WAIT_S = 20.0
 POLL_S = 0.1
+
+# `ForcedRecovery.force_best`, as of one order.
+ForceBest = Callable[[int], Awaitable[str | None]]
 
 
 class Removal:
@@ -88,7 +92,10 @@ class Removal:
         if not self._links.in_service:
             raise Unavailable("this node is out of service: ask another one")
         check = self._links.pause_check()
-        warnings = await self._restore_cluster_groups(force and not drains, check)
+        force_best = partial(
+            self._recovery.force_best, witnesses=self._recovery.in_reach(), check=check
+        )
+        warnings = await self._restore_cluster_groups(force and not drains, force_best)
         if self._membership.staying("disc") == [node]:
             raise last_disc_node(name)
         await self._metadata.changed.until(
@@ -142,7 +149,7 @@ class Removal:
                 return {"warnings": warnings, "leaving": True}
         else:
             await self._metadata.membership_state.change(RemoveNode(node), check=check)
-            warnings += [await self._recover(queue, check) for queue in at_risk]
+            warnings += [await self._recover(queue, force_best, check) for queue in at_risk]
         return {"warnings": warnings}
 
     def _has_left(self, node: str) -> bool:
@@ -199,7 +206,7 @@ class Removal:
         voting = [q for q in self._catalog.queues.values() if q.type == "quorum" or q.conversion]
         return [queue for queue in voting if not self._directory.lead(queue.id)]
 
-    async def _restore_cluster_groups(self, force: bool, check: Check) -> list[str]:
+    async def _restore_cluster_groups(self, force: bool, force_best: ForceBest) -> list[str]:
         warnings = []
         diagnosis = self._metadata.diagnosis
         for group, why in (
@@ -214,7 +221,7 @@ class Removal:
                 raise Unavailable(
                     f"{why()}; if they are lost for good, --force goes on without them"
                 )
-            await self._recovery.force_best(group, check)
+            await force_best(group)
             warnings.append(
                 f"{self._metadata.label(group)} had lost its majority, and its latest changes may "
                 "be lost. Never start the lost nodes together again: they would form a second "
@@ -243,27 +250,24 @@ class Removal:
         lacks = await asyncio.gather(*(self._recovery.cannot_run(node, it.id) for it in queues))
         return list(compress(queues, lacks))
 
-    async def _recover(self, queue: QueueDefinition, check: Check) -> str:
+    async def _recover(self, queue: QueueDefinition, force_best: ForceBest, check: Check) -> str:
         """The node has been removed by now, so one queue's failure must not hold up the rest."""
         label = self._metadata.label(queue.id)
         try:
-            return await self._repair_or_delete(queue, label, check)
+            best = await force_best(queue.id)
+            holders = self._metadata.diagnosis.holders(queue)
+            if not best and not any(holder in self._membership.nodes for holder in holders):
+                await self._delete(queue, check)
+                return f"deleted {label}, which had no other replica"
         except BrokerError as error:
             check()
             if queue.id not in self._catalog.queues:
                 return f"{label} was deleted meanwhile"
             return f"{label} stays down until `queue repair --accept-loss`: {error}"
-
-    async def _repair_or_delete(self, queue: QueueDefinition, label: str, check: Check) -> str:
-        if best := await self._recovery.force_best(queue.id, check):
+        if best:
             name = quoted(self._membership.name_of(best))
             return f"{label} goes on from its replica on {name}: messages that it lacked are lost"
-        if any(
-            holder in self._membership.nodes for holder in self._metadata.diagnosis.holders(queue)
-        ):
-            return f"{label} stays down until another of its nodes returns or is removed"
-        await self._delete(queue, check)
-        return f"deleted {label}, which had no other replica"
+        return f"{label} stays down until another of its nodes returns or is removed"
 
     async def _delete(self, queue: QueueDefinition, check: Check) -> None:
         """Most nodes may be lost and yet to be removed, so it is enough that this one has heard."""

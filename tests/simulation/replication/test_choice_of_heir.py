@@ -14,12 +14,12 @@ from tests.simulator.invariants import group_of
 
 # Five replicas, so that two are a minority, on enough nodes for the cluster to outlast the rest.
 WIDE = {"nodes": 7}
+FIVE = {"x-quorum-initial-group-size": 5}
 
 
 async def one_lags(cluster):
     """Returns the traffic, a node that has all of it, one that is down and lags, and the rest."""
-    arguments = {"x-quorum-initial-group-size": 5}
-    orders = await cluster.declare("orders", type="quorum", node="a", arguments=arguments)
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=FIVE)
     best, lagging, *rest = (await cluster.show("orders"))["members"]
     await cluster.stop(lagging)
     await orders.confirm(10, via=best)
@@ -179,6 +179,27 @@ async def test_unfinished_copies_do_not_outrank_their_damaged_source(cluster, be
     await cluster.until_shown("orders", messages=90, synchronised=list("abc"), converting=False)
 
 
+def hold_repairs(machine):
+    """Returns the event that the first sets on this node, and the one that lets them go on."""
+    metadata, reached, release = machine.node.metadata, asyncio.Event(), asyncio.Event()
+
+    async def swap_late(*arguments, swap=metadata.swap_record, **options):
+        reached.set()
+        await release.wait()
+        return await swap(*arguments, **options)
+
+    metadata.swap_record = swap_late
+    return reached, release
+
+
+def fail_next_change(state):
+    async def fail(*_, **__):
+        del state.change
+        raise Unavailable("no answer came in time")
+
+    state.change = fail
+
+
 @pytest.mark.parametrize("trouble", ["deleted meanwhile", "stays down"])
 @story(nodes=5)
 async def test_a_forced_removal_goes_on_to_the_next_queue_when_one_repair_fails(cluster, trouble):
@@ -189,22 +210,44 @@ async def test_a_forced_removal_goes_on_to_the_next_queue_when_one_repair_fails(
     survivor = next(it for it in (await cluster.show("first"))["members"] if it != "a")
     via = cluster.others("a" + survivor)[0]
     cluster.kill("a")
-    metadata, reached, release = cluster[survivor].node.metadata, asyncio.Event(), asyncio.Event()
-
-    async def swap_late(*arguments, swap=metadata.swap_record, **options):
-        reached.set()
-        await release.wait()
-        return await swap(*arguments, **options)
-
-    metadata.swap_record = swap_late
+    reached, release = hold_repairs(cluster[survivor])
     removing = cluster.background(cluster.call("node.remove", via=via, name="a", force=True))
     await reached.wait()
     if trouble == "stays down":
-        cluster.kill(survivor)
-        await cluster.restart(survivor)
+        fail_next_change(cluster[survivor].node.metadata.membership_state)
     else:
         await cluster.call("queue.delete", via=via, name="first")
     release.set()
     first, second = (await removing)["warnings"]
     assert trouble in first and "goes on from its replica" in second
     assert len(await queues["second"].drain(via=via)) == 5
+
+
+@pytest.mark.parametrize("trouble", ["crash", "partition", "out of service"])
+@story(**WIDE)
+async def test_a_forced_removal_gives_up_no_replica_that_was_in_reach_as_it_began(cluster, trouble):
+    await cluster.stop("fg")  # So that both queues get the same nodes.
+    earlier = await cluster.declare("earlier", type="quorum", node="a", arguments=FIVE)
+    await cluster.until_shown("earlier", synchronised=list("abcde"))
+    orders, best, lagging, rest = await one_lags(cluster)
+    await earlier.confirm(10, via=best)
+    await cluster.restart("fg")
+    await lose(cluster, rest, returning=lagging)
+    reached, release = hold_repairs(cluster[best])
+    removing = cluster.background(
+        cluster.call("node.remove", via=lagging, name=rest[0], force=True)
+    )
+    await reached.wait()
+    if trouble == "crash":
+        cluster.kill(best)
+    elif trouble == "partition":
+        cluster.isolate(lagging)
+    else:
+        await cluster.call("node.stop", via=best, name=best)
+    release.set()
+    assert "stays down until `queue repair" in (await removing)["warnings"][-1]
+    cluster.heal()
+    await cluster.restart(best)
+    await cluster.ready()
+    await cluster.until(lambda: repair(cluster))
+    assert len(await orders.drain()) == 10
