@@ -110,10 +110,15 @@ def frames(marker: bytes, data: bytes) -> Iterator[tuple[int, int, memoryview]]:
 
 
 def find_marker(data: bytes, *known: bytes) -> bytes:
-    """One by which a frame is intact, or else the file's. The first frame's comes right after."""
+    """The one by which frames are intact, or else the file's, which the first frame's follows.
+
+    Empty if there are two. Part of another file has then been written here, and nothing says which
+    of them is the newer.
+    """
     own = (data[at : at + MARKER_BYTES] for at in (PREAMBLE.size, FRAMES_START))
     markers = [it for it in dict.fromkeys((*own, *known)) if len(it) == MARKER_BYTES]
-    return max(markers, key=lambda it: any(frames(it, data)), default=b"")
+    proven = [it for it in markers if any(frames(it, data))]
+    return b"" if len(proven) > 1 else next(iter(proven or markers), b"")
 
 
 def write_frame(disk: Disk, file: JournalFile, frame: list[bytes], ahead_bytes: int) -> int:

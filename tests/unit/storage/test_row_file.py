@@ -83,6 +83,18 @@ def test_a_frame_with_a_damaged_marker_does_not_pass_for_the_last(
     assert found in ([], WRITTEN) and (found or file.was_damaged)
 
 
+@pytest.mark.parametrize("old_copies", [1, 2, 3])
+def test_the_start_of_an_earlier_file_brings_back_no_row(file, simulated, old_copies):
+    old = content(simulated, PATH)[: starts(simulated)[old_copies]]
+    file.rewrite([[3, "new"]])
+    file.append([[4, "new"]])
+    file.seal()
+    overwrite(simulated, PATH, 0, old)
+    file = RowFile(simulated)
+    assert not list(file.read(msgspec.msgpack.decode))
+    assert file.was_damaged
+
+
 @pytest.mark.parametrize("rows", [[], WRITTEN[0]])
 def test_the_seal_of_an_earlier_file_says_nothing_of_a_new_one(file, simulated, rows):
     file.seal()
