@@ -49,6 +49,7 @@ class Standing(NamedTuple):
     is_whole: bool = False
     log_end: tuple[int, ...] = ()  # Its incarnation, term and index.
     votes: bool = False
+    failure: str = ""  # Set if an I/O error, which may pass, keeps a queue's replica closed.
 
 
 def _may_lead_alone(queue: QueueDefinition) -> bool:
@@ -149,14 +150,17 @@ class ForcedRecovery:
         standings = {}
         for node, answer in zip(nodes, await asyncio.gather(*map(ask, nodes)), strict=True):
             if isinstance(answer, BrokerError):
-                raise Unavailable(
-                    f"node {quoted(self._membership.name_of(node))} may have the best replica of "
-                    f"{self._metadata.label(group)}, but {answer}: try again, or stop that node "
-                    "to go on without it"
-                )
+                raise self._unheard(node, group, str(answer))
             if answer:
                 standings[node] = Standing._make(answer)
         return standings
+
+    def _unheard(self, node: str, group: int, reason: str) -> Unavailable:
+        return Unavailable(
+            f"node {quoted(self._membership.name_of(node))} may have the best replica of "
+            f"{self._metadata.label(group)}, but {reason}: try again, or stop that node "
+            "to go on without it"
+        )
 
     async def force_best(self, group: int, witnesses: set[str], check: Check) -> str | None:
         """Make the best surviving replica the whole group. Returns its node, if there is one.
@@ -164,10 +168,14 @@ class ForcedRecovery:
         `witnesses` were in reach when the order was given. The operator has not given up their
         replicas, so each must answer. `check` raises if the caller's reasons may be out of date.
         """
-        best = await self._best(group, await self._survivors(group, witnesses))
+        survivors = await self._survivors(group, witnesses)
+        best = await self._best(group, survivors)
         check()
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node
+        for node, standing in survivors.items():
+            if standing.failure and node != best:
+                raise self._unheard(node, group, standing.failure)
         if best is not None:
             await self._calls.call(best, FORCE(group), timeout_s=600)
         return best
@@ -223,7 +231,10 @@ class ForcedRecovery:
             votes = hosted.replica.roster.has_voter(self._id, log.replica_id)
             log_end = incarnation, log.last_term, log.last_index
             return Standing(known_index, True, is_whole, log_end, votes)
-        return Standing(known_index, False) if shared or group in self._replicas.paths else None
+        path, error = self._replicas.paths.get(group), self._replicas.fenced.get(group)
+        if path and not shared and isinstance(error, OSError):
+            return Standing(0, False, failure=f"it cannot open {path} ({error})")
+        return Standing(known_index, False) if shared or path else None
 
     async def _held(self, queue_id: int) -> Sequence[Sequence[int]]:
         """The bounds of the messages that it knows of, and of those that it has the bodies of.

@@ -106,6 +106,11 @@ class Removal:
             lambda: drains or force or self._knows_all_voters(), ELECTION_WAIT_S
         )
         check()
+        if force and drains and not self._links.is_in_service(node):
+            # The order was for a node whose queues can move. Now it would give them up.
+            raise Unavailable(
+                f"node {quoted(name)} has gone down meanwhile: bring it back, or ask again"
+            )
         # It may have returned meanwhile, and be the very vote that these waits were for.
         drains = bool(self._links.is_in_service(node))
         if not drains and not force and self._is_behind():

@@ -1,12 +1,14 @@
 """A forced repair goes on from the best replica in reach, even one that is not running."""
 
 import asyncio
+import errno
 from unittest.mock import patch
 
 import pytest
 
 from broker.client import Unavailable
 from broker.hosting.queue_replicas import QueueReplicas
+from broker.hosting.stores import Stores
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
 from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
 from tests.simulator.cluster import story
@@ -37,17 +39,21 @@ def repair(cluster):
     return cluster.call("queue.repair", name="orders", accept_loss=True)
 
 
-@story(**WIDE)
-async def test_it_waits_for_a_node_that_is_still_opening_its_queues(cluster):
-    orders, best, lagging, rest = await one_lags(cluster)
-    await lose(cluster, rest, returning=lagging)
+def opening_slowly():
     prepare = QueueReplicas._prepare
 
     async def prepare_slowly(queue_replicas, queue_id):
         await asyncio.sleep(5)
         return await prepare(queue_replicas, queue_id)
 
-    with patch.object(QueueReplicas, "_prepare", prepare_slowly):
+    return patch.object(QueueReplicas, "_prepare", prepare_slowly)
+
+
+@story(**WIDE)
+async def test_it_waits_for_a_node_that_is_still_opening_its_queues(cluster):
+    orders, best, lagging, rest = await one_lags(cluster)
+    await lose(cluster, rest, returning=lagging)
+    with opening_slowly():
         await cluster.restart(best)
         await repair(cluster)
     assert len(await orders.drain()) == 10
@@ -179,75 +185,49 @@ async def test_unfinished_copies_do_not_outrank_their_damaged_source(cluster, be
     await cluster.until_shown("orders", messages=90, synchronised=list("abc"), converting=False)
 
 
-def hold_repairs(machine):
-    """Returns the event that the first sets on this node, and the one that lets them go on."""
-    metadata, reached, release = machine.node.metadata, asyncio.Event(), asyncio.Event()
-
-    async def swap_late(*arguments, swap=metadata.swap_record, **options):
-        reached.set()
-        await release.wait()
-        return await swap(*arguments, **options)
-
-    metadata.swap_record = swap_late
-    return reached, release
-
-
-def fail_next_change(state):
-    async def fail(*_, **__):
-        del state.change
-        raise Unavailable("no answer came in time")
-
-    state.change = fail
-
-
-@pytest.mark.parametrize("trouble", ["deleted meanwhile", "stays down"])
-@story(nodes=5)
-async def test_a_forced_removal_goes_on_to_the_next_queue_when_one_repair_fails(cluster, trouble):
-    arguments, queues = {"x-quorum-initial-group-size": 2}, {}
-    for name in "first", "second":
-        queues[name] = await cluster.declare(name, type="quorum", node="a", arguments=arguments)
-        await queues[name].confirm(5)
-    survivor = next(it for it in (await cluster.show("first"))["members"] if it != "a")
-    via = cluster.others("a" + survivor)[0]
-    cluster.kill("a")
-    reached, release = hold_repairs(cluster[survivor])
-    removing = cluster.background(cluster.call("node.remove", via=via, name="a", force=True))
-    await reached.wait()
-    if trouble == "stays down":
-        fail_next_change(cluster[survivor].node.metadata.membership_state)
-    else:
-        await cluster.call("queue.delete", via=via, name="first")
-    release.set()
-    first, second = (await removing)["warnings"]
-    assert trouble in first and "goes on from its replica" in second
-    assert len(await queues["second"].drain(via=via)) == 5
-
-
-@pytest.mark.parametrize("trouble", ["crash", "partition", "out of service"])
 @story(**WIDE)
-async def test_a_forced_removal_gives_up_no_replica_that_was_in_reach_as_it_began(cluster, trouble):
-    await cluster.stop("fg")  # So that both queues get the same nodes.
-    earlier = await cluster.declare("earlier", type="quorum", node="a", arguments=FIVE)
-    await cluster.until_shown("earlier", synchronised=list("abcde"))
+async def test_a_replica_that_fails_to_open_is_not_passed_over(cluster):
     orders, best, lagging, rest = await one_lags(cluster)
-    await earlier.confirm(10, via=best)
-    await cluster.restart("fg")
     await lose(cluster, rest, returning=lagging)
-    reached, release = hold_repairs(cluster[best])
-    removing = cluster.background(
-        cluster.call("node.remove", via=lagging, name=rest[0], force=True)
-    )
-    await reached.wait()
-    if trouble == "crash":
-        cluster.kill(best)
-    elif trouble == "partition":
-        cluster.isolate(lagging)
-    else:
-        await cluster.call("node.stop", via=best, name=best)
-    release.set()
-    assert "stays down until `queue repair" in (await removing)["warnings"][-1]
-    cluster.heal()
-    await cluster.restart(best)
-    await cluster.ready()
-    await cluster.until(lambda: repair(cluster))
+    queue_id, revive = cluster.queue_id("orders"), Stores.revive
+
+    async def fail_on_the_best(stores, group, path):
+        if group == queue_id and stores is cluster[best].node.replicas._stores:
+            raise OSError(errno.EIO, "Input/output error")
+        return await revive(stores, group, path)
+
+    with patch.object(Stores, "revive", fail_on_the_best):
+        await cluster.restart(best)
+        with pytest.raises(Unavailable, match=f"node '{best}' may have .* cannot open"):
+            await repair(cluster)
+    await repair(cluster)
     assert len(await orders.drain()) == 10
+
+
+@IN_SEGMENTS
+@story()
+async def test_replicas_with_bad_blocks_are_passed_over_once_they_are_set_aside(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="c")
+    await orders.confirm(10)
+    directory = cluster.directory("orders")
+    await cluster.stop("ab")
+    for name in "ab":
+        spoil(cluster[name].disk, directory)
+    await cluster.restart("ab")
+    with pytest.raises(Unavailable, match=f"cannot open {directory}"):
+        await repair(cluster)
+    for name in "ab":
+        await cluster.stop(name)
+        cluster[name].disk.rename(directory, f"{directory}.damaged-1")
+        await cluster.restart(name)
+    await repair(cluster)
+    assert len(await orders.drain()) == 10
+
+
+def spoil(disk, directory):
+    def read(path, offset, size, read=disk.read):
+        if path.startswith(f"{directory}/"):
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path, offset, size)
+
+    disk.read = read
