@@ -24,6 +24,7 @@ from broker.control.reconcilers import Reconcilers
 from broker.control.recovery import ForcedRecovery
 from broker.control.removal import Removal
 from broker.control.service import Service
+from broker.control.survivor import Survivor
 from broker.forwarding.forwarders import Forwarders
 from broker.hosting.dormant import DormantReplicas
 from broker.hosting.headroom import Headroom
@@ -253,6 +254,9 @@ class Node:
             make_reconciler, calls, metadata.catalog, replicas, self.led_queues
         )
         self._recovery = ForcedRecovery(
+            links=links, calls=calls, directory=directory, metadata=metadata
+        )
+        self._survivor = Survivor(
             links=links,
             calls=calls,
             directory=directory,

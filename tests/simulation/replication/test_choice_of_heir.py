@@ -35,8 +35,8 @@ async def lose(cluster, rest, *, returning):
     await cluster.until_shown("orders", leader=None)
 
 
-def repair(cluster):
-    return cluster.call("queue.repair", name="orders", accept_loss=True)
+def repair(cluster, **options):
+    return cluster.call("queue.repair", name="orders", accept_loss=True, **options)
 
 
 def opening_slowly():

@@ -99,7 +99,7 @@ async def test_an_ack_from_before_a_repair_removes_no_later_message(cluster):
     await cluster.until_shown("orders", via=heir, leader=None)
     with patch("broker.replication.replica.TERMS_SKIPPED", 1):
         lead = cluster[heir].node.directory.lead
-        with patch.object(cluster[heir].node._recovery, "_directory") as directory:
+        with patch.object(cluster[heir].node._survivor, "_directory") as directory:
             directory.lead = lambda group: lead(group) if group > 0 else None  # No record's epoch.
             await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
     await cluster.until_shown("orders", via=heir, leader=heir)

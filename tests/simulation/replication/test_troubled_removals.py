@@ -1,10 +1,14 @@
 """Whatever fails during a forced removal, it gives up no more than the operator did."""
 
 import asyncio
+import errno
+from unittest.mock import patch
 
 import pytest
 
 from broker.client import Unavailable
+from broker.hosting.stores import Stores
+from broker.peers import wire
 from tests.simulation.replication.test_choice_of_heir import (
     FIVE,
     WIDE,
@@ -12,6 +16,7 @@ from tests.simulation.replication.test_choice_of_heir import (
     one_lags,
     opening_slowly,
     repair,
+    spoil,
 )
 from tests.simulator.cluster import story
 
@@ -103,4 +108,113 @@ async def test_force_for_a_running_node_does_not_give_up_its_queues_if_it_then_d
         with pytest.raises(Unavailable, match="has gone down meanwhile"):
             await removing
     await cluster.restart("a")
+    assert len(await orders.drain()) == 10
+
+
+@pytest.mark.parametrize("group", ["catalog", "membership"])
+@story()
+async def test_a_cluster_replica_that_fails_to_open_is_not_passed_over(cluster, group):
+    await asyncio.sleep(3)  # So that b can check a login by itself.
+    await cluster.stop("b")
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(10, via="a")
+    await cluster.stop("a")
+    cluster.kill("c")
+    disk = cluster["a"].disk
+    spoil(disk, f"replicas/{group}")
+    await cluster.start("ab")
+    await cluster.until(lambda: cluster["b"].node.links.reachable(cluster["a"].node.id))
+    with pytest.raises(Unavailable, match=f"node 'a' may have .* cannot open replicas/{group}"):
+        await cluster.call("node.remove", via="b", name="c", force=True)
+    del disk.read
+    await cluster.call("node.remove", via="b", name="c", force=True)
+    assert len(await orders.drain()) == 10
+
+
+@story()
+async def test_the_only_catalog_is_not_set_aside_for_an_error_that_may_pass(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(10, via="a")
+    cluster.kill("bc")
+    replicas, error = cluster["a"].node.replicas, OSError(errno.EIO, "Input/output error")
+    replicas.fence(replicas.hosted[wire.CATALOG], error)
+    with (
+        patch.object(Stores, "revive", side_effect=error),
+        pytest.raises(Unavailable, match="cannot open replicas/catalog"),
+    ):
+        await cluster.call("node.remove", via="a", name="b", force=True)
+    for name in "bc":
+        await cluster.call("node.remove", via="a", name=name, force=True)
+    assert len(await orders.drain()) == 10
+
+
+def hold_heir(machine):
+    """As `hold_repairs`, but where a slow disk would: before a new or salvaged replica runs."""
+    reached, release = asyncio.Event(), asyncio.Event()
+    replicas = machine.node.replicas
+
+    async def create_late(*arguments, create=replicas.create, **options):
+        reached.set()
+        await release.wait()
+        return await create(*arguments, **options)
+
+    replicas.create = create_late
+    return reached, release
+
+
+async def lose_the_only_replica(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await cluster.stop("a")
+    await cluster.until_shown("orders", leader=None)
+    return orders
+
+
+@story(nodes=5)
+async def test_a_repair_is_refused_while_another_is_under_way(cluster):
+    orders = await lose_the_only_replica(cluster)
+    reached, release = hold_repairs(cluster["b"])
+    slow = cluster.background(repair(cluster, via="b"))
+    await reached.wait()
+    with pytest.raises(Unavailable, match="another repair is under way"):
+        await repair(cluster, via="c")
+    release.set()
+    await slow
+    await orders.confirm(10, via="c")
+    assert len(await orders.drain()) == 10
+
+
+@pytest.mark.parametrize("first_stays_up", [True, False])
+@story(nodes=5)
+async def test_a_slow_repair_gives_way_to_one_that_came_first(cluster, first_stays_up):
+    orders = await lose_the_only_replica(cluster)
+    reached, release = hold_heir(cluster["b"])
+    slow = asyncio.create_task(repair(cluster, via="b"))
+    await reached.wait()
+    cluster.isolate("b")
+    await cluster.until(lambda: not cluster["c"].node.links.reachable(cluster["b"].node.id))
+    await repair(cluster, via="c")
+    await orders.confirm(10, via="c")
+    if not first_stays_up:
+        await cluster.stop("c")
+    cluster.heal()
+    await cluster.until(lambda: cluster["b"].node.metadata.membership.mirrors)
+    await asyncio.sleep(3)
+    release.set()
+    await asyncio.gather(slow, return_exceptions=True)
+    await asyncio.sleep(3)
+    await cluster.restart("c")
+    assert len(await orders.drain()) == 10
+    assert cluster.queue_id("orders") not in cluster["b"].node.replicas.hosted
+
+
+@story()
+async def test_a_slow_repair_gives_way_to_a_leader_that_has_returned(cluster):
+    orders = await lose_the_only_replica(cluster)
+    reached, release = hold_heir(cluster["b"])
+    slow = cluster.background(repair(cluster, via="b"))
+    await reached.wait()
+    await cluster.restart("a")
+    await orders.confirm(10, via="b")
+    release.set()
+    await slow
     assert len(await orders.drain()) == 10

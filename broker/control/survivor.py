@@ -1,0 +1,252 @@
+"""A node's part in a forced recovery: it says what it has of a group, and may go on alone."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from random import Random
+from typing import Any, NamedTuple
+
+from broker.catalog.definitions import QueueDefinition
+from broker.hosting.dormant import DormantReplicas
+from broker.hosting.hosted import HostedReplica
+from broker.hosting.replicas import Replicas
+from broker.metadata.membership import UpdateNode
+from broker.metadata.metadata import Metadata
+from broker.peers import wire
+from broker.peers.calls import Call, Calls
+from broker.peers.directory import Directory
+from broker.peers.links import Links
+from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.queues.replicated.restoring import restore_state
+from broker.replication.mirrors import RecordedReplica
+from broker.replication.roster import FOUNDER, Roster
+from broker.storage.errors import NewerFormat
+from broker.storage.salvage import Restate
+
+logger = logging.getLogger("broker.control")
+
+INDEXES_PER_SECOND = 1 << 20  # Far more than a group can use.
+INDEXES_SKIPPED = 1 << 40  # More than the lost nodes could use in decades.
+INDEX_BY_CLOCK_MAX = 1 << 52  # The journal and JSON hold no more than twice this.
+
+STANDING = Call[[int], Sequence[Any] | None]("standing")
+HELD = Call[[int], Sequence[Sequence[int]]]("held")
+FORCE = Call[[int, int], str]("force")
+REOPEN = Call[[int, bool], None]("reopen")
+
+
+class Standing(NamedTuple):
+    """What one node has of a group. The greatest has, as a rule, the most to save."""
+
+    known_index: int  # Of the node's copy, if the group is the catalog or the membership.
+    is_running: bool
+    is_whole: bool = False
+    log_end: tuple[int, ...] = ()  # Its incarnation, term and index.
+    votes: bool = False
+    failure: str = ""  # Set if an I/O error, which may pass, keeps the replica closed.
+
+
+def _may_lead_alone(queue: QueueDefinition) -> bool:
+    return queue.type != "quorum" or bool(queue.original_type) or len(queue.nodes) == 1
+
+
+def index_after_recovery(index: int, incarnation: int) -> int:
+    """Where a forced catalog or membership goes on: above every index that another node may have.
+    So no queue id is used twice, and every node takes this state in place of its own.
+
+    An incarnation is a time in seconds, so this is also above an earlier recovery that the survivor
+    never heard of. If the clock is plainly wrong, only the survivor's index is there to go by.
+    """
+    by_clock = INDEXES_SKIPPED + incarnation * INDEXES_PER_SECOND
+    return by_clock if index < by_clock < INDEX_BY_CLOCK_MAX else index + INDEXES_SKIPPED
+
+
+class Survivor:
+    """Answers the node that carries out an operator's order; see `recovery.py`."""
+
+    def __init__(
+        self,
+        *,
+        links: Links,
+        calls: Calls,
+        directory: Directory,
+        metadata: Metadata,
+        replicas: Replicas,
+        dormant: DormantReplicas,
+        random: Random,
+        wall_ms: Callable[[], int],
+        timeout_s: float,
+    ) -> None:
+        self._links = links
+        self._calls = calls
+        self._directory = directory
+        self._metadata = metadata
+        self._replicas = replicas
+        self._dormant = dormant
+        self._random = random
+        self._wall_ms = wall_ms
+        self._timeout_s = timeout_s
+        self._catalog = metadata.catalog
+        self._membership = metadata.membership
+        self._id = links.node_id
+        self._forcing: set[int] = set()
+        calls.serve(STANDING, self._standing)
+        calls.serve(HELD, self._held)
+        calls.serve(FORCE, self._force)
+        calls.serve(REOPEN, self._reopen)
+
+    async def _standing(self, group: int) -> Standing | None:
+        if group > 0:
+            await self._wake(group)
+        await self._reopen(group, damaged_too=False)
+        self._refuse_if_forcing(group)
+        hosted = self._replicas.hosted.get(group)
+        shared = self._metadata.shared.get(group)
+        known_index = shared.index if shared else 0
+        if hosted:
+            log = hosted.replica.log
+            # One that has only been invited lacks no body, since it knows of none.
+            is_whole = log.last_index > 0 and not hosted.replica.backfill.missing
+            incarnation = hosted.replica.incarnation if log.last_index else 0
+            votes = hosted.replica.roster.has_voter(self._id, log.replica_id)
+            log_end = incarnation, log.last_term, log.last_index
+            return Standing(known_index, True, is_whole, log_end, votes)
+        path, error = self._replicas.paths.get(group), self._replicas.fenced.get(group)
+        if path and self._replicas.waits_out_shortage(group):
+            raise Unavailable(f"it waits out a shortage ({error})")
+        if path and isinstance(error, OSError):
+            return Standing(known_index, False, failure=f"it cannot open {path} ({error})")
+        return Standing(known_index, False) if shared or path else None
+
+    async def _held(self, queue_id: int) -> Sequence[Sequence[int]]:
+        """The bounds of the messages that it knows of, and of those that it has the bodies of.
+        Both include all in entries that are not applied."""
+        if (hosted := self._replicas.hosted.get(queue_id)) is None:
+            raise Unavailable(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
+        known, missing = hosted.replica.machine.live.copy(), hosted.replica.backfill.missing.copy()
+        for entry in await hosted.unapplied_commands():
+            known.add(entry.first, entry.first + entry.size)
+        return known.bounds, (known - missing).bounds
+
+    async def _wake(self, queue_id: int) -> None:
+        """Raises Unavailable if this node has a replica that it has yet to open."""
+        replicas = self._replicas
+
+        def has_been_seen() -> bool:
+            return queue_id <= replicas.seen_through or queue_id not in replicas.paths
+
+        await self._metadata.changed.until(has_been_seen, self._timeout_s / 2)
+        if not has_been_seen():
+            raise Unavailable("it is still opening its queues")
+        await self._dormant.wake_here(queue_id)
+
+    async def _reopen(self, group: int, damaged_too: bool) -> None:
+        """Try a fenced replica again: its fault may have been a full or failing disk."""
+        async with self._replicas.lock(group):
+            error = self._replicas.fenced.get(group)
+            worth_trying = error is not None and (damaged_too or isinstance(error, OSError))
+            if worth_trying and group in self._replicas.paths:
+                await self._replicas.open(group)
+
+    def _restater(self, queue_id: int) -> Restate:
+        catalog = self._catalog
+        now_ms = self._wall_ms()
+        if queue_id not in catalog.queues:
+            raise Unavailable("the queue was deleted meanwhile")
+        return partial(restore_state, catalog.settings(queue_id), now_ms)
+
+    async def _force(self, group: int, last_repair: int) -> str:
+        """Returns the node that the group goes on from: this one, unless another has come to lead.
+
+        `last_repair` is the incarnation in a queue's record as the replicas were compared.
+        """
+        self._refuse_if_forcing(group)
+        self._forcing.add(group)
+        try:
+            return await self._go_on_alone(group, last_repair)
+        finally:
+            self._forcing.discard(group)
+
+    def _refuse_if_forcing(self, group: int) -> None:
+        if group in self._forcing:
+            raise Unavailable("another repair is under way there")
+
+    async def _go_on_alone(self, group: int, last_repair: int) -> str:
+        replicas = self._replicas
+        await self._dormant.wake_here(group)
+        # No leader will ever say which of a survivor's last changes are committed, so all count.
+        survivor = replicas.hosted.get(group) if group in self._metadata.shared else None
+        unapplied = await survivor.unapplied_commands() if survivor else []
+        # One that stood still may be reading an order that was given up long ago.
+        if not replicas.is_accounted_for(group) or self._links.may_be_stale():
+            raise Unavailable("that node is not ready")
+        if isinstance(fault := replicas.fenced.get(group), NewerFormat):
+            raise PreconditionFailed(str(fault))
+        if lead := self._directory.lead(group):
+            return lead.node
+        was_running = group in replicas.hosted
+        hosted = await self._heir(group)
+        # A slow disk may have taken any time, and what was confirmed meanwhile must stand.
+        lead = self._directory.lead(group)
+        if lead or self._membership.recorded_incarnation(group) > last_repair:
+            if not was_running:
+                self._withdraw(hosted, fault)
+            if lead:
+                return lead.node
+            raise Unavailable("another repair came first: try again if the queue stays down")
+        logger.warning(
+            "forcing %s to go on from this node's replica alone", self._metadata.label(group)
+        )
+        incarnation, epoch = await self._record_repair(hosted)
+        if shared := self._metadata.shared.get(group):
+            for entry in unapplied:
+                shared.apply(entry)
+            shared.leap_to(index_after_recovery(shared.index, incarnation))
+        hosted.run(hosted.replica.force_sole, incarnation, epoch, shared.index if shared else 0)
+        await self._metadata.changed.until(lambda: self._directory.leads(group), self._timeout_s)
+        if group == wire.CATALOG:
+            await self._metadata.membership_state.change(UpdateNode(self._id, {"type": "disc"}))
+        return self._id
+
+    async def _heir(self, group: int) -> HostedReplica:
+        """The replica that runs here, or else a salvaged or an empty one."""
+        replicas = self._replicas
+        async with replicas.lock(group):
+            if group not in replicas.hosted and group in replicas.paths and group > 0:
+                await replicas.open(group, self._restater(group), start=False)
+            elif group not in replicas.hosted:
+                if isinstance(error := replicas.fenced.get(group), OSError) and group < 0:
+                    raise Unavailable(f"its replica has failed meanwhile ({error}): try again")
+                await replicas.erase(group, keep_damaged=True)
+                replica_id = self._random.getrandbits(62) + FOUNDER + 1
+                replicas.host(group, await replicas.create(group, replica_id, Roster()))
+        if (hosted := replicas.hosted.get(group)) is None:
+            raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
+        return hosted
+
+    def _withdraw(self, heir: HostedReplica, fault: BaseException | None) -> None:
+        """A salvaged replica may lack entries that it has acknowledged, so it must not vote."""
+        if heir.replica.log.last_index == 0:
+            self._replicas.discard(heir.group)
+        elif fault:
+            self._replicas.fence(heir, fault)
+
+    async def _record_repair(self, hosted: HostedReplica) -> tuple[int, int]:
+        """Returns the new incarnation, and the epoch of the record that names it, if one does.
+
+        Only a queue's record can stop a lost replica that needs no peer. The survivor of two nodes
+        cannot change the record, and goes on without it if every lost replica needs a peer.
+        """
+        replica = hosted.replica
+        queue = self._catalog.queues.get(hosted.group)
+        # The clock ranks this above an earlier repair that neither the replica nor a record knows.
+        incarnation = max(replica.incarnation + 1, self._wall_ms() // 1000)
+        if not queue or not (self._directory.lead(wire.MEMBERSHIP) or _may_lead_alone(queue)):
+            return incarnation, 0
+        record = self._membership.record_of(queue)
+        own = RecordedReplica(self._id, replica.log.replica_id, True)
+        alone = record.promoting(own, replica.log.term, lambda _: False)
+        alone = alone._replace(incarnation=max(incarnation, record.incarnation + 1))
+        if not await self._metadata.swap_record(queue.id, alone):
+            raise Unavailable("the queue changed meanwhile: try again")
+        return alone.incarnation, alone.epoch
