@@ -112,8 +112,9 @@ class ForcedRecovery:
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node
         for node, standing in survivors.items():
-            # A queue's replica is salvaged if it is chosen. A cluster group's would be set aside.
-            if standing.failure and (node != best or group < 0):
+            # Salvage gives up for good what cannot be read now. Only an order that would settle
+            # for an empty replica goes that far.
+            if standing.failure and (node != best or fallback is None):
                 raise self._unheard(node, group, standing.failure)
         if (heir := best or fallback) is None:
             return None

@@ -114,9 +114,19 @@ class Survivor:
         path, error = self._replicas.paths.get(group), self._replicas.fenced.get(group)
         if path and self._replicas.waits_out_shortage(group):
             raise Unavailable(f"it waits out a shortage ({error})")
-        if path and isinstance(error, OSError):
-            return Standing(known_index, False, failure=f"it cannot open {path} ({error})")
-        return Standing(known_index, False) if shared or path else None
+        return (
+            Standing(known_index, False, failure=self._failure(group)) if shared or path else None
+        )
+
+    def _failure(self, group: int) -> str:
+        """Empty unless an I/O error, which may pass, hides what this node knows."""
+        path, error = self._replicas.paths.get(group), self._replicas.fenced.get(group)
+        # A cluster group's replica that has run since the start has left its state in memory.
+        shared = self._metadata.shared.get(group)
+        is_in_memory = shared and shared.replica and shared.trusted
+        if path and isinstance(error, OSError) and not is_in_memory:
+            return f"it cannot open {path} ({error})"
+        return ""
 
     async def _held(self, queue_id: int) -> Sequence[Sequence[int]]:
         """The bounds of the messages that it knows of, and of those that it has the bodies of.
@@ -180,17 +190,17 @@ class Survivor:
         # One that stood still may be reading an order that was given up long ago.
         if not replicas.is_accounted_for(group) or self._links.may_be_stale():
             raise Unavailable("that node is not ready")
-        if isinstance(fault := replicas.fenced.get(group), NewerFormat):
-            raise PreconditionFailed(str(fault))
+        if isinstance(error := replicas.fenced.get(group), NewerFormat):
+            raise PreconditionFailed(str(error))
         if lead := self._directory.lead(group):
             return lead.node
-        was_running = group in replicas.hosted
+        is_new = group not in replicas.paths
         hosted = await self._heir(group)
         # A slow disk may have taken any time, and what was confirmed meanwhile must stand.
         lead = self._directory.lead(group)
         if lead or self._membership.recorded_incarnation(group) > last_repair:
-            if not was_running:
-                self._withdraw(hosted, fault)
+            if is_new and hosted.replica.log.last_index == 0:
+                replicas.discard(group)
             if lead:
                 return lead.node
             raise Unavailable("another repair came first: try again if the queue stays down")
@@ -215,21 +225,14 @@ class Survivor:
             if group not in replicas.hosted and group in replicas.paths and group > 0:
                 await replicas.open(group, self._restater(group), start=False)
             elif group not in replicas.hosted:
-                if isinstance(error := replicas.fenced.get(group), OSError) and group < 0:
-                    raise Unavailable(f"its replica has failed meanwhile ({error}): try again")
+                if failure := self._failure(group):
+                    raise Unavailable(f"that node has failed meanwhile: {failure}")
                 await replicas.erase(group, keep_damaged=True)
                 replica_id = self._random.getrandbits(62) + FOUNDER + 1
                 replicas.host(group, await replicas.create(group, replica_id, Roster()))
         if (hosted := replicas.hosted.get(group)) is None:
             raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
         return hosted
-
-    def _withdraw(self, heir: HostedReplica, fault: BaseException | None) -> None:
-        """A salvaged replica may lack entries that it has acknowledged, so it must not vote."""
-        if heir.replica.log.last_index == 0:
-            self._replicas.discard(heir.group)
-        elif fault:
-            self._replicas.fence(heir, fault)
 
     async def _record_repair(self, hosted: HostedReplica) -> tuple[int, int]:
         """Returns the new incarnation, and the epoch of the record that names it, if one does.

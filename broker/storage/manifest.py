@@ -198,7 +198,6 @@ class Manifest:
         covered = self.archives + self.sealed_up_to(checkpoint.index)
         saved = {
             **checkpoint._asdict(),
-            "replica_id": self.replica_id,  # For a salvage that has lost the manifest.
             "summaries": {segment.serial: segment.summary() for segment in covered},
         }
         write_document(self.disk, self.checkpoint_path, saved, durable=self.durable)

@@ -32,7 +32,7 @@ def salvage_store(
     pending = pending or Pending(path, 0)
     if pending.memory and not disk.exists(path):
         pending.memory.spill()
-    journalled = Journalled(pending.replica_id, pending.end, *pending.for_salvage())
+    journalled = Journalled(pending.end, *pending.for_salvage())
     return Store.salvage(
         disk, path, segment_bytes_max=segment_bytes_max, restate=restate, journalled=journalled
     )

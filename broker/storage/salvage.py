@@ -5,6 +5,7 @@ interrupted can be run again.
 """
 
 import errno
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -26,6 +27,7 @@ from broker.storage.segment import RECORDS_START, Segment
 
 _BLOCK_BYTES = 4096
 _NO_NUMBER = 1 << 64
+_SALVAGED_IDS_START = 1 << 61  # Far from a founder's id.
 
 # Makes a checkpoint's state from its messages, ascending, and the count of those that are gone.
 Restate = Callable[[Iterator[Bodies], int], bytes]
@@ -34,7 +36,6 @@ Restate = Callable[[Iterator[Bodies], int], bytes]
 class Journalled(NamedTuple):
     """What can still be read of a replica in the journal."""
 
-    replica_id: int
     position: int
     entries: Sequence[Entry]
     votes: Sequence[tuple[int, str | None]]
@@ -84,8 +85,7 @@ def rebuild(
         tail.synced = max(tail.synced, disk.size(tail.path) if disk.exists(tail.path) else 0)
     state_is_lost = False
     try:
-        checkpoint, saved = old.read_checkpoint()
-        old.replica_id = saved["replica_id"]
+        checkpoint, _ = old.read_checkpoint()
     except Damaged as error:
         damaged.append(error.path)
         # One entry early, so that the log starts with a gap: its producers' chains are unknown.
@@ -96,12 +96,13 @@ def rebuild(
 
     for each in dict.fromkeys(damaged + [segment.path for segment in broken]):
         _keep_copy(disk, each)
-    new = Manifest(disk, path, old.durable, old.replica_id, old.term, old.vote, old.next_serial)
+    # It may lack entries that it has acknowledged, so no roster may know it and count its vote.
+    replica_id = _SALVAGED_IDS_START + secrets.randbelow(_SALVAGED_IDS_START)
+    new = Manifest(disk, path, old.durable, replica_id, old.term, old.vote, old.next_serial)
     new.base_index = checkpoint.index
     new.base_term = checkpoint.term
     new.archives = healthy
     new.live = old.live
-    new.replica_id = old.replica_id or journalled.replica_id
     new.position = max(old.position, journalled.position)
     new.term, new.vote = max(
         [(old.term, old.vote), *journalled.votes], key=lambda it: (it[0], it[1] is not None)

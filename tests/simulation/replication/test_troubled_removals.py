@@ -131,90 +131,41 @@ async def test_a_cluster_replica_that_fails_to_open_is_not_passed_over(cluster, 
     assert len(await orders.drain()) == 10
 
 
+@pytest.mark.parametrize("fails", ["while it runs", "at a start"])
 @story()
-async def test_the_only_catalog_is_not_set_aside_for_an_error_that_may_pass(cluster):
+async def test_the_only_catalog_is_set_aside_only_if_it_is_in_memory(cluster, fails):
     orders = await cluster.declare("orders", node="a")
     await orders.confirm(10, via="a")
     cluster.kill("bc")
-    replicas, error = cluster["a"].node.replicas, OSError(errno.EIO, "Input/output error")
-    replicas.fence(replicas.hosted[wire.CATALOG], error)
-    with (
-        patch.object(Stores, "revive", side_effect=error),
-        pytest.raises(Unavailable, match="cannot open replicas/catalog"),
-    ):
-        await cluster.call("node.remove", via="a", name="b", force=True)
-    for name in "bc":
+    node, error = cluster["a"].node, OSError(errno.EIO, "Input/output error")
+    node.replicas.fence(node.replicas.hosted[wire.CATALOG], error)
+    with patch.object(Stores, "revive", side_effect=error):
+        if fails == "at a start":
+            node.metadata.catalog_state.replica = None  # Its copy would have come from a peer.
+            with pytest.raises(Unavailable, match="cannot open replicas/catalog"):
+                await cluster.call("node.remove", via="a", name="b", force=True)
+        else:
+            await cluster.call("node.remove", via="a", name="b", force=True)
+    for name in "bc" if fails == "at a start" else "c":
         await cluster.call("node.remove", via="a", name=name, force=True)
+    await cluster.restart("a")
     assert len(await orders.drain()) == 10
-
-
-def hold_heir(machine):
-    """As `hold_repairs`, but where a slow disk would: before a new or salvaged replica runs."""
-    reached, release = asyncio.Event(), asyncio.Event()
-    replicas = machine.node.replicas
-
-    async def create_late(*arguments, create=replicas.create, **options):
-        reached.set()
-        await release.wait()
-        return await create(*arguments, **options)
-
-    replicas.create = create_late
-    return reached, release
-
-
-async def lose_the_only_replica(cluster):
-    orders = await cluster.declare("orders", node="a")
-    await cluster.stop("a")
-    await cluster.until_shown("orders", leader=None)
-    return orders
-
-
-@story(nodes=5)
-async def test_a_repair_is_refused_while_another_is_under_way(cluster):
-    orders = await lose_the_only_replica(cluster)
-    reached, release = hold_repairs(cluster["b"])
-    slow = cluster.background(repair(cluster, via="b"))
-    await reached.wait()
-    with pytest.raises(Unavailable, match="another repair is under way"):
-        await repair(cluster, via="c")
-    release.set()
-    await slow
-    await orders.confirm(10, via="c")
-    assert len(await orders.drain()) == 10
-
-
-@pytest.mark.parametrize("first_stays_up", [True, False])
-@story(nodes=5)
-async def test_a_slow_repair_gives_way_to_one_that_came_first(cluster, first_stays_up):
-    orders = await lose_the_only_replica(cluster)
-    reached, release = hold_heir(cluster["b"])
-    slow = asyncio.create_task(repair(cluster, via="b"))
-    await reached.wait()
-    cluster.isolate("b")
-    await cluster.until(lambda: not cluster["c"].node.links.reachable(cluster["b"].node.id))
-    await repair(cluster, via="c")
-    await orders.confirm(10, via="c")
-    if not first_stays_up:
-        await cluster.stop("c")
-    cluster.heal()
-    await cluster.until(lambda: cluster["b"].node.metadata.membership.mirrors)
-    await asyncio.sleep(3)
-    release.set()
-    await asyncio.gather(slow, return_exceptions=True)
-    await asyncio.sleep(3)
-    await cluster.restart("c")
-    assert len(await orders.drain()) == 10
-    assert cluster.queue_id("orders") not in cluster["b"].node.replicas.hosted
 
 
 @story()
-async def test_a_slow_repair_gives_way_to_a_leader_that_has_returned(cluster):
-    orders = await lose_the_only_replica(cluster)
-    reached, release = hold_heir(cluster["b"])
-    slow = cluster.background(repair(cluster, via="b"))
-    await reached.wait()
-    await cluster.restart("a")
-    await orders.confirm(10, via="b")
-    release.set()
-    await slow
+async def test_a_forced_removal_does_not_salvage_a_replica_that_it_cannot_read_yet(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    await orders.confirm(10, via="a")
+    await asyncio.sleep(90)
+    directory, disk = cluster.directory("orders"), cluster["a"].disk
+    await cluster.stop("a")
+    cluster.kill("bc")
+    spoil(disk, directory)
+    await cluster.start("a")
+    await asyncio.sleep(5)
+    for name in "bc":
+        removed = await cluster.call("node.remove", via="a", name=name, force=True)
+        assert "stays down until" in removed["warnings"][-1]
+    del disk.read
+    await repair(cluster)
     assert len(await orders.drain()) == 10

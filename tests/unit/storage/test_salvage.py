@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from broker.replication.roster import FOUNDER
 from broker.storage.entry import GAP, Checkpoint, Entry
 from broker.storage.errors import Damaged
 from broker.storage.manifest import LIVE_RUNS_MAX
@@ -31,7 +32,8 @@ def test_a_bad_entry_becomes_an_empty_one_and_the_file_is_kept(replica, disk):
 
     assert replica.salvage().entries() == written
     assert replica.held == numbers_of(written)
-    assert (replica.log.replica_id, replica.log.term, replica.log.vote) == (42, 1, "a")
+    assert (replica.log.term, replica.log.vote) == (1, "a")
+    assert replica.log.replica_id not in (42, FOUNDER)
     written += replica.write(1)
     assert replica.open().entries() == written
     assert content(disk, f"{path}.damaged-1") == damaged
@@ -86,7 +88,7 @@ def test_a_lost_manifest_is_worked_out_from_the_other_files(replica, disk):
     written += replica.write(20, term=3)
     disk.remove(f"{PATH}/manifest")
     assert replica.salvage().entries() == written[16:]
-    assert (replica.log.replica_id, replica.log.term, replica.recovered.index) == (42, 3, 16)
+    assert (replica.log.term, replica.recovered.index) == (3, 16)
     assert replica.held == numbers_of(written)
 
 
