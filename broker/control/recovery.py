@@ -8,7 +8,7 @@ from typing import Any
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
-from broker.control.survivor import FORCE, HELD, REOPEN, STANDING, Standing
+from broker.control.survivor import FORCE, INVENTORY, REOPEN, SALVAGE, STANDING, Standing
 from broker.hosting.replicas import LACKS
 from broker.metadata.metadata import Metadata
 from broker.metadata.shared_state import Check
@@ -16,10 +16,11 @@ from broker.peers.calls import Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
+from broker.queues.replicated.inventory import Inventory
 from broker.ranges import Ranges
 
 REPAIR_ELECTION_WAIT_S = 2.0
-SALVAGE_WAIT_S = 600.0
+DISK_WAIT_S = 600.0
 
 
 class ForcedRecovery:
@@ -107,52 +108,61 @@ class ForcedRecovery:
         """
         last_repair = self._membership.recorded_incarnation(group)
         survivors = await self._survivors(group, witnesses)
+        if group > 0 and not all(standing.is_running for standing in survivors.values()):
+            await self._salvage(group, survivors, check, may_end_empty=fallback is not None)
+            survivors = await self._survivors(group, witnesses | survivors.keys())
         best = await self._best(group, survivors)
         check()
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node
         for node, standing in survivors.items():
-            # Salvage gives up for good what cannot be read now. Only an order that would settle
-            # for an empty replica goes that far.
-            if standing.failure and (node != best or fallback is None):
+            if standing.failure:
                 raise self._unheard(node, group, standing.failure)
         if (heir := best or fallback) is None:
             return None
-        return await self._calls.call(heir, FORCE(group, last_repair), timeout_s=SALVAGE_WAIT_S)
+        return await self._calls.call(heir, FORCE(group, last_repair), timeout_s=DISK_WAIT_S)
+
+    async def _salvage(
+        self, queue_id: int, survivors: dict[str, Standing], check: Check, may_end_empty: bool
+    ) -> None:
+        """Get the damaged replicas running, so that they can be compared with the rest.
+
+        An I/O error may pass, whereas salvage gives up for good what it cannot read. So an
+        unreadable replica is salvaged only by an order that would settle for an empty one, and
+        only if all the others are unfinished copies.
+        """
+        closed = [node for node, standing in survivors.items() if not standing.is_running]
+        is_last_hope = len(closed) == 1 and not any(it.votes for it in survivors.values())
+        unreadable_too = may_end_empty and is_last_hope
+        if not unreadable_too and any(survivors[node].failure for node in closed):
+            return
+        for node in closed:
+            check()
+            try:
+                call = SALVAGE(queue_id, unreadable_too)
+                await self._calls.call(node, call, timeout_s=DISK_WAIT_S)
+            except BrokerError as error:
+                raise self._unheard(node, queue_id, str(error)) from None
 
     async def _best(self, group: int, survivors: dict[str, Standing]) -> str | None:
-        if not survivors:
-            return None
-        if source := self._damaged_source(group, survivors):
-            return source
-        best = max(survivors, key=survivors.__getitem__)
-        newest = max(survivors, key=lambda node: survivors[node].log_end)
-        running = [node for node in survivors if survivors[node].is_running]
-        is_current = survivors[best].log_end == survivors[newest].log_end
-        if group < 0 or len(running) < 2 or (is_current and survivors[best].is_whole):
-            return best
-        # Each lacks older messages or later ones. Only the newest knows which are still wanted.
-        try:
-            answers = {node: await self._calls.call(node, HELD(group)) for node in running}
-        except BrokerError as error:
-            raise Unavailable(f"its replicas could not be compared: {error}") from None
-        wanted = Ranges(answers[newest][0])
-        saved = {node: len(Ranges(held) & wanted) for node, (_, held) in answers.items()}
-        return max(running, key=lambda node: (saved[node], survivors[node]))
+        """Of a queue's replicas, the one that has the most of what the newest still wants."""
+        running = {node: it for node, it in survivors.items() if it.is_running}
+        if group < 0 or len(running) < 2:
+            return max(survivors, key=survivors.__getitem__, default=None)
+        inventories = {}
+        for node in running:
+            try:
+                answer = await self._calls.call(node, INVENTORY(group), timeout_s=DISK_WAIT_S)
+            except BrokerError as error:
+                raise self._unheard(node, group, str(error)) from None
+            inventories[node] = Inventory._make(answer)
+        # Of two logs that end alike, one that was not salvaged knows better.
+        newest = max(running, key=lambda node: (running[node].log_end, running[node].votes))
 
-    def _damaged_source(self, group: int, survivors: dict[str, Standing]) -> str | None:
-        """The node of a damaged replica, if all that run are unfinished copies. Copying is what
-        finds damage. Salvage costs the damaged messages, whereas a copy lacks all that follow."""
-        running = {node for node, standing in survivors.items() if standing.is_running}
-        damaged = [node for node in survivors if node not in running]
-        queue = self._catalog.queues.get(group)
-        if queue is None or any(survivors[node].votes for node in running):
-            return None
-        if queue.type == "quorum" and not queue.conversion:
-            return next(iter(damaged), None)
-        record, mirroring = self._membership.record_of(queue), self._catalog.mirroring(group)
-        were_whole = {each.node for each in (*record.heirs(False), *record.lapsed)}
-        were_voters = queue.type != "quorum" and queue.conversion
-        if running & were_whole or were_voters or (mirroring and not mirroring.automatic_sync):
-            return None
-        return record.master.node if record.master.node in damaged else None
+        def merit(node: str) -> tuple[int, bool, Standing]:
+            # Since a repair, the same number may name another message on a replica that it gave up.
+            is_current = running[node].log_end[0] == running[newest].log_end[0]
+            wanted = inventories[newest].wanted if is_current else inventories[newest].inherited
+            return len(Ranges(inventories[node].held) & Ranges(wanted)), is_current, running[node]
+
+        return max(running, key=merit)

@@ -17,11 +17,11 @@ from broker.peers.calls import Call, Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import PreconditionFailed, Unavailable
+from broker.queues.replicated.inventory import Inventory, take_inventory
 from broker.queues.replicated.restoring import restore_state
 from broker.replication.mirrors import RecordedReplica
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.errors import NewerFormat
-from broker.storage.salvage import Restate
 
 logger = logging.getLogger("broker.control")
 
@@ -30,7 +30,8 @@ INDEXES_SKIPPED = 1 << 40  # More than the lost nodes could use in decades.
 INDEX_BY_CLOCK_MAX = 1 << 52  # The journal and JSON hold no more than twice this.
 
 STANDING = Call[[int], Sequence[Any] | None]("standing")
-HELD = Call[[int], Sequence[Sequence[int]]]("held")
+SALVAGE = Call[[int, bool], None]("salvage")
+INVENTORY = Call[[int], Sequence[Sequence[int]]]("inventory")
 FORCE = Call[[int, int], str]("force")
 REOPEN = Call[[int, bool], None]("reopen")
 
@@ -91,7 +92,8 @@ class Survivor:
         self._id = links.node_id
         self._forcing: set[int] = set()
         calls.serve(STANDING, self._standing)
-        calls.serve(HELD, self._held)
+        calls.serve(SALVAGE, self._salvage)
+        calls.serve(INVENTORY, self._inventory)
         calls.serve(FORCE, self._force)
         calls.serve(REOPEN, self._reopen)
 
@@ -107,9 +109,8 @@ class Survivor:
             log = hosted.replica.log
             # One that has only been invited lacks no body, since it knows of none.
             is_whole = log.last_index > 0 and not hosted.replica.backfill.missing
-            incarnation = hosted.replica.incarnation if log.last_index else 0
             votes = hosted.replica.roster.has_voter(self._id, log.replica_id)
-            log_end = incarnation, log.last_term, log.last_index
+            log_end = self._incarnation(hosted), log.last_term, log.last_index
             return Standing(known_index, True, is_whole, log_end, votes)
         path, error = self._replicas.paths.get(group), self._replicas.fenced.get(group)
         if path and self._replicas.waits_out_shortage(group):
@@ -117,6 +118,20 @@ class Survivor:
         return (
             Standing(known_index, False, failure=self._failure(group)) if shared or path else None
         )
+
+    def _incarnation(self, hosted: HostedReplica) -> int:
+        """Salvage may have cost it the roster that says which, and then the record must tell."""
+        replica, log = hosted.replica, hosted.replica.log
+        if not log.last_index:
+            return 0
+        if queue := self._catalog.queues.get(hosted.group):
+            record = self._membership.record_of(queue)
+            was_master = (
+                record.master.node == self._id and record.master.replica_id != log.replica_id
+            )
+            if was_master or (not replica.roster.members and log.last_term >= record.epoch):
+                return max(replica.incarnation, record.incarnation)
+        return replica.incarnation
 
     def _failure(self, group: int) -> str:
         """Empty unless an I/O error, which may pass, hides what this node knows."""
@@ -128,15 +143,20 @@ class Survivor:
             return f"it cannot open {path} ({error})"
         return ""
 
-    async def _held(self, queue_id: int) -> Sequence[Sequence[int]]:
-        """The bounds of the messages that it knows of, and of those that it has the bodies of.
-        Both include all in entries that are not applied."""
+    async def _inventory(self, queue_id: int) -> Inventory:
         if (hosted := self._replicas.hosted.get(queue_id)) is None:
             raise Unavailable(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
-        known, missing = hosted.replica.machine.live.copy(), hosted.replica.backfill.missing.copy()
-        for entry in await hosted.unapplied_commands():
-            known.add(entry.first, entry.first + entry.size)
-        return known.bounds, (known - missing).bounds
+        encode_state, _ = hosted.replica.machine.freeze()
+        missing, repaired_ms = (
+            hosted.replica.backfill.missing.copy(),
+            self._incarnation(hosted) * 1000,
+        )
+        unapplied = await hosted.unapplied_commands()
+
+        def job() -> Inventory:
+            return take_inventory(encode_state(), unapplied, missing, repaired_ms)
+
+        return await hosted.ask(partial(hosted.offload, job))
 
     async def _wake(self, queue_id: int) -> None:
         """Raises Unavailable if this node has a replica that it has yet to open."""
@@ -158,12 +178,20 @@ class Survivor:
             if worth_trying and group in self._replicas.paths:
                 await self._replicas.open(group)
 
-    def _restater(self, queue_id: int) -> Restate:
-        catalog = self._catalog
-        now_ms = self._wall_ms()
-        if queue_id not in catalog.queues:
-            raise Unavailable("the queue was deleted meanwhile")
-        return partial(restore_state, catalog.settings(queue_id), now_ms)
+    async def _salvage(self, queue_id: int, unreadable_too: bool) -> None:
+        """Get a fenced replica running, with no vote. What cannot be read now is lost for good."""
+        replicas = self._replicas
+        async with replicas.lock(queue_id):
+            if not self._links.in_service or self._links.may_be_stale():
+                raise Unavailable("that node is not ready")
+            if queue_id not in self._catalog.queues:
+                raise Unavailable("the queue was deleted meanwhile")
+            if not unreadable_too and (failure := self._failure(queue_id)):
+                raise Unavailable(failure)
+            is_fenced = queue_id in replicas.fenced and queue_id in replicas.paths
+            if is_fenced and not self._directory.lead(queue_id):
+                restate = partial(restore_state, self._catalog.settings(queue_id), self._wall_ms())
+                await replicas.open(queue_id, restate)
 
     async def _force(self, group: int, last_repair: int) -> str:
         """Returns the node that the group goes on from: this one, unless another has come to lead.
@@ -219,20 +247,18 @@ class Survivor:
         return self._id
 
     async def _heir(self, group: int) -> HostedReplica:
-        """The replica that runs here, or else a salvaged or an empty one."""
+        """The replica that runs here, or else an empty one. That never replaces a queue's."""
         replicas = self._replicas
         async with replicas.lock(group):
-            if group not in replicas.hosted and group in replicas.paths and group > 0:
-                await replicas.open(group, self._restater(group), start=False)
-            elif group not in replicas.hosted:
-                if failure := self._failure(group):
-                    raise Unavailable(f"that node has failed meanwhile: {failure}")
-                await replicas.erase(group, keep_damaged=True)
-                replica_id = self._random.getrandbits(62) + FOUNDER + 1
-                replicas.host(group, await replicas.create(group, replica_id, Roster()))
-        if (hosted := replicas.hosted.get(group)) is None:
-            raise PreconditionFailed(f"nothing could be salvaged: {replicas.fenced.get(group)}")
-        return hosted
+            if hosted := replicas.hosted.get(group):
+                return hosted
+            if failure := self._failure(group):
+                raise Unavailable(f"that node has failed meanwhile: {failure}")
+            if group > 0 and group in replicas.paths:
+                raise PreconditionFailed(f"its replica cannot run: {replicas.fenced.get(group)}")
+            await replicas.erase(group, keep_damaged=True)
+            replica_id = self._random.getrandbits(62) + FOUNDER + 1
+            return replicas.host(group, await replicas.create(group, replica_id, Roster()))
 
     async def _record_repair(self, hosted: HostedReplica) -> tuple[int, int]:
         """Returns the new incarnation, and the epoch of the record that names it, if one does.

@@ -16,7 +16,7 @@ from broker.replication.host import Machine, Timer, Tuning
 from broker.replication.leader import Leader
 from broker.replication.replica import APPLY_BYTES_MAX, Replica, Unsound
 from broker.storage.disk import Disk
-from broker.storage.entry import COMMAND, Entry
+from broker.storage.entry import COMMAND, GAP, Entry
 from broker.storage.errors import StorageError
 from broker.storage.log import Log
 from broker.turn import Turn
@@ -185,7 +185,8 @@ class HostedReplica:
         return answer.result()
 
     async def unapplied_commands(self) -> list[Entry]:
-        """After a restart these are all since the checkpoint, whether committed or not."""
+        """After a restart these are all since the checkpoint, whether committed or not. Those of
+        a salvaged log include its gaps."""
         log = self.replica.log
         entries: list[Entry] = []
         index = self.replica.applied_index
@@ -196,7 +197,7 @@ class HostedReplica:
                 raise Unavailable(f"{self.label} changed meanwhile: try again")
             entries += more
             index = more[-1].index
-        return [entry for entry in entries if entry.kind == COMMAND and entry.command]
+        return [it for it in entries if it.kind == GAP or (it.kind == COMMAND and it.command)]
 
     def _leader(self) -> Leader:
         self.catch_up()

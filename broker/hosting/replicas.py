@@ -224,7 +224,7 @@ class Replicas:
             self._marked_through = max(self._marked_through, mark)
         return store
 
-    async def open(self, group: int, restate: Restate | None = None, start: bool = True) -> None:
+    async def open(self, group: int, restate: Restate | None = None) -> None:
         """With `restate`, salvage it."""
         self.fenced.pop(group, None)
         self._last_reigns[group] = self._last_reign(group)  # Its row is about to go.
@@ -244,9 +244,8 @@ class Replicas:
             hosted.replica.is_warm = group in self._interrupted
             self._interrupted.discard(group)
             self._last_reigns.pop(group, None)
-            if start:
-                hosted.run(hosted.replica.election.start)
-            if start and group in self._metadata.membership.mirrors:
+            hosted.run(hosted.replica.election.start)
+            if group in self._metadata.membership.mirrors:
                 hosted.on_change()  # Its record may tell of a repair.
 
     def host(self, group: int, store: AnyStore) -> HostedReplica:

@@ -23,7 +23,7 @@ from broker.records import flatten
 from broker.storage.entry import COMMAND, Bodies, Entry
 
 _PRODUCER = b""  # Neither a client nor a queue has this id.
-_NO_NUMBER = 1 << 63
+NO_NUMBER = 1 << 63
 
 
 def restore_state(
@@ -46,7 +46,7 @@ def restore_state(
     apply(0, commands.Seen(state.queued.bounds))
     # That count covers what is missing before the log's first message, which must not count again.
     state.lost = lost_count
-    state.next_number = _NO_NUMBER
+    state.next_number = NO_NUMBER
     encode, _ = state.freeze()
     return encode()
 

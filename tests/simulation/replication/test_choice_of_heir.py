@@ -135,8 +135,9 @@ async def test_of_an_old_whole_mirror_and_a_new_partial_one_the_fuller_goes_on(
     assert (await repair(cluster))["messages"] == saved
 
 
+@pytest.mark.parametrize("restarts", [False, True])
 @story()
-async def test_messages_that_were_acked_since_do_not_count_for_an_old_mirror(cluster):
+async def test_messages_that_were_acked_since_do_not_count_for_an_old_mirror(cluster, restarts):
     orders = await cluster.declare("orders", node="a")
     await mirror_on(cluster, "ab")
     await orders.confirm(30, via="a")
@@ -146,7 +147,48 @@ async def test_messages_that_were_acked_since_do_not_count_for_an_old_mirror(clu
     await orders.consume(29, via="a", prefetch=1)
     await cluster.until(lambda: cluster.replica("c", "orders").backfill.missing_count == 1)
     await lose(cluster, "a", returning="b")
+    if restarts:  # The acks are then in its log, but not applied.
+        await cluster.restart("c")
+        await cluster.ready()
     assert await repair(cluster) == {"messages": 20, "messages_lost": 1}
+
+
+async def repair_without(cluster, name, via):
+    await cluster.stop(name)
+    await cluster.until_shown("orders", leader=None, via=via)
+    await repair(cluster, via=via)
+
+
+@story(nodes=5)
+async def test_other_messages_under_the_same_numbers_do_not_count_for_an_abandoned_replica(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await repair_without(cluster, "a", via="b")
+    await cluster.restart("b")
+    await orders.confirm(30, via="b")
+    first = cluster.replica("b", "orders").machine.live.first
+    await repair_without(cluster, "b", via="c")
+    await orders.confirm(1, via="c")
+    assert cluster.replica("c", "orders").machine.live.first == first
+    await mirror_on(cluster, "cd")
+    await orders.confirm(20, via="c")
+    await lose(cluster, "c", returning="b")
+    assert await repair(cluster, via="d") == {"messages": 20, "messages_lost": 1}
+
+
+@story(nodes=5)
+async def test_messages_that_a_repair_kept_count_for_an_abandoned_replica(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await mirror_on(cluster, "ab")
+    await orders.confirm(30, via="a")
+    await cluster.stop("b")
+    await cluster.until_shown("orders", online=["a"])
+    await orders.confirm(1, via="a")
+    await lose(cluster, "a", returning="b")
+    await repair(cluster, via="b")
+    await mirror_on(cluster, "bc")
+    await orders.confirm(2, via="b")
+    await lose(cluster, "b", returning="a")
+    assert (await repair(cluster, via="c"))["messages"] == 31
 
 
 @pytest.mark.parametrize("older", "bc")

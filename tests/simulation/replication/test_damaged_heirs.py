@@ -1,0 +1,122 @@
+"""A repair compares damaged replicas with the rest, by the messages that each would save."""
+
+import asyncio
+import errno
+from unittest.mock import patch
+
+import pytest
+
+from broker.control.survivor import Survivor
+from tests.simulation.replication.test_choice_of_heir import repair, spoil
+from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
+from tests.simulator.cluster import story
+
+pytestmark = IN_SEGMENTS
+
+
+def damage(cluster, name, what):
+    disk, directory = cluster[name].disk, cluster.directory("orders")
+    segment = newest_segment(cluster, name, "orders")
+    if what == "record":
+        disk.flip_bit(segment, disk.size(segment) // 3)
+    elif what == "most records":
+        for offset in range(1000, disk.size(segment) - 150_000, 50_000):
+            disk.flip_bit(segment, offset)
+    else:
+        for file in disk.list_directory(directory):
+            if file.endswith(what):
+                disk.flip_bit(f"{directory}/{file}", 40)
+
+
+async def fill(orders, batches, via):
+    for _ in range(batches):
+        await orders.confirm(10, size=10_000, via=via)
+    await asyncio.sleep(5)
+
+
+async def two_survive(cluster, *, on_both, later, acked=0, order=1):
+    """Returns the stopped nodes of the newest replica and of one that lags."""
+    three = {"x-quorum-initial-group-size": 3}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=three)
+    lagging, newest, lost = sorted((await cluster.show("orders"))["members"])[::order]
+    await fill(orders, on_both, newest)
+    await cluster.stop(lagging)
+    await fill(orders, later, newest)
+    if acked:
+        await orders.consume(acked, via=newest, prefetch=1)
+        await asyncio.sleep(1)
+    cluster.kill(lost)
+    await cluster.stop(newest)
+    return newest, lagging
+
+
+async def saved_by_repair(cluster, nodes):
+    await cluster.start(nodes)
+    await asyncio.sleep(8)
+    assert (await cluster.show("orders", via=nodes[0]))["leader"] is None
+    return (await repair(cluster, via=nodes[0]))["messages"]
+
+
+@pytest.mark.parametrize(("what", "saved"), [("record", 110), ("checkpoint", 120)])
+@story(nodes=5)
+async def test_a_damaged_replica_goes_on_if_it_has_more_than_one_that_lags(cluster, what, saved):
+    newest, lagging = await two_survive(cluster, on_both=2, later=10)
+    damage(cluster, newest, what)
+    assert await saved_by_repair(cluster, newest + lagging) == saved
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@story(nodes=5)
+async def test_of_two_damaged_replicas_the_fuller_goes_on(cluster, order):
+    both = "".join(await two_survive(cluster, on_both=2, later=10, order=order))
+    for name in both:
+        damage(cluster, name, "manifest")
+    assert await saved_by_repair(cluster, both) == 120
+
+
+@pytest.mark.parametrize(("acked", "saved"), [(0, 60), (55, 10)])
+@story(nodes=5)
+async def test_what_damage_took_from_the_newest_counts_for_others_unless_acked(
+    cluster, acked, saved
+):
+    newest, lagging = await two_survive(cluster, on_both=6, later=1, acked=acked)
+    damage(cluster, newest, "most records")
+    assert await saved_by_repair(cluster, newest + lagging) == saved
+
+
+@pytest.mark.parametrize(("what", "saved"), [("record", 90), ("checkpoint", 100)])
+@story()
+async def test_an_abandoned_replica_does_not_overrule_a_damaged_successor(cluster, what, saved):
+    orders = await cluster.declare("orders", node="a")
+    await fill(orders, 12, "a")
+    await cluster.stop("a")
+    await cluster.until_shown("orders", leader=None)
+    await repair(cluster, via="b")
+    await fill(orders, 10, "b")
+    await cluster.stop("b")
+    damage(cluster, "b", what)
+    assert await saved_by_repair(cluster, "ba") == saved
+
+
+@story(nodes=5)
+async def test_a_forced_removal_does_not_salvage_a_replica_that_fails_at_the_last(cluster):
+    two = {"x-quorum-initial-group-size": 2}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=two)
+    await fill(orders, 10, "a")
+    await asyncio.sleep(90)
+    _, lost = (await cluster.show("orders"))["members"]
+    cluster.kill(lost)
+    await cluster.until_shown("orders", leader=None, via="a")
+    replicas, disk = cluster["a"].node.replicas, cluster["a"].disk
+
+    async def fail_first(survivor, group, last_repair, go_on=Survivor._go_on_alone):
+        spoil(disk, cluster.directory("orders"))
+        replicas.fence(replicas.hosted[group], OSError(errno.EIO, "Input/output error"))
+        await asyncio.sleep(0.05)
+        return await go_on(survivor, group, last_repair)
+
+    with patch.object(Survivor, "_go_on_alone", fail_first):
+        removed = await cluster.call("node.remove", via="a", name=lost, force=True)
+    assert "has failed meanwhile" in removed["warnings"][-1]
+    del disk.read
+    assert await repair(cluster, via="a") == {"messages": 100, "messages_lost": 0}
