@@ -1,0 +1,62 @@
+"""Which messages count for a replica whose log or checkpoint was salvaged."""
+
+import msgpack
+import pytest
+
+from broker.queues.replicated import commands
+from broker.queues.replicated.inventory import take_inventory
+from broker.queues.replicated.producers import Origin
+from broker.queues.replicated.restoring import NO_NUMBER
+from broker.queues.replicated.state import QueueState
+from broker.ranges import Ranges
+from broker.records import flatten
+from broker.storage.entry import COMMAND, GAP, NUMBER_BITS, Entry
+
+LOST = Entry(0, 0, GAP, 0, 0, b"", b"")
+
+
+def entry(command, first=0, size=0):
+    return Entry(0, 0, COMMAND, first, size, msgpack.packb(flatten(command)), b"")
+
+
+def ten_from(first, time_ms=0):
+    parts = [(Origin(b"%d" % first, (0, 0), 0, 0), (1, 11), ())]
+    enqueue = commands.Enqueue((), time_ms, parts, [1] * 10, [(10, {})], None, False, None)
+    return entry(enqueue, first, 10)
+
+
+def inventory(later, missing=(), repaired_ms=0, **fields):
+    """Of a replica whose checkpoint has messages 10 to 19."""
+    state = QueueState()
+    state.apply(ten_from(10))
+    vars(state).update(fields)
+    encode, _ = state.freeze()
+    taken = take_inventory(encode(), later, Ranges(missing), repaired_ms)
+    return [list(bounds) for bounds in taken]
+
+
+def test_unapplied_publishes_and_acks_count_and_a_missing_body_is_only_wanted():
+    held, wanted, _ = inventory([ten_from(20), entry(commands.Remove((10, 12)))], missing=(10, 15))
+    assert (held, wanted) == ([15, 30], [12, 30])
+
+
+def test_messages_in_a_gap_are_wanted_until_they_are_acked():
+    held, wanted, _ = inventory([LOST, ten_from(40), entry(commands.Remove((10, 25)))])
+    assert (held, wanted) == ([40, 50], [25, 50])
+
+
+def test_a_gap_with_no_message_after_it_may_have_held_any_later_one():
+    assert inventory([LOST])[1] == [10, NO_NUMBER]
+
+
+@pytest.mark.parametrize(
+    ("lost", "gaps", "wanted"), [(0, 1, [10, 20, 40, 50]), (3, 1, [0, 50]), (0, 2, [0, 50])]
+)
+def test_a_rebuilt_state_rules_messages_out_only_if_it_lost_nothing(lost, gaps, wanted):
+    later = [*[LOST] * gaps, ten_from(40)]
+    assert inventory(later, next_number=NO_NUMBER, lost=lost)[1] == wanted
+
+
+def test_only_terms_that_began_before_the_repair_are_inherited():
+    later = [ten_from(20, time_ms=900), ten_from(101 << NUMBER_BITS, time_ms=1000)]
+    assert inventory(later, repaired_ms=1000)[2] == [10, 30]
