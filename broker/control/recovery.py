@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 from broker.catalog import commands
@@ -158,11 +159,17 @@ class ForcedRecovery:
             inventories[node] = Inventory._make(answer)
         # Of two logs that end alike, one that was not salvaged knows better.
         newest = max(running, key=lambda node: (running[node].log_end, running[node].votes))
+        current = [
+            node for node in running if running[node].log_end[0] == running[newest].log_end[0]
+        ]
+        left = reduce(or_, (Ranges(inventories[node].left) for node in current))
 
         def merit(node: str) -> tuple[int, bool, Standing]:
             # Since a repair, the same number may name another message on a replica that it gave up.
-            is_current = running[node].log_end[0] == running[newest].log_end[0]
-            wanted = inventories[newest].wanted if is_current else inventories[newest].inherited
-            return len(Ranges(inventories[node].held) & Ranges(wanted)), is_current, running[node]
+            wanted = (
+                inventories[newest].wanted if node in current else inventories[newest].inherited
+            )
+            saved = Ranges(inventories[node].held) & (Ranges(wanted) - left)
+            return len(saved), node in current, running[node]
 
         return max(running, key=merit)

@@ -120,16 +120,15 @@ class Survivor:
         )
 
     def _incarnation(self, hosted: HostedReplica) -> int:
-        """Salvage may have cost it the roster that says which, and then the record must tell."""
+        """Salvage may have cost it the roster that says which. If the queue's record has it under
+        the id that it had before, the record tells."""
         replica, log = hosted.replica, hosted.replica.log
         if not log.last_index:
             return 0
         if queue := self._catalog.queues.get(hosted.group):
             record = self._membership.record_of(queue)
-            was_master = (
-                record.master.node == self._id and record.master.replica_id != log.replica_id
-            )
-            if was_master or (not replica.roster.members and log.last_term >= record.epoch):
+            named = {each.node: each.replica_id for each in (record.master, *record.mirrors)}
+            if named.get(self._id, log.replica_id) != log.replica_id:
                 return max(replica.incarnation, record.incarnation)
         return replica.incarnation
 
@@ -146,15 +145,13 @@ class Survivor:
     async def _inventory(self, queue_id: int) -> Inventory:
         if (hosted := self._replicas.hosted.get(queue_id)) is None:
             raise Unavailable(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
-        encode_state, _ = hosted.replica.machine.freeze()
-        missing, repaired_ms = (
-            hosted.replica.backfill.missing.copy(),
-            self._incarnation(hosted) * 1000,
-        )
+        replica, repaired_ms = hosted.replica, self._incarnation(hosted) * 1000
+        encode_state, _ = replica.machine.freeze()
+        index, missing = replica.applied_index, replica.backfill.missing.copy()
         unapplied = await hosted.unapplied_commands()
 
         def job() -> Inventory:
-            return take_inventory(encode_state(), unapplied, missing, repaired_ms)
+            return take_inventory(encode_state(), index, unapplied, missing, repaired_ms)
 
         return await hosted.ask(partial(hosted.offload, job))
 

@@ -26,11 +26,12 @@ from broker.storage.records import (
 from broker.storage.segment import RECORDS_START, Segment
 
 _BLOCK_BYTES = 4096
-_NO_NUMBER = 1 << 64
+_NO_NUMBER = 1 << 63
 _SALVAGED_IDS_START = 1 << 61  # Far from a founder's id.
 
-# Makes a checkpoint's state from its messages, ascending, and the count of those that are gone.
-Restate = Callable[[Iterator[Bodies], int], bytes]
+# Makes a checkpoint's state from its messages, ascending, the count of those that are gone, and
+# the numbers that those may have had.
+Restate = Callable[[Iterator[Bodies], int, Ranges], bytes]
 
 
 class Journalled(NamedTuple):
@@ -124,13 +125,16 @@ def rebuild(
         new.term = last_term
         new.vote = None
     if state_is_lost:
-        checkpoint = checkpoint._replace(state=restate(*_messages_before_the_log(new)))
+        state = restate(*_messages_before_the_log(new, old.base_index + 1))
+        checkpoint = checkpoint._replace(state=state)
     new.write_checkpoint(checkpoint)
     new.commit()
 
 
-def _messages_before_the_log(manifest: Manifest) -> tuple[Iterator[Bodies], int]:
-    """The intact ones that a lost checkpoint may have held, and how many of its own are gone."""
+def _messages_before_the_log(
+    manifest: Manifest, log_start: int
+) -> tuple[Iterator[Bodies], int, Ranges]:
+    """The intact ones that a lost checkpoint may have held, and which of its own are gone."""
     held = manifest.numbers_held()
     count, bounds = manifest.live or (0, held.bounds)
     intact = held & Ranges(bounds)
@@ -143,7 +147,10 @@ def _messages_before_the_log(manifest: Manifest) -> tuple[Iterator[Bodies], int]
             yield from live_parts(bodies, left)
             left.remove(0, bodies.first + bodies.size)
 
-    return read(), max(count - len(intact), 0)
+    lost_count = max(count - len(intact), 0)
+    if manifest.live is None and log_start > 1:  # Any may have been before the log.
+        return read(), 0, Ranges.span(0, replayed_from) - held
+    return read(), lost_count, Ranges(bounds) - held if lost_count else Ranges()
 
 
 def _guess_manifest(disk: Disk, path: str) -> Manifest:

@@ -19,6 +19,7 @@ from broker.queues.replicated.columns import read_columns
 from broker.queues.replicated.producers import Origin
 from broker.queues.replicated.state import QueueState
 from broker.queues.settings import QueueSettings
+from broker.ranges import Ranges
 from broker.records import flatten
 from broker.storage.entry import COMMAND, Bodies, Entry
 
@@ -27,7 +28,11 @@ NO_NUMBER = 1 << 63
 
 
 def restore_state(
-    settings: QueueSettings, now_ms: int, found: Iterable[Bodies], lost_count: int
+    settings: QueueSettings,
+    now_ms: int,
+    found: Iterable[Bodies],
+    lost_count: int,
+    unaccounted: Ranges,
 ) -> bytes:
     """`found` is in ascending order. Blocking."""
     state = QueueState()
@@ -46,6 +51,7 @@ def restore_state(
     apply(0, commands.Seen(state.queued.bounds))
     # That count covers what is missing before the log's first message, which must not count again.
     state.lost = lost_count
+    state.unaccounted = unaccounted
     state.next_number = NO_NUMBER
     encode, _ = state.freeze()
     return encode()

@@ -73,6 +73,8 @@ class QueueState:
         self.lost: int = dump.get("lost", 0)
         # From a salvaged log's first gap until the loss is logged, broken chains are no fault.
         self.has_gaps: bool = dump.get("has_gaps", False)
+        # For as long, the numbers of any messages that a rebuilt state may have been made without.
+        self.unaccounted = Ranges(dump.get("unaccounted", ()))
         self.next_number: int = dump.get("next_number", 0)
         self._term = 0
 
@@ -107,6 +109,8 @@ class QueueState:
             "has_gaps": self.has_gaps,
             "next_number": self.next_number,
         }
+        if self.unaccounted:
+            dump["unaccounted"] = self.unaccounted.bounds[:]
 
         def encode() -> bytes:
             packed = zlib.compress(msgpack.packb(dump | {"table": table.dump()}), 1)
@@ -172,6 +176,7 @@ class QueueState:
                 lost = Ranges(messages) & self.live
                 self.lost += len(lost)
                 self.has_gaps = False
+                self.unaccounted = Ranges()
                 self._free(*self._dequeue(lost))
                 self._leave_outbox(self.outbox.numbers_of(lost))
             case commands.SetAudience(nodes, active, has_subscribed, away):

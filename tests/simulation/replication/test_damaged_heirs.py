@@ -7,7 +7,15 @@ from unittest.mock import patch
 import pytest
 
 from broker.control.survivor import Survivor
-from tests.simulation.replication.test_choice_of_heir import repair, spoil
+from broker.storage.records import MARKER_BYTES, find_headers
+from broker.storage.segment import RECORDS_START
+from tests.simulation.replication.test_choice_of_heir import (
+    lose,
+    mirror_on,
+    repair,
+    repair_without,
+    spoil,
+)
 from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
 from tests.simulator.cluster import story
 
@@ -16,9 +24,13 @@ pytestmark = IN_SEGMENTS
 
 def damage(cluster, name, what):
     disk, directory = cluster[name].disk, cluster.directory("orders")
-    segment = newest_segment(cluster, name, "orders")
+    segment = max((it for it in cluster.queue_files(name) if it.endswith("segment")), key=disk.size)
     if what == "record":
         disk.flip_bit(segment, disk.size(segment) // 3)
+    elif what == "first record":
+        disk.flip_bit(segment, 50_000)
+    elif what == "late record":
+        disk.flip_bit(segment, disk.size(segment) - 50_000)
     elif what == "most records":
         for offset in range(1000, disk.size(segment) - 150_000, 50_000):
             disk.flip_bit(segment, offset)
@@ -34,11 +46,15 @@ async def fill(orders, batches, via):
     await asyncio.sleep(5)
 
 
-async def two_survive(cluster, *, on_both, later, acked=0, order=1):
-    """Returns the stopped nodes of the newest replica and of one that lags."""
+async def on_three(cluster, order=1):
     three = {"x-quorum-initial-group-size": 3}
     orders = await cluster.declare("orders", type="quorum", node="a", arguments=three)
-    lagging, newest, lost = sorted((await cluster.show("orders"))["members"])[::order]
+    return orders, *sorted((await cluster.show("orders"))["members"])[::order]
+
+
+async def two_survive(cluster, *, on_both, later, acked=0, order=1):
+    """Returns the stopped nodes of the newest replica and of one that lags."""
+    orders, lagging, newest, lost = await on_three(cluster, order)
     await fill(orders, on_both, newest)
     await cluster.stop(lagging)
     await fill(orders, later, newest)
@@ -96,6 +112,89 @@ async def test_an_abandoned_replica_does_not_overrule_a_damaged_successor(cluste
     await cluster.stop("b")
     damage(cluster, "b", what)
     assert await saved_by_repair(cluster, "ba") == saved
+
+
+@story(nodes=5)
+async def test_an_abandoned_replica_that_has_lost_its_roster_does_not_pass_for_current(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await repair_without(cluster, "a", via="b")
+    for _ in range(3):  # So that its term is above the next repair's.
+        await cluster.restart("b")
+        await cluster.settled("orders")
+    await fill(orders, 12, "b")
+    await repair_without(cluster, "b", via="c")
+    await orders.confirm(1, via="c")
+    await mirror_on(cluster, "cd")
+    await orders.confirm(200, via="c")
+    damage(cluster, "b", "checkpoint")
+    await lose(cluster, "c", returning="b")
+    assert (await repair(cluster, via="d"))["messages"] == 200
+
+
+@story(nodes=5)
+async def test_a_backlog_that_a_rebuilt_mirror_lacks_counts_for_an_abandoned_replica(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await mirror_on(cluster, "ab")
+    await fill(orders, 12, "a")
+    await cluster.stop("b")
+    await cluster.until_shown("orders", online=["a"])
+    await orders.confirm(1, via="a")
+    await lose(cluster, "a", returning="b")
+    await repair(cluster, via="b")
+    await mirror_on(cluster, "bc")
+    await fill(orders, 5, "b")
+    await cluster.stop("cb")
+    damage(cluster, "c", "checkpoint")
+    assert await saved_by_repair(cluster, "ca") == 121
+
+
+@story(nodes=5)
+async def test_acked_messages_do_not_count_for_a_laggard_when_the_newest_is_rebuilt(cluster):
+    orders, newest, lagging, lost = await on_three(cluster)
+    await fill(orders, 12, newest)
+    await cluster.stop(lagging)
+    await orders.consume(120, via=newest, prefetch=1)
+    await fill(orders, 10, newest)
+    await asyncio.sleep(5)
+    cluster.kill(lost)
+    await cluster.stop(newest)
+    for what in "late record", "checkpoint":
+        damage(cluster, newest, what)
+    assert await saved_by_repair(cluster, newest + lagging) == 90
+
+
+@story(nodes=5)
+async def test_messages_whose_purge_was_lost_to_damage_do_not_count(cluster):
+    orders, newest, lagging, lost = await on_three(cluster)
+    await orders.confirm(50, via=newest)
+    await cluster.call("queue.purge", name="orders")
+    await fill(orders, 2, newest)
+    await cluster.stop(lagging)
+    await orders.confirm(1, via=newest)
+    cluster.kill(lost)
+    await cluster.stop(newest)
+    disk, segment = cluster[newest].disk, newest_segment(cluster, newest, "orders")
+    data = disk.read(segment, 0, disk.size(segment))
+    marker = data[RECORDS_START : RECORDS_START + MARKER_BYTES]
+    starts = [offset for offset, _ in find_headers(marker, data, RECORDS_START)]
+    batch = next(at for at, start in enumerate(starts) if starts[at + 1] - start > 5000)
+    for start in starts[batch - 2 : batch + 1]:  # The purge, its barrier and the next batch.
+        disk.flip_bit(segment, start + 20)
+    assert await saved_by_repair(cluster, newest + lagging) == 20
+
+
+@story(nodes=5)
+async def test_with_no_manifest_and_no_checkpoint_any_earlier_message_may_be_wanted(cluster):
+    orders, newest, lagging, lost = await on_three(cluster)
+    await fill(orders, 12, newest)
+    await asyncio.sleep(5)
+    await cluster.stop(lagging)
+    await orders.confirm(1, via=newest)
+    cluster.kill(lost)
+    await cluster.stop(newest)
+    for what in "first record", "checkpoint", "manifest":
+        damage(cluster, newest, what)
+    assert await saved_by_repair(cluster, newest + lagging) == 120
 
 
 @story(nodes=5)

@@ -31,17 +31,20 @@ def inventory(later, missing=(), repaired_ms=0, **fields):
     state.apply(ten_from(10))
     vars(state).update(fields)
     encode, _ = state.freeze()
-    taken = take_inventory(encode(), later, Ranges(missing), repaired_ms)
+    numbered = [each._replace(index=index) for index, each in enumerate(later, 2)]
+    taken = take_inventory(encode(), 1, numbered, Ranges(missing), repaired_ms)
     return [list(bounds) for bounds in taken]
 
 
 def test_unapplied_publishes_and_acks_count_and_a_missing_body_is_only_wanted():
-    held, wanted, _ = inventory([ten_from(20), entry(commands.Remove((10, 12)))], missing=(10, 15))
-    assert (held, wanted) == ([15, 30], [12, 30])
+    held, wanted, _, left = inventory(
+        [ten_from(20), entry(commands.Remove((10, 12)))], missing=(10, 15)
+    )
+    assert (held, wanted, left) == ([15, 30], [12, 30], [0, 12])
 
 
 def test_messages_in_a_gap_are_wanted_until_they_are_acked():
-    held, wanted, _ = inventory([LOST, ten_from(40), entry(commands.Remove((10, 25)))])
+    held, wanted, *_ = inventory([LOST, ten_from(40), entry(commands.Remove((10, 25)))])
     assert (held, wanted) == ([40, 50], [25, 50])
 
 
@@ -50,11 +53,15 @@ def test_a_gap_with_no_message_after_it_may_have_held_any_later_one():
 
 
 @pytest.mark.parametrize(
-    ("lost", "gaps", "wanted"), [(0, 1, [10, 20, 40, 50]), (3, 1, [0, 50]), (0, 2, [0, 50])]
+    ("unaccounted", "gaps", "wanted"),
+    [((), 1, [10, 20, 40, 50]), ((3, 5), 1, [3, 5, 10, 20, 40, 50]), ((), 2, [10, 50])],
 )
-def test_a_rebuilt_state_rules_messages_out_only_if_it_lost_nothing(lost, gaps, wanted):
+def test_a_rebuilt_state_wants_what_it_may_have_lost_and_knows_of_none_that_left(
+    unaccounted, gaps, wanted
+):
     later = [*[LOST] * gaps, ten_from(40)]
-    assert inventory(later, next_number=NO_NUMBER, lost=lost)[1] == wanted
+    taken = inventory(later, next_number=NO_NUMBER, unaccounted=Ranges(unaccounted))
+    assert (taken[1], taken[3]) == (wanted, [])
 
 
 def test_only_terms_that_began_before_the_repair_are_inherited():

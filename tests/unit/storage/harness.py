@@ -143,7 +143,7 @@ class Replica:
         return self._attach(open_store(*self._found))
 
     def salvage(self):
-        def restate(found, lost_count):
+        def restate(found, lost_count, _):
             self.restated = numbers_of(found), lost_count
             return b"restated"
 
