@@ -213,7 +213,8 @@ class Reconciler:
         replica = self._hosted.replica
         is_sole_voter = replica.roster.voters == [self._id] and replica.roster.rule is Rule.MAJORITY
         is_passed_over = record.master.node != self._id and record.epoch > replica.log.last_term
-        return is_sole_voter and is_passed_over and not replica.incarnation
+        is_salvaged = not replica.roster.has(self._id, replica.log.replica_id)  # It has a new id.
+        return is_sole_voter and is_passed_over and not (replica.incarnation or is_salvaged)
 
     async def _make_way(self, leader: Leader) -> bool:
         """If this node is leaving, hand over to one that stays. Returns whether it did."""

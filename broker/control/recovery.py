@@ -117,8 +117,8 @@ class ForcedRecovery:
         if lead := self._directory.lead(group):  # It may have confirmed more since they answered.
             return lead.node
         for node, standing in survivors.items():
-            if standing.failure:
-                raise self._unheard(node, group, standing.failure)
+            if standing.failure or (group > 0 and not standing.is_running):
+                raise self._unheard(node, group, standing.failure or "it is not running")
         if (heir := best or fallback) is None:
             return None
         return await self._calls.call(heir, FORCE(group, last_repair), timeout_s=DISK_WAIT_S)
@@ -135,8 +135,9 @@ class ForcedRecovery:
         closed = [node for node, standing in survivors.items() if not standing.is_running]
         is_last_hope = len(closed) == 1 and not any(it.votes for it in survivors.values())
         unreadable_too = may_end_empty and is_last_hope
-        if not unreadable_too and any(survivors[node].failure for node in closed):
-            return
+        for node in closed:
+            if survivors[node].failure and not unreadable_too:
+                raise self._unheard(node, queue_id, survivors[node].failure)
         for node in closed:
             check()
             try:
@@ -150,26 +151,30 @@ class ForcedRecovery:
         running = {node: it for node, it in survivors.items() if it.is_running}
         if group < 0 or len(running) < 2:
             return max(survivors, key=survivors.__getitem__, default=None)
+        incarnations = {node: _incarnation_of(node, running) for node in running}
         inventories = {}
         for node in running:
             try:
-                answer = await self._calls.call(node, INVENTORY(group), timeout_s=DISK_WAIT_S)
+                call = INVENTORY(group, incarnations[node])
+                answer = await self._calls.call(node, call, timeout_s=DISK_WAIT_S)
             except BrokerError as error:
                 raise self._unheard(node, group, str(error)) from None
             inventories[node] = Inventory._make(answer)
+        current = [node for node in running if incarnations[node] == max(incarnations.values())]
         # Of two logs that end alike, one that was not salvaged knows better.
-        newest = max(running, key=lambda node: (running[node].log_end, running[node].votes))
-        current = [
-            node for node in running if running[node].log_end[0] == running[newest].log_end[0]
+        newest = inventories[
+            max(current, key=lambda it: (running[it].log_end[1:], running[it].votes))
         ]
         left = reduce(or_, (Ranges(inventories[node].left) for node in current))
 
         def merit(node: str) -> tuple[int, bool, Standing]:
             # Since a repair, the same number may name another message on a replica that it gave up.
-            wanted = (
-                inventories[newest].wanted if node in current else inventories[newest].inherited
-            )
-            saved = Ranges(inventories[node].held) & (Ranges(wanted) - left)
-            return len(saved), node in current, running[node]
+            wanted = Ranges(newest.wanted if node in current else newest.inherited) - left
+            return len(Ranges(inventories[node].held) & wanted), node in current, running[node]
 
         return max(running, key=merit)
+
+
+def _incarnation_of(node: str, running: dict[str, Standing]) -> int:
+    """Damage may have cost it its own roster, but no roster names an abandoned replica's node."""
+    return max(it.log_end[0] for each, it in running.items() if each == node or node in it.members)

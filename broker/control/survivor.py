@@ -31,7 +31,7 @@ INDEX_BY_CLOCK_MAX = 1 << 52  # The journal and JSON hold no more than twice thi
 
 STANDING = Call[[int], Sequence[Any] | None]("standing")
 SALVAGE = Call[[int, bool], None]("salvage")
-INVENTORY = Call[[int], Sequence[Sequence[int]]]("inventory")
+INVENTORY = Call[[int, int], Sequence[Sequence[int]]]("inventory")
 FORCE = Call[[int, int], str]("force")
 REOPEN = Call[[int, bool], None]("reopen")
 
@@ -44,6 +44,7 @@ class Standing(NamedTuple):
     is_whole: bool = False
     log_end: tuple[int, ...] = ()  # Its incarnation, term and index.
     votes: bool = False
+    members: tuple[str, ...] = ()  # The nodes in its roster.
     failure: str = ""  # Set if an I/O error, which may pass, keeps the replica closed.
 
 
@@ -111,7 +112,7 @@ class Survivor:
             is_whole = log.last_index > 0 and not hosted.replica.backfill.missing
             votes = hosted.replica.roster.has_voter(self._id, log.replica_id)
             log_end = self._incarnation(hosted), log.last_term, log.last_index
-            return Standing(known_index, True, is_whole, log_end, votes)
+            return Standing(known_index, True, is_whole, log_end, votes, tuple(hosted.members))
         path, error = self._replicas.paths.get(group), self._replicas.fenced.get(group)
         if path and self._replicas.waits_out_shortage(group):
             raise Unavailable(f"it waits out a shortage ({error})")
@@ -142,10 +143,10 @@ class Survivor:
             return f"it cannot open {path} ({error})"
         return ""
 
-    async def _inventory(self, queue_id: int) -> Inventory:
+    async def _inventory(self, queue_id: int, incarnation: int) -> Inventory:
         if (hosted := self._replicas.hosted.get(queue_id)) is None:
             raise Unavailable(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
-        replica, repaired_ms = hosted.replica, self._incarnation(hosted) * 1000
+        replica, repaired_ms = hosted.replica, incarnation * 1000
         encode_state, _ = replica.machine.freeze()
         index, missing = replica.applied_index, replica.backfill.missing.copy()
         unapplied = await hosted.unapplied_commands()
@@ -185,10 +186,15 @@ class Survivor:
                 raise Unavailable("the queue was deleted meanwhile")
             if not unreadable_too and (failure := self._failure(queue_id)):
                 raise Unavailable(failure)
-            is_fenced = queue_id in replicas.fenced and queue_id in replicas.paths
-            if is_fenced and not self._directory.lead(queue_id):
-                restate = partial(restore_state, self._catalog.settings(queue_id), self._wall_ms())
-                await replicas.open(queue_id, restate)
+            damage = replicas.fenced.get(queue_id)
+            if not damage or queue_id not in replicas.paths or self._directory.lead(queue_id):
+                return
+            settings = self._catalog.settings(queue_id)
+            await replicas.open(queue_id, partial(restore_state, settings, self._wall_ms()))
+            if error := replicas.fenced.get(queue_id):
+                if not isinstance(damage, OSError):  # Or it would be reopened as if it were whole.
+                    replicas.fenced[queue_id] = damage
+                raise Unavailable(f"it cannot be salvaged ({error})")
 
     async def _force(self, group: int, last_repair: int) -> str:
         """Returns the node that the group goes on from: this one, unless another has come to lead.

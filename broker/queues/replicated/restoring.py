@@ -36,6 +36,8 @@ def restore_state(
 ) -> bytes:
     """`found` is in ascending order. Blocking."""
     state = QueueState()
+    # A repair is dated in whole seconds, and a later one must see that these came before it.
+    arrival_ms = now_ms // 1000 * 1000 - 1
 
     def apply(first: int, command: commands.Command) -> None:
         state.apply(Entry(0, 0, COMMAND, first, 0, msgpack.packb(flatten(command)), b""))
@@ -46,7 +48,7 @@ def restore_state(
         marks = _marks(messages, settings)
         parts = [(Origin(_PRODUCER, (0, 0), 0, 0), (1, 1 + size), ())]
         columns = read_columns(payload, marks, now_ms, 0)
-        apply(first, commands.Enqueue((), now_ms, parts, sizes, marks, None, False, columns))
+        apply(first, commands.Enqueue((), arrival_ms, parts, sizes, marks, None, False, columns))
         apply(0, commands.Forget([_PRODUCER]))
     apply(0, commands.Seen(state.queued.bounds))
     # That count covers what is missing before the log's first message, which must not count again.

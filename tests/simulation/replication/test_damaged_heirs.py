@@ -6,7 +6,9 @@ from unittest.mock import patch
 
 import pytest
 
+from broker.client import Unavailable
 from broker.control.survivor import Survivor
+from broker.hosting.stores import Stores
 from broker.storage.records import MARKER_BYTES, find_headers
 from broker.storage.segment import RECORDS_START
 from tests.simulation.replication.test_choice_of_heir import (
@@ -40,10 +42,10 @@ def damage(cluster, name, what):
                 disk.flip_bit(f"{directory}/{file}", 40)
 
 
-async def fill(orders, batches, via):
+async def fill(orders, batches, via, wait_s=5):
     for _ in range(batches):
         await orders.confirm(10, size=10_000, via=via)
-    await asyncio.sleep(5)
+    await asyncio.sleep(wait_s)
 
 
 async def on_three(cluster, order=1):
@@ -195,6 +197,94 @@ async def test_with_no_manifest_and_no_checkpoint_any_earlier_message_may_be_wan
     for what in "first record", "checkpoint", "manifest":
         damage(cluster, newest, what)
     assert await saved_by_repair(cluster, newest + lagging) == 120
+
+
+@story(nodes=5)
+async def test_acks_between_a_gap_and_the_next_message_count(cluster):
+    orders, lagging, newest, lost = await on_three(cluster)
+    await fill(orders, 6, newest, wait_s=0.3)
+    await cluster.stop(lagging)
+    await orders.consume(60, via=newest, prefetch=1)
+    await fill(orders, 1, newest, wait_s=0)
+    cluster.kill(lost)
+    await cluster.stop(newest)
+    damage(cluster, newest, "most records")
+    assert await saved_by_repair(cluster, newest + lagging) == 10
+
+
+@story(nodes=7)
+async def test_a_rebuilt_replica_is_current_if_a_current_roster_names_its_node(cluster):
+    orders, heir, *others = await on_three(cluster)
+    await repair_without(cluster, "".join(others), via=heir)
+    await cluster.start("".join(others))
+    await asyncio.sleep(30)
+    newest, lagging = (it for it in (await cluster.show("orders"))["members"] if it != heir)
+    await fill(orders, 2, heir)
+    await cluster.stop(lagging)
+    await fill(orders, 10, heir)
+    cluster.kill(heir)
+    await cluster.stop(newest)
+    damage(cluster, newest, "checkpoint")
+    assert await saved_by_repair(cluster, newest + lagging) == 120
+
+
+@story(nodes=5)
+async def test_what_a_rebuilt_heir_kept_counts_for_an_abandoned_replica(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await mirror_on(cluster, "ab")
+    await fill(orders, 12, "a", wait_s=10)
+    await cluster.stop("b")
+    await cluster.until_shown("orders", online=["a"])
+    await orders.confirm(1, via="a")
+    damage(cluster, "b", "checkpoint")
+    await lose(cluster, "a", returning="b")
+    assert (await repair(cluster, via="b"))["messages"] == 120
+    await mirror_on(cluster, "bc")
+    await orders.confirm(2, via="b")
+    await lose(cluster, "b", returning="a")
+    assert (await repair(cluster, via="c"))["messages"] == 121
+
+
+@pytest.mark.parametrize("trouble", ["full", "sync"])
+@story(nodes=5)
+async def test_a_replica_whose_salvage_fails_is_not_passed_over(cluster, trouble):
+    newest, lagging = await two_survive(cluster, on_both=2, later=10)
+    for what in "checkpoint", "record":
+        damage(cluster, newest, what)
+    await cluster.start(newest + lagging)
+    await asyncio.sleep(8)
+    disk = cluster[newest].disk
+    capacity = disk.capacity
+    if trouble == "full":  # There is room for all but the salvage's copies.
+        disk.capacity = disk.used_bytes() + 100_000
+    else:
+        disk.fail_next_sync()
+    with pytest.raises(Unavailable, match="cannot be salvaged"):
+        await repair(cluster, via=lagging)
+    disk.capacity = capacity
+    await asyncio.sleep(20)
+    assert (await repair(cluster, via=lagging))["messages"] == 110
+
+
+@story(nodes=5)
+async def test_a_damaged_replica_is_not_passed_over_for_one_whose_error_passes(cluster):
+    newest, lagging = await two_survive(cluster, on_both=2, later=10)
+    damage(cluster, newest, "checkpoint")
+    queue_id, failures = cluster.queue_id("orders"), [True] * 100
+
+    async def fail_on_the_laggard(stores, group, path, revive=Stores.revive):
+        if failures and group == queue_id and stores is cluster[lagging].node.replicas._stores:
+            failures.pop()
+            raise OSError(errno.EIO, "Input/output error")
+        return await revive(stores, group, path)
+
+    with patch.object(Stores, "revive", fail_on_the_laggard):
+        await cluster.start(newest + lagging)
+        await asyncio.sleep(8)
+        del failures[2:]  # It opens at the repair's third try.
+        with pytest.raises(Unavailable, match="cannot open"):
+            await repair(cluster, via=lagging)
+        assert (await repair(cluster, via=lagging))["messages"] == 120
 
 
 @story(nodes=5)

@@ -48,6 +48,12 @@ def test_messages_in_a_gap_are_wanted_until_they_are_acked():
     assert (held, wanted) == ([40, 50], [25, 50])
 
 
+def test_a_dead_letter_has_not_left_even_if_it_was_in_a_gap():
+    letters = entry(commands.DeadLetter((10, 30), "rejected", 0))
+    _, wanted, _, left = inventory([LOST, ten_from(40), letters])
+    assert (wanted, left) == ([10, 50], [0, 10])
+
+
 def test_a_gap_with_no_message_after_it_may_have_held_any_later_one():
     assert inventory([LOST])[1] == [10, NO_NUMBER]
 
