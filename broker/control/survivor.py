@@ -44,7 +44,7 @@ class Standing(NamedTuple):
     is_whole: bool = False
     log_end: tuple[int, ...] = ()  # Its incarnation, term and index.
     votes: bool = False
-    members: tuple[str, ...] = ()  # The nodes in its roster.
+    members: tuple[str, ...] = ()  # The nodes in its roster, if that is of its incarnation.
     failure: str = ""  # Set if an I/O error, which may pass, keeps the replica closed.
 
 
@@ -112,7 +112,9 @@ class Survivor:
             is_whole = log.last_index > 0 and not hosted.replica.backfill.missing
             votes = hosted.replica.roster.has_voter(self._id, log.replica_id)
             log_end = self._incarnation(hosted), log.last_term, log.last_index
-            return Standing(known_index, True, is_whole, log_end, votes, tuple(hosted.members))
+            is_roster_current = hosted.replica.roster.incarnation == log_end[0]
+            members = tuple(hosted.members) if is_roster_current else ()
+            return Standing(known_index, True, is_whole, log_end, votes, members)
         path, error = self._replicas.paths.get(group), self._replicas.fenced.get(group)
         if path and self._replicas.waits_out_shortage(group):
             raise Unavailable(f"it waits out a shortage ({error})")

@@ -7,6 +7,7 @@ interrupted can be run again.
 import errno
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple, cast
 
 from broker.ranges import Ranges
@@ -95,8 +96,6 @@ def rebuild(
     healthy = [segment for segment in old.segments if _is_healthy(disk, segment)]
     broken = [segment for segment in old.segments if segment not in healthy]
 
-    for each in dict.fromkeys(damaged + [segment.path for segment in broken]):
-        _keep_copy(disk, each)
     # It may lack entries that it has acknowledged, so no roster may know it and count its vote.
     replica_id = _SALVAGED_IDS_START + secrets.randbelow(_SALVAGED_IDS_START)
     new = Manifest(disk, path, old.durable, replica_id, old.term, old.vote, old.next_serial)
@@ -128,6 +127,7 @@ def rebuild(
         state = restate(*_messages_before_the_log(new, old.base_index + 1))
         checkpoint = checkpoint._replace(state=state)
     new.write_checkpoint(checkpoint)
+    _keep_copies(disk, dict.fromkeys(damaged + [segment.path for segment in broken]))
     new.commit()
 
 
@@ -199,12 +199,16 @@ def _is_healthy(disk: Disk, segment: Segment) -> bool:
     return True
 
 
-def _keep_copy(disk: Disk, path: str) -> None:
-    if disk.exists(path):
-        copy = name_for_damaged(disk, path)
-        disk.create(copy)
-        disk.write(copy, 0, [read_file(disk, path)])
-        disk.sync(copy)
+def _keep_copies(disk: Disk, paths: Iterable[str]) -> None:
+    """All or none, or each try on a disk that is nearly full would leave less room for the next."""
+    with ExitStack() as undo:
+        for path in filter(disk.exists, paths):
+            copy = name_for_damaged(disk, path)
+            disk.create(copy)
+            undo.callback(disk.remove, copy)
+            disk.write(copy, 0, [read_file(disk, path)])
+            disk.sync(copy)
+        undo.pop_all()
 
 
 def _readable(disk: Disk, segment: Segment) -> Iterator[Entry]:

@@ -9,7 +9,9 @@ import pytest
 from broker.client import Unavailable
 from broker.control.survivor import Survivor
 from broker.hosting.stores import Stores
-from broker.storage.records import MARKER_BYTES, find_headers
+from broker.replication.roster import Roster
+from broker.storage.entry import CONFIG
+from broker.storage.records import MARKER_BYTES, decode_entry, find_headers
 from broker.storage.segment import RECORDS_START
 from tests.simulation.replication.test_choice_of_heir import (
     lose,
@@ -245,7 +247,47 @@ async def test_what_a_rebuilt_heir_kept_counts_for_an_abandoned_replica(cluster)
     assert (await repair(cluster, via="c"))["messages"] == 121
 
 
-@pytest.mark.parametrize("trouble", ["full", "sync"])
+def damage_the_roster_of_a_repair(cluster, name):
+    disk, path = cluster[name].disk, newest_segment(cluster, name, "orders")
+    data = disk.read(path, 0, disk.size(path))
+    headers = find_headers(data[RECORDS_START:][:MARKER_BYTES], data, RECORDS_START)
+    entries = {at: decode_entry(header, data, at) for at, header in headers}
+    rosters = {at: it.command for at, it in entries.items() if it.kind == CONFIG and it.command}
+    (at,) = (at for at, roster in rosters.items() if Roster.decode(roster).incarnation)
+    disk.flip_bit(path, at + 20)
+
+
+@story()
+async def test_a_roster_from_before_a_repair_makes_no_replica_current(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await mirror_on(cluster, "ab")
+    await fill(orders, 3, "a")
+    await cluster.stop("b")
+    await cluster.until_shown("orders", online=["a"])
+    await cluster.call("policy.delete", name="ha")
+    await asyncio.sleep(3)
+    await cluster.stop("a")
+    damage(cluster, "a", "manifest")
+    await cluster.start("a")
+    await asyncio.sleep(8)
+    await repair(cluster, via="a")
+    for _ in range(2):  # Its term passes the one that the next repair starts.
+        await cluster.restart("a")
+        await cluster.settled("orders")
+    await orders.confirm(5, via="a")
+    await orders.consume(32, via="a", prefetch=1)
+    await asyncio.sleep(3)
+    await cluster.stop("a")
+    await cluster.start("b")
+    await asyncio.sleep(8)
+    await repair(cluster, via="b")
+    await orders.confirm(40, via="b")
+    cluster.kill("b")
+    damage_the_roster_of_a_repair(cluster, "b")
+    assert await saved_by_repair(cluster, "ba") == 70
+
+
+@pytest.mark.parametrize("trouble", ["full", "copies", "sync"])
 @story(nodes=5)
 async def test_a_replica_whose_salvage_fails_is_not_passed_over(cluster, trouble):
     newest, lagging = await two_survive(cluster, on_both=2, later=10)
@@ -255,12 +297,13 @@ async def test_a_replica_whose_salvage_fails_is_not_passed_over(cluster, trouble
     await asyncio.sleep(8)
     disk = cluster[newest].disk
     capacity = disk.capacity
-    if trouble == "full":  # There is room for all but the salvage's copies.
-        disk.capacity = disk.used_bytes() + 100_000
-    else:
+    if trouble == "sync":
         disk.fail_next_sync()
+    else:  # With the greater room, the messages fit again, but not a copy of their old file.
+        disk.capacity = disk.used_bytes() + (100_000 if trouble == "full" else 1_800_000)
     with pytest.raises(Unavailable, match="cannot be salvaged"):
         await repair(cluster, via=lagging)
+    assert not [it for it in disk.list_directory(cluster.directory("orders")) if "damaged" in it]
     disk.capacity = capacity
     await asyncio.sleep(20)
     assert (await repair(cluster, via=lagging))["messages"] == 110
