@@ -32,7 +32,7 @@ from broker.storage.files import (
     save_document,
 )
 from broker.storage.records import MARKER_BYTES
-from broker.storage.salvage import PastBadBlocks, past_bad_blocks
+from broker.storage.remains import PastBadBlocks, past_bad_blocks
 
 JOURNAL = "journal"
 INDEX = f"{JOURNAL}/index"

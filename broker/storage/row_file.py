@@ -28,7 +28,7 @@ from broker.storage.files import (
     save_document,
 )
 from broker.storage.journal_files import FRAMES_START, JOURNAL, JournalFile
-from broker.storage.salvage import past_bad_blocks
+from broker.storage.remains import past_bad_blocks
 
 PATH = f"{JOURNAL}/dormant"
 SEAL = f"{JOURNAL}/dormant-seal"

@@ -4,29 +4,27 @@ The old files are only read until one commit replaces the manifest, so a salvage
 interrupted can be run again.
 """
 
-import errno
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from broker.ranges import Ranges
 from broker.storage.disk import Disk
 from broker.storage.entry import GAP, Bodies, Checkpoint, Entry
 from broker.storage.errors import Damaged
-from broker.storage.files import PREAMBLE, name_for_damaged, read_file
-from broker.storage.manifest import NUMBERED_FILE, Manifest
+from broker.storage.files import name_for_damaged, read_file
+from broker.storage.manifest import Manifest
 from broker.storage.reclaim import live_parts
-from broker.storage.records import (
-    BODIES,
-    MARKER_BYTES,
-    decode_entry,
-    find_headers,
-    record_of,
+from broker.storage.records import BODIES, record_of
+from broker.storage.remains import (
+    guess_manifest,
+    intact_bodies,
+    intact_entries,
+    past_bad_blocks,
+    start_of,
 )
-from broker.storage.segment import RECORDS_START, Segment
+from broker.storage.segment import Segment
 
-_BLOCK_BYTES = 4096
 _NO_NUMBER = 1 << 63
 _SALVAGED_IDS_START = 1 << 61  # Far from a founder's id.
 
@@ -43,46 +41,29 @@ class Journalled(NamedTuple):
     votes: Sequence[tuple[int, str | None]]
 
 
-class PastBadBlocks:
-    """A disk on which an unreadable block reads as filler, for the checksums to reject."""
-
-    def __init__(self, disk: Disk) -> None:
-        self._disk = disk
-        self.unread_until = 0  # Where the furthest such block ends.
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._disk, name)
-
-    def read(self, path: str, offset: int, size: int) -> bytes:
-        try:
-            return self._disk.read(path, offset, size)
-        except OSError as error:
-            if error.errno != errno.EIO:
-                raise
-        stop = min(offset + size, self._disk.size(path))
-        if size <= _BLOCK_BYTES:
-            self.unread_until = max(self.unread_until, stop)
-            # Plain zeros might be right, and the file would then be kept as healthy.
-            return (b"UNREAD! " * size)[: max(stop - offset, 0)]
-        starts = range(offset, stop, _BLOCK_BYTES)
-        return b"".join(self.read(path, at, min(_BLOCK_BYTES, stop - at)) for at in starts)
-
-
-def past_bad_blocks(disk: Disk) -> Disk:
-    return cast(Disk, PastBadBlocks(disk))
-
-
 def rebuild(
     disk: Disk, path: str, segment_bytes_max: int, restate: Restate, journalled: Journalled
 ) -> None:
     """Leave a replica that opens. Raises NewerFormat, having changed no file."""
-    disk = past_bad_blocks(disk)
+    old_files = set(disk.list_directory(path))
+    try:
+        new = _prepare(past_bad_blocks(disk), path, segment_bytes_max, restate, journalled)
+    except OSError:  # Or each try on a disk that is nearly full would leave less room for the next.
+        for name in sorted(set(disk.list_directory(path)) - old_files):
+            disk.remove(f"{path}/{name}")
+        raise
+    new.commit()
+
+
+def _prepare(
+    disk: Disk, path: str, segment_bytes_max: int, restate: Restate, journalled: Journalled
+) -> Manifest:
     damaged: list[str] = []
     try:
         old = Manifest.load(disk, path)
     except Damaged as error:
         damaged.append(error.path)
-        old = _guess_manifest(disk, path)
+        old = guess_manifest(disk, path, journalled.entries)
     if tail := old.tail:
         tail.synced = max(tail.synced, disk.size(tail.path) if disk.exists(tail.path) else 0)
     state_is_lost = False
@@ -96,6 +77,8 @@ def rebuild(
     healthy = [segment for segment in old.segments if _is_healthy(disk, segment)]
     broken = [segment for segment in old.segments if segment not in healthy]
 
+    for each in dict.fromkeys(damaged + [segment.path for segment in broken]):
+        _keep_copy(disk, each)
     # It may lack entries that it has acknowledged, so no roster may know it and count its vote.
     replica_id = _SALVAGED_IDS_START + secrets.randbelow(_SALVAGED_IDS_START)
     new = Manifest(disk, path, old.durable, replica_id, old.term, old.vote, old.next_serial)
@@ -127,8 +110,7 @@ def rebuild(
         state = restate(*_messages_before_the_log(new, old.base_index + 1))
         checkpoint = checkpoint._replace(state=state)
     new.write_checkpoint(checkpoint)
-    _keep_copies(disk, dict.fromkeys(damaged + [segment.path for segment in broken]))
-    new.commit()
+    return new
 
 
 def _messages_before_the_log(
@@ -153,42 +135,6 @@ def _messages_before_the_log(
     return read(), lost_count, Ranges(bounds) - held if lost_count else Ranges()
 
 
-def _guess_manifest(disk: Disk, path: str) -> Manifest:
-    """Take every segment for part of the log, and the newest readable checkpoint."""
-    manifest = Manifest(disk, path)
-    readable_checkpoint = 0
-    for name in disk.list_directory(path):
-        if not (match := NUMBERED_FILE.fullmatch(name)):
-            continue
-        serial = int(match[1])
-        file = f"{path}/{name}"
-        manifest.next_serial = serial + 1
-        if match[2] == "segment":
-            manifest.log.append(
-                manifest.segment(serial, _guess_marker(disk, file), disk.size(file))
-            )
-            continue
-        manifest.checkpoint_serial = serial
-        try:
-            manifest.read_checkpoint()
-        except Damaged:
-            continue
-        readable_checkpoint = serial
-    manifest.checkpoint_serial = readable_checkpoint or manifest.checkpoint_serial
-    starts = [start for segment in manifest.log if (start := _start(disk, segment)[0])]
-    manifest.base_index = min(starts, default=1) - 1
-    return manifest
-
-
-def _guess_marker(disk: Disk, path: str) -> bytes:
-    """The header has it and so has the first record. Believe the one that finds a record."""
-    data = read_file(disk, path)
-    in_header = data[PREAMBLE.size : RECORDS_START].ljust(MARKER_BYTES)
-    if any(find_headers(in_header, data, RECORDS_START)) or len(data) <= RECORDS_START:
-        return in_header
-    return data[RECORDS_START : RECORDS_START + MARKER_BYTES].ljust(MARKER_BYTES)
-
-
 def _is_healthy(disk: Disk, segment: Segment) -> bool:
     try:
         segment.check_file()
@@ -199,47 +145,27 @@ def _is_healthy(disk: Disk, segment: Segment) -> bool:
     return True
 
 
-def _keep_copies(disk: Disk, paths: Iterable[str]) -> None:
-    """All or none, or each try on a disk that is nearly full would leave less room for the next."""
-    with ExitStack() as undo:
-        for path in filter(disk.exists, paths):
-            copy = name_for_damaged(disk, path)
-            disk.create(copy)
-            undo.callback(disk.remove, copy)
-            disk.write(copy, 0, [read_file(disk, path)])
-            disk.sync(copy)
-        undo.pop_all()
-
-
-def _readable(disk: Disk, segment: Segment) -> Iterator[Entry]:
-    """Every intact record, whatever lies between them."""
-    if not disk.exists(segment.path):
-        return
-    data = disk.read(segment.path, 0, segment.synced)
-    for offset, header in find_headers(segment.marker, data, 0):
-        if entry := decode_entry(header, data, offset):
-            yield entry
-
-
-def intact_bodies(disk: Disk, segment: Segment) -> list[Bodies]:
-    entries = _readable(past_bad_blocks(disk), segment)
-    return [Bodies(each.first, each.size, each.payload) for each in entries if each.size]
-
-
-def _start(disk: Disk, segment: Segment) -> tuple[int, int]:
-    """The index and term of its first readable entry, or zeros."""
-    return next(((entry.index, entry.term) for entry in _readable(disk, segment)), (0, 0))
+def _keep_copy(disk: Disk, path: str) -> None:
+    if disk.exists(path):
+        copy = name_for_damaged(disk, path)
+        disk.create(copy)
+        disk.write(copy, 0, [read_file(disk, path)])
+        disk.sync(copy)
 
 
 def _entries_after(
     disk: Disk, log: list[Segment], journalled: Sequence[Entry], checkpoint: Checkpoint
 ) -> Iterator[Entry]:
-    """Consecutive entries, with an empty one in place of each that is unreadable."""
+    """Consecutive entries, with an empty one in place of each that is nowhere to be read."""
     index, term = checkpoint.index, checkpoint.term
-    starts = [_start(disk, segment) for segment in log]
+    starts = [start_of(disk, segment) for segment in log]
     term_starts = {entry.term: entry.index for entry in reversed(journalled)}
     starts += [(start, newer) for newer, start in term_starts.items()]
-    sources: list[Iterable[Entry]] = [*(_readable(disk, segment) for segment in log), journalled]
+    sources: list[Iterable[Entry]] = [
+        *(intact_entries(disk, segment) for segment in log),
+        journalled,
+    ]
+    spares = {entry.index: entry for entry in journalled}
     for position, source in enumerate(sources):
         later = starts[position + 1 :]
         for entry in source:
@@ -248,8 +174,15 @@ def _entries_after(
                 break
             if entry.kind == BODIES or entry.index <= index or entry.term < term:
                 continue
+            # Logs that agree on an entry agree on all before it.
+            is_journalled = entry.index in spares and spares[entry.index].term == entry.term
             for lost in range(index + 1, entry.index):
-                yield Entry(lost, term, GAP, 0, 0, b"", b"")
+                spare = spares.get(lost)
+                if spare and spare.term >= term and (is_journalled or spare.term == entry.term):
+                    term = spare.term
+                    yield spare
+                else:
+                    yield Entry(lost, term, GAP, 0, 0, b"", b"")
             index, term = entry.index, entry.term
             yield entry
 

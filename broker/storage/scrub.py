@@ -10,7 +10,7 @@ from broker.storage.errors import Damaged
 from broker.storage.files import read_document
 from broker.storage.manifest import MANIFEST, Manifest
 from broker.storage.reclaim import live_parts
-from broker.storage.salvage import intact_bodies
+from broker.storage.remains import intact_bodies
 
 STEP_BYTES = 1 << 20
 

@@ -99,16 +99,30 @@ def test_segments_alone_are_enough(replica, disk):
     assert replica.salvage().entries() == written
 
 
-@pytest.mark.parametrize("manifest_lost", [False, True])
-def test_an_interrupted_salvage_can_be_run_again(manifest_lost):
+def with_a_rewritten_archive_after_a_whole_one(disk):
+    replica = Replica(disk).create()
+    written = replica.write(28)
+    live = numbers_of(written[:14] + written[14::5])
+    replica.checkpoint(live)
+    assert len(replica.log._writer.store.numbers_held()) == len(live)
+    later = replica.write(3)
+    for path in replica.files(".checkpoint") + replica.files("manifest"):
+        disk.remove(path)
+    disk.sync_directory(PATH)
+    return replica, live, later
+
+
+def test_with_segments_alone_a_rewritten_archive_keeps_its_messages(disk):
+    replica, live, later = with_a_rewritten_archive_after_a_whole_one(disk)
+    assert replica.salvage().restated == (live, 0)
+    assert replica.entries() == [*map(empty, range(15, 29)), *later]
+
+
+def salvages_cut_short(prepare):
+    """Yields a replica and what it should hold for each step at which the power can fail."""
     for calls in count():
         disk = SimulatedDisk(Random(calls))
-        replica = Replica(disk).create()
-        written = replica.write(20)
-        spoil(replica, written[4])
-        written[4] = empty(5)
-        if manifest_lost:
-            disk.delete(f"{PATH}/manifest")
+        replica, *expected = prepare(disk)
         disk.interrupt_after(calls)
         try:
             replica.salvage()
@@ -119,5 +133,39 @@ def test_an_interrupted_salvage_can_be_run_again(manifest_lost):
             replica.open()
         except Damaged:
             replica.salvage()
+        yield replica, *expected
+    assert calls > 10
+
+
+@pytest.mark.parametrize("in_journal", [0, 40])
+@pytest.mark.parametrize("manifest_lost", [False, True])
+def test_an_interrupted_salvage_can_be_run_again(manifest_lost, in_journal):
+    def prepare(disk):
+        replica = Replica(disk).create()
+        written = replica.write(20) + replica.append(in_journal)
+        spoil(replica, written[4])
+        written[4] = empty(5)
+        if manifest_lost:
+            disk.delete(f"{PATH}/manifest")
+        return replica, written
+
+    for replica, written in salvages_cut_short(prepare):
         assert replica.entries() == written
-    assert calls > 20
+
+
+def test_an_interrupted_salvage_of_entries_that_only_the_journal_has_can_be_run_again():
+    def prepare(disk):
+        replica = Replica(disk).create()
+        written = replica.append(60)
+        disk.delete(f"{PATH}/manifest")
+        return replica, written
+
+    for replica, written in salvages_cut_short(prepare):
+        assert replica.entries() == written
+
+
+def test_an_interrupted_salvage_of_segments_alone_can_be_run_again():
+    for replica, live, later in salvages_cut_short(with_a_rewritten_archive_after_a_whole_one):
+        assert replica.restated == (live, 0)
+        assert replica.entries() == [*map(empty, range(15, 29)), *later]
+        assert replica.readable(live) == live
