@@ -5,7 +5,8 @@ interrupted can be run again.
 """
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from broker.ranges import Ranges
@@ -94,6 +95,9 @@ def _prepare(
         disk.sync(segment.path)  # A killed process may have left it unsynced.
     for segment in broken:
         new.archive(intact_bodies(disk, segment), segment_bytes_max)
+    # The new log will not have these entries, and the segments may have lost their bodies.
+    early = [it for it in journalled.entries if it.index <= max(old.base_index, checkpoint.index)]
+    new.archive(_bodies_beyond(new.numbers_held(), early), segment_bytes_max)
     last_term = checkpoint.term
     newest = [entry for entry in journalled.entries if entry.index > old.base_index]
     entries = _entries_after(disk, old.log, newest, checkpoint)
@@ -111,6 +115,12 @@ def _prepare(
         checkpoint = checkpoint._replace(state=state)
     new.write_checkpoint(checkpoint)
     return new
+
+
+def _bodies_beyond(held: Ranges, entries: Iterable[Entry]) -> Iterator[Bodies]:
+    for entry in entries:
+        if len(held.between(entry.first, entry.first + entry.size)) < entry.size:
+            yield Bodies(entry.first, entry.size, entry.payload)
 
 
 def _messages_before_the_log(
@@ -165,7 +175,7 @@ def _entries_after(
         *(intact_entries(disk, segment) for segment in log),
         journalled,
     ]
-    spares = {entry.index: entry for entry in journalled}
+    in_journal = {entry.index: entry for entry in journalled}
     for position, source in enumerate(sources):
         later = starts[position + 1 :]
         for entry in source:
@@ -174,17 +184,40 @@ def _entries_after(
                 break
             if entry.kind == BODIES or entry.index <= index or entry.term < term:
                 continue
-            # Logs that agree on an entry agree on all before it.
-            is_journalled = entry.index in spares and spares[entry.index].term == entry.term
-            for lost in range(index + 1, entry.index):
-                spare = spares.get(lost)
-                if spare and spare.term >= term and (is_journalled or spare.term == entry.term):
-                    term = spare.term
-                    yield spare
-                else:
-                    yield Entry(lost, term, GAP, 0, 0, b"", b"")
+            if entry.index > index + 1:
+                copies = _copies(
+                    disk, log[position + 1 :], later, range(index + 1, entry.index + 1)
+                )
+                yield from _between(index, term, entry, ChainMap(in_journal, copies))
             index, term = entry.index, entry.term
             yield entry
+
+
+def _copies(
+    disk: Disk, segments: Sequence[Segment], starts: Sequence[tuple[int, int]], wanted: range
+) -> dict[int, Entry]:
+    """Under a lost manifest, the log that an earlier salvage wrote follows its own sources."""
+    indexes = [index for index, _ in starts[: len(segments)]]
+    return {
+        entry.index: entry
+        for segment, start, following in zip(segments, indexes, [*indexes[1:], 0], strict=False)
+        if 0 < start < wanted.stop and not start < following <= wanted.start
+        for entry in intact_entries(disk, segment)
+        if entry.index in wanted
+    }
+
+
+def _between(index: int, term: int, end: Entry, spares: Mapping[int, Entry]) -> Iterator[Entry]:
+    """What comes after that index and before `end`: a spare if it is of the same log, or a gap."""
+    # Logs that agree on an entry agree on all before it.
+    agrees = end.index in spares and spares[end.index].term == end.term
+    for lost in range(index + 1, end.index):
+        spare = spares.get(lost)
+        if spare and term <= spare.term <= end.term and (agrees or spare.term == end.term):
+            term = spare.term
+            yield spare
+        else:
+            yield Entry(lost, term, GAP, 0, 0, b"", b"")
 
 
 def _with_lost_end(entries: Iterator[Entry], checkpoint: Checkpoint, stop: int) -> Iterator[Entry]:

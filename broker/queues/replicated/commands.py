@@ -130,7 +130,7 @@ class Purge(Command):
 
 
 class Tombstone(Command):
-    """If the outbox is empty, the queue has ended and takes nothing more."""
+    """If the outbox is known to be empty, the queue has ended and takes nothing more."""
 
     kind = 14
 

@@ -83,8 +83,9 @@ class Producers:
         accepted = producer.accepted
         new = Ranges(bounds)
         accepted.remove(0, lowest_unresolved)
-        if finished is not None:
-            accepted -= Ranges(finished)
+        # After a gap, `highest` may have been raised by a batch that was turned away at the time.
+        if finished is not None or after_gap:
+            accepted -= Ranges(finished or ())
             new -= accepted
         elif bounds[0] <= producer.highest:
             new.remove(0, producer.highest + 1)

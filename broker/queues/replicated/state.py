@@ -171,7 +171,7 @@ class QueueState:
             case commands.Discard(token, messages):
                 self._remove_counted(token, Ranges(messages), Ranges())
             case commands.Tombstone():
-                self.has_tombstone |= not self.outbox
+                self.has_tombstone |= not (self.outbox or self.has_gaps)  # A gap may hide letters.
             case commands.Lose(messages):
                 lost = Ranges(messages) & self.live
                 self.lost += len(lost)

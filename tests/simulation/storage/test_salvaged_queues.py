@@ -106,6 +106,16 @@ async def test_a_lost_checkpoint_loses_no_message_and_brings_back_no_acked_one(c
 
 
 @story(nodes=1, **SMALL_FILES)
+async def test_the_journal_supplies_bodies_from_before_the_checkpoint(cluster):
+    orders = await with_a_bad_checkpoint(cluster)
+    flip_a_bit(cluster["a"].disk, cluster.queue_files("a"))
+    repaired = await cluster.call("queue.repair", name="orders", accept_loss=True)
+    assert repaired == {"messages": 175, "messages_lost": 0}
+    assert len(await orders.consume()) == 175
+
+
+@IN_SEGMENTS
+@story(nodes=1, **SMALL_FILES)
 async def test_bodies_that_were_lost_with_the_checkpoint_are_counted(cluster):
     orders = await with_a_bad_checkpoint(cluster)
     flip_a_bit(cluster["a"].disk, cluster.queue_files("a"))
@@ -147,3 +157,39 @@ async def test_an_unreadable_sector_costs_only_the_records_in_it(cluster):
         repaired = await cluster.call("queue.repair", name="orders", accept_loss=True)
     assert repaired["messages"] >= 80
     assert repaired["messages"] + repaired["messages_lost"] == 100
+
+
+@story(nodes=5, **SMALL_FILES)
+async def test_a_deposed_leaders_entries_hide_no_message_that_only_the_journal_has(cluster):
+    three = {"x-quorum-initial-group-size": 3}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=three)
+    old = await cluster.leader_of("orders")
+    rest = "".join(sorted(set((await cluster.show("orders"))["members"]) - {old}))
+    await orders.confirm(3, via=old, size=8000)
+    amqp = await cluster.amqp(old)
+    cluster.isolate(old, drop=True)
+    for _ in range(150):  # Its log grows longer than the next leader's will.
+        amqp.publish(b"stale", routing_key="orders")
+        await asyncio.sleep(0.004)
+    await asyncio.sleep(3)
+    cluster.kill(old)
+    cluster.heal()
+    await cluster.leader_of("orders", via=rest[0], other_than=old)
+    for _ in range(8):
+        await orders.confirm(10, via=rest[0], size=3000)
+    await asyncio.sleep(20)
+    await cluster.start(old)
+    await cluster.settled("orders")
+    await asyncio.sleep(1)
+    for _ in range(5):
+        await orders.confirm(1, via=rest[0])
+    await asyncio.sleep(0.2)
+    cluster.kill(old + rest)
+    damage_the_checkpoint(cluster[old].disk, cluster.queue_files(old))
+    cluster[old].disk.flip_bit(f"{cluster.directory('orders')}/manifest", 40)
+    await cluster.start(old)
+    await asyncio.sleep(8)
+    await cluster.call("queue.repair", via=old, name="orders", accept_loss=True)
+    queue = (await cluster.client(old)).queue("orders")
+    async with queue.consume(prefetch=500, idle=2) as messages:
+        assert len({message.body async for message in messages} - {b"stale"}) == 88

@@ -5,6 +5,7 @@ import pytest
 from broker.queues.replicated import commands
 from broker.queues.replicated.state import Limit
 from broker.ranges import Ranges
+from broker.storage.entry import GAP, Entry
 from tests.unit.queues.driver import Driver
 
 LATER = (0, 2)
@@ -97,6 +98,21 @@ def test_a_tombstone_waits_for_the_outbox_and_then_turns_publishes_away(queue):
     queue.apply(commands.Tombstone)
     assert summary(queue.enqueue(4, 5, previous=3)) == (1, [])
     queue.apply(commands.LettersLeft, queue.state.outbox.numbers.bounds)
+    queue.apply(commands.Tombstone)
+    assert summary(queue.enqueue(5, 6, previous=4)) is None
+
+
+def test_after_a_gap_a_batch_off_the_chain_makes_no_earlier_one_a_repeat(queue):
+    queue.state.apply(Entry(0, 0, GAP, 0, 0, b"", b""))
+    assert summary(queue.enqueue(6, 8, previous=5)) == (2, [])
+    assert summary(queue.enqueue(4, 8, epoch=LATER)) == (2, [])
+
+
+def test_a_tombstone_after_a_gap_waits_until_the_loss_is_logged(queue):
+    queue.state.apply(Entry(0, 0, GAP, 0, 0, b"", b""))
+    queue.apply(commands.Tombstone)
+    assert summary(queue.enqueue(4, 5, previous=3)) == (1, [])
+    queue.apply(commands.Lose, ())
     queue.apply(commands.Tombstone)
     assert summary(queue.enqueue(5, 6, previous=4)) is None
 

@@ -99,6 +99,16 @@ def test_segments_alone_are_enough(replica, disk):
     assert replica.salvage().entries() == written
 
 
+@pytest.mark.parametrize("spoiled", [4, 13, 20])
+def test_a_second_salvage_without_a_manifest_keeps_what_the_first_saved(replica, disk, spoiled):
+    written = replica.write(50)
+    spoil(replica, written[spoiled])
+    written[spoiled] = empty(spoiled + 1)
+    assert replica.salvage().entries() == written
+    disk.remove(f"{PATH}/manifest")
+    assert replica.salvage().entries() == written
+
+
 def with_a_rewritten_archive_after_a_whole_one(disk):
     replica = Replica(disk).create()
     written = replica.write(28)
