@@ -129,7 +129,7 @@ class LedQueue:
             logger.warning(
                 "%s has lost %d messages in all", self.label, state.lost + len(self.missing)
             )
-            self.propose(commands.Lose(self.missing.bounds), lambda _: self.start())
+            self.propose(commands.Lose(self.missing.bounds, state.gap_sum), lambda _: self.start())
         elif state.transient and replica.may_lack_entries:
             # The log may lack their deliveries and acks, so no change of type saves them.
             dropped = state.transient.head(MESSAGES_PER_SLICE)

@@ -73,6 +73,7 @@ class Lose(Command):
 
     kind = 6
     messages: Bounds
+    gap_sum: int | None = None  # Which gaps of a salvaged log it closes. None: any.
 
 
 class SetAudience(Command):

@@ -71,7 +71,7 @@ class Producers:
         no answer yet. Returns them, or None if the batch does not follow."""
         (name, epoch, previous, lowest_unresolved, finished), bounds, passed_over = part
         producer = self.by_id.get(name)
-        if producer and epoch < producer.epoch:
+        if producer and epoch < producer.epoch and not after_gap:
             return None
         chain_end = producer.chain_end if producer and epoch == producer.epoch else 0
         if previous != chain_end and not after_gap:

@@ -73,6 +73,8 @@ class QueueState:
         self.lost: int = dump.get("lost", 0)
         # From a salvaged log's first gap until the loss is logged, broken chains are no fault.
         self.has_gaps: bool = dump.get("has_gaps", False)
+        # Of their indexes. It tells the gaps that a leader saw from those of a later salvage.
+        self.gap_sum: int = dump.get("gap_sum", 0)
         # For as long, the numbers of any messages that a rebuilt state may have been made without.
         self.unaccounted = Ranges(dump.get("unaccounted", ()))
         self.next_number: int = dump.get("next_number", 0)
@@ -109,6 +111,8 @@ class QueueState:
             "has_gaps": self.has_gaps,
             "next_number": self.next_number,
         }
+        if self.gap_sum:
+            dump["gap_sum"] = self.gap_sum
         if self.unaccounted:
             dump["unaccounted"] = self.unaccounted.bounds[:]
 
@@ -128,6 +132,7 @@ class QueueState:
     def apply(self, entry: Entry) -> Any:
         if entry.kind == GAP:
             self.has_gaps = True
+            self.gap_sum += entry.index
         if entry.size or (entry.kind == GAP and entry.first):
             if self.has_gaps:
                 # Numbers leap between terms, so the end of an earlier one cannot be counted.
@@ -159,7 +164,7 @@ class QueueState:
             case commands.DeadLetter(messages, reason, time_ms):
                 self._post(*self._dequeue(Ranges(messages)), reason, time_ms)
             case commands.LettersLeft(letters):
-                self._leave_outbox(Ranges(letters))
+                self._leave_outbox(self._letters(letters))
             case commands.Moved(left, again):
                 self._leave_outbox(self.outbox.numbers_of(Ranges(left)))
                 for parcel in list(self.outbox.parcels_of(self.outbox.numbers_of(Ranges(again)))):
@@ -167,16 +172,16 @@ class QueueState:
                     self.outbox.add(taken, parcel.reason, parcel.time_ms)
             case commands.Purge(token, messages, letters):
                 self.restored = _NO_BACKUP  # So that the same backup can be loaded again.
-                self._remove_counted(token, Ranges(messages), Ranges(letters))
+                self._remove_counted(token, Ranges(messages), self._letters(letters))
             case commands.Discard(token, messages):
                 self._remove_counted(token, Ranges(messages), Ranges())
             case commands.Tombstone():
                 self.has_tombstone |= not (self.outbox or self.has_gaps)  # A gap may hide letters.
-            case commands.Lose(messages):
+            case commands.Lose(messages, gap_sum):
                 lost = Ranges(messages) & self.live
                 self.lost += len(lost)
-                self.has_gaps = False
-                self.unaccounted = Ranges()
+                if gap_sum in (None, self.gap_sum):
+                    self.has_gaps, self.gap_sum, self.unaccounted = False, 0, Ranges()
                 self._free(*self._dequeue(lost))
                 self._leave_outbox(self.outbox.numbers_of(lost))
             case commands.SetAudience(nodes, active, has_subscribed, away):
@@ -199,6 +204,10 @@ class QueueState:
             case commands.Restore():
                 return self._restore_messages(entry.first, command)
         return None
+
+    def _letters(self, bounds: Sequence[int]) -> Ranges:
+        """A gap may hide deaths, and a logged letter number may then name a later letter."""
+        return Ranges(() if self.has_gaps else bounds)
 
     def _enqueue(
         self, first: int, parts: Sequence[Part], command: commands.Enqueue | commands.EnqueueOne

@@ -1,0 +1,111 @@
+"""What a salvaged log says after a gap takes away no message that was confirmed."""
+
+import asyncio
+
+import pytest
+
+from broker.queues.replicated import commands
+from tests.simulation.steps.damage import damage_the_checkpoint
+from tests.simulation.steps.disks import IN_SEGMENTS, SMALL_FILES, newest_segment
+from tests.simulation.storage.test_salvaged_queues import restart_fenced
+from tests.simulator.cluster import story
+
+
+async def repair(cluster):
+    await restart_fenced(cluster)
+    await cluster.call("queue.repair", name="orders", accept_loss=True)
+
+
+async def empty(*queues):
+    bodies = []
+    for _ in range(6):
+        for queue in queues:
+            while message := await queue.get():
+                bodies.append(message.body[:6])
+                await message.ack()
+        await asyncio.sleep(20)
+    return bodies
+
+
+async def with_a_full_target(cluster):
+    await cluster.declare("dead", arguments={"x-max-length": 1, "x-overflow": "reject-publish"})
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    await cluster.declare("orders", arguments=arguments)
+    client = await cluster.client()
+    await client.queue("dead").publish(b"filler")
+    return client.queue("orders"), client.queue("dead")
+
+
+@IN_SEGMENTS
+@story(nodes=1)
+async def test_a_lost_death_takes_no_other_dead_letter_with_it(cluster):
+    orders, dead = await with_a_full_target(cluster)
+    await orders.publish_many([b"first", b"second"])
+    first, second = await orders.get(), await orders.get()
+    await asyncio.sleep(0.05)
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    start = disk.size(segment)
+    await first.nack(requeue=False)
+    await asyncio.sleep(0.05)
+    stop = disk.size(segment)
+    assert stop > start
+    await second.nack(requeue=False)
+    await asyncio.sleep(0.05)
+    await (await dead.get()).ack()
+    await cluster.until(lambda: len(cluster.replica("a", "orders").machine.outbox) == 1)
+    await asyncio.sleep(0.05)
+    await cluster.stop("a")
+    disk.flip_bit(segment, stop - 2)
+    await repair(cluster)
+    assert b"second" in await empty(orders, dead)
+
+
+@story(nodes=1, **SMALL_FILES)
+async def test_a_lost_checkpoint_takes_no_dead_letter_with_it(cluster):
+    orders, dead = await with_a_full_target(cluster)
+    await orders.publish_many([b"first", b"second"])
+    await (await orders.get()).nack(requeue=False)
+    await asyncio.sleep(0.05)
+    died_at = cluster.replica("a", "orders").log.last_index
+    for _ in range(20):
+        await orders.publish(bytes(3000))
+    await cluster.until(lambda: cluster.replica("a", "orders").log.first_index > died_at)
+    await asyncio.sleep(3)
+    await (await orders.get()).nack(requeue=False)
+    await asyncio.sleep(0.05)
+    await (await dead.get()).ack()
+    await cluster.until(lambda: len(cluster.replica("a", "orders").machine.outbox) == 1)
+    await asyncio.sleep(0.05)
+    await cluster.stop("a")
+    damage_the_checkpoint(cluster["a"].disk, cluster.queue_files("a"))
+    await repair(cluster)
+    assert b"second" in await empty(orders, dead)
+
+
+@IN_SEGMENTS
+@pytest.mark.parametrize("checkpoint_lost", [False, True])
+@story(nodes=1)
+async def test_an_earlier_repair_does_not_close_a_later_gap(cluster, checkpoint_lost):
+    arguments = {"x-max-length": 5, "x-overflow": "reject-publish"}
+    await cluster.declare("orders", arguments=arguments)
+    queue = (await cluster.client()).queue("orders")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await queue.publish(b"victim")
+    victim_end = disk.size(segment)
+    await (await queue.get()).ack()
+    await asyncio.sleep(0.05)
+    await queue.publish_many([b"purged"] * 5)
+    await queue.purge()
+    await cluster.stop("a")
+    disk.flip_bit(segment, victim_end - 2)
+    await repair(cluster)
+    await queue.publish_many([b"wanted"] * 5)
+    await cluster.stop("a")
+    purge = b"\x94" + bytes([commands.Purge.kind])  # How its command starts.
+    starts = {it: disk.read(it, 0, disk.size(it)).find(purge) for it in cluster.queue_files("a")}
+    (segment,) = (it for it, at in starts.items() if at > 0 and it.endswith(".segment"))
+    disk.flip_bit(segment, starts[segment] + 1)
+    if checkpoint_lost:
+        damage_the_checkpoint(disk, cluster.queue_files("a"))
+    await repair(cluster)
+    assert (await empty(queue)).count(b"wanted") == 5
