@@ -133,6 +133,7 @@ class QueueState:
         if entry.kind == GAP:
             self.has_gaps = True
             self.gap_sum += entry.index
+            self.transient = Ranges()  # It may have been a `Persist`.
         if entry.size or (entry.kind == GAP and entry.first):
             if self.has_gaps:
                 # Numbers leap between terms, so the end of an earlier one cannot be counted.
@@ -304,6 +305,8 @@ class QueueState:
             self.recent_ids.advance(time_ms, columns.window_ms)
         room = limit.room(len(self.queued), self.queued_bytes)
         repeats, excess = screen(sizes, answered, ids, self.recent_ids, room, limit.keeps_order)
+        if self.has_gaps:  # The id may have been used up by one that was left out at the time.
+            repeats = Ranges()
         for (origin, bounds, _), start in zip(parts, starts, strict=True) if excess else ():
             # Another queue would send again what is refused, though it is a dead letter here now.
             if not limit.dead_letters or source_queue(origin[0]) is None:

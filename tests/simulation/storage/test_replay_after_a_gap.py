@@ -2,9 +2,12 @@
 
 import asyncio
 
+import msgpack
 import pytest
 
+from broker.client import BrokerError
 from broker.queues.replicated import commands
+from tests.simulation.steps.conversion import convert
 from tests.simulation.steps.damage import damage_the_checkpoint
 from tests.simulation.steps.disks import IN_SEGMENTS, SMALL_FILES, newest_segment
 from tests.simulation.storage.test_salvaged_queues import restart_fenced
@@ -109,3 +112,63 @@ async def test_an_earlier_repair_does_not_close_a_later_gap(cluster, checkpoint_
         damage_the_checkpoint(disk, cluster.queue_files("a"))
     await repair(cluster)
     assert (await empty(queue)).count(b"wanted") == 5
+
+
+async def damage_and_repair(cluster, segment, offset):
+    await cluster.stop("a")
+    cluster["a"].disk.flip_bit(segment, offset)
+    await repair(cluster)
+
+
+@IN_SEGMENTS
+@story(nodes=1)
+async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster):
+    await cluster.declare("orders", type="classic")
+    queue = (await cluster.client()).queue("orders")
+    await queue.publish_many([b"wanted"] * 5, persistent=False)
+    await queue.publish(b"synced")
+    await convert(cluster, "quorum")
+    await cluster.until_shown("orders", converting=False, state="running", type="quorum")
+    assert not cluster.replica("a", "orders").machine.transient
+    await queue.publish(b"latest")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    data = disk.read(segment, 0, disk.size(segment))
+    marker, persist = data[16:24], msgpack.packb([commands.Persist.kind])
+    assert data.count(persist + marker) == 1
+    await damage_and_repair(cluster, segment, data.find(persist + marker) + 1)
+    assert (await empty(queue)).count(b"wanted") == 5
+
+
+@IN_SEGMENTS
+@story(nodes=1)
+async def test_a_dropped_repeat_does_not_shift_the_window(cluster):
+    await cluster.declare("orders", arguments={"x-dedup-window": 1000})
+    queue = (await cluster.client()).queue("orders")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await queue.publish(b"victim", message_id="x")
+    end = disk.size(segment)
+    await asyncio.sleep(0.7)
+    await queue.publish(b"repeat", message_id="x")
+    await asyncio.sleep(0.7)
+    await queue.publish(b"wanted", message_id="x")
+    assert len(cluster.replica("a", "orders").machine.live) == 2
+    await damage_and_repair(cluster, segment, end - 2)
+    assert b"wanted" in await empty(queue)
+
+
+@IN_SEGMENTS
+@story(nodes=1)
+async def test_a_refused_message_does_not_use_up_its_id(cluster):
+    limit = {"x-max-length": 1, "x-overflow": "reject-publish"}
+    await cluster.declare("orders", arguments={"x-dedup-window": 600_000, **limit})
+    queue = (await cluster.client()).queue("orders")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await queue.publish(b"victim")
+    end = disk.size(segment)
+    with pytest.raises(BrokerError, match=r"refus|full"):
+        await queue.publish(b"nacked", message_id="x")
+    await (await queue.get()).ack()
+    await asyncio.sleep(0.1)
+    await queue.publish(b"wanted", message_id="x")
+    await damage_and_repair(cluster, segment, end - 2)
+    assert b"wanted" in await empty(queue)
