@@ -61,6 +61,14 @@ def intact_bodies(disk: Disk, segment: Segment) -> list[Bodies]:
     return [Bodies(each.first, each.size, each.payload) for each in entries if each.size]
 
 
+def ends_intact(disk: Disk, segment: Segment) -> bool:
+    data = disk.read(segment.path, 0, segment.synced) if disk.exists(segment.path) else b""
+    return segment.synced <= RECORDS_START or any(
+        offset + header.record_bytes == segment.synced and decode_entry(header, data, offset)
+        for offset, header in find_headers(segment.marker, data, 0)
+    )
+
+
 def start_of(disk: Disk, segment: Segment) -> tuple[int, int]:
     """The index and term of its first readable entry, or zeros."""
     return next(((entry.index, entry.term) for entry in intact_entries(disk, segment)), (0, 0))

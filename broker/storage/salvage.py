@@ -18,6 +18,7 @@ from broker.storage.manifest import Manifest
 from broker.storage.reclaim import live_parts
 from broker.storage.records import BODIES, record_of
 from broker.storage.remains import (
+    ends_intact,
     guess_manifest,
     intact_bodies,
     intact_entries,
@@ -102,7 +103,8 @@ def _prepare(
     newest = [entry for entry in journalled.entries if entry.index > old.base_index]
     entries = _entries_after(disk, old.log, newest, checkpoint)
     lost_stop = 0 if old.next_number - 1 in new.numbers_held() else old.next_number
-    for entry in _with_lost_end(entries, checkpoint, lost_stop):
+    is_cut = tail is not None and not ends_intact(disk, tail)
+    for entry in _with_lost_end(entries, checkpoint, lost_stop, is_cut):
         if not new.log or new.log[-1].size >= segment_bytes_max:
             new.log.append(new.new_segment())
         new.log[-1].append([record_of(entry)], segment_bytes_max)
@@ -220,8 +222,10 @@ def _between(index: int, term: int, end: Entry, spares: Mapping[int, Entry]) -> 
             yield Entry(lost, term, GAP, 0, 0, b"", b"")
 
 
-def _with_lost_end(entries: Iterator[Entry], checkpoint: Checkpoint, stop: int) -> Iterator[Entry]:
-    """If the log had later messages, end it with a gap that says where their numbers stopped."""
+def _with_lost_end(
+    entries: Iterator[Entry], checkpoint: Checkpoint, stop: int, is_cut: bool
+) -> Iterator[Entry]:
+    """If the log went on, end it with a gap. That says where any lost messages' numbers stopped."""
     index = checkpoint.index
     term = checkpoint.term
     next_number = 0
@@ -229,5 +233,5 @@ def _with_lost_end(entries: Iterator[Entry], checkpoint: Checkpoint, stop: int) 
         index, term = entry.index, entry.term
         next_number = max(next_number, entry.first + entry.size)
         yield entry
-    if stop > next_number:
-        yield Entry(index + 1, term, GAP, stop, 0, b"", b"")
+    if is_cut or stop > next_number:
+        yield Entry(index + 1, term, GAP, stop if stop > next_number else 0, 0, b"", b"")

@@ -83,11 +83,14 @@ class Producers:
         accepted = producer.accepted
         new = Ranges(bounds)
         accepted.remove(0, lowest_unresolved)
-        # After a gap, `highest` may have been raised by a batch that was turned away at the time.
-        if finished is not None or after_gap:
-            accepted -= Ranges(finished or ())
+        # After a gap nothing is a repeat, since the earlier copy may have been refused at the time.
+        if finished is not None:
+            accepted -= Ranges(finished)
+            if after_gap:  # Its sender may still hold it, and this copy may have expired.
+                accepted -= new
+                return new
             new -= accepted
-        elif bounds[0] <= producer.highest:
+        elif bounds[0] <= producer.highest and not after_gap:
             new.remove(0, producer.highest + 1)
         if passed_over:
             new -= Ranges(passed_over)

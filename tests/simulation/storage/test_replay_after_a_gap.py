@@ -7,6 +7,8 @@ import pytest
 
 from broker.client import BrokerError
 from broker.queues.replicated import commands
+from broker.storage.records import MARKER_BYTES
+from broker.storage.segment import RECORDS_START
 from tests.simulation.steps.conversion import convert
 from tests.simulation.steps.damage import damage_the_checkpoint
 from tests.simulation.steps.disks import IN_SEGMENTS, SMALL_FILES, newest_segment
@@ -121,8 +123,9 @@ async def damage_and_repair(cluster, segment, offset):
 
 
 @IN_SEGMENTS
+@pytest.mark.parametrize("lost", ["record", "end", "overwritten end"])
 @story(nodes=1)
-async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster):
+async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster, lost):
     await cluster.declare("orders", type="classic")
     queue = (await cluster.client()).queue("orders")
     await queue.publish_many([b"wanted"] * 5, persistent=False)
@@ -130,12 +133,18 @@ async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster):
     await convert(cluster, "quorum")
     await cluster.until_shown("orders", converting=False, state="running", type="quorum")
     assert not cluster.replica("a", "orders").machine.transient
-    await queue.publish(b"latest")
+    if lost == "record":
+        await queue.publish(b"latest")
     disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await cluster.stop("a")
     data = disk.read(segment, 0, disk.size(segment))
-    marker, persist = data[16:24], msgpack.packb([commands.Persist.kind])
-    assert data.count(persist + marker) == 1
-    await damage_and_repair(cluster, segment, data.find(persist + marker) + 1)
+    marker = data[RECORDS_START:][:MARKER_BYTES]
+    at = (data + marker).index(msgpack.packb([commands.Persist.kind]) + marker) + 1
+    if lost == "overwritten end":
+        disk.write(segment, at, [b"?" * (len(data) - at)])
+    else:
+        (disk.cut_short if lost == "end" else disk.flip_bit)(segment, at)
+    await repair(cluster)
     assert (await empty(queue)).count(b"wanted") == 5
 
 
@@ -172,3 +181,29 @@ async def test_a_refused_message_does_not_use_up_its_id(cluster):
     await queue.publish(b"wanted", message_id="x")
     await damage_and_repair(cluster, segment, end - 2)
     assert b"wanted" in await empty(queue)
+
+
+@IN_SEGMENTS
+@pytest.mark.parametrize("is_accepted", [False, True])
+@story(nodes=1)
+async def test_a_refused_offer_of_a_dead_letter_stands_in_for_no_later_one(cluster, is_accepted):
+    limit = {"x-max-length": 1, "x-overflow": "reject-publish"}
+    await cluster.declare("orders", arguments={**limit, "x-message-ttl": 60_000})
+    to_orders = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "orders"}
+    await cluster.declare("source", arguments=to_orders)
+    client = await cluster.client()
+    orders, source = client.queue("orders"), client.queue("source")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await orders.publish(b"filler")
+    end = disk.size(segment)
+    await source.publish(b"wanted")
+    await (await source.get()).nack(requeue=False)
+    await asyncio.sleep(50 if is_accepted else 5)
+    if is_accepted:
+        await (await orders.get()).ack()
+        await cluster.until(lambda: not cluster.replica("a", "source").machine.live)
+    await cluster.stop("a")
+    await asyncio.sleep(15 if is_accepted else 100)  # The first offer's TTL has run out.
+    disk.flip_bit(segment, end - 2)
+    await repair(cluster)
+    assert b"wanted" in await empty(orders, source)

@@ -102,10 +102,10 @@ def test_a_tombstone_waits_for_the_outbox_and_then_turns_publishes_away(queue):
     assert summary(queue.enqueue(5, 6, previous=4)) is None
 
 
-def test_after_a_gap_a_batch_off_the_chain_makes_no_earlier_one_a_repeat(queue):
+def test_after_a_gap_a_batch_off_the_chain_makes_no_later_one_a_repeat(queue):
     queue.state.apply(Entry(0, 0, GAP, 0, 0, b"", b""))
     assert summary(queue.enqueue(6, 8, previous=5)) == (2, [])
-    assert summary(queue.enqueue(4, 8, epoch=LATER)) == (2, [])
+    assert summary(queue.enqueue(4, 8, epoch=LATER)) == (4, [])
 
 
 def test_a_tombstone_after_a_gap_waits_until_the_loss_is_logged(queue):
