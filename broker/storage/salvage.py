@@ -18,8 +18,8 @@ from broker.storage.manifest import Manifest
 from broker.storage.reclaim import live_parts
 from broker.storage.records import BODIES, record_of
 from broker.storage.remains import (
-    ends_intact,
     guess_manifest,
+    has_lost_its_end,
     intact_bodies,
     intact_entries,
     past_bad_blocks,
@@ -103,7 +103,7 @@ def _prepare(
     newest = [entry for entry in journalled.entries if entry.index > old.base_index]
     entries = _entries_after(disk, old.log, newest, checkpoint)
     lost_stop = 0 if old.next_number - 1 in new.numbers_held() else old.next_number
-    is_cut = tail is not None and not ends_intact(disk, tail)
+    is_cut = has_lost_its_end(old, newest)
     for entry in _with_lost_end(entries, checkpoint, lost_stop, is_cut):
         if not new.log or new.log[-1].size >= segment_bytes_max:
             new.log.append(new.new_segment())

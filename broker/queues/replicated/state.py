@@ -301,12 +301,12 @@ class QueueState:
             starts.append(at)
             at += len(numbers)
         ids = columns.ids if columns and len(answered) < len(sizes) else b""
+        if self.has_gaps:  # Any may have been left out at the time, and must not use up its id.
+            ids = b""
         if columns and ids:
             self.recent_ids.advance(time_ms, columns.window_ms)
         room = limit.room(len(self.queued), self.queued_bytes)
         repeats, excess = screen(sizes, answered, ids, self.recent_ids, room, limit.keeps_order)
-        if self.has_gaps:  # The id may have been used up by one that was left out at the time.
-            repeats = Ranges()
         for (origin, bounds, _), start in zip(parts, starts, strict=True) if excess else ():
             # Another queue would send again what is refused, though it is a dead letter here now.
             if not limit.dead_letters or source_queue(origin[0]) is None:

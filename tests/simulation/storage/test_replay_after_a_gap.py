@@ -123,7 +123,7 @@ async def damage_and_repair(cluster, segment, offset):
 
 
 @IN_SEGMENTS
-@pytest.mark.parametrize("lost", ["record", "end", "overwritten end"])
+@pytest.mark.parametrize("lost", ["record", "end", "overwritten end", "end and manifest"])
 @story(nodes=1)
 async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster, lost):
     await cluster.declare("orders", type="classic")
@@ -143,7 +143,9 @@ async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster, lost):
     if lost == "overwritten end":
         disk.write(segment, at, [b"?" * (len(data) - at)])
     else:
-        (disk.cut_short if lost == "end" else disk.flip_bit)(segment, at)
+        (disk.flip_bit if lost == "record" else disk.cut_short)(segment, at)
+    if lost == "end and manifest":
+        disk.flip_bit(f"{cluster.directory('orders')}/manifest", 40)
     await repair(cluster)
     assert (await empty(queue)).count(b"wanted") == 5
 
@@ -207,3 +209,20 @@ async def test_a_refused_offer_of_a_dead_letter_stands_in_for_no_later_one(clust
     disk.flip_bit(segment, end - 2)
     await repair(cluster)
     assert b"wanted" in await empty(orders, source)
+
+
+@IN_SEGMENTS
+@story(nodes=1)
+async def test_an_id_that_was_refused_is_still_free_after_the_repair(cluster):
+    limit = {"x-max-length": 1, "x-overflow": "reject-publish", "x-message-ttl": 30_000}
+    await cluster.declare("orders", arguments={"x-dedup-window": 600_000, **limit})
+    queue = (await cluster.client()).queue("orders")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await queue.publish(b"victim")
+    end = disk.size(segment)
+    with pytest.raises(BrokerError, match=r"refus|full"):
+        await queue.publish(b"nacked", message_id="x")
+    await damage_and_repair(cluster, segment, end - 2)
+    await asyncio.sleep(40)
+    await queue.publish(b"wanted", message_id="x")
+    assert b"wanted" in await empty(queue)
