@@ -125,12 +125,14 @@ class LedQueue:
         """First log what this replica cannot serve, then serve the rest."""
         replica, state = self._replica, self.state
         alone_or_master = replica.roster.rule is Rule.MIRROR or replica.roster.is_sole
+        # A repair may have given up the entry that made them persistent.
+        may_have_persisted = self.settings.persists_all and replica.incarnation
         if alone_or_master and (self.missing or state.has_gaps):
             logger.warning(
                 "%s has lost %d messages in all", self.label, state.lost + len(self.missing)
             )
             self.propose(commands.Lose(self.missing.bounds, state.gap_sum), lambda _: self.start())
-        elif state.transient and replica.may_lack_entries:
+        elif state.transient and replica.may_lack_entries and not may_have_persisted:
             # The log may lack their deliveries and acks, so no change of type saves them.
             dropped = state.transient.head(MESSAGES_PER_SLICE)
             self.propose(commands.Remove(dropped.bounds), lambda _: self.start())

@@ -61,26 +61,6 @@ def intact_bodies(disk: Disk, segment: Segment) -> list[Bodies]:
     return [Bodies(each.first, each.size, each.payload) for each in entries if each.size]
 
 
-def _ends_intact(disk: Disk, segment: Segment) -> bool:
-    data = disk.read(segment.path, 0, segment.synced) if disk.exists(segment.path) else b""
-    return segment.synced <= RECORDS_START or any(
-        offset + header.record_bytes == segment.synced and decode_entry(header, data, offset)
-        for offset, header in find_headers(segment.marker, data, 0)
-    )
-
-
-def has_lost_its_end(manifest: Manifest, journalled: Sequence[Entry]) -> bool:
-    """Whether something unreadable comes after every copy of the log's last readable entry."""
-    disk = manifest.disk
-    if manifest.tail and not _ends_intact(disk, manifest.tail):
-        return True
-    ends = [(it.term, it.index, True) for it in journalled[-1:]]
-    for segment in manifest.log:
-        if last := max(((it.term, it.index) for it in intact_entries(disk, segment)), default=None):
-            ends.append((*last, _ends_intact(disk, segment)))
-    return bool(ends) and not max(ends)[2]
-
-
 def start_of(disk: Disk, segment: Segment) -> tuple[int, int]:
     """The index and term of its first readable entry, or zeros."""
     return next(((entry.index, entry.term) for entry in intact_entries(disk, segment)), (0, 0))

@@ -19,7 +19,6 @@ from broker.storage.reclaim import live_parts
 from broker.storage.records import BODIES, record_of
 from broker.storage.remains import (
     guess_manifest,
-    has_lost_its_end,
     intact_bodies,
     intact_entries,
     past_bad_blocks,
@@ -103,8 +102,7 @@ def _prepare(
     newest = [entry for entry in journalled.entries if entry.index > old.base_index]
     entries = _entries_after(disk, old.log, newest, checkpoint)
     lost_stop = 0 if old.next_number - 1 in new.numbers_held() else old.next_number
-    is_cut = has_lost_its_end(old, newest)
-    for entry in _with_lost_end(entries, checkpoint, lost_stop, is_cut):
+    for entry in _with_lost_end(entries, checkpoint, lost_stop):
         if not new.log or new.log[-1].size >= segment_bytes_max:
             new.log.append(new.new_segment())
         new.log[-1].append([record_of(entry)], segment_bytes_max)
@@ -222,10 +220,8 @@ def _between(index: int, term: int, end: Entry, spares: Mapping[int, Entry]) -> 
             yield Entry(lost, term, GAP, 0, 0, b"", b"")
 
 
-def _with_lost_end(
-    entries: Iterator[Entry], checkpoint: Checkpoint, stop: int, is_cut: bool
-) -> Iterator[Entry]:
-    """If the log went on, end it with a gap. That says where any lost messages' numbers stopped."""
+def _with_lost_end(entries: Iterator[Entry], checkpoint: Checkpoint, stop: int) -> Iterator[Entry]:
+    """If the log had later messages, end it with a gap that says where their numbers stopped."""
     index = checkpoint.index
     term = checkpoint.term
     next_number = 0
@@ -233,5 +229,5 @@ def _with_lost_end(
         index, term = entry.index, entry.term
         next_number = max(next_number, entry.first + entry.size)
         yield entry
-    if is_cut or stop > next_number:
-        yield Entry(index + 1, term, GAP, stop if stop > next_number else 0, 0, b"", b"")
+    if stop > next_number:
+        yield Entry(index + 1, term, GAP, stop, 0, b"", b"")

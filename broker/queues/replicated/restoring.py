@@ -55,6 +55,8 @@ def restore_state(
     state.lost = lost_count
     state.unaccounted = unaccounted
     state.next_number = NO_NUMBER
+    # All that was before it is a gap, and no `Lose` that is in the log already may close that.
+    state.has_gaps, state.gap_sum = True, -now_ms
     encode, _ = state.freeze()
     return encode()
 

@@ -226,3 +226,92 @@ async def test_an_id_that_was_refused_is_still_free_after_the_repair(cluster):
     await asyncio.sleep(40)
     await queue.publish(b"wanted", message_id="x")
     assert b"wanted" in await empty(queue)
+
+
+def files_of_orders(cluster):
+    directory = cluster.directory("orders")
+    return [it for it in cluster.queue_files("a") if it.startswith(f"{directory}/")]
+
+
+@IN_SEGMENTS
+@story(nodes=1, checkpoint_bytes=10_000)
+async def test_a_lost_checkpoints_gap_is_not_taken_for_an_earlier_lost_end(cluster):
+    await cluster.declare("dead", arguments={"x-max-length": 1, "x-overflow": "reject-publish"})
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    limit = {"x-max-length": 5, "x-overflow": "reject-publish"}
+    await cluster.declare("orders", arguments=arguments | limit)
+    client = await cluster.client()
+    orders, dead = client.queue("orders"), client.queue("dead")
+    await dead.publish(b"filler")
+    await orders.publish(b"letter")
+    await (await orders.get()).nack(requeue=False)
+    await asyncio.sleep(0.05)
+    await orders.publish(b"victim")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await cluster.stop("a")
+    disk.cut_short(segment, disk.size(segment) - 2)
+    await repair(cluster)
+    for _ in range(3):
+        await orders.publish(b"wanted" + bytes(6000))
+    await asyncio.sleep(0.3)  # A checkpoint, but not yet that of an idle queue.
+    await cluster.stop("a")
+    files = files_of_orders(cluster)
+    damage_the_checkpoint(disk, files)
+    await repair(cluster)
+    assert (await empty(orders, dead)).count(b"wanted") == 3
+
+
+@IN_SEGMENTS
+@pytest.mark.parametrize("lost", ["file", "content and manifest"])
+@story(nodes=1, **SMALL_FILES)
+async def test_a_last_segment_that_is_wholly_lost_drops_no_earlier_message(cluster, lost):
+    await cluster.declare("orders", type="classic")
+    queue = (await cluster.client()).queue("orders")
+    await queue.publish_many([b"wanted"] * 5, persistent=False)
+    await queue.publish(bytes(21_000))
+    await convert(cluster, "quorum")
+    await cluster.until_shown("orders", converting=False, state="running", type="quorum")
+    assert not cluster.replica("a", "orders").machine.transient
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    cluster.kill("a")
+    if lost == "file":
+        disk.delete(segment)
+    else:
+        disk.write(segment, 0, [b"?" * disk.size(segment)])
+        disk.flip_bit(f"{cluster.directory('orders')}/manifest", 40)
+    await repair(cluster)
+    assert (await empty(queue)).count(b"wanted") == 5
+
+
+@IN_SEGMENTS
+@story(nodes=1, **SMALL_FILES)
+async def test_a_log_that_starts_after_the_archives_ends_no_dead_letter(cluster):
+    orders, dead = await with_a_full_target(cluster)
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await orders.publish_many([b"first", b"second"] + [b"small"] * 100)
+    await (await orders.get()).nack(requeue=False)
+    await asyncio.sleep(0.05)
+    await orders.publish(bytes(15_000))  # Keeps this segment whole.
+    await (await orders.get()).nack(requeue=False)
+    await asyncio.sleep(0.05)
+    await (await dead.get()).ack()
+    await cluster.until(lambda: len(cluster.replica("a", "orders").machine.outbox) == 1)
+    await asyncio.sleep(0.05)
+    assert newest_segment(cluster, "a", "orders") == segment
+    while newest_segment(cluster, "a", "orders") == segment:
+        await (await orders.get()).ack()
+        await asyncio.sleep(0.01)
+    await orders.publish(b"keeper")  # Its segment is rewritten.
+    while await orders.get():
+        pass
+    for _ in range(30):
+        await orders.publish(bytes(8000))
+        await (await orders.get()).ack()
+    await asyncio.sleep(10)
+    await cluster.stop("a")
+    files = files_of_orders(cluster)
+    assert segment in files
+    damage_the_checkpoint(disk, files)
+    disk.flip_bit(f"{cluster.directory('orders')}/manifest", 40)
+    await repair(cluster)
+    assert b"second" in await empty(orders, dead)

@@ -128,7 +128,7 @@ async def test_bodies_that_were_lost_with_the_checkpoint_are_counted(cluster):
 async def test_messages_keep_their_priorities_and_delays_without_the_checkpoint(cluster):
     await cluster.declare("orders", arguments={"x-max-priority": 5})
     queue = (await cluster.client()).queue("orders")
-    await queue.publish(b"late", delay=60, priority=5)
+    await queue.publish(b"late", delay=60_000, priority=5)
     await queue.publish(bytes(10_000))
     await queue.publish(b"urgent", priority=5)
     await asyncio.sleep(3)
