@@ -133,6 +133,7 @@ class QueueState:
         if entry.kind == GAP:
             self.has_gaps = True
             self.gap_sum += entry.index
+            self.transient = Ranges()  # It may have been a `Persist`.
         if entry.size or (entry.kind == GAP and entry.first):
             if self.has_gaps:
                 # Numbers leap between terms, so the end of an earlier one cannot be counted.

@@ -123,9 +123,11 @@ async def damage_and_repair(cluster, segment, offset):
 
 
 @IN_SEGMENTS
-@pytest.mark.parametrize("lost", ["record", "end", "overwritten end", "end and manifest"])
+@pytest.mark.parametrize(
+    "lost", ["record", "classic again", "end", "overwritten end", "end and manifest"]
+)
 @story(nodes=1)
-async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster, lost):
+async def test_a_lost_persist_drops_no_message(cluster, lost):
     await cluster.declare("orders", type="classic")
     queue = (await cluster.client()).queue("orders")
     await queue.publish_many([b"wanted"] * 5, persistent=False)
@@ -133,7 +135,10 @@ async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster, lost):
     await convert(cluster, "quorum")
     await cluster.until_shown("orders", converting=False, state="running", type="quorum")
     assert not cluster.replica("a", "orders").machine.transient
-    if lost == "record":
+    if lost == "classic again":
+        await convert(cluster, "classic")
+        await cluster.until_shown("orders", converting=False, state="running", type="classic")
+    if "end" not in lost:
         await queue.publish(b"latest")
     disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
     await cluster.stop("a")
@@ -143,7 +148,7 @@ async def test_a_lost_persist_drops_no_message_of_a_quorum_queue(cluster, lost):
     if lost == "overwritten end":
         disk.write(segment, at, [b"?" * (len(data) - at)])
     else:
-        (disk.flip_bit if lost == "record" else disk.cut_short)(segment, at)
+        (disk.cut_short if "end" in lost else disk.flip_bit)(segment, at)
     if lost == "end and manifest":
         disk.flip_bit(f"{cluster.directory('orders')}/manifest", 40)
     await repair(cluster)
