@@ -18,7 +18,9 @@ from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
 from broker.queues.replicated.inventory import Inventory
+from broker.queues.replicated.restoring import NO_NUMBER
 from broker.ranges import Ranges
+from broker.storage.entry import NUMBER_BITS
 
 REPAIR_ELECTION_WAIT_S = 2.0
 DISK_WAIT_S = 600.0
@@ -162,14 +164,18 @@ class ForcedRecovery:
             inventories[node] = Inventory._make(answer)
         current = [node for node in running if incarnations[node] == max(incarnations.values())]
         # Of two logs that end alike, one that was not salvaged knows better.
-        newest = inventories[
-            max(current, key=lambda it: (running[it].log_end[1:], running[it].votes))
-        ]
+        ahead = max(current, key=lambda it: (running[it].log_end[1:], running[it].votes))
+        newest = inventories[ahead]
         left = reduce(or_, (Ranges(inventories[node].left) for node in current))
+        # Damage may have cost a replica the end of its log, and left messages that are newer still.
+        term_start = running[ahead].log_end[1] << NUMBER_BITS
+        start = max([term_start, *newest.wanted[-1:], *newest.left[-1:]])
+        newer = (Ranges(inventories[node].held).between(start, NO_NUMBER) for node in current)
+        wanted_now = reduce(or_, newer, Ranges(newest.wanted))
 
         def merit(node: str) -> tuple[int, bool, Standing]:
             # Since a repair, the same number may name another message on a replica that it gave up.
-            wanted = Ranges(newest.wanted if node in current else newest.inherited) - left
+            wanted = (wanted_now if node in current else Ranges(newest.inherited)) - left
             return len(Ranges(inventories[node].held) & wanted), node in current, running[node]
 
         return max(running, key=merit)

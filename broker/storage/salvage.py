@@ -102,7 +102,7 @@ def _prepare(
     newest = [entry for entry in journalled.entries if entry.index > old.base_index]
     entries = _entries_after(disk, old.log, newest, checkpoint)
     lost_stop = 0 if old.next_number - 1 in new.numbers_held() else old.next_number
-    for entry in _with_lost_end(entries, checkpoint, lost_stop):
+    for entry in _with_lost_end(entries, checkpoint, lost_stop, old.base_index):
         if not new.log or new.log[-1].size >= segment_bytes_max:
             new.log.append(new.new_segment())
         new.log[-1].append([record_of(entry)], segment_bytes_max)
@@ -220,8 +220,13 @@ def _between(index: int, term: int, end: Entry, spares: Mapping[int, Entry]) -> 
             yield Entry(lost, term, GAP, 0, 0, b"", b"")
 
 
-def _with_lost_end(entries: Iterator[Entry], checkpoint: Checkpoint, stop: int) -> Iterator[Entry]:
-    """If the log had later messages, end it with a gap that says where their numbers stopped."""
+def _with_lost_end(
+    entries: Iterator[Entry], checkpoint: Checkpoint, stop: int, base_index: int
+) -> Iterator[Entry]:
+    """If the log had later messages, end it with a gap that says where their numbers stopped.
+
+    Nor may it end before its old base, or a replica that lacks that entry would rank as high.
+    """
     index = checkpoint.index
     term = checkpoint.term
     next_number = 0
@@ -231,3 +236,5 @@ def _with_lost_end(entries: Iterator[Entry], checkpoint: Checkpoint, stop: int) 
         yield entry
     if stop > next_number:
         yield Entry(index + 1, term, GAP, stop, 0, b"", b"")
+    elif index < base_index:
+        yield Entry(index + 1, term, GAP, 0, 0, b"", b"")

@@ -352,3 +352,32 @@ async def test_a_forced_removal_does_not_salvage_a_replica_that_fails_at_the_las
     assert "has failed meanwhile" in removed["warnings"][-1]
     del disk.read
     assert await repair(cluster, via="a") == {"messages": 100, "messages_lost": 0}
+
+
+@story()
+async def test_a_rebuilt_master_ranks_above_a_mirror_that_lags_by_one(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await mirror_on(cluster, "ab")
+    await fill(orders, 2, "a")
+    await cluster.stop("b")
+    await cluster.until_shown("orders", online=["a"])
+    await orders.confirm(1, size=1_500_000, via="a")
+    await asyncio.sleep(8)
+    await cluster.stop("a")
+    damage(cluster, "a", "checkpoint")
+    assert await saved_by_repair(cluster, "ab") == 21
+
+
+@story(nodes=5)
+async def test_rewritten_archives_count_with_no_manifest_and_no_checkpoint(cluster):
+    orders, newest, lagging, lost = await on_three(cluster)
+    await fill(orders, 1, newest)
+    await cluster.stop(lagging)
+    await orders.confirm(300, size=10_000, via=newest)
+    await orders.consume(260, via=newest, prefetch=1)
+    await asyncio.sleep(15)
+    cluster.kill(lost)
+    await cluster.stop(newest)
+    for what in "checkpoint", "manifest":
+        damage(cluster, newest, what)
+    assert await saved_by_repair(cluster, newest + lagging) >= 50
