@@ -49,6 +49,8 @@ def _play(state: QueueState, applied_index: int, entries: Sequence[Entry]) -> Ra
                 gap_start = state.next_number
             elif entry.index > applied_index + 1:  # A rebuilt state is always followed by one.
                 gap_start = state.live.last + 1 if state.live else 0
+            if gap_start is not None:  # It has the term of the entry before it, and hides no older.
+                gap_start = max(gap_start, entry.term << NUMBER_BITS)
         if entry.first and gap_start is not None:
             in_gaps.add(gap_start, entry.first)
             gap_start = None

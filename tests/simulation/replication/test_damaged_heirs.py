@@ -247,11 +247,15 @@ async def test_what_a_rebuilt_heir_kept_counts_for_an_abandoned_replica(cluster)
     assert (await repair(cluster, via="c"))["messages"] == 121
 
 
-def damage_the_roster_of_a_repair(cluster, name):
-    disk, path = cluster[name].disk, newest_segment(cluster, name, "orders")
+def entries_in(disk, path):
     data = disk.read(path, 0, disk.size(path))
     headers = find_headers(data[RECORDS_START:][:MARKER_BYTES], data, RECORDS_START)
-    entries = {at: decode_entry(header, data, at) for at, header in headers}
+    return {at: decode_entry(header, data, at) for at, header in headers}
+
+
+def damage_the_roster_of_a_repair(cluster, name):
+    disk, path = cluster[name].disk, newest_segment(cluster, name, "orders")
+    entries = entries_in(disk, path)
     rosters = {at: it.command for at, it in entries.items() if it.kind == CONFIG and it.command}
     (at,) = (at for at, roster in rosters.items() if Roster.decode(roster).incarnation)
     disk.flip_bit(path, at + 20)
@@ -381,3 +385,31 @@ async def test_rewritten_archives_count_with_no_manifest_and_no_checkpoint(clust
     for what in "checkpoint", "manifest":
         damage(cluster, newest, what)
     assert await saved_by_repair(cluster, newest + lagging) >= 50
+
+
+@story(nodes=5)
+async def test_a_gap_in_a_later_term_hides_nothing_of_a_deposed_leader(cluster):
+    orders, *members = await on_three(cluster)
+    old = await cluster.leader_of("orders")
+    newest, lost = (it for it in members if it != old)
+    await orders.confirm(5, via=old)
+    amqp = await cluster.amqp(old)  # A native client would send them again.
+    cluster.isolate(old, drop=True)
+    for _ in range(100):
+        amqp.publish(b"unconfirmed", routing_key="orders").cancel()
+    await asyncio.sleep(0.4)
+    cluster.kill(old)
+    cluster.heal()
+    await cluster.leader_of("orders", via=newest, other_than=old)
+    for _ in range(40):
+        await orders.confirm(1, via=newest)
+    await asyncio.sleep(1)
+    cluster.kill(lost)
+    await cluster.stop(newest)
+    disk, path = cluster[newest].disk, newest_segment(cluster, newest, "orders")
+    entries = entries_in(disk, path)
+    last_term = max(it.term for it in entries.values())
+    first = min(at for at, it in entries.items() if it.size and it.term == last_term)
+    disk.flip_bit(path, first + 20)
+    saved = await saved_by_repair(cluster, newest + old)
+    assert (await cluster.leader_of("orders", via=newest), saved) == (newest, 44)
