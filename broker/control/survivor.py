@@ -126,7 +126,7 @@ class Survivor:
         """Salvage may have cost it the roster that says which. If the queue's record has it under
         the id that it had before, the record tells."""
         replica, log = hosted.replica, hosted.replica.log
-        if not log.last_index:
+        if not (log.last_index or replica.machine.live):  # Salvage may leave messages and no log.
             return 0
         if queue := self._catalog.queues.get(hosted.group):
             record = self._membership.record_of(queue)

@@ -413,3 +413,20 @@ async def test_a_gap_in_a_later_term_hides_nothing_of_a_deposed_leader(cluster):
     disk.flip_bit(path, first + 20)
     saved = await saved_by_repair(cluster, newest + old)
     assert (await cluster.leader_of("orders", via=newest), saved) == (newest, 44)
+
+
+@story()
+async def test_an_abandoned_replica_does_not_overrule_a_successor_with_archives_alone(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await fill(orders, 6, "a")
+    await cluster.stop("a")
+    await cluster.until_shown("orders", leader=None)
+    await repair(cluster, via="b")
+    await orders.confirm(300, size=10_000, via="b")
+    await orders.consume(260, via="b", prefetch=1)
+    await asyncio.sleep(15)
+    await cluster.stop("b")
+    for what in "checkpoint", "manifest":
+        damage(cluster, "b", what)
+    assert await saved_by_repair(cluster, "ba") >= 40
+    assert await cluster.leader_of("orders", via="b") == "b"
