@@ -17,7 +17,7 @@ from broker.peers.calls import Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
-from broker.queues.replicated.inventory import Inventory
+from broker.queues.replicated.inventory import Inventory, Terms
 from broker.queues.replicated.restoring import NO_NUMBER
 from broker.ranges import Ranges
 from broker.storage.entry import NUMBER_BITS
@@ -154,18 +154,14 @@ class ForcedRecovery:
         if group < 0 or len(running) < 2:
             return max(survivors, key=survivors.__getitem__, default=None)
         incarnations = {node: _incarnation_of(node, running) for node in running}
-        inventories = {}
-        for node in running:
-            try:
-                call = INVENTORY(group, incarnations[node])
-                answer = await self._calls.call(node, call, timeout_s=DISK_WAIT_S)
-            except BrokerError as error:
-                raise self._unheard(node, group, str(error)) from None
-            inventories[node] = Inventory._make(answer)
         current = [node for node in running if incarnations[node] == max(incarnations.values())]
         # Of two logs that end alike, one that was not salvaged knows better.
         ahead = max(current, key=lambda it: (running[it].log_end[1:], running[it].votes))
-        newest = inventories[ahead]
+        newest = await self._inventory(ahead, group, incarnations[ahead], ())
+        inventories = {ahead: newest}
+        for node in sorted(running.keys() - {ahead}):
+            terms = newest.terms if node in current else ()
+            inventories[node] = await self._inventory(node, group, incarnations[node], terms)
         left = reduce(or_, (Ranges(inventories[node].left) for node in current))
         # Damage may have cost a replica the end of its log, and left messages that are newer still.
         term_start = running[ahead].log_end[1] << NUMBER_BITS
@@ -179,6 +175,13 @@ class ForcedRecovery:
             return len(Ranges(inventories[node].held) & wanted), node in current, running[node]
 
         return max(running, key=merit)
+
+    async def _inventory(self, node: str, group: int, incarnation: int, terms: Terms) -> Inventory:
+        try:
+            call = INVENTORY(group, incarnation, terms)
+            return Inventory._make(await self._calls.call(node, call, timeout_s=DISK_WAIT_S))
+        except BrokerError as error:
+            raise self._unheard(node, group, str(error)) from None
 
 
 def _incarnation_of(node: str, running: dict[str, Standing]) -> int:

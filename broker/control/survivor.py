@@ -17,7 +17,7 @@ from broker.peers.calls import Call, Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import PreconditionFailed, Unavailable
-from broker.queues.replicated.inventory import Inventory, take_inventory
+from broker.queues.replicated.inventory import Inventory, Terms, take_inventory
 from broker.queues.replicated.restoring import restore_state
 from broker.replication.mirrors import RecordedReplica
 from broker.replication.roster import FOUNDER, Roster
@@ -31,7 +31,7 @@ INDEX_BY_CLOCK_MAX = 1 << 52  # The journal and JSON hold no more than twice thi
 
 STANDING = Call[[int], Sequence[Any] | None]("standing")
 SALVAGE = Call[[int, bool], None]("salvage")
-INVENTORY = Call[[int, int], Sequence[Sequence[int]]]("inventory")
+INVENTORY = Call[[int, int, Terms], Sequence[Any]]("inventory")
 FORCE = Call[[int, int], str]("force")
 REOPEN = Call[[int, bool], None]("reopen")
 
@@ -145,7 +145,7 @@ class Survivor:
             return f"it cannot open {path} ({error})"
         return ""
 
-    async def _inventory(self, queue_id: int, incarnation: int) -> Inventory:
+    async def _inventory(self, queue_id: int, incarnation: int, newest: Terms) -> Inventory:
         if (hosted := self._replicas.hosted.get(queue_id)) is None:
             raise Unavailable(f"{self._metadata.label(queue_id)} changed meanwhile: try again")
         replica, repaired_ms = hosted.replica, incarnation * 1000
@@ -154,7 +154,7 @@ class Survivor:
         unapplied = await hosted.unapplied_commands()
 
         def job() -> Inventory:
-            return take_inventory(encode_state(), index, unapplied, missing, repaired_ms)
+            return take_inventory(encode_state(), index, unapplied, missing, repaired_ms, newest)
 
         return await hosted.ask(partial(hosted.offload, job))
 

@@ -11,18 +11,26 @@ from broker.queues.replicated.state import QueueState
 from broker.ranges import Ranges
 from broker.storage.entry import GAP, NUMBER_BITS, Entry
 
+Terms = Sequence[tuple[int, int]]  # Each term of a log, and the first index known to be in it.
+
 
 class Inventory(NamedTuple):
-    """Each field is the bounds of a set of message numbers."""
+    """Each field but the last is the bounds of a set of message numbers."""
 
-    held: Sequence[int]  # Live, and with their bodies.
+    held: Sequence[int]  # Live, with their bodies, and not overruled by the newest log.
     wanted: Sequence[int]  # Live, or lost to damage and not known to have left the queue.
     inherited: Sequence[int]  # The wanted ones from before the last repair.
     left: Sequence[int]  # Known to have left, even if another replica has lost the news of that.
+    terms: Terms
 
 
 def take_inventory(
-    encoded: bytes, applied_index: int, later: Sequence[Entry], missing: Ranges, repaired_ms: int
+    encoded: bytes,
+    applied_index: int,
+    later: Sequence[Entry],
+    missing: Ranges,
+    repaired_ms: int,
+    newest: Terms,
 ) -> Inventory:
     """No leader will say which of the `later` entries are committed, so all count. Blocking."""
     state = QueueState()
@@ -37,7 +45,18 @@ def take_inventory(
     wanted = state.live | ((unaccounted | in_gaps) - left)
     # A rebuilt state has no times of arrival, but what it lacks is as a rule its oldest part.
     inherited = wanted & (Ranges.span(0, _end_of_terms_before(state, repaired_ms)) | unaccounted)
-    return Inventory((state.live - missing).bounds, wanted.bounds, inherited.bounds, left.bounds)
+    held = state.live - missing - _overruled(later, newest)
+    terms = {entry.term: entry.index for entry in reversed(later) if entry.kind != GAP}
+    return Inventory(held.bounds, wanted.bounds, inherited.bounds, left.bounds, list(terms.items()))
+
+
+def _overruled(entries: Sequence[Entry], newest: Terms) -> Ranges:
+    """The messages in places where the newest log has reached a later term: none was confirmed."""
+    overruled = Ranges()
+    for entry in entries:
+        if any(start <= entry.index and term > entry.term for term, start in newest):
+            overruled.add(entry.first, entry.first + entry.size)
+    return overruled
 
 
 def _play(state: QueueState, applied_index: int, entries: Sequence[Entry]) -> Ranges:

@@ -387,17 +387,21 @@ async def test_rewritten_archives_count_with_no_manifest_and_no_checkpoint(clust
     assert await saved_by_repair(cluster, newest + lagging) >= 50
 
 
+@pytest.mark.parametrize("where", ["old term's end", "new term's start", "its first message"])
 @story(nodes=5)
-async def test_a_gap_in_a_later_term_hides_nothing_of_a_deposed_leader(cluster):
+async def test_a_gap_hides_nothing_of_a_deposed_leader(cluster, where):
     orders, *members = await on_three(cluster)
     old = await cluster.leader_of("orders")
     newest, lost = (it for it in members if it != old)
-    await orders.confirm(5, via=old)
+    for _ in range(5):
+        await orders.confirm(1, via=old)
     amqp = await cluster.amqp(old)  # A native client would send them again.
     cluster.isolate(old, drop=True)
-    for _ in range(100):
-        amqp.publish(b"unconfirmed", routing_key="orders").cancel()
-    await asyncio.sleep(0.4)
+    for _ in range(20):  # More entries than one gap can stand for.
+        for _ in range(5):
+            amqp.publish(b"unconfirmed", routing_key="orders").cancel()
+        await asyncio.sleep(0.02)
+    await asyncio.sleep(0.1)
     cluster.kill(old)
     cluster.heal()
     await cluster.leader_of("orders", via=newest, other_than=old)
@@ -409,10 +413,15 @@ async def test_a_gap_in_a_later_term_hides_nothing_of_a_deposed_leader(cluster):
     disk, path = cluster[newest].disk, newest_segment(cluster, newest, "orders")
     entries = entries_in(disk, path)
     last_term = max(it.term for it in entries.values())
-    first = min(at for at, it in entries.items() if it.size and it.term == last_term)
-    disk.flip_bit(path, first + 20)
+    new = [at for at, it in entries.items() if it.term == last_term]
+    at = {
+        "old term's end": max(entries.keys() - new),
+        "new term's start": new[0],
+        "its first message": next(at for at in new if entries[at].size),
+    }[where]
+    disk.flip_bit(path, at + 20)
     saved = await saved_by_repair(cluster, newest + old)
-    assert (await cluster.leader_of("orders", via=newest), saved) == (newest, 44)
+    assert (await cluster.leader_of("orders", via=newest), saved) == (newest, 45 - entries[at].size)
 
 
 @story()

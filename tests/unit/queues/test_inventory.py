@@ -32,8 +32,8 @@ def inventory(later, missing=(), repaired_ms=0, **fields):
     vars(state).update(fields)
     encode, _ = state.freeze()
     numbered = [each._replace(index=index) for index, each in enumerate(later, 2)]
-    taken = take_inventory(encode(), 1, numbered, Ranges(missing), repaired_ms)
-    return [list(bounds) for bounds in taken]
+    taken = take_inventory(encode(), 1, numbered, Ranges(missing), repaired_ms, ())
+    return [list(bounds) for bounds in taken[:4]]
 
 
 def test_unapplied_publishes_and_acks_count_and_a_missing_body_is_only_wanted():
