@@ -52,6 +52,17 @@ def _may_lead_alone(queue: QueueDefinition) -> bool:
     return queue.type != "quorum" or bool(queue.original_type) or len(queue.nodes) == 1
 
 
+def _terms_of(hosted: HostedReplica) -> Terms:
+    """A term starts with entries that hold no command, so only the log knows where."""
+    log, terms = hosted.replica.log, []
+    index = log.last_index
+    while index >= log.first_index:
+        start = max(log.term_start(index), log.first_index)
+        terms.append((log.term_at(index) or 0, start))
+        index = start - 1
+    return terms
+
+
 def index_after_recovery(index: int, incarnation: int) -> int:
     """Where a forced catalog or membership goes on: above every index that another node may have.
     So no queue id is used twice, and every node takes this state in place of its own.
@@ -152,9 +163,11 @@ class Survivor:
         encode_state, _ = replica.machine.freeze()
         index, missing = replica.applied_index, replica.backfill.missing.copy()
         unapplied = await hosted.unapplied_commands()
+        terms = _terms_of(hosted)
 
         def job() -> Inventory:
-            return take_inventory(encode_state(), index, unapplied, missing, repaired_ms, newest)
+            taken = take_inventory(encode_state(), index, unapplied, missing, repaired_ms, newest)
+            return taken._replace(terms=[*terms, *taken.terms])
 
         return await hosted.ask(partial(hosted.offload, job))
 

@@ -11,7 +11,7 @@ from broker.queues.replicated.state import QueueState
 from broker.ranges import Ranges
 from broker.storage.entry import GAP, NUMBER_BITS, Entry
 
-Terms = Sequence[tuple[int, int]]  # Each term of a log, and the first index known to be in it.
+Terms = Sequence[tuple[int, int]]  # Terms of a log, each with an index known to be in it.
 
 
 class Inventory(NamedTuple):
@@ -39,24 +39,21 @@ def take_inventory(
     left = Ranges.span(0, state.next_number if is_complete else 0) - state.live
     unaccounted = state.unaccounted.copy()
     in_gaps = _play(state, applied_index, later)
+    overruled = Ranges()
     for entry in later:
-        left |= _removed_by(entry)
+        # An entry in a place where the newest log has reached a later term was never committed.
+        if any(start <= entry.index and term > entry.term for term, start in newest):
+            overruled.add(entry.first, entry.first + entry.size)
+        else:
+            left |= _removed_by(entry)
     left -= state.live
     wanted = state.live | ((unaccounted | in_gaps) - left)
     # A rebuilt state has no times of arrival, but what it lacks is as a rule its oldest part.
     inherited = wanted & (Ranges.span(0, _end_of_terms_before(state, repaired_ms)) | unaccounted)
-    held = state.live - missing - _overruled(later, newest)
-    terms = {entry.term: entry.index for entry in reversed(later) if entry.kind != GAP}
+    held = state.live - missing - overruled
+    # No command is the first entry of its term, even if a gap now stands before it.
+    terms = {entry.term: entry.index - 1 for entry in reversed(later) if entry.kind != GAP}
     return Inventory(held.bounds, wanted.bounds, inherited.bounds, left.bounds, list(terms.items()))
-
-
-def _overruled(entries: Sequence[Entry], newest: Terms) -> Ranges:
-    """The messages in places where the newest log has reached a later term: none was confirmed."""
-    overruled = Ranges()
-    for entry in entries:
-        if any(start <= entry.index and term > entry.term for term, start in newest):
-            overruled.add(entry.first, entry.first + entry.size)
-    return overruled
 
 
 def _play(state: QueueState, applied_index: int, entries: Sequence[Entry]) -> Ranges:

@@ -439,3 +439,41 @@ async def test_an_abandoned_replica_does_not_overrule_a_successor_with_archives_
         damage(cluster, "b", what)
     assert await saved_by_repair(cluster, "ba") >= 40
     assert await cluster.leader_of("orders", via="b") == "b"
+
+
+@pytest.mark.parametrize("where", ["old term's end", "new term's start"])
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
+@story(nodes=5)
+async def test_one_large_unconfirmed_batch_does_not_win(cluster, kind, where):
+    if kind == "quorum":
+        orders, *members = await on_three(cluster)
+    else:
+        orders, members = await cluster.declare("orders", node="a"), "ab"
+        await mirror_on(cluster, members)
+    old = await cluster.leader_of("orders")
+    newest, *lost = (it for it in members if it != old)
+    for _ in range(4):
+        await orders.confirm(1, via=old)
+    client = await cluster.client(old)
+    await orders.confirm(1, client=client)
+    cluster.isolate(old, drop=True)
+    sending = asyncio.ensure_future(client.queue("orders").publish_many([b"unconfirmed"] * 100))
+    await asyncio.sleep(0.4)
+    cluster.kill(old)
+    sending.cancel()  # The publisher gives up, so it does not send them again.
+    await asyncio.gather(sending, asyncio.wait_for(client.close(), 0.5), return_exceptions=True)
+    cluster.heal()
+    await cluster.leader_of("orders", via=newest, other_than=old)
+    for _ in range(40):
+        await orders.confirm(1, via=newest)
+    await asyncio.sleep(1)
+    cluster.kill("".join(lost))
+    await cluster.stop(newest)
+    disk, path = cluster[newest].disk, newest_segment(cluster, newest, "orders")
+    entries = entries_in(disk, path)
+    last_term = max(it.term for it in entries.values())
+    new = [at for at, it in entries.items() if it.term == last_term]
+    at = new[0] if where == "new term's start" else max(entries.keys() - new)
+    disk.flip_bit(path, at + 20)
+    saved = await saved_by_repair(cluster, newest + old)
+    assert (await cluster.leader_of("orders", via=newest), saved) == (newest, 45 - entries[at].size)

@@ -25,14 +25,14 @@ def ten_from(first, time_ms=0):
     return entry(enqueue, first, 10)
 
 
-def inventory(later, missing=(), repaired_ms=0, **fields):
+def inventory(later, missing=(), repaired_ms=0, newest=(), **fields):
     """Of a replica whose checkpoint has messages 10 to 19."""
     state = QueueState()
     state.apply(ten_from(10))
     vars(state).update(fields)
     encode, _ = state.freeze()
     numbered = [each._replace(index=index) for index, each in enumerate(later, 2)]
-    taken = take_inventory(encode(), 1, numbered, Ranges(missing), repaired_ms, ())
+    taken = take_inventory(encode(), 1, numbered, Ranges(missing), repaired_ms, newest)
     return [list(bounds) for bounds in taken[:4]]
 
 
@@ -52,6 +52,12 @@ def test_a_dead_letter_has_not_left_even_if_it_was_in_a_gap():
     letters = entry(commands.DeadLetter((10, 30), "rejected", 0))
     _, wanted, _, left = inventory([LOST, ten_from(40), letters])
     assert (wanted, left) == ([10, 50], [0, 10])
+
+
+def test_entries_that_the_newest_log_overrules_add_nothing_and_remove_nothing():
+    later = [ten_from(20), ten_from(30), entry(commands.Remove((10, 12)))]
+    held, _, _, left = inventory(later, newest=[(1, 3)])
+    assert (held, left) == ([12, 30], [0, 10])
 
 
 def test_a_gap_with_no_message_after_it_may_have_held_any_later_one():
