@@ -160,8 +160,7 @@ class ForcedRecovery:
         newest = await self._inventory(ahead, group, incarnations[ahead], ())
         inventories = {ahead: newest}
         for node in sorted(running.keys() - {ahead}):
-            terms = newest.terms if node in current else ()
-            inventories[node] = await self._inventory(node, group, incarnations[node], terms)
+            inventories[node] = await self._inventory(node, group, incarnations[node], newest.terms)
         left = reduce(or_, (Ranges(inventories[node].left) for node in current))
         # Damage may have cost a replica the end of its log, and left messages that are newer still.
         term_start = running[ahead].log_end[1] << NUMBER_BITS

@@ -441,17 +441,8 @@ async def test_an_abandoned_replica_does_not_overrule_a_successor_with_archives_
     assert await cluster.leader_of("orders", via="b") == "b"
 
 
-@pytest.mark.parametrize("where", ["old term's end", "new term's start"])
-@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
-@story(nodes=5)
-async def test_one_large_unconfirmed_batch_does_not_win(cluster, kind, where):
-    if kind == "quorum":
-        orders, *members = await on_three(cluster)
-    else:
-        orders, members = await cluster.declare("orders", node="a"), "ab"
-        await mirror_on(cluster, members)
-    old = await cluster.leader_of("orders")
-    newest, *lost = (it for it in members if it != old)
+async def lose_with_one_unconfirmed_batch(cluster, orders, old):
+    """It has confirmed five messages before that."""
     for _ in range(4):
         await orders.confirm(1, via=old)
     client = await cluster.client(old)
@@ -463,6 +454,20 @@ async def test_one_large_unconfirmed_batch_does_not_win(cluster, kind, where):
     sending.cancel()  # The publisher gives up, so it does not send them again.
     await asyncio.gather(sending, asyncio.wait_for(client.close(), 0.5), return_exceptions=True)
     cluster.heal()
+
+
+@pytest.mark.parametrize("where", ["old term's end", "new term's start"])
+@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
+@story(nodes=5)
+async def test_one_large_unconfirmed_batch_does_not_win(cluster, kind, where):
+    if kind == "quorum":
+        orders, *members = await on_three(cluster)
+    else:
+        orders, members = await cluster.declare("orders", node="a"), "ab"
+        await mirror_on(cluster, members)
+    old = await cluster.leader_of("orders")
+    newest, *lost = (it for it in members if it != old)
+    await lose_with_one_unconfirmed_batch(cluster, orders, old)
     await cluster.leader_of("orders", via=newest, other_than=old)
     for _ in range(40):
         await orders.confirm(1, via=newest)
@@ -477,3 +482,25 @@ async def test_one_large_unconfirmed_batch_does_not_win(cluster, kind, where):
     disk.flip_bit(path, at + 20)
     saved = await saved_by_repair(cluster, newest + old)
     assert (await cluster.leader_of("orders", via=newest), saved) == (newest, 45 - entries[at].size)
+
+
+@story(nodes=5)
+async def test_nor_does_that_batch_win_over_the_heir_of_an_earlier_repair(cluster):
+    two = {"x-quorum-initial-group-size": 2}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=two)
+    old = await cluster.leader_of("orders")
+    (heir,) = set((await cluster.show("orders"))["members"]) - {old}
+    await lose_with_one_unconfirmed_batch(cluster, orders, old)
+    await asyncio.sleep(8)
+    assert (await repair(cluster, via=heir))["messages"] == 5
+    for _ in range(40):
+        await orders.confirm(1, via=heir)
+    await asyncio.sleep(1)
+    members = (await cluster.show("orders", via=heir))["members"]
+    cluster.kill("".join(it for it in members if it not in (heir, old)))
+    await cluster.stop(heir)
+    disk, path = cluster[heir].disk, newest_segment(cluster, heir, "orders")
+    entries = entries_in(disk, path)
+    old_term = min(it.term for it in entries.values() if it.size)
+    disk.flip_bit(path, max(at for at, it in entries.items() if it.term == old_term) + 20)
+    assert await saved_by_repair(cluster, heir + old) == 44
