@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from broker.ranges import Ranges
 from broker.storage.disk import Disk
-from broker.storage.entry import GAP, Bodies, Checkpoint, Entry
+from broker.storage.entry import GAP, NUMBER_BITS, Bodies, Checkpoint, Entry
 from broker.storage.errors import Damaged
 from broker.storage.files import name_for_damaged, read_file
 from broker.storage.manifest import Manifest
@@ -107,6 +107,8 @@ def _prepare(
             new.log.append(new.new_segment())
         new.log[-1].append([record_of(entry)], segment_bytes_max)
         last_term = entry.term
+    if held := new.numbers_held():  # An archive has no entries, but its numbers tell their term.
+        last_term = max(last_term, held.last >> NUMBER_BITS)
     if last_term > new.term:
         new.term = last_term
         new.vote = None

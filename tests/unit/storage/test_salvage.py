@@ -6,11 +6,11 @@ from random import Random
 import pytest
 
 from broker.replication.roster import FOUNDER
-from broker.storage.entry import GAP, Checkpoint, Entry
+from broker.storage.entry import GAP, NUMBER_BITS, Checkpoint, Entry
 from broker.storage.errors import Damaged
 from broker.storage.manifest import LIVE_RUNS_MAX
 from tests.simulator.disk import PowerCut, SimulatedDisk
-from tests.unit.storage.harness import PATH, Replica, content, flip, numbers_of, overwrite
+from tests.unit.storage.harness import PATH, Replica, bodies, content, flip, numbers_of, overwrite
 
 
 def spoil(replica, spoiled):
@@ -126,6 +126,12 @@ def test_with_segments_alone_a_rewritten_archive_keeps_its_messages(disk):
     replica, live, later = with_a_rewritten_archive_after_a_whole_one(disk)
     assert replica.salvage().restated == (live, 0)
     assert replica.entries() == [*map(empty, range(15, 29)), *later]
+
+
+def test_archives_alone_give_the_term_so_that_no_number_is_used_again(replica, disk):
+    replica.ask(replica.log.add_bodies, [bodies(7 << NUMBER_BITS, 2)])
+    disk.remove(f"{PATH}/manifest")
+    assert replica.salvage().log.term == 7
 
 
 def salvages_cut_short(prepare):
