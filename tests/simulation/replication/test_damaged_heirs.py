@@ -303,7 +303,7 @@ async def test_a_replica_whose_salvage_fails_is_not_passed_over(cluster, trouble
     capacity = disk.capacity
     if trouble == "sync":
         disk.fail_next_sync()
-    else:  # With the greater room, the messages fit again, but not a copy of their old file.
+    else:  # The greater room takes the copies of the old files, but not the new ones too.
         disk.capacity = disk.used_bytes() + (100_000 if trouble == "full" else 1_800_000)
     with pytest.raises(Unavailable, match="cannot be salvaged"):
         await repair(cluster, via=lagging)

@@ -116,6 +116,17 @@ async def test_an_earlier_repair_does_not_close_a_later_gap(cluster, checkpoint_
     assert (await empty(queue)).count(b"wanted") == 5
 
 
+async def with_a_refused_id(cluster):
+    """Also returns where the record of the message that fills the queue ends."""
+    queue = (await cluster.client()).queue("orders")
+    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
+    await queue.publish(b"victim")
+    end = disk.size(segment)
+    with pytest.raises(BrokerError, match=r"refus|full"):
+        await queue.publish(b"nacked", message_id="x")
+    return queue, segment, end
+
+
 async def damage_and_repair(cluster, segment, offset):
     await cluster.stop("a")
     cluster["a"].disk.flip_bit(segment, offset)
@@ -177,12 +188,7 @@ async def test_a_dropped_repeat_does_not_shift_the_window(cluster):
 async def test_a_refused_message_does_not_use_up_its_id(cluster):
     limit = {"x-max-length": 1, "x-overflow": "reject-publish"}
     await cluster.declare("orders", arguments={"x-dedup-window": 600_000, **limit})
-    queue = (await cluster.client()).queue("orders")
-    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
-    await queue.publish(b"victim")
-    end = disk.size(segment)
-    with pytest.raises(BrokerError, match=r"refus|full"):
-        await queue.publish(b"nacked", message_id="x")
+    queue, segment, end = await with_a_refused_id(cluster)
     await (await queue.get()).ack()
     await asyncio.sleep(0.1)
     await queue.publish(b"wanted", message_id="x")
@@ -221,12 +227,7 @@ async def test_a_refused_offer_of_a_dead_letter_stands_in_for_no_later_one(clust
 async def test_an_id_that_was_refused_is_still_free_after_the_repair(cluster):
     limit = {"x-max-length": 1, "x-overflow": "reject-publish", "x-message-ttl": 30_000}
     await cluster.declare("orders", arguments={"x-dedup-window": 600_000, **limit})
-    queue = (await cluster.client()).queue("orders")
-    disk, segment = cluster["a"].disk, newest_segment(cluster, "a", "orders")
-    await queue.publish(b"victim")
-    end = disk.size(segment)
-    with pytest.raises(BrokerError, match=r"refus|full"):
-        await queue.publish(b"nacked", message_id="x")
+    queue, segment, end = await with_a_refused_id(cluster)
     await damage_and_repair(cluster, segment, end - 2)
     await asyncio.sleep(40)
     await queue.publish(b"wanted", message_id="x")

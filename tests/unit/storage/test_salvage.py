@@ -150,7 +150,7 @@ def salvages_cut_short(prepare):
         except Damaged:
             replica.salvage()
         yield replica, *expected
-    assert calls > 10
+    assert calls > 20
 
 
 @pytest.mark.parametrize("in_journal", [0, 40])
