@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 from typing import Any
 
 from broker.catalog import commands
@@ -17,10 +16,7 @@ from broker.peers.calls import Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, PreconditionFailed, Unavailable
-from broker.queues.replicated.inventory import Inventory, Terms
-from broker.queues.replicated.restoring import NO_NUMBER
-from broker.ranges import Ranges
-from broker.storage.entry import NUMBER_BITS
+from broker.queues.replicated.inventory import Inventory, Terms, count_saved
 
 REPAIR_ELECTION_WAIT_S = 2.0
 DISK_WAIT_S = 600.0
@@ -161,19 +157,8 @@ class ForcedRecovery:
         inventories = {ahead: newest}
         for node in sorted(running.keys() - {ahead}):
             inventories[node] = await self._inventory(node, group, incarnations[node], newest.terms)
-        left = reduce(or_, (Ranges(inventories[node].left) for node in current))
-        # Damage may have cost a replica the end of its log, and left messages that are newer still.
-        term_start = running[ahead].log_end[1] << NUMBER_BITS
-        start = max([term_start, *newest.wanted[-1:], *newest.left[-1:]])
-        newer = (Ranges(inventories[node].held).between(start, NO_NUMBER) for node in current)
-        wanted_now = reduce(or_, newer, Ranges(newest.wanted))
-
-        def merit(node: str) -> tuple[int, bool, Standing]:
-            # Since a repair, the same number may name another message on a replica that it gave up.
-            wanted = (wanted_now if node in current else Ranges(newest.inherited)) - left
-            return len(Ranges(inventories[node].held) & wanted), node in current, running[node]
-
-        return max(running, key=merit)
+        saved = count_saved(inventories, current, newest, running[ahead].log_end[1])
+        return max(running, key=lambda node: (saved[node], node in current, running[node]))
 
     async def _inventory(self, node: str, group: int, incarnation: int, terms: Terms) -> Inventory:
         try:

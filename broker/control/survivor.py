@@ -163,11 +163,11 @@ class Survivor:
         encode_state, _ = replica.machine.freeze()
         index, missing = replica.applied_index, replica.backfill.missing.copy()
         unapplied = await hosted.unapplied_commands()
-        terms = _terms_of(hosted)
+        own = _terms_of(hosted)
 
         def job() -> Inventory:
-            taken = take_inventory(encode_state(), index, unapplied, missing, repaired_ms, newest)
-            return taken._replace(terms=[*terms, *taken.terms])
+            state = encode_state()
+            return take_inventory(state, index, unapplied, missing, repaired_ms, own, newest)
 
         return await hosted.ask(partial(hosted.offload, job))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from broker.replication.host import Timer
+from broker.storage.entry import NO_NUMBER
 
 if TYPE_CHECKING:
     from broker.replication.replica import Replica
@@ -25,7 +26,6 @@ TIDY_CHECKPOINT_SHARE = 32
 # Under a disk alarm this much is worth it, or many queues' leftovers could keep the alarm on.
 SHORT_OF_ROOM_BYTES = 16 << 10
 DISK_STALL_S = 3.0
-_NO_NUMBER = 1 << 64
 
 
 class Upkeep:
@@ -94,7 +94,7 @@ class Upkeep:
         if log.busy:
             self.touch()
             return
-        log.release(replica.applied_index, log.last_index + 1, _NO_NUMBER)
+        log.release(replica.applied_index, log.last_index + 1, NO_NUMBER)
         self._checkpoint_if_due(idle=True)
         log.rest()
 
@@ -130,7 +130,7 @@ class Upkeep:
         self._log.release(
             self._replica.applied_index,
             self._lowest_needed_index(),
-            _NO_NUMBER if wanted is None else wanted,
+            NO_NUMBER if wanted is None else wanted,
         )
 
     def _is_all_settled(self) -> bool:

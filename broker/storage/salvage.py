@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from broker.ranges import Ranges
 from broker.storage.disk import Disk
-from broker.storage.entry import GAP, NUMBER_BITS, Bodies, Checkpoint, Entry
+from broker.storage.entry import GAP, NO_NUMBER, NUMBER_BITS, Bodies, Checkpoint, Entry
 from broker.storage.errors import Damaged
 from broker.storage.files import name_for_damaged, read_file
 from broker.storage.manifest import Manifest
@@ -26,7 +26,6 @@ from broker.storage.remains import (
 )
 from broker.storage.segment import Segment
 
-_NO_NUMBER = 1 << 63
 _SALVAGED_IDS_START = 1 << 61  # Far from a founder's id.
 
 # Makes a checkpoint's state from its messages, ascending, the count of those that are gone, and
@@ -132,7 +131,7 @@ def _messages_before_the_log(
     held = manifest.numbers_held()
     count, bounds = manifest.live or (0, held.bounds)
     intact = held & Ranges(bounds)
-    replayed_from = min((it.numbers.first for it in manifest.log if it.numbers), default=_NO_NUMBER)
+    replayed_from = min((it.numbers.first for it in manifest.log if it.numbers), default=NO_NUMBER)
     wanted = intact.between(0, replayed_from)
 
     def read() -> Iterator[Bodies]:

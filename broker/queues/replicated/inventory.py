@@ -1,15 +1,16 @@
 """Which messages a replica would have if it went on alone, for a repair to choose among several."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import msgpack
 
 from broker.queues.replicated import commands
-from broker.queues.replicated.restoring import NO_NUMBER
 from broker.queues.replicated.state import QueueState
 from broker.ranges import Ranges
-from broker.storage.entry import GAP, NUMBER_BITS, Entry
+from broker.storage.entry import GAP, NO_NUMBER, NUMBER_BITS, Entry
 
 Terms = Sequence[tuple[int, int]]  # Terms of a log, each with an index known to be in it.
 
@@ -30,9 +31,12 @@ def take_inventory(
     later: Sequence[Entry],
     missing: Ranges,
     repaired_ms: int,
+    own: Terms,
     newest: Terms,
 ) -> Inventory:
-    """No leader will say which of the `later` entries are committed, so all count. Blocking."""
+    """No leader will say which of the `later` entries are committed, so each counts unless the
+    terms of the `newest` log overrule it. `own` are this replica's log's. Blocking.
+    """
     state = QueueState()
     state.load(encoded)
     is_complete = state.next_number != NO_NUMBER and not state.has_gaps
@@ -52,8 +56,30 @@ def take_inventory(
     inherited = wanted & (Ranges.span(0, _end_of_terms_before(state, repaired_ms)) | unaccounted)
     held = state.live - missing - overruled
     # No command is the first entry of its term, even if a gap now stands before it.
-    terms = {entry.term: entry.index - 1 for entry in reversed(later) if entry.kind != GAP}
-    return Inventory(held.bounds, wanted.bounds, inherited.bounds, left.bounds, list(terms.items()))
+    starts = {entry.term: entry.index - 1 for entry in reversed(later) if entry.kind != GAP}
+    terms = [*own, *starts.items()]
+    return Inventory(held.bounds, wanted.bounds, inherited.bounds, left.bounds, terms)
+
+
+def count_saved(
+    inventories: Mapping[str, Inventory], current: Collection[str], newest: Inventory, term: int
+) -> dict[str, int]:
+    """For each node, how many of the messages that are still wanted its replica would save.
+
+    The `current` nodes are those that the last repair did not give up. `newest` is of the one among
+    them whose log goes furthest, and `term` is the last in that log.
+    """
+    left = reduce(or_, (Ranges(inventories[node].left) for node in current))
+    # Damage may have cost a replica the end of its log, and left messages that are newer still.
+    start = max([term << NUMBER_BITS, *newest.wanted[-1:], *newest.left[-1:]])
+    newer = (Ranges(inventories[node].held).between(start, NO_NUMBER) for node in current)
+    wanted = reduce(or_, newer, Ranges(newest.wanted)) - left
+    # Since a repair, the same number may name another message on a replica that it gave up.
+    inherited = Ranges(newest.inherited) - left
+    return {
+        node: len(Ranges(inventory.held) & (wanted if node in current else inherited))
+        for node, inventory in inventories.items()
+    }
 
 
 def _play(state: QueueState, applied_index: int, entries: Sequence[Entry]) -> Ranges:

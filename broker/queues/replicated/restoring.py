@@ -21,10 +21,9 @@ from broker.queues.replicated.state import QueueState
 from broker.queues.settings import QueueSettings
 from broker.ranges import Ranges
 from broker.records import flatten
-from broker.storage.entry import COMMAND, Bodies, Entry
+from broker.storage.entry import COMMAND, NO_NUMBER, Bodies, Entry
 
 _PRODUCER = b""  # Neither a client nor a queue has this id.
-NO_NUMBER = 1 << 63
 
 
 def restore_state(

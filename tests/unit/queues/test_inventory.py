@@ -6,11 +6,10 @@ import pytest
 from broker.queues.replicated import commands
 from broker.queues.replicated.inventory import take_inventory
 from broker.queues.replicated.producers import Origin
-from broker.queues.replicated.restoring import NO_NUMBER
 from broker.queues.replicated.state import QueueState
 from broker.ranges import Ranges
 from broker.records import flatten
-from broker.storage.entry import COMMAND, GAP, NUMBER_BITS, Entry
+from broker.storage.entry import COMMAND, GAP, NO_NUMBER, NUMBER_BITS, Entry
 
 LOST = Entry(0, 0, GAP, 0, 0, b"", b"")
 
@@ -32,7 +31,7 @@ def inventory(later, missing=(), repaired_ms=0, newest=(), **fields):
     vars(state).update(fields)
     encode, _ = state.freeze()
     numbered = [each._replace(index=index) for index, each in enumerate(later, 2)]
-    taken = take_inventory(encode(), 1, numbered, Ranges(missing), repaired_ms, newest)
+    taken = take_inventory(encode(), 1, numbered, Ranges(missing), repaired_ms, (), newest)
     return [list(bounds) for bounds in taken[:4]]
 
 
