@@ -11,6 +11,13 @@ from broker.hosting.queue_replicas import QueueReplicas
 from broker.hosting.stores import Stores
 from tests.simulation.control.test_dormancy import SLEEPY, asleep
 from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
+from tests.simulation.steps.repairs import (
+    lose,
+    mirror_on,
+    repair,
+    repair_without,
+    spoil,
+)
 from tests.simulator.cluster import story
 from tests.simulator.invariants import group_of
 
@@ -26,17 +33,6 @@ async def one_lags(cluster):
     await cluster.stop(lagging)
     await orders.confirm(10, via=best)
     return orders, best, lagging, "".join(rest)
-
-
-async def lose(cluster, rest, *, returning):
-    cluster.kill(rest)
-    await cluster.start(returning)
-    await cluster.ready()
-    await cluster.until_shown("orders", leader=None)
-
-
-def repair(cluster, **options):
-    return cluster.call("queue.repair", name="orders", accept_loss=True, **options)
 
 
 def opening_slowly():
@@ -114,12 +110,6 @@ async def test_an_empty_newcomer_does_not_outrank_a_mirror_that_lacks_the_backlo
     assert await repair(cluster) == {"messages": 10, "messages_lost": 1}
 
 
-async def mirror_on(cluster, nodes):
-    policy = {"ha-mode": "nodes", "ha-params": list(nodes), "ha-sync-mode": "manual"}
-    await cluster.call("policy.set", name="ha", pattern="orders", definition=policy)
-    await cluster.until_shown("orders", online=list(nodes))
-
-
 @pytest.mark.parametrize(("backlog", "later", "saved"), [(2, 20, 20), (20, 2, 20)])
 @story()
 async def test_of_an_old_whole_mirror_and_a_new_partial_one_the_fuller_goes_on(
@@ -151,12 +141,6 @@ async def test_messages_that_were_acked_since_do_not_count_for_an_old_mirror(clu
         await cluster.restart("c")
         await cluster.ready()
     assert await repair(cluster) == {"messages": 20, "messages_lost": 1}
-
-
-async def repair_without(cluster, name, via):
-    await cluster.stop(name)
-    await cluster.until_shown("orders", leader=None, via=via)
-    await repair(cluster, via=via)
 
 
 @story(nodes=5)
@@ -264,12 +248,3 @@ async def test_replicas_with_bad_blocks_are_passed_over_once_they_are_set_aside(
         await cluster.restart(name)
     await repair(cluster)
     assert len(await orders.drain()) == 10
-
-
-def spoil(disk, directory):
-    def read(path, offset, size, read=disk.read):
-        if path.startswith(f"{directory}/"):
-            raise OSError(errno.EIO, "Input/output error")
-        return read(path, offset, size)
-
-    disk.read = read

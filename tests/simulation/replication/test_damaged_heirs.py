@@ -11,16 +11,19 @@ from broker.control.survivor import Survivor
 from broker.hosting.stores import Stores
 from broker.replication.roster import Roster
 from broker.storage.entry import CONFIG
-from broker.storage.records import MARKER_BYTES, decode_entry, find_headers
+from broker.storage.records import MARKER_BYTES, find_headers
 from broker.storage.segment import RECORDS_START
-from tests.simulation.replication.test_choice_of_heir import (
+from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
+from tests.simulation.steps.repairs import (
+    entries_in,
     lose,
     mirror_on,
+    on_three,
     repair,
     repair_without,
+    saved_by_repair,
     spoil,
 )
-from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
 from tests.simulator.cluster import story
 
 pytestmark = IN_SEGMENTS
@@ -50,12 +53,6 @@ async def fill(orders, batches, via, wait_s=5):
     await asyncio.sleep(wait_s)
 
 
-async def on_three(cluster, order=1):
-    three = {"x-quorum-initial-group-size": 3}
-    orders = await cluster.declare("orders", type="quorum", node="a", arguments=three)
-    return orders, *sorted((await cluster.show("orders"))["members"])[::order]
-
-
 async def two_survive(cluster, *, on_both, later, acked=0, order=1):
     """Returns the stopped nodes of the newest replica and of one that lags."""
     orders, lagging, newest, lost = await on_three(cluster, order)
@@ -68,13 +65,6 @@ async def two_survive(cluster, *, on_both, later, acked=0, order=1):
     cluster.kill(lost)
     await cluster.stop(newest)
     return newest, lagging
-
-
-async def saved_by_repair(cluster, nodes):
-    await cluster.start(nodes)
-    await asyncio.sleep(8)
-    assert (await cluster.show("orders", via=nodes[0]))["leader"] is None
-    return (await repair(cluster, via=nodes[0]))["messages"]
 
 
 @pytest.mark.parametrize(("what", "saved"), [("record", 110), ("checkpoint", 120)])
@@ -247,12 +237,6 @@ async def test_what_a_rebuilt_heir_kept_counts_for_an_abandoned_replica(cluster)
     assert (await repair(cluster, via="c"))["messages"] == 121
 
 
-def entries_in(disk, path):
-    data = disk.read(path, 0, disk.size(path))
-    headers = find_headers(data[RECORDS_START:][:MARKER_BYTES], data, RECORDS_START)
-    return {at: decode_entry(header, data, at) for at, header in headers}
-
-
 def damage_the_roster_of_a_repair(cluster, name):
     disk, path = cluster[name].disk, newest_segment(cluster, name, "orders")
     entries = entries_in(disk, path)
@@ -387,43 +371,6 @@ async def test_rewritten_archives_count_with_no_manifest_and_no_checkpoint(clust
     assert await saved_by_repair(cluster, newest + lagging) >= 50
 
 
-@pytest.mark.parametrize("where", ["old term's end", "new term's start", "its first message"])
-@story(nodes=5)
-async def test_a_gap_hides_nothing_of_a_deposed_leader(cluster, where):
-    orders, *members = await on_three(cluster)
-    old = await cluster.leader_of("orders")
-    newest, lost = (it for it in members if it != old)
-    for _ in range(5):
-        await orders.confirm(1, via=old)
-    amqp = await cluster.amqp(old)  # A native client would send them again.
-    cluster.isolate(old, drop=True)
-    for _ in range(20):  # More entries than one gap can stand for.
-        for _ in range(5):
-            amqp.publish(b"unconfirmed", routing_key="orders").cancel()
-        await asyncio.sleep(0.02)
-    await asyncio.sleep(0.1)
-    cluster.kill(old)
-    cluster.heal()
-    await cluster.leader_of("orders", via=newest, other_than=old)
-    for _ in range(40):
-        await orders.confirm(1, via=newest)
-    await asyncio.sleep(1)
-    cluster.kill(lost)
-    await cluster.stop(newest)
-    disk, path = cluster[newest].disk, newest_segment(cluster, newest, "orders")
-    entries = entries_in(disk, path)
-    last_term = max(it.term for it in entries.values())
-    new = [at for at, it in entries.items() if it.term == last_term]
-    at = {
-        "old term's end": max(entries.keys() - new),
-        "new term's start": new[0],
-        "its first message": next(at for at in new if entries[at].size),
-    }[where]
-    disk.flip_bit(path, at + 20)
-    saved = await saved_by_repair(cluster, newest + old)
-    assert (await cluster.leader_of("orders", via=newest), saved) == (newest, 45 - entries[at].size)
-
-
 @story()
 async def test_an_abandoned_replica_does_not_overrule_a_successor_with_archives_alone(cluster):
     orders = await cluster.declare("orders", node="a")
@@ -439,68 +386,3 @@ async def test_an_abandoned_replica_does_not_overrule_a_successor_with_archives_
         damage(cluster, "b", what)
     assert await saved_by_repair(cluster, "ba") >= 40
     assert await cluster.leader_of("orders", via="b") == "b"
-
-
-async def lose_with_one_unconfirmed_batch(cluster, orders, old):
-    """It has confirmed five messages before that."""
-    for _ in range(4):
-        await orders.confirm(1, via=old)
-    client = await cluster.client(old)
-    await orders.confirm(1, client=client)
-    cluster.isolate(old, drop=True)
-    sending = asyncio.ensure_future(client.queue("orders").publish_many([b"unconfirmed"] * 100))
-    await asyncio.sleep(0.4)
-    cluster.kill(old)
-    sending.cancel()  # The publisher gives up, so it does not send them again.
-    await asyncio.gather(sending, asyncio.wait_for(client.close(), 0.5), return_exceptions=True)
-    cluster.heal()
-
-
-@pytest.mark.parametrize("where", ["old term's end", "new term's start"])
-@pytest.mark.parametrize("kind", ["quorum", "mirrored"])
-@story(nodes=5)
-async def test_one_large_unconfirmed_batch_does_not_win(cluster, kind, where):
-    if kind == "quorum":
-        orders, *members = await on_three(cluster)
-    else:
-        orders, members = await cluster.declare("orders", node="a"), "ab"
-        await mirror_on(cluster, members)
-    old = await cluster.leader_of("orders")
-    newest, *lost = (it for it in members if it != old)
-    await lose_with_one_unconfirmed_batch(cluster, orders, old)
-    await cluster.leader_of("orders", via=newest, other_than=old)
-    for _ in range(40):
-        await orders.confirm(1, via=newest)
-    await asyncio.sleep(1)
-    cluster.kill("".join(lost))
-    await cluster.stop(newest)
-    disk, path = cluster[newest].disk, newest_segment(cluster, newest, "orders")
-    entries = entries_in(disk, path)
-    last_term = max(it.term for it in entries.values())
-    new = [at for at, it in entries.items() if it.term == last_term]
-    at = new[0] if where == "new term's start" else max(entries.keys() - new)
-    disk.flip_bit(path, at + 20)
-    saved = await saved_by_repair(cluster, newest + old)
-    assert (await cluster.leader_of("orders", via=newest), saved) == (newest, 45 - entries[at].size)
-
-
-@story(nodes=5)
-async def test_nor_does_that_batch_win_over_the_heir_of_an_earlier_repair(cluster):
-    two = {"x-quorum-initial-group-size": 2}
-    orders = await cluster.declare("orders", type="quorum", node="a", arguments=two)
-    old = await cluster.leader_of("orders")
-    (heir,) = set((await cluster.show("orders"))["members"]) - {old}
-    await lose_with_one_unconfirmed_batch(cluster, orders, old)
-    await asyncio.sleep(8)
-    assert (await repair(cluster, via=heir))["messages"] == 5
-    for _ in range(40):
-        await orders.confirm(1, via=heir)
-    await asyncio.sleep(1)
-    members = (await cluster.show("orders", via=heir))["members"]
-    cluster.kill("".join(it for it in members if it not in (heir, old)))
-    await cluster.stop(heir)
-    disk, path = cluster[heir].disk, newest_segment(cluster, heir, "orders")
-    entries = entries_in(disk, path)
-    old_term = min(it.term for it in entries.values() if it.size)
-    disk.flip_bit(path, max(at for at, it in entries.items() if it.term == old_term) + 20)
-    assert await saved_by_repair(cluster, heir + old) == 44

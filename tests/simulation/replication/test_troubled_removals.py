@@ -12,9 +12,11 @@ from broker.peers import wire
 from tests.simulation.replication.test_choice_of_heir import (
     FIVE,
     WIDE,
-    lose,
     one_lags,
     opening_slowly,
+)
+from tests.simulation.steps.repairs import (
+    lose,
     repair,
     spoil,
 )

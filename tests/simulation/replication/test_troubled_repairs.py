@@ -5,9 +5,11 @@ import asyncio
 import pytest
 
 from broker.client import Unavailable
-from tests.simulation.replication.test_choice_of_heir import repair
 from tests.simulation.replication.test_troubled_removals import fail_next_change, hold_repairs
 from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
+from tests.simulation.steps.repairs import (
+    repair,
+)
 from tests.simulator.cluster import story
 
 
