@@ -4,6 +4,7 @@ A released file in `data/` is never rewritten. A new format gets a file of its o
 by `python -m tests.processes.test_stored_data ARCHIVE BACKUP`.
 """
 
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -209,8 +210,7 @@ def check_queues(cluster):
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
 def test_it_opens_whole(archive, tmp_path):
-    with tarfile.open(archive) as tar:
-        tar.extractall(tmp_path, filter="data")
+    subprocess.run(["tar", "xzf", archive, "-C", tmp_path], check=True)
     with Cluster(tmp_path) as cluster:
         for _ in range(3):
             cluster.add()
