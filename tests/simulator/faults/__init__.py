@@ -103,6 +103,8 @@ class Faults:
         await asyncio.gather(*repairs)
         self._cluster.note("the faults are over")
         await self._until_whole()
+        # An alarm outlasts its cause until the node next looks, and its peers hear of that.
+        await self._cluster.until(lambda: not _alarms(self._cluster), "every alarm to end")
 
     async def _until_whole(self):
         """Each fault has undone itself. What remains is for the broker to put right."""
@@ -140,3 +142,7 @@ class Faults:
         await cluster.world.journal.wait_for("mirrors are now", within_s=0.5)
         masters = [it for it in self._warden.free if cluster[it].node.directory.leads(queue.id)]
         await self._warden.at_once(cluster.kill, masters)
+
+
+def _alarms(cluster):
+    return any(cluster[name].node.metadata.reports.blocked_reason() for name in cluster.running)
