@@ -203,16 +203,20 @@ class Leader:
     def on_absent(self, node: str) -> None:
         if (follower := self.progress.get(node)) and follower.online:
             follower.suspend(State.ABSENT)
-            voters = self.replica.roster.voters
-            left = len(voters) - sum(
-                f.node in voters and not f.online for f in self.progress.values()
-            )
-            # If not even a removal could commit, a leader would only hide the need for a repair.
-            can_go_on = 2 * left > len(voters) - self.roster_is_committed
-            if self.replica.roster.rule is Rule.MAJORITY and not can_go_on:
-                self.replica.step_down()
-            else:
-                self._host.on_change()
+            self._review_majority()
+
+    def _review_majority(self) -> None:
+        """Step down if too few voters are in reach, or too few of those have their replicas."""
+        roster, own = self.replica.roster, self._host.node_id
+        voters = roster.voters
+        in_reach = sum(node == own or self._host.reachable(node) for node in voters)
+        left = len(voters) - sum(f.node in voters and not f.online for f in self.progress.values())
+        # If not even a removal could commit, a leader would only hide the need for a repair.
+        can_go_on = 2 * left > len(voters) - self.roster_is_committed
+        if roster.rule is Rule.MAJORITY and not (can_go_on and in_reach >= roster.majority):
+            self.replica.step_down()
+        else:
+            self._host.on_change()
 
     def on_pre_vote(self, node: str, replica_id: int, last_index: int) -> None:
         if self.replica.roster.has(node, replica_id):
@@ -231,12 +235,10 @@ class Leader:
                 follower.probe(self._log.last_index)
             else:
                 follower.suspend(State.OFFLINE)
-        roster = self.replica.roster
-        in_reach = [n for n in roster.voters if n == self._host.node_id or self._host.reachable(n)]
-        if not up and roster.rule is Rule.MAJORITY and len(in_reach) < roster.majority:
-            self.replica.step_down()
-        else:
+        if up:
             self._host.on_change()
+        else:
+            self._review_majority()
 
     def is_stalled(self, node: str) -> bool:
         """Whether that member is gone, or has stopped acknowledging."""

@@ -199,6 +199,15 @@ class Replica:
         self.log.set_vote(term, vote)
 
     def _observe(self, term: int) -> None:
+        """A peer is in that term. An idle leader sends nothing that could be refused, so each
+        follower that leaves it says so. Otherwise it would go on passing for the group's leader."""
+        if term > self.log.term:
+            deposed = None if self.leader else self.leader_node
+            self._move_up_to(term)
+            if deposed:
+                self.send(deposed, messages.Rejected(0, 0))
+
+    def _move_up_to(self, term: int) -> None:
         if term > self.log.term:
             self.step_down()
             self.enter_term(term, None)
@@ -269,7 +278,7 @@ class Replica:
         """
         if incarnation <= self.incarnation:
             return
-        self._observe(max(self.log.term, epoch) + TERMS_SKIPPED)
+        self._move_up_to(max(self.log.term, epoch) + TERMS_SKIPPED)
         self.incarnation = incarnation
         self.is_given_up = False
         members = {self.host.node_id: Member(self.log.replica_id, True)}

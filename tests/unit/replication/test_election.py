@@ -140,3 +140,19 @@ def test_the_parity_of_the_log_decides_which_of_two_equal_rivals_yields(last_ind
     assert a.said() == answers
     a.hear("b", PreVote, last_index, 1)
     assert a.said() == ["b: pre-voted"]
+
+
+@pytest.mark.parametrize(
+    "hear_of_it",
+    [
+        lambda a: a.hear("c", Vote, 1, 1, term=2),
+        lambda a: a.hear_append("c", 2, after=(1, 1)),
+    ],
+    ids=["a candidate", "the next leader"],
+)
+def test_a_follower_tells_the_leader_that_it_leaves_of_the_later_term(hear_of_it):
+    a = Driver(terms=[1])
+    a.hear_append("b", 1, after=(1, 1))
+    a.said()
+    hear_of_it(a)
+    assert (a.log.term, a.said(to="b")) == (2, ["b: rejected 0, try 0"])

@@ -144,15 +144,17 @@ def test_a_member_is_absent_if_it(message, replica_id):
     assert leader.is_stalled("b") and leader.successors() == ["c"]
 
 
-@pytest.mark.parametrize(
-    "lose", [lambda a, node: a.link(node, up=False), lambda a, node: a.hear(node, Absent)]
-)
-def test_a_leader_steps_down_when_it_loses_its_majority(lose):
+LOSSES = [lambda a, node: a.link(node, up=False), lambda a, node: a.hear(node, Absent)]
+
+
+@pytest.mark.parametrize("lose_next", LOSSES)
+@pytest.mark.parametrize("lose", LOSSES)
+def test_a_leader_steps_down_when_it_loses_its_majority(lose, lose_next):
     a = Driver()
     a.establish()
     lose(a, "b")
     assert a.replica.leader
-    lose(a, "c")
+    lose_next(a, "c")
     assert not a.replica.leader and "deposed" in a.events
 
 
