@@ -8,7 +8,7 @@ GAP = 2  # Stands in for an entry that a salvage could not read.
 
 # A message number is its term and then a count, so no two leaders ever use the same one.
 NUMBER_BITS = 40
-NO_NUMBER = 1 << 63  # Above every message's.
+NO_NUMBER = 1 << 63  # Above every message's, in a group's first eight million terms.
 
 
 class Entry(NamedTuple):

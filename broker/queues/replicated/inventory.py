@@ -22,6 +22,8 @@ class Inventory(NamedTuple):
     wanted: Sequence[int]  # Live, or lost to damage and not known to have left the queue.
     inherited: Sequence[int]  # The wanted ones from before the last repair.
     left: Sequence[int]  # Known to have left, even if another replica has lost the news of that.
+    live: Sequence[int]  # With or without their bodies.
+    overruled: Sequence[int]  # Those that would be held, but for the newest log.
     terms: Terms
 
 
@@ -54,11 +56,12 @@ def take_inventory(
     wanted = state.live | ((unaccounted | in_gaps) - left)
     # A rebuilt state has no times of arrival, but what it lacks is as a rule its oldest part.
     inherited = wanted & (Ranges.span(0, _end_of_terms_before(state, repaired_ms)) | unaccounted)
-    held = state.live - missing - overruled
+    whole = state.live - missing
     # No command is the first entry of its term, even if a gap now stands before it.
     starts = {entry.term: entry.index - 1 for entry in reversed(later) if entry.kind != GAP}
     terms = [*own, *starts.items()]
-    return Inventory(held.bounds, wanted.bounds, inherited.bounds, left.bounds, terms)
+    sets = whole - overruled, wanted, inherited, left, state.live, whole & overruled
+    return Inventory._make([*(it.bounds for it in sets), terms])
 
 
 def count_saved(
@@ -76,10 +79,14 @@ def count_saved(
     wanted = reduce(or_, newer, Ranges(newest.wanted)) - left
     # Since a repair, the same number may name another message on a replica that it gave up.
     inherited = Ranges(newest.inherited) - left
-    return {
-        node: len(Ranges(inventory.held) & (wanted if node in current else inherited))
-        for node, inventory in inventories.items()
-    }
+
+    def count(node: str) -> int:
+        # A salvage may have started the newest log afresh, so it overrules no message of its own.
+        upheld = Ranges(inventories[node].overruled) & Ranges(newest.live)
+        held = Ranges(inventories[node].held) | upheld
+        return len(held & (wanted if node in current else inherited))
+
+    return {node: count(node) for node in inventories}
 
 
 def _play(state: QueueState, applied_index: int, entries: Sequence[Entry]) -> Ranges:

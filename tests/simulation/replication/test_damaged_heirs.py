@@ -386,3 +386,24 @@ async def test_an_abandoned_replica_does_not_overrule_a_successor_with_archives_
         damage(cluster, "b", what)
     assert await saved_by_repair(cluster, "ba") >= 40
     assert await cluster.leader_of("orders", via="b") == "b"
+
+
+@pytest.mark.parametrize("lost", [["checkpoint"], ["checkpoint", "manifest"]], ids=" and ".join)
+@story(nodes=5)
+async def test_what_an_heir_with_archives_alone_kept_counts_for_an_abandoned_replica(cluster, lost):
+    orders = await cluster.declare("orders", node="a")
+    await mirror_on(cluster, "ab")
+    await orders.confirm(300, size=10_000, via="a")
+    cluster.kill("a")  # Before its checkpoint, so the messages are in its log.
+    await cluster.leader_of("orders", via="b", other_than="a")
+    await orders.consume(260, via="b", prefetch=1)
+    await asyncio.sleep(15)
+    await cluster.stop("b")
+    for what in lost:
+        damage(cluster, "b", what)
+    kept = await saved_by_repair(cluster, "b")
+    assert kept >= 40
+    await mirror_on(cluster, "bc")
+    await orders.confirm(2, via="b")
+    await lose(cluster, "b", returning="a")
+    assert (await repair(cluster, via="c"))["messages"] >= 40
