@@ -72,7 +72,10 @@ class QueueReplicas:
         count += self._may_owe_a_replica()
         alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
         forgets = self._metadata.may_have_forgotten()
-        return Report(states, alarms, count, fenced, short, room_bytes, seen_through, forgets)
+        voters = replica.voters if (replica := self._metadata.membership_state.replica) else ()
+        return Report(
+            states, alarms, count, fenced, short, room_bytes, seen_through, forgets, voters
+        )
 
     def _can_spare(self, group: int) -> bool:
         """A damaged replica of a queue with no leader may be all that a repair has to salvage."""

@@ -5,7 +5,8 @@ routes, checks a login or changes a definition only while it holds the lease. It
 
 - it has heartbeats from a majority of the voting nodes, or the catalog needs its own vote and it
   has applied every change that it has logged;
-- that is also so without the nodes that are leaving, unless membership's leader is in reach;
+- that is also so without the nodes that are leaving, unless membership's leader is in reach and a
+  majority of its voters still have the same roster as this node;
 - that is also so of the voters on membership's roster, which change one at a time. Two joins, or a
   change of zone, can make a majority of nodes that the others do not count yet;
 - those nodes trust their copies, which after a restart may lack changes that they had applied, or
@@ -111,10 +112,18 @@ class CatalogLease:
         if not self._links.in_service:
             return self.starting_reason or "this node is out of service"
         electorates = self._membership_state.state.electorates()
-        if self._membership_state.is_led:  # That leader would tell of a removal.
+        if len(electorates) > 1 and self._would_know_of_a_removal(overdue):
             del electorates[1:]
         electorates.append(self._voters.known())
         return next(filter(None, (self._unready_among(it, overdue) for it in electorates)), None)
+
+    def _would_know_of_a_removal(self, overdue: Collection[str]) -> bool:
+        """A leader's word is not enough, since a link to it or from it may be slow. But no voter
+        goes until one of every majority has logged that."""
+        voters = self._voters.known()
+        reports = (self._reports.of(node) for node in voters if node not in overdue)
+        agreeing = sum(it is not None and set(it.voters) == set(voters) for it in reports)
+        return self._membership_state.is_led and agreeing > len(voters) // 2
 
     def _unready_among(self, voters: Collection[str], overdue: Collection[str]) -> str | None:
         if not voters:  # Not even by a veto, since it cannot tell whether it is outnumbered.

@@ -83,6 +83,7 @@ class Report(NamedTuple):
     room_bytes: int = 1 << 62  # What message bodies may still take of its disk, at least.
     seen_through: int = 0  # It has opened, or claimed as dormant, its replicas up to this id.
     may_have_forgotten: bool = False  # Of joins that it voted for; see `metadata/voters.py`.
+    voters: Sequence[str] = ()  # On the last roster in its replica of membership, if that runs.
 
     @property
     def catalog_index(self) -> int:

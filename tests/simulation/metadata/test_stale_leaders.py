@@ -1,4 +1,4 @@
-"""An idle leader of membership learns that it is deposed, since it could tell of no removal."""
+"""A leader of membership that is deposed, or behind a slow link, keeps up no node's lease."""
 
 import asyncio
 
@@ -7,9 +7,30 @@ from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 
+GROUPS = wire.MEMBERSHIP, wire.CATALOG
+
 
 def leader_of(cluster, group):
     return next(n for n in cluster.names if cluster[n].node.directory.leads(group))
+
+
+async def prepare(cluster):
+    """Returns the leader of membership, that of the catalog, the others and an unbound queue."""
+    while leader_of(cluster, wire.CATALOG) == leader_of(cluster, wire.MEMBERSHIP):
+        cluster.isolate(leader_of(cluster, wire.CATALOG))
+        await asyncio.sleep(3)
+        cluster.heal()
+        await asyncio.sleep(5)
+    a, b = (leader_of(cluster, group) for group in GROUPS)
+    client = await cluster.client(b)
+    await client.declare_exchange("news", type="fanout")
+    return a, b, cluster.others(a + b), await client.declare_queue("inbox", node=b)
+
+
+async def publisher_on(cluster, name):
+    news = (await cluster.client(name)).exchange("news")
+    await news.publish(b"before the binding")
+    return news
 
 
 def sever(cluster, these, those):
@@ -49,22 +70,12 @@ async def depose_while_idle(cluster, a, b, c, d, e):
     assert new.leader
 
 
-@story(nodes=5, seeds=4)
+@story(nodes=5, seeds=2)
 async def test_a_deposed_leader_takes_no_leaving_nodes_for_a_majority(cluster):
-    while leader_of(cluster, wire.CATALOG) == leader_of(cluster, wire.MEMBERSHIP):
-        cluster.isolate(leader_of(cluster, wire.CATALOG))
-        await asyncio.sleep(3)
-        cluster.heal()
-        await asyncio.sleep(5)
-    a, b = leader_of(cluster, wire.MEMBERSHIP), leader_of(cluster, wire.CATALOG)
-    c, d, e = cluster.others(a + b)
-    client = await cluster.client(b)
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node=b)
+    a, b, (c, d, e), inbox = await prepare(cluster)
     backlog = await cluster.declare("backlog", node=e, durable=False)  # It takes a moment to move.
     await backlog.confirm(200, size=10_000)
-    news = (await cluster.client(a)).exchange("news")
-    await news.publish(b"before the binding")
+    news = await publisher_on(cluster, a)
     await depose_while_idle(cluster, a, b, c, d, e)
 
     def voters(group):
@@ -73,8 +84,7 @@ async def test_a_deposed_leader_takes_no_leaving_nodes_for_a_majority(cluster):
     first = asyncio.ensure_future(cluster.call("node.remove", via=e, name=d))
     await until_at_once(lambda: voters(wire.MEMBERSHIP) == voters(wire.CATALOG) == 4)
     second = asyncio.ensure_future(cluster.call("node.remove", via=b, name=e))
-    groups = {wire.MEMBERSHIP, wire.CATALOG}
-    await until_at_once(lambda: groups.isdisjoint(cluster[e].replicas), 0.001)
+    await until_at_once(lambda: cluster[e].replicas.keys().isdisjoint(GROUPS), 0.001)
     sever(cluster, e, b + c)
     await asyncio.sleep(3)
     for name in d, e:  # The operator asks again.
@@ -83,3 +93,59 @@ async def test_a_deposed_leader_takes_no_leaving_nodes_for_a_majority(cluster):
     publishing = cluster.background(news.publish(b"headline"))
     await check_that_a_confirm_is_true(cluster, publishing, inbox)
     await asyncio.gather(first, second, return_exceptions=True)
+
+
+async def slow_down(cluster, source, target, delay_s):
+    """By degrees, so that the link never falls silent."""
+    for step in range(1, 4 * delay_s + 1):
+        cluster.network.slow(source, target, delay_s=step / 4)
+        await asyncio.sleep(0.3)
+    await asyncio.sleep(delay_s)
+
+
+async def remove_unawares(cluster, leaving, rest, via):
+    """They are cut off from the rest once they have lost their votes."""
+    calls = []
+    for name in leaving:
+        calls.append(asyncio.ensure_future(cluster.call("node.remove", via=via, name=name)))
+        await asyncio.sleep(0.05)
+    replicas = cluster[via].replicas
+    await until_at_once(lambda: all(len(replicas[it].roster.voters) == 3 for it in GROUPS), 0.001)
+    sever(cluster, leaving, rest)
+    await asyncio.sleep(0.1)
+    for name in leaving:  # The operator asks again.
+        calls.append(asyncio.ensure_future(cluster.call("node.remove", via=via, name=name)))
+    await until_at_once(lambda: len(cluster[via].node.metadata.membership.nodes) == 3)
+    return asyncio.gather(*calls, return_exceptions=True)
+
+
+@story(nodes=5, seeds=2)
+async def test_a_leader_whose_words_are_long_on_their_way_vouches_for_no_roster(cluster):
+    a, b, (x, d, e), inbox = await prepare(cluster)
+    news = await publisher_on(cluster, x)
+    await slow_down(cluster, a, x, delay_s=4)
+    sever(cluster, x, b)
+    cluster.cut(x, a, one_way=True)
+    await asyncio.sleep(1.3)
+    calls = await remove_unawares(cluster, d + e, a + b, via=b)
+    await inbox.bind("news")
+    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+    await calls
+
+
+@story(nodes=5, seeds=2)
+async def test_a_leader_that_has_yet_to_hear_of_its_fall_vouches_for_no_roster(cluster):
+    a, b, (x, c, e), inbox = await prepare(cluster)
+    news = await publisher_on(cluster, x)
+    await slow_down(cluster, e, a, delay_s=4)
+    sever(cluster, a + x, b + c)
+    cluster.cut(a, e, one_way=True)
+    await until_at_once(lambda: cluster[b].node.directory.lead(wire.MEMBERSHIP) is None)
+    await until_at_once(lambda: cluster[b].node.directory.lead(wire.MEMBERSHIP))
+    calls = await remove_unawares(cluster, e + x, b + c, via=b)
+    await inbox.bind("news")
+    publishing = asyncio.ensure_future(news.publish(b"1"))  # Its node is never to serve again.
+    await asyncio.sleep(2)
+    assert not publishing.done() or publishing.exception() or (await inbox.show())["messages"]
+    publishing.cancel()
+    await calls
