@@ -434,8 +434,9 @@ class Replicas:
         rosters = (it.replica.roster for it in self.hosted.values() if it.replica.leader)
         groups = {tuple(roster.voters) for roster in rosters}
         groups.update(row.voters for row in self._stores.rows.by_id.values())
+        doubted = {node, *self._links.overdue()}  # A slow link may outlast its node.
         return any(
-            sum(self._links.reachable(n) for n in voters if n != node) <= len(voters) // 2
+            sum(self._links.reachable(n) for n in voters if n not in doubted) <= len(voters) // 2
             for voters in groups
             if node in voters
         )

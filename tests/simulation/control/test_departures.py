@@ -11,6 +11,7 @@ from broker.catalog import commands
 from broker.client import BrokerError, PreconditionFailed, Unavailable
 from broker.peers import wire
 from tests.simulation.steps.disks import IN_SEGMENTS, newest_segment
+from tests.simulation.steps.links import slow_down
 from tests.simulator.cluster import story
 
 
@@ -211,3 +212,22 @@ async def test_damage_that_a_move_finds_costs_only_the_damaged_messages(cluster,
     assert repaired["messages_lost"] <= 10
     await cluster.until(lambda: cluster.logged("erasing all data", on="c"))
     await cluster.until_shown("orders", via="a", messages=100 - repaired["messages_lost"])
+
+
+@story(nodes=5, seeds=2)
+async def test_a_dead_voter_whose_heartbeats_still_arrive_is_no_part_of_a_majority(cluster):
+    orders = await cluster.declare("orders", type="quorum", node="a")
+    for name in "de":
+        await cluster.call("queue.remove_member", name="orders", node=name)
+    await orders.confirm(5)
+    members = (await cluster.settled("orders"))["members"]
+    b, c = (it for it in members if it != "a")
+    via = cluster.others(members)[0]
+    await slow_down(cluster, c, "a", delay_s=6)
+    cluster.pause(c)  # It hangs for good.
+    cluster.kill(b)
+    await asyncio.sleep(2)
+    removed = await cluster.call("node.remove", via=via, name=b)
+    assert "still needed" in removed["warnings"][0]
+    await asyncio.sleep(10)
+    assert len(cluster[via].node.metadata.membership.nodes) == 5
