@@ -427,6 +427,10 @@ class Node:
     def on_heartbeat(self) -> None:
         self.metadata.reports.broadcast()
 
+    def on_ping(self) -> None:
+        replica = self.metadata.membership_state.replica
+        self.metadata.reports.broadcast_if_changed(replica.voters if replica else ())
+
     def on_link(self, node: str, up: bool) -> None:
         if up:
             self._stamps.on_linked(node)

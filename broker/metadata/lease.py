@@ -9,6 +9,7 @@ routes, checks a login or changes a definition only while it holds the lease. It
   majority of its voters still have the same roster as this node;
 - that is also so of the voters on membership's roster, which change one at a time. Two joins, or a
   change of zone, can make a majority of nodes that the others do not count yet;
+- it is in touch with a majority of the roster that each of those nodes has, which may be later;
 - those nodes trust their copies, which after a restart may lack changes that they had applied, or
   joins that they had voted for;
 - they have answered a ping that it sent just now, since a heartbeat may have been long on its way;
@@ -137,7 +138,7 @@ class CatalogLease:
         if not self._catalog_state.trusted:
             return self._diagnosis.why_no_catalog()
         reports = self._reports.of_peers
-        sure = [node for node in in_touch if node == own or reports[node].upholds_a_lease]
+        sure = [node for node in in_touch if node == own or self._upholds(reports[node], overdue)]
         if sum(node not in overdue for node in sure) <= len(voters) // 2 and not has_veto:
             return "waiting for other nodes to catch up with the catalog"
         if not self._membership_state.trusted and not has_veto:
@@ -147,6 +148,12 @@ class CatalogLease:
         if own not in nodes or self.is_behind_on_nodes:
             return "catching up with the cluster's nodes"
         return None
+
+    def _upholds(self, report: Report, overdue: Collection[str]) -> bool:
+        """A peer's roster may be ahead of this node's, and even of its own copy of membership."""
+        own, linked = self._links.node_id, self._reports.of_peers
+        in_touch = sum(it == own or (it in linked and it not in overdue) for it in report.voters)
+        return report.upholds_a_lease and (not report.voters or in_touch > len(report.voters) // 2)
 
     def _has_a_veto(self, voters: Collection[str], in_touch: Collection[str]) -> bool:
         """Whether it may go without a majority, since the catalog cannot change without it. Not if

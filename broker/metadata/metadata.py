@@ -76,6 +76,7 @@ class Metadata:
                     self.reports,
                     voters,
                     self.may_have_forgotten,
+                    lambda nodes: self._voters.know_no_more(nodes),
                     timeout_s,
                 ),
                 tasks=tasks,

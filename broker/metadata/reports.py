@@ -26,6 +26,7 @@ class Reports:
         self._on_report = on_report
         self.of_peers: dict[str, Report] = {}
         self.own_alarms: tuple[str, ...] = ()
+        self._voters: Sequence[str] = ()  # In the last broadcast.
         links.handlers |= wire.REPORT.handled_by(self._receive)
 
     def of(self, node: str) -> Report | None:
@@ -35,7 +36,14 @@ class Reports:
         self._links.send(node, wire.REPORT(self._own_report()))
 
     def broadcast(self) -> None:
-        self._links.broadcast(wire.REPORT(self._own_report()))
+        report = self._own_report()
+        self._voters = report.voters
+        self._links.broadcast(wire.REPORT(report))
+
+    def broadcast_if_changed(self, voters: Sequence[str]) -> None:
+        """No peer may renew its lease by this node, and go by a roster that this one has left."""
+        if voters != self._voters:
+            self.broadcast()
 
     def _receive(self, node: str, fields: Sequence[Any]) -> None:
         before = self.of_peers.get(node)

@@ -41,9 +41,11 @@ class Spreader:
         reports: Reports,
         voters: Callable[[], Sequence[str]],
         may_have_forgotten: Callable[[], bool],
+        know_no_more: Callable[[Sequence[str]], Awaitable[bool]],
         timeout_s: float,
     ) -> None:
-        """`voters` gives those on the roster of the membership group."""
+        """`voters` gives those on the roster of the membership group. `know_no_more` says whether
+        this node has applied every command of that group that the given nodes have logged."""
         self._group = group
         self._links = links
         self._calls = calls
@@ -51,6 +53,7 @@ class Spreader:
         self._reports = reports
         self._voters = voters
         self._may_have_forgotten = may_have_forgotten
+        self._know_no_more = know_no_more
         self._timeout_s = timeout_s
         self.index = 0  # No node with the lease lacks a change up to this one.
         self._shut_out: set[str] = set()  # Removed nodes that can no longer hold the lease.
@@ -105,7 +108,12 @@ class Spreader:
             return False
         # Every majority must have a node that remembers the change, and has passed it on.
         unsure = {*missed, *(node for node in silent if not self._links.is_gone(node))}
-        if self._has_a_majority(unsure if own in answers else {own, *unsure}):
+        unsure |= {own} - answers.keys()
+        if self._has_a_majority(unsure):
+            return False
+        # Half can take a vote from the other half, by an order that only a log here may show.
+        witnesses = [node for node in answers if node not in (*unsure, *silent)]
+        if self._has_half(unsure) and not await self._know_no_more(witnesses):
             return False
         if are_turned_away and missed == removed and not failed:
             self._shut_out.update(removed)
@@ -144,6 +152,11 @@ class Spreader:
         """Until a new node has its vote, the others may not know that its join was committed."""
         electorates = [*self._membership.electorates(), self._voters()]
         return any(len(nodes.intersection(voters)) > len(voters) // 2 for voters in electorates)
+
+    def _has_half(self, nodes: set[str]) -> bool:
+        """One of two voters cannot do so: zones leave at least three, and the other is staying."""
+        voters = self._voters()
+        return 2 * len(nodes.intersection(voters)) == len(voters) > 2
 
     def _all_know_the_members(self) -> bool:
         reports = [*map(self._reports.of, self._membership.nodes)]

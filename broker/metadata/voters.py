@@ -12,6 +12,8 @@ from broker.tasks import Tasks
 
 # Answered with the voters of a replica that runs, if they are sure to be current.
 ROSTER = Call[[], Sequence[str]]("membership roster")
+# Answered with the voters in a node's own log, and the last command that it may have voted for.
+LOGGED = Call[[], tuple[Sequence[str], int]]("membership logged")
 
 
 class Voters:
@@ -37,6 +39,7 @@ class Voters:
         self._is_borrowed = False
         self._asked: set[str] = set()
         calls.serve(ROSTER, self._answer)
+        calls.serve(LOGGED, self._logged)
 
     def known(self) -> Sequence[str]:
         """None at all until it has seen a roster, unless it remembers being the only node."""
@@ -53,6 +56,11 @@ class Voters:
         local, copy, voters = self._shared.replica, self._shared.state, self.known()
         members = *voters, *(local.members if local else ())
         return not voters or any(it not in copy.nodes and it not in copy.removed for it in members)
+
+    async def know_no_more(self, nodes: Sequence[str]) -> bool:
+        """Whether none of those nodes has logged a command that this node's copy lacks."""
+        index, answers = self._shared.index, await self._roll_call(nodes)
+        return all(node in answers and answers[node][1] <= index for node in nodes)
 
     def on_report(self, node: str) -> None:
         if node not in self._asked and self._needs_a_peer():
@@ -81,7 +89,20 @@ class Voters:
                 self._on_change()
 
     async def _answer(self) -> Sequence[str]:
-        """A roster is current if a leader keeps it up, or if it cannot change without this one."""
-        shared, local = self._shared, self._shared.replica
-        has_veto = local is not None and local.has_a_veto(shared.index, shared.logged_index)
-        return self._own() if shared.is_led or has_veto else ()
+        """A roster is current if it cannot change without this one, or if most of its voters have
+        it still. A leader's announcement may be of any age."""
+        shared, local, voters = self._shared, self._shared.replica, self._own()
+        if local is not None and local.has_a_veto(shared.index, shared.logged_index):
+            return voters
+        answers = await self._roll_call(voters if shared.is_led else ())
+        agreeing = sum(set(theirs) == set(voters) for theirs, _ in answers.values())
+        return voters if agreeing > len(voters) // 2 else ()
+
+    async def _roll_call(self, nodes: Sequence[str]) -> dict[str, tuple[Sequence[str], int]]:
+        return await self._calls.call_each(nodes, LOGGED(), timeout_s=self._links.notice_s)
+
+    async def _logged(self) -> tuple[Sequence[str], int]:
+        shared, index = self._shared, self._shared.logged_index
+        if shared.replica:
+            index = shared.replica.open_command_index(index)
+        return self._own(), max(index, shared.index)

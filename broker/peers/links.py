@@ -57,6 +57,9 @@ class LinkEvents(Protocol):
     def on_heartbeat(self) -> None:
         """It is time to send every peer something."""
 
+    def on_ping(self) -> None:
+        """An answer is about to renew a peer's lease."""
+
     def on_state_changed(self) -> None: ...
 
 
@@ -189,6 +192,7 @@ class Links:
         return [node for node, peer in self.peers.items() if peer.answered_at < since]
 
     def _on_ping(self, node: str, standstill: int, sent_at: float) -> None:
+        self._events.on_ping()
         self.send(node, wire.PONG(standstill, sent_at))
 
     def _on_pong(self, node: str, standstill: int, sent_at: float) -> None:

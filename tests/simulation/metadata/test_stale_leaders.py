@@ -3,7 +3,11 @@
 import asyncio
 
 from broker.peers import wire
-from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_true
+from tests.simulation.metadata.test_stale_routes import (
+    check_that_a_confirm_is_true,
+    check_that_nothing_is_dropped,
+)
+from tests.simulation.steps.links import mend, sever, slow_down
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
 
@@ -31,18 +35,6 @@ async def publisher_on(cluster, name):
     news = (await cluster.client(name)).exchange("news")
     await news.publish(b"before the binding")
     return news
-
-
-def sever(cluster, these, those):
-    cluster.cut(these, those, drop=True)
-    for one in these:
-        for other in those:
-            cluster.network.break_links(one, other)
-
-
-def mend(cluster, one, other):
-    for route in cluster.network.route(one, other), cluster.network.route(other, one):
-        route.cut = route.refuses = False
 
 
 async def depose_while_idle(cluster, a, b, c, d, e):
@@ -95,14 +87,6 @@ async def test_a_deposed_leader_takes_no_leaving_nodes_for_a_majority(cluster):
     await asyncio.gather(first, second, return_exceptions=True)
 
 
-async def slow_down(cluster, source, target, delay_s):
-    """By degrees, so that the link never falls silent."""
-    for step in range(1, 4 * delay_s + 1):
-        cluster.network.slow(source, target, delay_s=step / 4)
-        await asyncio.sleep(0.3)
-    await asyncio.sleep(delay_s)
-
-
 async def remove_unawares(cluster, leaving, rest, via):
     """They are cut off from the rest once they have lost their votes."""
     calls = []
@@ -144,8 +128,5 @@ async def test_a_leader_that_has_yet_to_hear_of_its_fall_vouches_for_no_roster(c
     await until_at_once(lambda: cluster[b].node.directory.lead(wire.MEMBERSHIP))
     calls = await remove_unawares(cluster, e + x, b + c, via=b)
     await inbox.bind("news")
-    publishing = asyncio.ensure_future(news.publish(b"1"))  # Its node is never to serve again.
-    await asyncio.sleep(2)
-    assert not publishing.done() or publishing.exception() or (await inbox.show())["messages"]
-    publishing.cancel()
+    await check_that_nothing_is_dropped(news, inbox)
     await calls

@@ -22,6 +22,14 @@ async def prepare(cluster):
     return leader, late, inbox, news
 
 
+async def check_that_nothing_is_dropped(news, inbox):
+    """For a node that may never serve again, and so may never answer."""
+    publishing = asyncio.ensure_future(news.publish(b"1"))
+    await asyncio.sleep(2)
+    assert not publishing.done() or publishing.exception() or (await inbox.show())["messages"]
+    publishing.cancel()
+
+
 async def check_that_a_confirm_is_true(cluster, publishing, inbox):
     await asyncio.sleep(2)
     cluster.heal()
