@@ -1,11 +1,11 @@
 """A roster that has moved on unknown to a node gives it no lease, and reports no binding."""
 
 import asyncio
-
-import pytest
+from unittest.mock import patch
 
 from broker.client import Unavailable
 from broker.peers import wire
+from broker.peers.links import Links
 from tests.simulation.metadata.test_forgotten_joins import declare_inbox
 from tests.simulation.metadata.test_missed_joins import let_lead_membership
 from tests.simulation.metadata.test_stale_peers import with_one_disc_node
@@ -108,15 +108,8 @@ def begin_to_remove(cluster, name, via):
     return asyncio.ensure_future(cluster.call("node.remove", via=via, name=name))
 
 
-async def stall_before_the_next_heartbeat(cluster, name, others):
-    await asyncio.sleep(cluster[name].node.links._ticked_at + 0.198 - cluster.loop.now)
-    for other in others:
-        cluster.network.slow(name, other, delay_s=5)
-
-
-@pytest.mark.parametrize("stalls", [False, True], ids=["steady", "stalling"])
 @story(nodes=5, seeds=2)
-async def test_a_node_that_is_still_fetching_two_removals_makes_no_majority(cluster, stalls):
+async def test_a_node_that_is_still_fetching_two_removals_makes_no_majority(cluster):
     (d, e, c, b, a), inbox, news = await with_five_nodes(cluster)
     sever(cluster, d + e, a + b)
     for delay_s in 0.3, 0.6, 0.9, 1.1:
@@ -129,9 +122,40 @@ async def test_a_node_that_is_still_fetching_two_removals_makes_no_majority(clus
     replica = cluster[a].replicas[wire.MEMBERSHIP]
     await until_at_once(lambda: len(replica.roster.voters) == 3, 0.0002)
     sever(cluster, c, a + b)
-    if stalls:
-        cluster.background(stall_before_the_next_heartbeat(cluster, c, d + e))
     await until_at_once(lambda: len(cluster[a].node.metadata.membership.nodes) == 3)
     await inbox.bind("news")
     await check_that_nothing_is_dropped(news, inbox)
     await asyncio.gather(*calls, return_exceptions=True)
+
+
+@story(nodes=5, started=False, seeds=2)
+async def test_no_answer_to_a_ping_overtakes_the_news_of_a_roster(cluster):
+    at_ping, pairs = {}, []
+
+    def metadata_of(links):
+        nodes = (cluster[name].node for name in cluster.running)
+        return next(node.metadata for node in nodes if node.links is links)
+
+    def on_ping(links, node, standstill, sent_at, answer=Links._on_ping):
+        if is_watching:
+            own = metadata_of(links).reports.of(links.node_id)
+            at_ping[links.node_id, node, sent_at] = set(own.voters)
+        answer(links, node, standstill, sent_at)
+
+    def on_pong(links, node, standstill, sent_at, take=Links._on_pong):
+        if is_watching and (voters := at_ping.get((node, links.node_id, sent_at))):
+            pairs.append((voters, set(metadata_of(links).reports.of(node).voters)))
+        take(links, node, standstill, sent_at)
+
+    is_watching = False
+    with patch.multiple(Links, _on_ping=on_ping, _on_pong=on_pong):
+        await cluster.start("abcde")
+        await cluster.ready()
+        await let_lead_membership(cluster, "a")
+        cluster.kill("e")
+        for name in "bcd":  # So that the roster changes a while before the node goes.
+            cluster.network.slow(name, "a", delay_s=0.15)
+        is_watching = True
+        await cluster.call("node.remove", via="a", name="e")
+    assert {len(logged) for logged, _ in pairs} == {4, 5}
+    assert all(logged == reported for logged, reported in pairs)
