@@ -73,8 +73,9 @@ class QueueReplicas:
         alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
         forgets = self._metadata.may_have_forgotten()
         voters = replica.voters if (replica := self._metadata.membership_state.replica) else ()
+        known = self._metadata.known_voters()
         return Report(
-            states, alarms, count, fenced, short, room_bytes, seen_through, forgets, voters
+            states, alarms, count, fenced, short, room_bytes, seen_through, forgets, voters, known
         )
 
     def _can_spare(self, group: int) -> bool:

@@ -30,7 +30,7 @@ class Identity:
     founded_through: int = 0
     unfounded: list[int] = field(default_factory=list)  # But for these, which the disk refused.
     was_reset: bool = False
-    catalog_index: int = 0  # How far its catalog had come, if the cluster may have a RAM node.
+    catalog_index: int = 0  # How far its catalog had come, where no log may vouch for that.
     runs: list[Any] = field(default_factory=list)  # (run, last stamp) of each; see stamps.py.
     sightings: dict[str, Any] = field(default_factory=dict)  # Each peer's latest `Sighting`.
 

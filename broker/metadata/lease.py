@@ -152,8 +152,9 @@ class CatalogLease:
     def _upholds(self, report: Report, overdue: Collection[str]) -> bool:
         """A peer's roster may be ahead of this node's, and even of its own copy of membership."""
         own, linked = self._links.node_id, self._reports.of_peers
-        in_touch = sum(it == own or (it in linked and it not in overdue) for it in report.voters)
-        return report.upholds_a_lease and (not report.voters or in_touch > len(report.voters) // 2)
+        voters = report.voters or report.known_voters
+        in_touch = sum(it == own or (it in linked and it not in overdue) for it in voters)
+        return report.upholds_a_lease and in_touch > len(voters) // 2
 
     def _has_a_veto(self, voters: Collection[str], in_touch: Collection[str]) -> bool:
         """Whether it may go without a majority, since the catalog cannot change without it. Not if

@@ -13,7 +13,7 @@ from broker.metadata.lease import CatalogLease
 from broker.metadata.membership import Membership, SwapRecord
 from broker.metadata.reports import Reports
 from broker.metadata.shared_state import Check, S, SharedState
-from broker.metadata.spreading import Spreader
+from broker.metadata.spreading import WITNESS, Spreader, Testimony
 from broker.metadata.voters import Voters
 from broker.peers import wire
 from broker.peers.calls import Calls
@@ -51,6 +51,8 @@ class Metadata:
     ) -> None:
         self.identity = identity
         self._identity_file = identity_file
+        self._storing = asyncio.Lock()
+        self._stored_index = 0
         self.catalog = Catalog()
         self.membership = membership
         self.changed = Signal()
@@ -58,9 +60,6 @@ class Metadata:
         self.reports = Reports(links, membership, own_report, self._on_report)
         self.diagnosis = Diagnosis(links, self.catalog, membership, self.reports)
         self.label = self.diagnosis.label
-
-        def voters() -> Sequence[str]:
-            return self._voters.known()
 
         def share(group: int, state: S, why_leaderless: Callable[[], str]) -> SharedState[S]:
             return SharedState(
@@ -74,9 +73,9 @@ class Metadata:
                     calls,
                     membership,
                     self.reports,
-                    voters,
+                    self.known_voters,
+                    lambda: self.membership_state.index,
                     self.may_have_forgotten,
-                    lambda nodes: self._voters.know_no_more(nodes),
                     timeout_s,
                 ),
                 tasks=tasks,
@@ -96,6 +95,7 @@ class Metadata:
             wire.MEMBERSHIP: self.membership_state,
         }
         self._voters = Voters(identity, links, calls, tasks, self.membership_state, on_change)
+        calls.serve(WITNESS, self._witness)
         self.lease = CatalogLease(
             links,
             self.reports,
@@ -114,6 +114,9 @@ class Metadata:
     def may_have_forgotten(self) -> bool:
         return self._voters.may_have_forgotten()
 
+    def known_voters(self) -> Sequence[str]:
+        return self._voters.known()
+
     def may_be_leaving(self) -> bool:
         """The order to leave is committed before the removal is proposed. A node that was away
         meanwhile is behind its peers, and any other has given up its replica of membership."""
@@ -124,12 +127,28 @@ class Metadata:
 
     async def remember_catalog(self) -> None:
         """Every majority of the nodes must know of a change that was reported as done, after a
-        restart too. Their logs see to that, unless some of them keep none."""
+        restart too. If all were told, their logs see to that, unless some of them keep none."""
         has_ram_node = any(node.type == "ram" for node in self.membership.nodes.values())
         if has_ram_node or not self.membership_state.trusted:
-            # After a restart the copy may have come from a peer that is behind.
-            self.identity.catalog_index = max(self.identity.catalog_index, self.catalog_state.index)
-            await self._identity_file.save_or_stop(self.identity)
+            await self._store_catalog_index()
+
+    async def _witness(self, stores: bool) -> Testimony:
+        """For a change that misses some nodes. The logs that have committed it may be no majority
+        of the nodes, since the catalog's roster changes apart from that of membership."""
+        if stores:
+            await self._store_catalog_index()
+        return await self._voters.testimony()
+
+    async def _store_catalog_index(self) -> None:
+        """Changes that wait for one write share the next."""
+        wanted = self.catalog_state.index
+        async with self._storing:
+            if self._stored_index < wanted:
+                # After a restart the copy may have come from a peer that is behind.
+                index = max(self.identity.catalog_index, self.catalog_state.index)
+                self.identity.catalog_index = index
+                await self._identity_file.save_or_stop(self.identity)
+                self._stored_index = index
 
     def _on_report(self, node: str, before: Report | None, report: Report) -> None:
         if before is None or report.upholds_a_lease != before.upholds_a_lease:

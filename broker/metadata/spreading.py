@@ -21,6 +21,10 @@ LEARN_WAIT_S = 3.0
 UNHEARD = "some nodes have yet to hear of the change"
 
 Answers = dict[str, Sequence[str]]  # For each node that has the change, the nodes that it knows of.
+# The voters of membership, and the last command of that group that the witness may have voted for.
+Testimony = tuple[Sequence[str], int]
+# If asked so, a witness first stores how far its catalog has come.
+WITNESS = Call[[bool], Testimony]("catalog witness")
 
 
 class Change(NamedTuple):
@@ -40,20 +44,19 @@ class Spreader:
         membership: Membership,
         reports: Reports,
         voters: Callable[[], Sequence[str]],
+        membership_index: Callable[[], int],
         may_have_forgotten: Callable[[], bool],
-        know_no_more: Callable[[Sequence[str]], Awaitable[bool]],
         timeout_s: float,
     ) -> None:
-        """`voters` gives those on the roster of the membership group. `know_no_more` says whether
-        this node has applied every command of that group that the given nodes have logged."""
+        """`voters` gives those on the roster of the membership group."""
         self._group = group
         self._links = links
         self._calls = calls
         self._membership = membership
         self._reports = reports
         self._voters = voters
+        self._membership_index = membership_index
         self._may_have_forgotten = may_have_forgotten
-        self._know_no_more = know_no_more
         self._timeout_s = timeout_s
         self.index = 0  # No node with the lease lacks a change up to this one.
         self._shut_out: set[str] = set()  # Removed nodes that can no longer hold the lease.
@@ -100,6 +103,9 @@ class Spreader:
         if not missed:
             return True
         are_turned_away = bool(removed) and self._all_know_the_members()
+        # Asked twice: one that dies meanwhile counts if it has stored the change, and the rosters
+        # of the others may move on during the wait.
+        stored = await self._hear([*answers], stores=True)
         failed = await self._ask_to_relay(told, missed, change)
         if failed is None:
             return False
@@ -107,17 +113,17 @@ class Spreader:
         if not await self._outwait(missed, change.index):
             return False
         # Every majority must have a node that remembers the change, and has passed it on.
-        unsure = {*missed, *(node for node in silent if not self._links.is_gone(node))}
-        unsure |= {own} - answers.keys()
-        if self._has_a_majority(unsure):
-            return False
-        # Half can take a vote from the other half, by an order that only a log here may show.
-        witnesses = [node for node in answers if node not in (*unsure, *silent)]
-        if self._has_half(unsure) and not await self._know_no_more(witnesses):
+        heard = {n: it for n, it in stored.items() if n in silent and self._links.is_gone(n)}
+        rest = [node for node in answers if node not in silent]
+        heard |= await self._hear(rest, stores=any(node not in stored for node in rest))
+        if self._could_go_on({own, *missed, *told} - heard.keys(), heard):
             return False
         if are_turned_away and missed == removed and not failed:
             self._shut_out.update(removed)
         return True
+
+    async def _hear(self, nodes: Sequence[str], stores: bool) -> dict[str, Testimony]:
+        return await self._calls.call_each(nodes, WITNESS(stores), timeout_s=LEARN_WAIT_S)
 
     def _members_known_to(self, answers: Answers) -> list[str]:
         """To this node, or to any that has answered."""
@@ -148,15 +154,17 @@ class Spreader:
         relayed = await self._calls.call_each(relays, self._relay_call(missed, *change))
         return [node for node in relays if node not in relayed]
 
-    def _has_a_majority(self, nodes: set[str]) -> bool:
-        """Until a new node has its vote, the others may not know that its join was committed."""
-        electorates = [*self._membership.electorates(), self._voters()]
-        return any(len(nodes.intersection(voters)) > len(voters) // 2 for voters in electorates)
-
-    def _has_half(self, nodes: set[str]) -> bool:
-        """One of two voters cannot do so: zones leave at least three, and the other is staying."""
-        voters = self._voters()
-        return 2 * len(nodes.intersection(voters)) == len(voters) > 2
+    def _could_go_on(self, nodes: set[str], heard: dict[str, Testimony]) -> bool:
+        """Whether they may be a majority, also by a roster that only a witness has logged. Until a
+        new node has its vote, the others may not know that its join was committed."""
+        rosters = [self._voters(), *(voters for voters, _ in heard.values())]
+        electorates = [*self._membership.electorates(), *rosters]
+        if any(len(nodes.intersection(voters)) > len(voters) // 2 for voters in electorates):
+            return True
+        # Half can take a vote from the other half, by an order that only a log here may show. One
+        # of two voters cannot: zones leave at least three, and the other is staying.
+        is_half = any(2 * len(nodes.intersection(voters)) == len(voters) > 2 for voters in rosters)
+        return is_half and any(index > self._membership_index() for _, index in heard.values())
 
     def _all_know_the_members(self) -> bool:
         reports = [*map(self._reports.of, self._membership.nodes)]

@@ -57,10 +57,10 @@ class Voters:
         members = *voters, *(local.members if local else ())
         return not voters or any(it not in copy.nodes and it not in copy.removed for it in members)
 
-    async def know_no_more(self, nodes: Sequence[str]) -> bool:
-        """Whether none of those nodes has logged a command that this node's copy lacks."""
-        index, answers = self._shared.index, await self._roll_call(nodes)
-        return all(node in answers and answers[node][1] <= index for node in nodes)
+    async def testimony(self) -> tuple[Sequence[str], int]:
+        """As `LOGGED`, but a node with no replica gives the roster that it goes by."""
+        voters, index = await self._logged()
+        return voters or self.known(), index
 
     def on_report(self, node: str) -> None:
         if node not in self._asked and self._needs_a_peer():

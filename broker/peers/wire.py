@@ -84,6 +84,7 @@ class Report(NamedTuple):
     seen_through: int = 0  # It has opened, or claimed as dormant, its replicas up to this id.
     may_have_forgotten: bool = False  # Of joins that it voted for; see `metadata/voters.py`.
     voters: Sequence[str] = ()  # On the last roster in its replica of membership, if that runs.
+    known_voters: Sequence[str] = ()  # Those that it goes by, which may be borrowed.
 
     @property
     def catalog_index(self) -> int:

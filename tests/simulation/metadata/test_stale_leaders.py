@@ -7,6 +7,10 @@ from tests.simulation.metadata.test_stale_routes import (
     check_that_a_confirm_is_true,
     check_that_nothing_is_dropped,
 )
+from tests.simulation.steps.leases import (
+    part_the_leaders,
+    publisher_on,
+)
 from tests.simulation.steps.links import mend, sever, slow_down
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import story
@@ -14,27 +18,12 @@ from tests.simulator.cluster import story
 GROUPS = wire.MEMBERSHIP, wire.CATALOG
 
 
-def leader_of(cluster, group):
-    return next(n for n in cluster.names if cluster[n].node.directory.leads(group))
-
-
 async def prepare(cluster):
     """Returns the leader of membership, that of the catalog, the others and an unbound queue."""
-    while leader_of(cluster, wire.CATALOG) == leader_of(cluster, wire.MEMBERSHIP):
-        cluster.isolate(leader_of(cluster, wire.CATALOG))
-        await asyncio.sleep(3)
-        cluster.heal()
-        await asyncio.sleep(5)
-    a, b = (leader_of(cluster, group) for group in GROUPS)
+    a, b = await part_the_leaders(cluster)
     client = await cluster.client(b)
     await client.declare_exchange("news", type="fanout")
     return a, b, cluster.others(a + b), await client.declare_queue("inbox", node=b)
-
-
-async def publisher_on(cluster, name):
-    news = (await cluster.client(name)).exchange("news")
-    await news.publish(b"before the binding")
-    return news
 
 
 async def depose_while_idle(cluster, a, b, c, d, e):

@@ -3,7 +3,6 @@
 import asyncio
 from unittest.mock import patch
 
-from broker.client import Unavailable
 from broker.peers import wire
 from broker.peers.links import Links
 from tests.simulation.metadata.test_forgotten_joins import declare_inbox
@@ -12,6 +11,11 @@ from tests.simulation.metadata.test_stale_peers import with_one_disc_node
 from tests.simulation.metadata.test_stale_routes import (
     check_that_a_confirm_is_true,
     check_that_nothing_is_dropped,
+)
+from tests.simulation.steps.leases import (
+    is_bound,
+    leave_one_disc_node,
+    publisher_on,
 )
 from tests.simulation.steps.links import mend, sever, slow_down
 from tests.simulation.steps.moments import until_at_once
@@ -40,15 +44,12 @@ async def test_half_of_the_voters_report_no_binding_while_a_change_of_zone_is_op
         await cluster.start(name, zone=name)
     await cluster.ready()
     disc, b, c, mover = sorted("abcd", key=cluster["a"].node.metadata.membership.find)
-    for name in b, c, mover:
-        await cluster.call("node.set_type", via=disc, name=name, type="ram")
-    await asyncio.sleep(3)
+    await leave_one_disc_node(cluster, disc)
     await let_lead_membership(cluster, b)
     client = await cluster.client(disc)
     await client.declare_exchange("news", type="fanout")
     inbox = await client.declare_queue("inbox", node=disc)
-    news = (await cluster.client(c)).exchange("news")
-    await news.publish(b"before the binding")
+    news = await publisher_on(cluster, c)
     await cluster.stop(mover)
     for name in disc, mover:
         cluster.network.slow(name, b, delay_s=0.05)
@@ -60,19 +61,15 @@ async def test_half_of_the_voters_report_no_binding_while_a_change_of_zone_is_op
     await asyncio.sleep(0.2)
     cluster.cut(b + c, disc + mover)
     await asyncio.sleep(5)
-    try:
-        await inbox.bind("news", timeout=15)
-    except Unavailable:
-        return
-    await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
+    if await is_bound(inbox):
+        await check_that_a_confirm_is_true(cluster, cluster.background(news.publish(b"1")), inbox)
 
 
 @story(seeds=2)
 async def test_a_roster_is_not_lent_on_the_word_of_a_leader_behind_a_slow_link(cluster):
     await let_lead_membership(cluster, "a")
     inbox = await declare_inbox(cluster, "a")
-    news = (await cluster.client("c")).exchange("news")
-    await news.publish(b"before the binding")
+    news = await publisher_on(cluster, "c")
     await slow_down(cluster, "a", "c", delay_s=12)
     sever(cluster, "c", "bde")
     cluster.cut("c", "a", one_way=True)
@@ -93,14 +90,11 @@ async def test_a_roster_is_not_lent_on_the_word_of_a_leader_behind_a_slow_link(c
 async def with_five_nodes(cluster):
     """Returns the names by their ids, an unbound queue on the disc node, which is the last and
     leads both groups, and its exchange through the second."""
-    *rest, disc = names = sorted("abcde", key=cluster["a"].node.metadata.membership.find)
-    for name in rest:
-        await cluster.call("node.set_type", via=disc, name=name, type="ram")
-    await asyncio.sleep(3)
+    *_, disc = names = sorted("abcde", key=cluster["a"].node.metadata.membership.find)
+    await leave_one_disc_node(cluster, disc)
     await let_lead_membership(cluster, disc)
     inbox = await declare_inbox(cluster, disc)
-    news = (await cluster.client(names[1])).exchange("news")
-    await news.publish(b"before the binding")
+    news = await publisher_on(cluster, names[1])
     return names, inbox, news
 
 
