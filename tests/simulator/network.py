@@ -45,6 +45,7 @@ class Network:
         self.listeners = {}
         self.checksum = 0  # Of all traffic, to compare two runs.
         self.bytes_sent = 0
+        self.split_share = 0.05  # Of reads, those that return only part of what has arrived.
         self._routes = {}
         self._ports = count(40000)
         self._machines = count(1)
@@ -304,7 +305,7 @@ class Socket(asyncio.Transport):
         data = inbox.popleft()
         while inbox and inbox[0] is not END and inbox[0] is not RESET:
             data += inbox.popleft()
-        if len(data) > 1 and random.random() < 0.05:
+        if len(data) > 1 and random.random() < self._network.split_share:
             split = random.randrange(1, len(data))
             inbox.appendleft(data[split:])
             data = data[:split]

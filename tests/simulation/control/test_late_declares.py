@@ -188,7 +188,9 @@ async def test_a_second_founder_that_leaves_or_is_down_is_no_safeguard(cluster, 
     publisher = await cluster.client("e", timeout=6)
     cluster.background(declare_if_possible(cluster, via="d"))
     await cluster.until(lambda: declares)
+    stopped = cluster["b"].node.id
     await cluster.stop("b")
+    await until_at_once(lambda: not cluster["d"].node.links.reachable(stopped))
     removing = [cluster.background(cluster.call("node.remove", via="d", name=it)) for it in leavers]
     await cluster.until(lambda: len({command.node for command in removals}) == len(leavers))
     if "b" in leavers:

@@ -32,6 +32,7 @@ async def test_thirty_publishers_and_their_workers_share_an_entry(cluster, kind)
     await asyncio.sleep(1)
     log = cluster.replica("a", "work").log
     before = log.last_index
+    cluster.network.split_share = 0  # The rest of a read would come in another turn.
 
     def act():
         for worker, delivery in zip(workers, deliveries, strict=True):
@@ -41,7 +42,7 @@ async def test_thirty_publishers_and_their_workers_share_an_entry(cluster, kind)
 
     answers = await (await in_one_turn(cluster, "a", act))
     assert answers[:25] == ["ack"] * 25
-    assert log.last_index - before in (1, 2)  # The simulated network may split a read in two.
+    assert log.last_index - before == 1
     await cluster.until_shown("work", messages=30)
 
 
