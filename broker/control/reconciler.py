@@ -362,6 +362,8 @@ class Reconciler:
         if roster.voters != before.voters:
             if not _could_carry(leader, roster, leader.progress):
                 return False
+            if self._hosted.group == wire.MEMBERSHIP:
+                await self._metadata.witness.carry(before.voters, roster.voters)
             # A link outlasts its node by a second, and an idle follower shows no other sign.
             asked = [node for node in leader.successors(learners_too=True) if node in roster.voters]
             answers = await self._calls.call_each(

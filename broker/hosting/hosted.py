@@ -129,11 +129,6 @@ class HostedReplica:
             for _, roster in replica.rosters
         )
 
-    def open_command_index(self, logged_index: int) -> int:
-        """Of the last command that it has logged and not applied, or 0."""
-        index = max(logged_index, self.replica.last_command_index)
-        return index if index > self.replica.applied_index else 0
-
     def run(self, callback: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         if self.link_changes:
             self.catch_up()

@@ -71,11 +71,20 @@ class QueueReplicas:
         count = len(paths) - len(paths.keys() & {*ruined, *self._ending_here()})
         count += self._may_owe_a_replica()
         alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
-        forgets = self._metadata.may_have_forgotten()
-        voters = replica.voters if (replica := self._metadata.membership_state.replica) else ()
-        known = self._metadata.known_voters()
+        metadata = self._metadata
+        replica = metadata.membership_state.replica
         return Report(
-            states, alarms, count, fenced, short, room_bytes, seen_through, forgets, voters, known
+            states,
+            alarms,
+            count,
+            fenced,
+            short,
+            room_bytes,
+            seen_through,
+            metadata.may_have_forgotten(),
+            replica.voters if replica else (),
+            metadata.known_voters(),
+            metadata.catalog_state.remembered_index,
         )
 
     def _can_spare(self, group: int) -> bool:

@@ -76,8 +76,9 @@ class CatalogLease:
 
     @property
     def is_behind(self) -> bool:
-        """Whether it is still fetching changes that a peer had when they were linked."""
-        return self._catalog_state.index < self._index_owed
+        """Whether it is still fetching changes that it remembers, or that a new peer had."""
+        shared = self._catalog_state
+        return shared.index < max(self._index_owed, shared.remembered_index)
 
     @property
     def is_behind_on_nodes(self) -> bool:
@@ -154,7 +155,8 @@ class CatalogLease:
         own, linked = self._links.node_id, self._reports.of_peers
         voters = report.voters or report.known_voters
         in_touch = sum(it == own or (it in linked and it not in overdue) for it in voters)
-        return report.upholds_a_lease and in_touch > len(voters) // 2
+        has_enough = self._catalog_state.index >= report.remembered_index
+        return report.upholds_a_lease and has_enough and in_touch > len(voters) // 2
 
     def _has_a_veto(self, voters: Collection[str], in_touch: Collection[str]) -> bool:
         """Whether it may go without a majority, since the catalog cannot change without it. Not if

@@ -13,8 +13,9 @@ from broker.metadata.lease import CatalogLease
 from broker.metadata.membership import Membership, SwapRecord
 from broker.metadata.reports import Reports
 from broker.metadata.shared_state import Check, S, SharedState
-from broker.metadata.spreading import WITNESS, Spreader, Testimony
+from broker.metadata.spreading import Spreader
 from broker.metadata.voters import Voters
+from broker.metadata.witness import Witness
 from broker.peers import wire
 from broker.peers.calls import Calls
 from broker.peers.directory import Directory
@@ -50,9 +51,6 @@ class Metadata:
         on_fatal: Callable[[str], None],
     ) -> None:
         self.identity = identity
-        self._identity_file = identity_file
-        self._storing = asyncio.Lock()
-        self._stored_index = 0
         self.catalog = Catalog()
         self.membership = membership
         self.changed = Signal()
@@ -74,7 +72,6 @@ class Metadata:
                     membership,
                     self.reports,
                     self.known_voters,
-                    lambda: self.membership_state.index,
                     self.may_have_forgotten,
                     timeout_s,
                 ),
@@ -88,14 +85,15 @@ class Metadata:
             )
 
         self.catalog_state = share(wire.CATALOG, self.catalog, self.diagnosis.why_no_catalog)
-        self.catalog_state.remembered_index = identity.catalog_index
         self.membership_state = share(wire.MEMBERSHIP, membership, self.diagnosis.why_no_membership)
         self.shared: dict[int, SharedState[Any]] = {
             wire.CATALOG: self.catalog_state,
             wire.MEMBERSHIP: self.membership_state,
         }
         self._voters = Voters(identity, links, calls, tasks, self.membership_state, on_change)
-        calls.serve(WITNESS, self._witness)
+        self.witness = Witness(
+            identity, identity_file, calls, self.catalog_state, self._voters, self._on_later_index
+        )
         self.lease = CatalogLease(
             links,
             self.reports,
@@ -130,25 +128,11 @@ class Metadata:
         restart too. If all were told, their logs see to that, unless some of them keep none."""
         has_ram_node = any(node.type == "ram" for node in self.membership.nodes.values())
         if has_ram_node or not self.membership_state.trusted:
-            await self._store_catalog_index()
+            await self.witness.store(self.catalog_state.index)
 
-    async def _witness(self, stores: bool) -> Testimony:
-        """For a change that misses some nodes. The logs that have committed it may be no majority
-        of the nodes, since the catalog's roster changes apart from that of membership."""
-        if stores:
-            await self._store_catalog_index()
-        return await self._voters.testimony()
-
-    async def _store_catalog_index(self) -> None:
-        """Changes that wait for one write share the next."""
-        wanted = self.catalog_state.index
-        async with self._storing:
-            if self._stored_index < wanted:
-                # After a restart the copy may have come from a peer that is behind.
-                index = max(self.identity.catalog_index, self.catalog_state.index)
-                self.identity.catalog_index = index
-                await self._identity_file.save_or_stop(self.identity)
-                self._stored_index = index
+    def _on_later_index(self) -> None:
+        self.reports.broadcast()
+        self._on_change()
 
     def _on_report(self, node: str, before: Report | None, report: Report) -> None:
         if before is None or report.upholds_a_lease != before.upholds_a_lease:

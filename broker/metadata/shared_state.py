@@ -49,8 +49,6 @@ class LocalReplica(Protocol):
 
     def has_a_veto(self, index: int, logged_index: int) -> bool: ...
 
-    def open_command_index(self, logged_index: int) -> int: ...
-
     async def commit(self, command: bytes) -> tuple[int, Any]: ...
 
     async def reserve(self, count: int) -> None: ...
@@ -81,8 +79,7 @@ class SharedState(Generic[S]):
         on_fatal: Callable[[str], None],
         remember: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`remember` comes before this node tells a leader that it has a change, and after it
-        has fetched any by itself."""
+        """`remember` comes before this node tells a leader that it has a change."""
         self.group = group
         self.state = state
         self._calls = calls
@@ -256,8 +253,6 @@ class SharedState(Generic[S]):
             return  # The next report starts another try.
         finally:
             self._pulling = False
-        if self._remember:  # This node may take the place of one that was told of those changes.
-            await self._remember()
 
     async def _pull(self, node: str) -> None:
         answer = await self._calls.call(node, self._since_call(self.index))

@@ -18,13 +18,13 @@ from broker.protocol.errors import Unavailable
 
 POLL_S = 0.05
 LEARN_WAIT_S = 3.0
+STRAGGLER_WAIT_S = 0.25
 UNHEARD = "some nodes have yet to hear of the change"
 
 Answers = dict[str, Sequence[str]]  # For each node that has the change, the nodes that it knows of.
-# The voters of membership, and the last command of that group that the witness may have voted for.
-Testimony = tuple[Sequence[str], int]
-# If asked so, a witness first stores how far its catalog has come.
-WITNESS = Call[[bool], Testimony]("catalog witness")
+Rosters = dict[str, Sequence[str]]  # For each witness, the voters of membership that it knows of.
+# A witness first stores that the catalog has come to this index; see witness.py.
+WITNESS = Call[[int], Sequence[str]]("catalog witness")
 
 
 class Change(NamedTuple):
@@ -44,7 +44,6 @@ class Spreader:
         membership: Membership,
         reports: Reports,
         voters: Callable[[], Sequence[str]],
-        membership_index: Callable[[], int],
         may_have_forgotten: Callable[[], bool],
         timeout_s: float,
     ) -> None:
@@ -55,7 +54,6 @@ class Spreader:
         self._membership = membership
         self._reports = reports
         self._voters = voters
-        self._membership_index = membership_index
         self._may_have_forgotten = may_have_forgotten
         self._timeout_s = timeout_s
         self.index = 0  # No node with the lease lacks a change up to this one.
@@ -81,7 +79,12 @@ class Spreader:
         change, peers = Change(previous, index, command), self._links.peers
         if self._group == wire.CATALOG:
             # This node has the change, but like any other it counts only once it will remember it.
-            answers = await self._tell([self._links.node_id, *peers], change)
+            linked = dict(peers)
+            answers = await self._tell([self._links.node_id, *linked], change)
+            if not self._missed(answers):
+                # One that restarted before the last was told may have trusted that one's copy.
+                stayed = await self._calls.call_each([*answers], WITNESS(0), timeout_s=LEARN_WAIT_S)
+                answers = {n: answers[n] for n in stayed if peers.get(n) is linked.get(n)}
             if not await self._cover_the_missed(answers, change):
                 return False
         else:
@@ -97,15 +100,14 @@ class Spreader:
             return False  # One of so few can go on alone, and admit nodes that no peer knows of.
         own = self._links.node_id
         told = [node for node in answers if node != own]
-        # One that was cut off as it was removed goes on routing, like any other.
-        removed = [node for node in self._membership.removed if node not in self._shut_out]
-        missed = [n for n in (*self._members_known_to(answers), *removed) if n not in (own, *told)]
+        removed, missed = self._removed(), self._missed(answers)
         if not missed:
             return True
         are_turned_away = bool(removed) and self._all_know_the_members()
         # Asked twice: one that dies meanwhile counts if it has stored the change, and the rosters
         # of the others may move on during the wait.
-        stored = await self._hear([*answers], stores=True)
+        everyone = {own, *missed, *told}
+        stored = await self._hear_enough([*answers], change.index, everyone, {})
         failed = await self._ask_to_relay(told, missed, change)
         if failed is None:
             return False
@@ -115,15 +117,30 @@ class Spreader:
         # Every majority must have a node that remembers the change, and has passed it on.
         heard = {n: it for n, it in stored.items() if n in silent and self._links.is_gone(n)}
         rest = [node for node in answers if node not in silent]
-        heard |= await self._hear(rest, stores=any(node not in stored for node in rest))
-        if self._could_go_on({own, *missed, *told} - heard.keys(), heard):
+        heard = await self._hear_enough(rest, change.index, everyone, heard)
+        if self._could_go_on(everyone - heard.keys(), heard):
             return False
         if are_turned_away and missed == removed and not failed:
             self._shut_out.update(removed)
         return True
 
-    async def _hear(self, nodes: Sequence[str], stores: bool) -> dict[str, Testimony]:
-        return await self._calls.call_each(nodes, WITNESS(stores), timeout_s=LEARN_WAIT_S)
+    def _removed(self) -> list[str]:
+        """One that was cut off as it was removed goes on routing, like any other."""
+        return [node for node in self._membership.removed if node not in self._shut_out]
+
+    def _missed(self, answers: Answers) -> list[str]:
+        nodes = *self._members_known_to(answers), *self._removed()
+        return [node for node in nodes if node != self._links.node_id and node not in answers]
+
+    async def _hear_enough(
+        self, nodes: Sequence[str], index: int, everyone: set[str], heard: Rosters
+    ) -> Rosters:
+        """Adds to `heard`. A stalled disk is waited for only if the others are too few."""
+        for wait_s in STRAGGLER_WAIT_S, LEARN_WAIT_S:
+            heard = heard | await self._calls.call_each(nodes, WITNESS(index), timeout_s=wait_s)
+            if heard.keys() >= set(nodes) or not self._could_go_on(everyone - heard.keys(), heard):
+                break
+        return heard
 
     def _members_known_to(self, answers: Answers) -> list[str]:
         """To this node, or to any that has answered."""
@@ -154,17 +171,16 @@ class Spreader:
         relayed = await self._calls.call_each(relays, self._relay_call(missed, *change))
         return [node for node in relays if node not in relayed]
 
-    def _could_go_on(self, nodes: set[str], heard: dict[str, Testimony]) -> bool:
+    def _could_go_on(self, nodes: set[str], heard: Rosters) -> bool:
         """Whether they may be a majority, also by a roster that only a witness has logged. Until a
         new node has its vote, the others may not know that its join was committed."""
-        rosters = [self._voters(), *(voters for voters, _ in heard.values())]
+        rosters = [self._voters(), *heard.values()]
         electorates = [*self._membership.electorates(), *rosters]
         if any(len(nodes.intersection(voters)) > len(voters) // 2 for voters in electorates):
             return True
-        # Half can take a vote from the other half, by an order that only a log here may show. One
-        # of two voters cannot: zones leave at least three, and the other is staying.
-        is_half = any(2 * len(nodes.intersection(voters)) == len(voters) > 2 for voters in rosters)
-        return is_half and any(index > self._membership_index() for _, index in heard.values())
+        # Half can take a vote from the other half. One of two voters cannot: zones leave at least
+        # three, and the other is staying.
+        return any(2 * len(nodes.intersection(voters)) == len(voters) > 2 for voters in rosters)
 
     def _all_know_the_members(self) -> bool:
         reports = [*map(self._reports.of, self._membership.nodes)]

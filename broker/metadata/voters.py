@@ -12,8 +12,8 @@ from broker.tasks import Tasks
 
 # Answered with the voters of a replica that runs, if they are sure to be current.
 ROSTER = Call[[], Sequence[str]]("membership roster")
-# Answered with the voters in a node's own log, and the last command that it may have voted for.
-LOGGED = Call[[], tuple[Sequence[str], int]]("membership logged")
+# Answered with the voters in a node's own log.
+LOGGED = Call[[], Sequence[str]]("membership logged")
 
 
 class Voters:
@@ -57,10 +57,9 @@ class Voters:
         members = *voters, *(local.members if local else ())
         return not voters or any(it not in copy.nodes and it not in copy.removed for it in members)
 
-    async def testimony(self) -> tuple[Sequence[str], int]:
-        """As `LOGGED`, but a node with no replica gives the roster that it goes by."""
-        voters, index = await self._logged()
-        return voters or self.known(), index
+    def latest(self) -> Sequence[str]:
+        """Those in its own log or, if it has no replica, those that it goes by."""
+        return self._own() or self.known()
 
     def on_report(self, node: str) -> None:
         if node not in self._asked and self._needs_a_peer():
@@ -94,15 +93,10 @@ class Voters:
         shared, local, voters = self._shared, self._shared.replica, self._own()
         if local is not None and local.has_a_veto(shared.index, shared.logged_index):
             return voters
-        answers = await self._roll_call(voters if shared.is_led else ())
-        agreeing = sum(set(theirs) == set(voters) for theirs, _ in answers.values())
+        asked = voters if shared.is_led else ()
+        answers = await self._calls.call_each(asked, LOGGED(), timeout_s=self._links.notice_s)
+        agreeing = sum(set(theirs) == set(voters) for theirs in answers.values())
         return voters if agreeing > len(voters) // 2 else ()
 
-    async def _roll_call(self, nodes: Sequence[str]) -> dict[str, tuple[Sequence[str], int]]:
-        return await self._calls.call_each(nodes, LOGGED(), timeout_s=self._links.notice_s)
-
-    async def _logged(self) -> tuple[Sequence[str], int]:
-        shared, index = self._shared, self._shared.logged_index
-        if shared.replica:
-            index = shared.replica.open_command_index(index)
-        return self._own(), max(index, shared.index)
+    async def _logged(self) -> Sequence[str]:
+        return self._own()

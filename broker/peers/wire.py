@@ -85,6 +85,7 @@ class Report(NamedTuple):
     may_have_forgotten: bool = False  # Of joins that it voted for; see `metadata/voters.py`.
     voters: Sequence[str] = ()  # On the last roster in its replica of membership, if that runs.
     known_voters: Sequence[str] = ()  # Those that it goes by, which may be borrowed.
+    remembered_index: int = 0  # It upholds the lease of no node whose catalog is short of this.
 
     @property
     def catalog_index(self) -> int:

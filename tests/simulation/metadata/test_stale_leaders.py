@@ -35,11 +35,12 @@ async def depose_while_idle(cluster, a, b, c, d, e):
     cluster.network.refuse(e, a)
     cluster.network.slow(b, c, delay_s=0.6)
     await asyncio.sleep(5)
-    while True:  # Until a fresh round has the pre-vote of e.
+    while True:  # Until a fresh round has the pre-vote of e, which is not about to stand itself.
         before = new.election._pre_votes
         await until_at_once(lambda it=before: new.election._pre_votes is not it)
         await asyncio.sleep(0.01)
-        if len(new.election._pre_votes or ()) == 2:
+        quiet_s = witness.election._timer.when() - cluster.loop.time()
+        if len(new.election._pre_votes or ()) == 2 and quiet_s > 0.5:
             break
     asked_at = cluster.loop.now
     cluster.network.slow(b, c)

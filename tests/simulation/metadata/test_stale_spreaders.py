@@ -114,3 +114,16 @@ async def test_a_node_that_borrows_a_roster_while_it_fetches_upholds_no_removed_
     sever(cluster, "a", "b")
     await asyncio.sleep(3)
     await check_that_nothing_is_dropped(news, inbox)
+
+
+@story(nodes=5, seeds=2)
+async def test_a_stalled_disk_beside_a_lost_node_delays_no_change(cluster):
+    a = next(n for n in cluster.names if cluster[n].node.directory.leads(wire.CATALOG))
+    lost, stalled, *_ = cluster.others(a)
+    client = await cluster.client(a)
+    cluster.kill(lost)
+    await asyncio.sleep(5)
+    cluster[stalled].disk.stall()
+    began = cluster.loop.now
+    await client.declare_exchange("news", type="fanout")
+    assert cluster.loop.now - began < 1
