@@ -76,21 +76,25 @@ class Spreader:
 
     async def spread(self, previous: int, index: int, command: bytes) -> bool:
         """Returns whether every node with the lease is sure to have the change."""
-        change, peers = Change(previous, index, command), self._links.peers
-        if self._group == wire.CATALOG:
-            # This node has the change, but like any other it counts only once it will remember it.
-            linked = dict(peers)
-            answers = await self._tell([self._links.node_id, *linked], change)
-            if not self._missed(answers):
-                # One that restarted before the last was told may have trusted that one's copy.
-                stayed = await self._calls.call_each([*answers], WITNESS(0), timeout_s=LEARN_WAIT_S)
-                answers = {n: answers[n] for n in stayed if peers.get(n) is linked.get(n)}
-            if not await self._cover_the_missed(answers, change):
+        change, linked = Change(previous, index, command), dict(self._links.peers)
+        if self._group != wire.CATALOG:
+            await self._tell([*linked], change)
+        elif not await self._cover(change):
+            has_new_link = any(it is not linked.get(node) for node, it in self._links.peers.items())
+            if not (has_new_link and await self._cover(change)):
                 return False
-        else:
-            await self._tell([*peers], change)
         self.index = max(self.index, index)
         return True
+
+    async def _cover(self, change: Change) -> bool:
+        peers, linked = self._links.peers, dict(self._links.peers)
+        # This node has the change, but like any other it counts only once it will remember it.
+        answers = await self._tell([self._links.node_id, *linked], change)
+        if not self._missed(answers):
+            # One that restarted before the last was told may have trusted that one's copy.
+            stayed = await self._calls.call_each([*answers], WITNESS(0), timeout_s=LEARN_WAIT_S)
+            answers = {it: answers[it] for it in stayed if peers.get(it) is linked.get(it)}
+        return await self._cover_the_missed(answers, change)
 
     async def _cover_the_missed(self, answers: Answers, change: Change) -> bool:
         """Nodes that gave no answer may still hold the lease: through their other links, which then
