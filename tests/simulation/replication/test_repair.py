@@ -1,6 +1,7 @@
 """What `queue repair --accept-loss` brings back, and that those it gave up cannot undo it."""
 
 import asyncio
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -292,6 +293,7 @@ async def test_a_second_repair_of_a_classic_queue_retires_the_first_heir(cluster
     group = group_of(cluster.replica("a", "orders"))
     for lost, heir in ("ab", "bc"):
         cluster.kill(lost)
+        await cluster.until(partial(cluster.logged, f"lost the link to node '{lost}'", on=heir))
         await cluster.until_shown("orders", via=heir, leader=None)
         await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
     orders = Traffic(cluster, "orders")

@@ -79,6 +79,7 @@ async def test_a_slow_repair_gives_way_to_a_leader_that_has_returned(cluster):
     slow = cluster.background(repair(cluster, via="b"))
     await reached.wait()
     await cluster.restart("a")
+    await cluster.until_shown("orders", via="b", leader="a")
     await orders.confirm(10, via="b")
     release.set()
     await slow
