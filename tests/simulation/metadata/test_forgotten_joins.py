@@ -13,14 +13,11 @@ from tests.simulation.metadata.test_missed_joins import (
     membership_leader,
 )
 from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_true
+from tests.simulation.steps.leases import (
+    declare_inbox,
+)
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
-
-
-async def declare_inbox(cluster, node):
-    client = await cluster.client(node)
-    await client.declare_exchange("news", type="fanout")
-    return await client.declare_queue("inbox", node=node)
 
 
 async def restart_a_without_its_roster_beside_b(cluster):

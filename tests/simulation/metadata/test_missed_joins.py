@@ -10,6 +10,9 @@ from broker.client import Unavailable
 from broker.peers import wire
 from tests.simulation.metadata.test_stale_peers import with_one_disc_node
 from tests.simulation.metadata.test_stale_routes import check_that_a_confirm_is_true
+from tests.simulation.steps.leases import (
+    is_bound,
+)
 from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
 
@@ -95,9 +98,7 @@ async def let_lead_membership(cluster, name):
 
 
 async def bind_once_possible(cluster, inbox):
-    try:
-        await inbox.bind("news", timeout=15)
-    except Unavailable:
+    if not await is_bound(inbox):
         cluster.heal()
         await cluster.ready()
         await inbox.bind("news")

@@ -8,6 +8,7 @@ from tests.simulation.metadata.test_stale_routes import (
     check_that_nothing_is_dropped,
 )
 from tests.simulation.steps.leases import (
+    declare_inbox,
     part_the_leaders,
     publisher_on,
 )
@@ -21,9 +22,7 @@ GROUPS = wire.MEMBERSHIP, wire.CATALOG
 async def prepare(cluster):
     """Returns the leader of membership, that of the catalog, the others and an unbound queue."""
     a, b = await part_the_leaders(cluster)
-    client = await cluster.client(b)
-    await client.declare_exchange("news", type="fanout")
-    return a, b, cluster.others(a + b), await client.declare_queue("inbox", node=b)
+    return a, b, cluster.others(a + b), await declare_inbox(cluster, b)
 
 
 async def depose_while_idle(cluster, a, b, c, d, e):

@@ -6,6 +6,10 @@ import pytest
 
 from broker.client import Unavailable
 from broker.peers import wire
+from tests.simulation.steps.leases import (
+    declare_inbox,
+    publisher_on,
+)
 from tests.simulator.cluster import story
 
 
@@ -54,11 +58,8 @@ async def test_a_leader_that_was_frozen_brings_back_no_limit_that_was_lifted(clu
 
 @story(seeds=2)
 async def test_the_peer_routes_by_the_bindings_made_meanwhile(cluster):
-    client = await cluster.client("a")
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node="a")
-    news = (await cluster.client("c")).exchange("news")
-    await news.publish(b"before the binding")
+    inbox = await declare_inbox(cluster, "a")
+    news = await publisher_on(cluster, "c")
     await cut_off_c(cluster)
     await inbox.bind("news")
     publishing = cluster.background(news.publish(b"headline"))
@@ -91,11 +92,8 @@ async def with_one_disc_node(cluster):
     for name in "bc":
         await cluster.call("node.set_type", via="a", name=name, type="ram")
     await cluster.until(lambda: len(cluster["a"].replicas[wire.CATALOG].roster.members) == 1)
-    client = await cluster.client("a")
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node="a")
-    news = (await cluster.client("c")).exchange("news")
-    await news.publish(b"before the binding")
+    inbox = await declare_inbox(cluster, "a")
+    news = await publisher_on(cluster, "c")
     return inbox, news
 
 

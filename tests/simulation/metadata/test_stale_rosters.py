@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 from broker.peers import wire
 from broker.peers.links import Links
-from tests.simulation.metadata.test_forgotten_joins import declare_inbox
 from tests.simulation.metadata.test_missed_joins import let_lead_membership
 from tests.simulation.metadata.test_stale_peers import with_one_disc_node
 from tests.simulation.metadata.test_stale_routes import (
@@ -13,8 +12,10 @@ from tests.simulation.metadata.test_stale_routes import (
     check_that_nothing_is_dropped,
 )
 from tests.simulation.steps.leases import (
+    declare_inbox,
     is_bound,
     leave_one_disc_node,
+    names_by_id,
     publisher_on,
 )
 from tests.simulation.steps.links import mend, sever, slow_down
@@ -43,12 +44,10 @@ async def test_half_of_the_voters_report_no_binding_while_a_change_of_zone_is_op
     for name in "abcd":
         await cluster.start(name, zone=name)
     await cluster.ready()
-    disc, b, c, mover = sorted("abcd", key=cluster["a"].node.metadata.membership.find)
+    disc, b, c, mover = names_by_id(cluster)
     await leave_one_disc_node(cluster, disc)
     await let_lead_membership(cluster, b)
-    client = await cluster.client(disc)
-    await client.declare_exchange("news", type="fanout")
-    inbox = await client.declare_queue("inbox", node=disc)
+    inbox = await declare_inbox(cluster, disc)
     news = await publisher_on(cluster, c)
     await cluster.stop(mover)
     for name in disc, mover:
@@ -90,7 +89,7 @@ async def test_a_roster_is_not_lent_on_the_word_of_a_leader_behind_a_slow_link(c
 async def with_five_nodes(cluster):
     """Returns the names by their ids, an unbound queue on the disc node, which is the last and
     leads both groups, and its exchange through the second."""
-    *_, disc = names = sorted("abcde", key=cluster["a"].node.metadata.membership.find)
+    *_, disc = names = names_by_id(cluster)
     await leave_one_disc_node(cluster, disc)
     await let_lead_membership(cluster, disc)
     inbox = await declare_inbox(cluster, disc)

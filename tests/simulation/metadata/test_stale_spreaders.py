@@ -3,13 +3,15 @@
 import asyncio
 
 from broker.peers import wire
-from tests.simulation.metadata.test_forgotten_joins import declare_inbox
 from tests.simulation.metadata.test_missed_joins import let_lead_membership
 from tests.simulation.metadata.test_stale_peers import with_one_disc_node
 from tests.simulation.metadata.test_stale_routes import check_that_nothing_is_dropped
 from tests.simulation.steps.leases import (
+    declare_inbox,
     is_bound,
     leave_one_disc_node,
+    names_by_id,
+    pair_two_of_five_in_a_zone,
     part_the_leaders,
     publisher_on,
 )
@@ -20,10 +22,7 @@ from tests.simulator.cluster import story
 
 @story(nodes=5, seeds=2)
 async def test_a_leader_counts_by_the_later_roster_of_a_restarted_witness(cluster):
-    """One change of zone takes the votes of b and c, and leaves d and e a majority."""
-    disc, d, e, b, c = sorted("abcde", key=cluster["a"].node.metadata.membership.find)
-    await cluster.restart(disc + b, zone="x")
-    await leave_one_disc_node(cluster, disc)
+    disc, d, e, b, c = await pair_two_of_five_in_a_zone(cluster)
     await let_lead_membership(cluster, d)
     inbox, news = await declare_inbox(cluster, disc), await publisher_on(cluster, e)
     await cluster.stop(c)
@@ -45,7 +44,7 @@ async def test_a_leader_counts_by_the_later_roster_of_a_restarted_witness(cluste
 @story(seeds=2)
 async def test_a_leader_that_has_missed_a_new_voter_knows_when_it_misses_half(cluster):
     """No node fails: the links do, while one node changes its zone."""
-    disc, leader, mover = sorted("abc", key=cluster["a"].node.metadata.membership.find)
+    disc, leader, mover = names_by_id(cluster)
     await cluster.restart(disc, zone="x")
     await leave_one_disc_node(cluster, disc)
     await let_lead_membership(cluster, leader)

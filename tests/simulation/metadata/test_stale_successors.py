@@ -5,12 +5,14 @@ from contextlib import suppress
 
 from broker.client import Unavailable
 from broker.peers import wire
-from tests.simulation.metadata.test_forgotten_joins import declare_inbox
 from tests.simulation.metadata.test_missed_joins import let_lead_membership
 from tests.simulation.metadata.test_stale_routes import check_that_nothing_is_dropped
 from tests.simulation.steps.leases import (
+    declare_inbox,
     is_bound,
     leave_one_disc_node,
+    names_by_id,
+    pair_two_of_five_in_a_zone,
     publisher_on,
 )
 from tests.simulation.steps.links import mend, sever, slow_down
@@ -35,10 +37,7 @@ async def lead(cluster, group, name):
 
 @story(nodes=5, seeds=2)
 async def test_the_voters_that_remain_know_of_a_binding_that_they_are_still_fetching(cluster):
-    """One change of zone takes the votes of b and c, and leaves d and e a majority."""
-    disc, d, e, b, c = sorted("abcde", key=cluster["a"].node.metadata.membership.find)
-    await cluster.restart(disc + b, zone="x")
-    await leave_one_disc_node(cluster, disc)
+    disc, d, e, b, c = await pair_two_of_five_in_a_zone(cluster)
     await let_lead_membership(cluster, disc)
     inbox, news = await declare_inbox(cluster, disc), await publisher_on(cluster, e)
     sever(cluster, d + e, disc + b + c)
@@ -97,7 +96,7 @@ async def test_a_node_that_restarts_while_a_binding_is_spread_is_told_again(clus
 @story(nodes=4, seeds=2)
 async def test_half_of_the_voters_report_no_binding_while_one_of_each_half_is_leaving(cluster):
     """The other half takes the vote of b, and can then commit a change of zone."""
-    d, a, c, b = sorted("abcd", key=cluster["a"].node.metadata.membership.find)
+    d, a, c, b = names_by_id(cluster)
     await cluster.restart(b, zone="x")
     await leave_one_disc_node(cluster, a)
     await lead(cluster, wire.MEMBERSHIP, c)

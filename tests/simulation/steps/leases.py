@@ -6,6 +6,11 @@ from broker.client import Unavailable
 from broker.peers import wire
 
 
+def names_by_id(cluster):
+    """The order in which zones choose their voters."""
+    return sorted(cluster.names, key=cluster["a"].node.metadata.membership.find)
+
+
 async def part_the_leaders(cluster):
     """Returns the leader of membership and that of the catalog, once they are two nodes."""
     while True:
@@ -19,6 +24,12 @@ async def part_the_leaders(cluster):
         await asyncio.sleep(3)
         cluster.heal()
         await asyncio.sleep(5)
+
+
+async def declare_inbox(cluster, node):
+    client = await cluster.client(node)
+    await client.declare_exchange("news", type="fanout")
+    return await client.declare_queue("inbox", node=node)
 
 
 async def publisher_on(cluster, name):
@@ -39,3 +50,12 @@ async def leave_one_disc_node(cluster, disc):
     for name in cluster.others(disc):
         await cluster.call("node.set_type", via=disc, name=name, type="ram")
     await asyncio.sleep(3)
+
+
+async def pair_two_of_five_in_a_zone(cluster):
+    """Returns the only disc node, d, e, b and c. If c moves into the zone of the disc node and b,
+    then b and c lose their votes, and d and e are a majority."""
+    disc, _, _, b, _ = names = names_by_id(cluster)
+    await cluster.restart(disc + b, zone="x")
+    await leave_one_disc_node(cluster, disc)
+    return names
