@@ -230,7 +230,6 @@ class Node:
             replicas,
             self.dormant,
             self.stores,
-            self.directory,
             metadata,
             self._identity_file,
             tasks,
@@ -428,8 +427,7 @@ class Node:
         self.metadata.reports.broadcast()
 
     def on_ping(self) -> None:
-        replica = self.metadata.membership_state.replica
-        self.metadata.reports.broadcast_if_changed(replica.voters if replica else ())
+        self.metadata.reports.broadcast_if_changed(self.metadata.logged_voters())
 
     def on_link(self, node: str, up: bool) -> None:
         if up:

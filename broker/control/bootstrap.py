@@ -266,7 +266,7 @@ class Bootstrap:
         )
 
     def _may_need(self, queue: QueueDefinition, node: str) -> bool:
-        if not queue.durable or self._directory.lead(queue.id):
+        if not queue.durable or self._metadata.has_current_leader(queue):
             return False
         # Only a leader knows a queue's voters. The catalog says which they should become.
         has_voters = queue.type == "quorum" or bool(queue.conversion)

@@ -24,7 +24,7 @@ from broker.hosting.hosted import HostedReplica
 from broker.hosting.replicas import INVITE, LACKS
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
-from broker.peers.calls import Calls
+from broker.peers.calls import ROLL_CALL_S, Calls
 from broker.peers.directory import Directory
 from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, Unavailable
@@ -41,7 +41,6 @@ logger = logging.getLogger("broker.control")
 
 POLL_S = 0.25
 REPROBE_S = 1.0
-ROLL_CALL_S = 1.0
 STEPS_PER_TURN = 200  # Of all the reconcilers of queues together.
 
 

@@ -209,7 +209,7 @@ class Removal:
     def _leaderless(self) -> list[QueueDefinition]:
         """The queues whose voters are unknown. The catalog says only which they should become."""
         voting = [q for q in self._catalog.queues.values() if q.type == "quorum" or q.conversion]
-        return [queue for queue in voting if not self._directory.lead(queue.id)]
+        return [queue for queue in voting if not self._metadata.has_current_leader(queue)]
 
     async def _restore_cluster_groups(self, force: bool, force_best: ForceBest) -> list[str]:
         warnings = []
@@ -236,12 +236,11 @@ class Removal:
 
     def _at_risk(self, node: str, drains: bool) -> list[QueueDefinition]:
         """The durable queues that cannot simply carry on without that node."""
-        held = [
-            q for q in self._catalog.queues.values() if node in self._metadata.diagnosis.holders(q)
-        ]
+        holders = self._metadata.diagnosis.holders
+        held = [q for q in self._catalog.queues.values() if q.durable and node in holders(q)]
         if drains:  # Each leader moves its own queue, so only one that has none is left behind.
-            held = [queue for queue in held if self._metadata.diagnosis.holders(queue) == [node]]
-        return [queue for queue in held if queue.durable and not self._directory.lead(queue.id)]
+            return [q for q in held if holders(q) == [node] and not self._directory.lead(q.id)]
+        return [queue for queue in held if not self._metadata.has_current_leader(queue)]
 
     def _damaged_on(self, node: str) -> list[QueueDefinition]:
         report = self._metadata.reports.of(node)

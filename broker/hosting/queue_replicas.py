@@ -11,7 +11,6 @@ from broker.hosting.rows import Row, Summary, Whole, compact
 from broker.hosting.stores import Stores
 from broker.metadata.identity import IdentityFile
 from broker.metadata.metadata import Metadata
-from broker.peers.directory import Directory
 from broker.peers.wire import Report
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.storage.errors import is_shortage
@@ -35,7 +34,6 @@ class QueueReplicas:
         replicas: Replicas,
         dormant: DormantReplicas,
         stores: Stores,
-        directory: Directory,
         metadata: Metadata,
         identity_file: IdentityFile,
         tasks: Tasks,
@@ -45,7 +43,6 @@ class QueueReplicas:
         self._replicas = replicas
         self._dormant = dormant
         self._stores = stores
-        self._directory = directory
         self._found_asleep = found_asleep
         self._metadata = metadata
         self._catalog = metadata.catalog
@@ -72,7 +69,6 @@ class QueueReplicas:
         count += self._may_owe_a_replica()
         alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
         metadata = self._metadata
-        replica = metadata.membership_state.replica
         return Report(
             states,
             alarms,
@@ -82,7 +78,7 @@ class QueueReplicas:
             room_bytes,
             seen_through,
             metadata.may_have_forgotten(),
-            replica.voters if replica else (),
+            metadata.logged_voters(),
             metadata.known_voters(),
             metadata.catalog_state.remembered_index,
         )
@@ -90,7 +86,7 @@ class QueueReplicas:
     def _can_spare(self, group: int) -> bool:
         """A damaged replica of a queue with no leader may be all that a repair has to salvage."""
         queue = self._catalog.queues.get(group)
-        return not (queue and queue.durable) or self._directory.lead(group) is not None
+        return not (queue and queue.durable) or self._metadata.has_current_leader(queue)
 
     def _ending_here(self) -> list[int]:
         """The exclusive queues of a leaving node. They end with its connections, and never move."""

@@ -153,7 +153,7 @@ class CatalogLease:
     def _upholds(self, report: Report, overdue: Collection[str]) -> bool:
         """A peer's roster may be ahead of this node's, and even of its own copy of membership."""
         own, linked = self._links.node_id, self._reports.of_peers
-        voters = report.voters or report.known_voters
+        voters = report.latest_voters
         in_touch = sum(it == own or (it in linked and it not in overdue) for it in voters)
         has_enough = self._catalog_state.index >= report.remembered_index
         return report.upholds_a_lease and has_enough and in_touch > len(voters) // 2

@@ -13,6 +13,7 @@ from broker.metadata import zones
 from broker.protocol.errors import NotFound, PreconditionFailed, Unavailable
 from broker.records import Record, UnknownKind, members_of
 from broker.replication.mirrors import MirrorRecord, RecordedReplica
+from broker.replication.reign import reign_of
 from broker.replication.roster import FOUNDER
 
 
@@ -140,6 +141,10 @@ class Membership:
     def recorded_incarnation(self, queue_id: int) -> int:
         record = self.mirrors.get(queue_id)
         return record.incarnation if record else 0
+
+    def recorded_reign(self, queue_id: int) -> int:
+        record = self.mirrors.get(queue_id)
+        return reign_of(record.incarnation, record.epoch) if record else 0
 
     def take_changed_queues(self) -> list[int]:
         changed = self._changed_queues

@@ -7,6 +7,7 @@ from typing import Any
 
 from broker.catalog.catalog import Catalog
 from broker.catalog.commands import Command
+from broker.catalog.definitions import QueueDefinition
 from broker.metadata.diagnosis import Diagnosis
 from broker.metadata.identity import Identity, IdentityFile
 from broker.metadata.lease import CatalogLease
@@ -54,6 +55,7 @@ class Metadata:
         self.catalog = Catalog()
         self.membership = membership
         self.changed = Signal()
+        self._directory = directory
         self._on_change = on_change
         self.reports = Reports(links, membership, own_report, self._on_report)
         self.diagnosis = Diagnosis(links, self.catalog, membership, self.reports)
@@ -115,11 +117,27 @@ class Metadata:
     def known_voters(self) -> Sequence[str]:
         return self._voters.known()
 
+    def logged_voters(self) -> Sequence[str]:
+        return self._voters.logged()
+
+    def has_current_leader(self, queue: QueueDefinition) -> bool:
+        """The test to pass before another node's replica is given up for good.
+
+        An announcement is not enough. A leader that was paused or cut off repeats its own until it
+        learns of its successor, which may have confirmed messages alone since. Before any replica
+        can do that, the record names it or the catalog wants no other.
+        """
+        lead = self._directory.lead(queue.id)
+        return (
+            lead is not None
+            and lead.reign >= self.membership.recorded_reign(queue.id)
+            and lead.node in self.diagnosis.holders(queue)
+        )
+
     def may_be_leaving(self) -> bool:
         """The order to leave is committed before the removal is proposed. A node that was away
         meanwhile is behind its peers, and any other has given up its replica of membership."""
-        replica = self.membership_state.replica
-        is_seated = len(self.identity.addresses) <= 1 or (replica and replica.voters)
+        is_seated = len(self.identity.addresses) <= 1 or self.logged_voters()
         is_staying = self.identity.id in self.membership.staying()
         return not (is_staying and is_seated) or self.lease.is_behind_on_nodes
 

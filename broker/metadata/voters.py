@@ -39,11 +39,11 @@ class Voters:
         self._is_borrowed = False
         self._asked: set[str] = set()
         calls.serve(ROSTER, self._answer)
-        calls.serve(LOGGED, self._logged)
+        calls.serve(LOGGED, self._answer_logged)
 
     def known(self) -> Sequence[str]:
         """None at all until it has seen a roster, unless it remembers being the only node."""
-        if (own := self._own()) and (self._shared.is_led or not self._is_borrowed):
+        if (own := self.logged()) and (self._shared.is_led or not self._is_borrowed):
             self._known, self._is_borrowed = own, False
         if not self._known and len(self._identity.addresses) == 1:
             return [self._identity.id]
@@ -57,23 +57,24 @@ class Voters:
         members = *voters, *(local.members if local else ())
         return not voters or any(it not in copy.nodes and it not in copy.removed for it in members)
 
+    def logged(self) -> Sequence[str]:
+        """Those in its own log. None at all if it has no replica."""
+        return self._shared.replica.voters if self._shared.replica else ()
+
     def latest(self) -> Sequence[str]:
         """Those in its own log or, if it has no replica, those that it goes by."""
-        return self._own() or self.known()
+        return self.logged() or self.known()
 
     def on_report(self, node: str) -> None:
         if node not in self._asked and self._needs_a_peer():
             self._asked.add(node)
             self._tasks.spawn(self._ask(node))
 
-    def _own(self) -> Sequence[str]:
-        return self._shared.replica.voters if self._shared.replica else ()
-
     def _needs_a_peer(self) -> bool:
         """A node that has just started waits to hear from a leader, or of one, in any case."""
         shared, voters = self._shared, self.known()
         is_short = sum(map(self._links.reachable, voters)) <= len(voters) // 2
-        return not self._own() or (is_short and shared.trusted and not shared.is_led)
+        return not self.logged() or (is_short and shared.trusted and not shared.is_led)
 
     async def _ask(self, node: str) -> None:
         try:
@@ -90,7 +91,7 @@ class Voters:
     async def _answer(self) -> Sequence[str]:
         """A roster is current if it cannot change without this one, or if most of its voters have
         it still. A leader's announcement may be of any age."""
-        shared, local, voters = self._shared, self._shared.replica, self._own()
+        shared, local, voters = self._shared, self._shared.replica, self.logged()
         if local is not None and local.has_a_veto(shared.index, shared.logged_index):
             return voters
         asked = voters if shared.is_led else ()
@@ -98,5 +99,5 @@ class Voters:
         agreeing = sum(set(theirs) == set(voters) for theirs in answers.values())
         return voters if agreeing > len(voters) // 2 else ()
 
-    async def _logged(self) -> Sequence[str]:
-        return self._own()
+    async def _answer_logged(self) -> Sequence[str]:
+        return self.logged()

@@ -13,10 +13,8 @@ from broker.metadata.identity import Identity, IdentityFile
 from broker.metadata.shared_state import SharedState
 from broker.metadata.spreading import WITNESS
 from broker.metadata.voters import Voters
-from broker.peers.calls import Call, Calls
+from broker.peers.calls import ROLL_CALL_S, Call, Calls
 from broker.protocol.errors import Unavailable
-
-ROLL_CALL_S = 1.0
 
 # Answered with the last index of the catalog that a node has applied, or remembers.
 REACHED = Call[[], int]("catalog reached")

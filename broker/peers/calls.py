@@ -21,6 +21,8 @@ logger = logging.getLogger("broker.peers")
 
 # For questions to every node. A frozen one delays the answer by no more than this.
 ASK_TIMEOUT_S = 1.0
+# For questions whose answers must show who is there now, before the voters of a group change.
+ROLL_CALL_S = 1.0
 
 
 def _unchanged(value: Any) -> Any:

@@ -96,6 +96,10 @@ class Report(NamedTuple):
         return self.states[1][0]
 
     @property
+    def latest_voters(self) -> Sequence[str]:
+        return self.voters or self.known_voters
+
+    @property
     def upholds_a_lease(self) -> bool:
         """Whether its copies are sure to have every change that it has had a part in."""
         return self.states[0][1] and not self.may_have_forgotten
