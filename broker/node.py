@@ -17,6 +17,7 @@ from broker.config import Config
 from broker.control.admission import Admission
 from broker.control.bootstrap import Bootstrap
 from broker.control.dormancy import Dormancy
+from broker.control.leader_proof import LeaderProof
 from broker.control.placement import Placement
 from broker.control.reaper import Reaper
 from broker.control.reconciler import STEPS_PER_TURN, Reconciler
@@ -214,7 +215,17 @@ class Node:
         directory = self.directory
         metadata = self.metadata
         replicas = self.replicas
-        self._reaper = Reaper(config.address, config.zone, links, calls, directory, metadata, tasks)
+        self._leader_proof = LeaderProof(calls, directory, metadata)
+        self._reaper = Reaper(
+            config.address,
+            config.zone,
+            links,
+            calls,
+            directory,
+            metadata,
+            self._leader_proof,
+            tasks,
+        )
         self._dormancy = Dormancy(
             config.dormant_after_s,
             links=links,
@@ -274,6 +285,7 @@ class Node:
             identity_file=self._identity_file,
             replicas=replicas,
             reaper=self._reaper,
+            leader_proof=self._leader_proof,
             is_expelled=lambda: self._service.is_expelled,
         )
         links.admission = self._admission = Admission(
@@ -306,6 +318,7 @@ class Node:
             calls=calls,
             directory=directory,
             metadata=metadata,
+            leader_proof=self._leader_proof,
             recovery=self._recovery,
             service=self._service,
         )

@@ -67,6 +67,11 @@ class QueueDefinition(NamedTuple):
         return _arguments_in(self.table)
 
     @property
+    def has_voters(self) -> bool:
+        """Whether its replicas may elect their leader, as they do during any conversion."""
+        return self.type == "quorum" or bool(self.conversion)
+
+    @property
     def founded_type(self) -> QueueType:
         return self.original_type or self.type
 

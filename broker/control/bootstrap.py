@@ -14,6 +14,7 @@ from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.config import Config
+from broker.control.leader_proof import LeaderProof
 from broker.control.reaper import Reaper
 from broker.hosting.replicas import Replicas
 from broker.metadata.identity import IdentityFile
@@ -60,6 +61,7 @@ class Bootstrap:
         identity_file: IdentityFile,
         replicas: Replicas,
         reaper: Reaper,
+        leader_proof: LeaderProof,
         is_expelled: Callable[[], bool],
     ) -> None:
         self._config = config
@@ -69,6 +71,7 @@ class Bootstrap:
         self._identity_file = identity_file
         self._replicas = replicas
         self._reaper = reaper
+        self._leader_proof = leader_proof
         self._is_expelled = is_expelled
         self._catalog = metadata.catalog
         self._membership = metadata.membership
@@ -189,6 +192,8 @@ class Bootstrap:
                 await state.change(commands.Noop())
             if (old := self._namesake(hello)) and not await self._reaper.is_gone_for_all(old):
                 raise Unavailable(f"a running node is named {quoted(hello.name)}")
+            if old and not await self._leader_proof.covers_elections():
+                raise Unavailable("waiting for the leader of each quorum queue to commit")
             await self._remember_company(hello)
             if old:
                 await self._retire(old, check)
@@ -266,8 +271,7 @@ class Bootstrap:
         )
 
     def _may_need(self, queue: QueueDefinition, node: str) -> bool:
-        if not queue.durable or self._metadata.has_current_leader(queue):
+        if not queue.durable or self._metadata.is_led(queue.id):
             return False
         # Only a leader knows a queue's voters. The catalog says which they should become.
-        has_voters = queue.type == "quorum" or bool(queue.conversion)
-        return has_voters or node in self._metadata.diagnosis.holders(queue)
+        return queue.has_voters or node in self._metadata.diagnosis.holders(queue)

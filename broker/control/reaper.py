@@ -8,6 +8,7 @@ from typing import Any
 
 from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
+from broker.control.leader_proof import LeaderProof
 from broker.hosting.led_queues import DRAIN
 from broker.hosting.replicas import LACKS
 from broker.metadata.membership import DropRecords, RemoveNode, UpdateNode, heirs_of
@@ -41,6 +42,7 @@ class Reaper:
         calls: Calls,
         directory: Directory,
         metadata: Metadata,
+        leader_proof: LeaderProof,
         tasks: Tasks,
     ) -> None:
         self._place: dict[str, Any] = {"address": address, "zone": zone}
@@ -48,6 +50,7 @@ class Reaper:
         self._calls = calls
         self._directory = directory
         self._metadata = metadata
+        self._leader_proof = leader_proof
         self._tasks = tasks
         self._catalog = metadata.catalog
         self._membership = metadata.membership
@@ -84,16 +87,28 @@ class Reaper:
 
     async def _finish_removals(self) -> None:
         for node in [n for n, record in self._membership.nodes.items() if record.leaving]:
-            if self._holds_nothing(node):
+            if await self._can_spare(node):
                 # Tried once, since a later try would go by an old report.
                 await self._metadata.membership_state.change(RemoveNode(node), patient=False)
             else:
                 self.wake()
 
-    def _holds_nothing(self, node: str) -> bool:
+    async def _can_spare(self, node: str) -> bool:
+        """Its count leaves out each damaged replica whose queue announces a leader."""
         report = self._metadata.reports.of(node)
+        if not report or not self._holds_nothing(node, report):
+            return False
+        queues = self._catalog.queues
+        is_cut_short = len(report.fenced) >= wire.FENCED_REPORTED_MAX
+        damaged = map(queues.get, queues if is_cut_short else report.fenced_by_group)
+        if not await self._leader_proof.covers(filter(None, damaged)):
+            return False
+        latest = self._metadata.reports.of(node)
+        return bool(latest and latest.fenced == report.fenced and self._holds_nothing(node, latest))
+
+    def _holds_nothing(self, node: str, report: wire.Report) -> bool:
         # One that is out of reach may be restarting, with the only replica of a queue.
-        if not report or not self._links.reachable(node) or report.replica_count:
+        if not self._links.reachable(node) or report.replica_count:
             return False
         # Its report says nothing of a queue that it had not heard of.
         unheard_of = (q for q in self._catalog.queues.values() if q.id > report.catalog_index)

@@ -10,6 +10,7 @@ from broker.catalog import commands
 from broker.catalog.definitions import QueueDefinition
 from broker.catalog.names import quoted
 from broker.control.bootstrap import listed
+from broker.control.leader_proof import LeaderProof
 from broker.control.recovery import ForcedRecovery
 from broker.control.service import EXPECT_RESET, Service
 from broker.hosting.replicas import RELIES_ON, VOTERS
@@ -40,6 +41,7 @@ class Removal:
         calls: Calls,
         directory: Directory,
         metadata: Metadata,
+        leader_proof: LeaderProof,
         recovery: ForcedRecovery,
         service: Service,
     ) -> None:
@@ -47,6 +49,7 @@ class Removal:
         self._calls = calls
         self._directory = directory
         self._metadata = metadata
+        self._leader_proof = leader_proof
         self._recovery = recovery
         self._service = service
         self._catalog = metadata.catalog
@@ -176,7 +179,7 @@ class Removal:
                     "the node is still needed: it leaves when it has returned, or if asked again"
                 )
                 return {"warnings": [warning], "leaving": True}
-            is_needed = await self._may_be_needed(node) or not (force or self._knows_all_voters())
+            is_needed = await self._may_be_needed(node) or not (force or await self._has_proof())
             check()
             if is_needed or self._links.is_in_service(node) or self._at_risk(node, drains=False):
                 await asyncio.sleep(POLL_S)
@@ -197,6 +200,10 @@ class Removal:
         answers = await self._calls.call_each(leaders, RELIES_ON(node))
         return any(answers.get(leader, True) for leader in leaders)
 
+    async def _has_proof(self) -> bool:
+        """That the leaders which had no need of a node are those of every queue, and current."""
+        return await self._leader_proof.covers_elections() and self._knows_all_voters()
+
     def _knows_all_voters(self) -> bool:
         return not (self._leaderless() or self._is_behind())
 
@@ -208,8 +215,8 @@ class Removal:
 
     def _leaderless(self) -> list[QueueDefinition]:
         """The queues whose voters are unknown. The catalog says only which they should become."""
-        voting = [q for q in self._catalog.queues.values() if q.type == "quorum" or q.conversion]
-        return [queue for queue in voting if not self._metadata.has_current_leader(queue)]
+        voting = [queue for queue in self._catalog.queues.values() if queue.has_voters]
+        return [queue for queue in voting if not self._metadata.is_led(queue.id)]
 
     async def _restore_cluster_groups(self, force: bool, force_best: ForceBest) -> list[str]:
         warnings = []
@@ -240,7 +247,7 @@ class Removal:
         held = [q for q in self._catalog.queues.values() if q.durable and node in holders(q)]
         if drains:  # Each leader moves its own queue, so only one that has none is left behind.
             return [q for q in held if holders(q) == [node] and not self._directory.lead(q.id)]
-        return [queue for queue in held if not self._metadata.has_current_leader(queue)]
+        return [queue for queue in held if not self._metadata.is_led(queue.id)]
 
     def _damaged_on(self, node: str) -> list[QueueDefinition]:
         report = self._metadata.reports.of(node)

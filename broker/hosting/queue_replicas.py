@@ -11,6 +11,7 @@ from broker.hosting.rows import Row, Summary, Whole, compact
 from broker.hosting.stores import Stores
 from broker.metadata.identity import IdentityFile
 from broker.metadata.metadata import Metadata
+from broker.peers import wire
 from broker.peers.wire import Report
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.storage.errors import is_shortage
@@ -23,7 +24,6 @@ DORMANT_BATCH_MAX = 1000  # Of those that need no disk job of their own.
 # With more queues than this waiting, as after an import, new ones begin dormant.
 FOUNDED_AWAKE_MAX = 500
 RETRY_S = 5.0
-_FENCED_REPORTED_MAX = 100
 
 
 class QueueReplicas:
@@ -59,8 +59,8 @@ class QueueReplicas:
         """This node's heartbeat."""
         states = [(shared.index, shared.trusted) for shared in self._metadata.shared.values()]
         errors = self._replicas.fenced.items()
-        fenced = [(g, str(e)) for g, e in errors if not is_shortage(e)][:_FENCED_REPORTED_MAX]
-        short = [(g, str(e)) for g, e in errors if is_shortage(e)][:_FENCED_REPORTED_MAX]
+        fenced = [(g, str(e)) for g, e in errors if not is_shortage(e)][: wire.FENCED_REPORTED_MAX]
+        short = [(g, str(e)) for g, e in errors if is_shortage(e)][: wire.FENCED_REPORTED_MAX]
         # Replicas are counted by their paths, since after a restart those hold data before any
         # replica runs. One that a failed write fenced is whole and counts, as it may be the last.
         paths = self._replicas.paths
@@ -86,7 +86,7 @@ class QueueReplicas:
     def _can_spare(self, group: int) -> bool:
         """A damaged replica of a queue with no leader may be all that a repair has to salvage."""
         queue = self._catalog.queues.get(group)
-        return not (queue and queue.durable) or self._metadata.has_current_leader(queue)
+        return not (queue and queue.durable) or self._metadata.is_led(queue.id)
 
     def _ending_here(self) -> list[int]:
         """The exclusive queues of a leaving node. They end with its connections, and never move."""

@@ -78,7 +78,7 @@ class Diagnosis:
         holders = self.holders(queue)
         if not self._links.in_service:
             return Unavailable("this node is out of service")
-        if queue.type == "quorum" or queue.conversion:
+        if queue.has_voters:
             cause = self._hindrance(queue.id, holders)
             if queue.conversion:
                 return Unavailable(f"{label} is being converted, and has no leader: {cause}")

@@ -7,7 +7,6 @@ from typing import Any
 
 from broker.catalog.catalog import Catalog
 from broker.catalog.commands import Command
-from broker.catalog.definitions import QueueDefinition
 from broker.metadata.diagnosis import Diagnosis
 from broker.metadata.identity import Identity, IdentityFile
 from broker.metadata.lease import CatalogLease
@@ -120,19 +119,10 @@ class Metadata:
     def logged_voters(self) -> Sequence[str]:
         return self._voters.logged()
 
-    def has_current_leader(self, queue: QueueDefinition) -> bool:
-        """The test to pass before another node's replica is given up for good.
-
-        An announcement is not enough. A leader that was paused or cut off repeats its own until it
-        learns of its successor, which may have confirmed messages alone since. Before any replica
-        can do that, the record names it or the catalog wants no other.
-        """
-        lead = self._directory.lead(queue.id)
-        return (
-            lead is not None
-            and lead.reign >= self.membership.recorded_reign(queue.id)
-            and lead.node in self.diagnosis.holders(queue)
-        )
+    def is_led(self, queue_id: int) -> bool:
+        """Whether it announces a leader, and its record knows of no later one."""
+        lead = self._directory.lead(queue_id)
+        return lead is not None and lead.reign >= self.membership.recorded_reign(queue_id)
 
     def may_be_leaving(self) -> bool:
         """The order to leave is committed before the removal is proposed. A node that was away

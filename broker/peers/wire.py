@@ -73,6 +73,9 @@ class Hello(NamedTuple):
     was_reset: bool = False  # So the flags of its former cluster's nodes may still name it.
 
 
+FENCED_REPORTED_MAX = 100
+
+
 class Report(NamedTuple):
     # For the catalog, then for membership: (applied index, whether that is known to be current).
     states: Sequence[tuple[int, bool]]

@@ -1,108 +1,165 @@
-"""A leader that has yet to learn of its successor is no reason to give up the successor's node."""
+"""A leader that has yet to learn of its successors is no reason to give up their nodes."""
 
 import asyncio
+from contextlib import suppress
 from typing import NamedTuple
 
 import pytest
 
 from broker.client import BrokerError
 from broker.peers import wire
+from broker.storage.errors import StorageError
 from tests.simulation.steps.mirrors import mirror
+from tests.simulation.steps.moments import until_at_once
 from tests.simulator.cluster import address_of, story
+from tests.simulator.traffic import Traffic
+
+ALONE = {"x-quorum-initial-group-size": 1}
 
 
-class Roles(NamedTuple):
-    old: str  # It leads the queue, and is then paused.
-    heir: str  # It has the only replica by the end.
+class Moved(NamedTuple):
+    """A queue that has left its paused leader behind."""
+
+    orders: Traffic
+    old: str
+    heirs: str  # Only they will have its messages.
     asked: str
 
 
-def cast_roles(cluster):
-    """None of them leads the catalog or membership, so nothing sets the old leader right."""
+def bystanders(cluster):
+    """They lead neither the catalog nor membership, so they do not set an old leader right."""
 
     def leads(name):
         return any(map(cluster[name].node.directory.leads, (wire.CATALOG, wire.MEMBERSHIP)))
 
-    return Roles(*[name for name in cluster.names if not leads(name)][:3])
+    return "".join(name for name in cluster.names if not leads(name))
 
 
-async def move_a_mirrored_queue(cluster, roles):
-    old, heir, asked = roles
-    between = cluster.others(roles)[0]
+def barred(cluster, via):
+    return sorted(cluster[via].node.metadata.membership.removed.values())
+
+
+async def move_a_mirrored_queue(cluster):
+    old, between, heir, asked, *_ = bystanders(cluster)
     await mirror(cluster, "nodes", [old, between], sync_mode="automatic")
     orders = await cluster.declare("orders", node=old)
     await cluster.until_shown("orders", leader=old, synchronised=[old, between])
     cluster.pause(old)
     await cluster.until_shown("orders", leader=between, via=asked)
     await mirror(cluster, "nodes", [heir], sync_mode="automatic", via=asked)
-    return orders
+    await cluster.until_shown("orders", leader=heir, members=[heir], via=asked)
+    return Moved(orders, old, heir, asked)
 
 
-async def move_a_quorum_queue(cluster, roles):
-    old, heir, asked = roles
-    size = {"x-quorum-initial-group-size": 1}
-    orders = await cluster.declare("orders", type="quorum", node=old, arguments=size)
-    between = cluster.others(roles)
+async def move_a_quorum_queue(cluster):
+    """The old leader is still a member, and knows neither of the other two."""
+    old, asked, *rest = bystanders(cluster)
+    heirs = "".join(rest[:2])
+    between = cluster.others(old + asked + heirs)[:2]
+    orders = await cluster.declare("orders", type="quorum", node=old, arguments=ALONE)
     for name in between:
         await cluster.call("queue.add_member", name="orders", node=name)
     await cluster.until_shown("orders", leader=old, synchronised=[old, *between])
     cluster.cut(old, between)  # Or it would find their links closed, and step down at once.
     cluster.pause(old)
     await cluster.leader_of("orders", other_than=old, via=asked)
-    await cluster.call("queue.add_member", via=asked, name="orders", node=heir)
-    for name in old + between:
-        await cluster.call("queue.remove_member", via=asked, name="orders", node=name)
-    return orders
+    for heir, gone in zip(heirs, between, strict=True):
+        await cluster.call("queue.add_member", via=asked, name="orders", node=heir)
+        await cluster.call("queue.remove_member", via=asked, name="orders", node=gone)
+    await cluster.until_shown("orders", members=[old, *heirs], via=asked)
+    return Moved(orders, old, heirs, asked)
 
 
-async def lose_the_heir(cluster, roles, move):
-    orders = await move(cluster, roles)
-    await cluster.until_shown("orders", leader=roles.heir, members=[roles.heir], via=roles.asked)
-    await orders.confirm(10, via=roles.asked)
-    cluster.kill(roles.heir)
-    await asyncio.sleep(5)
-    return orders
+async def lose_the_heirs(cluster, moved):
+    await moved.orders.confirm(10, via=moved.asked)
+    cluster.kill(moved.heirs)
+    await cluster.until_shown("orders", leader=None, via=moved.asked)
 
 
-async def wake_the_old_leader(cluster, roles):
-    cluster.cut(roles.old, cluster.others(roles))
-    cluster.resume(roles.old)
-    directory, queue_id = cluster[roles.asked].node.directory, cluster.queue_id("orders")
+async def wake_the_old_leader(cluster, moved):
+    directory, queue_id = cluster[moved.asked].node.directory, cluster.queue_id("orders")
+    cluster.cut(moved.old, cluster.others(moved.old + moved.heirs + moved.asked))
+    cluster.resume(moved.old)
     await cluster.until(lambda: directory.lead(queue_id), "the old leader to announce itself")
 
 
-async def assert_the_heir_returns_whole(cluster, roles, orders):
+async def assert_the_heirs_return_whole(cluster, moved):
+    assert not barred(cluster, moved.asked)
     cluster.heal()
-    await cluster.restart(roles.heir)
-    assert len(await orders.drain(via=roles.asked)) == 10
+    await cluster.restart(moved.heirs)
+    assert len(await moved.orders.drain(via=moved.asked)) == 10
 
 
 MOVES = pytest.mark.parametrize("move", [move_a_mirrored_queue, move_a_quorum_queue])
 
 
 @MOVES
-@story(nodes=5, seeds=2)
-async def test_an_empty_namesake_of_the_heir_waits(cluster, move):
-    roles = cast_roles(cluster)
-    orders = await lose_the_heir(cluster, roles, move)
-    real = cluster.copy_directory(roles.heir)
-    cluster.wipe(roles.heir)
-    await cluster.start(roles.heir, peers=(), join=address_of(roles.asked))
-    await cluster.until(lambda: cluster.logged("queue 'orders'", on=roles.heir))
-    await wake_the_old_leader(cluster, roles)
+@story(nodes=7, seeds=2)
+async def test_empty_namesakes_of_the_heirs_wait(cluster, move):
+    moved = await move(cluster)
+    await lose_the_heirs(cluster, moved)
+    real = {name: cluster.copy_directory(name) for name in moved.heirs}
+    cluster.wipe(moved.heirs)
+    await cluster.start(moved.heirs, peers=(), join=address_of(moved.asked))
+    await cluster.until(lambda: all(cluster.logged("queue 'orders'", on=it) for it in moved.heirs))
+    await wake_the_old_leader(cluster, moved)
     await asyncio.sleep(10)
-    assert not cluster.logged("is being replaced")
-    cluster.kill(roles.heir)
-    cluster.restore_directory(roles.heir, real)
-    await assert_the_heir_returns_whole(cluster, roles, orders)
+    cluster.kill(moved.heirs)
+    for name, image in real.items():
+        cluster.restore_directory(name, image)
+    await assert_the_heirs_return_whole(cluster, moved)
 
 
 @MOVES
+@story(nodes=7, seeds=2)
+async def test_the_heirs_are_not_removed_without_force(cluster, move):
+    moved = await move(cluster)
+    await lose_the_heirs(cluster, moved)
+
+    async def remove(name):
+        with suppress(BrokerError):
+            await cluster.call("node.remove", via=moved.asked, name=name)
+
+    await wake_the_old_leader(cluster, moved)
+    await asyncio.gather(*map(remove, moved.heirs))
+    await assert_the_heirs_return_whole(cluster, moved)
+
+
+@pytest.mark.parametrize("reported_max", [0, wire.FENCED_REPORTED_MAX])
+@story(nodes=7, seeds=2)
+async def test_leaving_heirs_keep_their_damaged_replicas_for_a_repair(
+    cluster, monkeypatch, reported_max
+):
+    monkeypatch.setattr(wire, "FENCED_REPORTED_MAX", reported_max)
+    moved = await move_a_quorum_queue(cluster)
+    await moved.orders.confirm(10, via=moved.asked)
+
+    async def fence(replicas):
+        replicas.fence(replicas.hosted[cluster.queue_id("orders")], StorageError("a bad block"))
+
+    for name in moved.heirs:
+        cluster[name].host.spawn(fence(cluster[name].node.replicas))
+    await cluster.until_shown("orders", leader=None, via=moved.asked)
+    for name in moved.heirs:
+        assert (await cluster.call("node.remove", via=moved.asked, name=name))["leaving"]
+    cluster.resume(moved.old)
+    await asyncio.sleep(10)
+    assert not barred(cluster, moved.asked)
+
+
 @story(nodes=5, seeds=2)
-async def test_the_heir_is_not_removed_without_force(cluster, move):
-    roles = cast_roles(cluster)
-    orders = await lose_the_heir(cluster, roles, move)
-    await wake_the_old_leader(cluster, roles)
-    with pytest.raises(BrokerError, match="holds the last replica"):
-        await cluster.call("node.remove", via=roles.asked, name=roles.heir)
-    await assert_the_heir_returns_whole(cluster, roles, orders)
+async def test_a_true_leader_counts_though_the_catalog_wants_its_queue_elsewhere(cluster):
+    home = bystanders(cluster)[0]
+    orders = await cluster.declare("orders", type="quorum", node=home, arguments=ALONE)
+    await orders.confirm(10)
+    metadata, queue_id = cluster[home].node.metadata, cluster.queue_id("orders")
+    queues, own = metadata.catalog.queues, cluster[home].node.id
+    cluster.background(cluster.call("node.remove", via=home, name=home))
+    await until_at_once(lambda: own not in queues[queue_id].nodes, 0.0002)
+    target = metadata.membership.name_of(queues[queue_id].nodes[0])
+    cluster.kill(target)
+    asked = cluster.others(home + target)[0]
+    await orders.confirm(10, via=asked)
+    await cluster.call("node.remove", via=asked, name=target)
+    await cluster.until(lambda: barred(cluster, asked) == sorted(home + target))
+    assert len(await orders.drain(via=asked)) == 20
