@@ -88,7 +88,9 @@ class MirrorKeeper:
         record = self._membership.record_of(queue)
         own = RecordedReplica(self._id, leader.replica.log.replica_id, True)
         # Only a record of this term rules out an earlier leader's claim that is still on its way.
-        is_final = record.epoch >= leader.term or self._placement.mirroring(queue) is None
+        # And after a conversion, nothing else shows that an elected leader has been replaced.
+        is_plain = not queue.conversion and self._placement.mirroring(queue) is None
+        is_final = record.epoch >= leader.term or is_plain
         if record.master == own and not record.mirrors and is_final:
             return True
         if record.epoch > leader.term:

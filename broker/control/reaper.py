@@ -98,10 +98,11 @@ class Reaper:
         report = self._metadata.reports.of(node)
         if not report or not self._holds_nothing(node, report):
             return False
-        queues = self._catalog.queues
-        is_cut_short = len(report.fenced) >= wire.FENCED_REPORTED_MAX
-        damaged = map(queues.get, queues if is_cut_short else report.fenced_by_group)
-        if not await self._leader_proof.covers(filter(None, damaged)):
+        queues, holders = self._catalog.queues, self._metadata.diagnosis.holders
+        damaged = [queues[it] for it in report.fenced_by_group if it in queues]
+        if len(report.fenced) >= wire.FENCED_REPORTED_MAX:  # The list may be cut short.
+            damaged += [q for q in queues.values() if q.has_voters or node in holders(q)]
+        if not await self._leader_proof.covers(damaged):
             return False
         latest = self._metadata.reports.of(node)
         return bool(latest and latest.fenced == report.fenced and self._holds_nothing(node, latest))

@@ -39,6 +39,19 @@ def barred(cluster, via):
     return sorted(cluster[via].node.metadata.membership.removed.values())
 
 
+async def quorum_queue_on(cluster, founder, others):
+    orders = await cluster.declare("orders", type="quorum", node=founder, arguments=ALONE)
+    for name in others:
+        await cluster.call("queue.add_member", name="orders", node=name)
+    await cluster.until_shown("orders", leader=founder, synchronised=[founder, *others])
+    return orders
+
+
+async def fence(cluster, name):
+    replicas = cluster[name].node.replicas
+    replicas.fence(replicas.hosted[cluster.queue_id("orders")], StorageError("a bad block"))
+
+
 async def move_a_mirrored_queue(cluster):
     old, between, heir, asked, *_ = bystanders(cluster)
     await mirror(cluster, "nodes", [old, between], sync_mode="automatic")
@@ -48,6 +61,7 @@ async def move_a_mirrored_queue(cluster):
     await cluster.until_shown("orders", leader=between, via=asked)
     await mirror(cluster, "nodes", [heir], sync_mode="automatic", via=asked)
     await cluster.until_shown("orders", leader=heir, members=[heir], via=asked)
+    cluster.cut(old, cluster.others(old + heir + asked))
     return Moved(orders, old, heir, asked)
 
 
@@ -56,10 +70,7 @@ async def move_a_quorum_queue(cluster):
     old, asked, *rest = bystanders(cluster)
     heirs = "".join(rest[:2])
     between = cluster.others(old + asked + heirs)[:2]
-    orders = await cluster.declare("orders", type="quorum", node=old, arguments=ALONE)
-    for name in between:
-        await cluster.call("queue.add_member", name="orders", node=name)
-    await cluster.until_shown("orders", leader=old, synchronised=[old, *between])
+    orders = await quorum_queue_on(cluster, old, between)
     cluster.cut(old, between)  # Or it would find their links closed, and step down at once.
     cluster.pause(old)
     await cluster.leader_of("orders", other_than=old, via=asked)
@@ -70,6 +81,30 @@ async def move_a_quorum_queue(cluster):
     return Moved(orders, old, heirs, asked)
 
 
+async def make_it_classic_on_its_founder(cluster):
+    """A queue's record names its founder from the start, so here only the term is news."""
+    old, founder, asked, *_ = bystanders(cluster)
+    third = cluster.others(old + founder + asked)[0]
+    orders = await quorum_queue_on(cluster, founder, old + third)
+
+    async def pass_the_lead(source, target):
+        leader, node = cluster.replica(source, "orders").leader, cluster[target].node.id
+        await cluster.until(lambda: node in leader.successors())
+        leader.hand_over(node)
+        await cluster.until_shown("orders", leader=target, state="running", via=asked)
+
+    await pass_the_lead(founder, old)
+    cluster.cut(old, third)
+    cluster.pause(old)
+    cluster.kill(founder)  # So their link brings the old leader no later term.
+    await cluster.restart(founder)
+    if await cluster.leader_of("orders", other_than=old, via=asked) == third:
+        await pass_the_lead(third, founder)
+    await cluster.call("queue.convert", via=asked, name="orders", type="classic")
+    await cluster.until_shown("orders", members=[founder], converting=False, via=asked)
+    return Moved(orders, old, founder, asked)
+
+
 async def lose_the_heirs(cluster, moved):
     await moved.orders.confirm(10, via=moved.asked)
     cluster.kill(moved.heirs)
@@ -78,9 +113,8 @@ async def lose_the_heirs(cluster, moved):
 
 async def wake_the_old_leader(cluster, moved):
     directory, queue_id = cluster[moved.asked].node.directory, cluster.queue_id("orders")
-    cluster.cut(moved.old, cluster.others(moved.old + moved.heirs + moved.asked))
     cluster.resume(moved.old)
-    await cluster.until(lambda: directory.lead(queue_id), "the old leader to announce itself")
+    await until_at_once(lambda: directory.lead(queue_id), 0.0002)
 
 
 async def assert_the_heirs_return_whole(cluster, moved):
@@ -90,7 +124,9 @@ async def assert_the_heirs_return_whole(cluster, moved):
     assert len(await moved.orders.drain(via=moved.asked)) == 10
 
 
-MOVES = pytest.mark.parametrize("move", [move_a_mirrored_queue, move_a_quorum_queue])
+MOVES = pytest.mark.parametrize(
+    "move", [move_a_mirrored_queue, move_a_quorum_queue, make_it_classic_on_its_founder]
+)
 
 
 @MOVES
@@ -134,17 +170,32 @@ async def test_leaving_heirs_keep_their_damaged_replicas_for_a_repair(
     moved = await move_a_quorum_queue(cluster)
     await moved.orders.confirm(10, via=moved.asked)
 
-    async def fence(replicas):
-        replicas.fence(replicas.hosted[cluster.queue_id("orders")], StorageError("a bad block"))
-
     for name in moved.heirs:
-        cluster[name].host.spawn(fence(cluster[name].node.replicas))
+        cluster[name].host.spawn(fence(cluster, name))
     await cluster.until_shown("orders", leader=None, via=moved.asked)
     for name in moved.heirs:
         assert (await cluster.call("node.remove", via=moved.asked, name=name))["leaving"]
     cluster.resume(moved.old)
     await asyncio.sleep(10)
     assert not barred(cluster, moved.asked)
+
+
+@story(nodes=5, seeds=2)
+async def test_a_long_list_of_damaged_replicas_ties_no_node_to_other_queues(cluster, monkeypatch):
+    monkeypatch.setattr(wire, "FENCED_REPORTED_MAX", 1)
+    leaving, down, asked, *_ = bystanders(cluster)
+    await cluster.declare("unrelated", node=down)
+    await quorum_queue_on(cluster, asked, leaving + cluster.others(leaving + down + asked)[0])
+    cluster.kill(down)
+    node = cluster[leaving].node
+
+    async def fence_once_it_is_leaving():
+        await node.metadata.changed.until(lambda: node.id not in node.metadata.membership.staying())
+        await fence(cluster, leaving)
+
+    cluster[leaving].host.spawn(fence_once_it_is_leaving())
+    await cluster.call("node.remove", via=asked, name=leaving)
+    await cluster.until(lambda: barred(cluster, asked) == [leaving], "the node to leave")
 
 
 @story(nodes=5, seeds=2)
