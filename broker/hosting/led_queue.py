@@ -8,7 +8,6 @@ from typing import Any, ParamSpec, cast
 
 import msgpack
 
-from broker.catalog import commands as catalog_commands
 from broker.forwarding.forwarders import Forwarders
 from broker.hosting.dormant import Woken
 from broker.hosting.headroom import Headroom
@@ -16,7 +15,7 @@ from broker.hosting.hosted import HostedReplica
 from broker.hosting.letter_routes import LetterRoutes
 from broker.hosting.rows import Summary, fingerprint
 from broker.hosting.stats import DROP_CAUSES, NOTHING, Readings
-from broker.metadata.metadata import Metadata
+from broker.metadata.metadata import Metadata, eventually
 from broker.meters import Meter, Meters
 from broker.peers import wire
 from broker.peers.links import Links
@@ -406,7 +405,8 @@ class LedQueue:
             self.mover.wake()
 
     def on_tombstone(self) -> None:
-        self.spawn(self._metadata.change_catalog_eventually(catalog_commands.DeleteQueue(self.id)))
+        delete = partial(self._metadata.delete_ended_queue, self.id, self.incarnation)
+        self.spawn(eventually(delete))
 
 
 class _Timer:

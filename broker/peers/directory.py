@@ -65,7 +65,14 @@ class Directory:
         links.handlers |= wire.RESTS.handled_by(self._on_rests)
 
     def lead(self, group: int) -> Lead | None:
-        """Its leader or, while it is dormant, its keeper."""
+        """Its leader or, while it is dormant, its keeper. Never one that a repair has given up:
+        that needs no majority, so the replicas that it left out may know nothing of it."""
+        lead = self._announced_lead(group)
+        if lead and incarnation_of(lead.reign) < self._recorded_incarnation(group):
+            return None
+        return lead
+
+    def _announced_lead(self, group: int) -> Lead | None:
         reign, nodes, rest = self._latest_rest(group)
         if group in self._announcements and (latest := self._latest_reigns[group]) >= reign:
             for node, announced in self._announcements[group].items():
@@ -75,8 +82,6 @@ class Directory:
                 return None
         if rest is None or len(nodes) < rest.majority:
             return None
-        if incarnation_of(reign) < self._recorded_incarnation(group):
-            return None  # A repair needs no majority, so these have slept through a later leader.
         return Lead(nodes[0] if rest.was_leader else sorted(nodes)[group % len(nodes)], reign)
 
     def _latest_rest(self, group: int) -> tuple[int, list[str], Rest | None]:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from broker.catalog import commands
 from broker.forwarding.forwarder import Forwarder, Nack
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 from broker.protocol.message import Delivery, Settlement
@@ -99,7 +98,7 @@ class QueueSubscription:
         self._pulls = 0
         self._has_pulled = False  # Since the idle timer was last set.
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._queue_has_ended = False
+        self._ended_in: int | None = None  # The incarnation in which its going ended the queue.
 
     @property
     def options(self) -> ConsumerOptions:
@@ -144,7 +143,7 @@ class QueueSubscription:
                 return
             case wire.Detached():
                 self._attachment = Attachment.DETACHED
-                self._queue_has_ended = message.queue_has_ended
+                self._ended_in = self._forwarder.incarnation if message.queue_has_ended else None
             case wire.Attached(failure=(code, text)):
                 self.end(error_from(code, text))
             case wire.Attached():
@@ -356,10 +355,10 @@ class QueueSubscription:
         self._release_buffer()
         if not self.held:
             self.close()
-        if self._queue_has_ended:  # So that the client finds it gone.
+        if self._ended_in is not None:  # So that the client finds it gone.
             with suppress(Unavailable):  # Its leader goes on trying.
                 metadata = self._channel.messaging.metadata
-                await metadata.change_catalog(commands.DeleteQueue(self.queue_id))
+                await metadata.delete_ended_queue(self.queue_id, self._ended_in)
 
     def _release_buffer(self) -> None:
         unseen = Ranges()
