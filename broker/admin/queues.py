@@ -95,7 +95,8 @@ async def _declare(
             except (NotFound, QueueDown) as error:
                 if isinstance(error, QueueDown) and not await _is_lost(admin, existing):
                     raise
-                await admin.metadata.change_catalog(commands.DeleteQueue(existing.id))
+                delete = commands.DeleteQueue(existing.id, ended_in=existing.incarnation)
+                await admin.metadata.change_catalog(delete)
     if not admin.catalog.find_queue(wanted.vhost, wanted.name):
         # The catalog decides, but a client that keeps trying is not to fill its log.
         admin.catalog.vhost(wanted.vhost).check_room_for_queue(wanted.name)
@@ -176,7 +177,10 @@ async def delete_queue(
             if has_exchange or stats.counts.messages_dead_lettering or stats.deaths_uncommitted:
                 _, _, letters_stop = await _end_of(admin, session, queue.id)
                 messages += await _count_stuck_letters(admin, session, queue.id, letters_stop)
-    await session.change_catalog(commands.DeleteQueue(queue.id))
+    ended_in = queue.incarnation if if_unused or if_empty else None
+    await session.change_catalog(commands.DeleteQueue(queue.id, ended_in=ended_in))
+    if ended_in is not None and admin.catalog.incarnation_of(queue.id) > ended_in:
+        raise Unavailable(f"{admin.metadata.label(queue.id)} has been repaired meanwhile")
     admin.messaging.counters.queues_deleted += 1
     return messages
 

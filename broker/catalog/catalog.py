@@ -90,6 +90,9 @@ class Catalog:
             return self.user_limits.get(name, {})
         return self.vhosts[name].limits if name in self.vhosts else {}
 
+    def incarnation_of(self, queue_id: int) -> int:
+        return queue.incarnation if (queue := self.queues.get(queue_id)) else 0
+
     def find_queue(self, vhost: str, name: str) -> QueueDefinition | None:
         host = self.vhosts.get(vhost)
         queue_id = host.queue_ids.get(name) if host else None
@@ -263,8 +266,12 @@ class Catalog:
             case commands.FinishConversion(queue_id, conversion):
                 if queue_id in self.queues and self.queues[queue_id].conversion == conversion:
                     self._update_queue(queue_id, conversion=0)
-            case commands.DeleteQueue(queue_id, owner):
-                self._delete_queue(queue_id, owner)
+            case commands.NoteRepair(queue_id, incarnation):
+                if self.incarnation_of(queue_id) < incarnation:
+                    self._update_queue(queue_id, incarnation=incarnation)
+            case commands.DeleteQueue(queue_id, owner, ended_in):
+                if ended_in is None or ended_in >= self.incarnation_of(queue_id):
+                    self._delete_queue(queue_id, owner)
             case commands.DeclareExchange(vhost, packed):
                 self.vhost(vhost).declare_exchange(Exchange.unpack(packed))
             case commands.DeleteExchange(vhost, name, if_unused):

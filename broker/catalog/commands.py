@@ -100,12 +100,22 @@ class FinishConversion(Command):
     conversion: int
 
 
+class NoteRepair(Command):
+    """Precedes all that a repaired queue confirms, so no deletion decided earlier can take that."""
+
+    kind = "note_repair"
+    id: int
+    incarnation: int
+
+
 class DeleteQueue(Command):
-    """With an owner, deletes the queue only if that is still its owner."""
+    """With an owner, deletes the queue only if that is still its owner. With the incarnation that
+    logged its tombstone, only if no later one has served."""
 
     kind = "delete_queue"
     id: int
     owner: Owner | None = None
+    ended_in: int | None = None
 
 
 class DeclareExchange(Command):

@@ -61,6 +61,7 @@ class QueueDefinition(NamedTuple):
     policy_exceptions: tuple[PolicyException, ...] = ()
     # What it was declared as, if it had been converted in the cluster that exported it.
     former_type: QueueType | None = None
+    incarnation: int = 0  # That of its last repair which has come to serve.
 
     @property
     def arguments(self) -> Mapping[str, Any]:

@@ -73,7 +73,6 @@ class Bootstrap:
         self._reaper = reaper
         self._leader_proof = leader_proof
         self._is_expelled = is_expelled
-        self._catalog = metadata.catalog
         self._membership = metadata.membership
         self._id = links.node_id
         self._newcomers: list[Hello] = []  # Their joins may commit even after a timeout.
@@ -260,7 +259,7 @@ class Bootstrap:
             need = "may hold a deciding vote"
         elif unready := self._metadata.lease.unready_reason():
             return unready
-        elif queues := [q for q in self._catalog.queues.values() if self._may_need(q, old)]:
+        elif queues := self._metadata.queues_that_may_need(old):
             need = f"may hold the last replica, or part of the majority, of {listed(queues)}"
         else:
             return None
@@ -269,9 +268,3 @@ class Bootstrap:
             "its own --data-dir or, if that is lost for good, run "
             f"`broker node remove {shlex.quote(hello.name)} --force` through another node"
         )
-
-    def _may_need(self, queue: QueueDefinition, node: str) -> bool:
-        if not queue.durable or self._metadata.is_led(queue.id):
-            return False
-        # Only a leader knows a queue's voters. The catalog says which they should become.
-        return queue.has_voters or node in self._metadata.diagnosis.holders(queue)

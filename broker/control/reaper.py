@@ -98,10 +98,10 @@ class Reaper:
         report = self._metadata.reports.of(node)
         if not report or not self._holds_nothing(node, report):
             return False
-        queues, holders = self._catalog.queues, self._metadata.diagnosis.holders
+        queues, diagnosis = self._catalog.queues, self._metadata.diagnosis
         damaged = [queues[it] for it in report.fenced_by_group if it in queues]
         if len(report.fenced) >= wire.FENCED_REPORTED_MAX:  # The list may be cut short.
-            damaged += [q for q in queues.values() if q.has_voters or node in holders(q)]
+            damaged += [q for q in queues.values() if diagnosis.may_have_a_replica(q, node)]
         if not await self._leader_proof.covers(damaged):
             return False
         latest = self._metadata.reports.of(node)

@@ -106,7 +106,7 @@ class Removal:
         )
         await self._metadata.changed.until(lambda: not self._at_risk(node, drains), ELECTION_WAIT_S)
         await self._metadata.changed.until(
-            lambda: drains or force or self._knows_all_voters(), ELECTION_WAIT_S
+            lambda: drains or force or self._all_are_led(node), ELECTION_WAIT_S
         )
         check()
         if force and drains and not self._links.is_in_service(node):
@@ -129,10 +129,11 @@ class Removal:
                 f"node {quoted(name)} holds the last replica, or part of the majority, of "
                 f"{listed(at_risk)}: {remedy}, or --force accepts losing messages there"
             )
-        if not drains and not force and (leaderless := self._leaderless()):
+        if not drains and not force and (leaderless := self._metadata.queues_that_may_need(node)):
             raise PreconditionFailed(
-                f"node {quoted(name)} may hold part of the majority of {listed(leaderless)}, where "
-                "there is no leader to ask: --force accepts that it may then need `queue repair`"
+                f"node {quoted(name)} may hold the last replica, or part of the majority, of "
+                f"{listed(leaderless)}, where there is no leader to ask: --force accepts that it "
+                "may then need `queue repair`"
             )
         if drains and at_risk:
             at_risk = await self._beyond_moving(node, at_risk)
@@ -179,9 +180,9 @@ class Removal:
                     "the node is still needed: it leaves when it has returned, or if asked again"
                 )
                 return {"warnings": [warning], "leaving": True}
-            is_needed = await self._may_be_needed(node) or not (force or await self._has_proof())
+            can_go = not await self._may_be_needed(node) and (force or await self._has_proof(node))
             check()
-            if is_needed or self._links.is_in_service(node) or self._at_risk(node, drains=False):
+            if not can_go or self._links.is_in_service(node) or self._at_risk(node, drains=False):
                 await asyncio.sleep(POLL_S)
                 continue
             try:
@@ -200,23 +201,19 @@ class Removal:
         answers = await self._calls.call_each(leaders, RELIES_ON(node))
         return any(answers.get(leader, True) for leader in leaders)
 
-    async def _has_proof(self) -> bool:
-        """That the leaders which had no need of a node are those of every queue, and current."""
-        return await self._leader_proof.covers_elections() and self._knows_all_voters()
+    async def _has_proof(self, node: str) -> bool:
+        """That the leaders which had no need of it are those of every queue, and current."""
+        return await self._leader_proof.covers_elections() and self._all_are_led(node)
 
-    def _knows_all_voters(self) -> bool:
-        return not (self._leaderless() or self._is_behind())
+    def _all_are_led(self, node: str) -> bool:
+        """Whether each queue that may have a replica there has a leader."""
+        return not (self._metadata.queues_that_may_need(node) or self._is_behind())
 
     def _is_behind(self) -> bool:
         """Whether it may not know of every queue. The lease is no test of that, since a removal may
         be what brings the lease back."""
         own, reports = self._metadata.catalog_state, self._metadata.reports.of_peers.values()
         return not own.trusted or any(report.catalog_index > own.index for report in reports)
-
-    def _leaderless(self) -> list[QueueDefinition]:
-        """The queues whose voters are unknown. The catalog says only which they should become."""
-        voting = [queue for queue in self._catalog.queues.values() if queue.has_voters]
-        return [queue for queue in voting if not self._metadata.is_led(queue.id)]
 
     async def _restore_cluster_groups(self, force: bool, force_best: ForceBest) -> list[str]:
         warnings = []

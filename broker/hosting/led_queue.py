@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, cast
 
 import msgpack
 
+from broker.catalog import commands as catalog_commands
 from broker.forwarding.forwarders import Forwarders
 from broker.hosting.dormant import Woken
 from broker.hosting.headroom import Headroom
@@ -15,7 +16,7 @@ from broker.hosting.hosted import HostedReplica
 from broker.hosting.letter_routes import LetterRoutes
 from broker.hosting.rows import Summary, fingerprint
 from broker.hosting.stats import DROP_CAUSES, NOTHING, Readings
-from broker.metadata.metadata import Metadata, eventually
+from broker.metadata.metadata import Metadata
 from broker.meters import Meter, Meters
 from broker.peers import wire
 from broker.peers.links import Links
@@ -137,11 +138,24 @@ class LedQueue:
             self.propose(commands.Remove(dropped.bounds), lambda _: self.start())
         elif state.transient and self.settings.persists_all:  # It is no longer a classic queue.
             self.propose(commands.Persist(), lambda _: self.start())
+        elif not self._is_repair_noted():
+            self.spawn(self._note_repair())
         elif self._must_move_first():
             self.later(MOVE_POLL_S, self.start)
         else:
             replica.is_warm = True
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
+
+    def _is_repair_noted(self) -> bool:
+        return self._metadata.catalog.incarnation_of(self.id) >= self.incarnation
+
+    async def _note_repair(self) -> None:
+        """Most nodes may be lost and yet to be removed, so it is enough that this one has heard."""
+        note = catalog_commands.NoteRepair(self.id, self.incarnation)
+        noting = self._tasks.spawn(self._metadata.change_catalog_eventually(note))
+        await self._metadata.changed.until(self._is_repair_noted)
+        noting.cancel()
+        self.later(0, self.start)
 
     def _must_move_first(self) -> bool:
         """A node that may be leaving takes no queue's first message. It may have founded the queue
@@ -405,8 +419,8 @@ class LedQueue:
             self.mover.wake()
 
     def on_tombstone(self) -> None:
-        delete = partial(self._metadata.delete_ended_queue, self.id, self.incarnation)
-        self.spawn(eventually(delete))
+        delete = catalog_commands.DeleteQueue(self.id, ended_in=self.incarnation)
+        self.spawn(self._metadata.change_catalog_eventually(delete))
 
 
 class _Timer:

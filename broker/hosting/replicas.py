@@ -430,13 +430,15 @@ class Replicas:
         return leader.replica.roster.voters if leader and leader.roster_is_committed else None
 
     async def _relies_on(self, node: str) -> bool:
-        """Whether a group led from here would have no majority in reach without that node."""
+        """Whether a group led from here would have no majority in reach without that node. While
+        the node is in reach, it may be the only one that answers, or that has the bodies."""
         rosters = (it.replica.roster for it in self.hosted.values() if it.replica.leader)
         groups = {tuple(roster.voters) for roster in rosters}
         groups.update(row.voters for row in self._stores.rows.by_id.values())
         doubted = {node, *self._links.overdue()}  # A slow link may outlast its node.
         return any(
-            sum(self._links.reachable(n) for n in voters if n not in doubted) <= len(voters) // 2
+            self._links.reachable(node)
+            or sum(self._links.reachable(n) for n in voters if n not in doubted) <= len(voters) // 2
             for voters in groups
             if node in voters
         )

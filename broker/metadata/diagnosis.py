@@ -72,6 +72,14 @@ class Diagnosis:
         # Only its replicas know which rule a conversion has reached.
         return list(dict.fromkeys([*recorded, *queue.nodes])) if queue.conversion else recorded
 
+    def may_have_a_replica(self, queue: QueueDefinition, node: str) -> bool:
+        """Only a leader knows a queue's voters: the catalog says which they should become. And a
+        mirror that was dropped may have all that is left, if the master is lost."""
+        if queue.has_voters or node in self.holders(queue):
+            return True
+        dropped = (mirror.node for mirror in self._membership.record_of(queue).lapsed)
+        return self._catalog.mirroring(queue.id) is not None and node in dropped
+
     def why_leaderless(self, queue: QueueDefinition) -> Unavailable:
         """QueueDown if only an operator or a node's return can help, so waiting is pointless."""
         label = self.label(queue.id)

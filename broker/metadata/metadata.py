@@ -1,12 +1,13 @@
 """Puts together what a node knows about its cluster."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from broker.catalog.catalog import Catalog
-from broker.catalog.commands import Command, DeleteQueue
+from broker.catalog.commands import Command
+from broker.catalog.definitions import QueueDefinition
 from broker.metadata.diagnosis import Diagnosis
 from broker.metadata.identity import Identity, IdentityFile
 from broker.metadata.lease import CatalogLease
@@ -124,6 +125,11 @@ class Metadata:
         lead = self._directory.lead(queue_id)
         return lead is not None and lead.reign >= self.membership.recorded_reign(queue_id)
 
+    def queues_that_may_need(self, node: str) -> list[QueueDefinition]:
+        """The durable ones that may have a replica there, and have no leader to say otherwise."""
+        unled = (q for q in self.catalog.queues.values() if q.durable and not self.is_led(q.id))
+        return [queue for queue in unled if self.diagnosis.may_have_a_replica(queue, node)]
+
     def may_be_leaving(self) -> bool:
         """The order to leave is committed before the removal is proposed. A node that was away
         meanwhile is behind its peers, and any other has given up its replica of membership."""
@@ -162,19 +168,6 @@ class Metadata:
         await asyncio.sleep(0)  # Lets this node act on the change before the caller goes on.
         return result
 
-    async def delete_ended_queue(self, queue_id: int, incarnation: int) -> None:
-        """For a queue with a tombstone in that incarnation. A replica that a repair has given up
-        can log one alone, and must not take its successor along. Raises Unavailable."""
-
-        def check() -> None:
-            if doubt := self.lease.doubt():
-                raise Unavailable(doubt)
-            if self.membership.recorded_incarnation(queue_id) > incarnation:
-                raise Unavailable(f"{self.label(queue_id)} has been repaired meanwhile")
-
-        await self.lease.acquire()
-        await self.change_catalog(DeleteQueue(queue_id), check)
-
     async def swap_record(self, queue_id: int, record: MirrorRecord, patient: bool = True) -> bool:
         """Returns whether that record now stands. Raises NotFound for a deleted queue."""
         while queue_id in self.catalog.queues:
@@ -190,14 +183,10 @@ class Metadata:
         return self.catalog_state.index > index
 
     async def change_catalog_eventually(self, command: Command) -> None:
-        await eventually(partial(self.change_catalog, command))
-
-
-async def eventually(change: Callable[[], Awaitable[object]]) -> None:
-    """For a change that has no client to report to. It waits out any loss of the catalog."""
-    while True:
-        try:
-            await change()
-            return
-        except Unavailable:
-            await asyncio.sleep(RETRY_S)
+        """For a change that has no client to report to. It waits out any loss of the catalog."""
+        while True:
+            try:
+                await self.change_catalog(command)
+                return
+            except Unavailable:
+                await asyncio.sleep(RETRY_S)

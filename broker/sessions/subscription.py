@@ -7,6 +7,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from broker.catalog import commands
 from broker.forwarding.forwarder import Forwarder, Nack
 from broker.protocol.errors import BrokerError, Unavailable, error_from
 from broker.protocol.message import Delivery, Settlement
@@ -357,8 +358,8 @@ class QueueSubscription:
             self.close()
         if self._ended_in is not None:  # So that the client finds it gone.
             with suppress(Unavailable):  # Its leader goes on trying.
-                metadata = self._channel.messaging.metadata
-                await metadata.delete_ended_queue(self.queue_id, self._ended_in)
+                delete = commands.DeleteQueue(self.queue_id, ended_in=self._ended_in)
+                await self._channel.messaging.metadata.change_catalog(delete)
 
     def _release_buffer(self) -> None:
         unseen = Ranges()

@@ -1,20 +1,22 @@
 """A leader that has yet to learn of its successors is no reason to give up their nodes."""
 
 import asyncio
-from contextlib import suppress
 from typing import NamedTuple
 
 import pytest
 
-from broker.client import BrokerError
 from broker.peers import wire
-from broker.storage.errors import StorageError
 from tests.simulation.steps.mirrors import mirror
 from tests.simulation.steps.moments import until_at_once
+from tests.simulation.steps.removals import (
+    barred,
+    bystanders,
+    fence,
+    quorum_queue_on,
+    try_to_remove,
+)
 from tests.simulator.cluster import address_of, story
 from tests.simulator.traffic import Traffic
-
-ALONE = {"x-quorum-initial-group-size": 1}
 
 
 class Moved(NamedTuple):
@@ -24,32 +26,6 @@ class Moved(NamedTuple):
     old: str
     heirs: str  # Only they will have its messages.
     asked: str
-
-
-def bystanders(cluster):
-    """They lead neither the catalog nor membership, so they do not set an old leader right."""
-
-    def leads(name):
-        return any(map(cluster[name].node.directory.leads, (wire.CATALOG, wire.MEMBERSHIP)))
-
-    return "".join(name for name in cluster.names if not leads(name))
-
-
-def barred(cluster, via):
-    return sorted(cluster[via].node.metadata.membership.removed.values())
-
-
-async def quorum_queue_on(cluster, founder, others):
-    orders = await cluster.declare("orders", type="quorum", node=founder, arguments=ALONE)
-    for name in others:
-        await cluster.call("queue.add_member", name="orders", node=name)
-    await cluster.until_shown("orders", leader=founder, synchronised=[founder, *others])
-    return orders
-
-
-async def fence(cluster, name):
-    replicas = cluster[name].node.replicas
-    replicas.fence(replicas.hosted[cluster.queue_id("orders")], StorageError("a bad block"))
 
 
 async def move_a_mirrored_queue(cluster):
@@ -151,13 +127,8 @@ async def test_empty_namesakes_of_the_heirs_wait(cluster, move):
 async def test_the_heirs_are_not_removed_without_force(cluster, move):
     moved = await move(cluster)
     await lose_the_heirs(cluster, moved)
-
-    async def remove(name):
-        with suppress(BrokerError):
-            await cluster.call("node.remove", via=moved.asked, name=name)
-
     await wake_the_old_leader(cluster, moved)
-    await asyncio.gather(*map(remove, moved.heirs))
+    await asyncio.gather(*(try_to_remove(cluster, it, moved.asked) for it in moved.heirs))
     await assert_the_heirs_return_whole(cluster, moved)
 
 
@@ -201,7 +172,7 @@ async def test_a_long_list_of_damaged_replicas_ties_no_node_to_other_queues(clus
 @story(nodes=5, seeds=2)
 async def test_a_true_leader_counts_though_the_catalog_wants_its_queue_elsewhere(cluster):
     home = bystanders(cluster)[0]
-    orders = await cluster.declare("orders", type="quorum", node=home, arguments=ALONE)
+    orders = await quorum_queue_on(cluster, home, "")
     await orders.confirm(10)
     metadata, queue_id = cluster[home].node.metadata, cluster.queue_id("orders")
     queues, own = metadata.catalog.queues, cluster[home].node.id

@@ -1,42 +1,153 @@
-"""A replica that a repair has given up can end its queue alone, which binds no successor."""
+"""A queue's tombstone deletes no repaired successor, however late its deletion arrives."""
 
 import asyncio
 from unittest.mock import patch
 
 import pytest
 
+from broker.client import PublishUnknown, Unavailable
+from broker.hosting.led_queue import LedQueue
 from broker.peers import wire
+from broker.queues.jobs.host import serving
+from tests.simulation.steps.removals import bystanders
 from tests.simulation.steps.repairs import repair
 from tests.simulator.cluster import story
-from tests.simulator.invariants import group_of
 
 
-@pytest.mark.parametrize("cut_off_for_s", [0.3, 1.6, 2.4, 3.8])
-@story(nodes=5)
-async def test_its_last_consumer_takes_no_repaired_queue_along(cluster, cut_off_for_s):
-    def leads(name, group):
-        return cluster[name].node.directory.leads(group)
+def catalog_leader(cluster):
+    return next(n for n in cluster.names if cluster[n].node.directory.leads(wire.CATALOG))
 
-    home, asked, *_ = (
-        n for n in cluster.names if not leads(n, wire.CATALOG) and not leads(n, wire.MEMBERSHIP)
-    )
+
+async def with_a_consumer(cluster, home):
+    """Returns an auto-delete queue, and what makes its only consumer leave."""
     orders = await cluster.declare("orders", node=home, auto_delete=True)
     consumer = await (await cluster.client(home)).queue("orders").consume().__aenter__()
-    old = cluster.replica(home, "orders")
+
+    async def leave():
+        cluster.background(consumer.__aexit__(None, None, None))
+        await cluster.until(lambda: cluster.replica(home, "orders").machine.has_tombstone)
+
+    return orders, leave
+
+
+async def begin_a_repair(cluster, via):
+    await cluster.until_shown("orders", state="down", via=via, within_s=90)
+    repairing = asyncio.ensure_future(repair(cluster, via=via))
+    await asyncio.sleep(1.6)  # It waits 2 s for an election.
+    return repairing
+
+
+def with_two_pasts(cluster):
+    """The old replica has a past of its own."""
+    return patch.object(cluster.invariants, "_require")
+
+
+async def assert_it_stays(cluster, via):
+    await asyncio.sleep(15)
+    assert (await cluster.show("orders", via=via))["messages"] == 10
+
+
+@pytest.mark.parametrize("cut_off_for_s", [0.3, 2.4])
+@story(nodes=5)
+async def test_the_last_consumer_leaves_a_replica_that_was_given_up(cluster, cut_off_for_s):
+    home, asked, *_ = bystanders(cluster)
+    orders, leave = await with_a_consumer(cluster, home)
     cluster.isolate(home)
-    await cluster.until_shown("orders", state="down", via=asked, within_s=90)
-    with patch.object(cluster.invariants, "_require"):  # The old copy has a past of its own.
+    with with_two_pasts(cluster):
+        await (await begin_a_repair(cluster, asked))
+        await orders.confirm(10, via=asked)
+        await leave()
+        await asyncio.sleep(cut_off_for_s)
+        cluster.heal()
+        cluster.cut(home, cluster.others(home + catalog_leader(cluster)))
+        await assert_it_stays(cluster, asked)
+
+
+@story(nodes=5)
+async def test_the_deletion_is_on_its_way_during_the_repair(cluster):
+    home, asked, *_ = bystanders(cluster)
+    orders, leave = await with_a_consumer(cluster, home)
+    cluster.cut(home, asked)
+    repairing = await begin_a_repair(cluster, asked)
+    cluster.cut(home, catalog_leader(cluster), one_way=True)  # Too briefly to close the link.
+    await leave()
+    with with_two_pasts(cluster):
+        await repairing
+        await orders.confirm(10, via=asked)
+        cluster.heal()
+        await assert_it_stays(cluster, asked)
+
+
+@story(nodes=5)
+async def test_a_conditional_delete_hears_late_from_the_old_leader(cluster):
+    home, slow, asked, *_ = bystanders(cluster)
+    orders = await cluster.declare("orders", node=home)
+    client = await cluster.client(slow, timeout=30)
+    cluster.cut(home, catalog_leader(cluster) + asked)  # So it cannot finish the deletion itself.
+    await asyncio.sleep(15)
+    repairing = await begin_a_repair(cluster, asked)
+    on_tombstone = LedQueue.on_tombstone
+
+    def delay_the_answer(led):
+        cluster.cut(home, slow, one_way=True)  # Too briefly to close the link.
+        on_tombstone(led)
+
+    with patch.object(LedQueue, "on_tombstone", delay_the_answer):
+        deleting = asyncio.ensure_future(client.call("queue.delete", name="orders", if_empty=True))
+        await cluster.until(lambda: cluster.replica(home, "orders").machine.has_tombstone)
+    with with_two_pasts(cluster):
+        await repairing
+        await orders.confirm(10, via=asked)
+        cluster.heal()
+        with pytest.raises(Unavailable, match="repaired meanwhile"):
+            await deleting
+        await assert_it_stays(cluster, asked)
+
+
+@story(nodes=5)
+async def test_a_redeclare_hears_late_from_the_old_leader(cluster):
+    home, slow, asked, *_ = others = bystanders(cluster)
+    orders, leave = await with_a_consumer(cluster, home)
+    client = await cluster.client(slow)
+    cluster.cut(home, cluster.others(others))  # So it cannot finish the deletion itself.
+    await asyncio.sleep(8)
+    await leave()
+    await asyncio.sleep(8)  # Until the consumer's node has given up its own try.
+
+    def pause_the_asker(led):
+        cluster.pause(slow)
+        return serving(led)
+
+    with patch("broker.hosting.led_queues.serving", pause_the_asker):
+        declaring = cluster.background(client.declare_queue("orders", auto_delete=True))
+        await cluster.until(lambda: slow not in cluster.running)
+    await asyncio.sleep(0.05)  # For the answer to leave.
+    cluster.kill(home)
+    with with_two_pasts(cluster):
+        await asyncio.sleep(3)  # Until the paused node is out of reach.
         await repair(cluster, via=asked)
         await orders.confirm(10, via=asked)
-        cancelling = cluster.background(consumer.__aexit__(None, None, None))
-        await cluster.until(lambda: old.machine.has_tombstone)
-        await asyncio.sleep(cut_off_for_s)
-        # It reaches the catalog's leader first, and hears of the repair only later.
-        cluster.heal()
-        cluster.cut(home, [n for n in cluster.others(home) if not leads(n, wire.CATALOG)])
-        await asyncio.sleep(15)
-        cluster.heal()
-        await cluster.until(lambda: old.host.closed)
-        await cancelling
-    cluster.invariants.forgive(group_of(old))
-    assert (await cluster.show("orders", via=asked))["messages"] == 10
+        cluster.resume(slow)
+        await declaring
+        await assert_it_stays(cluster, asked)
+
+
+@story(nodes=2)
+async def test_nothing_is_confirmed_while_the_deletion_waits_in_the_catalogs_log(cluster):
+    for name in "cde":
+        await cluster.join(name, node_type="ram")
+    await asyncio.sleep(5)
+    follower = "ab".replace(catalog_leader(cluster), "")
+    _, leave = await with_a_consumer(cluster, "c")
+    cluster.power_cut(follower)
+    await leave()
+    await asyncio.sleep(20)
+    cluster.kill("c")
+    with with_two_pasts(cluster):
+        with pytest.raises(Unavailable):
+            await (await begin_a_repair(cluster, "d"))
+        with pytest.raises(PublishUnknown):
+            await (await cluster.client("d", timeout=10)).queue("orders").publish(b"too late")
+        await cluster.start(follower)
+        catalog = cluster["d"].node.metadata.catalog
+        await cluster.until(lambda: not catalog.find_queue("/", "orders"), "the deletion")

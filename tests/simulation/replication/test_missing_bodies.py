@@ -2,26 +2,9 @@
 
 import asyncio
 
-import pytest
-
-from broker.replication.backfill import Backfill
 from tests.simulation.steps.disks import IN_SEGMENTS
 from tests.simulator.cluster import story
-from tests.simulator.loop import current_host
 from tests.simulator.upheavals import SHORT_LOG
-
-
-@pytest.fixture
-def withholding(monkeypatch):
-    """The nodes that leave a request for bodies unanswered."""
-    names, on_fetch = set(), Backfill.on_fetch
-
-    def answer_unless_withholding(backfill, *request):
-        if current_host().name not in names:
-            on_fetch(backfill, *request)
-
-    monkeypatch.setattr(Backfill, "on_fetch", answer_unless_withholding)
-    return names
 
 
 async def with_bodies_missing_on_c(cluster, withholding):
