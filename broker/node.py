@@ -117,7 +117,10 @@ class Node:
         self.links = Links(self.id, config, dialler, membership, self, self._turn)
         self.calls = Calls(self.links, self._tasks, config.operation_timeout_s)
         self.directory = Directory(
-            self.links, self._turn, membership.recorded_incarnation, self._on_leaders_changed
+            self.links,
+            self._turn,
+            lambda group: self.metadata.last_repair(group),
+            self._on_leaders_changed,
         )
         self._identity_file = IdentityFile(self._disk, self.on_fatal)
         self.metadata = Metadata(

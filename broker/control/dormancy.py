@@ -214,7 +214,7 @@ class Dormancy:
         )
 
     def _has_missed_a_repair(self, queue_id: int, row: Row) -> bool:
-        return self._membership.recorded_incarnation(queue_id) > incarnation_of(row.reign)
+        return self._metadata.last_repair(queue_id) > incarnation_of(row.reign)
 
     async def keep_waking(self) -> None:
         """Those that are due go first. A replica that is not the keeper looks again a little later,

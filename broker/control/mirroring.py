@@ -84,6 +84,7 @@ class MirrorKeeper:
         """Under the majority rule: whether the record names this leader alone. If not, ask for it.
 
         Nobody keeps a quorum queue's record, so it may name replicas that fell behind long ago.
+        Dropped mirrors go from it too, or their nodes would count as needed whenever it is down.
         """
         record = self._membership.record_of(queue)
         own = RecordedReplica(self._id, leader.replica.log.replica_id, True)
@@ -91,7 +92,7 @@ class MirrorKeeper:
         # And after a conversion, nothing else shows that an elected leader has been replaced.
         is_plain = not queue.conversion and self._placement.mirroring(queue) is None
         is_final = record.epoch >= leader.term or is_plain
-        if record.master == own and not record.mirrors and is_final:
+        if record.master == own and not (record.mirrors or record.lapsed) and is_final:
             return True
         if record.epoch > leader.term:
             leader.replica.step_down()

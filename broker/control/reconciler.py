@@ -190,11 +190,11 @@ class Reconciler:
         lead = self._directory.lead(self._hosted.group)
         record = self._membership.record_of(queue) if queue else None
         announced = incarnation_of(lead.reign) if lead else 0
-        latest = max(announced, record.incarnation if record else 0)
+        latest = max(announced, self._metadata.last_repair(queue.id) if queue else 0)
         if latest <= replica.incarnation and not (record and self._lost_to_format_1(record)):
             return False
         own = self._id, replica.log.replica_id
-        if record and record.master[:2] == own and record.incarnation > announced:
+        if record and record.master[:2] == own and record.incarnation == latest > announced:
             # The repair chose this very replica, and was cut short.
             self._hosted.run(replica.force_sole, record.incarnation, record.epoch)
         elif announced > replica.incarnation or not latest:

@@ -105,7 +105,7 @@ class ForcedRecovery:
         `witnesses` were in reach when the order was given. The operator has not given up their
         replicas, so each must answer. `check` raises if the caller's reasons may be out of date.
         """
-        last_repair = self._membership.recorded_incarnation(group)
+        last_repair = self._metadata.last_repair(group)
         survivors = await self._survivors(group, witnesses)
         if group > 0 and not all(standing.is_running for standing in survivors.values()):
             await self._salvage(group, survivors, check, may_end_empty=fallback is not None)

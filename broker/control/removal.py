@@ -271,6 +271,8 @@ class Removal:
             check()
             if queue.id not in self._catalog.queues:
                 return f"{label} was deleted meanwhile"
+            if self._catalog.incarnation_of(queue.id) > queue.incarnation:
+                return f"{label} was repaired meanwhile"
             return f"{label} stays down until `queue repair --accept-loss`: {error}"
         if best:
             name = quoted(self._membership.name_of(best))
@@ -279,8 +281,11 @@ class Removal:
 
     async def _delete(self, queue: QueueDefinition, check: Check) -> None:
         """Most nodes may be lost and yet to be removed, so it is enough that this one has heard."""
+        delete = commands.DeleteQueue(queue.id, ended_in=queue.incarnation)
         try:
-            await self._metadata.catalog_state.change(commands.DeleteQueue(queue.id), check=check)
+            await self._metadata.catalog_state.change(delete, check=check)
         except Unavailable:
             if queue.id in self._catalog.queues:
                 raise
+        if self._catalog.incarnation_of(queue.id) > queue.incarnation:
+            raise Unavailable(f"{self._metadata.label(queue.id)} has been repaired meanwhile")

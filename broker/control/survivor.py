@@ -244,7 +244,7 @@ class Survivor:
         hosted = await self._heir(group)
         # A slow disk may have taken any time, and what was confirmed meanwhile must stand.
         lead = self._directory.lead(group)
-        if lead or self._membership.recorded_incarnation(group) > last_repair:
+        if lead or self._metadata.last_repair(group) > last_repair:
             if is_new and hosted.replica.log.last_index == 0:
                 replicas.discard(group)
             if lead:
@@ -287,13 +287,14 @@ class Survivor:
         replica = hosted.replica
         queue = self._catalog.queues.get(hosted.group)
         # The clock ranks this above an earlier repair that neither the replica nor a record knows.
-        incarnation = max(replica.incarnation + 1, self._wall_ms() // 1000)
+        known = max(replica.incarnation, self._metadata.last_repair(hosted.group))
+        incarnation = max(known + 1, self._wall_ms() // 1000)
         if not queue or not (self._directory.lead(wire.MEMBERSHIP) or _may_lead_alone(queue)):
             return incarnation, 0
         record = self._membership.record_of(queue)
         own = RecordedReplica(self._id, replica.log.replica_id, True)
         alone = record.promoting(own, replica.log.term, lambda _: False)
-        alone = alone._replace(incarnation=max(incarnation, record.incarnation + 1))
+        alone = alone._replace(lapsed=(), incarnation=max(incarnation, record.incarnation + 1))
         if not await self._metadata.swap_record(queue.id, alone):
             raise Unavailable("the queue changed meanwhile: try again")
         return alone.incarnation, alone.epoch

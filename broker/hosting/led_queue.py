@@ -43,7 +43,7 @@ P = ParamSpec("P")
 logger = logging.getLogger("broker.queues")
 
 READ_BYTES_MAX = 1 << 20
-MOVE_POLL_S = 0.25
+START_POLL_S = 0.25
 _pack = msgpack.Packer().pack
 
 
@@ -122,6 +122,12 @@ class LedQueue:
         return self.meter in self._meters.busy
 
     def start(self) -> None:
+        if self._metadata.catalog.incarnation_of(self.id) < self.incarnation:
+            note = catalog_commands.NoteRepair(self.id, self.incarnation)
+            self.spawn(self._metadata.change_catalog_eventually(note))
+        self._prepare()
+
+    def _prepare(self) -> None:
         """First log what this replica cannot serve, then serve the rest."""
         replica, state = self._replica, self.state
         alone_or_master = replica.roster.rule is Rule.MIRROR or replica.roster.is_sole
@@ -131,31 +137,29 @@ class LedQueue:
             logger.warning(
                 "%s has lost %d messages in all", self.label, state.lost + len(self.missing)
             )
-            self.propose(commands.Lose(self.missing.bounds, state.gap_sum), lambda _: self.start())
+            self.propose(
+                commands.Lose(self.missing.bounds, state.gap_sum), lambda _: self._prepare()
+            )
         elif state.transient and replica.may_lack_entries and not may_have_persisted:
             # The log may lack their deliveries and acks, so no change of type saves them.
             dropped = state.transient.head(MESSAGES_PER_SLICE)
-            self.propose(commands.Remove(dropped.bounds), lambda _: self.start())
+            self.propose(commands.Remove(dropped.bounds), lambda _: self._prepare())
         elif state.transient and self.settings.persists_all:  # It is no longer a classic queue.
-            self.propose(commands.Persist(), lambda _: self.start())
-        elif not self._is_repair_noted():
-            self.spawn(self._note_repair())
-        elif self._must_move_first():
-            self.later(MOVE_POLL_S, self.start)
+            self.propose(commands.Persist(), lambda _: self._prepare())
+        elif self._must_note_its_repair() or self._must_move_first():
+            self.later(START_POLL_S, self._prepare)
         else:
             replica.is_warm = True
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
-    def _is_repair_noted(self) -> bool:
-        return self._metadata.catalog.incarnation_of(self.id) >= self.incarnation
-
-    async def _note_repair(self) -> None:
-        """Most nodes may be lost and yet to be removed, so it is enough that this one has heard."""
-        note = catalog_commands.NoteRepair(self.id, self.incarnation)
-        noting = self._tasks.spawn(self._metadata.change_catalog_eventually(note))
-        await self._metadata.changed.until(self._is_repair_noted)
-        noting.cancel()
-        self.later(0, self.start)
+    def _must_note_its_repair(self) -> bool:
+        """The survivor of two nodes cannot change the catalog. But it repairs without a record only
+        a queue that needed its vote, so it has logged any tombstone itself."""
+        membership = self._metadata.membership
+        if self._metadata.catalog.incarnation_of(self.id) >= self.incarnation:
+            return False
+        is_recorded = membership.recorded_incarnation(self.id) >= self.incarnation
+        return is_recorded or len(membership.nodes) > 2
 
     def _must_move_first(self) -> bool:
         """A node that may be leaving takes no queue's first message. It may have founded the queue
@@ -251,6 +255,9 @@ class LedQueue:
             self._early.append((node, message))
 
     def on_definition_changed(self) -> None:
+        if self.queue and self._must_note_its_repair():  # A forced recovery has lost the note.
+            self.run(self._replica.step_down)
+            return
         settings = self._metadata.catalog.settings(self.id)
         if settings != self.settings:
             begins_to_persist = settings.persists_all and not self.settings.persists_all

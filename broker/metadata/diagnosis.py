@@ -77,8 +77,7 @@ class Diagnosis:
         mirror that was dropped may have all that is left, if the master is lost."""
         if queue.has_voters or node in self.holders(queue):
             return True
-        dropped = (mirror.node for mirror in self._membership.record_of(queue).lapsed)
-        return self._catalog.mirroring(queue.id) is not None and node in dropped
+        return any(mirror.node == node for mirror in self._membership.record_of(queue).lapsed)
 
     def why_leaderless(self, queue: QueueDefinition) -> Unavailable:
         """QueueDown if only an operator or a node's return can help, so waiting is pointless."""

@@ -125,6 +125,12 @@ class Metadata:
         lead = self._directory.lead(queue_id)
         return lead is not None and lead.reign >= self.membership.recorded_reign(queue_id)
 
+    def last_repair(self, queue_id: int) -> int:
+        """Its incarnation. A quorum queue can be repaired without its record, and any repair is
+        noted in the catalog only as it comes to serve."""
+        recorded = self.membership.recorded_incarnation(queue_id)
+        return max(recorded, self.catalog.incarnation_of(queue_id))
+
     def queues_that_may_need(self, node: str) -> list[QueueDefinition]:
         """The durable ones that may have a replica there, and have no leader to say otherwise."""
         unled = (q for q in self.catalog.queues.values() if q.durable and not self.is_led(q.id))

@@ -24,7 +24,7 @@ class MirrorRecord(NamedTuple):
     master: RecordedReplica
     mirrors: tuple[RecordedReplica, ...]  # Oldest first.
     shut_down: bool = False  # The master left in good order, with nobody synchronised.
-    # Replicas that were synchronised, and have since been dropped or have a gap to close.
+    # Replicas that have been dropped, or were synchronised and have a gap to close.
     lapsed: tuple[RecordedReplica, ...] = ()
     incarnation: int = 0  # That of the queue's last repair, whatever its type; see `reign.py`.
 
@@ -42,7 +42,8 @@ class MirrorRecord(NamedTuple):
         return {mirror.node: mirror.replica_id for mirror in self.mirrors}
 
     def has_lapsed(self, node: str, replica_id: int) -> bool:
-        return any(each[:2] == (node, replica_id) for each in self.lapsed)
+        """Whether it was synchronised, and is not now."""
+        return RecordedReplica(node, replica_id, True) in self.lapsed
 
     def heirs(self, unsynchronised_too: bool) -> list[RecordedReplica]:
         """The mirrors that may be promoted, in order."""
@@ -62,7 +63,9 @@ class MirrorRecord(NamedTuple):
     def _next(
         self, epoch: int, master: RecordedReplica, mirrors: tuple[RecordedReplica, ...]
     ) -> "MirrorRecord":
-        lapsed = {each.node: each for each in (*self.lapsed, self.master, *self.heirs(False))}
+        dropped = [each for each in self.mirrors if each not in mirrors]
+        whole = (self.master._replace(synchronised=True), *self.heirs(False))
+        lapsed = {each.node: each for each in (*dropped, *self.lapsed, *whole)}
         for each in (master, *mirrors):
             old = lapsed.get(each.node)
             if old and (each is master or each.synchronised or each.replica_id != old.replica_id):

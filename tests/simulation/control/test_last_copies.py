@@ -48,32 +48,91 @@ async def test_a_voter_that_only_the_asked_node_misses_stays(cluster, withholdin
     assert len(await orders.drain(via="c")) == 21
 
 
-@pytest.mark.parametrize("way", ["remove", "namesake"])
-@pytest.mark.parametrize("master", ["damaged", "lost"])
-@story(nodes=5)
-async def test_a_dropped_mirror_stays_while_its_queue_has_no_master(cluster, master, way):
-    await mirror(cluster, "nodes", ["a", "b"])
-    orders = await cluster.declare("orders", node="a")
-    await orders.confirm(10, via="c")
+async def drop_b(cluster):
     cluster.kill("b")
-    record = cluster["c"].node.metadata.membership.mirrors
-    await cluster.until(lambda: (it := record.get(cluster.queue_id("orders"))) and it.lapsed)
-    if master == "damaged":
-        cluster["a"].host.spawn(fence(cluster, "a"))
-    else:
-        cluster.kill("a")
-        cluster.wipe("a")
+    records, queue_id = cluster["c"].node.metadata.membership.mirrors, cluster.queue_id("orders")
+    await cluster.until(lambda: (record := records.get(queue_id)) and not record.mirrors)
+
+
+async def lose_a(cluster):
+    cluster.kill("a")
+    cluster.wipe("a")
     await cluster.until_shown("orders", leader=None, via="c")
-    if way == "remove":
-        await try_to_remove(cluster, "b", "c")
-    else:
-        real = cluster.copy_directory("b")
-        cluster.wipe("b")
-        await cluster.start("b", peers=(), join=address_of("c"))
-        await asyncio.sleep(10)
-        cluster.kill("b")
-        cluster.restore_directory("b", real)
+
+
+async def with_b_dropped(cluster):
+    await mirror(cluster, "nodes", ["a", "b"])
+    await (await cluster.declare("orders", node="a")).confirm(10, via="c")
+    await drop_b(cluster)
+
+
+async def the_master_is_lost(cluster):
+    await with_b_dropped(cluster)
+    await lose_a(cluster)
+
+
+async def the_master_is_damaged(cluster):
+    await with_b_dropped(cluster)
+    cluster["a"].host.spawn(fence(cluster, "a"))
+    await cluster.until_shown("orders", leader=None, via="c")
+
+
+async def the_policy_goes_after_the_master(cluster):
+    await the_master_is_lost(cluster)
+    await cluster.call("policy.delete", via="c", name="ha")
+
+
+async def the_mirror_was_unsynchronised(cluster):
+    orders = await cluster.declare("orders", node="a")
+    await orders.confirm(1, via="c")
+    await mirror(cluster, "nodes", ["a", "b"], sync_mode="manual")
+    await cluster.until_shown("orders", members=["a", "b"], synchronised=["a"])
+    await orders.confirm(10, via="c")
+    await drop_b(cluster)
+    await lose_a(cluster)
+
+
+async def by_removal(cluster):
+    await try_to_remove(cluster, "b", "c")
+
+
+async def by_a_namesake(cluster):
+    real = cluster.copy_directory("b")
+    cluster.wipe("b")
+    await cluster.start("b", peers=(), join=address_of("c"))
+    await asyncio.sleep(10)
+    cluster.kill("b")
+    cluster.restore_directory("b", real)
+
+
+@pytest.mark.parametrize("try_to_bar", [by_removal, by_a_namesake])
+@pytest.mark.parametrize(
+    "plight",
+    [
+        the_master_is_lost,
+        the_master_is_damaged,
+        the_policy_goes_after_the_master,
+        the_mirror_was_unsynchronised,
+    ],
+)
+@story(nodes=5)
+async def test_a_dropped_mirror_stays_while_its_queue_has_no_master(cluster, plight, try_to_bar):
+    await plight(cluster)
+    await try_to_bar(cluster)
     assert not barred(cluster, "c")
     await cluster.restart("b")
-    await cluster.call("queue.repair", via="c", name="orders", accept_loss=True)
-    assert len(await orders.drain(via="c")) == 10
+    repaired = await cluster.call("queue.repair", via="c", name="orders", accept_loss=True)
+    assert repaired["messages"] == 10
+
+
+@story(nodes=5)
+async def test_a_former_mirror_goes_once_its_queue_has_run_as_a_classic_one(cluster):
+    await mirror(cluster, "nodes", ["a", "b"])
+    await cluster.declare("orders", node="a")
+    await cluster.call("policy.delete", name="ha")
+    await cluster.until_shown("orders", members=["a"])
+    await asyncio.sleep(2)
+    cluster.kill("ab")
+    await cluster.until_shown("orders", leader=None, via="c")
+    await cluster.call("node.remove", via="c", name="b")
+    assert barred(cluster, "c") == ["b"]

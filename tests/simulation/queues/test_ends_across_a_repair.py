@@ -5,12 +5,15 @@ from unittest.mock import patch
 
 import pytest
 
+from broker.catalog.commands import DeleteQueue
 from broker.client import PublishUnknown, Unavailable
+from broker.control.removal import Removal
 from broker.hosting.led_queue import LedQueue
+from broker.metadata.metadata import Metadata
 from broker.peers import wire
 from broker.queues.jobs.host import serving
 from tests.simulation.steps.removals import bystanders
-from tests.simulation.steps.repairs import repair
+from tests.simulation.steps.repairs import repair, with_two_pasts
 from tests.simulator.cluster import story
 
 
@@ -35,11 +38,6 @@ async def begin_a_repair(cluster, via):
     repairing = asyncio.ensure_future(repair(cluster, via=via))
     await asyncio.sleep(1.6)  # It waits 2 s for an election.
     return repairing
-
-
-def with_two_pasts(cluster):
-    """The old replica has a past of its own."""
-    return patch.object(cluster.invariants, "_require")
 
 
 async def assert_it_stays(cluster, via):
@@ -151,3 +149,60 @@ async def test_nothing_is_confirmed_while_the_deletion_waits_in_the_catalogs_log
         await cluster.start(follower)
         catalog = cluster["d"].node.metadata.catalog
         await cluster.until(lambda: not catalog.find_queue("/", "orders"), "the deletion")
+
+
+@story(nodes=5)
+async def test_a_forced_removals_deletion_is_on_its_way_during_a_repair(cluster):
+    home, slow, asked, *_ = bystanders(cluster)
+    orders = await cluster.declare("orders", node=home)
+    cluster.kill(home)
+    await asyncio.sleep(10)
+    delete, reached, go_on = Removal._delete, [], []
+
+    async def delay_the_deletion(removal, *arguments):
+        reached.append(True)
+        while not go_on:
+            await asyncio.sleep(0.01)
+        await delete(removal, *arguments)
+
+    with patch.object(Removal, "_delete", delay_the_deletion), with_two_pasts(cluster):
+        remove = cluster.call("node.remove", via=slow, name=home, force=True)
+        removing = asyncio.ensure_future(remove)
+        await cluster.until(lambda: reached)
+        repairing = await begin_a_repair(cluster, asked)
+        cluster.cut(slow, catalog_leader(cluster), one_way=True)  # Too briefly to close the link.
+        go_on.append(True)
+        await repairing
+        await orders.confirm(10, via=asked)
+        cluster.heal()
+        await removing
+        await asyncio.sleep(5)
+        assert (await cluster.show("orders", via=asked))["messages"] == 10
+
+
+@story(nodes=5)
+async def test_a_forced_recovery_of_the_catalog_forgets_the_repair(cluster):
+    orders, leave = await with_a_consumer(cluster, "e")
+    cluster.cut("abc", "de")
+    with with_two_pasts(cluster):
+        await (await begin_a_repair(cluster, "c"))
+        await orders.confirm(1, via="c")
+        cluster.kill("ab")
+        for name in "ab":
+            await cluster.call("node.remove", via="d", name=name, force=True)
+        await asyncio.sleep(2)
+        change, released = Metadata.change_catalog, asyncio.Event()
+
+        async def delay_the_deletion(metadata, command, *arguments, **options):
+            while isinstance(command, DeleteQueue) and not released.is_set():
+                await asyncio.sleep(0.01)
+            return await change(metadata, command, *arguments, **options)
+
+        with patch.object(Metadata, "change_catalog", delay_the_deletion):
+            await leave()
+            cluster.heal()
+            await cluster.ready("cde")
+            await orders.confirm(10, via="c")
+            released.set()
+        await asyncio.sleep(15)
+        assert (await cluster.show("orders", via="c"))["messages"] == 11

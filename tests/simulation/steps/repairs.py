@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+from unittest.mock import patch
 
 from broker.storage.records import MARKER_BYTES, decode_entry, find_headers
 from broker.storage.segment import RECORDS_START
@@ -56,3 +57,8 @@ def spoil(disk, directory):
         return read(path, offset, size)
 
     disk.read = read
+
+
+def with_two_pasts(cluster):
+    """The replicas that a repair has given up have a past of their own."""
+    return patch.object(cluster.invariants, "_require")

@@ -26,10 +26,11 @@ def test_a_promotion_outranks_the_epoch_and_the_heirs_term_and_keeps_the_old_mas
 
 def test_a_synchronised_replica_that_is_dropped_has_lapsed_until_it_catches_up_or_is_replaced():
     dropped = RECORD.with_mirrors(5, [])
-    assert dropped.lapsed == (C,)
+    assert dropped.lapsed == (B_BEHIND, C)
+    assert dropped.has_lapsed("c", 1) and not dropped.has_lapsed("b", 1)
     assert dropped.with_mirrors(5, [C._replace(synchronised=False)]).has_lapsed("c", 1)
-    assert dropped.with_mirrors(5, [C]).lapsed == ()
-    assert dropped.with_mirrors(5, [RecordedReplica("c", 7, False)]).lapsed == ()
+    assert dropped.with_mirrors(5, [C]).lapsed == (B_BEHIND,)
+    assert dropped.with_mirrors(5, [RecordedReplica("c", 7, False)]).lapsed == (B_BEHIND,)
 
 
 def test_a_record_survives_encoding():
