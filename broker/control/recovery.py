@@ -107,6 +107,8 @@ class ForcedRecovery:
         """
         last_repair = self._metadata.last_repair(group)
         survivors = await self._survivors(group, witnesses)
+        if group > 0:
+            await self._require_cluster_groups()
         if group > 0 and not all(standing.is_running for standing in survivors.values()):
             await self._salvage(group, survivors, check, may_end_empty=fallback is not None)
             survivors = await self._survivors(group, witnesses | survivors.keys())
@@ -120,6 +122,16 @@ class ForcedRecovery:
         if (heir := best or fallback) is None:
             return None
         return await self._calls.call(heir, FORCE(group, last_repair), timeout_s=DISK_WAIT_S)
+
+    async def _require_cluster_groups(self) -> None:
+        """Membership records a queue's repair and the catalog notes it, before it can serve."""
+        try:
+            for shared in self._metadata.shared.values():
+                await shared.require_a_leader()
+        except Unavailable as error:
+            raise Unavailable(
+                f"{error}; if they are lost for good, run `broker node remove NAME --force`"
+            ) from None
 
     async def _salvage(
         self, queue_id: int, survivors: dict[str, Standing], check: Check, may_end_empty: bool

@@ -106,7 +106,7 @@ class Removal:
         )
         await self._metadata.changed.until(lambda: not self._at_risk(node, drains), ELECTION_WAIT_S)
         await self._metadata.changed.until(
-            lambda: drains or force or self._all_are_led(node), ELECTION_WAIT_S
+            lambda: drains or force or self._none_may_need(node), ELECTION_WAIT_S
         )
         check()
         if force and drains and not self._links.is_in_service(node):
@@ -129,11 +129,11 @@ class Removal:
                 f"node {quoted(name)} holds the last replica, or part of the majority, of "
                 f"{listed(at_risk)}: {remedy}, or --force accepts losing messages there"
             )
-        if not drains and not force and (leaderless := self._metadata.queues_that_may_need(node)):
+        if not drains and not force and (needy := self._metadata.queues_that_may_need(node)):
             raise PreconditionFailed(
                 f"node {quoted(name)} may hold the last replica, or part of the majority, of "
-                f"{listed(leaderless)}, where there is no leader to ask: --force accepts that it "
-                "may then need `queue repair`"
+                f"{listed(needy)}, where there is no leader to ask or a replica awaits mending: "
+                "--force accepts that it may then need `queue repair`"
             )
         if drains and at_risk:
             at_risk = await self._beyond_moving(node, at_risk)
@@ -203,10 +203,9 @@ class Removal:
 
     async def _has_proof(self, node: str) -> bool:
         """That the leaders which had no need of it are those of every queue, and current."""
-        return await self._leader_proof.covers_elections() and self._all_are_led(node)
+        return await self._leader_proof.covers_elections() and self._none_may_need(node)
 
-    def _all_are_led(self, node: str) -> bool:
-        """Whether each queue that may have a replica there has a leader."""
+    def _none_may_need(self, node: str) -> bool:
         return not (self._metadata.queues_that_may_need(node) or self._is_behind())
 
     def _is_behind(self) -> bool:

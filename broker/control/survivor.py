@@ -6,7 +6,6 @@ from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
-from broker.catalog.definitions import QueueDefinition
 from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.replicas import Replicas
@@ -46,10 +45,6 @@ class Standing(NamedTuple):
     votes: bool = False
     members: tuple[str, ...] = ()  # The nodes in its roster, if that is of its incarnation.
     failure: str = ""  # Set if an I/O error, which may pass, keeps the replica closed.
-
-
-def _may_lead_alone(queue: QueueDefinition) -> bool:
-    return queue.type != "quorum" or bool(queue.original_type) or len(queue.nodes) == 1
 
 
 def _terms_of(hosted: HostedReplica) -> Terms:
@@ -279,17 +274,14 @@ class Survivor:
             return replicas.host(group, await replicas.create(group, replica_id, Roster()))
 
     async def _record_repair(self, hosted: HostedReplica) -> tuple[int, int]:
-        """Returns the new incarnation, and the epoch of the record that names it, if one does.
-
-        Only a queue's record can stop a lost replica that needs no peer. The survivor of two nodes
-        cannot change the record, and goes on without it if every lost replica needs a peer.
-        """
+        """Returns the new incarnation and, for a queue, the epoch of the record that names it.
+        Only that record can stop a lost replica that needs no peer."""
         replica = hosted.replica
         queue = self._catalog.queues.get(hosted.group)
         # The clock ranks this above an earlier repair that neither the replica nor a record knows.
         known = max(replica.incarnation, self._metadata.last_repair(hosted.group))
         incarnation = max(known + 1, self._wall_ms() // 1000)
-        if not queue or not (self._directory.lead(wire.MEMBERSHIP) or _may_lead_alone(queue)):
+        if queue is None:
             return incarnation, 0
         record = self._membership.record_of(queue)
         own = RecordedReplica(self._id, replica.log.replica_id, True)

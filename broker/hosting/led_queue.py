@@ -122,7 +122,7 @@ class LedQueue:
         return self.meter in self._meters.busy
 
     def start(self) -> None:
-        if self._metadata.catalog.incarnation_of(self.id) < self.incarnation:
+        if self._must_note_its_repair():
             note = catalog_commands.NoteRepair(self.id, self.incarnation)
             self.spawn(self._metadata.change_catalog_eventually(note))
         self._prepare()
@@ -153,13 +153,7 @@ class LedQueue:
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
     def _must_note_its_repair(self) -> bool:
-        """The survivor of two nodes cannot change the catalog. But it repairs without a record only
-        a queue that needed its vote, so it has logged any tombstone itself."""
-        membership = self._metadata.membership
-        if self._metadata.catalog.incarnation_of(self.id) >= self.incarnation:
-            return False
-        is_recorded = membership.recorded_incarnation(self.id) >= self.incarnation
-        return is_recorded or len(membership.nodes) > 2
+        return self._metadata.catalog.incarnation_of(self.id) < self.incarnation
 
     def _must_move_first(self) -> bool:
         """A node that may be leaving takes no queue's first message. It may have founded the queue

@@ -81,6 +81,7 @@ class QueueReplicas:
             metadata.logged_voters(),
             metadata.known_voters(),
             metadata.catalog_state.remembered_index,
+            sorted(self._replicas.unmended)[: wire.FENCED_REPORTED_MAX],
         )
 
     def _can_spare(self, group: int) -> bool:

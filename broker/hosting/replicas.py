@@ -77,6 +77,7 @@ class Replicas:
         self._on_change = on_change
         self.hosted: dict[int, HostedReplica] = {}
         self.fenced: dict[int, BaseException] = {}
+        self.unmended: set[int] = set()  # They run, but have messages that cannot be read.
         self.paths: dict[int, str] = {}  # Of every replica, whether it runs or not.
         # Queues are taken in order of id. Up to this one, each has been opened or founded.
         self.seen_through = 0
@@ -260,6 +261,7 @@ class Replicas:
 
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
         await self._close(group)
+        self.unmended.discard(group)
         self._relapses.pop(group, None)
         self._last_reigns.pop(group, None)
         self._interrupted.discard(group)
@@ -431,9 +433,12 @@ class Replicas:
 
     async def _relies_on(self, node: str) -> bool:
         """Whether a group led from here would have no majority in reach without that node. While
-        the node is in reach, it may be the only one that answers, or that has the bodies."""
-        rosters = (it.replica.roster for it in self.hosted.values() if it.replica.leader)
-        groups = {tuple(roster.voters) for roster in rosters}
+        the node is in reach, it may be the only one that answers, or that has the bodies. And a
+        mirror may take over for as long as its master waits for it."""
+        leaders = [it.replica.leader for it in self.hosted.values() if it.replica.leader]
+        if any(node in leader.awaited for leader in leaders):
+            return True
+        groups = {tuple(leader.replica.roster.voters) for leader in leaders}
         groups.update(row.voters for row in self._stores.rows.by_id.values())
         doubted = {node, *self._links.overdue()}  # A slow link may outlast its node.
         return any(

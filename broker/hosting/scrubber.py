@@ -73,6 +73,8 @@ class Scrubber:
                 if not has_woken or await self._is_damaged(hosted):
                     await self._mend(hosted)
             hosted.is_being_mended = False
+        else:
+            self._replicas.unmended.discard(group)
 
     async def _is_damaged_asleep(self, group: int) -> bool:
         """It does not wake the replica, and gives up if anything else does."""
@@ -122,7 +124,9 @@ class Scrubber:
                     label,
                     len(lacking),
                 )
+                self._replicas.unmended.add(hosted.group)
                 return
+        self._replicas.unmended.discard(hosted.group)
         if not await self._is_damaged(hosted):
             logger.warning("mended this node's replica of %s", label)
 

@@ -126,15 +126,18 @@ class Metadata:
         return lead is not None and lead.reign >= self.membership.recorded_reign(queue_id)
 
     def last_repair(self, queue_id: int) -> int:
-        """Its incarnation. A quorum queue can be repaired without its record, and any repair is
-        noted in the catalog only as it comes to serve."""
+        """Its incarnation. The catalog hears of it after the record, but a forced recovery of
+        membership may lose the record."""
         recorded = self.membership.recorded_incarnation(queue_id)
         return max(recorded, self.catalog.incarnation_of(queue_id))
 
     def queues_that_may_need(self, node: str) -> list[QueueDefinition]:
-        """The durable ones that may have a replica there, and have no leader to say otherwise."""
-        unled = (q for q in self.catalog.queues.values() if q.durable and not self.is_led(q.id))
-        return [queue for queue in unled if self.diagnosis.may_have_a_replica(queue, node)]
+        """The durable ones that may have a replica there, and no sound leader elsewhere."""
+        reports = filter(None, map(self.reports.of, self.membership.nodes))
+        unmended = {group for report in reports for group in report.unmended}
+        durable = (q for q in self.catalog.queues.values() if q.durable)
+        troubled = (q for q in durable if q.id in unmended or not self.is_led(q.id))
+        return [queue for queue in troubled if self.diagnosis.may_have_a_replica(queue, node)]
 
     def may_be_leaving(self) -> bool:
         """The order to leave is committed before the removal is proposed. A node that was away

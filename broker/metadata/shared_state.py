@@ -170,6 +170,11 @@ class SharedState(Generic[S]):
 
     # Changing it.
 
+    async def require_a_leader(self) -> None:
+        """Waits out an election. Raises Unavailable."""
+        if not await self._changed.until(lambda: self.is_led, LEADER_WAIT_S):
+            raise Unavailable(self._why_leaderless())
+
     async def change(
         self,
         command: Record,

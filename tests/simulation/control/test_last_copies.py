@@ -4,8 +4,16 @@ import asyncio
 
 import pytest
 
+from broker.client import PreconditionFailed
+from tests.simulation.steps.damage import flip_a_bit
 from tests.simulation.steps.mirrors import mirror
-from tests.simulation.steps.removals import barred, fence, quorum_queue_on, try_to_remove
+from tests.simulation.steps.removals import (
+    barred,
+    bystanders,
+    fence,
+    quorum_queue_on,
+    try_to_remove,
+)
 from tests.simulator.cluster import address_of, story
 from tests.simulator.upheavals import SHORT_LOG
 
@@ -46,6 +54,48 @@ async def test_a_voter_that_only_the_asked_node_misses_stays(cluster, withholdin
     cluster.heal()
     await cluster.until(lambda: barred(cluster, "g") == list(removed))
     assert len(await orders.drain(via="c")) == 21
+
+
+@story(nodes=5, **SHORT_LOG)
+async def test_a_mirror_that_only_the_asked_node_misses_may_take_over(cluster, withholding):
+    master, heir, asked, *_ = bystanders(cluster)
+    await mirror(cluster, "nodes", [master, heir])
+    orders = await cluster.declare("orders", node=master)
+    await mirror(cluster, "exactly", 2)
+    withholding.update(master + heir)  # So the mirror's replacement cannot fetch the backlog.
+    for _ in range(10):
+        await orders.confirm(2, via=master, size=500)
+    await asyncio.sleep(3)
+    cluster.cut(asked, heir)
+    await asyncio.sleep(5)
+    await try_to_remove(cluster, heir, asked)
+    assert not barred(cluster, asked)
+    cluster.kill(master)
+    cluster.heal()
+    await cluster.until_shown("orders", leader=heir, via=asked)
+    withholding.clear()
+    await cluster.until(lambda: barred(cluster, asked) == [heir])
+    assert len(await orders.drain(via=asked)) == 20
+
+
+@story(nodes=5, **SHORT_LOG)
+async def test_a_mirror_stays_while_its_master_cannot_be_mended_without_it(cluster):
+    await mirror(cluster, "nodes", ["a", "b"])
+    orders = await cluster.declare("orders", node="a")
+    for _ in range(30):
+        await orders.confirm(2, via="c", size=500)
+    await asyncio.sleep(5)
+    cluster.kill("b")
+    flip_a_bit(cluster["a"].disk, cluster.queue_files("a"))
+    await cluster.until(lambda: cluster.logged("cannot mend"), within_s=200)
+    await asyncio.sleep(2)  # For a heartbeat.
+    with pytest.raises(PreconditionFailed, match="awaits mending"):
+        await cluster.call("node.remove", via="c", name="b")
+    await cluster.restart("b")
+    await cluster.until(lambda: cluster.logged("mended this"), within_s=200)
+    cluster.kill("b")
+    await cluster.call("node.remove", via="c", name="b")
+    assert len(await orders.drain(via="c")) == 60
 
 
 async def drop_b(cluster):

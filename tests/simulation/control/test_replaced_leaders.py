@@ -78,6 +78,8 @@ async def make_it_classic_on_its_founder(cluster):
         await pass_the_lead(third, founder)
     await cluster.call("queue.convert", via=asked, name="orders", type="classic")
     await cluster.until_shown("orders", members=[founder], converting=False, via=asked)
+    for name in cluster.others(old + asked):  # So it is heard before any of them sets it right.
+        cluster.network.slow(name, old, delay_s=0.03)
     return Moved(orders, old, founder, asked)
 
 

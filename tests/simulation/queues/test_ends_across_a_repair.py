@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from broker.catalog.commands import DeleteQueue
-from broker.client import PublishUnknown, Unavailable
+from broker.client import Unavailable
 from broker.control.removal import Removal
 from broker.hosting.led_queue import LedQueue
 from broker.metadata.metadata import Metadata
@@ -131,7 +131,7 @@ async def test_a_redeclare_hears_late_from_the_old_leader(cluster):
 
 
 @story(nodes=2)
-async def test_nothing_is_confirmed_while_the_deletion_waits_in_the_catalogs_log(cluster):
+async def test_there_is_no_repair_while_the_deletion_waits_in_the_catalogs_log(cluster):
     for name in "cde":
         await cluster.join(name, node_type="ram")
     await asyncio.sleep(5)
@@ -142,10 +142,8 @@ async def test_nothing_is_confirmed_while_the_deletion_waits_in_the_catalogs_log
     await asyncio.sleep(20)
     cluster.kill("c")
     with with_two_pasts(cluster):
-        with pytest.raises(Unavailable):
+        with pytest.raises(Unavailable, match="majority of the disc nodes"):
             await (await begin_a_repair(cluster, "d"))
-        with pytest.raises(PublishUnknown):
-            await (await cluster.client("d", timeout=10)).queue("orders").publish(b"too late")
         await cluster.start(follower)
         catalog = cluster["d"].node.metadata.catalog
         await cluster.until(lambda: not catalog.find_queue("/", "orders"), "the deletion")

@@ -98,11 +98,8 @@ async def test_an_ack_from_before_a_repair_removes_no_later_message(cluster):
     cluster.kill("a" + other)
     await cluster.start(heir)
     await cluster.until_shown("orders", via=heir, leader=None)
-    with patch("broker.replication.replica.TERMS_SKIPPED", 1):
-        lead = cluster[heir].node.directory.lead
-        with patch.object(cluster[heir].node._survivor, "_directory") as directory:
-            directory.lead = lambda group: lead(group) if group > 0 else None  # No record's epoch.
-            await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
+    with patch("broker.replication.replica.TERMS_SKIPPED", 0):
+        await cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
     await cluster.until_shown("orders", via=heir, leader=heir)
     assert cluster.replica(heir, "orders").log.term == term
     cluster.invariants.forgive(group)
@@ -118,6 +115,8 @@ async def test_an_ack_from_before_a_repair_removes_no_later_message(cluster):
 async def test_a_majority_that_returns_before_the_first_commit_does_not_overrule_it(cluster):
     orders, heir, given_up = await lose_the_majority(cluster)
     group = group_of(cluster.replica(heir, "orders"))
+    shared = cluster[heir].node.metadata.shared.values()
+    await cluster.until(lambda: all(it.is_led for it in shared))  # An election needs this disk.
     cluster[heir].disk.stall()
     repair = cluster.background(
         cluster.call("queue.repair", via=heir, name="orders", accept_loss=True)
@@ -310,16 +309,17 @@ async def test_a_second_repair_of_a_classic_queue_retires_the_first_heir(cluster
 
 
 @story(nodes=2)
-async def test_the_survivor_of_two_nodes_repairs_a_quorum_queue(cluster):
+async def test_the_survivor_of_two_nodes_repairs_a_quorum_queue_by_removing_the_other(cluster):
+    """While the other may return, it may bring a deletion of the queue that is yet to commit."""
     orders = await cluster.declare("orders", type="quorum", node="a")
     await confirm_everywhere(cluster, orders, 10)
     cluster.kill("b")
     await cluster.until_shown("orders", via="a", leader=None)
-    await cluster.call("queue.repair", via="a", name="orders", accept_loss=True)
+    with pytest.raises(BrokerError, match=r"waiting for b.*node remove NAME --force"):
+        await cluster.call("queue.repair", via="a", name="orders", accept_loss=True)
+    await cluster.call("node.remove", via="a", name="b", force=True)
     await orders.confirm(5, via="a")
-    await cluster.start("b")
-    await cluster.until_shown("orders", lambda shown: len(shown["synchronised"]) == 2)
-    assert len(await orders.drain()) == 15
+    assert len(await orders.drain(via="a")) == 15
 
 
 @IN_SEGMENTS

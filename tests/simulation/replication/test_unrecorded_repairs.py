@@ -3,11 +3,12 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
+from unittest.mock import AsyncMock, patch
 
 import pytest
 
 from broker.client import BrokerError
-from broker.peers import wire
+from broker.metadata.metadata import Metadata
 from tests.simulation.steps.removals import bystanders
 from tests.simulation.steps.repairs import repair, with_two_pasts
 from tests.simulator.cluster import story
@@ -15,7 +16,7 @@ from tests.simulator.traffic import Traffic
 
 
 async def repaired_without_a_record(cluster, ahead_s=0, **arguments):
-    """The heir is cut off from membership's leader during the repair, and only then."""
+    """As if a forced recovery of membership had lost the record."""
     heir, *lost = bystanders(cluster)[:3]
     arguments["x-quorum-initial-group-size"] = 1
     orders = await cluster.declare("orders", type="quorum", node=heir, arguments=arguments)
@@ -25,13 +26,10 @@ async def repaired_without_a_record(cluster, ahead_s=0, **arguments):
     await asyncio.sleep(1)
     cluster.jump_clock(heir, ahead_s)
     cluster.kill(lost)
-    leader = next(n for n in cluster.running if cluster[n].node.directory.leads(wire.MEMBERSHIP))
-    (asked,) = cluster.others([heir, leader, *lost])
-    cluster.cut(heir, leader)
-    await asyncio.sleep(8)
-    await repair(cluster, via=asked)
-    cluster.heal()
-    await cluster.ready()
+    asked = cluster.others([heir, *lost])[0]
+    await cluster.until_shown("orders", leader=None, via=asked)
+    with patch.object(Metadata, "swap_record", AsyncMock(return_value=True)):
+        await repair(cluster, via=asked)
     await orders.confirm(10, via=asked)
     await asyncio.sleep(10)
     metadata = cluster[asked].node.metadata
