@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec, cast
 
@@ -96,7 +97,7 @@ class LedQueue:
         self._tasks = Tasks()
         self._early: list[tuple[str, ToLeader]] = []
         self._timers: dict[object, Timer] = {}
-        self._stopped = False
+        self._stopped = self._is_noting = False
         self._progress = Signal()
         self._woken = woken  # Set if nobody has led the queue since it fell asleep.
         # How long it slept, if a client ended that.
@@ -122,12 +123,6 @@ class LedQueue:
         return self.meter in self._meters.busy
 
     def start(self) -> None:
-        if self._must_note_its_repair():
-            note = catalog_commands.NoteRepair(self.id, self.incarnation)
-            self.spawn(self._metadata.change_catalog_eventually(note))
-        self._prepare()
-
-    def _prepare(self) -> None:
         """First log what this replica cannot serve, then serve the rest."""
         replica, state = self._replica, self.state
         alone_or_master = replica.roster.rule is Rule.MIRROR or replica.roster.is_sole
@@ -137,23 +132,34 @@ class LedQueue:
             logger.warning(
                 "%s has lost %d messages in all", self.label, state.lost + len(self.missing)
             )
-            self.propose(
-                commands.Lose(self.missing.bounds, state.gap_sum), lambda _: self._prepare()
-            )
+            self.propose(commands.Lose(self.missing.bounds, state.gap_sum), lambda _: self.start())
         elif state.transient and replica.may_lack_entries and not may_have_persisted:
             # The log may lack their deliveries and acks, so no change of type saves them.
             dropped = state.transient.head(MESSAGES_PER_SLICE)
-            self.propose(commands.Remove(dropped.bounds), lambda _: self._prepare())
+            self.propose(commands.Remove(dropped.bounds), lambda _: self.start())
         elif state.transient and self.settings.persists_all:  # It is no longer a classic queue.
-            self.propose(commands.Persist(), lambda _: self._prepare())
-        elif self._must_note_its_repair() or self._must_move_first():
-            self.later(START_POLL_S, self._prepare)
+            self.propose(commands.Persist(), lambda _: self.start())
+        elif self._must_note_its_repair():
+            if not self._is_noting:
+                self._is_noting = True
+                self.spawn(self._note_its_repair())
+            self.later(START_POLL_S, self.start)
+        elif self._must_move_first():
+            self.later(START_POLL_S, self.start)
         else:
             replica.is_warm = True
             self._serve(QueueLeader(self, state, self.label, self.definition.auto_delete))
 
     def _must_note_its_repair(self) -> bool:
         return self._metadata.catalog.incarnation_of(self.id) < self.incarnation
+
+    async def _note_its_repair(self) -> None:
+        """One try. `start` goes by the catalog, which has the note before lost nodes have been
+        waited for, and may have it though the answer is Unavailable."""
+        note = catalog_commands.NoteRepair(self.id, self.incarnation)
+        with suppress(Unavailable):
+            await self._metadata.change_catalog(note)
+        self._is_noting = False
 
     def _must_move_first(self) -> bool:
         """A node that may be leaving takes no queue's first message. It may have founded the queue

@@ -81,7 +81,7 @@ class QueueReplicas:
             metadata.logged_voters(),
             metadata.known_voters(),
             metadata.catalog_state.remembered_index,
-            sorted(self._replicas.unmended)[: wire.FENCED_REPORTED_MAX],
+            sorted(self._replicas.unmended.items()),
         )
 
     def _can_spare(self, group: int) -> bool:

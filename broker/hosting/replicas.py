@@ -77,7 +77,8 @@ class Replicas:
         self._on_change = on_change
         self.hosted: dict[int, HostedReplica] = {}
         self.fenced: dict[int, BaseException] = {}
-        self.unmended: set[int] = set()  # They run, but have messages that cannot be read.
+        # They run, but have messages that cannot be read. With each, the peers that may have those.
+        self.unmended: dict[int, list[str]] = {}
         self.paths: dict[int, str] = {}  # Of every replica, whether it runs or not.
         # Queues are taken in order of id. Up to this one, each has been opened or founded.
         self.seen_through = 0
@@ -261,7 +262,7 @@ class Replicas:
 
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
         await self._close(group)
-        self.unmended.discard(group)
+        self.unmended.pop(group, None)
         self._relapses.pop(group, None)
         self._last_reigns.pop(group, None)
         self._interrupted.discard(group)

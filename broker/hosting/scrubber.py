@@ -74,7 +74,7 @@ class Scrubber:
                     await self._mend(hosted)
             hosted.is_being_mended = False
         else:
-            self._replicas.unmended.discard(group)
+            self._replicas.unmended.pop(group, None)
 
     async def _is_damaged_asleep(self, group: int) -> bool:
         """It does not wake the replica, and gives up if anything else does."""
@@ -99,6 +99,8 @@ class Scrubber:
             step: Step = await hosted.ask(partial(hosted.replica.log.scrub, place))
             if step.damage:
                 logger.error("checking %s: %s", hosted.label, step.damage)
+                # Noted at once, since the rest of the pass may take long.
+                self._replicas.unmended[hosted.group] = list(hosted.replica.peers)
                 found = True
             place = step.next_place
             await asyncio.sleep(STEP_PAUSE_S + step.bytes_read / BYTES_PER_S)
@@ -124,9 +126,8 @@ class Scrubber:
                     label,
                     len(lacking),
                 )
-                self._replicas.unmended.add(hosted.group)
                 return
-        self._replicas.unmended.discard(hosted.group)
+        self._replicas.unmended.pop(hosted.group, None)
         if not await self._is_damaged(hosted):
             logger.warning("mended this node's replica of %s", label)
 

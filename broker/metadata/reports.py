@@ -50,6 +50,14 @@ class Reports:
         report = self.of_peers[node] = Report._make(fields[: len(Report._fields)])
         self._on_report(node, before, report)
 
+    def unmended(self) -> dict[int, set[str]]:
+        """The groups with a running replica that is damaged, and the nodes that may mend one."""
+        peers: dict[int, set[str]] = {}
+        for report in filter(None, map(self.of, self._membership.nodes)):
+            for group, nodes in report.unmended:
+                peers.setdefault(group, set()).update(nodes)
+        return peers
+
     def blocked_reason(self) -> str | None:
         """An alarm on any node holds publishers on all, since any node may hold their queue."""
         alarms: dict[str, Sequence[str]] = {self._links.node_id: self.own_alarms}

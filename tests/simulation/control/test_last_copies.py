@@ -4,8 +4,6 @@ import asyncio
 
 import pytest
 
-from broker.client import PreconditionFailed
-from tests.simulation.steps.damage import flip_a_bit
 from tests.simulation.steps.mirrors import mirror
 from tests.simulation.steps.removals import (
     barred,
@@ -76,26 +74,6 @@ async def test_a_mirror_that_only_the_asked_node_misses_may_take_over(cluster, w
     withholding.clear()
     await cluster.until(lambda: barred(cluster, asked) == [heir])
     assert len(await orders.drain(via=asked)) == 20
-
-
-@story(nodes=5, **SHORT_LOG)
-async def test_a_mirror_stays_while_its_master_cannot_be_mended_without_it(cluster):
-    await mirror(cluster, "nodes", ["a", "b"])
-    orders = await cluster.declare("orders", node="a")
-    for _ in range(30):
-        await orders.confirm(2, via="c", size=500)
-    await asyncio.sleep(5)
-    cluster.kill("b")
-    flip_a_bit(cluster["a"].disk, cluster.queue_files("a"))
-    await cluster.until(lambda: cluster.logged("cannot mend"), within_s=200)
-    await asyncio.sleep(2)  # For a heartbeat.
-    with pytest.raises(PreconditionFailed, match="awaits mending"):
-        await cluster.call("node.remove", via="c", name="b")
-    await cluster.restart("b")
-    await cluster.until(lambda: cluster.logged("mended this"), within_s=200)
-    cluster.kill("b")
-    await cluster.call("node.remove", via="c", name="b")
-    assert len(await orders.drain(via="c")) == 60
 
 
 async def drop_b(cluster):

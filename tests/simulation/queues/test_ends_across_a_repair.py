@@ -204,3 +204,18 @@ async def test_a_forced_recovery_of_the_catalog_forgets_the_repair(cluster):
             released.set()
         await asyncio.sleep(15)
         assert (await cluster.show("orders", via="c"))["messages"] == 11
+
+
+@story(nodes=5)
+async def test_a_repair_is_noted_once_though_most_nodes_never_hear_of_it(cluster):
+    five = {"x-quorum-initial-group-size": 5}
+    orders = await cluster.declare("orders", type="quorum", node="a", arguments=five)
+    await orders.confirm(3)
+    cluster.kill("bcde")
+    await cluster.call("node.remove", via="a", name="b", force=True)
+    metadata = cluster["a"].node.metadata
+    await cluster.until(lambda: metadata.catalog.incarnation_of(cluster.queue_id("orders")))
+    await asyncio.sleep(5)
+    index = metadata.catalog_state.index
+    await asyncio.sleep(10)
+    assert metadata.catalog_state.index == index
