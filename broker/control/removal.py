@@ -155,6 +155,10 @@ class Removal:
                 warnings.append("it is still moving its queues: keep it running until it has left")
                 if damaged := self._damaged_on(node):
                     warnings.append(f"{listed(damaged)} cannot move until `queue repair`")
+                if unmended := self._awaiting_mending_from(node):
+                    warnings.append(
+                        f"it stays until the scrub has mended another replica of {listed(unmended)}"
+                    )
                 return {"warnings": warnings, "leaving": True}
         else:
             await self._metadata.membership_state.change(RemoveNode(node), check=check)
@@ -244,6 +248,10 @@ class Removal:
         if drains:  # Each leader moves its own queue, so only one that has none is left behind.
             return [q for q in held if holders(q) == [node] and not self._directory.lead(q.id)]
         return [queue for queue in held if not self._metadata.is_led(queue.id)]
+
+    def _awaiting_mending_from(self, node: str) -> list[QueueDefinition]:
+        groups = (it for it, peers in self._metadata.reports.unmended().items() if node in peers)
+        return list(filter(None, map(self._catalog.queues.get, groups)))
 
     def _damaged_on(self, node: str) -> list[QueueDefinition]:
         report = self._metadata.reports.of(node)

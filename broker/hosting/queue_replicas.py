@@ -68,7 +68,7 @@ class QueueReplicas:
         count = len(paths) - len(paths.keys() & {*ruined, *self._ending_here()})
         count += self._may_owe_a_replica()
         alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
-        metadata = self._metadata
+        metadata, unmended = self._metadata, self._replicas.unmended.peers_by_group
         return Report(
             states,
             alarms,
@@ -81,8 +81,15 @@ class QueueReplicas:
             metadata.logged_voters(),
             metadata.known_voters(),
             metadata.catalog_state.remembered_index,
-            sorted(self._replicas.unmended.items()),
+            sorted(
+                it for it in unmended.items() if it[0] in paths and not self._is_replaced(it[0])
+            ),
         )
+
+    def _is_replaced(self, group: int) -> bool:
+        """No scrub will mend a fenced replica, and its queue has gone on without it."""
+        error = self._replicas.fenced.get(group)
+        return error is not None and not isinstance(error, OSError) and self._can_spare(group)
 
     def _can_spare(self, group: int) -> bool:
         """A damaged replica of a queue with no leader may be all that a repair has to salvage."""

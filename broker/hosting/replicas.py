@@ -10,6 +10,7 @@ from typing import Any
 
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.stores import Stores
+from broker.hosting.unmended import UnmendedReplicas
 from broker.metadata.identity import IdentityFile
 from broker.metadata.metadata import Metadata
 from broker.peers import wire
@@ -77,8 +78,7 @@ class Replicas:
         self._on_change = on_change
         self.hosted: dict[int, HostedReplica] = {}
         self.fenced: dict[int, BaseException] = {}
-        # They run, but have messages that cannot be read. With each, the peers that may have those.
-        self.unmended: dict[int, list[str]] = {}
+        self.unmended = UnmendedReplicas(metadata.identity, identity_file, tasks)
         self.paths: dict[int, str] = {}  # Of every replica, whether it runs or not.
         # Queues are taken in order of id. Up to this one, each has been opened or founded.
         self.seen_through = 0
@@ -262,7 +262,7 @@ class Replicas:
 
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
         await self._close(group)
-        self.unmended.pop(group, None)
+        self.unmended.discard(group)
         self._relapses.pop(group, None)
         self._last_reigns.pop(group, None)
         self._interrupted.discard(group)

@@ -65,16 +65,17 @@ class Scrubber:
         with suppress(Unavailable):  # The replica has stopped, or has fallen asleep.
             if hosted := self._hosted.get(group):
                 is_damaged = await self._is_damaged(hosted)
-        if has_woken := await self._is_damaged_asleep(group):
+        is_suspect = group in self._replicas.unmended.peers_by_group and not is_damaged
+        if has_woken := is_suspect or await self._is_damaged_asleep(group):
             await self._dormant.wake_here(group)
         if (is_damaged or has_woken) and (hosted := self._hosted.get(group)):
             hosted.is_being_mended = True
             with suppress(Unavailable):
                 if not has_woken or await self._is_damaged(hosted):
                     await self._mend(hosted)
+                else:  # Only a whole pass shows that it is sound.
+                    self._replicas.unmended.discard(group)
             hosted.is_being_mended = False
-        else:
-            self._replicas.unmended.pop(group, None)
 
     async def _is_damaged_asleep(self, group: int) -> bool:
         """It does not wake the replica, and gives up if anything else does."""
@@ -100,7 +101,7 @@ class Scrubber:
             if step.damage:
                 logger.error("checking %s: %s", hosted.label, step.damage)
                 # Noted at once, since the rest of the pass may take long.
-                self._replicas.unmended[hosted.group] = list(hosted.replica.peers)
+                self._replicas.unmended.add(hosted.group, hosted.replica.peers)
                 found = True
             place = step.next_place
             await asyncio.sleep(STEP_PAUSE_S + step.bytes_read / BYTES_PER_S)
@@ -127,7 +128,7 @@ class Scrubber:
                     len(lacking),
                 )
                 return
-        self._replicas.unmended.pop(hosted.group, None)
+        self._replicas.unmended.discard(hosted.group)
         if not await self._is_damaged(hosted):
             logger.warning("mended this node's replica of %s", label)
 

@@ -51,7 +51,7 @@ class Reports:
         self._on_report(node, before, report)
 
     def unmended(self) -> dict[int, set[str]]:
-        """The groups with a running replica that is damaged, and the nodes that may mend one."""
+        """The groups with a replica that awaits mending, and the nodes that may mend one."""
         peers: dict[int, set[str]] = {}
         for report in filter(None, map(self.of, self._membership.nodes)):
             for group, nodes in report.unmended:
