@@ -178,7 +178,7 @@ class Node:
         self.dormant = DormantReplicas(
             self.replicas, self.stores, links, self.directory, self._tasks
         )
-        self._scrubber = Scrubber(self.replicas, self.dormant, self.stores, self.calls)
+        self._scrubber = Scrubber(self.replicas, self.dormant, self.stores, self.links, self.calls)
         self.forwarders = Forwarders(
             config,
             links=links,
@@ -503,6 +503,9 @@ class Node:
 
     def on_failed(self, hosted: HostedReplica, error: BaseException) -> None:
         self.replicas.fence(hosted, error)
+
+    def is_damaged_elsewhere(self, hosted: HostedReplica) -> bool:
+        return hosted.group in self.metadata.reports.unmended_elsewhere(self.id)
 
     def on_retired(self, hosted: HostedReplica) -> None:
         if hosted.group == wire.CATALOG:  # Only this log shows the changes that it made as leader.

@@ -134,14 +134,12 @@ class MirrorKeeper:
             return False
         complete = {self._id, *(mirror.node for mirror in record.heirs(False))}
         is_short = len(complete) < self._placement.replicas_asked(queue)
-        menders = list(filter(self._reconciler.may_mend, leader.progress))
         for node, follower in leader.progress.items():
             # One that is away with the backlog is worth more than a replacement that lacks it.
             away = node not in responsive and record.has_lapsed(node, follower.replica_id)
             needed = (away and is_short) or len(leader.progress) < roster.copies_min
-            stays = node in wanted or node in menders or needed
             lost = follower.state is State.ABSENT or node in self._membership.removed
-            if node not in record.awaited and (lost or not stays):
+            if node not in record.awaited and (lost or not (node in wanted or needed)):
                 leader.change_roster(roster.without(node))
                 return False
         if complete == set(wanted) and self._reconciler.finish_conversion(queue, leader):
@@ -150,7 +148,7 @@ class MirrorKeeper:
         joining = [node for node in wanted if node not in listed and self._links.reachable(node)]
         await self._reconciler.invite(leader, joining)
         # A stand-in goes when the node that it stands in for is gone, which wakes nobody.
-        return bool(joining or menders) or not record.awaited.keys() <= set(wanted)
+        return bool(joining) or not record.awaited.keys() <= set(wanted)
 
     def _set_syncing(self, queue: QueueDefinition, record: MirrorRecord, leader: Leader) -> None:
         mirroring = self._catalog.mirroring(queue.id)

@@ -102,8 +102,7 @@ class Reaper:
         damaged = [queues[it] for it in report.fenced_by_group if it in queues]
         if len(report.fenced) >= wire.FENCED_REPORTED_MAX:  # The list may be cut short.
             damaged += [q for q in queues.values() if diagnosis.may_have_a_replica(q, node)]
-        unmended = self._metadata.reports.unmended()
-        if any(node in unmended.get(queue.id, ()) for queue in damaged):
+        if self._metadata.reports.unmended_elsewhere(node) & {queue.id for queue in damaged}:
             return False  # A repair may salvage from it what that replica cannot read.
         if not await self._leader_proof.covers(damaged):
             return False

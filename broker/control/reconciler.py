@@ -332,9 +332,8 @@ class Reconciler:
             return True
         # Only now, with every replacement in place, do the unwanted go.
         for node in followers:
-            if node in wanted or self._may_count_on_its_veto(node, roster) or self.may_mend(node):
-                continue
-            if await self._try_roster(leader, roster.without(node)):
+            goes = node not in wanted and not self._may_count_on_its_veto(node, roster)
+            if goes and await self._try_roster(leader, roster.without(node)):
                 return False
         surplus = [node for node in roster.voters if node in wanted and node not in voters]
         for node in surplus if set(voters) <= set(roster.voters) else ():
@@ -348,12 +347,6 @@ class Reconciler:
         # Whatever held a removal back, such as bodies that the leader lacks, may pass in silence.
         any_lost = any(follower.state is State.ABSENT for follower in leader.progress.values())
         return any_lost or bool(surplus) or any(node not in wanted for node in roster.members)
-
-    def may_mend(self, node: str) -> bool:
-        """Whether it is leaving, and may have messages that another member cannot read."""
-        if node in self._membership.staying():
-            return False
-        return node in self._metadata.reports.unmended().get(self._hosted.group, ())
 
     def _may_count_on_its_veto(self, node: str, roster: Roster) -> bool:
         """One of the catalog's two voters holds the lease alone until it knows that it is to go."""

@@ -155,9 +155,9 @@ class Removal:
                 warnings.append("it is still moving its queues: keep it running until it has left")
                 if damaged := self._damaged_on(node):
                     warnings.append(f"{listed(damaged)} cannot move until `queue repair`")
-                if unmended := self._awaiting_mending_from(node):
+                if unmended := self._unmended_elsewhere(node):
                     warnings.append(
-                        f"it stays until the scrub has mended another replica of {listed(unmended)}"
+                        f"it may have to stay until the scrub has mended {listed(unmended)}"
                     )
                 return {"warnings": warnings, "leaving": True}
         else:
@@ -249,8 +249,8 @@ class Removal:
             return [q for q in held if holders(q) == [node] and not self._directory.lead(q.id)]
         return [queue for queue in held if not self._metadata.is_led(queue.id)]
 
-    def _awaiting_mending_from(self, node: str) -> list[QueueDefinition]:
-        groups = (it for it, peers in self._metadata.reports.unmended().items() if node in peers)
+    def _unmended_elsewhere(self, node: str) -> list[QueueDefinition]:
+        groups = sorted(self._metadata.reports.unmended_elsewhere(node))
         return list(filter(None, map(self._catalog.queues.get, groups)))
 
     def _damaged_on(self, node: str) -> list[QueueDefinition]:

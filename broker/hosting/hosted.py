@@ -51,6 +51,8 @@ class ReplicaEvents(Protocol):
     def on_retired(self, hosted: "HostedReplica") -> None:
         """Its group no longer has a place for it."""
 
+    def is_damaged_elsewhere(self, hosted: "HostedReplica") -> bool: ...
+
     def on_peer(self, hosted: "HostedReplica", node: str, up: bool) -> None:
         """It has been told of a link that came or went."""
 
@@ -296,6 +298,9 @@ class HostedReplica:
     def on_bodies(self) -> None:
         if self.replica.leader:
             self._events.on_bodies(self)
+
+    def is_damaged_elsewhere(self) -> bool:
+        return self._events.is_damaged_elsewhere(self)
 
     def on_retired(self) -> None:
         self._events.on_retired(self)

@@ -68,7 +68,7 @@ class QueueReplicas:
         count = len(paths) - len(paths.keys() & {*ruined, *self._ending_here()})
         count += self._may_owe_a_replica()
         alarms, seen_through = self._metadata.reports.own_alarms, self._replicas.seen_through
-        metadata, unmended = self._metadata, self._replicas.unmended.peers_by_group
+        metadata, unmended = self._metadata, self._replicas.unmended.groups
         return Report(
             states,
             alarms,
@@ -81,9 +81,7 @@ class QueueReplicas:
             metadata.logged_voters(),
             metadata.known_voters(),
             metadata.catalog_state.remembered_index,
-            sorted(
-                it for it in unmended.items() if it[0] in paths and not self._is_replaced(it[0])
-            ),
+            sorted(it for it in unmended if it in paths and not self._is_replaced(it)),
         )
 
     def _is_replaced(self, group: int) -> bool:

@@ -260,6 +260,12 @@ class Replicas:
             shared.replica = hosted
         return hosted
 
+    def note_damage(self, hosted: HostedReplica) -> None:
+        """Of a replica that goes on running. An only copy has no reason to hold any node back."""
+        record = self._metadata.membership.mirrors.get(hosted.group)
+        if hosted.group > 0 and (hosted.replica.peers or (record and record.lapsed)):
+            self.unmended.add(hosted.group)
+
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
         await self._close(group)
         self.unmended.discard(group)
@@ -373,7 +379,7 @@ class Replicas:
         if isinstance(error := self.fenced.get(group), NewerFormat):
             raise Unavailable(str(error))
         if (old := self.hosted.get(group)) and not old.replica.may_discard(reign, commit_index):
-            raise Unavailable("this node's replica has seen a later leader")
+            raise Unavailable("this node's replica has seen a later leader, or may mend another")
         if reign < self._last_reign(group):
             raise Unavailable("this node's replica has seen a later leader")
         if group in self.fenced and not self._record_allows(group, reign):

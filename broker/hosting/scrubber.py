@@ -17,6 +17,7 @@ from broker.hosting.hosted import HostedReplica
 from broker.hosting.replicas import Replicas
 from broker.hosting.stores import Stores
 from broker.peers.calls import Call, Calls
+from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.ranges import Ranges
 from broker.replication.backfill import FETCH_BYTES_MAX
@@ -29,43 +30,51 @@ logger = logging.getLogger("broker.hosting")
 BYTES_PER_S = 4 << 20
 STEP_PAUSE_S = 0.01
 FETCH_TIMEOUT_S = 600.0  # A link may be slow, and one that is lost ends the call at once.
-# The rest between passes is ten times the last pass, within these bounds.
+# The rest between passes is ten times the last pass, within these bounds. It is the shortest while
+# other nodes wait for a mending.
 REST_S_MIN, REST_S_MAX = 60.0, 86_400.0
 
-BODIES = Call[[int, Sequence[int]], Sequence[Sequence[Any]]]("bodies")
+BODIES = Call[[int, int, Sequence[int]], Sequence[Sequence[Any]]]("bodies")
 
 
 class Scrubber:
     """Reads and mends one replica at a time, and gives peers the bodies that they need to mend."""
 
     def __init__(
-        self, replicas: Replicas, dormant: DormantReplicas, stores: Stores, calls: Calls
+        self,
+        replicas: Replicas,
+        dormant: DormantReplicas,
+        stores: Stores,
+        links: Links,
+        calls: Calls,
     ) -> None:
         self._replicas = replicas
         self._hosted = replicas.hosted
         self._dormant = dormant
         self._stores = stores
+        self._links = links
         self._calls = calls
         calls.serve(BODIES, self._bodies)
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        rest_s = REST_S_MIN
+        rest_s, unmended = REST_S_MIN, self._replicas.unmended
         while True:
             await asyncio.sleep(rest_s)
             began_at = loop.time()
             await self._stores.scrub()
             with_files = [group for group, row in self._dormant.rows.items() if not row.whole]
-            for group in dict.fromkeys([*self._hosted, *with_files]):
+            for group in dict.fromkeys([*sorted(unmended.groups), *self._hosted, *with_files]):
                 await self._scrub(group)
-            rest_s = min(max(10 * (loop.time() - began_at), REST_S_MIN), REST_S_MAX)
+            wanted_s = 0 if unmended.groups else 10 * (loop.time() - began_at)
+            rest_s = min(max(wanted_s, REST_S_MIN), REST_S_MAX)
 
     async def _scrub(self, group: int) -> None:
         is_damaged = False
         with suppress(Unavailable):  # The replica has stopped, or has fallen asleep.
             if hosted := self._hosted.get(group):
                 is_damaged = await self._is_damaged(hosted)
-        is_suspect = group in self._replicas.unmended.peers_by_group and not is_damaged
+        is_suspect = group in self._replicas.unmended.groups and not is_damaged
         if has_woken := is_suspect or await self._is_damaged_asleep(group):
             await self._dormant.wake_here(group)
         if (is_damaged or has_woken) and (hosted := self._hosted.get(group)):
@@ -101,7 +110,7 @@ class Scrubber:
             if step.damage:
                 logger.error("checking %s: %s", hosted.label, step.damage)
                 # Noted at once, since the rest of the pass may take long.
-                self._replicas.unmended.add(hosted.group, hosted.replica.peers)
+                self._replicas.note_damage(hosted)
                 found = True
             place = step.next_place
             await asyncio.sleep(STEP_PAUSE_S + step.bytes_read / BYTES_PER_S)
@@ -133,16 +142,18 @@ class Scrubber:
             logger.warning("mended this node's replica of %s", label)
 
     async def _fetch(self, hosted: HostedReplica, wanted: Ranges) -> list[Bodies]:
-        for node in filter(hosted.reachable, hosted.replica.peers):
+        """Also from replicas that have left the roster, which stay for this."""
+        request = BODIES(hosted.group, hosted.replica.incarnation, wanted.bounds)
+        for node in list(self._links.peers):
             with suppress(BrokerError):
-                request = BODIES(hosted.group, wanted.bounds)
                 if records := await self._calls.call(node, request, timeout_s=FETCH_TIMEOUT_S):
                     return [Bodies(*record) for record in records]
         return []
 
-    async def _bodies(self, group: int, bounds: Sequence[int]) -> list[Bodies]:
+    async def _bodies(self, group: int, incarnation: int, bounds: Sequence[int]) -> list[Bodies]:
         await self._dormant.wake_here(group)
-        if (hosted := self._hosted.get(group)) is None:
+        hosted = self._hosted.get(group)
+        if hosted is None or hosted.replica.incarnation != incarnation:  # Numbers may be reused.
             return []
         read = partial(hosted.replica.log.read_intact_bodies, Ranges(bounds), FETCH_BYTES_MAX)
         return await hosted.ask(read)

@@ -1,10 +1,9 @@
-"""The replicas of this node in which the scrub has found damage, and has yet to mend it.
+"""The replicas of this node with damage that the scrub has found, and another node may mend.
 
-They go on serving, so nothing else shows that another node may have the only readable copy of a
-message. The heartbeat carries this list, and that node is not given up meanwhile.
+They go on serving, so nothing else shows that another replica may have the only readable copy of a
+message. The heartbeat carries this list. While a group is on it, no other node erases its replica
+of that group, and no absent node is given up without force.
 """
-
-from collections.abc import Iterable
 
 from broker.metadata.identity import Identity, IdentityFile
 from broker.tasks import Tasks
@@ -17,19 +16,16 @@ class UnmendedReplicas:
         self._identity = identity
         self._identity_file = identity_file
         self._tasks = tasks
-        self.peers_by_group: dict[int, list[str]] = dict(identity.unmended)
+        self.groups = set(identity.unmended)
 
-    def add(self, group: int, peers: Iterable[str]) -> None:
-        """A peer stays listed after it has left the roster, since it may still have its files."""
-        before = self.peers_by_group.get(group)
-        self.peers_by_group[group] = after = sorted({*peers, *(before or ())})
-        if after != before:
-            self._store()
+    def add(self, group: int) -> None:
+        self._store(self.groups | {group})
 
     def discard(self, group: int) -> None:
-        if self.peers_by_group.pop(group, None) is not None:
-            self._store()
+        if group in self.groups:
+            self._store(self.groups - {group})
 
-    def _store(self) -> None:
-        self._identity.unmended = sorted(self.peers_by_group.items())
-        self._tasks.spawn(self._identity_file.save_or_stop(self._identity))
+    def _store(self, groups: set[int]) -> None:
+        if groups != self.groups:
+            self.groups, self._identity.unmended = groups, sorted(groups)
+            self._tasks.spawn(self._identity_file.save_or_stop(self._identity))

@@ -33,7 +33,7 @@ class Identity:
     catalog_index: int = 0  # How far its catalog had come, where no log may vouch for that.
     runs: list[Any] = field(default_factory=list)  # (run, last stamp) of each; see stamps.py.
     sightings: dict[str, Any] = field(default_factory=dict)  # Each peer's latest `Sighting`.
-    unmended: list[Any] = field(default_factory=list)  # (group, peers) of each damaged replica.
+    unmended: list[int] = field(default_factory=list)  # See hosting/unmended.py.
 
     @property
     def is_reset_and_alone(self) -> bool:

@@ -133,17 +133,16 @@ class Metadata:
 
     def queues_that_may_need(self, node: str) -> list[QueueDefinition]:
         """The durable ones that may have a replica there, and no sound leader elsewhere."""
-        unmended = self.reports.unmended()
-
-        def may_need(queue: QueueDefinition) -> bool:
-            if self.is_led(queue.id):
-                peers = unmended.get(queue.id)
-                # A dropped mirror is no peer, but its queue's record remembers it.
-                if peers is None or (queue.has_voters and node not in peers):
-                    return False
-            return self.diagnosis.may_have_a_replica(queue, node)
-
-        return [q for q in self.catalog.queues.values() if q.durable and may_need(q)]
+        unmended, may_have = (
+            self.reports.unmended_elsewhere(node),
+            self.diagnosis.may_have_a_replica,
+        )
+        return [
+            queue
+            for queue in self.catalog.queues.values()
+            if queue.durable
+            if queue.id in unmended or (not self.is_led(queue.id) and may_have(queue, node))
+        ]
 
     def may_be_leaving(self) -> bool:
         """The order to leave is committed before the removal is proposed. A node that was away

@@ -50,13 +50,10 @@ class Reports:
         report = self.of_peers[node] = Report._make(fields[: len(Report._fields)])
         self._on_report(node, before, report)
 
-    def unmended(self) -> dict[int, set[str]]:
-        """The groups with a replica that awaits mending, and the nodes that may mend one."""
-        peers: dict[int, set[str]] = {}
-        for report in filter(None, map(self.of, self._membership.nodes)):
-            for group, nodes in report.unmended:
-                peers.setdefault(group, set()).update(nodes)
-        return peers
+    def unmended_elsewhere(self, node: str) -> set[int]:
+        """The groups in which a replica of some other node's awaits mending."""
+        reports = (self.of(other) for other in self._membership.nodes if other != node)
+        return {group for report in reports if report for group in report.unmended}
 
     def blocked_reason(self) -> str | None:
         """An alarm on any node holds publishers on all, since any node may hold their queue."""

@@ -89,7 +89,7 @@ class Report(NamedTuple):
     voters: Sequence[str] = ()  # On the last roster in its replica of membership, if that runs.
     known_voters: Sequence[str] = ()  # Those that it goes by, which may be borrowed.
     remembered_index: int = 0  # It upholds the lease of no node whose catalog is short of this.
-    unmended: Sequence[tuple[int, Sequence[str]]] = ()  # Its damaged replicas, and their peers.
+    unmended: Sequence[int] = ()  # Its damaged replicas that another node may mend.
 
     @property
     def catalog_index(self) -> int:

@@ -72,6 +72,9 @@ class Host(Protocol):
     def announced_leader(self) -> str | None:
         """The node that says it leads this group, whether or not this replica's roster has it."""
 
+    def is_damaged_elsewhere(self) -> bool:
+        """Whether another replica awaits mending, perhaps with bodies that only this one has."""
+
     def send(self, node: str, message: tuple[Any, ...]) -> None: ...
 
     def on_established(self) -> None:

@@ -16,7 +16,7 @@ from broker.replication.election import BACK_OFF_MAX, Election
 from broker.replication.follower import Follower
 from broker.replication.host import Host, Machine, Tuning
 from broker.replication.leader import Leader
-from broker.replication.reign import TERM_MAX, reign_of, split_reign
+from broker.replication.reign import TERM_MAX, incarnation_of, reign_of, split_reign
 from broker.replication.roster import FOUNDER, Member, Roster, Rule
 from broker.replication.upkeep import Upkeep
 from broker.storage.entry import COMMAND, CONFIG, GAP, Checkpoint, Entry
@@ -172,11 +172,14 @@ class Replica:
             self.send(node, messages.Rejected(0, 0))
 
     def may_discard(self, reign: int, commit_index: int) -> bool:
-        """Whether to believe a leader whose committed roster lacks this replica.
+        """Whether to go, at the word of a leader whose committed roster lacks this replica.
 
         A stale leader may simply not know that this replica was added. Then both its reign and its
         commit index are behind.
         """
+        has_its_messages = self.log.last_index and incarnation_of(reign) == self.incarnation
+        if has_its_messages and self.host.is_damaged_elsewhere():
+            return False
         last_entry_reign = reign_of(self.incarnation, self.log.last_term)
         knows_roster = reign >= last_entry_reign and commit_index >= self.rosters[-1][0]
         return reign >= self.reign or knows_roster

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker.client import PreconditionFailed
+from broker.control.mirroring import MirrorKeeper
 from broker.hosting import scrubber
 from broker.peers import wire
 from tests.simulation.steps.damage import flip_a_bit
@@ -171,7 +172,7 @@ async def test_a_fenced_replica_stays_while_another_awaits_mending(cluster):
     await cluster.restart("b")
     await cluster.settled("orders")
     answer = await cluster.call("node.reset", via="c", name="b")
-    assert "until the scrub has mended another replica of queue 'orders'" in answer["warnings"][-1]
+    assert "until the scrub has mended queue 'orders'" in answer["warnings"][-1]
     await fence(cluster, "b")
     await asyncio.sleep(150)
     assert cluster.logged("mended this", on="a") or not barred(cluster, "c")
@@ -194,3 +195,111 @@ async def test_a_fenced_replica_that_was_replaced_ties_down_nobody(cluster):
     await cluster.call("node.remove", via="c", name="b")
     await cluster.until(lambda: barred(cluster, "c") == ["b"], within_s=300)
     assert len(await orders.drain(via="c")) == 60
+
+
+async def assert_mended_before_it_left(cluster, orders, name):
+    await cluster.until(lambda: name in barred(cluster, "a"), within_s=400)
+    await cluster.until(lambda: cluster.logged("mended this", on="a"))
+    assert len(await orders.drain(via="a")) == 60
+
+
+@story(nodes=2, **SHORT_LOG)
+async def test_a_classic_queue_moves_onto_a_bad_disk(cluster, monkeypatch):
+    orders = await fill(await cluster.declare("orders", node="b"))
+    # A long move: b may hand over only once a's scrub has reported the new copy's damage.
+    hand_over = MirrorKeeper.hand_over
+
+    async def later(keeper, *arguments):
+        await cluster.until(
+            lambda: cluster["b"].node.is_damaged_elsewhere(keeper._hosted), within_s=300
+        )
+        return await hand_over(keeper, *arguments)
+
+    monkeypatch.setattr(MirrorKeeper, "hand_over", later)
+    await cluster.call("node.remove", via="a", name="b")
+    monkeypatch.setattr(scrubber, "BYTES_PER_S", 2000)  # As if the backlog were 150 MB.
+    damage(cluster, "orders")
+    await cluster.until_shown("orders", leader="a", within_s=300)
+    await asyncio.sleep(5)
+    monkeypatch.undo()
+    await assert_mended_before_it_left(cluster, orders, "b")
+
+
+@pytest.mark.parametrize("change", ["to_quorum", "no_policy"])
+@story(nodes=2, **SHORT_LOG)
+async def test_a_queue_changes_type_while_its_mender_waits(cluster, change):
+    orders = await mirrored(cluster)
+    await report_damage(cluster)
+    await cluster.restart("b")
+    await cluster.settled("orders")
+    answer = await cluster.call("node.remove", via="a", name="b")
+    assert "until the scrub has mended" in answer["warnings"][-1]
+    if change == "to_quorum":
+        await cluster.call("queue.convert", via="a", name="orders", type="quorum")
+    else:
+        await cluster.call("policy.delete", via="a", name="ha")
+    await assert_mended_before_it_left(cluster, orders, "b")
+
+
+@story(nodes=3, **SHORT_LOG)
+async def test_a_mender_that_joined_after_the_damage_was_found(cluster):
+    await mirror(cluster, "nodes", ["a", "b"], sync_mode="automatic")
+    orders = await fill(await cluster.declare("orders", node="b"))
+    await cluster.stop("c")
+    cluster.kill("b")
+    damage(cluster, "orders")
+    await cluster.until(lambda: cluster.logged("cannot mend"), within_s=200)
+    await cluster.restart("b")
+    await cluster.until_shown("orders", leader="b")
+    await cluster.restart("c")
+    await cluster.ready()
+    await mirror(cluster, "nodes", ["a", "b", "c"], sync_mode="automatic")
+    await cluster.until_shown("orders", synchronised=["a", "b", "c"])
+    await mirror(cluster, "nodes", ["a", "c"], sync_mode="automatic")
+    await cluster.until_shown("orders", members=["a", "c"], synchronised=["a", "c"])
+    assert not cluster.logged("mended this")
+    await try_to_remove(cluster, "c", "a")
+    await assert_mended_before_it_left(cluster, orders, "c")
+
+
+@story(nodes=3, dormant_after_s=5, **SHORT_LOG)
+async def test_an_emptied_queue_that_sleeps_ties_down_nobody(cluster):
+    await fill(await quorum_queue_on(cluster, "a", "bc"))
+    cluster.kill("bc")
+    damage(cluster, "orders")
+    await cluster.until(lambda: cluster.logged("cannot mend"), within_s=200)
+    await cluster.restart("bc")
+    await cluster.ready()
+    await cluster.call("queue.purge", via="a", name="orders")
+    rows, queue_id = cluster["a"].node.dormant.rows, cluster.queue_id("orders")
+    await cluster.until(lambda: queue_id in rows and rows[queue_id].whole)
+    await asyncio.sleep(300)  # Several passes.
+    cluster.kill("b")
+    await cluster.call("node.remove", via="c", name="b")
+    assert barred(cluster, "c") == ["b"]
+
+
+@story(nodes=3, **SHORT_LOG)
+async def test_a_waiting_mender_of_a_classic_queue_goes_down(cluster):
+    orders = await mirrored(cluster)
+    await report_damage(cluster)
+    await cluster.restart("b")
+    await cluster.settled("orders")
+    await cluster.call("node.remove", via="a", name="b")
+    cluster.kill("b")
+    await cluster.call("policy.delete", via="a", name="ha")
+    await asyncio.sleep(3)
+    await try_to_remove(cluster, "b", "c")
+    assert not barred(cluster, "c")
+    await cluster.restart("b")
+    await assert_mended_before_it_left(cluster, orders, "b")
+
+
+@story(nodes=3, **SHORT_LOG)
+async def test_a_mirror_that_its_policy_drops_mends_the_master_before_it_goes(cluster):
+    orders = await mirrored(cluster)
+    await report_damage(cluster)
+    await mirror(cluster, "nodes", ["a"])
+    await cluster.restart("b")
+    await assert_nothing_is_lost(cluster, orders)
+    await cluster.until(lambda: not cluster.queue_files("b"), "b to erase its replica")

@@ -168,6 +168,9 @@ class Driver(Clock):
     def on_bodies(self):
         self.events.append("bodies")
 
+    def is_damaged_elsewhere(self):
+        return False
+
     def on_retired(self):
         self.events.append("retired")
 
