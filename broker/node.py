@@ -178,7 +178,9 @@ class Node:
         self.dormant = DormantReplicas(
             self.replicas, self.stores, links, self.directory, self._tasks
         )
-        self._scrubber = Scrubber(self.replicas, self.dormant, self.stores, self.links, self.calls)
+        self._scrubber = Scrubber(
+            self.replicas, self.dormant, self.stores, self.metadata.membership, self.calls
+        )
         self.forwarders = Forwarders(
             config,
             links=links,

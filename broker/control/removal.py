@@ -129,11 +129,17 @@ class Removal:
                 f"node {quoted(name)} holds the last replica, or part of the majority, of "
                 f"{listed(at_risk)}: {remedy}, or --force accepts losing messages there"
             )
+        if not force and (unmended := self._unmended_elsewhere(node)):
+            raise PreconditionFailed(
+                f"node {quoted(name)} may have the only readable copy of messages in "
+                f"{listed(unmended)}, where a damaged replica awaits mending: ask again once the "
+                "scrub has mended it, for which every node must run, or --force accepts the risk"
+            )
         if not drains and not force and (needy := self._metadata.queues_that_may_need(node)):
             raise PreconditionFailed(
                 f"node {quoted(name)} may hold the last replica, or part of the majority, of "
-                f"{listed(needy)}, where there is no leader to ask or a replica awaits mending: "
-                "--force accepts that it may then need `queue repair`"
+                f"{listed(needy)}, where there is no leader to ask: --force accepts that it may "
+                "then need `queue repair`"
             )
         if drains and at_risk:
             at_risk = await self._beyond_moving(node, at_risk)

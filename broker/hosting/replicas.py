@@ -262,8 +262,10 @@ class Replicas:
 
     def note_damage(self, hosted: HostedReplica) -> None:
         """Of a replica that goes on running. An only copy has no reason to hold any node back."""
-        record = self._metadata.membership.mirrors.get(hosted.group)
-        if hosted.group > 0 and (hosted.replica.peers or (record and record.lapsed)):
+        membership = self._metadata.membership
+        record = membership.mirrors.get(hosted.group)
+        has_dropped = record and any(it.node in membership.nodes for it in record.lapsed)
+        if hosted.group > 0 and (hosted.replica.peers or has_dropped):
             self.unmended.add(hosted.group)
 
     async def erase(self, group: int, keep_damaged: bool = False) -> None:
@@ -380,6 +382,9 @@ class Replicas:
             raise Unavailable(str(error))
         if (old := self.hosted.get(group)) and not old.replica.may_discard(reign, commit_index):
             raise Unavailable("this node's replica has seen a later leader, or may mend another")
+        is_closed = not old and group in self.paths  # Dormant, or fenced.
+        if is_closed and group in self._metadata.reports.unmended_elsewhere(self._links.node_id):
+            raise Unavailable("this node's replica may mend another")
         if reign < self._last_reign(group):
             raise Unavailable("this node's replica has seen a later leader")
         if group in self.fenced and not self._record_allows(group, reign):

@@ -16,8 +16,8 @@ from broker.hosting.dormant import DormantReplicas
 from broker.hosting.hosted import HostedReplica
 from broker.hosting.replicas import Replicas
 from broker.hosting.stores import Stores
+from broker.metadata.membership import Membership
 from broker.peers.calls import Call, Calls
-from broker.peers.links import Links
 from broker.protocol.errors import BrokerError, Unavailable
 from broker.ranges import Ranges
 from broker.replication.backfill import FETCH_BYTES_MAX
@@ -45,14 +45,14 @@ class Scrubber:
         replicas: Replicas,
         dormant: DormantReplicas,
         stores: Stores,
-        links: Links,
+        membership: Membership,
         calls: Calls,
     ) -> None:
         self._replicas = replicas
         self._hosted = replicas.hosted
         self._dormant = dormant
         self._stores = stores
-        self._links = links
+        self._membership = membership
         self._calls = calls
         calls.serve(BODIES, self._bodies)
 
@@ -136,23 +136,31 @@ class Scrubber:
                     label,
                     len(lacking),
                 )
+                if more is not None:  # No node has them, so none need stay.
+                    self._replicas.unmended.discard(hosted.group)
                 return
         self._replicas.unmended.discard(hosted.group)
         if not await self._is_damaged(hosted):
             logger.warning("mended this node's replica of %s", label)
 
-    async def _fetch(self, hosted: HostedReplica, wanted: Ranges) -> list[Bodies]:
-        """Also from replicas that have left the roster, which stay for this."""
+    async def _fetch(self, hosted: HostedReplica, wanted: Ranges) -> list[Bodies] | None:
+        """From any node, since replicas that have left the roster stay for this. None if only a
+        node that gave no answer may have some."""
         request = BODIES(hosted.group, hosted.replica.incarnation, wanted.bounds)
-        for node in list(self._links.peers):
-            with suppress(BrokerError):
+        all_answered = True
+        for node in [it for it in self._membership.nodes if it != hosted.node_id]:
+            try:
                 if records := await self._calls.call(node, request, timeout_s=FETCH_TIMEOUT_S):
                     return [Bodies(*record) for record in records]
-        return []
+            except BrokerError:
+                all_answered = False
+        return [] if all_answered else None
 
     async def _bodies(self, group: int, incarnation: int, bounds: Sequence[int]) -> list[Bodies]:
         await self._dormant.wake_here(group)
-        hosted = self._hosted.get(group)
+        hosted, replicas = self._hosted.get(group), self._replicas
+        if hosted is None and (group in replicas.paths or not replicas.is_accounted_for(group)):
+            raise Unavailable("this node's replica is not running")
         if hosted is None or hosted.replica.incarnation != incarnation:  # Numbers may be reused.
             return []
         read = partial(hosted.replica.log.read_intact_bodies, Ranges(bounds), FETCH_BYTES_MAX)

@@ -1,10 +1,12 @@
 """A node that has the only readable copy of a message, and another replica knows of its damage."""
 
 import asyncio
+import errno
+from contextlib import suppress
 
 import pytest
 
-from broker.client import PreconditionFailed
+from broker.client import BrokerError, PreconditionFailed
 from broker.control.mirroring import MirrorKeeper
 from broker.hosting import scrubber
 from broker.peers import wire
@@ -31,9 +33,9 @@ async def quorum(cluster):
     return await fill(await quorum_queue_on(cluster, "a", "b"))
 
 
-def damage(cluster, queue):
+def damage(cluster, queue, on="a"):
     prefix = cluster.directory(queue) + "/"
-    flip_a_bit(cluster["a"].disk, [it for it in cluster.queue_files("a") if it.startswith(prefix)])
+    flip_a_bit(cluster[on].disk, [it for it in cluster.queue_files(on) if it.startswith(prefix)])
 
 
 async def report_damage(cluster):
@@ -41,6 +43,11 @@ async def report_damage(cluster):
     damage(cluster, "orders")
     await cluster.until(lambda: cluster.logged("cannot mend"), within_s=200)
     await asyncio.sleep(2)  # For a heartbeat.
+
+
+def leave(cluster, name, *, via, order="node.remove"):
+    """As if it had begun to leave before the damage was found."""
+    return cluster.call(order, via=via, name=name, force=True)
 
 
 async def assert_nothing_is_lost(cluster, orders):
@@ -62,7 +69,7 @@ async def test_a_running_node_leaves_only_after_the_mending(cluster, kind, order
     await report_damage(cluster)
     await cluster.restart("b")
     await cluster.settled("orders")
-    await cluster.call(order, via="a", name="b")
+    await leave(cluster, "b", via="a", order=order)
     await cluster.until(lambda: barred(cluster, "a") == ["b"], within_s=200)
     await assert_nothing_is_lost(cluster, orders)
 
@@ -128,7 +135,7 @@ async def test_a_running_node_stays_though_the_damaged_one_restarts(cluster):
     await cluster.settled("orders")
     await cluster.restart("a")
     await cluster.ready()
-    await try_to_remove(cluster, "b", "c")
+    await leave(cluster, "b", via="c")
     await assert_nothing_is_lost(cluster, orders)
 
 
@@ -160,7 +167,7 @@ async def test_a_pass_that_a_waking_cuts_short_clears_no_damage(cluster, monkeyp
     begun, scrub_closed = [], node.stores.scrub_closed
     monkeypatch.setattr(node.stores, "scrub_closed", lambda p: begun.append(p) or scrub_closed(p))
     await cluster.until(lambda: begun or cluster.logged("mended this"), within_s=200)
-    await try_to_remove(cluster, "b", "a")  # This wakes the queue.
+    await leave(cluster, "b", via="a")  # This wakes the queue.
     monkeypatch.undo()
     await assert_nothing_is_lost(cluster, orders)
 
@@ -171,7 +178,7 @@ async def test_a_fenced_replica_stays_while_another_awaits_mending(cluster):
     await report_damage(cluster)
     await cluster.restart("b")
     await cluster.settled("orders")
-    answer = await cluster.call("node.reset", via="c", name="b")
+    answer = await leave(cluster, "b", via="c", order="node.reset")
     assert "until the scrub has mended queue 'orders'" in answer["warnings"][-1]
     await fence(cluster, "b")
     await asyncio.sleep(150)
@@ -232,7 +239,7 @@ async def test_a_queue_changes_type_while_its_mender_waits(cluster, change):
     await report_damage(cluster)
     await cluster.restart("b")
     await cluster.settled("orders")
-    answer = await cluster.call("node.remove", via="a", name="b")
+    answer = await leave(cluster, "b", via="a")
     assert "until the scrub has mended" in answer["warnings"][-1]
     if change == "to_quorum":
         await cluster.call("queue.convert", via="a", name="orders", type="quorum")
@@ -258,7 +265,7 @@ async def test_a_mender_that_joined_after_the_damage_was_found(cluster):
     await mirror(cluster, "nodes", ["a", "c"], sync_mode="automatic")
     await cluster.until_shown("orders", members=["a", "c"], synchronised=["a", "c"])
     assert not cluster.logged("mended this")
-    await try_to_remove(cluster, "c", "a")
+    await leave(cluster, "c", via="a")
     await assert_mended_before_it_left(cluster, orders, "c")
 
 
@@ -285,7 +292,7 @@ async def test_a_waiting_mender_of_a_classic_queue_goes_down(cluster):
     await report_damage(cluster)
     await cluster.restart("b")
     await cluster.settled("orders")
-    await cluster.call("node.remove", via="a", name="b")
+    await leave(cluster, "b", via="a")
     cluster.kill("b")
     await cluster.call("policy.delete", via="a", name="ha")
     await asyncio.sleep(3)
@@ -303,3 +310,60 @@ async def test_a_mirror_that_its_policy_drops_mends_the_master_before_it_goes(cl
     await cluster.restart("b")
     await assert_nothing_is_lost(cluster, orders)
     await cluster.until(lambda: not cluster.queue_files("b"), "b to erase its replica")
+
+
+@pytest.mark.parametrize("kind", [mirrored, quorum])
+@story(nodes=3, **SHORT_LOG)
+async def test_an_invitation_replaces_no_mender_that_a_passing_error_has_stopped(cluster, kind):
+    orders = await kind(cluster)
+    await report_damage(cluster)
+    await cluster.restart("b")
+    await cluster.settled("orders")
+    await asyncio.sleep(2)  # For a heartbeat.
+    replicas = cluster["b"].node.replicas
+    replicas.fence(replicas.hosted[cluster.queue_id("orders")], OSError(errno.EIO, "once"))
+    await assert_nothing_is_lost(cluster, orders)
+
+
+@story(nodes=3, dormant_after_s=5, **SHORT_LOG)
+async def test_an_invitation_erases_no_dormant_mender(cluster):
+    orders = await quorum_queue_on(cluster, "a", "bc")
+    await fill(orders)
+    group = cluster.queue_id("orders")
+    await cluster.until(lambda: group in cluster["b"].node.dormant.rows)
+    await asyncio.sleep(3)
+    await cluster.stop("b")
+    damage(cluster, "orders")
+    damage(cluster, "orders", on="c")
+    await cluster.until(lambda: cluster.logged("cannot mend", on="a"), within_s=200)
+    await cluster.call("queue.remove_member", via="a", name="orders", node="b")
+    await cluster.until_shown("orders", members=["a", "c"])
+    await cluster.restart("b")
+    with suppress(BrokerError):  # It waits for the mending.
+        await cluster.call("queue.add_member", via="a", name="orders", node="b")
+    await asyncio.sleep(5)
+    await assert_nothing_is_lost(cluster, orders)
+
+
+@story(nodes=2, **SHORT_LOG)
+async def test_a_running_mender_stays_a_mirror_and_so_can_take_over(cluster):
+    orders = await mirrored(cluster)
+    await report_damage(cluster)
+    await cluster.restart("b")
+    await cluster.settled("orders")
+    with pytest.raises(PreconditionFailed, match="awaits mending"):
+        await cluster.call("node.remove", via="a", name="b")
+    await orders.confirm(10, via="a", size=500)
+    assert not cluster.logged("mended this")
+    assert len(await orders.drain(via="a")) == 70
+
+
+@story(nodes=4, **SHORT_LOG)
+async def test_an_only_copy_beyond_mending_ties_down_no_stranger(cluster):
+    await mirrored(cluster)
+    await report_damage(cluster)
+    await cluster.call("node.remove", via="c", name="b", force=True)
+    await asyncio.sleep(300)
+    cluster.kill("d")
+    await cluster.call("node.remove", via="c", name="d")
+    assert barred(cluster, "c") == ["b", "d"]
