@@ -18,7 +18,7 @@ from broker.hosting.replicas import Replicas
 from broker.hosting.stores import Stores
 from broker.metadata.membership import Membership
 from broker.peers.calls import Call, Calls
-from broker.protocol.errors import BrokerError, Unavailable
+from broker.protocol.errors import BrokerError, NotFound, Unavailable
 from broker.ranges import Ranges
 from broker.replication.backfill import FETCH_BYTES_MAX
 from broker.storage.entry import Bodies
@@ -136,7 +136,7 @@ class Scrubber:
                     label,
                     len(lacking),
                 )
-                if more is not None:  # No node has them, so none need stay.
+                if more is None:
                     self._replicas.unmended.discard(hosted.group)
                 return
         self._replicas.unmended.discard(hosted.group)
@@ -144,23 +144,24 @@ class Scrubber:
             logger.warning("mended this node's replica of %s", label)
 
     async def _fetch(self, hosted: HostedReplica, wanted: Ranges) -> list[Bodies] | None:
-        """From any node, since replicas that have left the roster stay for this. None if only a
-        node that gave no answer may have some."""
+        """From any node, since replicas that have left the roster stay for this. None if each says
+        that it has no replica. One that gives nothing now may still have much for a salvage."""
         request = BODIES(hosted.group, hosted.replica.incarnation, wanted.bounds)
-        all_answered = True
-        for node in [it for it in self._membership.nodes if it != hosted.node_id]:
+        others = [node for node in self._membership.nodes if node != hosted.node_id]
+        without = 0
+        for node in others:
             try:
                 if records := await self._calls.call(node, request, timeout_s=FETCH_TIMEOUT_S):
                     return [Bodies(*record) for record in records]
-            except BrokerError:
-                all_answered = False
-        return [] if all_answered else None
+            except BrokerError as error:
+                without += isinstance(error, NotFound)
+        return None if without == len(others) else []
 
     async def _bodies(self, group: int, incarnation: int, bounds: Sequence[int]) -> list[Bodies]:
         await self._dormant.wake_here(group)
-        hosted, replicas = self._hosted.get(group), self._replicas
-        if hosted is None and (group in replicas.paths or not replicas.is_accounted_for(group)):
-            raise Unavailable("this node's replica is not running")
+        if group not in self._replicas.paths and self._replicas.is_accounted_for(group):
+            raise NotFound("this node has no replica")
+        hosted = self._hosted.get(group)
         if hosted is None or hosted.replica.incarnation != incarnation:  # Numbers may be reused.
             return []
         read = partial(hosted.replica.log.read_intact_bodies, Ranges(bounds), FETCH_BYTES_MAX)

@@ -367,3 +367,18 @@ async def test_an_only_copy_beyond_mending_ties_down_no_stranger(cluster):
     cluster.kill("d")
     await cluster.call("node.remove", via="c", name="d")
     assert barred(cluster, "c") == ["b", "d"]
+
+
+@story(nodes=3, segment_bytes_max=8000, checkpoint_bytes=2000)
+async def test_a_mender_stays_though_a_bad_record_of_its_own_keeps_it_from_answering(cluster):
+    await mirrored(cluster)
+    oldest = {
+        name: min(it for it in cluster.queue_files(name) if it.endswith(".segment"))
+        for name in "ab"
+    }
+    cluster["a"].disk.delete(oldest["a"])
+    cluster["b"].disk.flip_bit(oldest["b"], cluster["b"].disk.size(oldest["b"]) // 2)
+    await cluster.until(lambda: cluster.logged("cannot mend", on="a"), within_s=200)
+    await asyncio.sleep(10)
+    with pytest.raises(PreconditionFailed, match="awaits mending"):
+        await cluster.call("node.remove", via="c", name="b")
