@@ -86,8 +86,7 @@ class QueueReplicas:
 
     def _is_replaced(self, group: int) -> bool:
         """No scrub will mend a fenced replica, and its queue has gone on without it."""
-        error = self._replicas.fenced.get(group)
-        return error is not None and not isinstance(error, OSError) and self._can_spare(group)
+        return group in self._replicas.fenced and self._can_spare(group)
 
     def _can_spare(self, group: int) -> bool:
         """A damaged replica of a queue with no leader may be all that a repair has to salvage."""

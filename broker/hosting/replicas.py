@@ -1,6 +1,7 @@
 """The replicas that this node hosts: opening, creating, fencing and deleting them."""
 
 import asyncio
+import errno
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -23,7 +24,7 @@ from broker.replication.host import Machine
 from broker.replication.reign import incarnation_of, reign_of
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.entry import Checkpoint
-from broker.storage.errors import NewerFormat, StorageError, is_shortage
+from broker.storage.errors import Damaged, NewerFormat, StorageError, is_shortage
 from broker.storage.log import Log
 from broker.storage.memory_store import AnyStore
 from broker.storage.replay import DURABLE, TRANSIENT
@@ -261,7 +262,7 @@ class Replicas:
         return hosted
 
     def note_damage(self, hosted: HostedReplica) -> None:
-        """Of a replica that goes on running. An only copy has no reason to hold any node back."""
+        """Of a replica that may go on running. An only copy has no reason to hold any node back."""
         membership = self._metadata.membership
         record = membership.mirrors.get(hosted.group)
         has_dropped = record and any(it.node in membership.nodes for it in record.lapsed)
@@ -311,6 +312,8 @@ class Replicas:
 
     def fence(self, hosted: HostedReplica, error: BaseException) -> None:
         """Stop a replica that cannot be trusted. Its files stay, and its leader replaces it."""
+        if isinstance(error, Damaged) or (isinstance(error, OSError) and error.errno == errno.EIO):
+            self.note_damage(hosted)  # A reopening reads no bodies, so it would pass for sound.
         self._stop_then(hosted.group, erase=False)
         replica = hosted.replica
         self._last_reigns[hosted.group] = reign_of(replica.incarnation, replica.log.last_term)

@@ -60,14 +60,15 @@ class Scrubber:
         loop = asyncio.get_running_loop()
         rest_s, unmended = REST_S_MIN, self._replicas.unmended
         while True:
-            await asyncio.sleep(rest_s)
+            while rest_s > 0:  # In parts, since a reader may find damage meanwhile.
+                await asyncio.sleep(min(rest_s, REST_S_MIN))
+                rest_s = 0 if unmended.groups else rest_s - REST_S_MIN
             began_at = loop.time()
             await self._stores.scrub()
             with_files = [group for group, row in self._dormant.rows.items() if not row.whole]
             for group in dict.fromkeys([*sorted(unmended.groups), *self._hosted, *with_files]):
                 await self._scrub(group)
-            wanted_s = 0 if unmended.groups else 10 * (loop.time() - began_at)
-            rest_s = min(max(wanted_s, REST_S_MIN), REST_S_MAX)
+            rest_s = min(max(10 * (loop.time() - began_at), REST_S_MIN), REST_S_MAX)
 
     async def _scrub(self, group: int) -> None:
         is_damaged = False
@@ -79,6 +80,8 @@ class Scrubber:
             await self._dormant.wake_here(group)
         if (is_damaged or has_woken) and (hosted := self._hosted.get(group)):
             hosted.is_being_mended = True
+            if has_woken:  # Finding the damage again may take long.
+                self._replicas.note_damage(hosted)
             with suppress(Unavailable):
                 if not has_woken or await self._is_damaged(hosted):
                     await self._mend(hosted)

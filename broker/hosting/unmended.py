@@ -1,4 +1,4 @@
-"""The replicas of this node with damage that the scrub has found, and another node may mend.
+"""The replicas of this node with damage that has been found, and that another node may mend.
 
 They go on serving, so nothing else shows that another replica may have the only readable copy of a
 message. The heartbeat carries this list. While a group is on it, no other node erases its replica

@@ -10,7 +10,7 @@ from broker.client import BrokerError, PreconditionFailed
 from broker.control.mirroring import MirrorKeeper
 from broker.hosting import scrubber
 from broker.peers import wire
-from tests.simulation.steps.damage import flip_a_bit
+from tests.simulation.steps.damage import flip_a_bit, middle
 from tests.simulation.steps.mirrors import mirror
 from tests.simulation.steps.removals import barred, fence, quorum_queue_on, try_to_remove
 from tests.simulator.cluster import story
@@ -380,5 +380,67 @@ async def test_a_mender_stays_though_a_bad_record_of_its_own_keeps_it_from_answe
     cluster["b"].disk.flip_bit(oldest["b"], cluster["b"].disk.size(oldest["b"]) // 2)
     await cluster.until(lambda: cluster.logged("cannot mend", on="a"), within_s=200)
     await asyncio.sleep(10)
+    with pytest.raises(PreconditionFailed, match="awaits mending"):
+        await cluster.call("node.remove", via="c", name="b")
+
+
+async def let_a_reader_meet_the_damage(cluster):
+    with suppress(BrokerError):
+        await cluster.call("queue.peek", via="c", name="orders", count=60)
+    await cluster.until(lambda: cluster.logged("fenced this", on="a"), within_s=5)
+
+
+async def with_nothing_cached_and_b_down(cluster):
+    orders = await mirrored(cluster)
+    cluster.kill("b")
+    await cluster.restart("a")
+    await cluster.until_shown("orders", via="c", leader="a")
+    return orders
+
+
+async def assert_b_stays(cluster, orders):
+    await asyncio.sleep(2)  # For a heartbeat.
+    with pytest.raises(PreconditionFailed, match="awaits mending"):
+        await cluster.call("node.remove", via="c", name="b")
+    await assert_nothing_is_lost(cluster, orders)
+
+
+@story(nodes=3, **SHORT_LOG)
+async def test_damage_that_a_reader_has_met_outlasts_a_restart(cluster):
+    orders = await with_nothing_cached_and_b_down(cluster)
+    damage(cluster, "orders")
+    await let_a_reader_meet_the_damage(cluster)
+    await cluster.restart("a")
+    await cluster.until_shown("orders", via="c", leader="a")
+    await assert_b_stays(cluster, orders)
+
+
+@story(nodes=3, **SHORT_LOG)
+async def test_a_bad_block_that_a_reader_has_met_outlasts_the_reopening(cluster, monkeypatch):
+    orders = await with_nothing_cached_and_b_down(cluster)
+    disk, bad = cluster["a"].disk, middle(cluster.queue_files("a"), ".segment")
+    read, block = disk.read, disk.size(bad) // 2
+
+    def read_but_for_the_block(path, offset, size):
+        if path == bad and offset <= block < offset + size:
+            raise OSError(errno.EIO, "a bad block")
+        return read(path, offset, size)
+
+    monkeypatch.setattr(disk, "read", read_but_for_the_block)
+    await let_a_reader_meet_the_damage(cluster)
+    await cluster.until_shown("orders", via="c", leader="a")
+    await assert_b_stays(cluster, orders)
+
+
+@story(nodes=3, dormant_after_s=5, **SHORT_LOG)
+async def test_damage_in_a_dormant_replica_counts_at_once(cluster, monkeypatch):
+    await fill(await quorum_queue_on(cluster, "a", "bc"))
+    node, group = cluster["a"].node, cluster.queue_id("orders")
+    await cluster.until(lambda: node.dormant.is_asleep(group))
+    damage(cluster, "orders")
+    monkeypatch.setattr(scrubber, "BYTES_PER_S", 2000)  # As if the backlog were 150 MB.
+    hosted = node.replicas.hosted
+    await cluster.until(lambda: group in hosted and hosted[group].is_being_mended, within_s=200)
+    await asyncio.sleep(2)  # For a heartbeat.
     with pytest.raises(PreconditionFailed, match="awaits mending"):
         await cluster.call("node.remove", via="c", name="b")
