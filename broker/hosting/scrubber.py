@@ -168,4 +168,7 @@ class Scrubber:
         if hosted is None or hosted.replica.incarnation != incarnation:  # Numbers may be reused.
             return []
         read = partial(hosted.replica.log.read_intact_bodies, Ranges(bounds), FETCH_BYTES_MAX)
-        return await hosted.ask(read)
+        records: list[Bodies] | None = await hosted.ask(read)
+        if records is None:  # The asker may have the only readable copy of what lies here.
+            self._replicas.note_damage(hosted)
+        return records or []

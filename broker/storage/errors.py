@@ -3,11 +3,17 @@
 import errno
 
 _SHORTAGES = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM
+# ext4 and XFS report a failed checksum or corrupt metadata as the last two. Only Linux has EUCLEAN.
+_BAD_BLOCKS = errno.EIO, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EIO)
 
 
 def is_shortage(error: BaseException | None) -> bool:
     """Whether the system lacked space, descriptors or memory. That passes, and damages nothing."""
     return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+def is_bad_block(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _BAD_BLOCKS
 
 
 class StorageError(Exception):

@@ -22,7 +22,7 @@ import msgpack
 import msgspec
 
 from broker.storage.disk import Disk
-from broker.storage.errors import Damaged, is_shortage
+from broker.storage.errors import Damaged, is_bad_block, is_shortage
 from broker.storage.files import (
     PREAMBLE,
     check_preamble,
@@ -180,7 +180,7 @@ def read_content(disk: Disk, path: str) -> tuple[bytes, int]:
     try:
         data = disk.read(path, 0, disk.size(path))
     except OSError as error:  # One that passes must not cost a block.
-        if error.errno != errno.EIO:
+        if not is_bad_block(error):
             raise
         data = lenient.read(path, 0, disk.size(path))
     with suppress(Damaged):  # The index has the marker too, and frames are checked one by one.

@@ -84,9 +84,9 @@ class Log(LogEnd):
             self._ask(lambda store: store.add_bodies(bodies), lambda _: done())
 
     def read_intact_bodies(
-        self, wanted: Ranges, bytes_max: int, done: Callable[[list[Bodies]], None]
+        self, wanted: Ranges, bytes_max: int, done: Callable[[list[Bodies] | None], None]
     ) -> None:
-        """As `read_bodies`, but damage is no failure: it gives none."""
+        """As `read_bodies`, but damage is no failure: it gives None."""
         wanted = wanted.copy()
         self._ask(lambda store: store.read_intact_bodies(wanted, bytes_max), done)
 

@@ -1,6 +1,5 @@
 """What can still be read of damaged files, and what it tells of a manifest that is lost."""
 
-import errno
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, cast
@@ -8,7 +7,7 @@ from typing import Any, cast
 from broker.ranges import Ranges
 from broker.storage.disk import Disk
 from broker.storage.entry import Bodies, Entry
-from broker.storage.errors import Damaged
+from broker.storage.errors import Damaged, is_bad_block
 from broker.storage.files import PREAMBLE, read_file
 from broker.storage.manifest import NUMBERED_FILE, Manifest
 from broker.storage.records import BODIES, MARKER_BYTES, decode_entry, find_headers
@@ -31,7 +30,7 @@ class PastBadBlocks:
         try:
             return self._disk.read(path, offset, size)
         except OSError as error:
-            if error.errno != errno.EIO:
+            if not is_bad_block(error):
                 raise
         stop = min(offset + size, self._disk.size(path))
         if size <= _BLOCK_BYTES:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from broker.ranges import Ranges
 from broker.storage.entry import Bodies
-from broker.storage.errors import Damaged
+from broker.storage.errors import Damaged, is_bad_block
 from broker.storage.files import read_document
 from broker.storage.manifest import MANIFEST, Manifest
 from broker.storage.reclaim import live_parts
@@ -71,7 +71,7 @@ def _check_documents(manifest: Manifest) -> Step:
 def _as_damage(path: str, error: Damaged | OSError) -> Damaged:
     if isinstance(error, Damaged):
         return error
-    if error.errno not in (errno.EIO, errno.ENOENT):
+    if not is_bad_block(error) and error.errno != errno.ENOENT:
         raise error
     return Damaged(path, str(error.strerror))
 

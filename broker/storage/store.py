@@ -294,12 +294,12 @@ class Store:
                 break
         return found
 
-    def read_intact_bodies(self, wanted: Ranges, bytes_max: int) -> list[Bodies]:
+    def read_intact_bodies(self, wanted: Ranges, bytes_max: int) -> list[Bodies] | None:
         """For another replica's mending, which must not cost this one its place."""
         try:
             return self.read_bodies(wanted, bytes_max)
         except Damaged:
-            return []
+            return None
 
     def scrub(self, place: Place) -> Step:
         return check(self.manifest, place) if self.manifest.durable else Step(None, 0)

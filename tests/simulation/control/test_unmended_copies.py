@@ -369,19 +369,23 @@ async def test_an_only_copy_beyond_mending_ties_down_no_stranger(cluster):
     assert barred(cluster, "c") == ["b", "d"]
 
 
+@pytest.mark.parametrize(("worse", "better"), ["ab", "ba"])
 @story(nodes=3, segment_bytes_max=8000, checkpoint_bytes=2000)
-async def test_a_mender_stays_though_a_bad_record_of_its_own_keeps_it_from_answering(cluster):
+async def test_of_two_damaged_replicas_the_better_stays(cluster, worse, better):
     await mirrored(cluster)
+    await asyncio.sleep(20)
+    await cluster.restart("b")  # So that its scrub comes later than a's.
+    await cluster.settled("orders")
     oldest = {
         name: min(it for it in cluster.queue_files(name) if it.endswith(".segment"))
         for name in "ab"
     }
-    cluster["a"].disk.delete(oldest["a"])
-    cluster["b"].disk.flip_bit(oldest["b"], cluster["b"].disk.size(oldest["b"]) // 2)
+    cluster[worse].disk.delete(oldest[worse])
+    cluster[better].disk.flip_bit(oldest[better], cluster[better].disk.size(oldest[better]) // 2)
     await cluster.until(lambda: cluster.logged("cannot mend", on="a"), within_s=200)
-    await asyncio.sleep(10)
+    await asyncio.sleep(2)  # For a heartbeat.
     with pytest.raises(PreconditionFailed, match="awaits mending"):
-        await cluster.call("node.remove", via="c", name="b")
+        await cluster.call("node.remove", via="c", name=better)
 
 
 async def let_a_reader_meet_the_damage(cluster):
@@ -415,15 +419,16 @@ async def test_damage_that_a_reader_has_met_outlasts_a_restart(cluster):
     await assert_b_stays(cluster, orders)
 
 
+@pytest.mark.parametrize("code", [errno.EIO, errno.EBADMSG])
 @story(nodes=3, **SHORT_LOG)
-async def test_a_bad_block_that_a_reader_has_met_outlasts_the_reopening(cluster, monkeypatch):
+async def test_a_bad_block_that_a_reader_has_met_outlasts_the_reopening(cluster, monkeypatch, code):
     orders = await with_nothing_cached_and_b_down(cluster)
     disk, bad = cluster["a"].disk, middle(cluster.queue_files("a"), ".segment")
     read, block = disk.read, disk.size(bad) // 2
 
     def read_but_for_the_block(path, offset, size):
         if path == bad and offset <= block < offset + size:
-            raise OSError(errno.EIO, "a bad block")
+            raise OSError(code, "a bad block")
         return read(path, offset, size)
 
     monkeypatch.setattr(disk, "read", read_but_for_the_block)
