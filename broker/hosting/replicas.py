@@ -23,7 +23,7 @@ from broker.replication.host import Machine
 from broker.replication.reign import incarnation_of, reign_of
 from broker.replication.roster import FOUNDER, Roster
 from broker.storage.entry import Checkpoint
-from broker.storage.errors import Damaged, NewerFormat, StorageError, is_bad_block, is_shortage
+from broker.storage.errors import Damaged, NewerFormat, StorageError, Unreadable, is_shortage
 from broker.storage.log import Log
 from broker.storage.memory_store import AnyStore
 from broker.storage.replay import DURABLE, TRANSIENT
@@ -311,7 +311,7 @@ class Replicas:
 
     def fence(self, hosted: HostedReplica, error: BaseException) -> None:
         """Stop a replica that cannot be trusted. Its files stay, and its leader replaces it."""
-        if isinstance(error, Damaged) or is_bad_block(error):
+        if isinstance(error, Damaged | Unreadable):
             self.note_damage(hosted)  # A reopening reads no bodies, so it would pass for sound.
         self._stop_then(hosted.group, erase=False)
         replica = hosted.replica

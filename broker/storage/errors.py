@@ -16,6 +16,10 @@ def is_bad_block(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _BAD_BLOCKS
 
 
+class Unreadable(OSError):
+    """A bad block lies among a segment's records. Unlike `Damaged`, that may pass."""
+
+
 class StorageError(Exception):
     """The data directory, or a file in it, cannot be used."""
 

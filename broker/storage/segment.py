@@ -8,7 +8,7 @@ from typing import Any
 from broker.ranges import Ranges
 from broker.storage.disk import Disk
 from broker.storage.entry import Bodies, Entry
-from broker.storage.errors import Damaged
+from broker.storage.errors import Damaged, Unreadable, is_bad_block
 from broker.storage.files import FORMAT_VERSION, PREAMBLE, check_preamble, preamble
 from broker.storage.records import (
     BODIES,
@@ -188,6 +188,10 @@ class Segment:
             data = self._disk.read(self.path, start, stop - start)
         except FileNotFoundError:
             raise Damaged(self.path, "it is missing") from None
+        except OSError as error:
+            if not is_bad_block(error):
+                raise
+            raise Unreadable(error.errno, error.strerror, self.path) from error
         offset = 0
         while start + offset < stop:
             header = decode_header(self.marker, data, offset)
