@@ -125,7 +125,7 @@ async def test_empty_namesakes_of_the_heirs_wait(cluster, move):
 
 
 @MOVES
-@story(nodes=7, seeds=2)
+@story(nodes=7)
 async def test_the_heirs_are_not_removed_without_force(cluster, move):
     moved = await move(cluster)
     await lose_the_heirs(cluster, moved)
@@ -135,7 +135,7 @@ async def test_the_heirs_are_not_removed_without_force(cluster, move):
 
 
 @pytest.mark.parametrize("reported_max", [0, wire.FENCED_REPORTED_MAX])
-@story(nodes=7, seeds=2)
+@story(nodes=7)
 async def test_leaving_heirs_keep_their_damaged_replicas_for_a_repair(
     cluster, monkeypatch, reported_max
 ):
