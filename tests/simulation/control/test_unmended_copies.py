@@ -45,6 +45,18 @@ async def report_damage(cluster):
     await asyncio.sleep(2)  # For a heartbeat.
 
 
+async def report_damage_and_bring_b_back(cluster):
+    await report_damage(cluster)
+    await cluster.restart("b")
+    await cluster.settled("orders")
+
+
+async def assert_b_can_be_removed_once_down(cluster):
+    cluster.kill("b")
+    await cluster.call("node.remove", via="c", name="b")
+    assert barred(cluster, "c") == ["b"]
+
+
 def leave(cluster, name, *, via, order="node.remove"):
     """As if it had begun to leave before the damage was found."""
     return cluster.call(order, via=via, name=name, force=True)
@@ -66,9 +78,7 @@ async def assert_nothing_is_lost(cluster, orders):
 @story(nodes=2, **SHORT_LOG)
 async def test_a_running_node_leaves_only_after_the_mending(cluster, kind, order):
     orders = await kind(cluster)
-    await report_damage(cluster)
-    await cluster.restart("b")
-    await cluster.settled("orders")
+    await report_damage_and_bring_b_back(cluster)
     await leave(cluster, "b", via="a", order=order)
     await cluster.until(lambda: barred(cluster, "a") == ["b"], within_s=200)
     await assert_nothing_is_lost(cluster, orders)
@@ -122,17 +132,13 @@ async def test_an_unmended_queue_ties_down_no_stranger(cluster):
     damage(cluster, "orders")
     await cluster.until(lambda: cluster.logged("cannot mend"), within_s=200)
     await asyncio.sleep(2)
-    cluster.kill("b")
-    await cluster.call("node.remove", via="c", name="b")
-    assert barred(cluster, "c") == ["b"]
+    await assert_b_can_be_removed_once_down(cluster)
 
 
 @story(nodes=3, **SHORT_LOG)
 async def test_a_running_node_stays_though_the_damaged_one_restarts(cluster):
     orders = await mirrored(cluster)
-    await report_damage(cluster)
-    await cluster.restart("b")
-    await cluster.settled("orders")
+    await report_damage_and_bring_b_back(cluster)
     await cluster.restart("a")
     await cluster.ready()
     await leave(cluster, "b", via="c")
@@ -175,9 +181,7 @@ async def test_a_pass_that_a_waking_cuts_short_clears_no_damage(cluster, monkeyp
 @story(nodes=3, **SHORT_LOG)
 async def test_a_fenced_replica_stays_while_another_awaits_mending(cluster):
     orders = await mirrored(cluster)
-    await report_damage(cluster)
-    await cluster.restart("b")
-    await cluster.settled("orders")
+    await report_damage_and_bring_b_back(cluster)
     answer = await leave(cluster, "b", via="c", order="node.reset")
     assert "until the scrub has mended queue 'orders'" in answer["warnings"][-1]
     await fence(cluster, "b")
@@ -236,9 +240,7 @@ async def test_a_classic_queue_moves_onto_a_bad_disk(cluster, monkeypatch):
 @story(nodes=2, **SHORT_LOG)
 async def test_a_queue_changes_type_while_its_mender_waits(cluster, change):
     orders = await mirrored(cluster)
-    await report_damage(cluster)
-    await cluster.restart("b")
-    await cluster.settled("orders")
+    await report_damage_and_bring_b_back(cluster)
     answer = await leave(cluster, "b", via="a")
     assert "until the scrub has mended" in answer["warnings"][-1]
     if change == "to_quorum":
@@ -281,17 +283,13 @@ async def test_an_emptied_queue_that_sleeps_ties_down_nobody(cluster):
     rows, queue_id = cluster["a"].node.dormant.rows, cluster.queue_id("orders")
     await cluster.until(lambda: queue_id in rows and rows[queue_id].whole)
     await asyncio.sleep(300)  # Several passes.
-    cluster.kill("b")
-    await cluster.call("node.remove", via="c", name="b")
-    assert barred(cluster, "c") == ["b"]
+    await assert_b_can_be_removed_once_down(cluster)
 
 
 @story(nodes=3, **SHORT_LOG)
 async def test_a_waiting_mender_of_a_classic_queue_goes_down(cluster):
     orders = await mirrored(cluster)
-    await report_damage(cluster)
-    await cluster.restart("b")
-    await cluster.settled("orders")
+    await report_damage_and_bring_b_back(cluster)
     await leave(cluster, "b", via="a")
     cluster.kill("b")
     await cluster.call("policy.delete", via="a", name="ha")
@@ -316,9 +314,7 @@ async def test_a_mirror_that_its_policy_drops_mends_the_master_before_it_goes(cl
 @story(nodes=3, **SHORT_LOG)
 async def test_an_invitation_replaces_no_mender_that_a_passing_error_has_stopped(cluster, kind):
     orders = await kind(cluster)
-    await report_damage(cluster)
-    await cluster.restart("b")
-    await cluster.settled("orders")
+    await report_damage_and_bring_b_back(cluster)
     await asyncio.sleep(2)  # For a heartbeat.
     replicas = cluster["b"].node.replicas
     replicas.fence(replicas.hosted[cluster.queue_id("orders")], OSError(errno.EIO, "once"))
@@ -348,9 +344,7 @@ async def test_an_invitation_erases_no_dormant_mender(cluster):
 @story(nodes=2, **SHORT_LOG)
 async def test_a_running_mender_stays_a_mirror_and_so_can_take_over(cluster):
     orders = await mirrored(cluster)
-    await report_damage(cluster)
-    await cluster.restart("b")
-    await cluster.settled("orders")
+    await report_damage_and_bring_b_back(cluster)
     with pytest.raises(PreconditionFailed, match="awaits mending"):
         await cluster.call("node.remove", via="a", name="b")
     await orders.confirm(10, via="a", size=500)
